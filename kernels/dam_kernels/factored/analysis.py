@@ -1,0 +1,176 @@
+"""Follows each leaf through a traced loss, to find every use of it or a reason why it cannot be factored."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+
+from dam_kernels.factored import equations as eq
+from dam_kernels.factored import views
+
+Site = tuple[int, ...]  # an equation's index in each enclosing jaxpr
+
+
+class Use(NamedTuple):
+    """One product with a leaf, or one look-up in it, seen as `tokens` rows times a matrix."""
+
+    leaf: int
+    operand: int  # which operand of the equation is the leaf
+    meaning: eq.Product | eq.Lookup
+    inward: views.Axis  # the part of the leaf that is contracted or indexed
+    outward: views.Axis  # the part that reaches the output
+    layers: views.View  # the parts that scans have sliced away, outermost first
+    scans: tuple[tuple[int, bool], ...]  # each enclosing scan's length, and whether it slices this leaf
+    tokens: int
+    output: Any  # abstract value
+
+    @property
+    def sides(self) -> tuple[views.Axis, views.Axis]:
+        return views.canonical(self.inward), views.canonical(self.outward)
+
+    @property
+    def flipped(self) -> bool:
+        """Whether this use reads the leaf's matrix as its transpose, as a tied head does an embedding."""
+        return self.sides[0] > self.sides[1]
+
+    @property
+    def rank(self) -> int:
+        """The rows that each matrix of the leaf sees here, over all iterations that share it."""
+        return self.tokens * math.prod(length for length, slices in self.scans if not slices)
+
+
+class Program(NamedTuple):
+    """A traced function of (leaves, *inputs). It may hold tracers: never keep it beyond the current trace."""
+
+    body: eq.Body
+    outputs: Any  # the pytree of output shapes
+    uses: dict[Site, Use]
+    blocked: dict[int, str]  # leaves that meet something other than a product or a look-up
+    spread: set[int]  # leaves whose gradient is summed over devices
+
+
+class _Tracked(NamedTuple):
+    leaf: int
+    view: views.View
+    layers: views.View = ()
+    slicing_scans: tuple[int, ...] = ()  # their depths
+
+
+def trace(function: Callable[..., Any], leaves: Sequence[Any], *inputs: Any) -> Program:
+    """Traces `function(leaves, *inputs)` and records how it uses each leaf."""
+    closed, outputs = jax.make_jaxpr(function, return_shape=True)(list(leaves), *inputs)
+    program = Program(eq.body_of(closed), outputs, {}, {}, set())
+    tracked: list[_Tracked | None] = [None] * len(program.body.jaxpr.invars)
+    for index, var in enumerate(program.body.jaxpr.invars[: len(leaves)]):
+        if 0 in eq.shape_of(var):
+            program.blocked[index] = "is empty"
+        else:
+            tracked[index] = _Tracked(index, views.whole(eq.shape_of(var)))
+    _block(program, _follow(program, program.body, tracked, (), ()), "is returned by the loss")
+    return program
+
+
+def obstacles(stepped_on: Sequence[Program], only_evaluated: Sequence[Program], leaf_count: int) -> dict[int, str]:
+    """Why each leaf that cannot be factored cannot, judged over all the programs that will see it."""
+    programs = [*stepped_on, *only_evaluated]
+    found: dict[int, str] = {}
+    cuts: dict[int, Any] = {}
+    for program in programs:
+        found = program.blocked | found
+    for program in stepped_on:
+        found = dict.fromkeys(program.spread, "has its gradient summed over devices") | found
+    for use in (use for program in programs for use in program.uses.values()):
+        cut = use.layers, sorted(use.sides)
+        if cuts.setdefault(use.leaf, cut) != cut:
+            found.setdefault(use.leaf, "is cut into rows and columns in more than one way")
+    used = {use.leaf for program in stepped_on for use in program.uses.values()}
+    return {leaf: "is not used by an inner loss" for leaf in range(leaf_count) if leaf not in used} | found
+
+
+def _block(program: Program, values: Sequence[_Tracked | None], reason: str) -> None:
+    for value in values:
+        if value is not None:
+            program.blocked.setdefault(value.leaf, reason)
+
+
+def _follow(
+    program: Program, body: eq.Body, inputs: Sequence[_Tracked | None], path: Site, lengths: tuple[int, ...]
+) -> list[_Tracked | None]:
+    """Walks one jaxpr, filling in `program`. Returns which of its outputs are still views of a leaf."""
+    known = dict(zip(body.jaxpr.invars, inputs))
+
+    def read(atoms: Sequence[Any]) -> list[_Tracked | None]:
+        return [None if isinstance(atom, core.Literal) else known.get(atom) for atom in atoms]
+
+    for index, eqn in enumerate(body.jaxpr.eqns):
+        operands = read(eqn.invars)
+        if any(operands):
+            known.update(zip(eqn.outvars, _follow_equation(program, eqn, operands, (*path, index), lengths)))
+    return read(body.jaxpr.outvars)
+
+
+def _follow_equation(
+    program: Program, eqn: core.JaxprEqn, operands: list[_Tracked | None], site: Site, lengths: tuple[int, ...]
+) -> Sequence[_Tracked | None]:
+    first = operands[0]
+    match meaning := eq.meaning(eqn):
+        case eq.Rearrange(permutation) if first:
+            moved = first.view if permutation is None else tuple(first.view[axis] for axis in permutation)
+            view = views.reshape(moved, eq.shape_of(eqn.outvars[0]))
+            if view is not None:
+                return [first._replace(view=view)]
+            _block(program, operands, "is reshaped across transposed axes")
+        case eq.Spread() if first:
+            program.spread.add(first.leaf)
+            return operands
+        case eq.Product() | eq.Lookup():
+            _record_use(program, eqn, meaning, operands, site, lengths)
+        case eq.Call(body):
+            return _follow(program, body, operands, site, lengths)
+        case eq.Remat(body):
+            _block(program, _follow(program, body, operands, site, lengths), "is returned from a remat")
+        case eq.Scan(body, constants, carried, length):
+            _block(program, operands[constants : constants + carried], "is carried through a scan")
+            sliced = [value and _slice(value, len(lengths)) for value in operands[constants + carried :]]
+            inside = [*operands[:constants], *[None] * carried, *sliced]
+            _block(program, _follow(program, body, inside, site, (*lengths, length)), "is returned from a scan")
+        case eq.Opaque(reason):
+            _block(program, operands, reason)
+        case _:
+            _block(program, operands, f"is an input of {eqn.primitive.name}")
+    return []
+
+
+def _slice(value: _Tracked, depth: int) -> _Tracked:
+    return _Tracked(value.leaf, value.view[1:], (*value.layers, value.view[0]), (*value.slicing_scans, depth))
+
+
+def _record_use(
+    program: Program,
+    eqn: core.JaxprEqn,
+    meaning: eq.Product | eq.Lookup,
+    operands: list[_Tracked | None],
+    site: Site,
+    lengths: tuple[int, ...],
+) -> None:
+    # Of two weights in one product, the smaller plays the activation. If they are one leaf, that makes it dense.
+    candidates = {position: value for position, value in enumerate(operands) if value}
+    operand = max(candidates, key=lambda position: (math.prod(eq.shape_of(eqn.invars[position])), position))
+    weight = candidates[operand]
+    _block(program, [operands[1 - operand]], "is multiplied by another weight, or by itself")
+    if len(weight.view) < 2:
+        _block(program, [weight], "is a vector")
+        return
+    inward_axes = meaning.contracted[operand] if isinstance(meaning, eq.Product) else (meaning.axis,)
+    inward = views.flatten(weight.view[axis] for axis in inward_axes)
+    outward = views.flatten(pieces for axis, pieces in enumerate(weight.view) if axis not in inward_axes)
+    if isinstance(meaning, eq.Lookup) and inward != views.canonical(inward):
+        _block(program, [weight], "is indexed along transposed and merged axes")
+        return
+    scans = tuple((length, depth in weight.slicing_scans) for depth, length in enumerate(lengths))
+    tokens = math.prod(eq.shape_of(eqn.outvars[0])) // views.size(outward)
+    program.uses[site] = Use(
+        weight.leaf, operand, meaning, inward, outward, weight.layers, scans, tokens, eqn.outvars[0].aval
+    )

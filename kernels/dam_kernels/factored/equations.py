@@ -1,0 +1,206 @@
+"""What a jaxpr equation means to the interpreter. All that depends on JAX's private conventions is here.
+
+Each rule lists the parameters that it understands. An equation with any other is `Opaque`, and a weight that
+reaches it takes the dense step: a new JAX release can make a leaf slower, but not wrong.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core, source_info_util
+
+OutOfRange = Literal["clamp", "drop", "clamp_value_drop_gradient"]
+
+
+class Body(NamedTuple):
+    jaxpr: core.Jaxpr
+    consts: Sequence[Any]
+
+
+class Opaque(NamedTuple):
+    reason: str
+
+
+class Rearrange(NamedTuple):
+    """The same elements: an optional transpose, then a reshape to the output's shape, in any floating type."""
+
+    permutation: tuple[int, ...] | None = None
+
+
+class Spread(NamedTuple):
+    """Inside `shard_map`, the same array marked as varying between devices. Its gradient is summed over them."""
+
+
+class Product(NamedTuple):
+    contracted: tuple[tuple[int, ...], tuple[int, ...]]  # of the left and the right operand
+    precision: Any
+
+
+class Lookup(NamedTuple):
+    """Whole slices of operand 0 along `axis`, at the indices in operand 1."""
+
+    axis: int
+    slice_axes: tuple[int, ...]  # where the other axes land in the output
+    out_of_range: OutOfRange
+
+
+class Call(NamedTuple):
+    body: Body
+
+
+class Remat(NamedTuple):
+    body: Body
+    options: dict[str, Any]  # for jax.checkpoint
+
+
+class Scan(NamedTuple):
+    body: Body
+    constants: int
+    carried: int
+    length: int
+    options: dict[str, Any]  # for lax.scan
+
+
+Meaning = Opaque | Rearrange | Spread | Product | Lookup | Call | Remat | Scan
+
+
+def body_of(jaxpr: Any) -> Body:
+    """Open and closed jaxprs are two classes in some JAX versions, and one in others."""
+    return Body(getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ()))
+
+
+def shape_of(atom: Any) -> tuple[int, ...]:
+    return atom.aval.shape
+
+
+def dtype_of(atom: Any) -> Any:
+    return atom.aval.dtype
+
+
+def _is_real(atom: Any) -> bool:
+    return jnp.issubdtype(dtype_of(atom), jnp.floating)
+
+
+def _same_elements(eqn: core.JaxprEqn) -> Meaning:
+    source, result = eqn.invars[0], eqn.outvars[0]
+    if not _is_real(result):
+        return Opaque(f"is cast to {dtype_of(result)}")
+    if math.prod(shape_of(source)) != math.prod(shape_of(result)):
+        return Opaque("is broadcast")
+    return Rearrange()
+
+
+def _broadcast(eqn: core.JaxprEqn) -> Meaning:
+    kept = list(eqn.params["broadcast_dimensions"])
+    return _same_elements(eqn) if kept == sorted(kept) else Opaque("is broadcast")
+
+
+def _product(eqn: core.JaxprEqn) -> Meaning:
+    (left, right), (batch, _) = eqn.params["dimension_numbers"]
+    if batch:
+        return Opaque("has a batch axis in a product")
+    if not _is_real(eqn.outvars[0]):
+        return Opaque("enters a product that is not real")
+    return Product((tuple(left), tuple(right)), eqn.params["precision"])
+
+
+_OUT_OF_RANGE: dict[Any, OutOfRange] = {
+    lax.GatherScatterMode.CLIP: "clamp",
+    lax.GatherScatterMode.FILL_OR_DROP: "drop",
+    lax.GatherScatterMode.PROMISE_IN_BOUNDS: "clamp_value_drop_gradient",
+}
+
+
+def _lookup(eqn: core.JaxprEqn) -> Meaning:
+    numbers, mode = eqn.params["dimension_numbers"], eqn.params["mode"]
+    indexed = tuple(numbers.start_index_map)
+    one_slice = tuple(1 if axis in indexed else n for axis, n in enumerate(shape_of(eqn.invars[0])))
+    if (
+        len(indexed) != 1
+        or tuple(numbers.collapsed_slice_dims) != indexed
+        or numbers.operand_batching_dims
+        or tuple(eqn.params["slice_sizes"]) != one_slice
+        or mode not in _OUT_OF_RANGE
+    ):
+        return Opaque("is gathered other than by whole rows")
+    return Lookup(indexed[0], tuple(numbers.offset_dims), _OUT_OF_RANGE[mode])
+
+
+def _remat(eqn: core.JaxprEqn) -> Meaning:
+    prevent_cse = eqn.params["prevent_cse"]
+    options = {
+        "prevent_cse": any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse,
+        "policy": eqn.params["policy"],
+    }
+    return Remat(body_of(eqn.params["jaxpr"]), options)
+
+
+def _scan(eqn: core.JaxprEqn) -> Meaning:
+    body = body_of(eqn.params["jaxpr"])
+    if eqn.params["length"] == 0:
+        return Opaque("enters an empty scan")
+    if (len(eqn.invars), len(eqn.outvars)) != (len(body.jaxpr.invars), len(body.jaxpr.outvars)):
+        return Opaque("enters a scan of an unknown form")
+
+    # JAX versions record the operand groups in different ways. Shapes tell them apart in all.
+    def unsliced(outside: Sequence[Any], inside: Sequence[Any]) -> int:
+        return sum(shape_of(a) == shape_of(b) for a, b in zip(outside, inside))
+
+    carried = unsliced(eqn.outvars, body.jaxpr.outvars)
+    constants = unsliced(eqn.invars, body.jaxpr.invars) - carried
+    options = {name: eqn.params[name] for name in ("reverse", "unroll")}
+    return Scan(body, constants, carried, eqn.params["length"], options)
+
+
+_RULES: dict[str, tuple[Callable[[core.JaxprEqn], Meaning], str]] = {
+    "transpose": (lambda eqn: Rearrange(eqn.params["permutation"]), "permutation"),
+    "reshape": (lambda eqn: Rearrange(eqn.params["dimensions"]), "new_sizes dimensions"),
+    "squeeze": (_same_elements, "dimensions"),
+    "broadcast_in_dim": (_broadcast, "shape broadcast_dimensions"),
+    "convert_element_type": (_same_elements, "new_dtype weak_type"),
+    "copy": (_same_elements, ""),
+    "name": (_same_elements, "name"),
+    "pvary": (lambda eqn: Spread(), "axes"),
+    "dot_general": (_product, "dimension_numbers precision preferred_element_type"),
+    "gather": (_lookup, "dimension_numbers slice_sizes mode fill_value unique_indices indices_are_sorted"),
+    "jit": (
+        lambda eqn: Call(body_of(eqn.params["jaxpr"])),
+        "jaxpr name inline keep_unused donated_invars compiler_options_kvs ctx_mesh "
+        "in_shardings out_shardings in_layouts out_layouts",
+    ),
+    "remat2": (_remat, "jaxpr prevent_cse policy differentiated"),
+    "scan": (_scan, "jaxpr length reverse unroll num_consts num_carry linear ft_in ft_out"),
+}
+
+
+def _says_nothing(value: Any) -> bool:
+    """An optional parameter left unset, or a sharding that splits no axis (as inside `shard_map`)."""
+    return value is None or (isinstance(value, jax.NamedSharding) and not any(value.spec))
+
+
+def meaning(eqn: core.JaxprEqn) -> Meaning:
+    name = eqn.primitive.name
+    if name not in _RULES:
+        return Opaque(f"is an input of {name}")
+    rule, understood = _RULES[name]
+    for parameter, value in eqn.params.items():
+        if parameter not in understood.split() and not _says_nothing(value):
+            return Opaque(f"is an input of {name} with the parameter {parameter}")
+    return rule(eqn)
+
+
+def bind(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """Runs an equation unchanged, custom derivative rules and named scopes included."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def varying_axes(aval: Any) -> frozenset[Any]:
+    """The `shard_map` axes along which a value of this type differs between devices."""
+    return aval.manual_axis_type.varying

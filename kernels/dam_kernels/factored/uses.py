@@ -1,0 +1,91 @@
+"""One use of a factored weight: its operands as rows of tokens, its correction, and the update that it yields."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from dam_kernels.factored import equations as eq
+from dam_kernels.factored import updates, views
+from dam_kernels.factored.analysis import Use
+from dam_kernels.factored.updates import Update
+
+
+class Seen(NamedTuple):
+    """What a use fed to the weight: X."""
+
+    rows: jax.Array  # [tokens, width], or [tokens, 1] of clamped indices
+    in_range: jax.Array | None = None  # [tokens, 1], for a look-up
+
+
+def seen(use: Use, other_operand: jax.Array, weight_dtype: Any) -> Seen:
+    width = views.size(use.inward)
+    if isinstance(use.meaning, eq.Lookup):
+        indices = jnp.asarray(other_operand).astype(int).reshape(use.tokens, 1)
+        clamped = jnp.clip(indices, 0, width - 1)
+        return Seen(clamped, clamped == indices)
+    contracted = use.meaning.contracted[1 - use.operand]
+    rows = jnp.moveaxis(other_operand, contracted, range(-len(contracted), 0)).reshape(use.tokens, width)
+    if not jnp.issubdtype(rows.dtype, jnp.floating):
+        rows = rows.astype(weight_dtype)
+    return Seen(views.to_canonical(rows, use.inward))
+
+
+def as_output(use: Use, rows: jax.Array, weight_ndim: int) -> jax.Array:
+    """Lays `[tokens, width]` out as the equation's own result is."""
+    shape = use.output.shape
+    if isinstance(use.meaning, eq.Lookup):
+        weight_axes = list(use.meaning.slice_axes)
+    else:
+        count = weight_ndim - len(use.meaning.contracted[use.operand])
+        weight_axes = list(range(count) if use.operand == 0 else range(len(shape) - count, len(shape)))
+    order = [axis for axis in range(len(shape)) if axis not in weight_axes] + weight_axes
+    tokens_first = views.from_canonical(rows, use.outward).reshape([shape[axis] for axis in order])
+    return tokens_first.transpose([order.index(axis) for axis in range(len(shape))])
+
+
+def correction(use: Use, fed: Seen, steps: Sequence[Update], rate: jax.Array, weight_dtype: Any) -> jax.Array:
+    """What the steps taken so far add to this use's result, as `[tokens, width]`."""
+    accumulator = jnp.float64 if jnp.float64 in (weight_dtype, use.output.dtype) else jnp.float32
+    is_product = isinstance(use.meaning, eq.Product)
+    arithmetic = updates.Arithmetic(
+        # bfloat16 has float32's range; the other narrow types would flush a small step to zero.
+        operands=jnp.bfloat16 if weight_dtype == jnp.bfloat16 else accumulator,
+        accumulator=accumulator,
+        # A look-up is exact, so the product that stands in for it must not round to TF32 or bfloat16.
+        precision=use.meaning.precision if isinstance(use.meaning, eq.Product) else lax.Precision.HIGHEST,
+    )
+    total = jnp.zeros((use.tokens, views.size(use.outward)), accumulator)
+    for step in steps:
+        total = updates.subtract(total, fed.rows, step.transposed() if use.flipped else step, rate, arithmetic)
+    if is_product:
+        return total
+    return _outside_range(use, fed, total, undefined=lax.stop_gradient(total))
+
+
+def update(use: Use, fed: Seen, cotangents: jax.Array) -> Update:
+    """This use's share of the weight's gradient. Both arguments have a leading axis per enclosing scan."""
+    if isinstance(use.meaning, eq.Lookup):
+        cotangents = _outside_range(use, fed, cotangents, undefined=cotangents - lax.stop_gradient(cotangents))
+    layers = [depth for depth, (_, slices) in enumerate(use.scans) if slices]
+
+    def iterations_into_rank(factor: jax.Array) -> jax.Array:
+        factor = jnp.moveaxis(factor, layers, range(len(layers)))
+        return factor.reshape(*factor.shape[: len(layers)], use.rank, factor.shape[-1])
+
+    step = Update(iterations_into_rank(fed.rows), iterations_into_rank(cotangents))
+    return step.transposed() if use.flipped else step
+
+
+def _outside_range(use: Use, fed: Seen, rows: jax.Array, undefined: jax.Array) -> jax.Array:
+    """Treats the rows of out-of-range indices as the look-up's mode does.
+
+    Plain `W[ids]` clamps when it reads and drops when it writes, and differentiation swaps the two. So there a
+    row has a value without a derivative, or a derivative without a value: the caller passes which as `undefined`.
+    """
+    assert isinstance(use.meaning, eq.Lookup) and fed.in_range is not None
+    if use.meaning.out_of_range == "clamp":
+        return rows
+    return jnp.where(fed.in_range, rows, 0 if use.meaning.out_of_range == "drop" else undefined)
