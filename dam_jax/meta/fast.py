@@ -97,7 +97,9 @@ def _middle_steps(
     def iteration(before: _State, number: jax.Array) -> tuple[_State, list[Result]]:
         after, _, results = step(before, number)
         each = zip(is_factored, before.moving, after.moving)
-        return after._replace(moving=[into_room(new, len(old), number) if thin else new for thin, old, new in each]), results
+        return after._replace(
+            moving=[into_room(new, len(old), number) if thin else new for thin, old, new in each]
+        ), results
 
     state = state._replace(moving=[with_room(own) if thin else own for thin, own in zip(is_factored, state.moving)])
     return _scan_in_segments(iteration, state, jnp.arange(1, end, dtype=jnp.int32))

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from dam_jax.meta.problem import Problem
-from dam_kernels import factored
-from dam_kernels.factored import equations, views
+from dam_kernels import equations, factored
+from dam_kernels.factored import views
 
 # Longer loops run in a scan, which bounds compile time but multiplies by the final rank from the start.
 MAX_UNROLLED_STEPS = 4

@@ -12,7 +12,7 @@ from dam_jax.meta import leaves as tree_leaves
 from dam_jax.meta import rules
 from dam_jax.meta.leaves import PyTree
 from dam_jax.meta.rules import Leaves
-from dam_kernels.factored.equations import varying_axes
+from dam_kernels.equations import varying_axes
 
 METHODS = ("auto", "factored", "autodiff", "first_order")
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from dam_jax.meta import leaves as tree_leaves
 from dam_jax.meta.leaves import PyTree
 from dam_jax.meta.rules import Leaves
+from dam_kernels import lean_scans
 
 # What one pass may keep for its backward half on a device that reports no memory limit, such as a CPU.
 HOST_PASS_BYTES = 3 * 2**30
@@ -115,26 +115,26 @@ def _pad(tasks: _Tasks, multiple: int) -> _Tasks:
 def _sum_in_passes(forward: _Forward, leaves: Leaves, tasks: _Tasks, per_pass: int | None) -> tuple[_Sum, Any]:
     count = len(tasks.index)
 
-    def linearise(tasks: _Tasks) -> Any:
-        return jax.vjp(lambda leaves: forward(leaves, tasks), leaves, has_aux=True)
+    def stage(tasks: _Tasks) -> tuple[Any, Callable[[], Any]]:
+        return lean_scans.stage(lambda: jax.vjp(lambda leaves: forward(leaves, tasks), leaves, has_aux=True))
 
-    def finish(value: jax.Array, pullback: Any, aux: Any) -> tuple[_Sum, Any]:
-        return _Sum(value, pullback(jnp.ones_like(value))[0]), aux
+    def finish(run_forward: Callable[[], Any]) -> tuple[_Sum, Any]:
+        value, pullback, aux = run_forward()
+        _, run_backward = lean_scans.stage(lambda: pullback(jnp.ones_like(value))[0])
+        return _Sum(value, run_backward()), aux
 
-    if per_pass is None:
-        traced, shapes = jax.make_jaxpr(lambda: linearise(tasks), return_shape=True)()
-        kept = tree_leaves.count_bytes(shapes[1]) - tree_leaves.count_bytes(leaves)
-        per_pass = max(1, count * _pass_bytes() // max(kept, 1))
-        if per_pass >= count:  # the usual case, in which tracing once is enough
-            return finish(*jax.tree.unflatten(jax.tree.structure(shapes), core.jaxpr_as_fun(traced)()))
-    if per_pass >= count:
-        return finish(*linearise(tasks))
+    if per_pass is None or per_pass >= count:
+        (_, residuals, _), run_forward = stage(tasks)
+        kept = tree_leaves.count_bytes(residuals) - tree_leaves.count_bytes(leaves)
+        per_pass = per_pass or max(1, count * _pass_bytes() // max(kept, 1))
+        if per_pass >= count:
+            return finish(run_forward)
 
     passes = math.ceil(count / per_pass)
     chunks = jax.tree.map(lambda leaf: leaf.reshape(passes, len(leaf) // passes, *leaf.shape[1:]), _pad(tasks, passes))
 
     def add_pass(grads: Leaves, chunk: _Tasks) -> tuple[Leaves, Any]:
-        total, aux = finish(*linearise(chunk))
+        total, aux = finish(stage(chunk)[1])
         return jax.tree.map(jnp.add, grads, total.grads), (total.value, aux)
 
     grads, (values, aux) = lax.scan(add_pass, [jnp.zeros_like(leaf) for leaf in leaves], chunks)

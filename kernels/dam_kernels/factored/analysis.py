@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
-from dam_kernels.factored import equations as eq
+from dam_kernels import equations as eq
 from dam_kernels.factored import views
 
 Site = tuple[int, ...]  # an equation's index in each enclosing jaxpr

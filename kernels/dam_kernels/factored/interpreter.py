@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from dam_kernels.factored import equations as eq
+from dam_kernels import equations as eq
 from dam_kernels.factored import updates, uses, views
 from dam_kernels.factored.analysis import Program, Site, Use
 from dam_kernels.factored.updates import Update
@@ -79,21 +79,17 @@ class _Interpreter(NamedTuple):
 
     def run(self, body: eq.Body, inputs: Sequence[Any], path: Site, taps: Taps) -> tuple[list[Any], Record]:
         """One jaxpr's outputs, and what each tapped use within it saw."""
-        values = dict(zip([*body.jaxpr.constvars, *body.jaxpr.invars], [*body.consts, *inputs], strict=True))
+        values = eq.Values(body, inputs)
         record: Record = {}
-
-        def read(atoms: Sequence[Any]) -> list[Any]:
-            return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
-
         for index, eqn in enumerate(body.jaxpr.eqns):
-            operands = read(eqn.invars)
+            operands = values.read(eqn.invars)
             if any(isinstance(operand, Weight) for operand in operands):
                 results, found = self.equation(eqn, operands, (*path, index), taps)
                 record |= found
             else:
                 results = eq.bind(eqn, operands)
             values.update(zip(eqn.outvars, results, strict=True))
-        return read(body.jaxpr.outvars), record
+        return values.read(body.jaxpr.outvars), record
 
     def equation(self, eqn: core.JaxprEqn, operands: list[Any], site: Site, taps: Taps) -> tuple[list[Any], Record]:
         taps = {inner: tap for inner, tap in taps.items() if inner[: len(site)] == site}
@@ -125,13 +121,16 @@ class _Interpreter(NamedTuple):
         use = self.program.uses[site]
         shared, steps = operands[use.operand]
         other = operands[1 - use.operand]
-        (result,) = eq.bind(eqn, [shared, other] if use.operand == 0 else [other, shared])
         fed = uses.seen(use, other, shared.dtype)
+        if isinstance(use.meaning, eq.Product) and fed.rows.dtype == shared.dtype:
+            rows = uses.product(use, use.meaning, fed, shared)
+        else:
+            (result,) = eq.bind(eqn, [shared, other] if use.operand == 0 else [other, shared])
+            rows = uses.as_rows(use, result, shared.ndim)
         if steps:
             with jax.named_scope("factored_correction"):
                 change = uses.correction(use, fed, steps, self.rates[use.leaf], shared.dtype)
-                change = uses.as_output(use, change, shared.ndim)
-                result = (result.astype(change.dtype) + change).astype(result.dtype)
+                rows = (rows.astype(change.dtype) + change).astype(rows.dtype)
         if site not in taps:
-            return [result], {}
-        return [_add_zero(result, uses.as_output(use, taps[site], shared.ndim))], {site: fed}
+            return [uses.as_output(use, rows, shared.ndim)], {}
+        return [uses.as_output(use, _add_zero(rows, taps[site]), shared.ndim)], {site: fed}

@@ -75,9 +75,7 @@ def write(reserved: Update, update: Update, slot: jax.Array) -> Update:
     )
 
 
-def subtract(
-    result: jax.Array, rows: jax.Array, update: Update, rate: jax.Array, arithmetic: Arithmetic
-) -> jax.Array:
+def subtract(result: jax.Array, rows: jax.Array, update: Update, rate: jax.Array, arithmetic: Arithmetic) -> jax.Array:
     """result − rate · (rows·leftᵀ)·right, without forming leftᵀ·right. `rows` may be one-hot too."""
     overlap = _overlap(rows, update.left, arithmetic).astype(result.dtype) * -jnp.asarray(rate, result.dtype)
     if is_one_hot(update.right):

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dam_kernels.factored import equations as eq
+from dam_kernels import equations as eq
 from dam_kernels.factored import updates, views
 from dam_kernels.factored.analysis import Use
 from dam_kernels.factored.updates import Update
+from dam_kernels.shared_product import shared_product
 
 
 class Seen(NamedTuple):
@@ -33,17 +34,41 @@ def seen(use: Use, other_operand: jax.Array, weight_dtype: Any) -> Seen:
     return Seen(views.to_canonical(rows, use.inward))
 
 
+def product(use: Use, meaning: eq.Product, fed: Seen, weight: jax.Array) -> jax.Array:
+    """X times the shared weight, as `[tokens, width]`."""
+    contracted = list(meaning.contracted[use.operand])
+    free = [axis for axis in range(weight.ndim) if axis not in contracted]
+    inward, outward = views.size(use.inward), views.size(use.outward)
+    # Contract whichever end the axes already lie at, so that the usual layouts copy no weight.
+    axis = int(free + contracted == sorted(free + contracted))
+    order, shape = (free + contracted, (outward, inward)) if axis else (contracted + free, (inward, outward))
+    rows = views.from_canonical(fed.rows, use.inward)
+    result = shared_product(rows, weight.transpose(order).reshape(shape), axis, meaning.precision, use.output.dtype)
+    return views.to_canonical(result, use.outward)
+
+
+def as_rows(use: Use, output: jax.Array, weight_ndim: int) -> jax.Array:
+    """The equation's own result as `[tokens, width]`."""
+    tokens_first = output.transpose(_tokens_first(use, weight_ndim))
+    return views.to_canonical(tokens_first.reshape(use.tokens, views.size(use.outward)), use.outward)
+
+
 def as_output(use: Use, rows: jax.Array, weight_ndim: int) -> jax.Array:
-    """Lays `[tokens, width]` out as the equation's own result is."""
-    shape = use.output.shape
+    """Undoes `as_rows`."""
+    order = _tokens_first(use, weight_ndim)
+    tokens_first = views.from_canonical(rows, use.outward).reshape([use.output.shape[axis] for axis in order])
+    return tokens_first.transpose([order.index(axis) for axis in range(len(order))])
+
+
+def _tokens_first(use: Use, weight_ndim: int) -> list[int]:
+    """The output's axes, with those that came from the weight moved to the end."""
+    ndim = use.output.ndim
     if isinstance(use.meaning, eq.Lookup):
         weight_axes = list(use.meaning.slice_axes)
     else:
         count = weight_ndim - len(use.meaning.contracted[use.operand])
-        weight_axes = list(range(count) if use.operand == 0 else range(len(shape) - count, len(shape)))
-    order = [axis for axis in range(len(shape)) if axis not in weight_axes] + weight_axes
-    tokens_first = views.from_canonical(rows, use.outward).reshape([shape[axis] for axis in order])
-    return tokens_first.transpose([order.index(axis) for axis in range(len(shape))])
+        weight_axes = list(range(count) if use.operand == 0 else range(ndim - count, ndim))
+    return [axis for axis in range(ndim) if axis not in weight_axes] + weight_axes
 
 
 def correction(use: Use, fed: Seen, steps: Sequence[Update], rate: jax.Array, weight_dtype: Any) -> jax.Array:

@@ -1,4 +1,4 @@
-"""What a jaxpr equation means to the interpreter. All that depends on JAX's private conventions is here.
+"""What a jaxpr equation means to the interpreters. All that depends on JAX's private conventions is here.
 
 Each rule lists the parameters that it understands. An equation with any other is `Opaque`, and a weight that
 reaches it takes the dense step: a new JAX release can make a leaf slower, but not wrong.
@@ -19,6 +19,16 @@ OutOfRange = Literal["clamp", "drop", "clamp_value_drop_gradient"]
 class Body(NamedTuple):
     jaxpr: core.Jaxpr
     consts: Sequence[Any]
+
+
+class Values(dict[core.Var, Any]):
+    """What a jaxpr's variables hold while it is being run."""
+
+    def __init__(self, body: Body, inputs: Sequence[Any]) -> None:
+        super().__init__(zip([*body.jaxpr.constvars, *body.jaxpr.invars], [*body.consts, *inputs], strict=True))
+
+    def read(self, atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if isinstance(atom, core.Literal) else self[atom] for atom in atoms]
 
 
 class Opaque(NamedTuple):
@@ -108,6 +118,10 @@ def _product(eqn: core.JaxprEqn) -> Meaning:
     return Product((tuple(left), tuple(right)), eqn.params["precision"])
 
 
+def _shared_product(eqn: core.JaxprEqn) -> Meaning:
+    return Product(((len(shape_of(eqn.invars[0])) - 1,), (eqn.params["axis"],)), eqn.params["precision"])
+
+
 _OUT_OF_RANGE: dict[Any, OutOfRange] = {
     lax.GatherScatterMode.CLIP: "clamp",
     lax.GatherScatterMode.FILL_OR_DROP: "drop",
@@ -166,6 +180,7 @@ _RULES: dict[str, tuple[Callable[[core.JaxprEqn], Meaning], str]] = {
     "name": (_same_elements, "name"),
     "pvary": (lambda eqn: Spread(), "axes"),
     "dot_general": (_product, "dimension_numbers precision preferred_element_type"),
+    "shared_product": (_shared_product, "axis precision dtype"),
     "gather": (_lookup, "dimension_numbers slice_sizes mode fill_value unique_indices indices_are_sorted"),
     "jit": (
         lambda eqn: Call(body_of(eqn.params["jaxpr"])),

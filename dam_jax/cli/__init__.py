@@ -1,0 +1,54 @@
+"""The `dam` command. Each command imports what it needs, so that `dam --help` does not load JAX."""
+
+import logging
+import os
+import sys
+
+import typer
+
+from dam_jax.cli import style, tools
+from dam_jax.errors import Diverged, InputError
+
+__all__ = ["main"]
+
+app = typer.Typer(
+    help="Exact, fast meta-gradients, and few-shot style transfer.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.add_typer(style.app, name="style")
+app.command()(tools.demo)
+app.command()(tools.bench)
+
+
+def main() -> None:
+    log = logging.getLogger("dam_jax")
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    log.handlers = [logging.StreamHandler()]
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    """Runs one command and returns its exit status: 2 after a user's mistake, with one line that names it."""
+    try:
+        return app(arguments or ["--help"], prog_name="dam", standalone_mode=False) or 0
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except typer.Abort:
+        return 130
+    except Diverged as error:
+        return _fail(str(error), 1)
+    except InputError as error:
+        return _fail(str(error), 2)
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 2)
+    except typer.TyperException as error:
+        return _fail(error.format_message(), 2)
+
+
+def _fail(message: str, status: int) -> int:
+    print("dam:", " ".join(message.split()), file=sys.stderr)
+    return status

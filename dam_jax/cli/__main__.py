@@ -1,0 +1,3 @@
+from dam_jax.cli import main
+
+main()

@@ -1,0 +1,53 @@
+"""Options and output that several commands share."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from dam_jax.errors import InputError
+
+Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Fixes every random choice.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Distributed = Annotated[
+    bool, typer.Option("--distributed", help="Join the other processes of a Slurm, MPI or TPU job.")
+]
+Coordinator = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Join by hand: where process 0 listens.")]
+Processes = Annotated[int | None, typer.Option(min=1, help="With --coordinator: how many processes.")]
+ProcessId = Annotated[int | None, typer.Option(min=0, help="With --coordinator: which one this is.")]
+
+
+def start_jax(
+    distributed: bool = False,
+    coordinator: str | None = None,
+    processes: int | None = None,
+    process_id: int | None = None,
+) -> None:
+    """Process-wide settings, which a command may make and a library may not."""
+    by_hand = (coordinator, processes, process_id)
+    if by_hand.count(None) not in (0, 3):
+        raise InputError("--coordinator, --processes and --process-id go together")
+    if processes is not None and process_id is not None and process_id >= processes:
+        raise InputError(f"--process-id must be below --processes, which is {processes}")
+
+    import jax
+
+    from dam_jax.training import machine
+
+    machine.keep_freed_memory()
+    machine.cache_compilations()
+    if distributed or coordinator:
+        try:
+            jax.distributed.initialize(*by_hand)
+        except ValueError as error:
+            raise InputError(
+                f"found no job to join ({error}); pass --coordinator, --processes and --process-id"
+            ) from None
+
+
+def report(result: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result))
+        return
+    for name, value in result.items():
+        print(f"{name:18}{value:.5g}" if isinstance(value, float) else f"{name:18}{value}")

@@ -1,0 +1,46 @@
+"""`dam demo` and `dam bench`."""
+
+from typing import Annotated
+
+import typer
+
+from dam_jax.cli.shared import AsJson, Seed, report, start_jax
+
+
+def demo(
+    model: Annotated[str, typer.Option(help="A hub name, a folder, or t5-tiny.")] = "t5-small",
+    steps: Annotated[int | None, typer.Option(min=0, help="Steps of each stage.")] = None,
+    seed: Seed = 0,
+) -> None:
+    """Run the whole method on a small bundled sample, and show 20 rewrites."""
+    start_jax()
+    from dam_jax.tools import demo
+
+    for rewrite in demo.run(model, steps, seed):
+        print(f"{rewrite.label:>11}  {rewrite.before}\n{'-> ' + rewrite.wanted:>11}  {rewrite.after}\n")
+
+
+def bench(
+    model: Annotated[str, typer.Option(help="t5-tiny, t5-small or t5-base; random weights.")] = "t5-small",
+    tasks: Annotated[int, typer.Option(min=1)] = 4,
+    sentences: Annotated[int, typer.Option(min=1, help="In each task's support, and in its query.")] = 4,
+    tokens: Annotated[int, typer.Option(min=1, help="Per sentence, in encoder and decoder.")] = 16,
+    inner_steps: Annotated[int, typer.Option(min=1)] = 1,
+    inner_lr: float = 1e-4,
+    method: Annotated[str, typer.Option(help="auto, factored, autodiff or first_order.")] = "auto",
+    dtype: Annotated[str, typer.Option(help="Of the products' operands: float32 or bfloat16.")] = "float32",
+    tasks_per_pass: Annotated[int | None, typer.Option(min=1, help="By default, as many as fit.")] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed steps.")] = 5,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Time one DAML meta-gradient."""
+    start_jax()
+    from dam_jax.style import settings
+    from dam_jax.tools import bench
+
+    shape = {"tasks": tasks, "support_sentences": sentences, "query_sentences": sentences, "inner_steps": inner_steps}
+    way = {"inner_lr": inner_lr, "method": method, "dtype": dtype, "tasks_per_pass": tasks_per_pass}
+    report(
+        bench.run(model, settings.changed(settings.Settings(), shape | way, "bench"), tokens, repeats, seed), as_json
+    )

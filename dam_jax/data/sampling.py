@@ -1,0 +1,65 @@
+"""Which rows go into a batch or a task. Each draw depends only on its generator, so a resumed run repeats it."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dam_jax.data.domains import Row, labels_of
+
+META_TRAIN_DOMAINS = 2  # the paper's choice
+
+
+def draw_shots(rows: Sequence[Row], count: int, seed: int) -> list[int]:
+    """Row numbers, taking the labels in turn for as long as each lasts. A larger count extends a smaller one."""
+    order = np.random.default_rng(seed).permutation(len(rows))
+    queues = [[int(i) for i in order if rows[i].label == label] for label in labels_of(rows)]
+    return [i for turn in itertools.zip_longest(*queues) for i in turn if i is not None][:count]
+
+
+class Pool(NamedTuple):
+    """One domain's usable rows: `cells[bucket][label]` holds row numbers."""
+
+    cells: list[list[np.ndarray]]
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], labels: Sequence[int], buckets: Sequence[int]) -> "Pool":
+        """Puts each row in the shortest bucket that holds it. Longer rows are left out."""
+        bucket_of, label_of = np.searchsorted(buckets, lengths), np.asarray(labels)
+        present = np.unique(label_of)
+        return cls([[np.flatnonzero((bucket_of == b) & (label_of == y)) for y in present] for b in range(len(buckets))])
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """Rows per bucket and label."""
+        return np.array([[len(cell) for cell in bucket] for bucket in self.cells])
+
+    def draw(self, bucket: int, count: int, rng: np.random.Generator) -> list[int]:
+        """Rows that fit `bucket`, with the labels in turn. Shorter rows make up for a sparse bucket."""
+        labels = np.resize(rng.permutation(len(self.cells[0])), count)
+        chosen = np.empty(count, int)
+        for label in np.unique(labels):
+            wanted = int((labels == label).sum())
+            rows = self.cells[bucket][label]
+            if len(rows) < wanted:
+                rows = np.concatenate([shorter[label] for shorter in self.cells[: bucket + 1]])
+            chosen[labels == label] = rng.choice(rows, wanted, replace=len(rows) < wanted)
+        return chosen.tolist()
+
+
+def draw_bucket(pools: Sequence[Pool], rng: np.random.Generator) -> int:
+    """One bucket for a whole step, as often as rows fall into it, and long enough for every domain and label."""
+    shares = sum(pool.sizes.sum(1) / pool.sizes.sum() for pool in pools) / np.float64(len(pools))
+    shortest = max(int((pool.sizes > 0).argmax(0).max()) for pool in pools)
+    return max(shortest, int(rng.choice(len(shares), p=shares)))
+
+
+def domains_in_turn(domains: int, groups: int, rng: np.random.Generator) -> list[int]:
+    return np.resize(rng.permutation(domains), groups).tolist()
+
+
+def daml_domains(domains: int, tasks: int, rng: np.random.Generator) -> list[tuple[int, int]]:
+    """Each task's (support, query) domain. The domains are split anew, and tasks take each side's in turn."""
+    meta_train, meta_validation = np.split(rng.permutation(domains), [min(META_TRAIN_DOMAINS, domains - 1)])
+    return list(zip(np.resize(meta_train, tasks).tolist(), np.resize(meta_validation, tasks).tolist()))

@@ -1,0 +1,258 @@
+"""T5 (Raffel et al. 2020), both v1.0 and the gated v1.1 that Flan-T5 uses.
+
+The layout serves factored steps: projections that read the same input are one matrix, so they share one factor,
+and layers are scanned, so that compile time does not grow with depth. `t5_weights` converts from and to the hub's.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from dam_kernels.shared_product import shared_product
+
+ACTIVATIONS = {
+    "relu": jax.nn.relu,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_new": partial(jax.nn.gelu, approximate=True),
+}
+_HIDDEN = -1e9  # added to an attention score; finite, so that a row of padding gives no NaN
+
+
+@dataclass(frozen=True)
+class T5Config:
+    """The defaults are t5-small's."""
+
+    vocab_size: int = 32128
+    width: int = 512
+    heads: int = 8
+    head_width: int = 64
+    hidden_width: int = 2048
+    encoder_layers: int = 6
+    decoder_layers: int = 6
+    activation: str = "relu"
+    gated: bool = False
+    tied: bool = True
+    scale_states: bool = True  # by width ** -0.5, before the head
+    position_buckets: int = 32
+    max_distance: int = 128
+    epsilon: float = 1e-6
+    pad_id: int = 0
+    end_id: int = 1
+    start_id: int = 0
+
+
+SIZES = {
+    "t5-tiny": T5Config(384, 64, 4, 16, 128, 2, 2),
+    "t5-small": T5Config(),
+    "t5-base": T5Config(32128, 768, 12, 64, 3072, 12, 12),
+}
+
+
+class Cache(NamedTuple):
+    """Keys and values for decoding one token at a time. The `beams` of a sentence share its memory."""
+
+    own: Float[Array, "layers batch*beams length 2*inner"]
+    memory: Float[Array, "layers batch source 2*inner"]
+    memory_mask: Bool[Array, "batch source"]
+
+
+def _matmul(spec: str, a: Array, b: Array, dtype: Any) -> Array:
+    """With a narrow `dtype` only the operands are rounded: sums and activations keep the weights' type."""
+    if dtype is None:
+        return jnp.einsum(spec, a, b)
+    return jnp.einsum(spec, a.astype(dtype), b.astype(dtype), preferred_element_type=b.dtype)
+
+
+def _project(x: Array, matrix: Array, axis: int, dtype: Any) -> Array:
+    """As `_matmul`, for x's last axis with `axis` of a weight matrix."""
+    operands = matrix.dtype if dtype is None else dtype
+    return shared_product(x.astype(operands), matrix.astype(operands), axis, None, matrix.dtype)
+
+
+class _Linear(nn.Module):
+    features: int
+    dtype: Any
+    scale: float = 1.0
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "batch length input"]) -> Float[Array, "batch length features"]:
+        init = nn.initializers.normal(self.scale / math.sqrt(x.shape[-1]))
+        return _project(x, self.param("kernel", init, (x.shape[-1], self.features)), 0, self.dtype)
+
+
+# Differentiated twice, a norm would store several arrays of x's size; recomputing them is cheaper than reading them.
+@partial(jax.checkpoint, prevent_cse=False, static_argnums=2)
+def _rms_norm(x: Array, scale: Array, epsilon: float) -> Array:
+    return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + epsilon) * scale
+
+
+class _Norm(nn.Module):
+    epsilon: float
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "batch length width"]) -> Float[Array, "batch length width"]:
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:], jnp.float32)
+        return _rms_norm(x, scale, self.epsilon)
+
+
+def position_buckets(length: int, config: T5Config, causal: bool) -> Int[np.ndarray, "query key"]:
+    """Near offsets get a bucket each; far ones share buckets on a log scale."""
+    offset = np.arange(length)[None, :] - np.arange(length)[:, None]
+    count = config.position_buckets if causal else config.position_buckets // 2
+    distance = np.maximum(-offset, 0) if causal else np.abs(offset)
+    near = count // 2
+    # float32 throughout, as in the original: offsets on a boundary must round to the same side.
+    ratio = np.log(np.maximum(distance, 1).astype(np.float32) / near) / math.log(config.max_distance / near)
+    far = np.minimum(near + (ratio * (count - near)).astype(int), count - 1)
+    return np.where(distance < near, distance, far) + (0 if causal else count * (offset > 0))
+
+
+def _padding_bias(mask: Bool[Array, "batch key"], dtype: Any) -> Float[Array, "batch 1 1 key"]:
+    return jnp.where(mask, 0, _HIDDEN).astype(dtype)[:, None, None, :]
+
+
+class _Layer(nn.Module):
+    config: T5Config
+    dtype: Any
+    dropout: float
+
+    @nn.compact
+    def __call__(
+        self, x: Array, memory: Array | None, cache: Array | None, bias: Array, memory_bias: Array | None, at: Any
+    ) -> tuple[Array, Array | None]:
+        config, inner = self.config, self.config.heads * self.config.head_width
+        linear, norm = partial(_Linear, dtype=self.dtype), partial(_Norm, config.epsilon)
+        drop = nn.Dropout(self.dropout, deterministic=False)
+
+        def attend(queries: Array, keys: Array, values: Array, bias: Any) -> Array:
+            # In beam search, folding the beams into the query axis spares a copy of the memory for each.
+            q, k, v = (a.reshape(len(keys), -1, config.heads, config.head_width) for a in (queries, keys, values))
+            # T5 has no 1/√d here. Plain einsums, because fused attention kernels have no second derivative.
+            weights = drop(jax.nn.softmax(_matmul("bqhd,bkhd->bhqk", q, k, self.dtype) + bias))
+            return _matmul("bhqk,bkhd->bqhd", weights, v, self.dtype).reshape(queries.shape)
+
+        with jax.named_scope("self_attention"):
+            projected = linear(3 * inner, scale=config.head_width**-0.25, name="self_qkv")(norm(name="self_norm")(x))
+            queries, keys, values = jnp.split(projected, 3, -1)
+            if cache is not None:
+                cache = lax.dynamic_update_slice_in_dim(cache, projected[..., inner:], at, 1)
+                keys, values = jnp.split(cache, 2, -1)
+            x += drop(linear(config.width, name="self_out")(attend(queries, keys, values, bias)))
+
+        if memory is not None:
+            with jax.named_scope("cross_attention"):
+                queries = linear(inner, scale=config.head_width**-0.5, name="cross_q")(norm(name="cross_norm")(x))
+                keys, values = jnp.split(memory, 2, -1)
+                x += drop(linear(config.width, name="cross_out")(attend(queries, keys, values, memory_bias)))
+
+        with jax.named_scope("feed_forward"):
+            hidden = linear(config.hidden_width * (1 + config.gated), name="up")(norm(name="feed_norm")(x))
+            if config.gated:
+                gate, hidden = jnp.split(hidden, 2, -1)
+                hidden *= ACTIVATIONS[config.activation](gate)
+            else:
+                hidden = ACTIVATIONS[config.activation](hidden)
+            return x + drop(linear(config.width, name="down")(drop(hidden))), cache
+
+
+class _Stack(nn.Module):
+    config: T5Config
+    dtype: Any
+    dropout: float
+    depth: int
+
+    @nn.compact
+    def __call__(
+        self, x: Array, mask: Array, memory: Array | None = None, cache: Array | None = None, at: Any = None
+    ) -> tuple[Array, Array | None]:
+        """The encoder, or with `memory` the decoder. Either way `mask` marks the source's real tokens."""
+        config, causal = self.config, memory is not None
+        length = x.shape[1] if cache is None else cache.shape[2]
+        shape = (config.position_buckets, config.heads)
+        table = self.param("position_bias", nn.initializers.normal(config.width**-0.5), shape)
+        bias = jnp.take(table, position_buckets(length, config, causal), axis=0).transpose(2, 0, 1)
+        padding = _padding_bias(mask, x.dtype)
+        bias += jnp.triu(jnp.full((length, length), _HIDDEN, x.dtype), 1) if causal else padding
+        if cache is not None:
+            bias = lax.dynamic_slice_in_dim(bias, at, 1, 1)
+
+        layers = nn.scan(
+            _Layer,
+            variable_axes={"params": 0},
+            split_rngs={"params": True, "dropout": True},
+            in_axes=(0, 0, nn.broadcast, nn.broadcast, nn.broadcast),
+            length=self.depth,
+            check_constancy_invariants=False,
+        )
+        drop = nn.Dropout(self.dropout, deterministic=False)
+        x, cache = layers(config, self.dtype, self.dropout, name="layers")(drop(x), memory, cache, bias, padding, at)
+        return drop(_Norm(config.epsilon, name="norm")(x)), cache
+
+
+class T5(nn.Module):
+    """`dropout` above 0 needs a "dropout" key. `dtype`, such as bfloat16, is that of the products' operands."""
+
+    config: T5Config
+    dropout: float = 0.0
+    dtype: Any = None
+
+    def setup(self) -> None:
+        config = self.config
+        self.embedding = self.param("embedding", nn.initializers.normal(1.0), (config.vocab_size, config.width))
+        self.encoder = _Stack(config, self.dtype, self.dropout, config.encoder_layers)
+        self.decoder = _Stack(config, self.dtype, self.dropout, config.decoder_layers)
+        # Every decoder layer's keys and values of the source, in one product.
+        self.cross_kv = _Linear(config.decoder_layers * 2 * config.heads * config.head_width, self.dtype)
+        if not config.tied:
+            self.head = _Linear(config.vocab_size, self.dtype)
+
+    def __call__(
+        self, source: Int[Array, "batch source"], mask: Bool[Array, "batch source"], fed: Int[Array, "batch length"]
+    ) -> Float[Array, "batch length vocab"]:
+        """Logits for the token after each one that the decoder is `fed`."""
+        return self.logits(self.states(source, mask, fed))
+
+    def states(
+        self, source: Int[Array, "batch source"], mask: Bool[Array, "batch source"], fed: Int[Array, "batch length"]
+    ) -> Float[Array, "batch length width"]:
+        return self.decoder(self._embed(fed), mask, self._memory(source, mask))[0]
+
+    def logits(self, states: Float[Array, "batch length width"]) -> Float[Array, "batch length vocab"]:
+        if self.config.scale_states:
+            states *= self.config.width**-0.5
+        return _project(states, self.embedding, 1, self.dtype) if self.config.tied else self.head(states)
+
+    def start(
+        self, source: Int[Array, "batch source"], mask: Bool[Array, "batch source"], beams: int, length: int
+    ) -> Cache:
+        """Encodes the source, and makes room for `length` tokens in each beam."""
+        memory = self._memory(source, mask)
+        layers, batch, _, width = memory.shape
+        return Cache(jnp.zeros((layers, batch * beams, length, width), memory.dtype), memory, mask)
+
+    def next_logits(
+        self, token: Int[Array, " rows"], at: Int[Array, ""], cache: Cache
+    ) -> tuple[Float[Array, "rows vocab"], Cache]:
+        states, own = self.decoder(self._embed(token[:, None]), cache.memory_mask, cache.memory, cache.own, at)
+        return self.logits(states)[:, 0], cache._replace(own=own)
+
+    def _embed(self, tokens: Array) -> Array:
+        return jnp.take(self.embedding, tokens, axis=0)
+
+    def _memory(self, source: Array, mask: Array) -> Array:
+        projected = self.cross_kv(self.encoder(self._embed(source), mask)[0])
+        return jnp.moveaxis(projected.reshape(*source.shape, self.config.decoder_layers, -1), 2, 0)
+
+
+def init(config: T5Config, key: Array) -> dict[str, Any]:
+    """Random weights."""
+    tokens = jnp.zeros((1, 1), jnp.int32)
+    return jax.jit(T5(config).init)(key, tokens, tokens == 0, tokens)["params"]

@@ -1,0 +1,79 @@
+"""All that a style run has learned, and its files."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import safetensors.numpy
+
+from dam_jax import models
+from dam_jax.errors import InputError
+from dam_jax.style import settings as style_settings
+from dam_jax.style.markers import Markers
+from dam_jax.style.settings import Settings
+from dam_jax.training import runs
+
+KIND = "style"
+_BACKBONE, _MARKERS, _CRITIC = "model", "markers.json", "discriminator.safetensors"
+
+
+class StyleModel(NamedTuple):
+    """What `load` returns and `transfer` takes. Only `labels` and `settings` are meant to be read."""
+
+    labels: list[str]
+    settings: Settings
+    backbone: models.Pretrained
+    critic: dict[str, Any]  # the discriminator: trained in stage 1, then frozen; may be empty
+    markers: Markers | None = None
+
+    def label_number(self, label: str) -> int:
+        return label_number(self.labels, label)
+
+    @property
+    def buckets(self) -> list[int]:
+        """Padded lengths in tokens. A vocabulary of bytes, like the tiny model's, needs longer ones."""
+        default = (16, 24, 32) if self.backbone.config.vocab_size > 1000 else (128,)
+        return sorted(set(self.settings.buckets or default))
+
+
+def label_number(labels: list[str], label: str) -> int:
+    if label not in labels:
+        raise InputError(f"unknown label {label!r}; this run knows {', '.join(labels)}")
+    return labels.index(label)
+
+
+def save(model: StyleModel, folder: Path) -> None:
+    models.save(model.backbone, folder / _BACKBONE)
+    if model.critic:
+        safetensors.numpy.save_file(jax.device_get(model.critic), folder / _CRITIC)
+    if model.markers:
+        table = dict(zip(model.markers.index, model.markers.weights.round(5).tolist()))
+        (folder / _MARKERS).write_text(json.dumps(table), "utf-8")
+
+
+def describe(folder: Path) -> tuple[runs.Run, Settings]:
+    """A finished style run's record and settings, without its weights."""
+    run = runs.read(folder)
+    if run.kind != KIND:
+        raise InputError(f"{folder} is a {run.kind} run, not a {KIND} run")
+    if not run.finished:
+        raise InputError(f"{folder} has not finished training; repeat its command to resume it")
+    return run, style_settings.changed(Settings(), run.settings, folder)
+
+
+def load(run: str | Path) -> StyleModel:
+    """Opens a finished run folder. It needs no network, and runs no code from the folder."""
+    folder = Path(run)
+    record, settings = describe(folder)
+    if not (folder / _BACKBONE).is_dir():
+        raise InputError(f"{folder} is damaged: its {_BACKBONE} folder is missing")
+    model = StyleModel(record.labels, settings, models.load(str(folder / _BACKBONE)), {})
+    try:
+        if settings.loss == "paper":
+            return model._replace(critic=safetensors.numpy.load_file(folder / _CRITIC))
+        table = json.loads((folder / _MARKERS).read_bytes())
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        raise InputError(f"{folder} is damaged: {error}") from error
+    return model._replace(markers=Markers({name: i for i, name in enumerate(table)}, np.array(list(table.values()))))

@@ -1,0 +1,59 @@
+"""Everything that `--config FILE.toml` can set. docs/style.md explains each."""
+
+import dataclasses
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from dam_jax.errors import InputError
+
+GROUP = 4  # sentences that stay together on a device in the plain stages
+
+
+@pydantic.dataclasses.dataclass(frozen=True, config=pydantic.ConfigDict(extra="forbid", allow_inf_nan=False))
+class Settings:
+    loss: Literal["infill", "paper"] = "infill"
+
+    pretrain_steps: NonNegativeInt = 150
+    meta_steps: NonNegativeInt = 150
+    adapt_steps: NonNegativeInt | None = None  # None: from the number of shots
+    batch_size: Annotated[int, Field(gt=0, multiple_of=GROUP)] = 32
+    learning_rate: PositiveFloat = 6e-4
+    meta_learning_rate: PositiveFloat = 1e-4
+    warmup_steps: NonNegativeInt = 15
+    clip_norm: PositiveFloat = 1.0
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+
+    tasks: PositiveInt = 4
+    support_sentences: PositiveInt = 2
+    query_sentences: PositiveInt = 2
+    inner_steps: PositiveInt = 1
+    inner_lr: PositiveFloat = 1e-3
+    method: Literal["auto", "factored", "autodiff", "first_order"] = "auto"
+    tasks_per_pass: PositiveInt | None = None
+    dtype: Literal["float32", "bfloat16"] = "float32"
+
+    buckets: Annotated[tuple[Annotated[int, Field(ge=8)], ...], Field(min_length=1)] | None = None  # None: by model
+    beams: Annotated[int, Field(ge=1, le=64)] = 4
+    checkpoint_every: PositiveInt = 100
+
+
+def changed(settings: Settings, changes: Mapping[str, Any], source: object = "settings") -> Settings:
+    """`settings` with `changes`, checked. `source` names where they came from, for the message."""
+    try:
+        return pydantic.TypeAdapter(Settings).validate_python(dataclasses.asdict(settings) | dict(changes))
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        cause = "no such setting" if first["type"] == "unexpected_keyword_argument" else first["msg"]
+        raise InputError(f"{source}: {first['loc'][0]}: {cause}") from None
+
+
+def from_file(path: Path, defaults: Settings) -> Settings:
+    try:
+        return changed(defaults, tomllib.loads(path.read_text("utf-8-sig")), path)
+    except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+        raise InputError(f"cannot read {path}: {error}") from None

@@ -1,0 +1,131 @@
+"""The steps of DAML-ATM's three stages, and the batches that feed them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh
+
+from dam_jax import meta
+from dam_jax.data import sampling
+from dam_jax.style.model import StyleModel
+from dam_jax.style.settings import GROUP, Settings
+from dam_jax.style.systems import SYSTEMS
+from dam_jax.style.systems.interface import Example, Losses
+from dam_jax.training import machine
+from dam_jax.training.loop import Stage
+
+Gradient = Callable[[Any, Any, Any, jax.Array], tuple[jax.Array, Any]]  # (trained, frozen, batch, key)
+
+
+class Domain(NamedTuple):
+    examples: list[Example]
+    pool: sampling.Pool
+
+
+class State(NamedTuple):
+    trained: dict[str, Any]  # "params", and in stage 1 "critic"
+    frozen: dict[str, Any]  # after stage 1, "critic"
+    optimizer: Any
+
+
+def daml_loss(losses: Losses, settings: Settings) -> Callable[..., Any]:
+    return meta.daml(losses.rec, losses.style, settings.inner_lr, settings.inner_steps, method=settings.method)
+
+
+def daml_gradient(losses: Losses, settings: Settings, mesh: Mesh | None) -> Callable[..., Any]:
+    """(params, support, query, key, critic) -> (loss, gradient): the step that `dam bench` times."""
+    return meta.value_and_grad(daml_loss(losses, settings), mesh=mesh, tasks_per_pass=settings.tasks_per_pass)
+
+
+def pretraining(model: StyleModel, domains: Sequence[Domain], steps: int, seed: int) -> tuple[Stage, State]:
+    """Stage 1: plain training of the model and the discriminator on the source domains."""
+    trained = {"params": model.backbone.params, "critic": model.critic}
+    gradient = _plain_gradient(SYSTEMS[model.settings.loss].losses(model).pretrain)
+    step, state = _descent(gradient, trained, {}, model.settings.learning_rate, model.settings)
+    return Stage("pretrain", steps, step, _plain_batches(model, domains, (seed, 0))), state
+
+
+def meta_training(model: StyleModel, domains: Sequence[Domain], steps: int, seed: int) -> tuple[Stage, State]:
+    """Stage 2: DAML, with the discriminator frozen."""
+    settings = model.settings
+    daml = daml_gradient(SYSTEMS[settings.loss].losses(model), settings, machine.mesh())
+
+    def gradient(trained: Any, frozen: Any, batch: Any, key: jax.Array) -> tuple[jax.Array, Any]:
+        loss, grads = daml(trained["params"], *batch, key, frozen["critic"])
+        return loss, {"params": grads}
+
+    def batch_at(step: int) -> Any:
+        rng = np.random.default_rng((seed, 1, step))
+        bucket = sampling.draw_bucket([domain.pool for domain in domains], rng)
+        support, query = zip(*sampling.daml_domains(len(domains), settings.tasks, rng))
+        return (
+            _groups(model, [domains[i] for i in support], bucket, settings.support_sentences, rng),
+            _groups(model, [domains[i] for i in query], bucket, settings.query_sentences, rng),
+        )
+
+    trained, frozen = {"params": model.backbone.params}, {"critic": model.critic}
+    step, state = _descent(gradient, trained, frozen, settings.meta_learning_rate, settings)
+    return Stage("meta", steps, step, batch_at), state
+
+
+def fine_tuning(model: StyleModel, domains: Sequence[Domain], steps: int, seed: int) -> tuple[Stage, State]:
+    """The paper's Algorithm 3: rec + style on the target's shots."""
+    losses = SYSTEMS[model.settings.loss].losses(model)
+    gradient = _plain_gradient(lambda *arguments: losses.rec(*arguments) + losses.style(*arguments))
+    trained, frozen = {"params": model.backbone.params}, {"critic": model.critic}
+    step, state = _descent(gradient, trained, frozen, model.settings.learning_rate, model.settings)
+    return Stage("adapt", steps, step, _plain_batches(model, domains, (seed, 2))), state
+
+
+def with_weights(model: StyleModel, state: State) -> StyleModel:
+    weights = jax.device_get(state.trained | state.frozen)
+    return model._replace(backbone=model.backbone._replace(params=weights["params"]), critic=weights["critic"])
+
+
+def _descent(gradient: Gradient, trained: Any, frozen: Any, rate: float, settings: Settings) -> tuple[Any, State]:
+    # Warm-up and then a constant rate: no step depends on how many will follow.
+    schedule = optax.linear_schedule(rate / (settings.warmup_steps + 1), rate, settings.warmup_steps)
+    optimizer = optax.adam(schedule)
+
+    def step(state: State, batch: Any, key: jax.Array) -> tuple[State, dict[str, jax.Array]]:
+        loss, grads = gradient(state.trained, state.frozen, batch, key)
+        norm = optax.tree.norm(grads)
+        clipped = optax.tree.scale(settings.clip_norm / jnp.maximum(norm, settings.clip_norm), grads)
+        updates, optimizer_state = optimizer.update(clipped, state.optimizer)
+        state = state._replace(trained=optax.apply_updates(state.trained, updates), optimizer=optimizer_state)
+        return state, {"loss": loss, "grad_norm": norm}
+
+    return step, State(trained, frozen, optimizer.init(trained))
+
+
+def _plain_gradient(loss: Callable[..., jax.Array]) -> Gradient:
+    """Groups of sentences play the tasks, so a batch spreads over devices just as a meta-batch does."""
+
+    def group_loss(trained: Any, group: Any, _: None, key: jax.Array, frozen: Any) -> jax.Array:
+        weights = trained | frozen
+        return loss(weights["params"], group, key, weights["critic"])
+
+    mean = meta.value_and_grad(group_loss, mesh=machine.mesh())
+    return lambda trained, frozen, batch, key: mean(trained, batch, None, key, frozen)
+
+
+def _plain_batches(model: StyleModel, domains: Sequence[Domain], seed: tuple[int, int]) -> Callable[[int], Any]:
+    def batch_at(step: int) -> Any:
+        rng = np.random.default_rng((*seed, step))
+        bucket = sampling.draw_bucket([domain.pool for domain in domains], rng)
+        turns = sampling.domains_in_turn(len(domains), model.settings.batch_size // GROUP, rng)
+        return _groups(model, [domains[i] for i in turns], bucket, GROUP, rng)
+
+    return batch_at
+
+
+def _groups(model: StyleModel, domains: Sequence[Domain], bucket: int, size: int, rng: np.random.Generator) -> Any:
+    """A batch of `size` sentences from each of `domains`, stacked."""
+    make = SYSTEMS[model.settings.loss].batch
+    drawn = [[domain.examples[i] for i in domain.pool.draw(bucket, size, rng)] for domain in domains]
+    batches = [make(model, examples, model.buckets[bucket], rng) for examples in drawn]
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *batches)

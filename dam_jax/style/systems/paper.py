@@ -1,0 +1,106 @@
+"""ATM as Li et al. (2022) wrote it: copy the sentence, and make a frozen discriminator see the other style.
+
+The discriminator reads the decoder's states, not its tokens, so the model can satisfy it while still copying its
+input. That is why this is not the default. The paper leaves the pooling and the hidden width open: here they are
+the mean over tokens, and the model's width.
+"""
+
+import difflib
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from dam_jax.models import T5
+from dam_jax.style import words
+from dam_jax.style.model import StyleModel
+from dam_jax.style.systems import seq2seq
+from dam_jax.style.systems.interface import Example, Losses, System
+from dam_jax.style.systems.seq2seq import Pairs
+
+_LAYERS = 4
+
+
+class Batch(NamedTuple):
+    kept: Pairs  # under the prefix of the sentence's own label
+    flipped: Pairs  # under another's
+    label: np.ndarray
+    wanted: np.ndarray
+
+
+def init_discriminator(width: int, labels: int, key: jax.Array) -> dict[str, jax.Array]:
+    critic = {}
+    for layer, shape in enumerate(itertools.pairwise([width] * _LAYERS + [labels])):
+        critic[f"kernel_{layer}"] = jax.nn.initializers.he_normal()(jax.random.fold_in(key, layer), shape, jnp.float32)
+        critic[f"bias_{layer}"] = jnp.zeros(shape[1], jnp.float32)
+    return critic
+
+
+def losses(t5: T5) -> Losses:
+    def classify(critic: Any, states: jax.Array, target: Any, label: Any) -> jax.Array:
+        hidden = states.mean(1, where=(target != t5.config.pad_id)[..., None])
+        for layer in range(_LAYERS):
+            hidden = (jax.nn.relu(hidden) if layer else hidden) @ critic[f"kernel_{layer}"] + critic[f"bias_{layer}"]
+        return optax.softmax_cross_entropy_with_integer_labels(hidden, label).mean()
+
+    def pretrain(params: Any, batch: Batch, key: jax.Array, critic: Any) -> jax.Array:
+        states = seq2seq.states(t5, params, batch.kept, key)
+        copying = seq2seq.negative_log_likelihood(t5, params, states, batch.kept.target)
+        return copying + classify(critic, lax.stop_gradient(states), batch.kept.target, batch.label)
+
+    def rec(params: Any, batch: Batch, key: jax.Array, critic: Any) -> jax.Array:
+        states = seq2seq.states(t5, params, batch.kept, key)
+        return seq2seq.negative_log_likelihood(t5, params, states, batch.kept.target)
+
+    def style(params: Any, batch: Batch, key: jax.Array, critic: Any) -> jax.Array:
+        return classify(critic, seq2seq.states(t5, params, batch.flipped, key), batch.flipped.target, batch.wanted)
+
+    return Losses(pretrain, rec, style)
+
+
+def _init(model: StyleModel, domains: Sequence[Sequence[Example]], key: jax.Array) -> StyleModel:
+    return model._replace(critic=init_discriminator(model.backbone.config.width, len(model.labels), key))
+
+
+def _batch(model: StyleModel, examples: Sequence[Example], length: int, rng: np.random.Generator) -> Batch:
+    bodies = [seq2seq.tokens(model, example.words) for example in examples]
+    label = np.array([example.label for example in examples], np.int32)
+    wanted = (label + rng.integers(1, len(model.labels), len(label), np.int32)) % len(model.labels)
+    target = seq2seq.pad(model, [[*body, model.backbone.config.end_id] for body in bodies], length)
+
+    def under(labels: np.ndarray) -> Pairs:
+        return Pairs(seq2seq.pad(model, [seq2seq.source(model, *pair) for pair in zip(labels, bodies)], length), target)
+
+    return Batch(under(label), under(wanted), label, wanted)
+
+
+def _rewrite(model: StyleModel, examples: Sequence[Example]) -> list[list[words.Edit]]:
+    sources = [seq2seq.source(model, label, seq2seq.tokens(model, keys)) for keys, label in examples]
+    stops = [model.backbone.config.end_id] * len(sources)
+    decoded = seq2seq.decode(model, sources, stops, model.buckets[-1] + 8, model.settings.beams)
+    texts = [model.backbone.tokenizer.decode(found[0].tokens) if found else None for found in decoded]
+    return [_differences(example.words, words.keys(text)) if text else [] for example, text in zip(examples, texts)]
+
+
+def _differences(before: list[str], after: list[str]) -> list[words.Edit]:
+    """Only those to real words: the tokenizer drops or respells much else, which must not count as a rewrite."""
+    return [
+        words.Edit(first, end, " ".join(after[new_first:new_end]))
+        for kind, first, end, new_first, new_end in difflib.SequenceMatcher(None, before, after, False).get_opcodes()
+        if kind != "equal" and all(map(words.is_lexical, before[first:end]))
+    ]
+
+
+SYSTEM = System(
+    init=_init,
+    meet=lambda model, shots: model,
+    select=lambda model, examples: list(examples),
+    batch=_batch,
+    losses=lambda model: losses(seq2seq.network(model, training=True)),
+    rewrite=_rewrite,
+)

@@ -1,0 +1,111 @@
+"""What both T5 systems share: words to tokens, padded pairs, their likelihood, and batched decoding."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+from tokenizers import Tokenizer
+
+from dam_jax.models import T5, decoding
+from dam_jax.style.model import StyleModel
+from dam_jax.style.systems.interface import Example
+
+Tokens = list[int]
+
+_DECODE_BATCHES = (4, 32)  # two sizes: few compilations, and a single line does not pay for 32
+
+
+class Pairs(NamedTuple):
+    source: Int[np.ndarray, "batch source"]
+    target: Int[np.ndarray, "batch target"]
+
+
+class Hypothesis(NamedTuple):
+    tokens: Tokens  # without the one that ended it
+    log_probability: float
+
+
+def network(model: StyleModel, training: bool) -> T5:
+    narrow = None if model.settings.dtype == "float32" else jnp.dtype(model.settings.dtype)
+    return T5(model.backbone.config, model.settings.dropout if training else 0.0, narrow)
+
+
+@functools.lru_cache(maxsize=2**17)
+def _word_tokens(tokenizer: Tokenizer, word: str) -> Tokens:
+    ids = tokenizer.encode(word, add_special_tokens=False).ids
+    # T5 was trained on "good." and never on "good .", so closing punctuation loses the space before it.
+    return ids[1:] if word in ".,!?;:)" and len(ids) > 1 and not tokenizer.decode(ids[:1]).strip() else ids
+
+
+def tokens(model: StyleModel, words: Sequence[str]) -> Tokens:
+    """Word by word, so that text which spells a special token stays text."""
+    return [token for word in words for token in _word_tokens(model.backbone.tokenizer, word)]
+
+
+def prefix(model: StyleModel, label: int) -> Tokens:
+    return tokens(model, [model.labels[label], ":"])
+
+
+def source(model: StyleModel, label: int, body: Tokens) -> Tokens:
+    return [*prefix(model, label), *body, model.backbone.config.end_id]
+
+
+def frame_length(model: StyleModel) -> int:
+    """The most tokens that `source` adds to a body."""
+    return max(len(source(model, label, [])) for label in range(len(model.labels)))
+
+
+def lengths(model: StyleModel, examples: Sequence[Example]) -> list[int]:
+    frame = frame_length(model)
+    return [frame + len(tokens(model, example.words)) for example in examples]
+
+
+def pad(model: StyleModel, rows: Sequence[Tokens], length: int) -> Int[np.ndarray, "batch length"]:
+    padded = np.full((len(rows), length), model.backbone.config.pad_id, np.int32)
+    for row, values in zip(padded, rows):
+        row[: len(values)] = values
+    return padded
+
+
+def states(t5: T5, params: Any, pairs: Pairs, key: Array) -> Float[Array, "batch target width"]:
+    """The decoder's last states under teacher forcing."""
+    fed = jnp.pad(pairs.target[:, :-1], ((0, 0), (1, 0)), constant_values=t5.config.start_id)
+    mask = pairs.source != t5.config.pad_id
+    result: Any = t5.apply({"params": params}, pairs.source, mask, fed, method=T5.states, rngs={"dropout": key})
+    return result
+
+
+def negative_log_likelihood(t5: T5, params: Any, hidden: Array, target: Any) -> Float[Array, ""]:
+    """Per token of `target`, given the states that `states` returned for it."""
+    logits: Any = t5.apply({"params": params}, hidden, method=T5.logits)
+    # A comparison in place of a gather: its derivative fuses with the softmax's, where a scatter would not.
+    right = jnp.where(target[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(-1)
+    real = target != t5.config.pad_id
+    return jnp.where(real, jax.nn.logsumexp(logits, -1) - right, 0).sum() / real.sum().astype(logits.dtype)
+
+
+def decode(
+    model: StyleModel, sources: Sequence[Tokens], stops: Sequence[int], length: int, beams: int
+) -> list[list[Hypothesis]]:
+    """Each source's finished hypotheses, best first. `stops` has a further token that ends each row."""
+    config, t5 = model.backbone.config, network(model, training=False)
+    found: list[list[Hypothesis]] = [[] for _ in sources]
+    widths = [next(bucket for bucket in model.buckets if bucket >= len(row)) for row in sources]
+    for width in sorted(set(widths)):
+        # Rows with the same stop end at about the same time, and a batch runs until its last row does.
+        rows = sorted((i for i in range(len(sources)) if widths[i] == width), key=stops.__getitem__)
+        for first in range(0, len(rows), _DECODE_BATCHES[-1]):
+            chosen = rows[first : first + _DECODE_BATCHES[-1]]
+            filled = np.resize(chosen, next(size for size in _DECODE_BATCHES if size >= len(chosen)))
+            ids, stop = pad(model, [sources[i] for i in filled], width), np.array([stops[i] for i in filled], np.int32)
+            decoded = decoding.beam_search(t5, model.backbone.params, ids, ids != config.pad_id, length, beams, stop)
+            for i, *beam in zip(chosen, *jax.device_get(decoded)):
+                for row, score, finished in zip(*beam):
+                    if finished and np.isfinite(score):
+                        end = np.isin(row, (config.end_id, stops[i])).argmax()
+                        found[i].append(Hypothesis(row[:end].tolist(), float(score)))
+    return found

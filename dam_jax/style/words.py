@@ -1,0 +1,80 @@
+"""Words of a sentence, and edits to them that leave every other character as it was."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+# A word keeps its clitic even where a corpus has split it off ("did n't", "it 's"), so that an edit takes both.
+_WORD = re.compile(r"\w+(?: ?n['’]t\b| ?['’](?:s|m|d|ll|re|ve)\b|['’-]\w+)*|\S", re.IGNORECASE)
+_SENTENCE_ENDS = frozenset(".!?")
+_CLOSERS = _SENTENCE_ENDS | frozenset("\"”’')")
+
+
+class Word(NamedTuple):
+    key: str  # the spelling that models see: lower case, no inner space
+    start: int
+    end: int
+
+
+class Edit(NamedTuple):
+    """Replaces words `first` to `end` − 1 with `text`."""
+
+    first: int
+    end: int
+    text: str
+
+
+def split(text: str) -> list[Word]:
+    return [Word(m[0].lower().replace(" ", "").replace("’", "'"), *m.span()) for m in _WORD.finditer(text)]
+
+
+def keys(text: str) -> list[str]:
+    return [word.key for word in split(text)]
+
+
+def is_lexical(key: str) -> bool:
+    """Whether an edit may touch it. Numbers, punctuation, emoji and identifiers are content."""
+    return key.replace("'", "").replace("-", "").isalpha()
+
+
+def sentences(words: Sequence[Word]) -> list[range]:
+    """Cuts after a run of . ! or ? that a space follows."""
+    cuts, ended = [0], False
+    for i, (word, following) in enumerate(itertools.pairwise(words)):
+        ended = word.key in _SENTENCE_ENDS or (ended and word.key in _CLOSERS)
+        if ended and following.start > word.end and following.key not in _SENTENCE_ENDS:
+            cuts.append(i + 1)
+    return [range(first, end) for first, end in zip(cuts, [*cuts[1:], len(words)]) if end > first]
+
+
+def edited(keys_: Sequence[str], edits: Sequence[Edit]) -> list[str]:
+    result = list(keys_)
+    for edit in sorted(edits, reverse=True):
+        result[edit.first : edit.end] = keys(edit.text)
+    return result
+
+
+def splice(text: str, words: Sequence[Word], edits: Sequence[Edit]) -> str:
+    """Applies edits that do not overlap. New words take the case of those that they replace."""
+    for edit in sorted(edits, reverse=True):
+        if edit.first == edit.end:
+            at = words[edit.first - 1].end if edit.first else words[0].start
+            text = text[:at] + (f" {edit.text}" if edit.first else f"{edit.text} ") + text[at:]
+            continue
+        start, end = words[edit.first].start, words[edit.end - 1].end
+        new = _cased_like(text[start:end], edit.text)
+        if not new and edit.first:  # a deletion takes one of its two gaps with it
+            start = words[edit.first - 1].end
+        elif not new and edit.end < len(words):
+            end = words[edit.end].start
+            if text[start].isupper():
+                new, end = text[end].upper(), end + 1
+        text = text[:start] + new + text[end:]
+    return text
+
+
+def _cased_like(old: str, new: str) -> str:
+    if old.isupper() and len(old) > 1:
+        return new.upper()
+    return new[:1].upper() + new[1:] if old[0].isupper() else new

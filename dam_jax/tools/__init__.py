@@ -1,0 +1,3 @@
+"""The demo and the benchmark."""
+
+__all__: list[str] = []

@@ -1,0 +1,78 @@
+"""Removes two kinds of waste that differentiating a scan twice leaves, and that XLA does not.
+
+- A scan stacks the same value twice: once for the inner backward pass, and once for the outer.
+- Every backward scan over layers fills its own stack of weight gradients, and the stacks are summed afterwards.
+  Here each adds into the sum so far, in place, so there is one gradient in memory instead of one per pass.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from dam_kernels import equations as eq
+
+Result = TypeVar("Result")
+
+
+def stage(function: Callable[[], Result]) -> tuple[Result, Callable[[], Result]]:
+    """Traces `function`. Returns the shapes of its result, and a function that computes that result leanly."""
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)()
+    return shapes, lambda: jax.tree.unflatten(jax.tree.structure(shapes), _run(eq.body_of(closed), []))
+
+
+def _run(body: eq.Body, inputs: list[Any]) -> list[Any]:
+    values = eq.Values(body, inputs)
+    summands = _summands(body.jaxpr)
+    for eqn in body.jaxpr.eqns:
+        if eqn.outvars and all(var in values for var in eqn.outvars):
+            continue  # a sum that a scan has already taken
+        scan = eq.meaning(eqn) if eqn.primitive.name == "scan" else None
+        if not isinstance(scan, eq.Scan) or eqn.effects:
+            values.update(zip(eqn.outvars, eq.bind(eqn, values.read(eqn.invars))))
+            continue
+        sums = {i: summands[var] for i, var in enumerate(eqn.outvars) if i >= scan.carried and var in summands}
+        sums = {i: (so_far, total) for i, (so_far, total) in sums.items() if so_far in values}
+        results = _scan(scan, values.read(eqn.invars), {i: values[so_far] for i, (so_far, _) in sums.items()})
+        values.update((sums[i][1] if i in sums else var, results[i]) for i, var in enumerate(eqn.outvars))
+    return values.read(body.jaxpr.outvars)
+
+
+def _summands(jaxpr: core.Jaxpr) -> dict[core.Var, tuple[core.Var, core.Var]]:
+    """For each value whose only use is in a sum of cotangents: the other term, and the sum."""
+    atoms = [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
+    uses = Counter(atom for atom in atoms if isinstance(atom, core.Var))
+    found = {}
+    for eqn in jaxpr.eqns:
+        terms = [atom for atom in eqn.invars if isinstance(atom, core.Var)]
+        if eqn.primitive.name == "add_any" and len(terms) == 2:
+            found |= {a: (b, eqn.outvars[0]) for a, b in (terms, terms[::-1]) if uses[a] == 1}
+    return found
+
+
+def _scan(scan: eq.Scan, operands: list[Any], totals: dict[int, jax.Array]) -> list[Any]:
+    """The scan's outputs, where output i has `totals[i]` added."""
+    first_sliced = scan.constants + scan.carried
+    names = [id(atom) for atom in scan.body.jaxpr.outvars]
+    stacked = {names[i]: i for i in range(scan.carried, len(names)) if i not in totals}
+
+    def iteration(carry: tuple[list[Any], dict[int, Any]], sliced: tuple[list[Any], jax.Array]) -> tuple[Any, Any]:
+        outputs = _run(scan.body, [*operands[: scan.constants], *carry[0], *sliced[0]])
+        added = {i: _add_at(total, sliced[1], outputs[i]) for i, total in carry[1].items()}
+        return (outputs[: scan.carried], added), {i: outputs[i] for i in stacked.values()}
+
+    start, sliced = (
+        (operands[scan.constants : first_sliced], totals),
+        (operands[first_sliced:], jnp.arange(scan.length)),
+    )
+    (carry, added), stacks = lax.scan(iteration, start, sliced, **scan.options)
+    return [*carry, *(added[i] if i in added else stacks[stacked[names[i]]] for i in range(scan.carried, len(names)))]
+
+
+def _add_at(total: jax.Array, index: jax.Array, term: jax.Array) -> jax.Array:
+    so_far = lax.dynamic_index_in_dim(total, index, keepdims=False, allow_negative_indices=False)
+    return lax.dynamic_update_index_in_dim(total, so_far + term, index, 0, allow_negative_indices=False)
