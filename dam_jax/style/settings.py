@@ -18,7 +18,7 @@ GROUP = 4  # sentences that stay together on a device in the plain stages
 class Settings:
     loss: Literal["infill", "paper"] = "infill"
 
-    pretrain_steps: NonNegativeInt = 150
+    pretrain_steps: NonNegativeInt = 120
     meta_steps: NonNegativeInt = 150
     adapt_steps: NonNegativeInt | None = None  # None: from the number of shots
     batch_size: Annotated[int, Field(gt=0, multiple_of=GROUP)] = 32
