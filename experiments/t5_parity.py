@@ -1,7 +1,7 @@
 """Our T5 against transformers' PyTorch model.
 
-    python -m experiments.t5_parity              pretrained models; writes results/t5_parity.json
-    python -m experiments.t5_parity --fixtures   rewrites the tiny stored outputs that the tests use
+python -m experiments.t5_parity              pretrained models; writes results/t5_parity.json
+python -m experiments.t5_parity --fixtures   rewrites the tiny stored outputs that the tests use
 """
 
 import argparse
@@ -80,7 +80,9 @@ def main() -> None:
         return
     result = {name: compare(name) for name in options.models}
     print(result)
-    common.save(common.RESULTS / "t5_parity.json", {"machine": common.machine("torch", "transformers"), "models": result})
+    common.save(
+        common.RESULTS / "t5_parity.json", {"machine": common.machine("torch", "transformers"), "models": result}
+    )
 
 
 if __name__ == "__main__":

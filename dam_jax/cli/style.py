@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from dam_jax.cli.shared import AsJson, Coordinator, Distributed, Processes, ProcessId, Seed, report, start_jax
+from dam_jax.data import domains
 from dam_jax.errors import InputError
 
 app = typer.Typer(help="Learn to rewrite sentences from one style to another.")
@@ -114,6 +115,8 @@ def evaluate(
     """Rewrite a domain's rows to the other label, and score them."""
     if outputs is not None and (outputs.is_dir() or not outputs.parent.is_dir()):
         raise InputError(f"cannot write {outputs}: it must be a file in a folder that exists")
+    if outputs is not None and outputs.exists() and outputs.samefile(domains.find_split(target, split) or target):
+        raise InputError(f"--outputs would overwrite {outputs}, which is being evaluated")
     start_jax()
     from dam_jax import style
 

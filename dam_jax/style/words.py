@@ -64,12 +64,11 @@ def splice(text: str, words: Sequence[Word], edits: Sequence[Edit]) -> str:
             continue
         start, end = words[edit.first].start, words[edit.end - 1].end
         new = _cased_like(text[start:end], edit.text)
-        if not new and edit.first:  # a deletion takes one of its two gaps with it
-            start = words[edit.first - 1].end
-        elif not new and edit.end < len(words):
-            end = words[edit.end].start
-            if text[start].isupper():
-                new, end = text[end].upper(), end + 1
+        if not new and start and text[start - 1].isspace():  # a deletion takes one of its two gaps with it
+            start -= 1
+        elif not new:
+            rest = text[end:].lstrip()
+            text = text[:end] + _cased_like(text[start], rest)
         text = text[:start] + new + text[end:]
     return text
 

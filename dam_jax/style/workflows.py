@@ -28,7 +28,7 @@ _STAGES: dict[str, Callable[..., tuple[loop.Stage, stages.State]]] = {
     "meta": stages.meta_training,
     "adapt": stages.fine_tuning,
 }
-_ADAPT_EPOCHS, _MIN_ADAPT_STEPS, _MAX_ADAPT_STEPS = 4, 10, 200
+_ADAPT_EPOCHS, _MIN_ADAPT_STEPS, _MAX_ADAPT_STEPS = 4, 10, 150
 
 
 def train(

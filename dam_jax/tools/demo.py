@@ -1,0 +1,43 @@
+"""The whole method on the bundled sample: three source domains, DAML, and a few shots of a fourth."""
+
+import logging
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from dam_jax import style
+from dam_jax.data import domains
+
+SAMPLE = Path(__file__).parent / "sample"
+SOURCES, TARGET = ("films", "gadgets", "hotels"), "restaurants"
+
+_log = logging.getLogger(__name__)
+
+
+class Rewrite(NamedTuple):
+    label: str
+    before: str
+    wanted: str
+    after: str
+
+
+def run(model: str, steps: int | None, seed: int) -> list[Rewrite]:
+    """Trains in a temporary folder, and rewrites the target's test sentences."""
+    pretrain, meta, adapt = (50, 8, 10) if steps is None else (steps,) * 3
+    settings = style.Settings(
+        pretrain_steps=pretrain,
+        meta_steps=meta,
+        adapt_steps=adapt,
+        batch_size=24,
+        warmup_steps=5,
+        buckets=(96,) if model == "t5-tiny" else (24,),  # one length, so that each stage compiles once
+    )
+    _log.info("A model-written sample: learning from %s, then adapting to %s.", ", ".join(SOURCES), TARGET)
+    with tempfile.TemporaryDirectory(prefix="dam-demo-") as scratch:
+        trained, adapted = Path(scratch, "sources"), Path(scratch, "adapted")
+        style.train([SAMPLE / name for name in SOURCES], trained, model=model, settings=settings, seed=seed)
+        style.adapt(trained, SAMPLE / TARGET, adapted, shots="all", seed=seed)
+        outputs = style.evaluate(adapted, SAMPLE / TARGET).outputs
+    rows = domains.read_split(SAMPLE / TARGET, "test")
+    other = {"positive": "negative", "negative": "positive"}
+    return [Rewrite(row.label, row.text, other[row.label], output) for row, output in zip(rows, outputs)]

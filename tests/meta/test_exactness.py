@@ -1,0 +1,182 @@
+"""In float64: finite differences = autodiff = factored = auto, and first_order is none of them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax import lax
+
+from dam_jax import meta
+from dam_jax.models import t5
+from dam_jax.style.systems import seq2seq
+from tests.meta.cases import CASES, Case
+from tests.meta.helpers import KEY, factored_leaves, mlp, mlp_params, normal, other_mlp, worst_error
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+def finite_difference_error(value_and_grad, params, grads):
+    """Along a random direction in each leaf."""
+    leaves, structure = jax.tree.flatten(params)
+    errors = []
+    for i, (leaf, grad) in enumerate(zip(leaves, jax.tree.leaves(grads))):
+        if np.asarray(leaf).dtype.kind == "f":
+            direction = normal(*np.shape(leaf), seed=9)
+            moved = [[*leaves[:i], type_of(leaf)(leaf + h * direction), *leaves[i + 1 :]] for h in (1e-6, -1e-6)]
+            above, below = (value_and_grad(structure.unflatten(point))[0] for point in moved)
+            errors.append(((above - below) / 2e-6, np.sum(grad * direction)))
+    measured, claimed = np.array(errors).T
+    return np.abs(measured - claimed).max() / np.abs(claimed).max()
+
+
+def type_of(leaf):
+    return float if isinstance(leaf, float) else np.asarray
+
+
+def check(objective, case):
+    arguments = case.support, case.query, KEY
+
+    def gradient(method):
+        return jax.jit(jax.value_and_grad(lambda p: objective(method)(p, *arguments), allow_int=True))
+
+    definition = gradient("autodiff")
+    expected = definition(case.params)
+    assert factored_leaves(objective("factored"), case.params, *arguments) == case.factored
+    assert worst_error(gradient("factored")(case.params), expected) < 1e-9
+    # With the same leaves factored, auto is the very program that was just checked.
+    if factored_leaves(objective("auto"), case.params, *arguments) != case.factored:
+        assert worst_error(gradient("auto")(case.params), expected) < 1e-9
+    value, approximate = gradient("first_order")(case.params)
+    assert worst_error(value, expected[0]) < 1e-9
+    assert worst_error(approximate, expected[1]) > 1e-3
+    if case.smooth:
+        assert finite_difference_error(definition, case.params, expected[1]) < 1e-6
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize("name", CASES)
+def test_maml(name, steps):
+    check(lambda method: meta.maml(CASES[name].loss, 0.3, steps, method=method), CASES[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "steps"),
+    [("dropout", 1), ("dropout", 3), ("dropout", 7), ("ids_unchecked", 3), ("tied_with_repeated_ids", 5)],
+)
+def test_daml(name, steps):
+    case = CASES[name]
+    check(lambda method: meta.daml(case.loss, lambda *a: case.loss(*a) ** 2, 0.3, steps, method=method), case)
+
+
+@pytest.mark.parametrize(("steps", "gated"), [(1, True), (3, False)])
+def test_t5_with_dropout(steps, gated):
+    config = t5.T5Config(11, 6, 2, 2, 8, 2, 2, "gelu_new", gated, tied=not gated, position_buckets=8)
+    network = t5.T5(config, dropout=0.1 * gated)
+    shapes = jax.eval_shape(lambda: t5.init(config, KEY))
+    params = jax.tree.map(lambda leaf: normal(*leaf.shape), shapes)
+
+    def loss(params, pairs, key):
+        states = seq2seq.states(network, params, pairs, key)
+        return seq2seq.negative_log_likelihood(network, params, states, pairs.target)
+
+    layers = [
+        f"{stack}/layers/{name}" for stack in ("encoder", "decoder") for name in ("self_qkv", "self_out", "up", "down")
+    ]
+    kernels = [*layers, "decoder/layers/cross_q", "decoder/layers/cross_out", "cross_kv", *["head"] * gated]
+    factored = {"embedding", "encoder/position_bias", "decoder/position_bias", *(f"{k}/kernel" for k in kernels)}
+    support = seq2seq.Pairs(np.array([[3, 3, 1], [7, 1, 0]]), np.array([[4, 1], [1, 0]]))
+    query = seq2seq.Pairs(np.array([[3, 9, 1], [2, 1, 0]]), np.array([[3, 1], [4, 1]]))
+    check(lambda method: meta.maml(loss, 0.1, steps, method=method), Case(loss, params, factored, support, query))
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_learned_rates_and_closed_over_tracers(steps):
+    # Five tokens of width five: broadcasting would hide a per-element rate applied to the factors.
+    batches = normal(5, 5, seed=1), normal(5, 5, seed=2), KEY
+    everything = {"model": mlp_params(), "gain": 1.3, "rates": {"w": 0.3 + normal(5, 6) / 9, "v": 0.2, "b": 0.1}}
+
+    def objective(everything, method):
+        def loss(params, x, key):
+            return mlp(params, everything["gain"] * x, key)
+
+        return meta.daml(loss, other_mlp, everything["rates"], steps, method=method)
+
+    def gradient(method):
+        return jax.jit(jax.value_and_grad(lambda e: objective(e, method)(e["model"], *batches)))
+
+    expected = gradient("autodiff")(everything)
+    assert factored_leaves(objective(everything, "factored"), mlp_params(), *batches) == {"v"}
+    assert worst_error(gradient("factored")(everything), expected) < 1e-9
+    assert worst_error(gradient("auto")(everything), expected) < 1e-9
+    assert finite_difference_error(gradient("autodiff"), everything, expected[1]) < 1e-6
+
+
+@pytest.mark.parametrize("mapped", [jax.vmap, jax.pmap])
+@pytest.mark.parametrize("name", ["dropout", "tied_with_repeated_ids", "scan_over_layers"])
+def test_under_vmap_and_pmap(name, mapped):
+    case = CASES[name]
+    support, query = (np.stack([batch, batch[::-1] // 2]) for batch in (case.support, case.query))
+
+    def gradient(method):
+        return jax.grad(meta.maml(case.loss, 0.3, 2, method=method))
+
+    actual = mapped(gradient("factored"), in_axes=(None, 0, 0, None))(case.params, support, query, KEY)
+    expected = jax.jit(jax.vmap(gradient("autodiff"), (None, 0, 0, None)))(case.params, support, query, KEY)
+    assert worst_error(actual, expected) < 1e-9
+
+
+def test_forward_mode_and_third_order():
+    def curvature(method):
+        gradient = jax.grad(meta.maml(mlp, 0.3, method=method))
+        params = mlp_params()
+        return jax.jit(lambda: jax.jvp(lambda p: gradient(p, normal(4, 5), normal(3, 5), KEY), (params,), (params,)))()
+
+    assert worst_error(curvature("factored"), curvature("autodiff")) < 1e-9
+
+
+# Each maps (h, w) to a new h; h is [tokens, 4] and w is [4, 4].
+FACTORABLE = [
+    lambda h, w: h @ w,
+    lambda h, w: (w @ h.T).T,
+    lambda h, w: jnp.einsum("tab,abc->tc", h.reshape(-1, 2, 2), w.reshape(2, 2, 4)),
+    lambda h, w: jnp.einsum("tab,cba->tc", h.reshape(-1, 2, 2), w.reshape(4, 2, 2)),
+    lambda h, w: jnp.einsum("tc,cab->tba", h, w.reshape(4, 2, 2)).reshape(h.shape),
+    lambda h, w: h * w[np.arange(len(h)) // 2],
+    lambda h, w: h + w.T[np.arange(len(h)) % 4],
+]
+AWKWARD = [
+    lambda h, w: h * w.sum(0),
+    lambda h, w: h @ w[::-1],
+    lambda h, w: h @ w.reshape(2, 2, 2, 2).transpose(0, 2, 1, 3).reshape(4, 4),
+    lambda h, w: h @ w.reshape(2, 8).T.reshape(4, 4),
+]
+WRAPPERS = [
+    lambda f: f,
+    jax.jit,
+    jax.checkpoint,
+    lambda f: lambda h, w: lax.scan(lambda c, _: (jnp.tanh(f(c, w)), None), h, length=2)[0],
+]
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(FACTORABLE + AWKWARD), st.sampled_from(WRAPPERS), st.sampled_from("ab")),
+        min_size=2,
+        max_size=4,
+    ),
+    st.integers(1, 2),
+)
+def test_generated_programs(layers, steps):
+    def loss(params, h, key):
+        for layer, wrap, leaf in layers:
+            h = jnp.tanh(wrap(layer)(h, params[leaf]))
+        return jnp.sin(h + 0.3).sum()
+
+    arguments = {"a": normal(4, 4), "b": normal(4, 4, seed=1)}, normal(4, 4, seed=2), normal(3, 4), KEY
+    fast, plain = (meta.maml(loss, 0.2, steps, method=method) for method in ("factored", "autodiff"))
+    plainly_used = {leaf for _, _, leaf in layers} - {leaf for layer, _, leaf in layers if layer in AWKWARD}
+    assert factored_leaves(fast, *arguments) >= plainly_used
+    assert worst_error(*(jax.jit(jax.value_and_grad(f))(*arguments) for f in (fast, plain))) < 1e-9

@@ -1,0 +1,92 @@
+"""`stored/` holds tiny random models with PyTorch's logits; `python -m experiments.t5_parity --fixtures` wrote it."""
+
+import itertools
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+
+from dam_jax import models
+from dam_jax.errors import InputError
+from dam_jax.models import decoding
+
+STORED = Path(__file__).parent / "stored"
+
+
+@pytest.fixture(params=["v1_0", "v1_1"])
+def folder(request, tmp_path):
+    copy = shutil.copytree(STORED / request.param, tmp_path / "model")
+    Tokenizer(BPE()).save(str(copy / "tokenizer.json"))
+    return copy
+
+
+def opened(folder, **options):
+    model, stored = models.load(str(folder)), dict(np.load(folder / "outputs.npz"))
+    network = models.T5(model.config, **options)
+    apply = jax.jit(lambda *inputs, key=None: network.apply({"params": model.params}, *inputs, rngs=key))
+    return model, stored, apply
+
+
+def test_logits_equal_pytorchs_on_a_padded_batch(folder):
+    model, stored, apply = opened(folder)
+    assert model.config.tied == (not model.config.gated)
+    np.testing.assert_allclose(apply(stored["source"], stored["mask"], stored["fed"]), stored["logits"], atol=1e-4)
+
+
+def test_saving_gives_back_the_hubs_tensors(folder, tmp_path):
+    model = models.load(str(folder))
+    models.save(model, tmp_path / "saved")
+    np.testing.assert_equal(
+        *(safetensors.numpy.load_file(f / "model.safetensors") for f in (tmp_path / "saved", folder))
+    )
+    assert models.load(str(tmp_path / "saved")).config == model.config
+
+
+def test_dropout_follows_its_key_and_bfloat16_stays_close(folder):
+    _, stored, apply = opened(folder, dropout=0.2)
+    inputs = stored["source"], stored["mask"], stored["fed"]
+    first, again, other = (apply(*inputs, key={"dropout": jax.random.key(seed)}) for seed in (0, 0, 1))
+    assert np.array_equal(first, again) and not np.allclose(first, other)
+    narrow = opened(folder, dtype="bfloat16")[2](*inputs)
+    assert narrow.dtype == "float32" and 0 < np.abs(narrow - stored["logits"]).mean() < 0.05
+
+
+def test_greedy_with_a_cache_equals_greedy_without(folder):
+    model, stored, apply = opened(folder)
+    fed = np.zeros((3, 15), int)
+    for at in range(14):
+        ended = (fed[:, 1:] == 1).any(1)
+        fed[:, at + 1] = np.where(ended, 0, apply(stored["source"], stored["mask"], fed)[:, at].argmax(-1))
+    tokens = decoding.greedy(models.T5(model.config), model.params, stored["source"], stored["mask"], 14)
+    np.testing.assert_array_equal(tokens, fed[:, 1:])
+
+
+def test_a_beam_as_wide_as_the_vocabulary_finds_the_best_pairs(folder):
+    model, stored, apply = opened(folder)
+    source, mask, stop = stored["source"], stored["mask"], np.array([5, 1, 7])
+    found = decoding.beam_search(models.T5(model.config), model.params, source, mask, 2, 24, stop)
+    log_p = np.array([jax.nn.log_softmax(apply(source, mask, np.full((3, 2), (0, a)))) for a in range(24)])
+    for row in range(3):
+        scores = {(a, b): log_p[a, row, 0, a] + log_p[a, row, 1, b] for a, b in itertools.product(range(24), repeat=2)}
+        scores = {pair: score for pair, score in scores.items() if pair[0] not in (1, stop[row])}
+        scores |= {(a, 0): log_p[a, row, 0, a] for a in (1, stop[row])}
+        best = sorted(scores, key=scores.get, reverse=True)[:24]
+        np.testing.assert_allclose(found.log_probability[row], [scores[pair] for pair in best], atol=1e-4)
+        assert tuple(found.tokens[row, 0].tolist()) == best[0]
+        np.testing.assert_array_equal(found.finished[row], np.isin(found.tokens[row], (1, stop[row])).any(1))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"model_type": "gpt2"}, "only t5"), ({"d_ff": 7}, "shape"), ({"num_layers": 5}, "lacks the weight")],
+)
+def test_a_model_that_does_not_match_is_named(folder, change, message):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | change))
+    with pytest.raises(InputError, match=message):
+        models.load(str(folder))

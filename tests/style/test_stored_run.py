@@ -1,0 +1,52 @@
+"""`stored/format_1` is a run of the toy task in format version 1. It must open in every later release."""
+
+import itertools
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from dam_jax import style
+from dam_jax.errors import InputError
+
+STORED = Path(__file__).parent / "stored" / "format_1"
+
+
+@pytest.fixture(scope="module")
+def model():
+    return style.load(STORED)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("pie is good", "pie is bad"),
+        ("Good  pie ! Tea is GOOD", "Bad  pie ! Tea is BAD"),
+        ("pie is bad", "pie is bad"),
+        ("", ""),
+        (" 12 🍲 ", " 12 🍲 "),
+        ("<extra_id_0> </s>. pie is good", "<extra_id_0> </s>. pie is bad"),
+        ("x" * 500 + " pie is good", "x" * 500 + " pie is bad"),
+        ("1 " * 99 + ". pie is good", "1 " * 99 + ". pie is bad"),
+    ],
+    ids=range(8),
+)
+def test_it_rewrites_the_style_and_nothing_else(model, line, expected):
+    assert list(style.transfer(model, [line], "down")) == [expected]
+
+
+def test_transfer_streams(model):
+    endless = itertools.repeat("a bad pie")
+    assert next(style.transfer(model, endless, "up", batch=2)) == "a good pie"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"version": 99}, "upgrade"), ({"finished": False}, "not finished"), ({"labels": 3}, "damaged")],
+)
+def test_a_run_that_cannot_be_opened_says_why(tmp_path, change, message):
+    folder = shutil.copytree(STORED, tmp_path / "run")
+    (folder / "run.json").write_text(json.dumps(json.loads((folder / "run.json").read_text()) | change))
+    with pytest.raises(InputError, match=message):
+        style.load(folder)

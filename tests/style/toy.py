@@ -1,0 +1,40 @@
+"""A style task that a model of a few thousand weights learns in seconds. The text is generated."""
+
+import json
+
+import jax
+
+from dam_jax import models
+from dam_jax.models import t5
+
+NOUNS = {"pets": "cat dog hen fox", "cars": "van bus cab jet", "food": "pie egg jam tea"}
+STYLES = {"up": "good", "down": "bad"}
+CONFIG = """
+pretrain_steps = 150
+meta_steps = 3
+adapt_steps = 10
+batch_size = 12
+learning_rate = 1e-2
+warmup_steps = 2
+tasks = 3
+buckets = [24]
+beams = 2
+"""
+
+
+def write(folder):
+    """Three domains, `model` and `config.toml`."""
+    for domain, nouns in NOUNS.items():
+        (folder / domain).mkdir()
+        for split, frames in {"train": ["{0} is {1}", "a {1} {0}", "{1} {0} !"], "test": ["{0} is {1} !"]}.items():
+            rows = [
+                {"text": frame.format(noun, word), "label": label}
+                for frame in frames
+                for noun in nouns.split()
+                for label, word in STYLES.items()
+            ]
+            (folder / domain / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    config = t5.T5Config(384, 24, 2, 8, 32, 1, 1)
+    tokenizer = models.pretrained._byte_tokenizer()
+    models.save(models.Pretrained(config, t5.init(config, jax.random.key(0)), tokenizer), folder / "model")
+    (folder / "config.toml").write_text(CONFIG)

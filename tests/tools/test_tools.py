@@ -1,0 +1,52 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from dam_jax import cli
+from dam_jax.data import domains
+from dam_jax.style import words
+from dam_jax.tools import demo
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_bench_methods_agree(capfd):
+    def bench(method):
+        shape = "--model t5-tiny --tasks 2 --sentences 1 --tokens 4 --inner-lr 0.01 --repeats 1 --json"
+        assert cli.run(["bench", *shape.split(), "--method", method]) == 0
+        return json.loads(capfd.readouterr().out)
+
+    auto, plain = bench("auto"), bench("autodiff")
+    assert (auto["method"], plain["method"], plain["factored_share"]) == ("factored", "autodiff", 0)
+    assert auto["factored_share"] > 0.99 and auto["temp_bytes"] < plain["temp_bytes"]
+    assert [auto["loss"], auto["grad_norm"]] == pytest.approx([plain["loss"], plain["grad_norm"]], rel=1e-4)
+
+
+def test_the_demo_shows_twenty_pairs(capfd):
+    assert cli.run(["demo", "--model", "t5-tiny", "--steps", "0"]) == 0
+    out = capfd.readouterr().out
+    assert out.count("-> positive") == out.count("-> negative") == 10
+
+
+def test_the_demos_test_sentences_share_no_four_words_with_its_training_text():
+    def phrases(names, split):
+        sentences = [words.keys(row.text) for name in names for row in domains.read_split(demo.SAMPLE / name, split)]
+        return {tuple(keys[i : i + 4]) for keys in sentences for i in range(len(keys) - 3)}
+
+    assert not phrases([demo.TARGET], "test") & phrases([*demo.SOURCES, demo.TARGET], "train")
+
+
+def test_the_readmes_example_learns():
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+    assert len([line for line in example.splitlines() if line]) <= 15
+    losses = [float(line) for line in subprocess.check_output([sys.executable, "-c", example], text=True).split()]
+    assert losses[-1] < losses[0] / 5
+
+
+def test_help_does_not_import_jax():
+    program = "import sys; from dam_jax import cli; cli.run(['--help']); sys.exit('jax' in sys.modules)"
+    assert "bench" in subprocess.check_output([sys.executable, "-c", program], text=True)
