@@ -1,12 +1,15 @@
 """Every test sees four CPU devices, no network, and a compiler that favours its own speed."""
 
 import os
+from importlib import metadata
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 os.environ["JAX_COMPILATION_CACHE_DIR"] = ""
 os.environ["HF_HUB_OFFLINE"] = "1"
+if metadata.version("jaxlib").startswith("0.10."):  # three times as quick to compile; later versions drop the flag
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 
 import hypothesis
 import jax

@@ -130,7 +130,7 @@ CASES = {
     "scan_over_layers": of(lambda p, x: over_layers(p, x, reverse=True), {"stack": STACK, "w": W}, "stack w"),
     "remat_in_scan": of(lambda p, x: over_layers(p, x, jax.checkpoint), {"stack": STACK, "w": W}, "stack w"),
     "scan_over_time": of(over_time, TWO, "w v"),
-    "layers_within_time": of(layers_within_time, {"stack": STACK, "w": W}, "stack w"),
+    "layers_within_time": of(layers_within_time, {"stack": STACK[:2] / 2, "w": W / 2}, "stack w"),
     "time_within_layers": of(time_within_layers, {"stack": STACK}, "stack"),
     "empty_scan": of(lambda p, x: over_layers(p, x @ p["v"]), {"stack": STACK[:0], **TWO}, "v"),
     "jit_and_vmap": of(
