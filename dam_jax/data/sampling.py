@@ -50,7 +50,7 @@ class Pool(NamedTuple):
 
 def draw_bucket(pools: Sequence[Pool], rng: np.random.Generator) -> int:
     """One bucket for a whole step, as often as rows fall into it, and long enough for every domain and label."""
-    shares = sum(pool.sizes.sum(1) / pool.sizes.sum() for pool in pools) / np.float64(len(pools))
+    shares = np.mean([pool.sizes.sum(1) / pool.sizes.sum() for pool in pools], axis=0)
     shortest = max(int((pool.sizes > 0).argmax(0).max()) for pool in pools)
     return max(shortest, int(rng.choice(len(shares), p=shares)))
 

@@ -24,7 +24,9 @@ class Selection(NamedTuple):
         """The whole tree, with `chosen` in their places and `fill(leaf)` in the others."""
         leaves, structure = jax.tree.flatten(self.tree)
         replaced = dict(zip(self.positions, chosen, strict=True))
-        return structure.unflatten([replaced[i] if i in replaced else fill(leaf) for i, leaf in enumerate(leaves)])
+        return jax.tree.unflatten(
+            structure, [replaced[i] if i in replaced else fill(leaf) for i, leaf in enumerate(leaves)]
+        )
 
 
 def is_differentiable(leaf: Any) -> bool:

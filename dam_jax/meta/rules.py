@@ -28,7 +28,7 @@ class Rule(NamedTuple):
 
 def descend(leaf: jax.Array, gradient: jax.Array, rate: Any) -> jax.Array:
     """θ − rate · g, in θ's own type."""
-    return leaf - (rate if isinstance(rate, int | float) else jnp.asarray(rate, leaf.dtype)) * gradient
+    return leaf - (rate if type(rate) in (int, float) else jnp.asarray(rate, leaf.dtype)) * gradient
 
 
 def gradient_descent(rates: Sequence[Any]) -> Rule:

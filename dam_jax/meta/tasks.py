@@ -23,7 +23,7 @@ class _Tasks(NamedTuple):
 
     support: PyTree
     query: PyTree
-    index: jax.Array  # global, so that a task's key does not depend on where it runs
+    number: jax.Array  # global, so that a task's key does not depend on where it runs
     weight: jax.Array
 
 
@@ -65,7 +65,7 @@ def value_and_grad(
         moving = tree_leaves.differentiable(params)
 
         def one(leaves: Leaves, task: _Tasks) -> tuple[jax.Array, Any]:
-            task_key = jax.random.fold_in(key, task.index)
+            task_key = jax.random.fold_in(key, task.number)
             result = task_loss(moving.merge(leaves), task.support, task.query, task_key, *extra)
             if isinstance(result, tuple) != has_aux:
                 raise TypeError("pass has_aux=True to value_and_grad exactly when task_loss returns (value, aux)")
@@ -104,7 +104,7 @@ def _count_tasks(support: PyTree, query: PyTree) -> int:
 
 def _pad(tasks: _Tasks, multiple: int) -> _Tasks:
     """Repeats tasks with weight zero. Made-up data might give NaN, which no weight would remove."""
-    count = len(tasks.index)
+    count = len(tasks.number)
     if count % multiple == 0:
         return tasks
     positions = jnp.arange(count + -count % multiple)
@@ -113,7 +113,7 @@ def _pad(tasks: _Tasks, multiple: int) -> _Tasks:
 
 
 def _sum_in_passes(forward: _Forward, leaves: Leaves, tasks: _Tasks, per_pass: int | None) -> tuple[_Sum, Any]:
-    count = len(tasks.index)
+    count = len(tasks.number)
 
     def stage(tasks: _Tasks) -> tuple[Any, Callable[[], Any]]:
         return lean_scans.stage(lambda: jax.vjp(lambda leaves: forward(leaves, tasks), leaves, has_aux=True))
@@ -168,7 +168,7 @@ def _sum_over_devices(
         total, aux = local_sum(tasks, *arrays.merge(chosen))
         return lax.psum(total, axis), aux
 
-    count = len(tasks.index)
+    count = len(tasks.number)
     total, aux = on_each_device(place(_pad(tasks, mesh.size), split), place(arrays.of(shared), whole))
     if count % mesh.size:
         aux = jax.tree.map(lambda leaf: leaf[:count], place(aux, whole))

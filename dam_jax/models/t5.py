@@ -5,6 +5,7 @@ and layers are scanned, so that compile time does not grow with depth. `t5_weigh
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from dam_kernels.shared_product import shared_product
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_new": partial(jax.nn.gelu, approximate=True),
@@ -242,6 +243,7 @@ class T5(nn.Module):
         self, token: Int[Array, " rows"], at: Int[Array, ""], cache: Cache
     ) -> tuple[Float[Array, "rows vocab"], Cache]:
         states, own = self.decoder(self._embed(token[:, None]), cache.memory_mask, cache.memory, cache.own, at)
+        assert own is not None
         return self.logits(states)[:, 0], cache._replace(own=own)
 
     def _embed(self, tokens: Array) -> Array:

@@ -31,7 +31,7 @@ def evaluate(run: str | Path, target: str | Path, *, split: str = "test", limit:
     lines = [" ".join(row.text.splitlines()) for row in rows]
     outputs = list(rewriting.rewrite(style_model.load(run), zip(lines, wanted)))
 
-    metrics = {"rows": len(rows), "split": split} | _bleu(rows, outputs)
+    metrics: dict[str, Any] = {"rows": len(rows), "split": split} | _bleu(rows, outputs)
     metrics |= _style_accuracy(judge_rows, outputs, [record.labels[label] for label in wanted])
     metrics["g_score"] = None if metrics["s_acc"] is None else math.sqrt(metrics["s_acc"] * metrics["bleu"])
     metrics["unchanged"] = 100 * sum(line == output for line, output in zip(lines, outputs)) / len(rows)

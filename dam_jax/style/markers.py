@@ -20,11 +20,11 @@ _BIAS = ""
 
 
 class Markers(NamedTuple):
-    index: dict[str, int]  # feature to row of `weights`
+    rows: dict[str, int]  # feature to row of `weights`
     weights: np.ndarray  # [features, labels]
 
     def of(self, features: Sequence[str]) -> np.ndarray:
-        rows = np.array([self.index.get(feature, -1) for feature in features], int)
+        rows = np.array([self.rows.get(feature, -1) for feature in features], int)
         return np.where(rows[:, None] >= 0, self.weights[rows], 0)
 
     def log_probabilities(self, sentence: Sentence) -> np.ndarray:
@@ -55,7 +55,7 @@ def fit(sentences: Sequence[Sentence], labels: Sequence[int], prior: Markers) ->
     rows = [_features(sentence) for sentence in sentences]
     least = 1 + (len(rows) > _ROWS_FOR_PRUNING)
     counts = Counter(feature for row in rows for feature in row)
-    names = [feature for feature, count in counts.items() if count >= least or feature in prior.index]
+    names = [feature for feature, count in counts.items() if count >= least or feature in prior.rows]
     column = {feature: i for i, feature in enumerate(names)}
     columns = [[column[feature] for feature in row if feature in column] for row in rows]
     ends = np.cumsum([0, *map(len, columns)])
@@ -81,5 +81,5 @@ def average(parts: Sequence[Markers]) -> Markers:
 
 
 def _combine(parts: Sequence[Markers], factor: float) -> Markers:
-    names = list(dict.fromkeys(feature for part in parts for feature in part.index))
+    names = list(dict.fromkeys(feature for part in parts for feature in part.rows))
     return Markers({feature: i for i, feature in enumerate(names)}, factor * np.sum([p.of(names) for p in parts], 0))

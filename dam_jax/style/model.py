@@ -49,7 +49,7 @@ def save(model: StyleModel, folder: Path) -> None:
     if model.critic:
         safetensors.numpy.save_file(jax.device_get(model.critic), folder / _CRITIC)
     if model.markers:
-        table = dict(zip(model.markers.index, model.markers.weights.round(5).tolist()))
+        table = dict(zip(model.markers.rows, model.markers.weights.round(5).tolist()))
         (folder / _MARKERS).write_text(json.dumps(table), "utf-8")
 
 

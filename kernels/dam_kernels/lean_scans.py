@@ -46,7 +46,7 @@ def _summands(jaxpr: core.Jaxpr) -> dict[core.Var, tuple[core.Var, core.Var]]:
     """For each value whose only use is in a sum of cotangents: the other term, and the sum."""
     atoms = [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
     uses = Counter(atom for atom in atoms if isinstance(atom, core.Var))
-    found = {}
+    found: dict[core.Var, tuple[core.Var, core.Var]] = {}
     for eqn in jaxpr.eqns:
         terms = [atom for atom in eqn.invars if isinstance(atom, core.Var)]
         if eqn.primitive.name == "add_any" and len(terms) == 2:

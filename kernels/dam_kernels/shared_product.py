@@ -5,7 +5,6 @@ that by copying an operand transposed. Here every leading axis is folded into th
 and both of its derivatives are each one plain matrix product over all tasks' tokens.
 """
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -24,7 +23,7 @@ def shared_product(rows: jax.Array, matrix: jax.Array, axis: int, precision: Any
     if any(varying_axes(aval) or any(aval.sharding.spec) for aval in map(jax.typeof, (rows, matrix))):
         return _plain(rows, matrix, axis=axis, precision=precision, dtype=dtype)  # JAX's own rules track devices
     # Read now, as dot_general does: the user's `default_matmul_precision` block may have ended by lowering time.
-    precision = precision or jax.config.jax_default_matmul_precision
+    precision = precision or jax.default_matmul_precision.value
     return _primitive.bind(rows, matrix, axis=axis, precision=precision, dtype=jnp.dtype(dtype))
 
 
@@ -59,7 +58,7 @@ def _batched(operands: tuple[jax.Array, jax.Array], axes: tuple[Any, Any], **par
     rows, matrix = operands
     if axes[1] is None:
         return shared_product(jnp.moveaxis(rows, axes[0], 0), matrix, **params), 0
-    return jax.vmap(partial(_plain, **params), axes)(rows, matrix), 0
+    return jax.vmap(lambda x, w: _plain(x, w, **params), axes)(rows, matrix), 0
 
 
 _primitive.def_impl(_plain)

@@ -54,6 +54,12 @@ def test_adapt_reaches_the_point_that_maml_scores(steps, way):
     assert worst_error(value, other_mlp(adapted, Q, jax.random.fold_in(KEY, steps))) < 1e-10
 
 
+def test_a_step_keeps_each_leafs_type():
+    params = jax.tree.map(np.float32, mlp_params())
+    adapted = meta.adapt(mlp, params, np.float32(X), KEY, inner_lr=np.float64(0.1))
+    assert {leaf.dtype.name for leaf in adapted.values()} == {"float32"}
+
+
 def test_extra_arguments_reach_every_loss_unchanged():
     def loss(params, x, key, frozen, mode):
         assert mode == "train"

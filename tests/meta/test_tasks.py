@@ -6,6 +6,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 from jax.sharding import AxisType
@@ -48,12 +49,19 @@ def test_passes_and_devices_keep_the_gradient_the_keys_and_the_order(kind, per_p
 
 
 @pytest.mark.parametrize("devices", [False, True])
-@pytest.mark.parametrize("name", ["scan_over_layers", "remat_in_scan", "time_within_layers", "linen_rnn"])
-def test_scanned_losses(name, devices):
+@pytest.mark.parametrize("name", ["scan_over_layers", "remat_in_scan", "linen_rnn", "custom_vjp", "cond"])
+def test_scans_and_custom_rules(name, devices):
     case = CASES[name]
     fast, plain = (meta.daml(case.loss, case.loss, 0.3, method=method) for method in ("factored", "autodiff"))
     actual = jax.jit(meta.value_and_grad(fast, mesh=mesh() if devices else None))(case.params, SUPPORT, QUERY, KEY)
     assert worst_error(actual, one_by_one(plain, case.params, SUPPORT, QUERY)) < 1e-9
+
+
+@pytest.mark.parametrize("way", [{"inner_lr": 0.1}, {"inner_optimizer": optax.adam(0.05)}], ids=["sgd", "adam"])
+def test_long_inner_loops_in_passes(way):
+    fast, plain = (meta.maml(mlp, steps=6, method=method, **way) for method in ("factored", "autodiff"))
+    actual = jax.jit(meta.value_and_grad(fast, tasks_per_pass=4))(mlp_params(), SUPPORT, QUERY, KEY)
+    assert worst_error(actual, one_by_one(plain, mlp_params(), SUPPORT, QUERY)) < 1e-9
 
 
 def test_gradients_are_reduced_once():

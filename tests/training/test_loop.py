@@ -10,16 +10,18 @@ from dam_jax.training import loop
 
 
 def noisy_step(state, batch, key):
-    state = 0.9 * state + batch.mean() + jax.random.normal(key)
-    return state, {"loss": state}
+    weight = 0.9 * state["weight"] + batch.mean() + jax.random.normal(key)
+    return {"weight": weight}, {"loss": weight}
 
 
 def train(folder, batch_at=lambda step: np.full(2, step, "float32"), step=noisy_step):
-    return loop.train(loop.Stage("only", 7, step, batch_at), jnp.zeros(()), jax.random.key(0), folder, 2)
+    return loop.train(loop.Stage("only", 7, step, batch_at), {"weight": jnp.zeros(())}, jax.random.key(0), folder, 2)
 
 
 def logged(folder):
-    return [(entry["step"], entry["loss"]) for entry in map(json.loads, (folder / "metrics.jsonl").open())]
+    return [
+        (entry["step"], entry["loss"]) for entry in map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    ]
 
 
 def test_a_non_finite_loss_stops_the_run_and_resuming_repeats_a_clean_one(tmp_path):

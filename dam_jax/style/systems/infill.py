@@ -120,7 +120,7 @@ def _select(model: StyleModel, examples: Sequence[Example]) -> list[Example]:
     selected = []
     for label in range(len(model.labels)):
         own = [example for example in examples if example.label == label and any(map(words.is_lexical, example.words))]
-        own.sort(key=lambda example: -_strengths(model, *example, wanted=False).max())
+        own.sort(key=lambda example: -_strengths(model, example.words, label, wanted=False).max())
         selected += own[: max(_SMALL_DOMAIN, int(_CLEAREST_SHARE * len(own)))]
     return selected
 
@@ -178,7 +178,7 @@ def candidates(model: StyleModel, examples: Sequence[Example]) -> list[list[Cand
 
 
 def _choices(model: StyleModel, example: Example, room: int) -> Iterator[list[Span]]:
-    strengths = _strengths(model, *example, wanted=True)
+    strengths = _strengths(model, example.words, example.label, wanted=True)
     if strengths.max() > 0:
         distinct = {tuple(_spans(model, example.words, _strongest(strengths, cut), room)) for cut in _CUTS}
         yield from map(list, sorted(distinct))
