@@ -39,3 +39,41 @@ def other_mlp(params, x, key):
 
 def mlp_params():
     return {"w": normal(5, 6), "b": normal(6), "v": normal(6, 3)}
+
+
+def finite_difference_error(value_and_grad, params, grads):
+    """Along a random direction in each leaf."""
+    leaves, structure = jax.tree.flatten(params)
+    errors = []
+    for i, (leaf, grad) in enumerate(zip(leaves, jax.tree.leaves(grads))):
+        if np.asarray(leaf).dtype.kind == "f":
+            direction = normal(*np.shape(leaf), seed=9)
+            moved = [[*leaves[:i], type_of(leaf)(leaf + h * direction), *leaves[i + 1 :]] for h in (1e-6, -1e-6)]
+            above, below = (value_and_grad(structure.unflatten(point))[0] for point in moved)
+            errors.append(((above - below) / 2e-6, np.sum(grad * direction)))
+    measured, claimed = np.array(errors).T
+    return np.abs(measured - claimed).max() / np.abs(claimed).max()
+
+
+def type_of(leaf):
+    return float if isinstance(leaf, float) else np.asarray
+
+
+def check(objective, case):
+    arguments = case.support, case.query, KEY
+
+    def gradient(method):
+        return jax.jit(jax.value_and_grad(lambda p: objective(method)(p, *arguments), allow_int=True))
+
+    definition = gradient("autodiff")
+    expected = definition(case.params)
+    assert factored_leaves(objective("factored"), case.params, *arguments) == case.factored
+    assert worst_error(gradient("factored")(case.params), expected) < 1e-9
+    # With the same leaves factored, auto is the very program that was just checked.
+    if factored_leaves(objective("auto"), case.params, *arguments) != case.factored:
+        assert worst_error(gradient("auto")(case.params), expected) < 1e-9
+    value, approximate = gradient("first_order")(case.params)
+    assert worst_error(value, expected[0]) < 1e-9
+    assert worst_error(approximate, expected[1]) > 1e-3
+    if case.smooth:
+        assert finite_difference_error(definition, case.params, expected[1]) < 1e-6

@@ -9,50 +9,20 @@ from hypothesis import strategies as st
 from jax import lax
 
 from dam_jax import meta
-from dam_jax.models import t5
-from dam_jax.style.systems import seq2seq
-from tests.meta.cases import CASES, Case
-from tests.meta.helpers import KEY, factored_leaves, mlp, mlp_params, normal, other_mlp, worst_error
+from tests.meta.cases import CASES
+from tests.meta.helpers import (
+    KEY,
+    check,
+    factored_leaves,
+    finite_difference_error,
+    mlp,
+    mlp_params,
+    normal,
+    other_mlp,
+    worst_error,
+)
 
 pytestmark = pytest.mark.usefixtures("float64")
-
-
-def finite_difference_error(value_and_grad, params, grads):
-    """Along a random direction in each leaf."""
-    leaves, structure = jax.tree.flatten(params)
-    errors = []
-    for i, (leaf, grad) in enumerate(zip(leaves, jax.tree.leaves(grads))):
-        if np.asarray(leaf).dtype.kind == "f":
-            direction = normal(*np.shape(leaf), seed=9)
-            moved = [[*leaves[:i], type_of(leaf)(leaf + h * direction), *leaves[i + 1 :]] for h in (1e-6, -1e-6)]
-            above, below = (value_and_grad(structure.unflatten(point))[0] for point in moved)
-            errors.append(((above - below) / 2e-6, np.sum(grad * direction)))
-    measured, claimed = np.array(errors).T
-    return np.abs(measured - claimed).max() / np.abs(claimed).max()
-
-
-def type_of(leaf):
-    return float if isinstance(leaf, float) else np.asarray
-
-
-def check(objective, case):
-    arguments = case.support, case.query, KEY
-
-    def gradient(method):
-        return jax.jit(jax.value_and_grad(lambda p: objective(method)(p, *arguments), allow_int=True))
-
-    definition = gradient("autodiff")
-    expected = definition(case.params)
-    assert factored_leaves(objective("factored"), case.params, *arguments) == case.factored
-    assert worst_error(gradient("factored")(case.params), expected) < 1e-9
-    # With the same leaves factored, auto is the very program that was just checked.
-    if factored_leaves(objective("auto"), case.params, *arguments) != case.factored:
-        assert worst_error(gradient("auto")(case.params), expected) < 1e-9
-    value, approximate = gradient("first_order")(case.params)
-    assert worst_error(value, expected[0]) < 1e-9
-    assert worst_error(approximate, expected[1]) > 1e-3
-    if case.smooth:
-        assert finite_difference_error(definition, case.params, expected[1]) < 1e-6
 
 
 @pytest.mark.parametrize("steps", [1, 3])
@@ -68,27 +38,6 @@ def test_maml(name, steps):
 def test_daml(name, steps):
     case = CASES[name]
     check(lambda method: meta.daml(case.loss, lambda *a: case.loss(*a) ** 2, 0.3, steps, method=method), case)
-
-
-@pytest.mark.parametrize(("steps", "gated"), [(1, True), (3, False)])
-def test_t5_with_dropout(steps, gated):
-    config = t5.T5Config(11, 6, 2, 2, 8, 2, 2, "gelu_new", gated, tied=not gated, position_buckets=8)
-    network = t5.T5(config, dropout=0.1 * gated)
-    shapes = jax.eval_shape(lambda: t5.init(config, KEY))
-    params = jax.tree.map(lambda leaf: normal(*leaf.shape), shapes)
-
-    def loss(params, pairs, key):
-        states = seq2seq.states(network, params, pairs, key)
-        return seq2seq.negative_log_likelihood(network, params, states, pairs.target)
-
-    layers = [
-        f"{stack}/layers/{name}" for stack in ("encoder", "decoder") for name in ("self_qkv", "self_out", "up", "down")
-    ]
-    kernels = [*layers, "decoder/layers/cross_q", "decoder/layers/cross_out", "cross_kv", *["head"] * gated]
-    factored = {"embedding", "encoder/position_bias", "decoder/position_bias", *(f"{k}/kernel" for k in kernels)}
-    support = seq2seq.Pairs(np.array([[3, 3, 1], [7, 1, 0]]), np.array([[4, 1], [1, 0]]))
-    query = seq2seq.Pairs(np.array([[3, 9, 1], [2, 1, 0]]), np.array([[3, 1], [4, 1]]))
-    check(lambda method: meta.maml(loss, 0.1, steps, method=method), Case(loss, params, factored, support, query))
 
 
 @pytest.mark.parametrize("steps", [1, 3])
