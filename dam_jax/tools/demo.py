@@ -23,7 +23,7 @@ class Rewrite(NamedTuple):
 
 def run(model: str, steps: int | None, seed: int) -> list[Rewrite]:
     """Trains in a temporary folder, and rewrites the target's test sentences."""
-    pretrain, meta, adapt = (50, 8, 10) if steps is None else (steps,) * 3
+    pretrain, meta, adapt = (32, 5, 8) if steps is None else (steps,) * 3
     settings = style.Settings(
         pretrain_steps=pretrain,
         meta_steps=meta,
