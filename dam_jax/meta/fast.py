@@ -16,6 +16,7 @@ from dam_kernels import factored
 
 # Up to this many updates are applied one by one. Past it, copying them into one costs less than the extra products.
 _MAX_SEPARATE_UPDATES = 2
+_MAX_STACKED_DENSE_SHARE = 0.25
 
 
 class _State(NamedTuple):
@@ -40,16 +41,22 @@ def solve(problem: Problem, plan: Plan, first_order: bool) -> tuple[list[Result]
         each = zip(is_factored, moving, grads, rates)
         return [own + grad if thin else rules.descend(own, grad, rate) for thin, own, grad, rate in each], state
 
-    def step(state: _State, number: Any) -> tuple[_State, list[Leaves], list[Result]]:
-        start, moved = weights(state.moving), state.moving
-        points, results, optimizer = [], [], []
-        for program, own_state in zip(plan.inner, state.optimizer):
-            result, grads = factored.gradients(program, start, rates, jnp.int32(number))
-            moved, own_state = apply(moved, lax.stop_gradient(grads) if first_order else grads, own_state)
+    def step(state: _State, number: Any, last: bool = False) -> tuple[_State, list[Leaves], list[Result]]:
+        # Plain descent on two losses is descent on their sum, until DAML's `old` is needed.
+        apart = last or problem.rates is None
+        losses = one_weight_each(plan.inner) if apart else plan.inner
+        results, each = factored.gradients(losses, weights(state.moving), rates, jnp.int32(number), apart=apart)
+        moved, points, optimizer = state.moving, [], list(state.optimizer)
+        for i, grads in enumerate(lax.stop_gradient(each) if first_order else each):
+            moved, optimizer[i] = apply(moved, grads, optimizer[i])
             points.append(moved)
-            results.append(result)
-            optimizer.append(own_state)
         return _State(moved, optimizer), points, results
+
+    def one_weight_each(losses: factored.Losses) -> factored.Losses:
+        """Where each loss has dense leaves of its own, stacking the losses copies those, so they must be small."""
+        sizes = [leaf.size for leaf in problem.leaves]
+        dense = sum(size for size, thin in zip(sizes, is_factored) if not thin)
+        return losses if dense <= _MAX_STACKED_DENSE_SHARE * sum(sizes) else losses._replace(trunk=0)
 
     moving = [() if thin else leaf for thin, leaf in zip(is_factored, problem.leaves)]
     state = _State(moving, [problem.rule.init(problem.leaves) for _ in plan.inner])
@@ -57,7 +64,7 @@ def solve(problem: Problem, plan: Plan, first_order: bool) -> tuple[list[Result]
 
     def unrolled(state: _State, number: int) -> tuple[_State, list[Leaves]]:
         with jax.named_scope("inner_step"):
-            state, points, results = step(state, number)
+            state, points, results = step(state, number, last=number == problem.steps - 1)
         history.append(jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), results))
         return state, points
 
@@ -73,8 +80,9 @@ def solve(problem: Problem, plan: Plan, first_order: bool) -> tuple[list[Result]
         state, points = unrolled(state, problem.steps - 1)
 
     with jax.named_scope("query"):
-        last = jnp.int32(problem.steps)
-        results = [factored.evaluate(query, weights(at), rates, last) for query, at in zip(plan.query, points)]
+        final = weights(state.moving)
+        each = [[one if thin else own for thin, one, own in zip(is_factored, final, point)] for point in points]
+        results = factored.evaluate(one_weight_each(plan.query), each, rates, jnp.int32(problem.steps))
     return results, jax.tree.map(lambda *parts: jnp.concatenate(parts), *history)
 
 

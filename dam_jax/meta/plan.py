@@ -23,8 +23,8 @@ class Way(NamedTuple):
 
 
 class Plan(NamedTuple):
-    inner: list[factored.Program]
-    query: list[factored.Program]
+    inner: factored.Losses
+    query: factored.Losses
     ways: list[Way]  # one per stepped leaf
 
 
@@ -53,7 +53,7 @@ def make(problem: Problem, only_where_it_pays: bool) -> Plan:
             return Way("dense", f"{shape} does not pay")
         return Way("factored", shape)
 
-    return Plan(inner, query, [way(leaf) for leaf in range(len(problem.leaves))])
+    return Plan(factored.together(inner), factored.together(query), [way(leaf) for leaf in range(len(problem.leaves))])
 
 
 Uses = list[factored.Use]  # of one leaf in one loss

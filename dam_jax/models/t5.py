@@ -5,7 +5,6 @@ and layers are scanned, so that compile time does not grow with depth. `t5_weigh
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,14 +16,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from dam_kernels.shared_product import shared_product
-
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "relu": jax.nn.relu,
-    "gelu": partial(jax.nn.gelu, approximate=False),
-    "gelu_new": partial(jax.nn.gelu, approximate=True),
-}
-_HIDDEN = -1e9  # added to an attention score; finite, so that a row of padding gives no NaN
+from dam_jax.models.layers import ACTIVATIONS, HIDDEN, attend, project, recomputed
 
 
 @dataclass(frozen=True)
@@ -65,19 +57,6 @@ class Cache(NamedTuple):
     memory_mask: Bool[Array, "batch source"]
 
 
-def _matmul(spec: str, a: Array, b: Array, dtype: Any) -> Array:
-    """With a narrow `dtype` only the operands are rounded: sums and activations keep the weights' type."""
-    if dtype is None:
-        return jnp.einsum(spec, a, b)
-    return jnp.einsum(spec, a.astype(dtype), b.astype(dtype), preferred_element_type=b.dtype)
-
-
-def _project(x: Array, matrix: Array, axis: int, dtype: Any) -> Array:
-    """As `_matmul`, for x's last axis with `axis` of a weight matrix."""
-    operands = matrix.dtype if dtype is None else dtype
-    return shared_product(x.astype(operands), matrix.astype(operands), axis, None, matrix.dtype)
-
-
 class _Linear(nn.Module):
     features: int
     dtype: Any
@@ -86,13 +65,7 @@ class _Linear(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "batch length input"]) -> Float[Array, "batch length features"]:
         init = nn.initializers.normal(self.scale / math.sqrt(x.shape[-1]))
-        return _project(x, self.param("kernel", init, (x.shape[-1], self.features)), 0, self.dtype)
-
-
-# Differentiated twice, a norm would store several arrays of x's size; recomputing them is cheaper than reading them.
-@partial(jax.checkpoint, prevent_cse=False, static_argnums=2)
-def _rms_norm(x: Array, scale: Array, epsilon: float) -> Array:
-    return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + epsilon) * scale
+        return project(x, self.param("kernel", init, (x.shape[-1], self.features)), 0, self.dtype)
 
 
 class _Norm(nn.Module):
@@ -101,7 +74,7 @@ class _Norm(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "batch length width"]) -> Float[Array, "batch length width"]:
         scale = self.param("scale", nn.initializers.ones, x.shape[-1:], jnp.float32)
-        return _rms_norm(x, scale, self.epsilon)
+        return recomputed(lambda x, s: x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.epsilon) * s)(x, scale)
 
 
 def position_buckets(length: int, config: T5Config, causal: bool) -> Int[np.ndarray, "query key"]:
@@ -117,7 +90,7 @@ def position_buckets(length: int, config: T5Config, causal: bool) -> Int[np.ndar
 
 
 def _padding_bias(mask: Bool[Array, "batch key"], dtype: Any) -> Float[Array, "batch 1 1 key"]:
-    return jnp.where(mask, 0, _HIDDEN).astype(dtype)[:, None, None, :]
+    return jnp.where(mask, 0, HIDDEN).astype(dtype)[:, None, None, :]
 
 
 class _Layer(nn.Module):
@@ -132,13 +105,7 @@ class _Layer(nn.Module):
         config, inner = self.config, self.config.heads * self.config.head_width
         linear, norm = partial(_Linear, dtype=self.dtype), partial(_Norm, config.epsilon)
         drop = nn.Dropout(self.dropout, deterministic=False)
-
-        def attend(queries: Array, keys: Array, values: Array, bias: Any) -> Array:
-            # In beam search, folding the beams into the query axis spares a copy of the memory for each.
-            q, k, v = (a.reshape(len(keys), -1, config.heads, config.head_width) for a in (queries, keys, values))
-            # T5 has no 1/√d here. Plain einsums, because fused attention kernels have no second derivative.
-            weights = drop(jax.nn.softmax(_matmul("bqhd,bkhd->bhqk", q, k, self.dtype) + bias))
-            return _matmul("bhqk,bkhd->bqhd", weights, v, self.dtype).reshape(queries.shape)
+        attention = partial(attend, heads=config.heads, drop=drop, dtype=self.dtype)
 
         with jax.named_scope("self_attention"):
             projected = linear(3 * inner, scale=config.head_width**-0.25, name="self_qkv")(norm(name="self_norm")(x))
@@ -146,13 +113,13 @@ class _Layer(nn.Module):
             if cache is not None:
                 cache = lax.dynamic_update_slice_in_dim(cache, projected[..., inner:], at, 1)
                 keys, values = jnp.split(cache, 2, -1)
-            x += drop(linear(config.width, name="self_out")(attend(queries, keys, values, bias)))
+            x += drop(linear(config.width, name="self_out")(attention(queries, keys, values, bias)))
 
         if memory is not None:
             with jax.named_scope("cross_attention"):
                 queries = linear(inner, scale=config.head_width**-0.5, name="cross_q")(norm(name="cross_norm")(x))
                 keys, values = jnp.split(memory, 2, -1)
-                x += drop(linear(config.width, name="cross_out")(attend(queries, keys, values, memory_bias)))
+                x += drop(linear(config.width, name="cross_out")(attention(queries, keys, values, memory_bias)))
 
         with jax.named_scope("feed_forward"):
             hidden = linear(config.hidden_width * (1 + config.gated), name="up")(norm(name="feed_norm")(x))
@@ -181,7 +148,7 @@ class _Stack(nn.Module):
         table = self.param("position_bias", nn.initializers.normal(config.width**-0.5), shape)
         bias = jnp.take(table, position_buckets(length, config, causal), axis=0).transpose(2, 0, 1)
         padding = _padding_bias(mask, x.dtype)
-        bias += jnp.triu(jnp.full((length, length), _HIDDEN, x.dtype), 1) if causal else padding
+        bias += jnp.triu(jnp.full((length, length), HIDDEN, x.dtype), 1) if causal else padding
         if cache is not None:
             bias = lax.dynamic_slice_in_dim(bias, at, 1, 1)
 
@@ -229,7 +196,7 @@ class T5(nn.Module):
     def logits(self, states: Float[Array, "batch length width"]) -> Float[Array, "batch length vocab"]:
         if self.config.scale_states:
             states *= self.config.width**-0.5
-        return _project(states, self.embedding, 1, self.dtype) if self.config.tied else self.head(states)
+        return project(states, self.embedding, 1, self.dtype) if self.config.tied else self.head(states)
 
     def start(
         self, source: Int[Array, "batch source"], mask: Bool[Array, "batch source"], beams: int, length: int

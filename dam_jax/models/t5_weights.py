@@ -9,6 +9,7 @@ from flax import traverse_util
 
 from dam_jax.errors import InputError
 from dam_jax.models import t5
+from dam_jax.models.layers import ACTIVATIONS
 from dam_jax.models.t5 import T5Config
 
 _CONFIG_NAMES = {
@@ -33,7 +34,7 @@ def config_from_hub(stated: Mapping[str, Any], tensors: Mapping[str, np.ndarray]
     fields.setdefault("decoder_layers", fields.get("encoder_layers", T5Config.encoder_layers))
     projection = stated.get("feed_forward_proj", "relu")
     activation = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
-    if activation not in t5.ACTIVATIONS:
+    if activation not in ACTIVATIONS:
         raise InputError(f"T5's feed_forward_proj {projection!r} is not supported")
     # transformers 5 writes tie_word_embeddings=true for every T5, so only the weights tell.
     tied = "lm_head.weight" not in tensors or np.array_equal(tensors["lm_head.weight"], tensors["shared.weight"])

@@ -5,13 +5,15 @@ reaches it takes the dense step: a new JAX release can make a leaf slower, but n
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import core, source_info_util
+from jax.interpreters import batching
 
 OutOfRange = Literal["clamp", "drop", "clamp_value_drop_gradient"]
 
@@ -119,6 +121,8 @@ def _product(eqn: core.JaxprEqn) -> Meaning:
 
 
 def _shared_product(eqn: core.JaxprEqn) -> Meaning:
+    if len(shape_of(eqn.invars[1])) > 2:
+        return Opaque("has a batch axis in a product")
     return Product(((len(shape_of(eqn.invars[0])) - 1,), (eqn.params["axis"],)), eqn.params["precision"])
 
 
@@ -206,6 +210,53 @@ def meaning(eqn: core.JaxprEqn) -> Meaning:
         if parameter not in understood.split() and not _says_nothing(value):
             return Opaque(f"is an input of {name} with the parameter {parameter}")
     return rule(eqn)
+
+
+# Under vmap a branch would run both ways, a generator would draw other bits, and foreign code may refuse.
+_CHANGED_BY_VMAP = {
+    "cond",
+    "while",
+    "rng_bit_generator",
+    "rng_uniform",
+    "ffi_call",
+    "pure_callback",
+    "custom_vmap_call",
+}
+
+
+def _is_stackable(eqn: core.JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    has_rule = eqn.primitive in batching.fancy_primitive_batchers or name in ("custom_jvp_call", "custom_vjp_call")
+    return (has_rule or not eqn.invars) and not eqn.effects and name not in _CHANGED_BY_VMAP
+
+
+def spellings(jaxpr: core.Jaxpr) -> Iterator[Hashable | None]:
+    """For each equation, a value that is equal in two jaxprs only if both compute the same there, constants aside.
+
+    None stands for an equation that must not run under `vmap`. Custom derivative rules are closures that cannot be
+    compared, so they are equal only where they are the same object.
+    """
+    numbers = {var: number for number, var in enumerate(jaxpr.invars)}
+
+    def name(atom: Any) -> Hashable:
+        if isinstance(atom, core.Literal):
+            return atom.aval, np.asarray(atom.val).tobytes()
+        return atom.aval, numbers.setdefault(atom, len(numbers))
+
+    for eqn in jaxpr.eqns:
+        parameters = {key: _spell_parameter(value) for key, value in eqn.params.items()}
+        atoms = tuple(map(name, (*eqn.invars, *eqn.outvars)))
+        stackable = _is_stackable(eqn) and None not in parameters.values()
+        yield (eqn.primitive, tuple(parameters.items()), atoms) if stackable else None
+    yield tuple(map(name, (*jaxpr.outvars, *jaxpr.constvars)))
+
+
+def _spell_parameter(value: Any) -> Hashable | None:
+    body = body_of(value)
+    if not isinstance(body.jaxpr, core.Jaxpr):
+        return (value,)
+    inside = tuple(spellings(body.jaxpr))
+    return None if None in inside else (inside, tuple(map(id, body.consts)))
 
 
 def bind(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from tokenizers import Tokenizer
 
-from dam_jax.models import T5, decoding
+from dam_jax.models import T5, decoding, layers
 from dam_jax.style.model import StyleModel
 from dam_jax.style.systems.interface import Example
 
@@ -82,10 +82,8 @@ def states(t5: T5, params: Any, pairs: Pairs, key: Array) -> Float[Array, "batch
 def negative_log_likelihood(t5: T5, params: Any, hidden: Array, target: Any) -> Float[Array, ""]:
     """Per token of `target`, given the states that `states` returned for it."""
     logits: Any = t5.apply({"params": params}, hidden, method=T5.logits)
-    # A comparison in place of a gather: its derivative fuses with the softmax's, where a scatter would not.
-    right = jnp.where(target[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(-1)
     real = target != t5.config.pad_id
-    return jnp.where(real, jax.nn.logsumexp(logits, -1) - right, 0).sum() / real.sum().astype(logits.dtype)
+    return jnp.where(real, layers.cross_entropy(logits, target), 0).sum() / real.sum().astype(logits.dtype)
 
 
 def decode(

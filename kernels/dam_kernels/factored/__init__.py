@@ -5,14 +5,17 @@ A layer that saw inputs X and got output cotangents D has the gradient XᵀD, so
     x (W − a XᵀD)  =  x W − a (x Xᵀ) D
 
 `trace` finds the leaves of a loss for which that holds, `gradients` returns their X and D, and `evaluate` runs
-the loss as if the steps had been taken.
+the loss as if the steps had been taken. Both take the losses that `together` has grouped.
 """
 
 from dam_kernels.factored.analysis import Program, Use, obstacles, trace
-from dam_kernels.factored.interpreter import Weight, evaluate, gradients
+from dam_kernels.factored.evaluation import evaluate, gradients
+from dam_kernels.factored.interpreter import Weight
+from dam_kernels.factored.trunks import Losses, together
 from dam_kernels.factored.updates import Update, join, reserve, write
 
 __all__ = [
+    "Losses",
     "Program",
     "Update",
     "Use",
@@ -22,6 +25,7 @@ __all__ = [
     "join",
     "obstacles",
     "reserve",
+    "together",
     "trace",
     "write",
 ]

@@ -49,6 +49,7 @@ class Program(NamedTuple):
     uses: dict[Site, Use]
     blocked: dict[int, str]  # leaves that meet something other than a product or a look-up
     spread: set[int]  # leaves whose gradient is summed over devices
+    views: set[core.Var]  # results of equations that still are a leaf, rearranged
 
 
 class _Tracked(NamedTuple):
@@ -61,7 +62,7 @@ class _Tracked(NamedTuple):
 def trace(function: Callable[..., Any], leaves: Sequence[Any], *inputs: Any) -> Program:
     """Traces `function(leaves, *inputs)` and records how it uses each leaf."""
     closed, outputs = jax.make_jaxpr(function, return_shape=True)(list(leaves), *inputs)
-    program = Program(eq.body_of(closed), outputs, {}, {}, set())
+    program = Program(eq.body_of(closed), outputs, {}, {}, set(), set())
     tracked: list[_Tracked | None] = [None] * len(program.body.jaxpr.invars)
     for index, var in enumerate(program.body.jaxpr.invars[: len(leaves)]):
         if 0 in eq.shape_of(var):
@@ -108,6 +109,7 @@ def _follow(
         operands = read(eqn.invars)
         if any(operands):
             known.update(zip(eqn.outvars, _follow_equation(program, eqn, operands, (*path, index), lengths)))
+            program.views.update(var for var in eqn.outvars if known.get(var))
     return read(body.jaxpr.outvars)
 
 

@@ -1,17 +1,15 @@
 """Runs a traced loss on weights that carry their gradient steps as factors."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
 from dam_kernels import equations as eq
-from dam_kernels.factored import updates, uses, views
-from dam_kernels.factored.analysis import Program, Site, Use
+from dam_kernels.factored import uses
+from dam_kernels.factored.analysis import Program, Site
 from dam_kernels.factored.updates import Update
 
 
@@ -27,61 +25,24 @@ Taps = dict[Site, jax.Array]
 Record = dict[Site, uses.Seen]
 
 
-def evaluate(program: Program, leaves: Sequence[Leaf], rates: Sequence[Any], *inputs: Any) -> Any:
-    """The program's result. `rates` has an entry per leaf; those of `Weight`s must be scalars."""
-    return _Interpreter(program, rates).call(leaves, inputs, {})[0]
-
-
-def gradients(
-    program: Program, leaves: Sequence[Leaf], rates: Sequence[Any], *inputs: Any
-) -> tuple[Any, list[jax.Array | tuple[Update, ...]]]:
-    """The (loss, aux) of a program, and each leaf's gradient: an array for an array, factors for a `Weight`.
-
-    The result can be differentiated in everything, to any order.
-    """
-    dense = {index: leaf for index, leaf in enumerate(leaves) if not isinstance(leaf, Weight)}
-    taps = {site: _zero_tap(use) for site, use in program.uses.items() if use.leaf not in dense}
-
-    def tapped(dense: Mapping[int, jax.Array], taps: Taps) -> tuple[jax.Array, tuple[Any, Record]]:
-        merged = [dense.get(index, leaf) for index, leaf in enumerate(leaves)]
-        result, record = _Interpreter(program, rates).call(merged, inputs, taps)
-        return result[0], (result, record)
-
-    (dense_grads, cotangents), (result, record) = jax.grad(tapped, (0, 1), has_aux=True)(dense, taps)
-    steps = defaultdict(list)
-    for site in taps:
-        use = program.uses[site]
-        steps[use.leaf].append(uses.update(use, record[site], cotangents[site]))
-    return result, [dense_grads[i] if i in dense else updates.join(steps[i]) for i in range(len(leaves))]
-
-
-def _zero_tap(use: Use) -> jax.Array:
-    shape = (*(length for length, _ in use.scans), use.tokens, views.size(use.outward))
-    return lax.pcast(jnp.zeros(shape, use.output.dtype), tuple(eq.varying_axes(use.output)), to="varying")
-
-
 @jax.custom_jvp
 def _add_zero(value: jax.Array, zero: jax.Array) -> jax.Array:
-    """value + zero, whose gradient in `zero` is D. It never reads the zeros, so XLA never allocates them."""
-    return value
+    """Its gradient in `zero` is D. Once differentiated it no longer reads the zeros, so XLA never allocates them."""
+    return value + zero
 
 
 _add_zero.defjvp(lambda primals, tangents: (primals[0], tangents[0] + tangents[1]))
 
 
-class _Interpreter(NamedTuple):
+class Interpreter(NamedTuple):
     program: Program
-    rates: Sequence[Any]
+    rates: Sequence[Any]  # one per leaf; those of `Weight`s are scalars
+    reader: Any = None  # which loss this is, if some updates are not for all
 
-    def call(self, leaves: Sequence[Leaf], inputs: Sequence[Any], taps: Taps) -> tuple[Any, Record]:
-        outputs, record = self.run(self.program.body, [*leaves, *jax.tree.leaves(inputs)], (), taps)
-        return jax.tree.unflatten(jax.tree.structure(self.program.outputs), outputs), record
-
-    def run(self, body: eq.Body, inputs: Sequence[Any], path: Site, taps: Taps) -> tuple[list[Any], Record]:
-        """One jaxpr's outputs, and what each tapped use within it saw."""
-        values = eq.Values(body, inputs)
+    def advance(self, values: eq.Values, eqns: Iterable[tuple[int, core.JaxprEqn]], path: Site, taps: Taps) -> Record:
+        """Runs numbered equations, adding to `values`. Returns what each tapped use within them saw."""
         record: Record = {}
-        for index, eqn in enumerate(body.jaxpr.eqns):
+        for index, eqn in eqns:
             operands = values.read(eqn.invars)
             if any(isinstance(operand, Weight) for operand in operands):
                 results, found = self.equation(eqn, operands, (*path, index), taps)
@@ -89,6 +50,11 @@ class _Interpreter(NamedTuple):
             else:
                 results = eq.bind(eqn, operands)
             values.update(zip(eqn.outvars, results, strict=True))
+        return record
+
+    def run(self, body: eq.Body, inputs: Sequence[Any], path: Site, taps: Taps) -> tuple[list[Any], Record]:
+        values = eq.Values(body, inputs)
+        record = self.advance(values, enumerate(body.jaxpr.eqns), path, taps)
         return values.read(body.jaxpr.outvars), record
 
     def equation(self, eqn: core.JaxprEqn, operands: list[Any], site: Site, taps: Taps) -> tuple[list[Any], Record]:
@@ -129,8 +95,7 @@ class _Interpreter(NamedTuple):
             rows = uses.as_rows(use, result, shared.ndim)
         if steps:
             with jax.named_scope("factored_correction"):
-                change = uses.correction(use, fed, steps, self.rates[use.leaf], shared.dtype)
-                rows = (rows.astype(change.dtype) + change).astype(rows.dtype)
+                rows = uses.corrected(use, fed, rows, steps, self.rates[use.leaf], self.reader, shared.dtype)
         if site not in taps:
             return [uses.as_output(use, rows, shared.ndim)], {}
         return [uses.as_output(use, _add_zero(rows, taps[site]), shared.ndim)], {site: fed}

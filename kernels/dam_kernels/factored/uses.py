@@ -71,8 +71,10 @@ def _tokens_first(use: Use, weight_ndim: int) -> list[int]:
     return [axis for axis in range(ndim) if axis not in weight_axes] + weight_axes
 
 
-def correction(use: Use, fed: Seen, steps: Sequence[Update], rate: jax.Array, weight_dtype: Any) -> jax.Array:
-    """What the steps taken so far add to this use's result, as `[tokens, width]`."""
+def corrected(
+    use: Use, fed: Seen, rows: jax.Array, steps: Sequence[Update], rate: Any, reader: Any, weight_dtype: Any
+) -> jax.Array:
+    """This use's result `rows`, after the steps that loss number `reader` sees; with None, after all."""
     accumulator = jnp.float64 if jnp.float64 in (weight_dtype, use.output.dtype) else jnp.float32
     is_product = isinstance(use.meaning, eq.Product)
     arithmetic = updates.Arithmetic(
@@ -82,25 +84,33 @@ def correction(use: Use, fed: Seen, steps: Sequence[Update], rate: jax.Array, we
         # A look-up is exact, so the product that stands in for it must not round to TF32 or bfloat16.
         precision=use.meaning.precision if isinstance(use.meaning, eq.Product) else lax.Precision.HIGHEST,
     )
-    total = jnp.zeros((use.tokens, views.size(use.outward)), accumulator)
-    for step in steps:
-        total = updates.subtract(total, fed.rows, step.transposed() if use.flipped else step, rate, arithmetic)
-    if is_product:
-        return total
-    return _outside_range(use, fed, total, undefined=lax.stop_gradient(total))
+    total = rows.astype(accumulator) if is_product else jnp.zeros(rows.shape, accumulator)
+    for step in map(Update.flat, steps):
+        rates = jnp.asarray(rate, accumulator)
+        if reader is not None:
+            rates = jnp.where(step.first_reader[:, 0] <= reader, rates, 0)
+        total = updates.subtract(total, fed.rows, step.transposed() if use.flipped else step, rates, arithmetic)
+    if not is_product:
+        total = rows.astype(accumulator) + _outside_range(use, fed, total, undefined=lax.stop_gradient(total))
+    return total.astype(rows.dtype)
 
 
-def update(use: Use, fed: Seen, cotangents: jax.Array) -> Update:
-    """This use's share of the weight's gradient. Both arguments have a leading axis per enclosing scan."""
+def update(use: Use, fed: Seen, cotangents: jax.Array, first_readers: Sequence[int]) -> Update:
+    """This use's share of the weight's gradient.
+
+    `fed` and `cotangents` have a leading axis per enclosing scan, and then one for the losses that ran stacked,
+    each with its entry in `first_readers`.
+    """
     if isinstance(use.meaning, eq.Lookup):
         cotangents = _outside_range(use, fed, cotangents, undefined=cotangents - lax.stop_gradient(cotangents))
     layers = [depth for depth, (_, slices) in enumerate(use.scans) if slices]
 
-    def iterations_into_rank(factor: jax.Array) -> jax.Array:
+    def iterations_into_blocks(factor: jax.Array) -> jax.Array:
         factor = jnp.moveaxis(factor, layers, range(len(layers)))
-        return factor.reshape(*factor.shape[: len(layers)], use.rank, factor.shape[-1])
+        return lax.collapse(factor, len(layers), -2)
 
-    step = Update(iterations_into_rank(fed.rows), iterations_into_rank(cotangents))
+    readers = jnp.broadcast_to(jnp.array(first_readers, jnp.int32)[:, None, None], (*cotangents.shape[:-1], 1))
+    step = Update(*map(iterations_into_blocks, (fed.rows, cotangents, readers)))
     return step.transposed() if use.flipped else step
 
 

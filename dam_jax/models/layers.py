@@ -1,0 +1,69 @@
+"""Operations that several models use, written so that differentiating them twice stays cheap.
+
+None has a custom derivative rule, which would keep two losses from running stacked.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from dam_kernels.shared_product import shared_product
+
+HIDDEN = -1e9  # added to an attention score; finite, so that a row of padding gives no NaN
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": lambda x: jnp.where(x > 0, x, 0),
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_new": partial(jax.nn.gelu, approximate=True),
+}
+
+
+def recomputed(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Keeps only the inputs for the first two derivatives, which each use up one checkpoint.
+
+    For cheap arithmetic, computing the intermediate arrays again is faster than storing and reading them.
+    """
+    return jax.checkpoint(jax.checkpoint(function, prevent_cse=False), prevent_cse=False)
+
+
+def project(x: Array, matrix: Array, axis: int, dtype: Any) -> Array:
+    """x's last axis times `axis` of a matrix. A narrow `dtype` rounds only the operands, not sums or activations."""
+    operands = matrix.dtype if dtype is None else dtype
+    return shared_product(x.astype(operands), matrix.astype(operands), axis, None, matrix.dtype)
+
+
+def attend(
+    queries: Float[Array, "rows query inner"],
+    keys: Float[Array, "batch key inner"],
+    values: Float[Array, "batch key inner"],
+    bias: Array,
+    heads: int,
+    drop: Callable[[Array], Array],
+    dtype: Any,
+) -> Float[Array, "rows query inner"]:
+    """Attention without the 1/√d, by plain products: fused kernels have no second derivative.
+
+    There may be several rows of queries for each of the keys, so that beams share one copy of their memory.
+    """
+    q, k, v = (a.reshape(len(keys), -1, heads, a.shape[-1] // heads).swapaxes(1, 2) for a in (queries, keys, values))
+    weights = drop(_softmax(project(q, k, 1, dtype) + bias))
+    return project(weights, v, 0, dtype).swapaxes(1, 2).reshape(queries.shape)
+
+
+def _softmax(scores: Array) -> Array:
+    weights = jnp.exp(scores - lax.stop_gradient(scores).max(-1, keepdims=True))
+    return weights * (1 / weights.sum(-1, keepdims=True))
+
+
+@jax.checkpoint
+@jax.checkpoint
+def cross_entropy(logits: Float[Array, "*batch classes"], right: Int[Array, " *batch"]) -> Float[Array, " *batch"]:
+    shifted = logits - lax.stop_gradient(logits).max(-1, keepdims=True)
+    # A comparison in place of a gather: its derivative fuses with the softmax's, where a scatter would not.
+    chosen = jnp.where(right[..., None] == jnp.arange(logits.shape[-1]), shifted, 0).sum(-1)
+    return jnp.log(jnp.exp(shifted).sum(-1)) - chosen
