@@ -32,9 +32,9 @@ def recomputed(function: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def project(x: Array, matrix: Array, axis: int, dtype: Any) -> Array:
-    """x's last axis times `axis` of a matrix. A narrow `dtype` rounds only the operands, not sums or activations."""
+    """x's last axis times `axis` of a matrix, or of each in a stack. A narrow `dtype` rounds only the operands."""
     operands = matrix.dtype if dtype is None else dtype
-    return shared_product(x.astype(operands), matrix.astype(operands), axis, None, matrix.dtype)
+    return shared_product(x.astype(operands), matrix.astype(operands), axis, None, matrix.dtype, matrix.ndim - 2)
 
 
 def attend(
@@ -60,8 +60,6 @@ def _softmax(scores: Array) -> Array:
     return weights * (1 / weights.sum(-1, keepdims=True))
 
 
-@jax.checkpoint
-@jax.checkpoint
 def cross_entropy(logits: Float[Array, "*batch classes"], right: Int[Array, " *batch"]) -> Float[Array, " *batch"]:
     shifted = logits - lax.stop_gradient(logits).max(-1, keepdims=True)
     # A comparison in place of a gather: its derivative fuses with the softmax's, where a scatter would not.

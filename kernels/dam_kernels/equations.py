@@ -121,7 +121,7 @@ def _product(eqn: core.JaxprEqn) -> Meaning:
 
 
 def _shared_product(eqn: core.JaxprEqn) -> Meaning:
-    if len(shape_of(eqn.invars[1])) > 2:
+    if eqn.params["stacked"] or len(shape_of(eqn.invars[1])) > 2:
         return Opaque("has a batch axis in a product")
     return Product(((len(shape_of(eqn.invars[0])) - 1,), (eqn.params["axis"],)), eqn.params["precision"])
 
@@ -184,7 +184,7 @@ _RULES: dict[str, tuple[Callable[[core.JaxprEqn], Meaning], str]] = {
     "name": (_same_elements, "name"),
     "pvary": (lambda eqn: Spread(), "axes"),
     "dot_general": (_product, "dimension_numbers precision preferred_element_type"),
-    "shared_product": (_shared_product, "axis precision dtype"),
+    "shared_product": (_shared_product, "axis stacked precision dtype"),
     "gather": (_lookup, "dimension_numbers slice_sizes mode fill_value unique_indices indices_are_sorted"),
     "jit": (
         lambda eqn: Call(body_of(eqn.params["jaxpr"])),

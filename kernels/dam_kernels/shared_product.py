@@ -1,10 +1,13 @@
 """Many rows times a matrix that they share, as a primitive.
 
 Under `vmap` an ordinary product gains an axis, so its matrix's gradient contracts two axes, and XLA answers that
-by copying an operand transposed. Here all the axes that share a matrix are folded into the rows first, so the
-product and its derivatives of any order are each one plain matrix product.
+by copying an operand transposed. Here all the axes that share a matrix are folded into the rows, so the product and
+its derivatives of any order are each one plain matrix product. The folding happens only on lowering: done earlier,
+a scan would store each folded operand again for the derivative.
 """
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,103 +18,111 @@ from jax.interpreters import ad, batching, mlir
 
 from dam_kernels.equations import varying_axes
 
-_primitive = Primitive("shared_product")
-_gradient = Primitive("shared_product_gradient")
 
-
-def shared_product(rows: jax.Array, matrix: jax.Array, axis: int, precision: Any, dtype: Any) -> jax.Array:
+def shared_product(
+    rows: jax.Array, matrix: jax.Array, axis: int, precision: Any, dtype: Any, stacked: int = 0
+) -> jax.Array:
     """Contracts the last axis of `rows` with `axis` (0 or 1) of `matrix`, accumulating in `dtype`.
 
-    `matrix` may be a stack of matrices, whose leading axes `rows` then has too.
+    The first `stacked` axes of both count separate products. After those, all of the matrix's axes but the last
+    are its axis 0.
     """
+    params = {"axis": axis, "stacked": stacked, "dtype": jnp.dtype(dtype)}
     if any(varying_axes(aval) or any(aval.sharding.spec) for aval in map(jax.typeof, (rows, matrix))):
-        return _plain(rows, matrix, axis=axis, precision=precision, dtype=dtype)  # JAX's own rules track devices
+        return _plain_product(rows, matrix, precision=precision, **params)  # JAX's own rules track devices
     # Read now, as dot_general does: the user's `default_matmul_precision` block may have ended by lowering time.
-    precision = precision or jax.default_matmul_precision.value
-    return _primitive.bind(rows, matrix, axis=axis, precision=precision, dtype=jnp.dtype(dtype))
+    return _product.bind(rows, matrix, precision=precision or jax.default_matmul_precision.value, **params)
 
 
-def _contract(a: jax.Array, b: jax.Array, stacked: int, axes: tuple[int, int], precision: Any, dtype: Any) -> jax.Array:
-    """Of two stacks of matrices, once each has its middle axes folded into one."""
+def _contract(a: jax.Array, b: jax.Array, axes: tuple[int, int], stacked: int, precision: Any, dtype: Any) -> jax.Array:
     a, b = (lax.collapse(x, stacked, x.ndim - 1) for x in (a, b))
     numbers = ((stacked + axes[0],), (stacked + axes[1],)), (tuple(range(stacked)),) * 2
     return lax.dot_general(a, b, numbers, precision, dtype)
 
 
-def _plain(rows: jax.Array, matrix: jax.Array, *, axis: int, precision: Any, dtype: Any) -> jax.Array:
-    folded = _contract(rows, matrix, matrix.ndim - 2, (1, axis), precision, dtype)
-    return folded.reshape(*rows.shape[:-1], matrix.shape[-1 - axis])
+def _mapped_first(operands: tuple[jax.Array, ...], axes: tuple[Any, ...]) -> list[jax.Array]:
+    size = next(x.shape[axis] for x, axis in zip(operands, axes) if axis is not None)
+    return [lax.broadcast(x, (size,)) if at is None else jnp.moveaxis(x, at, 0) for x, at in zip(operands, axes)]
 
 
-def _result_type(rows: Any, matrix: Any, *, axis: int, precision: Any, dtype: Any) -> Any:
-    return rows.update(shape=(*rows.shape[:-1], matrix.shape[-1 - axis]), dtype=dtype, weak_type=False)
+def _bilinear(name: str, plain: Any, shape: Any, cotangents: tuple[Any, Any], batched: Callable[..., Any]) -> Primitive:
+    primitive = Primitive(name)
+    primitive.def_impl(plain)
+    primitive.def_abstract_eval(
+        lambda a, b, **params: a.update(shape=shape(a, b, **params), dtype=params["dtype"], weak_type=False)
+    )
+    mlir.register_lowering(primitive, mlir.lower_fun(plain, multiple_results=False))
+    ad.defbilinear(primitive, *cotangents)
+    batching.primitive_batchers[primitive] = batched
+    return primitive
 
 
-def _rows_cotangent(
-    cotangent: jax.Array, rows: Any, matrix: jax.Array, *, axis: int, precision: Any, dtype: Any
-) -> jax.Array:
-    return shared_product(cotangent.astype(matrix.dtype), matrix, 1 - axis, precision, dtype).astype(rows.aval.dtype)
+# The product.
 
 
-def _matrix_cotangent(cotangent: jax.Array, rows: jax.Array, matrix: Any, *, axis: int, **arithmetic: Any) -> jax.Array:
+def _product_shape(rows: Any, matrix: Any, *, axis: int, stacked: int, **_: Any) -> tuple[int, ...]:
+    return *rows.shape[:-1], math.prod(matrix.shape[stacked:-1]) if axis else matrix.shape[-1]
+
+
+def _plain_product(rows: jax.Array, matrix: jax.Array, *, axis: int, **params: Any) -> jax.Array:
+    return _contract(rows, matrix, (1, axis), **params).reshape(_product_shape(rows, matrix, axis=axis, **params))
+
+
+def _rows_cotangent(cotangent: jax.Array, rows: Any, matrix: jax.Array, *, axis: int, **params: Any) -> jax.Array:
+    return shared_product(cotangent.astype(matrix.dtype), matrix, 1 - axis, **params).astype(rows.aval.dtype)
+
+
+def _matrix_cotangent(cotangent: jax.Array, rows: jax.Array, matrix: Any, *, axis: int, **params: Any) -> jax.Array:
     operands = rows, cotangent.astype(rows.dtype)
-    result = _gradient.bind(*(operands[::-1] if axis else operands), stacked=matrix.aval.ndim - 2, **arithmetic)
-    return result.astype(matrix.aval.dtype)
+    result = _gradient.bind(*(operands[::-1] if axis else operands), **params)
+    return result.reshape(matrix.aval.shape).astype(matrix.aval.dtype)
 
 
-def _batched(operands: tuple[jax.Array, jax.Array], axes: tuple[Any, Any], **params: Any) -> tuple[jax.Array, int]:
+def _batched_product(operands: Any, axes: Any, *, stacked: int, **params: Any) -> tuple[jax.Array, int]:
     rows, matrix = operands
     if axes[1] is None:
-        at = matrix.ndim - 2
-        return shared_product(jnp.moveaxis(rows, axes[0], at), matrix, **params), at
-    return shared_product(*_mapped_first(operands, axes), **params), 0
+        return shared_product(jnp.moveaxis(rows, axes[0], stacked), matrix, stacked=stacked, **params), stacked
+    rows, matrix = _mapped_first(operands, axes)
+    return shared_product(rows, matrix, stacked=stacked + 1, **params), 0
 
 
-def _mapped_first(operands: tuple[jax.Array, jax.Array], axes: tuple[Any, Any]) -> tuple[jax.Array, jax.Array]:
-    size = next(x.shape[axis] for x, axis in zip(operands, axes) if axis is not None)
-    a, b = (lax.broadcast(x, (size,)) if at is None else jnp.moveaxis(x, at, 0) for x, at in zip(operands, axes))
-    return a, b
+_product = _bilinear(
+    "shared_product", _plain_product, _product_shape, (_rows_cotangent, _matrix_cotangent), _batched_product
+)
 
 
-_primitive.def_impl(_plain)
-_primitive.def_abstract_eval(_result_type)
-mlir.register_lowering(_primitive, mlir.lower_fun(_plain, multiple_results=False))
-ad.defbilinear(_primitive, _rows_cotangent, _matrix_cotangent)
-batching.primitive_batchers[_primitive] = _batched
+# The matrix's gradient: aᵀ·b, over all rows.
 
 
-def _plain_gradient(a: jax.Array, b: jax.Array, *, stacked: int, precision: Any, dtype: Any) -> jax.Array:
-    """aᵀ·b, over all rows."""
-    return _contract(a, b, stacked, (0, 0), precision, dtype)
+def _gradient_shape(a: Any, b: Any, *, stacked: int, **_: Any) -> tuple[int, ...]:
+    return *a.shape[:stacked], a.shape[-1], b.shape[-1]
 
 
-def _gradient_on_cpu(a: jax.Array, b: jax.Array, *, stacked: int, precision: Any, dtype: Any) -> jax.Array:
-    # XLA's fast CPU library takes no transposed left operand, and its fallback is slow on many small matrices.
+def _plain_gradient(a: jax.Array, b: jax.Array, **params: Any) -> jax.Array:
+    return _contract(a, b, (0, 0), **params)
+
+
+def _gradient_on_cpu(a: jax.Array, b: jax.Array, *, stacked: int, **params: Any) -> jax.Array:
+    # In JAX 0.10 the fast CPU library takes no transposed left operand, and the other is slow on many small matrices.
     if not stacked:
-        return _plain_gradient(a, b, stacked=stacked, precision=precision, dtype=dtype)
+        return _plain_gradient(a, b, stacked=stacked, **params)
     turned = lax.optimization_barrier(lax.collapse(a, stacked, a.ndim - 1).mT)
-    return _contract(turned, b, stacked, (1, 0), precision, dtype)
+    return _contract(turned, b, (1, 0), stacked, **params)
 
 
-def _gradient_type(a: Any, b: Any, *, stacked: int, precision: Any, dtype: Any) -> Any:
-    return a.update(shape=(*a.shape[:stacked], a.shape[-1], b.shape[-1]), dtype=dtype, weak_type=False)
+def _first_cotangent(cotangent: jax.Array, a: Any, b: jax.Array, **params: Any) -> jax.Array:
+    return shared_product(b, cotangent.astype(b.dtype), 1, **params).astype(a.aval.dtype)
 
 
-def _first_cotangent(cotangent: jax.Array, a: Any, b: jax.Array, *, stacked: int, **arithmetic: Any) -> jax.Array:
-    return shared_product(b, cotangent.astype(b.dtype), 1, **arithmetic).astype(a.aval.dtype)
+def _second_cotangent(cotangent: jax.Array, a: jax.Array, b: Any, **params: Any) -> jax.Array:
+    return shared_product(a, cotangent.astype(a.dtype), 0, **params).astype(b.aval.dtype)
 
 
-def _second_cotangent(cotangent: jax.Array, a: jax.Array, b: Any, *, stacked: int, **arithmetic: Any) -> jax.Array:
-    return shared_product(a, cotangent.astype(a.dtype), 0, **arithmetic).astype(b.aval.dtype)
+def _batched_gradient(operands: Any, axes: Any, *, stacked: int, **params: Any) -> tuple[jax.Array, int]:
+    return _gradient.bind(*_mapped_first(operands, axes), stacked=stacked + 1, **params), 0
 
 
-def _batched_gradient(operands: Any, axes: Any, *, stacked: int, **arithmetic: Any) -> tuple[jax.Array, int]:
-    return _gradient.bind(*_mapped_first(operands, axes), stacked=stacked + 1, **arithmetic), 0
-
-
-_gradient.def_impl(_plain_gradient)
-_gradient.def_abstract_eval(_gradient_type)
-mlir.register_lowering(_gradient, mlir.lower_fun(_plain_gradient, multiple_results=False))
+_gradient = _bilinear(
+    "shared_gradient", _plain_gradient, _gradient_shape, (_first_cotangent, _second_cotangent), _batched_gradient
+)
 mlir.register_lowering(_gradient, mlir.lower_fun(_gradient_on_cpu, multiple_results=False), platform="cpu")
-ad.defbilinear(_gradient, _first_cotangent, _second_cotangent)
-batching.primitive_batchers[_gradient] = _batched_gradient

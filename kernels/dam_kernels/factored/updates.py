@@ -13,8 +13,8 @@ from dam_kernels.shared_product import shared_product
 class Update(NamedTuple):
     """The matrix leftᵀ·right, or one such matrix per scanned layer.
 
-    A factor is `[*layers, blocks, rows, width]`, and its rank is blocks × rows. The two stay apart until a product
-    needs them, because XLA would copy a factor that was reshaped on its way from one scan to the next. An integer
+    A factor is `[*layers, blocks, rows, width]`, and its rank is blocks × rows. The two stay apart because
+    XLA would copy a factor that was reshaped on its way from one scan to the next. An integer
     factor has width 1, and stands for one-hot rows.
     """
 
@@ -25,10 +25,6 @@ class Update(NamedTuple):
     @property
     def kind(self) -> tuple[bool, bool]:
         return is_one_hot(self.left), is_one_hot(self.right)
-
-    def flat(self) -> "Update":
-        """With factors of `[*layers, rank, width]`."""
-        return jax.tree.map(lambda factor: lax.collapse(factor, -3, -1), self)
 
     def transposed(self) -> "Update":
         return self._replace(left=self.right, right=self.left)
@@ -83,19 +79,19 @@ def write(reserved: Update, update: Update, slot: jax.Array) -> Update:
 
 
 def subtract(result: jax.Array, rows: jax.Array, update: Update, rate: jax.Array, arithmetic: Arithmetic) -> jax.Array:
-    """result − rate · (rows·leftᵀ)·right, for a flat update. `rows` may be one-hot, and `rate` per rank."""
-    overlap = _overlap(rows, update.left, arithmetic).astype(result.dtype) * -jnp.asarray(rate, result.dtype)
+    """result − rate · (rows·leftᵀ)·right, without forming leftᵀ·right. `rows` may be one-hot, and `rate` per rank."""
+    overlap = _overlap(rows, update.left, arithmetic).astype(result.dtype) * -rate
     if is_one_hot(update.right):
-        return result.at[:, update.right[:, 0]].add(overlap, mode="promise_in_bounds")
+        return result.at[:, update.right.ravel()].add(overlap, mode="promise_in_bounds")
     return result + arithmetic.dot(overlap, update.right, 0)
 
 
-def _overlap(a: jax.Array, b: jax.Array, arithmetic: Arithmetic) -> jax.Array:
-    """a·bᵀ."""
-    if is_one_hot(a) and is_one_hot(b):
-        return a == b.T
-    if is_one_hot(a):
-        return b[:, a[:, 0]].T
-    if is_one_hot(b):
-        return a[:, b[:, 0]]
-    return arithmetic.dot(a, b, 1)
+def _overlap(rows: jax.Array, factor: jax.Array, arithmetic: Arithmetic) -> jax.Array:
+    """rows·factorᵀ."""
+    if is_one_hot(rows) and is_one_hot(factor):
+        return rows == factor.ravel()
+    if is_one_hot(rows):
+        return lax.collapse(factor, 0, 2)[:, rows.ravel()].T
+    if is_one_hot(factor):
+        return rows[:, factor.ravel()]
+    return arithmetic.dot(rows, factor, 1)

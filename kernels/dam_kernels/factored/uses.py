@@ -85,10 +85,10 @@ def corrected(
         precision=use.meaning.precision if isinstance(use.meaning, eq.Product) else lax.Precision.HIGHEST,
     )
     total = rows.astype(accumulator) if is_product else jnp.zeros(rows.shape, accumulator)
-    for step in map(Update.flat, steps):
+    for step in steps:
         rates = jnp.asarray(rate, accumulator)
         if reader is not None:
-            rates = jnp.where(step.first_reader[:, 0] <= reader, rates, 0)
+            rates = jnp.where(step.first_reader.ravel() <= reader, rates, 0)
         total = updates.subtract(total, fed.rows, step.transposed() if use.flipped else step, rates, arithmetic)
     if not is_product:
         total = rows.astype(accumulator) + _outside_range(use, fed, total, undefined=lax.stop_gradient(total))
