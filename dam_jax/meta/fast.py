@@ -116,7 +116,9 @@ def _middle_steps(
 def _scan_in_segments(iteration: Callable[..., Any], carry: Any, numbers: jax.Array) -> tuple[Any, Any]:
     """`lax.scan` whose derivative needs memory for about √n iterations, and recomputes each of them once."""
     # An iteration being differentiated holds about twice what a saved carry does.
-    length = max(1, round(math.sqrt(len(numbers) / 2)))
+    ideal = max(1, round(math.sqrt(len(numbers) / 2)))
+    # A length that leaves no remainder saves compiling the iteration again.
+    length = next((n for n in (ideal, ideal - 1, ideal + 1) if n and len(numbers) % n == 0), ideal)
     whole = len(numbers) // length * length
 
     def segment(carry: Any, numbers: jax.Array) -> tuple[Any, Any]:

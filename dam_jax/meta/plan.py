@@ -13,8 +13,8 @@ from dam_kernels.factored import views
 MAX_UNROLLED_STEPS = 4
 
 # The cost model's two constants, in multiply-adds of a large product. docs/factored-steps.md derives the rest.
-THIN_PRODUCT_COST = 1.5  # of one multiply-add against a task's own factors
-WEIGHT_COPY_COST = 200  # of moving one weight element through memory, for a dense step and its derivative
+THIN_PRODUCT_COST = 1.2  # of one multiply-add against a task's own factors
+WEIGHT_COPY_COST = 800  # of taking one element of a task's own through memory, for a step and its derivative
 
 
 class Way(NamedTuple):
@@ -73,7 +73,8 @@ def _is_product(use: factored.Use) -> bool:
 def _dense_cost(inner: list[Uses], query: list[Uses], steps: int, elements: int) -> float:
     """What dense steps add to the products that both ways need: XᵀD, its two derivatives, and the copies."""
     tokens = sum(use.rank for uses in inner for use in uses if _is_product(use))
-    return steps * elements * (3 * tokens + WEIGHT_COPY_COST * len(inner))
+    copies = steps - 1 + len(inner)  # only the last step keeps the losses apart
+    return elements * (3 * steps * tokens + WEIGHT_COPY_COST * copies)
 
 
 def _factored_cost(inner: list[Uses], query: list[Uses], steps: int) -> float:
@@ -85,10 +86,10 @@ def _factored_cost(inner: list[Uses], query: list[Uses], steps: int) -> float:
     whole_step = [use for uses in inner for use in uses]
     steps_seen = steps * (steps - 1) // 2 if steps <= MAX_UNROLLED_STEPS else (steps - 1) ** 2
     cost = 6 * steps_seen * corrections(whole_step, whole_step)
-    for index, readers in enumerate(query):
-        last_step = [use for uses in inner[: index + 1] for use in uses]
-        cost += 3 * ((steps - 1) * corrections(readers, whole_step) + corrections(readers, last_step))
-    return THIN_PRODUCT_COST * cost
+    cost += 3 * steps * corrections([use for uses in query for use in uses], whole_step)
+    # From one inner step to the next the factors are copied, as a dense step's weights are.
+    elements = sum(use.rank * _width(use, use) for use in whole_step)
+    return THIN_PRODUCT_COST * cost + WEIGHT_COPY_COST * steps_seen * elements
 
 
 def _width(reader: factored.Use, writer: factored.Use) -> int:

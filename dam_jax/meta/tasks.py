@@ -15,7 +15,7 @@ from dam_jax.meta.rules import Leaves
 from dam_kernels import lean_scans
 
 # What one pass may keep for its backward half on a device that reports no memory limit, such as a CPU.
-HOST_PASS_BYTES = 3 * 2**30
+HOST_PASS_BYTES = 4 * 2**30
 
 
 class _Tasks(NamedTuple):

@@ -1,0 +1,1 @@
+"""The meta-gradient benchmark. See `python -m experiments.speed --help`."""
