@@ -1,8 +1,11 @@
-"""Where results go, and what they say about the machine."""
+"""What the scripts share: where results go, what they say about the machine, and running `dam`."""
 
 import json
 import os
 import platform
+import subprocess
+import sys
+import time
 from collections.abc import Iterable, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -31,3 +34,19 @@ def save(path: Path, result: dict[str, Any]) -> None:
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """In Markdown."""
     return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))
+
+
+def dam(*arguments: object) -> tuple[float, str]:
+    """A command's seconds and its standard output."""
+    started = time.perf_counter()
+    command = [sys.executable, "-m", "dam_jax.cli", *map(str, arguments)]
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return round(time.perf_counter() - started, 1), output
+
+
+def step_seconds(run: Path) -> dict[str, list[float]]:
+    """By stage. The first step in each bucket includes its compilation."""
+    seconds: dict[str, list[float]] = {}
+    for entry in map(json.loads, (run / "metrics.jsonl").read_bytes().splitlines()):
+        seconds.setdefault(entry["stage"], []).append(entry["seconds"])
+    return seconds

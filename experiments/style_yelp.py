@@ -12,7 +12,6 @@ import json
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -23,18 +22,10 @@ SHOTS = 4440
 RESULT = common.RESULTS / "style_yelp.json"
 
 
-def dam_style(*arguments: object) -> tuple[float, str]:
-    started = time.perf_counter()
-    command = [sys.executable, "-m", "dam_jax.cli", "style", *map(str, arguments)]
-    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    return round(time.perf_counter() - started, 1), output
-
-
 def time_in_steps(run: Path) -> dict[str, Any]:
-    """The first step in each bucket includes its compilation."""
-    entries = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    seconds = {stage: [e["seconds"] for e in entries if e["stage"] == stage] for stage in runs.read(run).stages}
-    return {stage: {"steps": len(each), "seconds": round(sum(each), 1)} for stage, each in seconds.items()}
+    return {
+        stage: {"steps": len(each), "seconds": round(sum(each), 1)} for stage, each in common.step_seconds(run).items()
+    }
 
 
 def stage_one_only(trained: Path, folder: Path) -> None:
@@ -58,7 +49,7 @@ def main() -> None:
 
     def once(name: str, run: Path, *command: object) -> None:
         if not ((run / "run.json").exists() and runs.read(run).finished):
-            seconds, _ = dam_style(*command, "--out", run)
+            seconds, _ = common.dam("style", *command, "--out", run)
             stepped = (run / "metrics.jsonl").exists()
             result[name] = {"seconds": seconds, "stages": time_in_steps(run) if stepped else {}}
             common.save(RESULT, result)
@@ -70,10 +61,12 @@ def main() -> None:
             parent = work / "stage_one"
             stage_one_only(work / "sources", parent)
             (work / "no_meta.toml").write_text("meta_steps = 0\n")
-            dam_style("train", *sources, "--model", "t5-small", "--config", work / "no_meta.toml", "--out", parent)
+            common.dam(
+                "style", "train", *sources, "--model", "t5-small", "--config", work / "no_meta.toml", "--out", parent
+            )
         once(f"adapt_{row}", work / row, "adapt", parent, yelp, "--shots", 0 if row == "daml_0_shots" else SHOTS)
         outputs = work / f"{row}.txt"
-        seconds, printed = dam_style("evaluate", work / row, yelp, "--json", "--outputs", outputs)
+        seconds, printed = common.dam("style", "evaluate", work / row, yelp, "--json", "--outputs", outputs)
         command = [sys.executable, options.scorer, yelp / "test.jsonl", outputs]
         _, *pairs = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.split()
         scores = dict(zip(pairs[::2], map(float, pairs[1::2])))

@@ -63,8 +63,8 @@ def meta_training(model: StyleModel, domains: Sequence[Domain], steps: int, seed
         bucket = sampling.draw_bucket([domain.pool for domain in domains], rng)
         support, query = zip(*sampling.daml_domains(len(domains), settings.tasks, rng))
         return (
-            _groups(model, [domains[i] for i in support], bucket, settings.support_sentences, rng),
-            _groups(model, [domains[i] for i in query], bucket, settings.query_sentences, rng),
+            _groups(model, [domains[i] for i in support], bucket, settings.support_sentences, rng, alike=True),
+            _groups(model, [domains[i] for i in query], bucket, settings.query_sentences, rng, alike=True),
         )
 
     trained, frozen = {"params": model.backbone.params}, {"critic": model.critic}
@@ -123,9 +123,11 @@ def _plain_batches(model: StyleModel, domains: Sequence[Domain], seed: tuple[int
     return batch_at
 
 
-def _groups(model: StyleModel, domains: Sequence[Domain], bucket: int, size: int, rng: np.random.Generator) -> Any:
+def _groups(
+    model: StyleModel, domains: Sequence[Domain], bucket: int, size: int, rng: np.random.Generator, alike: bool = False
+) -> Any:
     """A batch of `size` sentences from each of `domains`, stacked."""
     make = SYSTEMS[model.settings.loss].batch
     drawn = [[domain.examples[i] for i in domain.pool.draw(bucket, size, rng)] for domain in domains]
-    batches = [make(model, examples, model.buckets[bucket], rng) for examples in drawn]
+    batches = [make(model, examples, model.buckets[bucket], rng, alike) for examples in drawn]
     return jax.tree.map(lambda *leaves: np.stack(leaves), *batches)

@@ -100,6 +100,20 @@ def test_inside_a_users_own_shard_map(name, steps, method):
     assert worst_error(actual, one_by_one(plain, case.params, SUPPORT[:4], QUERY[:4])) < 1e-9
 
 
+def test_stacked_losses_inside_a_users_own_shard_map():
+    case = CASES["scan_over_layers"]
+    losses = (lambda p, x, key: case.loss(p, x[0], key)), (lambda p, x, key: case.loss(p, x[1], key) ** 2)
+    fast, plain = (meta.daml(*losses, 0.2, 2, method=method) for method in ("factored", "autodiff"))
+
+    @functools.partial(jax.shard_map, mesh=mesh(), in_specs=(P(), P("any_name"), P("any_name")), out_specs=P())
+    def mean_loss(params, support, query):
+        return lax.pmean(fast(params, *jax.tree.map(lambda leaf: leaf[0], (support, query)), KEY), "any_name")
+
+    batches = (SUPPORT[:4], 2 * SUPPORT[:4]), (QUERY[:4], -QUERY[:4])
+    actual = jax.jit(jax.value_and_grad(mean_loss))(case.params, *batches)
+    assert worst_error(actual, jax.jit(meta.value_and_grad(plain))(case.params, *batches, KEY)) < 1e-9
+
+
 def test_one_task_whose_loss_averages_over_devices_takes_the_dense_step():
     def loss(params, x, key):
         return jnp.sin(x @ params["w"]).mean()

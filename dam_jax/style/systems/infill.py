@@ -26,7 +26,7 @@ _MAX_BLANKS = 3
 _MARKER_ROWS = 20_000  # of each source domain
 _CLEAREST_SHARE = 0.7  # of a large domain's sentences are trained on; the rest have no clear marker to blank
 _SMALL_DOMAIN = 200
-_REC_SHARE = 0.25  # of a batch's sentences also enter the rec loss
+_REC_SHARE = 0.25  # the rec loss's weight, and the share of a plain batch's sentences that enter it
 _WIDEN = 0.25  # how often a training blank takes a neighbour too, so that the model learns to write phrases
 
 # A rewrite tries the words at least this strong, relative to the sentence's strongest.
@@ -125,7 +125,9 @@ def _select(model: StyleModel, examples: Sequence[Example]) -> list[Example]:
     return selected
 
 
-def _batch(model: StyleModel, examples: Sequence[Example], length: int, rng: np.random.Generator) -> Batch:
+def _batch(
+    model: StyleModel, examples: Sequence[Example], length: int, rng: np.random.Generator, alike: bool = False
+) -> Batch:
     room = _target_length(length)
 
     def marked(keys: list[str], label: int) -> list[int]:
@@ -144,7 +146,8 @@ def _batch(model: StyleModel, examples: Sequence[Example], length: int, rng: np.
         targets = [_fills(model, keys, spans)[:room] for keys, _, spans in blanks]  # one long word may not fit
         return Pairs(seq2seq.pad(model, sources, length), seq2seq.pad(model, targets, room))
 
-    return Batch(pairs(examples[: math.ceil(_REC_SHARE * len(examples))], anywhere), pairs(examples, marked))
+    reconstructed = examples if alike else examples[: math.ceil(_REC_SHARE * len(examples))]
+    return Batch(pairs(reconstructed, anywhere), pairs(examples, marked))
 
 
 def _losses(model: StyleModel) -> Losses:

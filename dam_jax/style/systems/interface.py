@@ -27,6 +27,7 @@ class System(NamedTuple):
     init: Callable[[StyleModel, Sequence[Sequence[Example]], jax.Array], StyleModel]  # given the source domains
     meet: Callable[[StyleModel, Sequence[Example]], StyleModel]  # what it learns from the shots without gradients
     select: Callable[[StyleModel, Sequence[Example]], list[Example]]  # those worth training on
-    batch: Callable[[StyleModel, Sequence[Example], int, np.random.Generator], Any]  # padded to a length
+    # Padded to a length. With the flag, both losses get inputs of one shape, so that a DAML step can stack them.
+    batch: Callable[[StyleModel, Sequence[Example], int, np.random.Generator, bool], Any]
     losses: Callable[[StyleModel], Losses]
     rewrite: Callable[[StyleModel, Sequence[Example]], list[list[Edit]]]

@@ -67,7 +67,9 @@ def _init(model: StyleModel, domains: Sequence[Sequence[Example]], key: jax.Arra
     return model._replace(critic=init_discriminator(model.backbone.config.width, len(model.labels), key))
 
 
-def _batch(model: StyleModel, examples: Sequence[Example], length: int, rng: np.random.Generator) -> Batch:
+def _batch(
+    model: StyleModel, examples: Sequence[Example], length: int, rng: np.random.Generator, alike: bool = False
+) -> Batch:
     bodies = [seq2seq.tokens(model, example.words) for example in examples]
     label = np.array([example.label for example in examples], np.int32)
     wanted = (label + rng.integers(1, len(model.labels), len(label), np.int32)) % len(model.labels)

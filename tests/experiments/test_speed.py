@@ -1,0 +1,56 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from dam_jax import meta
+from experiments.speed import contenders, jax_peer, mlp, report
+from experiments.speed.points import Point
+from tests.meta import helpers
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_sweep_writes_its_json_its_plot_and_its_table(tmp_path):
+    command = [sys.executable, "-m", "experiments.speed", "--preset", "tiny", "--out", tmp_path]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True)
+    ((name, point),) = json.loads((tmp_path / "speed_tiny.json").read_text())["points"].items()
+    assert list(point) == ["auto", "jax_scan"] and len(point["jax_scan"]["seconds"]) == 2
+    assert point["jax_scan"]["grad_norm"] == pytest.approx(point["auto"]["grad_norm"], rel=1e-4)
+    assert name in printed and (tmp_path / "speed_tiny.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_factoring_saves_three_of_twelve_passes():
+    point = Point("mlp", tasks=2, sentences=1, tokens=2)
+    one_pass = 2 * (2 * 2 * 2) * mlp.DEPTH * mlp.WIDTH**2
+    plain, ours = (contenders.prepare(name, point).facts["flop"] / one_pass for name in ("jax_scan", "factored"))
+    # The first layer's input needs no cotangent, which spares each way three quarters of a pass.
+    assert (plain, ours) == pytest.approx((11.25, 8.25), abs=0.05)
+
+
+def test_flop_counts_every_iteration_of_a_scan():
+    def layers(x, stack):
+        return jax.lax.scan(lambda h, w: (h @ w, None), x, stack)[0]
+
+    traced = jax.make_jaxpr(layers)(jnp.ones((2, 3)), jnp.ones((5, 3, 3)))
+    assert contenders.count_flop(getattr(traced, "jaxpr", traced)) == 5 * 2 * 2 * 3 * 3
+
+
+@pytest.mark.parametrize("steps", [2, 5])
+@pytest.mark.usefixtures("float64")
+def test_the_jax_peer_gives_our_gradient(steps):
+    def without_dropout(loss):
+        return lambda params, batch, key: loss(params, batch, helpers.KEY)
+
+    losses = type("Losses", (), {"rec": without_dropout(helpers.mlp), "style": without_dropout(helpers.other_mlp)})
+    arguments = helpers.mlp_params(), helpers.normal(4, 5), helpers.normal(3, 5), helpers.KEY
+    both = jax_peer.daml(losses, 0.2, steps), meta.daml(losses.rec, losses.style, 0.2, steps)
+    assert helpers.worst_error(*(jax.jit(jax.grad(task_loss))(*arguments) for task_loss in both)) < 1e-9
+
+
+def test_a_rival_is_compared_with_our_time_in_its_own_rounds():
+    assert report.slowdown({"seconds": [6, 8, 70], "auto_seconds": [2, 4, 5]}) == 2
