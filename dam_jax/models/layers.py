@@ -41,7 +41,7 @@ def attend(
     queries: Float[Array, "rows query inner"],
     keys: Float[Array, "batch key inner"],
     values: Float[Array, "batch key inner"],
-    bias: Array,
+    bias: Any,
     heads: int,
     drop: Callable[[Array], Array],
     dtype: Any,

@@ -28,8 +28,8 @@ def test_factoring_saves_three_of_twelve_passes():
     point = Point("mlp", tasks=2, sentences=1, tokens=2)
     one_pass = 2 * (2 * 2 * 2) * mlp.DEPTH * mlp.WIDTH**2
     plain, ours = (contenders.prepare(name, point).facts["flop"] / one_pass for name in ("jax_scan", "factored"))
-    # The first layer's input needs no cotangent, which spares each way three quarters of a pass.
-    assert (plain, ours) == pytest.approx((11.25, 8.25), abs=0.05)
+    # The first layer's input needs no cotangent, which spares a quarter of six passes, or of five.
+    assert (plain, ours) == pytest.approx((12 - 6 / 4, 9 - 5 / 4), abs=0.05)
 
 
 def test_flop_counts_every_iteration_of_a_scan():

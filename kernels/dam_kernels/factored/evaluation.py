@@ -43,7 +43,7 @@ def gradients(
     parts = [(tapped_uses(0, True), range(count)), *((tapped_uses(i, False), range(i, i + 1)) for i in range(count))]
     taps = [{site: _zero_tap(use, len(numbers)) for site, use in found.items()} for found, numbers in parts]
 
-    def total(copies: list[dict[int, jax.Array]], taps: list[Taps]) -> tuple[jax.Array, tuple[Any, list[Record]]]:
+    def total(copies: list[dict[int, jax.Array]], taps: list[Taps]) -> tuple[Any, tuple[Any, list[Record]]]:
         each = [[copies[i if apart else 0].get(j, leaf) for j, leaf in enumerate(leaves)] for i in range(count)]
         results, records = _run(losses, each, rates, inputs, taps, selective=False)
         return sum(value for value, _ in results), (results, records)
