@@ -42,6 +42,7 @@ def _mlp(sentences: int) -> Point:
 
 
 _MLP_RIVALS = ("factored", *JAX_PEERS, "torch_autograd", "torch_func")
+_BATCHED_RIVALS = ("factored", "jax_vmap", "torch_func")  # the fastest of each kind at the headline point
 _GPU_POINTS = {tasks: Point("t5-base", tasks) for tasks in (4, 64)}
 
 PRESETS = {
@@ -51,14 +52,14 @@ PRESETS = {
             *(Race(_mlp(sentences), _MLP_RIVALS, warm_ups=2) for sentences in (1, 4, 16)),
             Race(_mlp(48), ("factored", "jax_vmap", "torch_func"), 2),
             Race(Point(), ("factored", *JAX_PEERS, *TORCH_PEERS), warm_ups=2),
-            Race(Point(tasks=16, sentences=1), ("factored", "jax_scan", *TORCH_PEERS), 2),
+            Race(Point(tasks=16, sentences=1), (*_BATCHED_RIVALS, "torch_autograd"), 2),
             Race(Point(tasks=1), warm_ups=2),
             Race(Point(tasks=1, sentences=1), warm_ups=2),
             Race(Point(tasks=1, sentences=32), rounds=2),
             Race(Point(tasks=1, sentences=1, inner_steps=4)),
             Race(Point(tasks=1, sentences=1, inner_steps=16), rounds=2),
-            Race(Point(tasks=16), ("factored", "auto_quarter", "jax_scan", "torch_autograd"), 2),
-            Race(Point("t5-base", 2, 1), rounds=2, warm_ups=2),
+            Race(Point(tasks=16), ("auto_quarter", *_BATCHED_RIVALS), 2),
+            Race(Point("t5-base", 2, 1), _BATCHED_RIVALS, 2, 2),
             *(Race(Point(inner_steps=steps), (), 0) for steps in (4, 16)),
         ],
         [
