@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from dam_jax.models.t5 import T5, Cache
+from dam_jax.models.encoder_decoder import Cache, EncoderDecoder
 
 __all__ = ["Decoded", "beam_search", "greedy"]
 
@@ -22,7 +22,11 @@ class Decoded(NamedTuple):
 
 
 def greedy(
-    model: T5, params: Any, source: Int[Array, "batch source"], mask: Bool[Array, "batch source"], length: int
+    model: EncoderDecoder,
+    params: Any,
+    source: Int[Array, "batch source"],
+    mask: Bool[Array, "batch source"],
+    length: int,
 ) -> Int[Array, "batch length"]:
     """The likeliest token at each position."""
     return beam_search(model, params, source, mask, length, 1).tokens[:, 0]
@@ -30,7 +34,7 @@ def greedy(
 
 @partial(jax.jit, static_argnames=("model", "length", "beams"))
 def beam_search(
-    model: T5,
+    model: EncoderDecoder,
     params: Any,
     source: Int[Array, "batch source"],
     mask: Bool[Array, "batch source"],
@@ -46,7 +50,7 @@ def beam_search(
     def extend(state: tuple[Array, Array, Decoded, Cache]) -> tuple[Array, Array, Decoded, Cache]:
         at, last, so_far, cache = state
         logits: Any
-        logits, cache = run(last.ravel(), at, cache, method=T5.next_logits)  # type: ignore[assignment]
+        logits, cache = run(last.ravel(), at, cache, method="next_logits")  # type: ignore[assignment]
         logits = logits.reshape(batch, beams, -1)
         # Only a beam's own best few can survive, and picking them first keeps the second top_k small.
         best, options = lax.top_k(logits, beams)
@@ -62,7 +66,7 @@ def beam_search(
             cache = cache._replace(own=cache.own[:, (row * beams + parent).ravel()])
         return at + 1, last, Decoded(so_far.tokens[row, parent].at[:, :, at].set(last), scores, finished), cache
 
-    cache: Any = run(source, mask, beams, length, method=T5.start)
+    cache: Any = run(source, mask, beams, length, method="start")
     # All beams start alike, so only the first may be extended.
     scores = jnp.full((batch, beams), -jnp.inf, cache.own.dtype).at[:, 0].set(0)
     empty = Decoded(jnp.full((batch, beams, length), config.pad_id, jnp.int32), scores, jnp.zeros((batch, beams), bool))

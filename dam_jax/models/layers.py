@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from dam_kernels.shared_product import shared_product
 
-HIDDEN = -1e9  # added to an attention score; finite, so that a row of padding gives no NaN
+_HIDDEN = -1e9  # added to an attention score; finite, so that a row of padding gives no NaN
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": lambda x: jnp.where(x > 0, x, 0),
@@ -35,6 +35,14 @@ def project(x: Array, matrix: Array, axis: int, dtype: Any) -> Array:
     """x's last axis times `axis` of a matrix, or of each in a stack. A narrow `dtype` rounds only the operands."""
     operands = matrix.dtype if dtype is None else dtype
     return shared_product(x.astype(operands), matrix.astype(operands), axis, None, matrix.dtype, matrix.ndim - 2)
+
+
+def padding_bias(mask: Bool[Array, "batch key"], dtype: Any) -> Float[Array, "batch 1 1 key"]:
+    return jnp.where(mask, 0, _HIDDEN).astype(dtype)[:, None, None, :]
+
+
+def causal_bias(length: int, dtype: Any) -> Float[Array, "query key"]:
+    return jnp.triu(jnp.full((length, length), _HIDDEN, dtype), 1)
 
 
 def attend(

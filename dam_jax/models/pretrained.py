@@ -1,58 +1,114 @@
 """Loads a model with its tokenizer from the hub, a folder or a built-in size, and saves it to a folder."""
 
 import json
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import safetensors.numpy
 import tokenizers
 from tokenizers import Tokenizer
 
 from dam_jax.errors import InputError
-from dam_jax.models import t5, t5_weights
+from dam_jax.models import bart, bert, gpt2, hub_layout, t5, t5_weights
+from dam_jax.models.layers import ACTIVATIONS
 
 _CONFIG, _WEIGHTS, _TOKENIZER = _FILES = ("config.json", "model.safetensors", "tokenizer.json")
-_HUB_NAMES = {name: f"google-t5/{name}" for name in ("t5-small", "t5-base", "t5-large")}
+_HUB_NAMES = {
+    **{name: f"google-t5/{name}" for name in ("t5-small", "t5-base", "t5-large")},
+    **{name: f"google-bert/{name}" for name in ("bert-base-cased", "bert-base-uncased")},
+    **{name: f"facebook/{name}" for name in ("bart-base", "bart-large")},
+}
+
+
+class _Family(NamedTuple):
+    config: type
+    network: Callable[..., nn.Module]
+    init: Callable[..., dict[str, Any]]
+    from_hub: Callable[..., tuple[Any, hub_layout.Tensors]]
+    config_to_hub: Callable[..., dict[str, Any]]
+    places: Callable[..., Iterable[hub_layout.Place]]
+
+
+# By config.json's model_type.
+_FAMILIES = {
+    "t5": _Family(t5.T5Config, t5.T5, t5.init, t5_weights.from_hub, t5_weights.config_to_hub, t5_weights.places),
+    "bart": _Family(bart.BartConfig, bart.Bart, bart.init, bart.from_hub, bart.config_to_hub, bart.places),
+    "bert": _Family(bert.BertConfig, bert.Bert, bert.init, bert.from_hub, bert.config_to_hub, bert.places),
+    "gpt2": _Family(gpt2.Gpt2Config, gpt2.Gpt2, gpt2.init, gpt2.from_hub, gpt2.config_to_hub, gpt2.places),
+}
+_TINY = {
+    "t5-tiny": t5.SIZES["t5-tiny"],
+    "bart-tiny": bart.BartConfig(384, 64, 4, 128, 2, 2, 256, pad_id=0, begin_id=1, end_id=1, start_id=1),
+    "bert-tiny": bert.BertConfig(384, 64, 4, 128, 2),
+    "gpt2-tiny": gpt2.Gpt2Config(384, 64, 4, 128, 2, start_id=1),
+}
 
 
 class Pretrained(NamedTuple):
-    config: t5.T5Config
+    config: Any
     params: dict[str, Any]
     tokenizer: Tokenizer
 
+    @property
+    def kind(self) -> str:
+        """One of t5, bart, bert and gpt2."""
+        return _kind_of(self.config)
 
-def load(name: str, seed: int = 0) -> Pretrained:
-    """`name` is a folder, a hub name, or "t5-tiny", whose random weights come from `seed`."""
-    if name == "t5-tiny":
-        config = t5.SIZES[name]
-        return Pretrained(config, t5.init(config, jax.random.key(seed)), _byte_tokenizer())
+    def network(self, **options: Any) -> Any:
+        return _FAMILIES[self.kind].network(self.config, **options)
+
+    def with_random_weights(self, seed: int) -> "Pretrained":
+        return self._replace(params=_FAMILIES[self.kind].init(self.config, jax.random.key(seed)))
+
+
+def _kind_of(config: Any) -> str:
+    return next(kind for kind, family in _FAMILIES.items() if isinstance(config, family.config))
+
+
+def load(name: str, seed: int = 0, *, kinds: Collection[str] = tuple(_FAMILIES)) -> Pretrained:
+    """`name` is a folder, a hub name, or a tiny model such as "t5-tiny", whose random weights come from `seed`."""
+
+    def require(kind: Any) -> None:
+        if kind not in tuple(kinds):
+            raise InputError(f"the model {name} is of type {kind}; only {' or '.join(kinds)} is supported here")
+
+    if name in _TINY:
+        require(_kind_of(_TINY[name]))
+        return Pretrained(_TINY[name], {}, _byte_tokenizer()).with_random_weights(seed)
     folder = Path(name) if Path(name).is_dir() else _download(name)
     if missing := [file for file in _FILES if not (folder / file).is_file()]:
         raise InputError(f"the model {name} has no {' and no '.join(missing)}")
     try:
-        stated = json.loads((folder / _CONFIG).read_bytes())
+        stated = dict(json.loads((folder / _CONFIG).read_bytes()))
         tensors = safetensors.numpy.load_file(folder / _WEIGHTS)
         tokenizer = Tokenizer.from_file(str(folder / _TOKENIZER))
     except Exception as error:  # tokenizers raises a bare Exception
         raise InputError(f"cannot read the model {name}: {error}") from error
-    if stated.get("model_type") != "t5":
-        raise InputError(f"the model {name} is of type {stated.get('model_type')}; only t5 is supported")
+    require(stated.get("model_type"))
     # A tokenizer file may ask for both, and would then cut text silently.
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    family = _FAMILIES[stated["model_type"]]
     try:
-        config = t5_weights.config_from_hub(stated, tensors)
-        return Pretrained(config, t5_weights.params_from_hub(config, tensors), tokenizer)
+        config, renamed = family.from_hub(stated, tensors)
+        if config.activation not in ACTIVATIONS:
+            raise InputError(f"the model {name} uses the activation {config.activation}, which is not supported")
+        shapes = jax.eval_shape(lambda: family.init(config, jax.random.key(0)))
+        return Pretrained(config, hub_layout.from_hub(shapes, family.places(config), renamed), tokenizer)
     except KeyError as error:
         raise InputError(f"the model {name} lacks the weight {error}") from error
 
 
 def save(model: Pretrained, folder: Path) -> None:
     """Writes the three files that `load` reads, in the hub's layout."""
+    family = _FAMILIES[model.kind]
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / _CONFIG).write_text(json.dumps(t5_weights.config_to_hub(model.config), indent=2), "utf-8")
-    tensors = t5_weights.params_to_hub(model.config, model.params)
+    stated = {"model_type": model.kind} | family.config_to_hub(model.config)
+    (folder / _CONFIG).write_text(json.dumps(stated, indent=2), "utf-8")
+    tensors = hub_layout.to_hub(model.params, family.places(model.config))
     safetensors.numpy.save_file(tensors, folder / _WEIGHTS, metadata={"format": "pt"})
     model.tokenizer.save(str(folder / _TOKENIZER), pretty=False)
 
@@ -68,7 +124,7 @@ def _download(name: str) -> Path:
 
 
 def _byte_tokenizer() -> Tokenizer:
-    """One token per byte, with T5's special tokens, so that the tiny model needs no download."""
+    """One token per byte, with T5's special tokens, so that a tiny model needs no download."""
     special = ["<pad>", "</s>", "<unk>", *(f"<extra_id_{i}>" for i in range(100))]
     pieces = special + sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, []))

@@ -7,16 +7,17 @@ and layers are scanned, so that compile time does not grow with depth. `t5_weigh
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from dam_jax.models.layers import ACTIVATIONS, HIDDEN, attend, project, recomputed
+from dam_jax.models import encoder_decoder
+from dam_jax.models.layers import ACTIVATIONS, attend, causal_bias, padding_bias, project, recomputed
 
 
 @dataclass(frozen=True)
@@ -49,14 +50,6 @@ SIZES = {
 }
 
 
-class Cache(NamedTuple):
-    """Keys and values for decoding one token at a time. The `beams` of a sentence share its memory."""
-
-    own: Float[Array, "layers batch*beams length 2*inner"]
-    memory: Float[Array, "layers batch source 2*inner"]
-    memory_mask: Bool[Array, "batch source"]
-
-
 class _Linear(nn.Module):
     features: int
     dtype: Any
@@ -87,10 +80,6 @@ def position_buckets(length: int, config: T5Config, causal: bool) -> Int[np.ndar
     ratio = np.log(np.maximum(distance, 1).astype(np.float32) / near) / math.log(config.max_distance / near)
     far = np.minimum(near + (ratio * (count - near)).astype(int), count - 1)
     return np.where(distance < near, distance, far) + (0 if causal else count * (offset > 0))
-
-
-def _padding_bias(mask: Bool[Array, "batch key"], dtype: Any) -> Float[Array, "batch 1 1 key"]:
-    return jnp.where(mask, 0, HIDDEN).astype(dtype)[:, None, None, :]
 
 
 class _Layer(nn.Module):
@@ -147,8 +136,8 @@ class _Stack(nn.Module):
         shape = (config.position_buckets, config.heads)
         table = self.param("position_bias", nn.initializers.normal(config.width**-0.5), shape)
         bias = jnp.take(table, position_buckets(length, config, causal), axis=0).transpose(2, 0, 1)
-        padding = _padding_bias(mask, x.dtype)
-        bias += jnp.triu(jnp.full((length, length), HIDDEN, x.dtype), 1) if causal else padding
+        padding = padding_bias(mask, x.dtype)
+        bias += causal_bias(length, x.dtype) if causal else padding
         if cache is not None:
             bias = lax.dynamic_slice_in_dim(bias, at, 1, 1)
 
@@ -165,63 +154,24 @@ class _Stack(nn.Module):
         return drop(_Norm(config.epsilon, name="norm")(x)), cache
 
 
-class T5(nn.Module):
-    """`dropout` above 0 needs a "dropout" key. `dtype`, such as bfloat16, is that of the products' operands."""
-
+class T5(encoder_decoder.EncoderDecoder):
     config: T5Config
-    dropout: float = 0.0
-    dtype: Any = None
 
     def setup(self) -> None:
         config = self.config
         self.embedding = self.param("embedding", nn.initializers.normal(1.0), (config.vocab_size, config.width))
         self.encoder = _Stack(config, self.dtype, self.dropout, config.encoder_layers)
         self.decoder = _Stack(config, self.dtype, self.dropout, config.decoder_layers)
-        # Every decoder layer's keys and values of the source, in one product.
         self.cross_kv = _Linear(config.decoder_layers * 2 * config.heads * config.head_width, self.dtype)
         if not config.tied:
             self.head = _Linear(config.vocab_size, self.dtype)
-
-    def __call__(
-        self, source: Int[Array, "batch source"], mask: Bool[Array, "batch source"], fed: Int[Array, "batch length"]
-    ) -> Float[Array, "batch length vocab"]:
-        """Logits for the token after each one that the decoder is `fed`."""
-        return self.logits(self.states(source, mask, fed))
-
-    def states(
-        self, source: Int[Array, "batch source"], mask: Bool[Array, "batch source"], fed: Int[Array, "batch length"]
-    ) -> Float[Array, "batch length width"]:
-        return self.decoder(self._embed(fed), mask, self._memory(source, mask))[0]
 
     def logits(self, states: Float[Array, "batch length width"]) -> Float[Array, "batch length vocab"]:
         if self.config.scale_states:
             states *= self.config.width**-0.5
         return project(states, self.embedding, 1, self.dtype) if self.config.tied else self.head(states)
 
-    def start(
-        self, source: Int[Array, "batch source"], mask: Bool[Array, "batch source"], beams: int, length: int
-    ) -> Cache:
-        """Encodes the source, and makes room for `length` tokens in each beam."""
-        memory = self._memory(source, mask)
-        layers, batch, _, width = memory.shape
-        return Cache(jnp.zeros((layers, batch * beams, length, width), memory.dtype), memory, mask)
-
-    def next_logits(
-        self, token: Int[Array, " rows"], at: Int[Array, ""], cache: Cache
-    ) -> tuple[Float[Array, "rows vocab"], Cache]:
-        states, own = self.decoder(self._embed(token[:, None]), cache.memory_mask, cache.memory, cache.own, at)
-        assert own is not None
-        return self.logits(states)[:, 0], cache._replace(own=own)
-
-    def _embed(self, tokens: Array) -> Array:
-        return jnp.take(self.embedding, tokens, axis=0)
-
-    def _memory(self, source: Array, mask: Array) -> Array:
-        projected = self.cross_kv(self.encoder(self._embed(source), mask)[0])
-        return jnp.moveaxis(projected.reshape(*source.shape, self.config.decoder_layers, -1), 2, 0)
-
 
 def init(config: T5Config, key: Array) -> dict[str, Any]:
     """Random weights."""
-    tokens = jnp.zeros((1, 1), jnp.int32)
-    return jax.jit(T5(config).init)(key, tokens, tokens == 0, tokens)["params"]
+    return encoder_decoder.init(T5(config), key)

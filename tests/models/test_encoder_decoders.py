@@ -1,4 +1,4 @@
-"""`stored/` holds tiny random models with PyTorch's logits; `python -m experiments.t5_parity --fixtures` wrote it."""
+"""`stored/` holds tiny random models with PyTorch's logits; `python -m experiments.parity --fixtures` wrote it."""
 
 import itertools
 import json
@@ -19,23 +19,27 @@ from dam_jax.models import decoding
 STORED = Path(__file__).parent / "stored"
 
 
-@pytest.fixture(params=["v1_0", "v1_1"])
-def folder(request, tmp_path):
-    copy = shutil.copytree(STORED / request.param, tmp_path / "model")
+def stored_model(name, tmp_path):
+    copy = shutil.copytree(STORED / name, tmp_path / "model")
     Tokenizer(BPE()).save(str(copy / "tokenizer.json"))
     return copy
 
 
+@pytest.fixture(params=["v1_0", "v1_1", "bart"])
+def folder(request, tmp_path):
+    return stored_model(request.param, tmp_path)
+
+
 def opened(folder, **options):
     model, stored = models.load(str(folder)), dict(np.load(folder / "outputs.npz"))
-    network = models.T5(model.config, **options)
+    network = model.network(**options)
     apply = jax.jit(lambda *inputs, key=None: network.apply({"params": model.params}, *inputs, rngs=key))
     return model, stored, apply
 
 
 def test_logits_equal_pytorchs_on_a_padded_batch(folder):
     model, stored, apply = opened(folder)
-    assert model.config.tied == (not model.config.gated)
+    assert model.kind == "bart" or model.config.tied == (not model.config.gated)
     np.testing.assert_allclose(apply(stored["source"], stored["mask"], stored["fed"]), stored["logits"], atol=1e-4)
 
 
@@ -63,14 +67,14 @@ def test_greedy_with_a_cache_equals_greedy_without(folder):
     for at in range(14):
         ended = (fed[:, 1:] == 1).any(1)
         fed[:, at + 1] = np.where(ended, 0, apply(stored["source"], stored["mask"], fed)[:, at].argmax(-1))
-    tokens = decoding.greedy(models.T5(model.config), model.params, stored["source"], stored["mask"], 14)
+    tokens = decoding.greedy(model.network(), model.params, stored["source"], stored["mask"], 14)
     np.testing.assert_array_equal(tokens, fed[:, 1:])
 
 
 def test_a_beam_as_wide_as_the_vocabulary_finds_the_best_pairs(folder):
     model, stored, apply = opened(folder)
     source, mask, stop = stored["source"], stored["mask"], np.array([5, 1, 7])
-    found = decoding.beam_search(models.T5(model.config), model.params, source, mask, 2, 24, stop)
+    found = decoding.beam_search(model.network(), model.params, source, mask, 2, 24, stop)
     log_p = np.array([jax.nn.log_softmax(apply(source, mask, np.full((3, 2), (0, a)))) for a in range(24)])
     for row in range(3):
         scores = {(a, b): log_p[a, row, 0, a] + log_p[a, row, 1, b] for a, b in itertools.product(range(24), repeat=2)}
@@ -83,10 +87,19 @@ def test_a_beam_as_wide_as_the_vocabulary_finds_the_best_pairs(folder):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
-    [({"model_type": "gpt2"}, "only t5"), ({"d_ff": 7}, "shape"), ({"num_layers": 5}, "lacks the weight")],
+    ("name", "change", "message"),
+    [
+        ("v1_0", {"model_type": "llama"}, "only t5"),
+        ("v1_0", {"d_ff": 7}, "shape"),
+        ("v1_0", {"num_layers": 5}, "lacks the weight"),
+        ("v1_0", {"feed_forward_proj": "gated-silu"}, "activation silu"),
+        ("bart", {"decoder_attention_heads": 2}, "differ in heads"),
+        ("bert", {"position_embedding_type": "relative_key"}, "absolute"),
+        ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights"),
+    ],
 )
-def test_a_model_that_does_not_match_is_named(folder, change, message):
+def test_a_model_that_does_not_match_is_named(tmp_path, name, change, message):
+    folder = stored_model(name, tmp_path)
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | change))
     with pytest.raises(InputError, match=message):
         models.load(str(folder))

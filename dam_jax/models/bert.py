@@ -1,0 +1,104 @@
+"""BERT's encoder (Devlin et al. 2019), which MiniLM shares, and where the hub keeps its weights."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from dam_jax.errors import InputError
+from dam_jax.models import blocks, hub_layout
+from dam_jax.models.hub_layout import Place, Tensors, biased
+from dam_jax.models.layers import padding_bias
+
+
+@dataclass(frozen=True)
+class BertConfig:
+    """The defaults are bert-base-uncased's."""
+
+    vocab_size: int = 30522
+    width: int = 768
+    heads: int = 12
+    hidden_width: int = 3072
+    layers: int = 12
+    max_length: int = 512
+    segments: int = 2
+    activation: str = "gelu"
+    epsilon: float = 1e-12
+    pad_id: int = 0
+
+
+class Bert(nn.Module):
+    """`dropout` and `dtype` are as for `T5`. Every token belongs to the first segment."""
+
+    config: BertConfig
+    dropout: float = 0.0
+    dtype: Any = None
+
+    @nn.compact
+    def __call__(
+        self, tokens: Int[Array, "batch length"], mask: Bool[Array, "batch length"]
+    ) -> Float[Array, "batch length width"]:
+        config = self.config
+        sizes = {"embedding": config.vocab_size, "positions": config.max_length, "segments": config.segments}
+        words, positions, segments = (self.param(name, blocks.INIT, (n, config.width)) for name, n in sizes.items())
+        x = jnp.take(words, tokens, axis=0) + positions[: tokens.shape[1]] + segments[0]
+        x = nn.Dropout(self.dropout, deterministic=False)(blocks.Norm(config.epsilon, name="norm")(x))
+        layers = blocks.layers(config, config.layers, self.dtype, self.dropout)
+        return layers(x, None, None, padding_bias(mask, x.dtype), None, None)[0]
+
+
+def init(config: BertConfig, key: Array) -> dict[str, Any]:
+    tokens = jnp.zeros((1, 1), jnp.int32)
+    return jax.jit(Bert(config).init)(key, tokens, tokens == 0)["params"]
+
+
+_CONFIG_NAMES = {
+    "vocab_size": "vocab_size",
+    "width": "hidden_size",
+    "heads": "num_attention_heads",
+    "hidden_width": "intermediate_size",
+    "layers": "num_hidden_layers",
+    "max_length": "max_position_embeddings",
+    "segments": "type_vocab_size",
+    "activation": "hidden_act",
+    "epsilon": "layer_norm_eps",
+    "pad_id": "pad_token_id",
+}
+_LAYER = {
+    "self_qkv": [f"attention.self.{name}" for name in ("query", "key", "value")],
+    "self_out": ["attention.output.dense"],
+    "self_norm": ["attention.output.LayerNorm"],
+    "up": ["intermediate.dense"],
+    "down": ["output.dense"],
+    "feed_norm": ["output.LayerNorm"],
+}
+
+
+def from_hub(stated: Mapping[str, Any], tensors: Tensors) -> tuple[BertConfig, dict[str, np.ndarray]]:
+    """The configuration, and the tensors under the names that `places` uses."""
+    if stated.get("position_embedding_type", "absolute") != "absolute" or stated.get("is_decoder"):
+        raise InputError("only BERT encoders with absolute positions are supported")
+    # A file with a head prefixes the encoder, and Google's own files keep TensorFlow's names for the norms.
+    renamed = {
+        name.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias"): tensor
+        for name, tensor in tensors.items()
+    }
+    return BertConfig(**hub_layout.config_fields(_CONFIG_NAMES, stated)), renamed
+
+
+def config_to_hub(config: BertConfig) -> dict[str, Any]:
+    return {theirs: getattr(config, ours) for ours, theirs in _CONFIG_NAMES.items()} | {"architectures": ["BertModel"]}
+
+
+def places(config: BertConfig) -> Iterator[Place]:
+    for ours, theirs in {"embedding": "word", "positions": "position", "segments": "token_type"}.items():
+        yield Place(ours, None, [f"embeddings.{theirs}_embeddings.weight"])
+    yield from biased("norm", None, ["embeddings.LayerNorm"])
+    for i in range(config.layers):
+        for ours, modules in _LAYER.items():
+            yield from biased(f"layers/{ours}", i, [f"encoder.layer.{i}.{module}" for module in modules])

@@ -1,0 +1,108 @@
+"""The Transformer layers of BERT, BART and GPT-2: biases, layer norms and learned positions. T5 has its own."""
+
+from functools import partial
+from typing import Any, Protocol
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from dam_jax.models.layers import ACTIVATIONS, attend, project, recomputed
+
+INIT = nn.initializers.normal(0.02)
+
+
+class Shape(Protocol):
+    """What a layer reads from a model's configuration."""
+
+    @property
+    def width(self) -> int: ...
+    @property
+    def heads(self) -> int: ...
+    @property
+    def hidden_width(self) -> int: ...
+    @property
+    def activation(self) -> str: ...
+    @property
+    def epsilon(self) -> float: ...
+
+
+class Linear(nn.Module):
+    features: int
+    dtype: Any
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "batch length input"]) -> Float[Array, "batch length features"]:
+        kernel = self.param("kernel", INIT, (x.shape[-1], self.features))
+        return project(x, kernel, 0, self.dtype) + self.param("bias", nn.initializers.zeros, (self.features,))
+
+
+class Norm(nn.Module):
+    epsilon: float
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "batch length width"]) -> Float[Array, "batch length width"]:
+        @recomputed
+        def normalise(x: Array, scale: Array) -> Array:
+            centred = x - x.mean(-1, keepdims=True)
+            return centred * lax.rsqrt(jnp.mean(centred * centred, -1, keepdims=True) + self.epsilon) * scale
+
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
+        return normalise(x, scale) + self.param("bias", nn.initializers.zeros, x.shape[-1:])
+
+
+class _Layer(nn.Module):
+    config: Shape
+    dtype: Any
+    dropout: float
+    norm_first: bool
+
+    @nn.compact
+    def __call__(
+        self, x: Array, memory: Array | None, cache: Array | None, bias: Array, memory_bias: Array | None, at: Any
+    ) -> tuple[Array, Array | None]:
+        config, linear = self.config, partial(Linear, dtype=self.dtype)
+        drop = nn.Dropout(self.dropout, deterministic=False)
+
+        def attention(queries: Array, keys_and_values: Array, bias: Any) -> Array:
+            keys, values = jnp.split(keys_and_values, 2, -1)
+            scaled = queries * (config.width // config.heads) ** -0.5
+            return attend(scaled, keys, values, bias, config.heads, drop, self.dtype)
+
+        def residual(name: str, x: Array, branch: Any) -> Array:
+            norm = Norm(config.epsilon, name=f"{name}_norm")
+            return x + drop(branch(norm(x))) if self.norm_first else norm(x + drop(branch(x)))
+
+        def own_attention(x: Array) -> Array:
+            nonlocal cache
+            queries, seen = jnp.split(linear(3 * config.width, name="self_qkv")(x), [config.width], -1)
+            if cache is not None:
+                seen = cache = lax.dynamic_update_slice_in_dim(cache, seen, at, 1)
+            return linear(config.width, name="self_out")(attention(queries, seen, bias))
+
+        def cross_attention(x: Array) -> Array:
+            assert memory is not None
+            queries = linear(config.width, name="cross_q")(x)
+            return linear(config.width, name="cross_out")(attention(queries, memory, memory_bias))
+
+        def feed_forward(x: Array) -> Array:
+            hidden = ACTIVATIONS[config.activation](linear(config.hidden_width, name="up")(x))
+            return linear(config.width, name="down")(hidden)
+
+        x = residual("self", x, own_attention)
+        x = x if memory is None else residual("cross", x, cross_attention)
+        return residual("feed", x, feed_forward), cache
+
+
+def layers(config: Shape, depth: int, dtype: Any, dropout: float, norm_first: bool = False) -> nn.Module:
+    """`depth` scanned layers, called as (x, memory, cache, bias, memory_bias, at); memory and cache are per layer."""
+    scanned = nn.scan(
+        _Layer,
+        variable_axes={"params": 0},
+        split_rngs={"params": True, "dropout": True},
+        in_axes=(0, 0, nn.broadcast, nn.broadcast, nn.broadcast),
+        length=depth,
+        check_constancy_invariants=False,
+    )
+    return scanned(config, dtype, dropout, norm_first, name="layers")

@@ -1,0 +1,65 @@
+"""What T5 and BART have in common: the methods that training and decoding call."""
+
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+
+class Cache(NamedTuple):
+    """Keys and values for decoding one token at a time. The `beams` of a sentence share its memory."""
+
+    own: Float[Array, "layers batch*beams length 2*inner"]
+    memory: Float[Array, "layers batch source 2*inner"]
+    memory_mask: Bool[Array, "batch source"]
+
+
+class EncoderDecoder(nn.Module):
+    """`dropout` above 0 needs a "dropout" key. `dtype`, such as bfloat16, is that of the products' operands.
+
+    A model's `setup` makes `embedding`, the stacks `encoder` and `decoder`, and `cross_kv`, which gives every decoder
+    layer's keys and values of the source in one product. It also defines `logits`.
+    """
+
+    config: Any
+    dropout: float = 0.0
+    dtype: Any = None
+
+    def __call__(
+        self, source: Int[Array, "batch source"], mask: Bool[Array, "batch source"], fed: Int[Array, "batch length"]
+    ) -> Float[Array, "batch length vocab"]:
+        """Logits for the token after each one that the decoder is `fed`."""
+        return self.logits(self.states(source, mask, fed))
+
+    def states(
+        self, source: Int[Array, "batch source"], mask: Bool[Array, "batch source"], fed: Int[Array, "batch length"]
+    ) -> Float[Array, "batch length width"]:
+        return self.decoder(self._embed(fed), mask, self._memory(source, mask))[0]
+
+    def start(
+        self, source: Int[Array, "batch source"], mask: Bool[Array, "batch source"], beams: int, length: int
+    ) -> Cache:
+        """Encodes the source, and makes room for `length` tokens in each beam."""
+        memory = self._memory(source, mask)
+        layers, batch, _, width = memory.shape
+        return Cache(jnp.zeros((layers, batch * beams, length, width), memory.dtype), memory, mask)
+
+    def next_logits(
+        self, token: Int[Array, " rows"], at: Int[Array, ""], cache: Cache
+    ) -> tuple[Float[Array, "rows vocab"], Cache]:
+        states, own = self.decoder(self._embed(token[:, None]), cache.memory_mask, cache.memory, cache.own, at)
+        return self.logits(states)[:, 0], cache._replace(own=own)
+
+    def _embed(self, tokens: Array) -> Array:
+        return jnp.take(self.embedding, tokens, axis=0)
+
+    def _memory(self, source: Array, mask: Array) -> Array:
+        projected = self.cross_kv(self.encoder(self._embed(source), mask)[0])
+        return jnp.moveaxis(projected.reshape(*source.shape, self.config.decoder_layers, -1), 2, 0)
+
+
+def init(network: EncoderDecoder, key: Array) -> dict[str, Any]:
+    tokens = jnp.zeros((1, 1), jnp.int32)
+    return jax.jit(network.init)(key, tokens, tokens == 0, tokens)["params"]

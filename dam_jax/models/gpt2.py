@@ -1,0 +1,94 @@
+"""GPT-2 (Radford et al. 2019), which judges fluency, and where the hub keeps its weights."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from dam_jax.errors import InputError
+from dam_jax.models import blocks, hub_layout
+from dam_jax.models.hub_layout import Place, Tensors, biased
+from dam_jax.models.layers import causal_bias, project
+
+
+@dataclass(frozen=True)
+class Gpt2Config:
+    """The defaults are the smallest GPT-2's."""
+
+    vocab_size: int = 50257
+    width: int = 768
+    heads: int = 12
+    hidden_width: int = 3072
+    layers: int = 12
+    max_length: int = 1024
+    activation: str = "gelu_new"
+    epsilon: float = 1e-5
+    start_id: int = 50256
+
+
+class Gpt2(nn.Module):
+    config: Gpt2Config
+
+    @nn.compact
+    def __call__(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length vocab"]:
+        """Logits for the token after each one. Padding at the end changes none before it."""
+        config, length = self.config, tokens.shape[1]
+        words = self.param("embedding", blocks.INIT, (config.vocab_size, config.width))
+        positions = self.param("positions", blocks.INIT, (config.max_length, config.width))
+        x = jnp.take(words, tokens, axis=0) + positions[:length]
+        layers = blocks.layers(config, config.layers, None, 0.0, norm_first=True)
+        x, _ = layers(x, None, None, causal_bias(length, x.dtype), None, None)
+        return project(blocks.Norm(config.epsilon, name="norm")(x), words, 1, None)
+
+
+def init(config: Gpt2Config, key: Array) -> dict[str, Any]:
+    return jax.jit(Gpt2(config).init)(key, jnp.zeros((1, 1), jnp.int32))["params"]
+
+
+_CONFIG_NAMES = {
+    "vocab_size": "vocab_size",
+    "width": "n_embd",
+    "heads": "n_head",
+    "hidden_width": "n_inner",
+    "layers": "n_layer",
+    "max_length": "n_positions",
+    "activation": "activation_function",
+    "epsilon": "layer_norm_epsilon",
+    "start_id": "bos_token_id",
+}
+_LAYER = {
+    "self_norm": "ln_1",
+    "self_qkv": "attn.c_attn",
+    "self_out": "attn.c_proj",
+    "feed_norm": "ln_2",
+    "up": "mlp.c_fc",
+    "down": "mlp.c_proj",
+}
+_ASSUMED = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "tie_word_embeddings": True}
+
+
+def from_hub(stated: Mapping[str, Any], tensors: Tensors) -> tuple[Gpt2Config, dict[str, np.ndarray]]:
+    """As `bert.from_hub`."""
+    if unusual := [name for name, value in _ASSUMED.items() if stated.get(name, value) != value]:
+        raise InputError(f"GPT-2 with {unusual[0]} = {stated[unusual[0]]} is not supported")
+    fields = hub_layout.config_fields(_CONFIG_NAMES, stated)
+    fields.setdefault("hidden_width", 4 * fields.get("width", Gpt2Config.width))
+    return Gpt2Config(**fields), {name.removeprefix("transformer."): tensor for name, tensor in tensors.items()}
+
+
+def config_to_hub(config: Gpt2Config) -> dict[str, Any]:
+    return {theirs: getattr(config, ours) for ours, theirs in _CONFIG_NAMES.items()} | {"architectures": ["GPT2Model"]}
+
+
+def places(config: Gpt2Config) -> Iterator[Place]:
+    yield Place("embedding", None, ["wte.weight"])
+    yield Place("positions", None, ["wpe.weight"])
+    yield from biased("norm", None, ["ln_f"])
+    for i in range(config.layers):
+        for ours, module in _LAYER.items():
+            yield from biased(f"layers/{ours}", i, [f"h.{i}.{module}"], transposed=False)

@@ -1,0 +1,56 @@
+"""Moves weights between our fused, stacked leaves and the hub's tensors. Runs are stored the hub's way."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from dam_jax.errors import InputError
+
+Tensors = Mapping[str, np.ndarray]
+
+
+class Place(NamedTuple):
+    """The hub tensors that lie side by side in one of our leaves, or in one layer of it."""
+
+    path: str
+    layer: int | None
+    names: Sequence[str]
+    transposed: bool = False
+
+    def parts(self, flat: Mapping[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
+        """Each tensor's name, and a view of the leaf in that tensor's shape."""
+        leaf = flat[self.path] if self.layer is None else flat[self.path][self.layer]
+        for name, part in zip(self.names, np.split(leaf, len(self.names), -1)):
+            yield name, part.T if self.transposed else part
+
+
+def biased(path: str, layer: int | None, modules: Sequence[str], transposed: bool = True) -> Iterator[Place]:
+    """A linear layer, or with "norm" in its path a layer norm, made of the hub's `modules`."""
+    is_norm = "norm" in path
+    weights = [f"{module}.weight" for module in modules]
+    yield Place(f"{path}/{'scale' if is_norm else 'kernel'}", layer, weights, transposed and not is_norm)
+    yield Place(f"{path}/bias", layer, [f"{module}.bias" for module in modules])
+
+
+def config_fields(names: Mapping[str, str], stated: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of a config.json under our names; `names` maps ours to the hub's."""
+    return {ours: stated[theirs] for ours, theirs in names.items() if stated.get(theirs) is not None}
+
+
+def from_hub(shapes: Any, places: Iterable[Place], tensors: Tensors) -> dict[str, Any]:
+    flat = {
+        path: np.empty(leaf.shape, np.float32) for path, leaf in traverse_util.flatten_dict(shapes, sep="/").items()
+    }
+    for name, part in (pair for place in places for pair in place.parts(flat)):
+        if tensors[name].shape != part.shape:
+            raise InputError(f"the weight {name} does not have the shape that config.json implies")
+        part[...] = tensors[name]
+    return traverse_util.unflatten_dict(flat, sep="/")
+
+
+def to_hub(params: Mapping[str, Any], places: Iterable[Place]) -> dict[str, np.ndarray]:
+    flat = traverse_util.flatten_dict(jax.device_get(dict(params)), sep="/")
+    return {name: np.ascontiguousarray(part) for place in places for name, part in place.parts(flat)}

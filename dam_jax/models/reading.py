@@ -1,0 +1,81 @@
+"""A frozen model's view of whole texts: BERT's pooled states, and GPT-2's surprise. Long texts are read in pieces."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dam_jax.models.layers import cross_entropy
+from dam_jax.models.pretrained import Pretrained
+
+_LENGTHS = (12, 20, 32, 64, 128)  # each is compiled once
+_TOKENS_PER_BATCH = 768
+
+
+class Pooled(NamedTuple):
+    """Of the last layer's states, over a text's tokens: `[texts, width]`."""
+
+    mean: np.ndarray
+    peak: np.ndarray
+
+
+def pooled(bert: Pretrained, texts: Sequence[str]) -> Pooled:
+    # The tokenizer frames every text, so two of a piece's places are taken.
+    room, frame = _longest(bert) - 2, bert.tokenizer.encode("").ids
+    pieces = [[frame[:1] + piece + frame[1:] for piece in cut] for cut in _pieces(bert, texts, room)]
+    starts, (sums, peaks, counts) = _read(partial(_pool, bert.network()), bert, pieces)
+    mean = np.add.reduceat(sums, starts) / np.maximum(np.add.reduceat(counts, starts), 1)
+    return Pooled(mean, np.maximum.reduceat(peaks, starts))
+
+
+def log_perplexities(gpt2: Pretrained, texts: Sequence[str]) -> np.ndarray:
+    """Nats per token. An empty text has no token to be sure of, and gets infinity."""
+    pieces = [[[gpt2.config.start_id, *piece] for piece in cut] for cut in _pieces(gpt2, texts, _longest(gpt2) - 1)]
+    starts, parts = _read(partial(_surprise, gpt2.network()), gpt2, pieces)
+    nats, counts = (np.add.reduceat(part, starts) for part in parts)
+    return np.where(counts > 0, nats / np.maximum(counts, 1), np.inf)
+
+
+@partial(jax.jit, static_argnums=0)
+def _pool(network: Any, params: Any, tokens: jax.Array, mask: jax.Array) -> tuple[jax.Array, ...]:
+    states, real = network.apply({"params": params}, tokens, mask), mask[..., None]
+    peaks = jnp.where(real.any(1), states.max(1, where=real, initial=-jnp.inf), 0)
+    return states.sum(1, where=real), peaks, real.sum(1)
+
+
+@partial(jax.jit, static_argnums=0)
+def _surprise(network: Any, params: Any, tokens: jax.Array, mask: jax.Array) -> tuple[jax.Array, ...]:
+    nats = cross_entropy(network.apply({"params": params}, tokens[:, :-1]), tokens[:, 1:])
+    return nats.sum(1, where=mask[:, 1:]), mask[:, 1:].sum(1)
+
+
+def _longest(model: Pretrained) -> int:
+    return min(model.config.max_length, _LENGTHS[-1])
+
+
+def _pieces(model: Pretrained, texts: Sequence[str], room: int) -> list[list[list[int]]]:
+    encoded = (each.ids for each in model.tokenizer.encode_batch(list(texts), add_special_tokens=False))
+    return [[ids[first : first + room] for first in range(0, max(len(ids), 1), room)] for ids in encoded]
+
+
+def _read(function: Callable[..., Any], model: Pretrained, pieces: list[list[list[int]]]) -> tuple[np.ndarray, Any]:
+    """Where each text's pieces start, and the function's results with a row per piece."""
+    rows, params = list(itertools.chain(*pieces)), jax.device_put(model.params)
+    lengths = np.minimum(_LENGTHS, _longest(model))
+    bucket_of = np.searchsorted(lengths, [len(row) for row in rows])
+    results = []
+    for bucket in np.unique(bucket_of):
+        chosen, length = np.flatnonzero(bucket_of == bucket), lengths[bucket]
+        size = _TOKENS_PER_BATCH // length
+        for first in range(0, len(chosen), size):
+            batch = [rows[i] for i in chosen[first : first + size]]
+            tokens, mask = np.zeros((size, length), np.int32), np.zeros((size, length), bool)
+            for i, row in enumerate(batch):
+                tokens[i, : len(row)], mask[i, : len(row)] = row, True
+            results.append([np.asarray(part)[: len(batch)] for part in function(params, tokens, mask)])
+    back = np.argsort(np.argsort(bucket_of, kind="stable"))
+    return np.cumsum([0, *map(len, pieces[:-1])]), [np.concatenate(parts)[back] for parts in zip(*results)]
