@@ -50,3 +50,10 @@ def step_seconds(run: Path) -> dict[str, list[float]]:
     for entry in map(json.loads, (run / "metrics.jsonl").read_bytes().splitlines()):
         seconds.setdefault(entry["stage"], []).append(entry["seconds"])
     return seconds
+
+
+def score(scorer: Path, test: Path, outputs: Sequence[Path]) -> list[dict[str, float]]:
+    """Runs an outside script that prints, for each output file, a name and then pairs of metric and value."""
+    printed = subprocess.run([sys.executable, scorer, test, *outputs], check=True, stdout=subprocess.PIPE, text=True)
+    lines = [line.split()[1:] for line in printed.stdout.splitlines()]
+    return [dict(zip(pairs[::2], map(float, pairs[1::2]))) for pairs in lines]

@@ -10,8 +10,6 @@ import argparse
 import dataclasses
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -67,9 +65,7 @@ def main() -> None:
         once(f"adapt_{row}", work / row, "adapt", parent, yelp, "--shots", 0 if row == "daml_0_shots" else SHOTS)
         outputs = work / f"{row}.txt"
         seconds, printed = common.dam("style", "evaluate", work / row, yelp, "--json", "--outputs", outputs)
-        command = [sys.executable, options.scorer, yelp / "test.jsonl", outputs]
-        _, *pairs = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.split()
-        scores = dict(zip(pairs[::2], map(float, pairs[1::2])))
+        (scores,) = common.score(options.scorer, yelp / "test.jsonl", [outputs])
         result[f"evaluate_{row}"] = {"seconds": seconds, "scorer": scores, "own": json.loads(printed)}
         common.save(RESULT, result)
 

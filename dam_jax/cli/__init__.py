@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from dam_jax.cli import style, tools
+from dam_jax.cli import scoring, style, tools
 from dam_jax.errors import Diverged, InputError
 
 __all__ = ["main"]
@@ -17,6 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+style.app.add_typer(scoring.app)
 app.add_typer(style.app, name="style")
 app.command()(tools.demo)
 app.command()(tools.bench)

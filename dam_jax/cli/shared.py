@@ -1,12 +1,15 @@
 """Options and output that several commands share."""
 
 import json
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from dam_jax.errors import InputError
 
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A finished run folder.")]
+Target = Annotated[Path, typer.Argument(metavar="TARGET", help="A folder of train, dev and test files, or one file.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Fixes every random choice.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Distributed = Annotated[
@@ -49,5 +52,8 @@ def report(result: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(result))
         return
+    intervals = result.get("intervals", {})
     for name, value in result.items():
-        print(f"{name:18}{value:.5g}" if isinstance(value, float) else f"{name:18}{value}")
+        if name != "intervals":
+            within = "  ({:.1f} to {:.1f})".format(*intervals[name]) if name in intervals else ""
+            print(f"{name:18}{value:.5g}{within}" if isinstance(value, float) else f"{name:18}{value}")

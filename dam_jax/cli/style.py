@@ -1,21 +1,18 @@
-"""`dam style ...`"""
+"""`dam style train`, `adapt` and `transfer`."""
 
 import contextlib
 import sys
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from dam_jax.cli.shared import AsJson, Coordinator, Distributed, Processes, ProcessId, Seed, report, start_jax
+from dam_jax.cli.shared import Coordinator, Distributed, Processes, ProcessId, Run, Seed, Target, start_jax
 from dam_jax.data import domains
 from dam_jax.errors import InputError
 
 app = typer.Typer(help="Learn to rewrite sentences from one style to another.")
 
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A finished run folder.")]
-Target = Annotated[Path, typer.Argument(metavar="TARGET", help="A folder of train, dev and test files, or one file.")]
 Out = Annotated[Path, typer.Option(help="The run folder to write, or to resume.")]
 Steps = Annotated[int | None, typer.Option(min=0, help="Steps of each stage.")]
 Config = Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Further settings.")]
@@ -28,11 +25,22 @@ def _settings(defaults: Any, config: Path | None, **flags: Any) -> Any:
     return settings.changed(chosen, {name: value for name, value in flags.items() if value is not None})
 
 
+def _count(shots: str) -> int | Literal["all"]:
+    if shots != "all" and not shots.isdecimal():
+        raise InputError(f"--shots must be a whole number or all; got {shots}")
+    return "all" if shots == "all" else int(shots)
+
+
 @app.command()
 def train(
-    sources: Annotated[list[Path], typer.Argument(metavar="SOURCE...", help="Two or more domains.")],
     out: Out,
-    model: Annotated[str, typer.Option(help="A hub name, a folder, or t5-tiny.")] = "t5-small",
+    sources: Annotated[list[Path] | None, typer.Argument(metavar="SOURCE...", help="For DAML, two or more.")] = None,
+    model: Annotated[str, typer.Option(help="A T5 or BART: a hub name, a folder, t5-tiny or bart-tiny.")] = "t5-small",
+    strategy: Annotated[
+        str | None, typer.Option(help="daml (the default), maml, fine-tuning, domain-shift, joint or in-domain.")
+    ] = None,
+    target: Annotated[Path | None, typer.Option(help="The new domain. joint and in-domain need it.")] = None,
+    shots: Annotated[str | None, typer.Option(metavar="N", help="With --target: a number, or all.")] = None,
     loss: Annotated[str | None, typer.Option(help="infill (the default), or paper.")] = None,
     steps: Steps = None,
     seed: Seed = 0,
@@ -42,12 +50,14 @@ def train(
     processes: Processes = None,
     process_id: ProcessId = None,
 ) -> None:
-    """Train on the source domains: stage 1, then DAML."""
+    """Train on the source domains: stage 1, then the strategy."""
+    count = None if shots is None else _count(shots)
     start_jax(distributed, coordinator, processes, process_id)
     from dam_jax import style
 
-    settings = _settings(style.Settings(), config, loss=loss, pretrain_steps=steps, meta_steps=steps)
-    style.train(sources, out, model=model, settings=settings, seed=seed)
+    each_stage = {"pretrain_steps": steps, "meta_steps": steps, "adapt_steps": steps if target else None}
+    settings = _settings(style.Settings(), config, loss=loss, strategy=strategy, **each_stage)
+    style.train(sources or [], out, model=model, settings=settings, seed=seed, target=target, shots=count)
 
 
 @app.command()
@@ -65,9 +75,7 @@ def adapt(
     process_id: ProcessId = None,
 ) -> None:
     """Adapt a run to a new domain from a few of its sentences."""
-    if shots != "all" and not shots.isdecimal():
-        raise InputError(f"--shots must be a whole number or all; got {shots}")
-    count: int | Literal["all"] = "all" if shots == "all" else int(shots)
+    count = _count(shots)
     start_jax(distributed, coordinator, processes, process_id)
     from dam_jax import style
 
@@ -90,37 +98,8 @@ def transfer(
 
         style.model.label_number(style.model.describe(run)[0].labels, to)
         batch = 1 if stream.isatty() else style.rewriting.LINES_PER_BATCH
-        for line in style.transfer(style.load(run), _lines(stream, file or "standard input"), to, batch=batch):
+        for line in style.transfer(
+            style.load(run), domains.read_lines(stream, file or "standard input"), to, batch=batch
+        ):
             sys.stdout.buffer.write(line.encode() + b"\n")
             sys.stdout.buffer.flush()
-
-
-def _lines(stream: Iterable[bytes], name: object) -> Iterator[str]:
-    for number, line in enumerate(stream, 1):
-        try:
-            yield line.decode("utf-8-sig").rstrip("\r\n")
-        except UnicodeDecodeError:
-            raise InputError(f"{name}, line {number}: not UTF-8 text") from None
-
-
-@app.command()
-def evaluate(
-    run: Run,
-    target: Target,
-    as_json: AsJson = False,
-    outputs: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a rewrite per row here.")] = None,
-    split: Annotated[str, typer.Option(help="test, dev or train.")] = "test",
-    limit: Annotated[int | None, typer.Option(min=1, help="Only the first rows.")] = None,
-) -> None:
-    """Rewrite a domain's rows to the other label, and score them."""
-    if outputs is not None and (outputs.is_dir() or not outputs.parent.is_dir()):
-        raise InputError(f"cannot write {outputs}: it must be a file in a folder that exists")
-    if outputs is not None and outputs.exists() and outputs.samefile(domains.find_split(target, split) or target):
-        raise InputError(f"--outputs would overwrite {outputs}, which is being evaluated")
-    start_jax()
-    from dam_jax import style
-
-    result = style.evaluate(run, target, split=split, limit=limit)
-    if outputs is not None:
-        outputs.write_text("".join(line + "\n" for line in result.outputs), "utf-8")
-    report(result.metrics, as_json)

@@ -4,7 +4,7 @@ import gzip
 import hashlib
 import json
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,6 +67,22 @@ def _parse(line: str, path: Path, number: int) -> Row:
     except UnicodeEncodeError:
         raise wrong("the text holds half of a surrogate pair") from None
     return Row(fields["text"], str(fields["label"]).strip(), tuple(references))
+
+
+def read_lines(stream: Iterable[bytes], name: object) -> Iterator[str]:
+    """Plain text, a line at a time. `name` is for the message."""
+    for number, line in enumerate(stream, 1):
+        try:
+            yield line.decode("utf-8-sig").rstrip("\r\n")
+        except UnicodeDecodeError:
+            raise InputError(f"{name}, line {number}: not UTF-8 text") from None
+
+
+def one_per_row(lines: Sequence[str], rows: int, name: object, limited: bool = False) -> list[str]:
+    """A system's outputs for `rows` rows. Blank lines may follow; with `limited`, any may."""
+    if len(lines) < rows or (not limited and any(map(str.strip, lines[rows:]))):
+        raise InputError(f"{name}: {len(lines)} lines for {rows} rows; there must be one for each, in order")
+    return list(lines[:rows])
 
 
 def labels_of(rows: Sequence[Row]) -> list[str]:

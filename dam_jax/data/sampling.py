@@ -30,6 +30,13 @@ class Pool(NamedTuple):
         present = np.unique(label_of)
         return cls([[np.flatnonzero((bucket_of == b) & (label_of == y)) for y in present] for b in range(len(buckets))])
 
+    @classmethod
+    def merged(cls, pools: Sequence["Pool"], rows: Sequence[int]) -> "Pool":
+        """Of domains with the same labels, laid end to end. `rows` has each one's length."""
+        starts = np.cumsum([0, *rows[:-1]])
+        buckets = zip(*(pool.cells for pool in pools))
+        return cls([[np.concatenate([*map(np.add, cells, starts)]) for cells in zip(*bucket)] for bucket in buckets])
+
     @property
     def sizes(self) -> np.ndarray:
         """Rows per bucket and label."""
@@ -60,6 +67,11 @@ def domains_in_turn(domains: int, groups: int, rng: np.random.Generator) -> list
 
 
 def daml_domains(domains: int, tasks: int, rng: np.random.Generator) -> list[tuple[int, int]]:
-    """Each task's (support, query) domain. The domains are split anew, and tasks take each side's in turn."""
+    """Each task's (support, query) domain. The domains are split anew, and tasks take each side's in turn.
+
+    One domain, such as MAML's pool, is both sides.
+    """
+    if domains == 1:
+        return [(0, 0)] * tasks
     meta_train, meta_validation = np.split(rng.permutation(domains), [min(META_TRAIN_DOMAINS, domains - 1)])
     return list(zip(np.resize(meta_train, tasks).tolist(), np.resize(meta_validation, tasks).tolist()))

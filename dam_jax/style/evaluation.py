@@ -1,18 +1,17 @@
-"""Rewrites a split of a domain and scores the result."""
+"""Scores rewrites of a domain's split: a run's own, or any system's."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dam_jax.data import domains, sampling
 from dam_jax.data.domains import Row
 from dam_jax.errors import InputError
+from dam_jax.style import judges, metrics, rewriting
 from dam_jax.style import model as style_model
-from dam_jax.style import rewriting, words
 from dam_jax.training import runs
 
-_JUDGE_ROWS = 50_000
+_ENCODER_ROWS, _WORD_COUNT_ROWS = 8000, 50_000  # the most that a judge learns from
 
 
 class Evaluation(NamedTuple):
@@ -20,59 +19,101 @@ class Evaluation(NamedTuple):
     outputs: list[str]  # one per row, each a single line
 
 
-def evaluate(run: str | Path, target: str | Path, *, split: str = "test", limit: int | None = None) -> Evaluation:
-    """Rewrites each row to the next label (with two, the other), in file order. docs/style.md lists the metrics."""
+class Split(NamedTuple):
+    """The rows to rewrite, each to the label after its own, and the domain's other rows."""
+
+    name: str
+    rows: list[Row]
+    wanted: list[str]
+    training: list[Row]
+
+
+def evaluate(
+    run: str | Path,
+    target: str | Path,
+    *,
+    split: str = "test",
+    limit: int | None = None,
+    sources: Sequence[str | Path] = (),
+    judge: str | None = None,
+    fluency_model: str | None = None,
+) -> Evaluation:
+    """Rewrites each row to the next label (with two, the other), in file order. docs/evaluation.md has the metrics."""
     record, _ = style_model.describe(Path(run))
+    chosen = read(Path(target), split, limit, record.labels)
+    model, own = style_model.load(run), domains.fingerprint(chosen.training)
+    kept = [text for source, texts in model.source_texts.items() if source != own for text in texts]
+    shots = _shots_seen(record, own, len(chosen.training))
+    measure = scorer(chosen, _source_texts(sources) or kept, judge, fluency_model, shots, record.seed)
+    lines = (" ".join(row.text.splitlines()) for row in chosen.rows)
+    outputs = list(rewriting.rewrite(model, zip(lines, map(model.label_number, chosen.wanted))))
+    return Evaluation(measure(outputs), outputs)
+
+
+def score(
+    target: str | Path,
+    outputs: Sequence[str],
+    *,
+    split: str = "test",
+    limit: int | None = None,
+    sources: Sequence[str | Path] = (),
+    judge: str | None = None,
+    fluency_model: str | None = None,
+) -> dict[str, Any]:
+    """The metrics of `evaluate` for any system's `outputs`: one per row, in file order."""
+    if isinstance(outputs, str | Path):
+        raise TypeError("score takes the outputs themselves, as a list of lines")
+    chosen = read(Path(target), split, limit)
+    aligned = domains.one_per_row(outputs, len(chosen.rows), "the outputs", limited=limit is not None)
+    return scorer(chosen, _source_texts(sources), judge, fluency_model)(aligned)
+
+
+def read(target: Path, split: str, limit: int | None = None, labels: list[str] | None = None) -> Split:
     if limit is not None and limit < 1:
         raise InputError(f"the limit must be 1 or more; got {limit}")
-    rows = domains.read_split(Path(target), split)[:limit]
-    wanted = [(style_model.label_number(record.labels, row.label) + 1) % len(record.labels) for row in rows]
-    judge_rows = _rows_for_judge(Path(target), split, record)
-    lines = [" ".join(row.text.splitlines()) for row in rows]
-    outputs = list(rewriting.rewrite(style_model.load(run), zip(lines, wanted)))
-
-    metrics: dict[str, Any] = {"rows": len(rows), "split": split} | _bleu(rows, outputs)
-    metrics |= _style_accuracy(judge_rows, outputs, [record.labels[label] for label in wanted])
-    metrics["g_score"] = None if metrics["s_acc"] is None else math.sqrt(metrics["s_acc"] * metrics["bleu"])
-    metrics["unchanged"] = 100 * sum(line == output for line, output in zip(lines, outputs)) / len(rows)
-    return Evaluation(metrics, outputs)
+    rows = domains.read_split(target, split)
+    apart = split != "train" and target.is_dir() and domains.find_split(target, "train")
+    training = domains.read_split(target, "train") if apart else []
+    labels = labels or domains.labels_of([*rows, *training])
+    if len(labels) < 2:
+        raise InputError(f"{target} has only the label {labels[0]!r}, so there is no other to rewrite to")
+    wanted = [labels[(style_model.label_number(labels, row.label) + 1) % len(labels)] for row in rows[:limit]]
+    return Split(split, rows[:limit], wanted, training)
 
 
-def _rows_for_judge(target: Path, split: str, record: runs.Run) -> list[Row]:
-    """Training rows that the run has not seen and that are not being scored."""
-    if split == "train" or not target.is_dir() or domains.find_split(target, "train") is None:
-        return []
-    rows = domains.read_split(target, "train")
-    fingerprint, adapted_to = domains.fingerprint(rows), record.data.get("target", {})
-    if fingerprint in record.data["sources"]:
-        return []
-    shots = adapted_to["shots"] if adapted_to.get("rows") == fingerprint else 0
-    return [rows[i] for i in sampling.draw_shots(rows, shots + _JUDGE_ROWS, record.seed)[shots:]]
-
-
-def _style_accuracy(training: Sequence[Row], outputs: Sequence[str], wanted: Sequence[str]) -> dict[str, Any]:
-    from sklearn.feature_extraction.text import TfidfVectorizer
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.pipeline import make_pipeline
-
-    if not set(wanted) <= set(domains.labels_of(training)) or len(domains.labels_of(training)) < 2:
-        return {"s_acc": None, "s_acc_judge": "none: the domain has no training rows that this run has not seen"}
-    features = TfidfVectorizer(tokenizer=words.keys, token_pattern=None, ngram_range=(1, 2), sublinear_tf=True)
-    judge = make_pipeline(features, LogisticRegression(C=10, class_weight="balanced", max_iter=1000))
-    judge.fit([row.text for row in training], [row.label for row in training])
-    name = f"TF-IDF logistic regression on {len(training)} training rows outside the shots"
-    return {"s_acc": 100 * float(judge.score(outputs, wanted)), "s_acc_judge": name}
-
-
-def _bleu(rows: Sequence[Row], outputs: Sequence[str]) -> dict[str, Any]:
-    from sacrebleu.metrics import BLEU
-
-    count = min(len(row.references) for row in rows)
-    against = [[row.references[i] for row in rows] for i in range(count)] or [[row.text for row in rows]]
-    bleu = BLEU(lowercase=True, force=True)
-    score = bleu.corpus_score(outputs, against).score
-    return {
-        "bleu": score,
-        "bleu_against": "references" if count else "input",
-        "bleu_signature": str(bleu.get_signature()),
+def scorer(
+    split: Split, sources: Sequence[str], judge: str | None, fluency_model: str | None, shots: int = 0, seed: int = 0
+) -> Callable[[Sequence[str]], dict[str, Any]]:
+    """Trains the judges once, on rows outside the `shots` that `seed` draws, for any number of systems."""
+    encoder, inputs = judges.encoder(judge), tuple(row.text for row in split.rows)
+    most = _WORD_COUNT_ROWS if encoder.pooled is None else _ENCODER_ROWS
+    order = [split.training[i] for i in sampling.draw_shots(split.training, shots + most, seed)]
+    training, which = order[shots:], "outside the shots" if shots else "of the domain"
+    if domains.labels_of(training) != domains.labels_of(order):
+        training, which = order[:most], "that the run has seen too"
+    panel = {
+        "fluency": judges.fluency(fluency_model, inputs),
+        "s_acc": judges.style(encoder, training, which, split.wanted),
+        "d_acc": judges.domain(encoder, training, tuple(sources)),
+        "similarity": judges.similarity(encoder, inputs),
     }
+
+    def measure(outputs: Sequence[str]) -> dict[str, Any]:
+        verdicts = {name: each.verdicts(tuple(outputs)) if each.verdicts else None for name, each in panel.items()}
+        figures = metrics.summarise(split.rows, outputs, verdicts)
+        names = {f"{name}_judge": each.name for name, each in panel.items()}
+        return {"rows": len(split.rows), "split": split.name} | figures | names
+
+    return measure
+
+
+def _shots_seen(record: runs.Run, fingerprint: str, rows: int) -> int:
+    if fingerprint in record.data["sources"]:
+        return rows
+    target = record.data.get("target", {})
+    return target["shots"] if target.get("rows") == fingerprint else 0
+
+
+def _source_texts(sources: Sequence[str | Path]) -> list[str]:
+    corpora = [domains.read_split(Path(source), "train") for source in sources]
+    return [text for texts in style_model.sample_sources(corpora).values() for text in texts]

@@ -1,7 +1,9 @@
 """All that a style run has learned, and its files."""
 
 import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from dam_jax import models
+from dam_jax.data import domains, sampling
 from dam_jax.errors import InputError
 from dam_jax.style import settings as style_settings
 from dam_jax.style.markers import Markers
@@ -16,7 +19,9 @@ from dam_jax.style.settings import Settings
 from dam_jax.training import runs
 
 KIND = "style"
-_BACKBONE, _MARKERS, _CRITIC = "model", "markers.json", "discriminator.safetensors"
+BACKBONES = ("t5", "bart")
+_BACKBONE, _MARKERS, _CRITIC, _SOURCES = "model", "markers.json", "discriminator.safetensors", "sources.json"
+_SOURCE_TEXTS = 3000
 
 
 class StyleModel(NamedTuple):
@@ -27,6 +32,7 @@ class StyleModel(NamedTuple):
     backbone: models.Pretrained
     critic: dict[str, Any]  # the discriminator: trained in stage 1, then frozen; may be empty
     markers: Markers | None = None
+    source_texts: Mapping[str, list[str]] = MappingProxyType({})  # for D-Acc's judge, by the domain's fingerprint
 
     def label_number(self, label: str) -> int:
         return label_number(self.labels, label)
@@ -40,8 +46,15 @@ class StyleModel(NamedTuple):
 
 def label_number(labels: list[str], label: str) -> int:
     if label not in labels:
-        raise InputError(f"unknown label {label!r}; this run knows {', '.join(labels)}")
+        raise InputError(f"unknown label {label!r}; the labels are {', '.join(labels)}")
     return labels.index(label)
+
+
+def sample_sources(corpora: Sequence[Sequence[domains.Row]]) -> dict[str, list[str]]:
+    return {
+        domains.fingerprint(rows): [rows[i].text for i in sampling.draw_shots(rows, _SOURCE_TEXTS // len(corpora), 0)]
+        for rows in corpora
+    }
 
 
 def save(model: StyleModel, folder: Path) -> None:
@@ -51,6 +64,8 @@ def save(model: StyleModel, folder: Path) -> None:
     if model.markers:
         table = dict(zip(model.markers.rows, model.markers.weights.round(5).tolist()))
         (folder / _MARKERS).write_text(json.dumps(table), "utf-8")
+    if model.source_texts:
+        (folder / _SOURCES).write_text(json.dumps(model.source_texts), "utf-8")
 
 
 def describe(folder: Path) -> tuple[runs.Run, Settings]:
@@ -69,8 +84,10 @@ def load(run: str | Path) -> StyleModel:
     record, settings = describe(folder)
     if not (folder / _BACKBONE).is_dir():
         raise InputError(f"{folder} is damaged: its {_BACKBONE} folder is missing")
-    model = StyleModel(record.labels, settings, models.load(str(folder / _BACKBONE)), {})
+    model = StyleModel(record.labels, settings, models.load(str(folder / _BACKBONE), kinds=BACKBONES), {})
     try:
+        if (folder / _SOURCES).exists():
+            model = model._replace(source_texts=json.loads((folder / _SOURCES).read_bytes()))
         if settings.loss == "paper":
             return model._replace(critic=safetensors.numpy.load_file(folder / _CRITIC))
         table = json.loads((folder / _MARKERS).read_bytes())

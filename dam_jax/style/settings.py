@@ -41,6 +41,22 @@ class Settings:
     beams: Annotated[int, Field(ge=1, le=64)] = 4
     checkpoint_every: PositiveInt = 100
 
+    strategy: Literal["in-domain", "joint", "fine-tuning", "domain-shift", "maml", "daml"] = "daml"
+    # The paper's ablations.
+    reconstruction: bool = True
+    discriminator: bool = True
+    pretrained: bool = True
+    gumbel: bool = False
+
+    @pydantic.field_validator("discriminator", "gumbel")
+    @classmethod
+    def _fits_the_others(cls, value: bool, info: pydantic.ValidationInfo) -> bool:
+        if info.field_name == "gumbel" and value and info.data.get("loss") != "paper":
+            raise ValueError('it needs loss = "paper"')
+        if info.field_name == "discriminator" and not (value or info.data.get("reconstruction")):
+            raise ValueError("without it and reconstruction, no loss is left")
+        return value
+
 
 def changed(settings: Settings, changes: Mapping[str, Any], source: object = "settings") -> Settings:
     """`settings` with `changes`, checked. `source` names where they came from, for the message."""
@@ -48,7 +64,11 @@ def changed(settings: Settings, changes: Mapping[str, Any], source: object = "se
         return pydantic.TypeAdapter(Settings).validate_python(dataclasses.asdict(settings) | dict(changes))
     except pydantic.ValidationError as error:
         first = error.errors()[0]
-        cause = "no such setting" if first["type"] == "unexpected_keyword_argument" else first["msg"]
+        cause = (
+            "no such setting"
+            if first["type"] == "unexpected_keyword_argument"
+            else first["msg"].removeprefix("Value error, ")
+        )
         raise InputError(f"{source}: {first['loc'][0]}: {cause}") from None
 
 

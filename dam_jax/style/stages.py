@@ -1,6 +1,7 @@
 """The steps of DAML-ATM's three stages, and the batches that feed them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -72,13 +73,29 @@ def meta_training(model: StyleModel, domains: Sequence[Domain], steps: int, seed
     return Stage("meta", steps, step, batch_at), state
 
 
-def fine_tuning(model: StyleModel, domains: Sequence[Domain], steps: int, seed: int) -> tuple[Stage, State]:
-    """The paper's Algorithm 3: rec + style on the target's shots."""
+def plain_training(
+    name: str, model: StyleModel, domains: Sequence[Domain], steps: int, seed: int
+) -> tuple[Stage, State]:
+    """rec + style by ordinary descent: the paper's Algorithm 3 as "adapt", or as "plain" a stage 2 without DAML."""
     losses = SYSTEMS[model.settings.loss].losses(model)
     gradient = _plain_gradient(lambda *arguments: losses.rec(*arguments) + losses.style(*arguments))
     trained, frozen = {"params": model.backbone.params}, {"critic": model.critic}
     step, state = _descent(gradient, trained, frozen, model.settings.learning_rate, model.settings)
-    return Stage("adapt", steps, step, _plain_batches(model, domains, (seed, 2))), state
+    return Stage(name, steps, step, _plain_batches(model, domains, (seed, list(STAGES).index(name)))), state
+
+
+# A stage's place here picks its random numbers, so new ones go at the end.
+STAGES: dict[str, Callable[..., tuple[Stage, State]]] = {
+    "pretrain": pretraining,
+    "meta": meta_training,
+    "adapt": partial(plain_training, "adapt"),
+    "plain": partial(plain_training, "plain"),
+}
+
+
+def pooled(domains: Sequence[Domain]) -> Domain:
+    pool = sampling.Pool.merged([domain.pool for domain in domains], [len(domain.examples) for domain in domains])
+    return Domain([example for domain in domains for example in domain.examples], pool)
 
 
 def with_weights(model: StyleModel, state: State) -> StyleModel:

@@ -1,11 +1,12 @@
 """`train` and `adapt`: check the input, then take a run folder through its stages."""
 
 import dataclasses
+import json
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 
@@ -14,7 +15,7 @@ from dam_jax.data import domains, sampling
 from dam_jax.data.domains import Row
 from dam_jax.errors import InputError
 from dam_jax.style import model as style_model
-from dam_jax.style import stages, words
+from dam_jax.style import stages, strategies, words
 from dam_jax.style.model import StyleModel
 from dam_jax.style.settings import Settings
 from dam_jax.style.systems import SYSTEMS, seq2seq
@@ -23,12 +24,16 @@ from dam_jax.training import loop, machine, runs
 
 _log = logging.getLogger(__name__)
 
-_STAGES: dict[str, Callable[..., tuple[loop.Stage, stages.State]]] = {
-    "pretrain": stages.pretraining,
-    "meta": stages.meta_training,
-    "adapt": stages.fine_tuning,
-}
 _ADAPT_EPOCHS, _MIN_ADAPT_STEPS, _MAX_ADAPT_STEPS = 4, 10, 150
+
+
+Shots = int | Literal["all"]
+
+
+class _Target(NamedTuple):
+    name: Any
+    shots: list[Row]
+    record: dict[str, Any]
 
 
 def train(
@@ -38,29 +43,45 @@ def train(
     model: str = "t5-small",
     settings: Settings | None = None,
     seed: int = 0,
+    target: str | Path | None = None,
+    shots: Shots | None = None,
 ) -> None:
-    """Stage 1 and then DAML on the source domains, into the run folder `out`. Calling it again resumes it."""
+    """Stage 1 and then `settings.strategy`, into the run folder `out`. Calling it again resumes it."""
     settings, folder = settings or Settings(), Path(out)
+    if (target is None) != (shots is None):
+        raise InputError("--target and --shots go together")
     corpora = [_read_training_rows(Path(source)) for source in sources]
+    strategy = strategies.check(settings.strategy, len(corpora), bool(shots))
     fingerprints = [domains.fingerprint(rows) for rows in corpora]
-    if len(corpora) < 2:
-        raise InputError("DAML needs at least two source domains: it adapts on one and is judged on another")
     if len(set(fingerprints)) < len(corpora):
-        raise InputError("two of the source domains hold the same rows; DAML needs different ones")
-    labels = domains.labels_of(corpora[0])
+        raise InputError("two of the source domains hold the same rows; they must differ")
+    labels = domains.labels_of(corpora[0] if corpora else _read_training_rows(Path(target or "")))
     for source, rows in zip(sources, corpora):
         if (own := domains.labels_of(rows)) != labels:
             raise InputError(f"{source} has the labels {_some(own)}, but {sources[0]} has {_some(labels)}")
+    if target is not None and strategy.target == "never":
+        _log.warning("%s uses no target data, so %s is not read", settings.strategy, target)
+    drawn = None if target is None or strategy.target == "never" else _draw(target, shots or 0, labels, seed)
 
-    plan = {"pretrain": settings.pretrain_steps, "meta": settings.meta_steps}
-    record = dataclasses.asdict(settings)
-    run = runs.Run(style_model.KIND, "t5", model, labels, seed, record, plan, {"sources": fingerprints})
+    plan = {"pretrain": settings.pretrain_steps, strategy.second_stage: settings.meta_steps}
+    if drawn and strategy.target == "last":
+        plan["adapt"] = _adapt_steps(len(drawn.shots), settings)
+    data = {"sources": fingerprints} | ({"target": drawn.record} if drawn else {})
+    run = runs.Run(style_model.KIND, "t5", model, labels, seed, dataclasses.asdict(settings), plan, data)
     if _is_finished(folder, run):
         return
-    start = StyleModel(labels, settings, models.load(model, seed), {})
+    backbone = models.load(model, seed, kinds=style_model.BACKBONES)
+    backbone = backbone if settings.pretrained else backbone.with_random_weights(seed)
+    start = StyleModel(labels, settings, backbone, {}, source_texts=style_model.sample_sources(corpora))
     examples = [_examples(start, rows) for rows in corpora]
     start = SYSTEMS[settings.loss].init(start, examples, jax.random.key(seed))
-    _run_stages(start, [_domain(start, *pair) for pair in zip(sources, examples)], run, folder)
+    own_data = [_domain(start, *pair) for pair in zip(sources, examples)]
+    met, shot_data = _meet(start, drawn)
+    if strategy.target == "throughout":
+        start, own_data = met, own_data + shot_data
+    second = [stages.pooled(own_data)] if strategy.pooled else own_data
+    feeds = {"pretrain": (start, own_data), strategy.second_stage: (start, second), "adapt": (met, shot_data)}
+    _run_stages(start, feeds, run, folder)
 
 
 def adapt(
@@ -68,37 +89,45 @@ def adapt(
     target: str | Path,
     out: str | Path,
     *,
-    shots: int | Literal["all"],
+    shots: Shots,
     settings: Settings | None = None,
     seed: int = 0,
 ) -> None:
     """Fine-tunes a run on `shots` rows of the target's train split, into `out`. Settings default to the run's."""
     parent, inherited = style_model.describe(Path(run))
     settings, folder = settings or inherited, Path(out)
-    if settings.loss != inherited.loss:
-        raise InputError(f"{run} was trained with loss = {inherited.loss!r}, which adapting cannot change")
+    for name in ("loss", "gumbel"):
+        if (was := getattr(inherited, name)) != getattr(settings, name):
+            raise InputError(f"{run} was trained with {name} = {json.dumps(was)}, which adapting cannot change")
+    drawn = _draw(target, shots, parent.labels, seed)
+    data = parent.data | {"parent": runs.fingerprint(parent), "target": drawn.record}
+    plan = {"adapt": _adapt_steps(len(drawn.shots), settings)}
+    child = runs.Run(
+        parent.kind, parent.system, parent.model, parent.labels, seed, dataclasses.asdict(settings), plan, data
+    )
+    if not _is_finished(folder, child):
+        met, shot_data = _meet(style_model.load(run)._replace(settings=settings), drawn)
+        _run_stages(met, {"adapt": (met, shot_data)}, child, folder)
+
+
+def _draw(target: str | Path, shots: Shots, labels: list[str], seed: int) -> _Target:
     rows = _read_training_rows(Path(target))
-    if unknown := sorted(set(domains.labels_of(rows)) - set(parent.labels)):
-        raise InputError(f"{target} has the unknown label {unknown[0]!r}; {run} knows {_some(parent.labels)}")
+    if unknown := sorted(set(domains.labels_of(rows)) - set(labels)):
+        raise InputError(f"{target} has the unknown label {unknown[0]!r}; the run's are {_some(labels)}")
     count = len(rows) if shots == "all" else shots
     if not 0 <= count <= len(rows):
         raise InputError(f"cannot draw {count} shots: {target} has {len(rows)} training rows")
+    record = {"rows": domains.fingerprint(rows), "shots": count}
+    return _Target(target, [rows[i] for i in sampling.draw_shots(rows, count, seed)], record)
 
-    data = parent.data | {
-        "parent": runs.fingerprint(parent),
-        "target": {"rows": domains.fingerprint(rows), "shots": count},
-    }
-    plan = {"adapt": _adapt_steps(count, settings)}
-    record = dataclasses.asdict(settings)
-    child = dataclasses.replace(parent, seed=seed, settings=record, stages=plan, data=data, finished=False)
-    if _is_finished(folder, child):
-        return
-    model, chosen = style_model.load(run)._replace(settings=settings), []
-    if count:
-        examples = _examples(model, [rows[i] for i in sampling.draw_shots(rows, count, seed)])
-        model = SYSTEMS[settings.loss].meet(model, examples)
-        chosen = [_domain(model, target, examples)]
-    _run_stages(model, chosen, child, folder)
+
+def _meet(model: StyleModel, target: _Target | None) -> tuple[StyleModel, list[stages.Domain]]:
+    """The model once it has seen the shots but taken no step, and the shots as training data."""
+    if target is None or not target.shots:
+        return model, []
+    examples = _examples(model, target.shots)
+    model = SYSTEMS[model.settings.loss].meet(model, examples)
+    return model, [_domain(model, target.name, examples)]
 
 
 def _adapt_steps(shots: int, settings: Settings) -> int:
@@ -120,7 +149,7 @@ def _read_training_rows(domain: Path) -> list[Row]:
 
 
 def _is_finished(folder: Path, run: runs.Run) -> bool:
-    if finished := runs.is_finished(folder, run):
+    if finished := runs.is_finished(folder, run, dataclasses.asdict(Settings())):
         _log.info("%s is already trained", folder)
     return finished
 
@@ -146,13 +175,18 @@ def _domain(model: StyleModel, name: Any, examples: Sequence[Example]) -> stages
     return stages.Domain(usable, sampling.Pool.of(seq2seq.lengths(model, usable), labels, model.buckets))
 
 
-def _run_stages(model: StyleModel, data: Sequence[stages.Domain], run: runs.Run, folder: Path) -> None:
+def _run_stages(
+    model: StyleModel, feeds: Mapping[str, tuple[StyleModel, Sequence[stages.Domain]]], run: runs.Run, folder: Path
+) -> None:
+    """`feeds` has each stage's data, and its model but for the weights, which come from the stage before."""
     runs.write(folder, run)
     _log.info("training on %s", machine.describe())
     for name, steps in run.stages.items():
+        own, data = feeds[name]
+        model = own._replace(backbone=model.backbone, critic=model.critic)
         if steps:
-            stage, state = _STAGES[name](model, data, steps, run.seed)
-            key = jax.random.fold_in(jax.random.key(run.seed), list(_STAGES).index(name))
+            stage, state = stages.STAGES[name](model, data, steps, run.seed)
+            key = jax.random.fold_in(jax.random.key(run.seed), list(stages.STAGES).index(name))
             model = stages.with_weights(model, loop.train(stage, state, key, folder, model.settings.checkpoint_every))
     if machine.is_writer():
         style_model.save(model, folder)

@@ -42,7 +42,7 @@ def workload(model: str, settings: Settings, tokens: int, seed: int = 0) -> Work
     batches = batch(settings.support_sentences), batch(settings.query_sentences)
     arguments = t5.init(config, keys[0]), *batches, keys[1], paper.init_discriminator(config.width, 2, keys[2])
     network = t5.T5(config, dtype=None if settings.dtype == "float32" else settings.dtype)
-    return Workload(config, paper.losses(network), arguments)
+    return Workload(config, paper.losses(network, settings), arguments)
 
 
 def factored_share(task_loss: Any, params: Any, support: Any, query: Any, *rest: Any) -> float:

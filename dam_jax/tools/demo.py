@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dam_jax import style
-from dam_jax.data import domains
 
 SAMPLE = Path(__file__).parent / "sample"
 SOURCES, TARGET = ("films", "gadgets", "hotels"), "restaurants"
@@ -37,7 +36,10 @@ def run(model: str, steps: int | None, seed: int) -> list[Rewrite]:
         trained, adapted = Path(scratch, "sources"), Path(scratch, "adapted")
         style.train([SAMPLE / name for name in SOURCES], trained, model=model, settings=settings, seed=seed)
         style.adapt(trained, SAMPLE / TARGET, adapted, shots="all", seed=seed)
-        outputs = style.evaluate(adapted, SAMPLE / TARGET).outputs
-    rows = domains.read_split(SAMPLE / TARGET, "test")
-    other = {"positive": "negative", "negative": "positive"}
-    return [Rewrite(row.label, row.text, other[row.label], output) for row, output in zip(rows, outputs)]
+        test = style.evaluation.read(SAMPLE / TARGET, "test")
+        rewriter = style.load(adapted)
+    requests = [(row.text, rewriter.label_number(wanted)) for row, wanted in zip(test.rows, test.wanted)]
+    outputs = style.rewriting.rewrite(rewriter, requests)
+    return [
+        Rewrite(row.label, row.text, wanted, output) for row, wanted, output in zip(test.rows, test.wanted, outputs)
+    ]

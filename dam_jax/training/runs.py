@@ -12,7 +12,7 @@ import pydantic
 from dam_jax.errors import InputError
 from dam_jax.training import machine
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FILE, _DRAFT = "run.json", "run.json.draft"
 
 
@@ -43,13 +43,17 @@ def read(folder: Path) -> Run:
     raise InputError(f"{folder} has format version {stored['version']}; upgrade dam-jax to open it")
 
 
-def is_finished(folder: Path, run: Run) -> bool:
-    """Whether `folder` already holds this run, complete. Refuses a folder that holds anything else."""
+def is_finished(folder: Path, run: Run, defaults: dict[str, Any]) -> bool:
+    """Whether `folder` already holds this run, complete. Refuses a folder that holds anything else.
+
+    A setting that did not exist when the folder was written counts as its entry in `defaults`.
+    """
     if not folder.exists() or (folder.is_dir() and all(path.name == _DRAFT for path in folder.iterdir())):
         return False
     if not (folder / _FILE).is_file():
         raise InputError(f"{folder} already holds something that is not a run; choose another --out")
     stored = read(folder)
+    stored = dataclasses.replace(stored, settings=defaults | stored.settings, version=FORMAT_VERSION)
     changes = list(_changes(_as_json(stored), _as_json(dataclasses.replace(run, finished=stored.finished))))
     if changes:
         raise InputError(f"{folder} holds another run ({'; '.join(changes[:3])}); choose another --out")

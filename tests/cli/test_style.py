@@ -28,6 +28,7 @@ def workspace(tmp_path_factory):
     (folder / "other.jsonl").write_text('{"text": "a", "label": "up"}\n{"text": "b", "label": "flat"}')
     (folder / "typo.toml").write_text("inner_rate = 1")
     (folder / "paper.toml").write_text('loss = "paper"')
+    (folder / "gumbel.toml").write_text("gumbel = true")
     (folder / "short.toml").write_text("buckets = [8]")
     (folder / "latin1.txt").write_bytes(b"caf\xe9")
     with contextlib.chdir(folder):
@@ -56,7 +57,7 @@ def test_train_adapt_evaluate_and_transfer(workspace, trained, capfd):
     assert dam("style evaluate moved food --json --outputs out.txt") == 0
     result = json.loads(capfd.readouterr().out)
     assert (result["rows"], result["s_acc"], result["unchanged"], result["bleu_against"]) == (8, 100, 0, "input")
-    assert "16 training rows" in result["s_acc_judge"]
+    assert "16 training rows" in result["s_acc_judge"] and result["d_acc"] == 100
     expected = [f"{noun} is {word} !" for noun in toy.NOUNS["food"].split() for word in ("bad", "good")]
     assert (workspace / "out.txt").read_text().splitlines() == expected
 
@@ -77,6 +78,11 @@ def test_the_same_command_resumes_and_another_is_refused(workspace, trained, cap
     assert (
         (copy / "model/model.safetensors").read_bytes() == (trained / "model/model.safetensors").read_bytes() == weights
     )
+
+
+def test_a_run_of_format_1_is_recognised_by_its_own_command(workspace, capfd):
+    assert dam(f"{TRAIN} --out stored") == 0
+    assert json.loads((workspace / "stored/run.json").read_text())["version"] == 1
 
 
 def test_zero_shots_keep_the_weights(workspace):
@@ -115,7 +121,8 @@ def test_the_papers_loss_learns_to_copy(workspace, capfd):
     capfd.readouterr()
     assert dam("style evaluate paper pets --json --limit 3") == 0
     result = json.loads(capfd.readouterr().out)
-    assert (result["rows"], result["s_acc"]) == (3, None)
+    assert result["rows"] == 3 and "that the run has seen too" in result["s_acc_judge"]
+    assert "24 target and 24 source rows" in result["d_acc_judge"]
 
 
 def test_a_diverging_run_stops_with_one_line(workspace, capfd):
@@ -152,6 +159,18 @@ def test_a_diverging_run_stops_with_one_line(workspace, capfd):
         ("style evaluate stored food --split dev", "has no dev.jsonl"),
         ("style evaluate stored food --outputs nowhere/out.txt", "cannot write"),
         ("style evaluate stored one.jsonl --outputs one.jsonl", "would overwrite"),
+        ("style train pets cars --model bert-tiny --out new", "only t5 or bart"),
+        ("style train pets cars --strategy best --out new", "strategy"),
+        ("style train --strategy maml --out new", "needs a source"),
+        ("style train pets --strategy joint --out new", "needs --target"),
+        ("style train pets --strategy in-domain --target food --shots 4 --out new", "takes no source"),
+        ("style train pets cars --target food --out new", "go together"),
+        ("style train pets cars --config gumbel.toml --out new", 'needs loss = "paper"'),
+        ("style score food one.jsonl", "1 lines for 8 rows"),
+        ("style score food latin1.txt", "not UTF-8"),
+        ("style score other.jsonl other.jsonl --judge no/such-model", "unknown model no/such-model"),
+        ("style sheet other.jsonl other.jsonl --out one.jsonl", "exists"),
+        ("style ratings one.jsonl other.jsonl", "not the key"),
         ("bench --model t5-huge", "unknown model"),
         ("bench --method fast", "method"),
     ],

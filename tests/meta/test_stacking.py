@@ -64,7 +64,7 @@ def test_t5_with_the_papers_losses():
     critic = jax.tree.map(lambda leaf: normal(*leaf.shape), paper.init_discriminator(6, 2, KEY))
     ids = np.random.default_rng(0).integers(0, 11, (2, 3, 2, 3))
     support, query = (paper.Batch(Pairs(a, c), Pairs(b, c.copy()), np.arange(2), 1 - np.arange(2)) for a, b, c in ids)
-    losses = paper.losses(t5.T5(config))
+    losses = paper.losses(t5.T5(config), style.Settings())
     stacked, uses = stacked_uses((losses.rec, losses.style), params, support, critic)
     assert stacked == uses - 1  # all but the vocabulary head
     assert error((losses.rec, losses.style), params, support, query, critic) < 1e-9
@@ -113,6 +113,11 @@ def test_a_view_of_a_weight_stays_out_of_the_trunk():
     losses = on_own_halves(partial(network, jnp.tanh), partial(network, jnp.sin))
     assert stacked_uses(losses, TWO, ROWS[0]) == (1, 2)
     assert error(losses, TWO, *ROWS) < 1e-9
+
+
+def test_a_loss_may_be_a_constant():
+    losses = (lambda p, x, key: jnp.sin(x[0] @ p["w"] @ p["v"]).mean()), (lambda *_: jnp.zeros(()))
+    assert error(losses, TWO, *ROWS) < 1e-9 and error(losses[::-1], TWO, *ROWS) < 1e-9
 
 
 def test_dense_leaves_take_one_summed_step_until_the_last():

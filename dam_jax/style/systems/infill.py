@@ -6,6 +6,7 @@
 Both are likelihoods of real tokens, so the style cannot hide in the decoder's states.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -13,16 +14,22 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from tokenizers import Tokenizer
 
 from dam_jax.errors import InputError
 from dam_jax.style import markers, words
 from dam_jax.style.model import StyleModel
 from dam_jax.style.systems import seq2seq
-from dam_jax.style.systems.interface import Example, Losses, System
+from dam_jax.style.systems.interface import Example, Losses, System, ablated
 from dam_jax.style.systems.seq2seq import Pairs, Tokens
 from dam_jax.style.words import Edit
 
 _MAX_BLANKS = 3
+# T5 has numbered sentinels. BART has one mask, and a few tokens that no text is ever cut into.
+_SENTINELS = (
+    *(f"<extra_id_{number}>" for number in range(_MAX_BLANKS + 1)),
+    *("<mask>", "madeupword0000", "madeupword0001", "madeupword0002", "<|endoftext|>"),
+)
 _MARKER_ROWS = 20_000  # of each source domain
 _CLEAREST_SHARE = 0.7  # of a large domain's sentences are trained on; the rest have no clear marker to blank
 _SMALL_DOMAIN = 200
@@ -52,11 +59,16 @@ def _markers(model: StyleModel) -> markers.Markers:
     return model.markers
 
 
+@functools.lru_cache(maxsize=8)
+def _sentinels(tokenizer: Tokenizer, vocab_size: int) -> list[int]:
+    tokens = [token for name in _SENTINELS if (token := tokenizer.token_to_id(name)) is not None and token < vocab_size]
+    if len(tokens) <= _MAX_BLANKS:
+        raise InputError("the model's tokenizer has neither T5's <extra_id_N> tokens nor BART's spare ones")
+    return tokens
+
+
 def _sentinel(model: StyleModel, number: int) -> int:
-    token = model.backbone.tokenizer.token_to_id(f"<extra_id_{number}>")
-    if token is None:
-        raise InputError("the model's tokenizer lacks T5's <extra_id_N> tokens")
-    return token
+    return _sentinels(model.backbone.tokenizer, model.backbone.config.vocab_size)[number]
 
 
 def _target_length(length: int) -> int:
@@ -108,7 +120,8 @@ def _init(model: StyleModel, domains: Sequence[Sequence[Example]], key: jax.Arra
     _sentinel(model, _MAX_BLANKS)
     blank = model._replace(markers=markers.empty(len(model.labels)))
     samples = [examples[:: math.ceil(len(examples) / _MARKER_ROWS)] for examples in domains]
-    return model._replace(markers=markers.average([_markers(_meet(blank, sample)) for sample in samples]))
+    fitted = [_markers(_meet(blank, sample)) for sample in samples]
+    return model._replace(markers=markers.average(fitted)) if fitted else blank
 
 
 def _meet(model: StyleModel, examples: Sequence[Example]) -> StyleModel:
@@ -151,10 +164,10 @@ def _batch(
 
 
 def _losses(model: StyleModel) -> Losses:
-    t5 = seq2seq.network(model, training=True)
+    net = seq2seq.network(model, training=True)
 
     def likelihood(params: Any, pairs: Pairs, key: jax.Array) -> jax.Array:
-        return seq2seq.negative_log_likelihood(t5, params, seq2seq.states(t5, params, pairs, key), pairs.target)
+        return seq2seq.negative_log_likelihood(net, params, seq2seq.states(net, params, pairs, key), pairs.target)
 
     def rec(params: Any, batch: Batch, key: jax.Array, critic: Any) -> jax.Array:
         return _REC_SHARE * likelihood(params, batch.rec, key)
@@ -162,7 +175,8 @@ def _losses(model: StyleModel) -> Losses:
     def style(params: Any, batch: Batch, key: jax.Array, critic: Any) -> jax.Array:
         return likelihood(params, batch.style, key)
 
-    return Losses(lambda *arguments: rec(*arguments) + style(*arguments), rec, style)
+    first, second = ablated(rec, style, model.settings)
+    return Losses(lambda *arguments: first(*arguments) + second(*arguments), first, second)
 
 
 def candidates(model: StyleModel, examples: Sequence[Example]) -> list[list[Candidate]]:
@@ -190,7 +204,7 @@ def _choices(model: StyleModel, example: Example, room: int) -> Iterator[list[Sp
 def _read_fills(model: StyleModel, tokens: Tokens, blanks: int) -> list[str] | None:
     """None unless the tokens are each blank's sentinel in order, each followed by plain text."""
     tokenizer = model.backbone.tokenizer
-    special = tokenizer.get_added_tokens_decoder()
+    special = {*tokenizer.get_added_tokens_decoder(), *_sentinels(tokenizer, model.backbone.config.vocab_size)}
     marks = [i for i, token in enumerate(tokens) if token in special]
     if [tokens[i] for i in marks] != [_sentinel(model, n) for n in range(blanks)] or marks[0] != 0:
         return None

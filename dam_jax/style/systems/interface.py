@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from dam_jax.style.model import StyleModel
+from dam_jax.style.settings import Settings
 from dam_jax.style.words import Edit
 
 Loss = Callable[[Any, Any, jax.Array, Any], jax.Array]  # (params, batch, key, critic) -> scalar
@@ -21,6 +23,15 @@ class Losses(NamedTuple):
     pretrain: Loss  # stage 1; the only one that trains the critic
     rec: Loss
     style: Loss
+
+
+def ablated(rec: Loss, style: Loss, settings: Settings) -> tuple[Loss, Loss]:
+    """The two losses, with zero in place of one that the settings turn off."""
+
+    def nothing(*_: Any) -> jax.Array:
+        return jnp.zeros(())
+
+    return rec if settings.reconstruction else nothing, style if settings.discriminator else nothing
 
 
 class System(NamedTuple):

@@ -3,6 +3,9 @@
 The discriminator reads the decoder's states, not its tokens, so the model can satisfy it while still copying its
 input. That is why this is not the default. The paper leaves the pooling and the hidden width open: here they are
 the mean over tokens, and the model's width.
+
+With the `gumbel` ablation it reads token embeddings instead: the sentence's own in stage 1, and afterwards a
+Gumbel-softmax sample at each teacher-forced position.
 """
 
 import difflib
@@ -16,14 +19,16 @@ import numpy as np
 import optax
 from jax import lax
 
-from dam_jax.models import T5
+from dam_jax.models.encoder_decoder import EncoderDecoder
 from dam_jax.style import words
 from dam_jax.style.model import StyleModel
+from dam_jax.style.settings import Settings
 from dam_jax.style.systems import seq2seq
-from dam_jax.style.systems.interface import Example, Losses, System
+from dam_jax.style.systems.interface import Example, Losses, System, ablated
 from dam_jax.style.systems.seq2seq import Pairs
 
 _LAYERS = 4
+_GUMBEL_TEMPERATURE = 0.5
 
 
 class Batch(NamedTuple):
@@ -41,26 +46,33 @@ def init_discriminator(width: int, labels: int, key: jax.Array) -> dict[str, jax
     return critic
 
 
-def losses(t5: T5) -> Losses:
+def losses(net: EncoderDecoder, settings: Settings) -> Losses:
     def classify(critic: Any, states: jax.Array, target: Any, label: Any) -> jax.Array:
-        hidden = states.mean(1, where=(target != t5.config.pad_id)[..., None])
+        hidden = states.mean(1, where=(target != net.config.pad_id)[..., None])
         for layer in range(_LAYERS):
             hidden = (jax.nn.relu(hidden) if layer else hidden) @ critic[f"kernel_{layer}"] + critic[f"bias_{layer}"]
         return optax.softmax_cross_entropy_with_integer_labels(hidden, label).mean()
 
     def pretrain(params: Any, batch: Batch, key: jax.Array, critic: Any) -> jax.Array:
-        states = seq2seq.states(t5, params, batch.kept, key)
-        copying = seq2seq.negative_log_likelihood(t5, params, states, batch.kept.target)
-        return copying + classify(critic, lax.stop_gradient(states), batch.kept.target, batch.label)
+        states, target = seq2seq.states(net, params, batch.kept, key), batch.kept.target
+        copying = seq2seq.negative_log_likelihood(net, params, states, target)
+        read = jnp.take(params["embedding"], target, axis=0) if settings.gumbel else states
+        telling = classify(critic, lax.stop_gradient(read), target, batch.label)
+        return settings.reconstruction * copying + settings.discriminator * telling
 
     def rec(params: Any, batch: Batch, key: jax.Array, critic: Any) -> jax.Array:
-        states = seq2seq.states(t5, params, batch.kept, key)
-        return seq2seq.negative_log_likelihood(t5, params, states, batch.kept.target)
+        states = seq2seq.states(net, params, batch.kept, key)
+        return seq2seq.negative_log_likelihood(net, params, states, batch.kept.target)
 
     def style(params: Any, batch: Batch, key: jax.Array, critic: Any) -> jax.Array:
-        return classify(critic, seq2seq.states(t5, params, batch.flipped, key), batch.flipped.target, batch.wanted)
+        read = seq2seq.states(net, params, batch.flipped, key)
+        if settings.gumbel:
+            logits: Any = net.apply({"params": params}, read, method="logits")
+            noisy = logits + jax.random.gumbel(key, logits.shape, logits.dtype)
+            read = jax.nn.softmax(noisy / _GUMBEL_TEMPERATURE) @ params["embedding"]
+        return classify(critic, read, batch.flipped.target, batch.wanted)
 
-    return Losses(pretrain, rec, style)
+    return Losses(pretrain, *ablated(rec, style, settings))
 
 
 def _init(model: StyleModel, domains: Sequence[Sequence[Example]], key: jax.Array) -> StyleModel:
@@ -103,6 +115,6 @@ SYSTEM = System(
     meet=lambda model, shots: model,
     select=lambda model, examples: list(examples),
     batch=_batch,
-    losses=lambda model: losses(seq2seq.network(model, training=True)),
+    losses=lambda model: losses(seq2seq.network(model, training=True), model.settings),
     rewrite=_rewrite,
 )

@@ -1,4 +1,4 @@
-"""What both T5 systems share: words to tokens, padded pairs, their likelihood, and batched decoding."""
+"""What both T5 and BART systems share: words to tokens, padded pairs, their likelihood, and batched decoding."""
 
 import functools
 from collections.abc import Sequence
@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from tokenizers import Tokenizer
 
-from dam_jax.models import T5, decoding, layers
+from dam_jax.models import decoding, layers
+from dam_jax.models.encoder_decoder import EncoderDecoder
 from dam_jax.style.model import StyleModel
 from dam_jax.style.systems.interface import Example
 
@@ -29,21 +30,23 @@ class Hypothesis(NamedTuple):
     log_probability: float
 
 
-def network(model: StyleModel, training: bool) -> T5:
+def network(model: StyleModel, training: bool) -> EncoderDecoder:
     narrow = None if model.settings.dtype == "float32" else jnp.dtype(model.settings.dtype)
-    return T5(model.backbone.config, model.settings.dropout if training else 0.0, narrow)
+    return model.backbone.network(dropout=model.settings.dropout if training else 0.0, dtype=narrow)
 
 
 @functools.lru_cache(maxsize=2**17)
-def _word_tokens(tokenizer: Tokenizer, word: str) -> Tokens:
-    ids = tokenizer.encode(word, add_special_tokens=False).ids
-    # T5 was trained on "good." and never on "good .", so closing punctuation loses the space before it.
-    return ids[1:] if word in ".,!?;:)" and len(ids) > 1 and not tokenizer.decode(ids[:1]).strip() else ids
+def _word_tokens(tokenizer: Tokenizer, word: str, needs_space: bool) -> Tokens:
+    # The models were trained on "good." and never on "good .", so closing punctuation loses the space before it.
+    closes = word in ".,!?;:)"
+    ids = tokenizer.encode(" " * (needs_space and not closes) + word, add_special_tokens=False).ids
+    return ids[1:] if closes and len(ids) > 1 and not tokenizer.decode(ids[:1]).strip() else ids
 
 
 def tokens(model: StyleModel, words: Sequence[str]) -> Tokens:
     """Word by word, so that text which spells a special token stays text."""
-    return [token for word in words for token in _word_tokens(model.backbone.tokenizer, word)]
+    needs_space = model.backbone.kind == "bart"  # T5's tokenizer adds its own
+    return [token for word in words for token in _word_tokens(model.backbone.tokenizer, word, needs_space)]
 
 
 def prefix(model: StyleModel, label: int) -> Tokens:
@@ -51,7 +54,9 @@ def prefix(model: StyleModel, label: int) -> Tokens:
 
 
 def source(model: StyleModel, label: int, body: Tokens) -> Tokens:
-    return [*prefix(model, label), *body, model.backbone.config.end_id]
+    config = model.backbone.config
+    opening = [config.begin_id] if model.backbone.kind == "bart" else []
+    return [*opening, *prefix(model, label), *body, config.end_id]
 
 
 def frame_length(model: StyleModel) -> int:
@@ -71,18 +76,18 @@ def pad(model: StyleModel, rows: Sequence[Tokens], length: int) -> Int[np.ndarra
     return padded
 
 
-def states(t5: T5, params: Any, pairs: Pairs, key: Array) -> Float[Array, "batch target width"]:
+def states(net: EncoderDecoder, params: Any, pairs: Pairs, key: Array) -> Float[Array, "batch target width"]:
     """The decoder's last states under teacher forcing."""
-    fed = jnp.pad(pairs.target[:, :-1], ((0, 0), (1, 0)), constant_values=t5.config.start_id)
-    mask = pairs.source != t5.config.pad_id
-    result: Any = t5.apply({"params": params}, pairs.source, mask, fed, method=T5.states, rngs={"dropout": key})
+    fed = jnp.pad(pairs.target[:, :-1], ((0, 0), (1, 0)), constant_values=net.config.start_id)
+    mask = pairs.source != net.config.pad_id
+    result: Any = net.apply({"params": params}, pairs.source, mask, fed, method="states", rngs={"dropout": key})
     return result
 
 
-def negative_log_likelihood(t5: T5, params: Any, hidden: Array, target: Any) -> Float[Array, ""]:
+def negative_log_likelihood(net: EncoderDecoder, params: Any, hidden: Array, target: Any) -> Float[Array, ""]:
     """Per token of `target`, given the states that `states` returned for it."""
-    logits: Any = t5.apply({"params": params}, hidden, method=T5.logits)
-    real = target != t5.config.pad_id
+    logits: Any = net.apply({"params": params}, hidden, method="logits")
+    real = target != net.config.pad_id
     return jnp.where(real, layers.cross_entropy(logits, target), 0).sum() / real.sum().astype(logits.dtype)
 
 
@@ -90,7 +95,7 @@ def decode(
     model: StyleModel, sources: Sequence[Tokens], stops: Sequence[int], length: int, beams: int
 ) -> list[list[Hypothesis]]:
     """Each source's finished hypotheses, best first. `stops` has a further token that ends each row."""
-    config, t5 = model.backbone.config, network(model, training=False)
+    config, net = model.backbone.config, network(model, training=False)
     found: list[list[Hypothesis]] = [[] for _ in sources]
     widths = [next(bucket for bucket in model.buckets if bucket >= len(row)) for row in sources]
     for width in sorted(set(widths)):
@@ -100,7 +105,7 @@ def decode(
             chosen = rows[first : first + _DECODE_BATCHES[-1]]
             filled = np.resize(chosen, next(size for size in _DECODE_BATCHES if size >= len(chosen)))
             ids, stop = pad(model, [sources[i] for i in filled], width), np.array([stops[i] for i in filled], np.int32)
-            decoded = decoding.beam_search(t5, model.backbone.params, ids, ids != config.pad_id, length, beams, stop)
+            decoded = decoding.beam_search(net, model.backbone.params, ids, ids != config.pad_id, length, beams, stop)
             for i, *beam in zip(chosen, *jax.device_get(decoded)):
                 for row, score, finished in zip(*beam):
                     if finished and np.isfinite(score):

@@ -1,0 +1,121 @@
+"""`dam style evaluate`, `score`, `sheet` and `ratings`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dam_jax.cli.shared import AsJson, Run, Seed, Target, report, start_jax
+from dam_jax.data import domains
+from dam_jax.errors import InputError
+
+app = typer.Typer()
+
+Split = Annotated[str, typer.Option(help="test, dev or train.")]
+Limit = Annotated[int | None, typer.Option(min=1, help="Only the first rows.")]
+Sources = Annotated[list[Path] | None, typer.Option("--source", help="A source domain, for D-Acc. Repeatable.")]
+Judge = Annotated[str | None, typer.Option(help="A BERT as a hub name or folder, or tfidf. MiniLM by default.")]
+Fluency = Annotated[str | None, typer.Option(help="A GPT-2 as a hub name or folder, or none. DistilGPT2 by default.")]
+
+
+def _lines(file: Path) -> list[str]:
+    with file.open("rb") as stream:
+        return list(domains.read_lines(stream, file))
+
+
+@app.command()
+def evaluate(
+    run: Run,
+    target: Target,
+    as_json: AsJson = False,
+    outputs: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a rewrite per row here.")] = None,
+    split: Split = "test",
+    limit: Limit = None,
+    sources: Sources = None,
+    judge: Judge = None,
+    fluency_model: Fluency = None,
+) -> None:
+    """Rewrite a domain's rows to the other label, and score them."""
+    if outputs is not None and (outputs.is_dir() or not outputs.parent.is_dir()):
+        raise InputError(f"cannot write {outputs}: it must be a file in a folder that exists")
+    if outputs is not None and outputs.exists() and outputs.samefile(domains.find_split(target, split) or target):
+        raise InputError(f"--outputs would overwrite {outputs}, which is being evaluated")
+    start_jax()
+    from dam_jax import style
+
+    result = style.evaluate(
+        run, target, split=split, limit=limit, sources=sources or (), judge=judge, fluency_model=fluency_model
+    )
+    if outputs is not None:
+        outputs.write_text("".join(line + "\n" for line in result.outputs), "utf-8")
+    report(result.metrics, as_json)
+
+
+@app.command()
+def score(
+    target: Target,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A rewrite per row, in order.")],
+    as_json: AsJson = False,
+    split: Split = "test",
+    limit: Limit = None,
+    sources: Sources = None,
+    judge: Judge = None,
+    fluency_model: Fluency = None,
+) -> None:
+    """Score any system's rewrites of a domain's rows."""
+    lines = _lines(file)
+    start_jax()
+    from dam_jax import style
+
+    result = style.score(
+        target, lines, split=split, limit=limit, sources=sources or (), judge=judge, fluency_model=fluency_model
+    )
+    report(result, as_json)
+
+
+@app.command()
+def sheet(
+    target: Target,
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Each system's rewrites, one per row.")],
+    out: Annotated[Path, typer.Option(metavar="SHEET.csv", help="For the raters. SHEET.key.json goes beside it.")],
+    sentences: Annotated[int, typer.Option(min=1)] = 100,
+    split: Split = "test",
+    seed: Seed = 0,
+) -> None:
+    """Write a blinded, shuffled sheet on which people rate rewrites."""
+    from dam_jax.style import evaluation, ratings
+
+    if out.is_dir():
+        raise InputError(f"--out must name a file; {out} is a folder")
+    chosen, key = evaluation.read(target, split), out.with_suffix(".key.json")
+    by_stem = len({file.stem for file in files}) == len(files)
+    outputs = {
+        file.stem if by_stem else str(file): domains.one_per_row(_lines(file), len(chosen.rows), file) for file in files
+    }
+    ratings.write(ratings.make([row.text for row in chosen.rows], chosen.wanted, outputs, sentences, seed), out, key)
+    print(f"Give each rater a copy of {out}. Keep {key} from them.", file=sys.stderr)
+
+
+@app.command("ratings")
+def summarise_ratings(
+    key: Annotated[Path, typer.Argument(metavar="SHEET.key.json")],
+    sheets: Annotated[list[Path], typer.Argument(metavar="FILLED.csv...", help="One for each rater.")],
+    as_json: AsJson = False,
+) -> None:
+    """Summarise filled rating sheets, with the raters' agreement."""
+    from dam_jax.style import ratings
+
+    if len({file.resolve() for file in sheets}) < len(sheets):
+        raise InputError("a sheet is named twice, and would count as two raters who agree")
+    items = ratings.read_key(key)
+    summary = ratings.summarise(items, [ratings.read(file, items) for file in sheets])
+    if as_json:
+        report(summary, as_json)
+        return
+    for system, criteria in summary["systems"].items():
+        for criterion, found in criteria.items():
+            mean = "{:.2f}  ({:.2f} to {:.2f})".format(found["mean"], *found["interval"]) if found else "not rated"
+            print(f"{system:24} {criterion:8} {mean}")
+    for criterion, alpha in summary["agreement"].items():
+        print(f"{'Krippendorff alpha':24} {criterion:8}", "undefined" if alpha is None else f"{alpha:.2f}")

@@ -1,0 +1,121 @@
+"""The models that judge rewrites. None of them ever trains or reranks a system."""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dam_jax import models
+from dam_jax.data.domains import Row
+from dam_jax.errors import InputError
+from dam_jax.models import reading
+from dam_jax.style import words
+
+_log = logging.getLogger(__name__)
+
+ENCODER, LANGUAGE_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
+WORD_COUNTS, NO_MODEL = "tfidf", "none"
+_FLUENT_SHARE = 0.95  # of real text passes the fluency judge
+
+Texts = tuple[str, ...]
+
+
+class Judge(NamedTuple):
+    """Gives each output a number from 0 to 1. One that cannot be had has no `verdicts`, and its name says why."""
+
+    name: str
+    verdicts: Callable[[Texts], np.ndarray] | None = None
+
+
+class Encoder(NamedTuple):
+    name: str
+    pooled: Callable[[Texts], reading.Pooled] | None  # None stands for word counts
+
+
+def _spelled(texts: Texts) -> list[str]:
+    """One spelling for every system, so that none is judged by how it spaces or cases its output."""
+    return [" ".join(words.keys(text)) for text in texts]
+
+
+def _load(name: str | None, default: str, kind: str) -> models.Pretrained | None:
+    """A model that was asked for must load. The default may be out of reach, since a run works offline."""
+    try:
+        return models.load(name or default, kinds=[kind])
+    except InputError:
+        if name:
+            raise
+        _log.warning("%s is not available, so the figures that need it are replaced or null", default)
+        return None
+
+
+def encoder(name: str | None) -> Encoder:
+    bert = None if name == WORD_COUNTS else _load(name, ENCODER, "bert")
+    if bert is None:
+        return Encoder("TF-IDF", None)
+    # Three judges read the same outputs, and two the same training rows.
+    return Encoder(name or ENCODER, functools.lru_cache(4)(lambda texts: reading.pooled(bert, _spelled(texts))))
+
+
+def _classifier(encoder: Encoder, groups: Sequence[Texts], labels: Sequence[Any]) -> Callable[[Texts], np.ndarray]:
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    def features(texts: Texts) -> np.ndarray:
+        return np.array(texts, object) if encoder.pooled is None else np.hstack(encoder.pooled(texts))
+
+    counts = TfidfVectorizer(tokenizer=words.keys, token_pattern=None, ngram_range=(1, 2), sublinear_tf=True)
+    first, strength = (counts, 10) if encoder.pooled is None else (StandardScaler(), 0.01)
+    head = make_pipeline(first, LogisticRegression(C=strength, class_weight="balanced", max_iter=1000))
+    head.fit(np.concatenate([features(texts) for texts in groups]), labels)
+    return lambda texts: head.predict(features(texts))
+
+
+def style(encoder: Encoder, training: Sequence[Row], which: str, wanted: Sequence[str]) -> Judge:
+    """Whether each output has its wanted label. `which` describes the training rows."""
+    labels = [row.label for row in training]
+    if len(set(labels)) < 2 or not set(wanted) <= set(labels):
+        return Judge("none: the domain has no training rows of every label, apart from those being scored")
+    predict = _classifier(encoder, [tuple(row.text for row in training)], labels)
+    name = f"logistic regression on {encoder.name}, from {len(training)} training rows {which}"
+    return Judge(name, lambda outputs: predict(outputs) == np.array(wanted))
+
+
+def domain(encoder: Encoder, training: Sequence[Row], sources: Texts) -> Judge:
+    """Whether each output reads as the target's text rather than the sources'."""
+    if not sources or not training:
+        return Judge("none: no source domains" if training else "none: the domain has no training rows")
+    predict = _classifier(
+        encoder, [tuple(row.text for row in training), sources], [1] * len(training) + [0] * len(sources)
+    )
+    name = f"logistic regression on {encoder.name}, from {len(training)} target and {len(sources)} source rows"
+    return Judge(name, predict)
+
+
+def similarity(encoder: Encoder, inputs: Texts) -> Judge:
+    if (pooled := encoder.pooled) is None:
+        return Judge("none: it needs an encoder")
+
+    def directions(texts: Texts) -> np.ndarray:
+        mean = pooled(texts).mean
+        return mean / np.maximum(np.linalg.norm(mean, axis=1, keepdims=True), 1e-9)
+
+    before = directions(inputs)
+    return Judge(
+        f"cosine to the input in {encoder.name}", lambda outputs: (before * directions(outputs)).sum(1).clip(0, 1)
+    )
+
+
+def fluency(name: str | None, inputs: Texts) -> Judge:
+    """Stands in for Krishna et al.'s (2020) RoBERTa on CoLA, and like it answers yes or no."""
+    gpt2 = None if name == NO_MODEL else _load(name, LANGUAGE_MODEL, "gpt2")
+    if gpt2 is None:
+        return Judge("none: it needs a language model")
+    limit = np.quantile(reading.log_perplexities(gpt2, _spelled(inputs)), _FLUENT_SHARE, method="higher")
+    return Judge(
+        f"perplexity under {name or LANGUAGE_MODEL} within that of {_FLUENT_SHARE:.0%} of the inputs",
+        lambda outputs: reading.log_perplexities(gpt2, _spelled(outputs)) <= limit,
+    )

@@ -1,0 +1,155 @@
+"""The paper's human evaluation: a blinded rating sheet, and a summary of the filled ones."""
+
+import csv
+import hashlib
+import io
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pydantic
+
+from dam_jax.errors import InputError
+from dam_jax.style import metrics
+
+FORMAT_VERSION = 1
+CRITERIA, BEST = ("content", "style", "fluency"), 5
+_HEADER = ("id", "original", "wanted style", "rewrite", *(f"{name} (0-{BEST})" for name in CRITERIA))
+_FORMULA_STARTS = tuple("=+-@＝＋－＠")
+_MAX_SHEET_BYTES = 50 * 2**20
+
+Ratings = dict[str, dict[str, float]]  # one rater's, by item and criterion
+
+
+class Item(NamedTuple):
+    row: int
+    systems: list[str]  # all that wrote this rewrite: it is rated once
+
+
+class Sheet(NamedTuple):
+    cells: Sequence[tuple[str, ...]]  # for the raters
+    key: dict[str, Item]  # not for the raters
+
+
+def make(
+    inputs: Sequence[str], wanted: Sequence[str], outputs: Mapping[str, Sequence[str]], size: int, seed: int
+) -> Sheet:
+    """Every system's rewrite of `size` random rows, in a random order."""
+    rng, systems = np.random.default_rng(seed), defaultdict(list)
+    for row in rng.permutation(len(inputs))[:size].tolist():
+        for system, lines in outputs.items():
+            systems[row, lines[row]].append(system)
+    pairs = list(systems)
+    shuffled = [pairs[i] for i in rng.permutation(len(pairs))]
+    # In every id, so that a sheet is never read with another's key. The letter keeps it from looking like a number.
+    mark = "r" + hashlib.sha256(json.dumps([shuffled, list(outputs)]).encode()).hexdigest()[:5]
+    cells = [(f"{mark}_{i}", inputs[row], wanted[row], text) for i, (row, text) in enumerate(shuffled, 1)]
+    return Sheet(cells, {line[0]: Item(pair[0], systems[pair]) for line, pair in zip(cells, shuffled)})
+
+
+def _as_text(cell: str) -> str:
+    """Also after a semicolon or a tab, where a spreadsheet set to another separator would start a cell."""
+    parts = " ".join(cell.split()).split(";")
+    return ";".join(f"'{part}" if part.lstrip(' "').startswith(_FORMULA_STARTS) else part for part in parts)
+
+
+def write(sheet: Sheet, path: Path, key: Path) -> None:
+    if taken := [file for file in (path, key) if file.exists()]:
+        raise InputError(f"{taken[0]} exists, and may hold ratings or their key; choose another --out")
+    items = {name: item._asdict() for name, item in sheet.key.items()}
+    key.write_text(json.dumps({"version": FORMAT_VERSION, "items": items}), "utf-8")
+    with path.open("w", encoding="utf-8-sig", newline="") as file:  # without the mark, Excel does not read UTF-8
+        csv.writer(file).writerows([_HEADER, *([*map(_as_text, line), *[""] * len(CRITERIA)] for line in sheet.cells)])
+
+
+def read_key(path: Path) -> dict[str, Item]:
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["version"] <= FORMAT_VERSION:
+            return pydantic.TypeAdapter(dict[str, Item]).validate_python(stored["items"])
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is not the key of a rating sheet") from None
+    raise InputError(f"{path} has format version {stored['version']}; upgrade dam-jax to open it")
+
+
+def _filled_rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row under the header, with its line. A column is known by the first word of its title."""
+    if path.stat().st_size > _MAX_SHEET_BYTES:
+        raise InputError(f"{path} is over {_MAX_SHEET_BYTES >> 20} MB, too large for a rating sheet")
+    # Only ids and numbers are read, and they are the same bytes in UTF-8 and in a spreadsheet's legacy encodings.
+    text = path.read_text("utf-8-sig", "replace")
+    for separator in ",;\t":
+        reader = csv.reader(io.StringIO(text), delimiter=separator)
+        for cells in reader:
+            titles = [cell.strip().lower().partition(" ")[0] for cell in cells]
+            if all(titles.count(name) == 1 for name in ("id", *CRITERIA)):
+                yield from ((reader.line_num, dict(zip(titles, map(str.strip, row)))) for row in reader)
+                return
+    raise InputError(f"{path} has no header with id, {', '.join(CRITERIA)}; save the sheet as CSV in UTF-8")
+
+
+def read(path: Path, key: Mapping[str, Item]) -> Ratings:
+    """One rater's sheet. Empty cells are left out."""
+    ratings: Ratings = {}
+    try:
+        rows = list(_filled_rows(path))
+    except csv.Error as error:
+        raise InputError(f"cannot read {path} as CSV: {error}") from None
+    for line, row in rows:
+        name, given = (
+            row.get("id", "").lower(),
+            {criterion: row[criterion] for criterion in CRITERIA if row.get(criterion)},
+        )
+        if not given:
+            continue
+        if name not in key or name in ratings:
+            cause = "comes twice" if name in ratings else "is not in the key"
+            raise InputError(f"{path}, line {line}: the id {name!r} {cause}")
+        ratings[name] = {
+            criterion: _rating(cell, f"{path}, line {line}: {criterion}") for criterion, cell in given.items()
+        }
+    if not ratings:
+        raise InputError(f"{path} has no ratings")
+    return ratings
+
+
+def _rating(cell: str, where: str) -> float:
+    try:
+        if 0 <= (value := float(cell.replace(",", "."))) <= BEST:
+            return value
+    except ValueError:
+        pass
+    raise InputError(f"{where} must be a number from 0 to {BEST}; got {cell!r}")
+
+
+def agreement(units: Sequence[Sequence[float]]) -> float | None:
+    """Krippendorff's alpha for interval data. None if no item was rated twice, or all ratings are equal."""
+    paired = [np.array(unit, float) for unit in units if len(unit) > 1]
+    if not paired or not (overall := np.concatenate(paired).var(ddof=1)):
+        return None
+    return float(1 - np.average([unit.var(ddof=1) for unit in paired], weights=list(map(len, paired))) / overall)
+
+
+def summarise(key: Mapping[str, Item], raters: Sequence[Ratings]) -> dict[str, Any]:
+    """Each system's mean over sentences, with an interval, and the raters' agreement, for each criterion."""
+    systems: dict[str, Any] = {name: {} for name in sorted({name for item in key.values() for name in item.systems})}
+    alphas = {}
+    for criterion in CRITERIA:
+        given = {name: [each[name][criterion] for each in raters if criterion in each.get(name, ())] for name in key}
+        alphas[criterion] = agreement(list(given.values()))
+        for system, figures in systems.items():
+            figures[criterion] = _mean(
+                [np.mean(given[name]) for name in key if given[name] and system in key[name].systems]
+            )
+    return {"raters": len(raters), "systems": systems, "agreement": alphas}
+
+
+def _mean(values: Sequence[Any]) -> dict[str, Any] | None:
+    if not values:
+        return None
+    means = np.array(values)
+    interval = metrics.intervals(lambda chosen: {"mean": means[chosen].mean()}, len(means))["mean"]
+    return {"mean": float(means.mean()), "interval": interval, "sentences": len(means)}

@@ -1,0 +1,49 @@
+"""Our S-Acc beside an independent scorer's accuracy, on the outputs that other systems' authors released.
+
+    python -m experiments.judge_agreement DOMAIN OUTPUTS... --scorer SCRIPT
+
+SCRIPT is as for `experiments.style_yelp`.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+from scipy import stats
+
+from dam_jax.data import domains
+from dam_jax.style import evaluation, judges
+from experiments import common
+
+RESULT = common.RESULTS / "judge_agreement.json"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("domain", type=Path)
+    parser.add_argument("outputs", type=Path, nargs="+")
+    parser.add_argument("--scorer", type=Path, required=True)
+    options = parser.parse_args()
+    split = evaluation.read(options.domain, "test")
+    scored = common.score(options.scorer, options.domain / "test.jsonl", options.outputs)
+    theirs = [each["acc"] for each in scored]
+    result = {"systems": [path.stem for path in options.outputs], "scorer": theirs}
+    for judge in (judges.ENCODER, judges.WORD_COUNTS):
+        measure = evaluation.scorer(split, [], judge, judges.NO_MODEL)
+        files = (list(domains.read_lines(path.read_bytes().splitlines(), path)) for path in options.outputs)
+        ours = [round(measure(lines)["s_acc"], 1) for lines in files]
+        result[judge] = {
+            "s_acc": ours,
+            "accuracy_on_inputs": 100 - measure([row.text for row in split.rows])["s_acc"],
+            "pearson": stats.pearsonr(ours, theirs)[0],
+            "spearman": stats.spearmanr(ours, theirs)[0],
+            "mean_difference": np.subtract(ours, theirs).mean(),
+            "mean_absolute_difference": np.abs(np.subtract(ours, theirs)).mean(),
+        }
+    common.save(RESULT, common.load(RESULT) | {"machine": common.machine(), options.domain.name: result})
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

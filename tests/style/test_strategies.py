@@ -1,0 +1,117 @@
+"""Which text reaches which stage under each strategy, and what each ablation removes."""
+
+import json
+from collections import defaultdict
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+from dam_jax import models, style
+from dam_jax.models import bart
+from dam_jax.style import Settings, settings, strategies
+from dam_jax.style.systems import paper
+from dam_jax.tools import bench
+from dam_jax.training import loop
+from tests.style import toy
+
+SOURCES, ALL = {"pets", "cars"}, set(toy.NOUNS)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("toy")
+    toy.write(folder)
+    return folder
+
+
+def train(data, out, model="model", shots=12, **changes):
+    chosen = settings.changed(settings.from_file(data / "config.toml", Settings()), changes)
+    sources = [] if chosen.strategy == "in-domain" else [data / "pets", data / "cars"]
+    style.train(sources, out, model=str(data / model), settings=chosen, target=data / "food", shots=shots)
+    return style.load(out)
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """By stage, its first batches. No step is taken."""
+    seen = defaultdict(list)
+
+    def look(stage, state, *_):
+        seen[stage.name] += map(stage.batch_at, range(8))
+        return state
+
+    monkeypatch.setattr(loop, "train", look)
+    return seen
+
+
+def domains_in(model, ids):
+    text = " ".join(model.backbone.tokenizer.decode_batch(ids.reshape(-1, ids.shape[-1]).tolist()))
+    return {domain for domain, nouns in toy.NOUNS.items() if set(nouns.split()) & set(text.split())}
+
+
+EXPECTED = {
+    "in-domain": {"pretrain": {"food"}, "plain": {"food"}},
+    "joint": {"pretrain": ALL, "plain": ALL},
+    "fine-tuning": {"pretrain": SOURCES, "plain": SOURCES, "adapt": {"food"}},
+    "domain-shift": {"pretrain": SOURCES, "plain": SOURCES},
+    "maml": {"pretrain": SOURCES, "meta": SOURCES, "adapt": {"food"}},
+    "daml": {"pretrain": SOURCES, "meta": SOURCES, "adapt": {"food"}},
+}
+
+
+@pytest.mark.parametrize("strategy", strategies.STRATEGIES)
+def test_each_stage_reads_its_own_domains(data, tmp_path, batches, strategy):
+    model = train(data, tmp_path, strategy=strategy)
+
+    def sources(batch):
+        return np.concatenate([leaf.reshape(-1, 24) for leaf in jax.tree.leaves(batch) if leaf.shape[-1] == 24])
+
+    assert {name: domains_in(model, sources(each)) for name, each in batches.items()} == EXPECTED[strategy]
+    assert any(noun in model.markers.rows for noun in toy.NOUNS["food"].split()) == (strategy != "domain-shift")
+    if "meta" in batches:
+        tasks = [pair for batch in batches["meta"] for pair in zip(*(half.style.source for half in batch))]
+        apart = [len(domains_in(model, a)) <= 1 and not domains_in(model, a) & domains_in(model, b) for a, b in tasks]
+        assert all(apart) == (strategy == "daml")
+
+
+def test_without_pretraining_the_weights_are_new(data, tmp_path, batches):
+    start = models.load(str(data / "model"))
+    models.save(start.with_random_weights(5), data / "other")
+    kept, fresh = (train(data, tmp_path / str(flag), "other", pretrained=flag) for flag in (True, False))
+    assert np.array_equal(fresh.backbone.params["embedding"], start.params["embedding"])  # both from seed 0
+    assert not np.allclose(kept.backbone.params["embedding"], start.params["embedding"])
+
+
+def test_bart_learns_the_toy_task_in_domain(data, tmp_path):
+    config = bart.BartConfig(384, 32, 2, 32, 1, 1, 32, pad_id=0, begin_id=1, end_id=1, start_id=1)
+    models.save(models.load("bart-tiny")._replace(config=config).with_random_weights(0), data / "bart")
+    model = train(
+        data, tmp_path, "bart", "all", strategy="in-domain", pretrain_steps=0, meta_steps=300, learning_rate=5e-3
+    )
+    assert list(style.transfer(model, ["Pie is good !", "a good egg"], "down")) == ["Pie is bad !", "a bad egg"]
+    assert json.loads((tmp_path / "model/config.json").read_text())["model_type"] == "bart"
+
+
+def test_the_ablations_of_the_papers_loss():
+    work = bench.workload("t5-tiny", Settings(tasks=1), tokens=4)
+    params, support, _, key, critic = work.arguments
+    batch = jax.tree.map(lambda leaf: leaf[0], support)
+
+    def losses(**changes):
+        return paper.losses(models.T5(work.config), Settings(loss="paper", **changes))
+
+    def values(each, key=key):
+        return np.array(jax.jit(lambda: [loss(params, batch, key, critic) for loss in each])())
+
+    whole, no_rec, no_style = (
+        values(losses()),
+        values(losses(reconstruction=False)),
+        values(losses(discriminator=False)),
+    )
+    assert no_rec[1] == 0 == no_style[2] and whole.all()
+    np.testing.assert_allclose(no_rec + no_style, whole, rtol=1e-5)
+    sampled = jax.jit(jax.value_and_grad(losses(gumbel=True).style))
+    (first, grads), (second, _) = (sampled(params, batch, jax.random.key(seed), critic) for seed in (0, 1))
+    assert first != second and optax.tree.norm(grads["encoder"]) > 0
