@@ -16,7 +16,7 @@ from dam_kernels import factored
 
 # Up to this many updates are applied one by one. Past it, copying them into one costs less than the extra products.
 _MAX_SEPARATE_UPDATES = 2
-_MAX_STACKED_DENSE_SHARE = 0.25
+_MAX_STACKED_DENSE_SHARE = 0.25  # of all elements
 
 
 class _State(NamedTuple):

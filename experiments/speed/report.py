@@ -1,5 +1,6 @@
 """The benchmark's Markdown tables and its plot, made from its JSON file."""
 
+import math
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -55,8 +56,9 @@ def _details(point: Contenders, peak: float) -> str:
 
 def tables(result: dict[str, Any], preset: Preset) -> str:
     points = {name: result["points"][name] for race in preset.races if (name := race.point.name) in result["points"]}
-    peak = max(point["auto"].get("matmul_peak", 0) for point in points.values())
-    header = ["Point", "Seconds", *_FAMILIES, "Factored", "Of peak", "Compile, s", "Temporary GB"]
+    peaks = [point["auto"]["matmul_peak"] for point in points.values() if "matmul_peak" in point["auto"]] or [math.nan]
+    peak = median(peaks)
+    header = ["Point", "Seconds", *_FAMILIES, "Share factored", "Of peak", "Compile, s", "Temporary GB"]
     rows = [
         [
             f"`{name}`",
@@ -71,7 +73,8 @@ def tables(result: dict[str, Any], preset: Preset) -> str:
     ]
     detailed = {name: point for name, point in points.items() if len(point) > _DETAILED and not name.startswith("mlp")}
     parts = [f"`{name}`\n\n{_details(point, peak)}" for name, point in detailed.items()]
-    return "\n\n".join([f"Matmul peak: {peak / 1e9:.0f} GFLOP/s", *parts, table(header, rows)])
+    summary = f"Matmul peak: {peak / 1e9:.0f} GFLOP/s ({min(peaks) / 1e9:.0f} to {max(peaks) / 1e9:.0f} over the points)"
+    return "\n\n".join([summary, *parts, table(header, rows)])
 
 
 def plot(result: dict[str, Any], preset: Preset, path: Path) -> None:

@@ -124,6 +124,22 @@ def test_one_task_whose_loss_averages_over_devices_takes_the_dense_step():
     assert worst_error(jax.jit(jax.grad(sharded))(*arguments), jax.grad(meta.maml(loss, 0.5))(*arguments)) < 1e-9
 
 
+def test_one_loss_may_average_over_devices_while_the_other_does_not():
+    def loss(params, x, key):
+        return jnp.sin(x @ params["w"]).mean()
+
+    def gradient(method):
+        task_loss = meta.daml(loss, lambda *a: lax.pmean(loss(*a) ** 2, "any_name"), 0.5, 2, method=method)
+
+        @functools.partial(jax.shard_map, mesh=mesh(), in_specs=(P(), P("any_name"), P("any_name")), out_specs=P())
+        def mean_loss(*task):
+            return lax.pmean(task_loss(*task, KEY), "any_name")
+
+        return jax.jit(jax.grad(mean_loss))({"w": normal(5, 6)}, normal(8, 5), normal(4, 5))
+
+    assert worst_error(gradient("factored"), gradient("autodiff")) < 1e-9
+
+
 def test_inside_a_users_own_pmap():
     step = meta.value_and_grad(meta.maml(mlp, 0.2))
     support, query = SUPPORT[:6].reshape(2, 3, 4, 5), QUERY[:6].reshape(2, 3, 3, 5)

@@ -1,4 +1,4 @@
-"""`stored/format_1` is a run of the toy task in format version 1. It must open in every later release."""
+"""`stored/format_N` is a run of the toy task in format version N. Each must open in every later release."""
 
 import itertools
 import json
@@ -13,9 +13,15 @@ from dam_jax.errors import InputError
 STORED = Path(__file__).parent / "stored" / "format_1"
 
 
-@pytest.fixture(scope="module")
-def model():
-    return style.load(STORED)
+@pytest.fixture(scope="module", params=["format_1", "format_2"])
+def model(request):
+    return style.load(STORED.with_name(request.param))
+
+
+def test_only_format_2_has_source_text(model, request):
+    expected = [24, 24] if "format_2" in request.node.name else []
+    assert [len(texts) for texts in model.source_texts.values()] == expected
+    assert model.settings.strategy == "daml"
 
 
 @pytest.mark.parametrize(

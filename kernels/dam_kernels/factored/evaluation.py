@@ -43,13 +43,15 @@ def gradients(
     parts = [(tapped_uses(0, True), range(count)), *((tapped_uses(i, False), range(i, i + 1)) for i in range(count))]
     taps = [{site: _zero_tap(use, len(numbers)) for site, use in found.items()} for found, numbers in parts]
 
-    def total(copies: list[dict[int, jax.Array]], taps: list[Taps]) -> tuple[Any, tuple[Any, list[Record]]]:
+    def tapped(copies: list[dict[int, jax.Array]], taps: list[Taps]) -> tuple[Any, tuple[Any, list[Record]]]:
         each = [[copies[i if apart else 0].get(j, leaf) for j, leaf in enumerate(leaves)] for i in range(count)]
         results, records = _run(losses, each, rates, inputs, taps, selective=False)
-        return sum(value for value, _ in results), (results, records)
+        return [value for value, _ in results], (results, records)
 
     copies = [dense] * (count if apart else 1)
-    (dense_grads, cotangents), (results, records) = jax.grad(total, (0, 1), has_aux=True)(copies, taps)
+    values, pullback, (results, records) = jax.vjp(tapped, copies, taps, has_aux=True)
+    # Not the gradient of a sum: under `shard_map`, that would count a loss that is averaged over devices once on each.
+    dense_grads, cotangents = pullback([jnp.ones_like(value) for value in values])
     steps = defaultdict(list)
     for (found, numbers), record, part in zip(parts, records, cotangents):
         for site, use in found.items():
