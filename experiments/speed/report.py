@@ -73,7 +73,9 @@ def tables(result: dict[str, Any], preset: Preset) -> str:
     ]
     detailed = {name: point for name, point in points.items() if len(point) > _DETAILED and not name.startswith("mlp")}
     parts = [f"`{name}`\n\n{_details(point, peak)}" for name, point in detailed.items()]
-    summary = f"Matmul peak: {peak / 1e9:.0f} GFLOP/s ({min(peaks) / 1e9:.0f} to {max(peaks) / 1e9:.0f} over the points)"
+    summary = (
+        f"Matmul peak: {peak / 1e9:.0f} GFLOP/s ({min(peaks) / 1e9:.0f} to {max(peaks) / 1e9:.0f} over the points)"
+    )
     return "\n\n".join([summary, *parts, table(header, rows)])
 
 

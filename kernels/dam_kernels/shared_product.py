@@ -45,13 +45,21 @@ def _mapped_first(operands: tuple[jax.Array, ...], axes: tuple[Any, ...]) -> lis
     return [lax.broadcast(x, (size,)) if at is None else jnp.moveaxis(x, at, 0) for x, at in zip(operands, axes)]
 
 
-def _bilinear(name: str, plain: Any, shape: Any, cotangents: tuple[Any, Any], batched: Callable[..., Any]) -> Primitive:
+def _bilinear(
+    name: str, plain: Any, on_cpu: Any, shape: Any, cotangents: tuple[Any, Any], batched: Callable[..., Any]
+) -> Primitive:
+    def widened(a: jax.Array, b: jax.Array, **params: Any) -> jax.Array:
+        # Some of XLA's CPU products cannot sum bfloat16 operands in float32. Widening them changes no value.
+        wide = max(a.dtype, params["dtype"], key=lambda dtype: dtype.itemsize)
+        return on_cpu(a.astype(wide), b.astype(wide), **params)
+
     primitive = Primitive(name)
     primitive.def_impl(plain)
     primitive.def_abstract_eval(
         lambda a, b, **params: a.update(shape=shape(a, b, **params), dtype=params["dtype"], weak_type=False)
     )
     mlir.register_lowering(primitive, mlir.lower_fun(plain, multiple_results=False))
+    mlir.register_lowering(primitive, mlir.lower_fun(widened, multiple_results=False), platform="cpu")
     ad.defbilinear(primitive, *cotangents)
     batching.primitive_batchers[primitive] = batched
     return primitive
@@ -87,7 +95,12 @@ def _batched_product(operands: Any, axes: Any, *, stacked: int, **params: Any) -
 
 
 _product = _bilinear(
-    "shared_product", _plain_product, _product_shape, (_rows_cotangent, _matrix_cotangent), _batched_product
+    "shared_product",
+    _plain_product,
+    _plain_product,
+    _product_shape,
+    (_rows_cotangent, _matrix_cotangent),
+    _batched_product,
 )
 
 
@@ -123,6 +136,10 @@ def _batched_gradient(operands: Any, axes: Any, *, stacked: int, **params: Any) 
 
 
 _gradient = _bilinear(
-    "shared_gradient", _plain_gradient, _gradient_shape, (_first_cotangent, _second_cotangent), _batched_gradient
+    "shared_gradient",
+    _plain_gradient,
+    _gradient_on_cpu,
+    _gradient_shape,
+    (_first_cotangent, _second_cotangent),
+    _batched_gradient,
 )
-mlir.register_lowering(_gradient, mlir.lower_fun(_gradient_on_cpu, multiple_results=False), platform="cpu")

@@ -51,6 +51,19 @@ def test_shared_product_is_a_product_to_second_order(axis, mapped):
     assert worst_error(ours, derivatives(lambda x, w: x @ (w.T if axis else w))) < 1e-12
 
 
+@pytest.mark.parametrize("stacked", [0, 1])
+def test_bfloat16_operands_are_summed_in_float32_at_a_real_size(stacked):
+    rows, matrix = (jnp.ones((2,) * stacked + shape, "bfloat16") for shape in ((128, 257), (257, 512)))
+
+    def total(rows, matrix):
+        return shared_product(rows, matrix, 0, "highest", "float32", stacked).mean()
+
+    value, (_, grad) = jax.jit(jax.value_and_grad(total, (0, 1)))(rows, matrix)
+    assert float(value) == pytest.approx(257, rel=1e-3) and np.all(
+        grad == 1 / 512 / (1 + stacked)
+    )  # 257 is no bfloat16
+
+
 def test_shared_product_keeps_the_default_precision_of_its_caller():
     def product(x):
         with jax.default_matmul_precision("highest"):

@@ -18,10 +18,9 @@ def model(request):
     return style.load(STORED.with_name(request.param))
 
 
-def test_only_format_2_has_source_text(model, request):
-    expected = [24, 24] if "format_2" in request.node.name else []
-    assert [len(texts) for texts in model.source_texts.values()] == expected
-    assert model.settings.strategy == "daml"
+def test_only_format_2_has_source_text():
+    first, second = (style.load(STORED.with_name(name)).source_texts for name in ("format_1", "format_2"))
+    assert not first and [len(texts) for texts in second.values()] == [24, 24]
 
 
 @pytest.mark.parametrize(
