@@ -49,7 +49,8 @@ def gradients(
         return [value for value, _ in results], (results, records)
 
     copies = [dense] * (count if apart else 1)
-    values, pullback, (results, records) = jax.vjp(tapped, copies, taps, has_aux=True)
+    values, pullback, aux = jax.vjp(tapped, copies, taps, has_aux=True)
+    results, records = aux
     # Not the gradient of a sum: under `shard_map`, that would count a loss that is averaged over devices once on each.
     dense_grads, cotangents = pullback([jnp.ones_like(value) for value in values])
     steps = defaultdict(list)
