@@ -1,5 +1,6 @@
 """What the scripts share: where results go, what they say about the machine, and running `dam`."""
 
+import argparse
 import json
 import os
 import platform
@@ -42,6 +43,18 @@ def dam(*arguments: object) -> tuple[float, str]:
     command = [sys.executable, "-m", "dam_jax.cli", *map(str, arguments)]
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     return round(time.perf_counter() - started, 1), output
+
+
+def style_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--scorer", type=Path, required=True)
+    return parser
+
+
+def sources_for(data: Path, target: str) -> list[Path]:
+    return [data / name for name in ("amazon", "imdb", "yahoo", "yelp") if name != target]
 
 
 def step_seconds(run: Path) -> dict[str, list[float]]:

@@ -55,7 +55,7 @@ class _Stack(nn.Module):
             raise InputError(f"this BART reads at most {config.max_length} tokens, not {length}")
         bias = padding if memory is None else causal_bias(length, x.dtype)
         if cache is not None:
-            bias = lax.dynamic_slice_in_dim(bias, at, 1)
+            bias = lax.dynamic_slice_in_dim(bias, at, x.shape[1])
         table = self.param("positions", blocks.INIT, (_FIRST_POSITION + config.max_length, config.width))
         # A look-up, which can be factored where a slice cannot.
         positions = jnp.take(table, _FIRST_POSITION + jnp.arange(x.shape[1]) + (0 if at is None else at), axis=0)

@@ -32,7 +32,7 @@ def greedy(
     return beam_search(model, params, source, mask, length, 1).tokens[:, 0]
 
 
-@partial(jax.jit, static_argnames=("model", "length", "beams"))
+@partial(jax.jit, static_argnames=("model", "length", "beams", "opening"))
 def beam_search(
     model: EncoderDecoder,
     params: Any,
@@ -41,34 +41,49 @@ def beam_search(
     length: int,
     beams: int,
     stop: Int[Array, " batch"] | None = None,
+    limit: Int[Array, ""] | None = None,
+    bias: Float[Array, "batch vocab"] | None = None,
+    opening: tuple[int, ...] = (),
 ) -> Decoded:
-    """Keeps the `beams` likeliest prefixes, with no length penalty. A row ends at the end token or its own `stop`."""
-    config, batch = model.config, len(source)
-    run = partial(model.apply, {"params": params})
-    stops = jnp.full(batch, config.end_id) if stop is None else stop
+    """Keeps the `beams` likeliest prefixes, with no length penalty. A row ends at the end token or its own `stop`.
 
-    def extend(state: tuple[Array, Array, Decoded, Cache]) -> tuple[Array, Array, Decoded, Cache]:
-        at, last, so_far, cache = state
-        logits: Any
-        logits, cache = run(last.ravel(), at, cache, method="next_logits")  # type: ignore[assignment]
-        logits = logits.reshape(batch, beams, -1)
+    `limit` shortens `length` without a new compilation. `bias` is added to each token's log-probability in ranking
+    the prefixes, and left out of the result's. Every answer follows `opening`, which is neither scored nor returned.
+    """
+    config, batch = model.config, len(source)
+    run: Any = partial(model.apply, {"params": params})
+    stops = jnp.full(batch, config.end_id) if stop is None else stop
+    row = jnp.arange(batch)[:, None]
+
+    def choose(at: Array, logits: Array, so_far: Decoded, cache: Cache) -> tuple[Array, Array, Decoded, Cache]:
+        parents = so_far.finished.shape[1]
+        logits = logits.reshape(batch, parents, -1)
         # Only a beam's own best few can survive, and picking them first keeps the second top_k small.
-        best, options = lax.top_k(logits, beams)
+        best, options = lax.top_k(logits if bias is None else logits + bias[:, None], beams)
         gains = best - jax.nn.logsumexp(logits, -1, keepdims=True)
         gains = jnp.where(so_far.finished[..., None], jnp.where(jnp.arange(beams) == 0, 0, -jnp.inf), gains)
         options = jnp.where(so_far.finished[..., None], config.pad_id, options)
 
         scores, chosen = lax.top_k((so_far.log_probability[..., None] + gains).reshape(batch, -1), beams)
-        row, parent = jnp.arange(batch)[:, None], chosen // beams
-        last = options.reshape(batch, -1)[row, chosen]
+        parent, last = chosen // beams, options.reshape(batch, -1)[row, chosen]
         finished = so_far.finished[row, parent] | (last == config.end_id) | (last == stops[:, None])
         if beams > 1:
-            cache = cache._replace(own=cache.own[:, (row * beams + parent).ravel()])
+            cache = cache._replace(own=cache.own[:, (row * parents + parent).ravel()])
         return at + 1, last, Decoded(so_far.tokens[row, parent].at[:, :, at].set(last), scores, finished), cache
 
-    cache: Any = run(source, mask, beams, length, method="start")
-    # All beams start alike, so only the first may be extended.
-    scores = jnp.full((batch, beams), -jnp.inf, cache.own.dtype).at[:, 0].set(0)
-    empty = Decoded(jnp.full((batch, beams, length), config.pad_id, jnp.int32), scores, jnp.zeros((batch, beams), bool))
-    start = jnp.int32(0), jnp.full((batch, beams), config.start_id, jnp.int32), empty, cache
-    return lax.while_loop(lambda state: (state[0] < length) & ~state[2].finished.all(), extend, start)[2]
+    def extend(state: tuple[Array, Array, Decoded, Cache]) -> tuple[Array, Array, Decoded, Cache]:
+        at, last, so_far, cache = state
+        logits, cache = run(last.reshape(-1, 1), at + len(opening), cache, method="next_logits")
+        return choose(at, logits, so_far, cache)
+
+    # All beams start alike, so the first step is taken once.
+    given = jnp.tile(jnp.array([config.start_id, *opening], jnp.int32), (batch, 1))
+    logits, cache = run(given, 0, run(source, mask, len(opening) + length, method="start"), method="next_logits")
+    padding = jnp.full((batch, 1, length), config.pad_id, jnp.int32)
+    start = choose(jnp.int32(0), logits, Decoded(padding, jnp.zeros((batch, 1), logits.dtype), row < 0), cache)
+    steps = length if limit is None else jnp.minimum(length, limit)
+    found = lax.while_loop(lambda state: (state[0] < steps) & ~state[2].finished.all(), extend, start)[2]
+    if bias is None:
+        return found
+    added = jnp.take_along_axis(bias[:, None], found.tokens, -1).sum(-1, where=found.tokens != config.pad_id)
+    return found._replace(log_probability=found.log_probability - added)

@@ -38,19 +38,18 @@ class EncoderDecoder(nn.Module):
     ) -> Float[Array, "batch length width"]:
         return self.decoder(self._embed(fed), mask, self._memory(source, mask))[0]
 
-    def start(
-        self, source: Int[Array, "batch source"], mask: Bool[Array, "batch source"], beams: int, length: int
-    ) -> Cache:
-        """Encodes the source, and makes room for `length` tokens in each beam."""
+    def start(self, source: Int[Array, "batch source"], mask: Bool[Array, "batch source"], length: int) -> Cache:
+        """Encodes the source, and makes room for `length` tokens in one beam."""
         memory = self._memory(source, mask)
         layers, batch, _, width = memory.shape
-        return Cache(jnp.zeros((layers, batch * beams, length, width), memory.dtype), memory, mask)
+        return Cache(jnp.zeros((layers, batch, length, width), memory.dtype), memory, mask)
 
     def next_logits(
-        self, token: Int[Array, " rows"], at: Int[Array, ""], cache: Cache
+        self, tokens: Int[Array, "rows new"], at: Int[Array, ""], cache: Cache
     ) -> tuple[Float[Array, "rows vocab"], Cache]:
-        states, own = self.decoder(self._embed(token[:, None]), cache.memory_mask, cache.memory, cache.own, at)
-        return self.logits(states)[:, 0], cache._replace(own=own)
+        """After the last of `tokens`, whose first has the place `at`. Several at once need a single beam."""
+        states, own = self.decoder(self._embed(tokens), cache.memory_mask, cache.memory, cache.own, at)
+        return self.logits(states[:, -1:])[:, 0], cache._replace(own=own)
 
     def _embed(self, tokens: Array) -> Array:
         return jnp.take(self.embedding, tokens, axis=0)

@@ -139,7 +139,7 @@ class _Stack(nn.Module):
         padding = padding_bias(mask, x.dtype)
         bias += causal_bias(length, x.dtype) if causal else padding
         if cache is not None:
-            bias = lax.dynamic_slice_in_dim(bias, at, 1, 1)
+            bias = lax.dynamic_slice_in_dim(bias, at, x.shape[1], 1)
 
         layers = nn.scan(
             _Layer,

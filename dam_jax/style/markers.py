@@ -12,10 +12,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, sparse, special
 
+from dam_jax.style import words
+
 Sentence = Sequence[str]  # word keys
 
-_PRIOR_VARIANCE = 0.5
+_PRIOR_VARIANCE, _LEAST_RATIO = 0.5, 0.1
 _ROWS_FOR_PRUNING = 2000  # with more, a feature seen once is left out
+_COMMON = 5  # a word in so many pairs counts half in `spread`
 _BIAS = ""
 
 
@@ -31,11 +34,24 @@ class Markers(NamedTuple):
         logits = self.of(_features(sentence)).sum(0)
         return logits - np.logaddexp.reduce(logits)
 
-    def strengths(self, sentence: Sentence, label: int, against: int) -> np.ndarray:
-        """How far each word speaks for `label` rather than `against`. The words of a pair share its weight."""
+    def rival(self, sentence: Sentence, label: int) -> int:
+        """The likeliest of the other labels."""
+        others = np.arange(self.weights.shape[1]) != label
+        return int(np.where(others, self.log_probabilities(sentence), -np.inf).argmax())
+
+    def margin(self, sentence: Sentence, label: int) -> float:
+        """The log-odds of `label` against its rival."""
+        scores = self.of(_features(sentence)).sum(0)
+        return float(scores[label] - np.delete(scores, label).max())
+
+    def word_strengths(self, sentence: Sentence, label: int, against: int) -> np.ndarray:
+        """How far each word speaks for `label` rather than `against`; −∞ for one that no edit may touch.
+
+        The words of a pair share its weight.
+        """
         pairs = self.of(_pairs(sentence))
         shares = self.of(sentence) + (pairs[:-1] + pairs[1:]) / 2
-        return shares[:, label] - shares[:, against]
+        return np.where([words.is_lexical(key) for key in sentence], shares[:, label] - shares[:, against], -np.inf)
 
 
 def _pairs(sentence: Sentence) -> list[str]:
@@ -65,19 +81,37 @@ def fit(sentences: Sequence[Sentence], labels: Sequence[int], prior: Markers) ->
     wanted = np.eye(centre.shape[1])[np.asarray(labels)]
     importance = (len(rows) / len(set(labels)) / (wanted @ wanted.sum(0)))[:, None]
 
+    # As in Wang and Manning (2012), a feature whose counts differ little between labels is held closer to the prior.
+    seen = present.T @ (importance * wanted) + 1
+    scale = np.sqrt(_PRIOR_VARIANCE * (np.log(seen.max(1) / seen.min(1)) + _LEAST_RATIO))[:, None]
+
     def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
         shift = flat.reshape(centre.shape)
-        log_p = special.log_softmax(present @ (centre + shift), axis=1)
-        gradient = present.T @ (importance * (np.exp(log_p) - wanted)) + shift / _PRIOR_VARIANCE
-        return (shift**2).sum() / (2 * _PRIOR_VARIANCE) - (importance * wanted * log_p).sum(), gradient.ravel()
+        log_p = special.log_softmax(present @ (centre + scale * shift), axis=1)
+        gradient = scale * (present.T @ (importance * (np.exp(log_p) - wanted))) + shift
+        return (shift**2).sum() / 2 - (importance * wanted * log_p).sum(), gradient.ravel()
 
-    best = optimize.minimize(objective, np.zeros(centre.size), jac=True, method="L-BFGS-B", options={"maxiter": 100})
-    return _combine([prior, Markers(column, best.x.reshape(centre.shape))], 1)
+    best = optimize.minimize(objective, np.zeros(centre.size), jac=True, method="L-BFGS-B", options={"maxiter": 60})
+    return _combine([prior, Markers(column, scale * best.x.reshape(centre.shape))], 1)
 
 
-def average(parts: Sequence[Markers]) -> Markers:
-    """Words of style agree between domains and keep their weight; words of one domain's topics lose most of it."""
-    return _combine(parts, 1 / len(parts))
+def agreed(parts: Sequence[Markers]) -> Markers:
+    """The sum over √n: words of style agree between domains and gain weight; those of one domain's topics lose it."""
+    return _combine(parts, len(parts) ** -0.5)
+
+
+def spread(markers: Markers, lexicon: Sequence[str], vectors: np.ndarray) -> Markers:
+    """Adds to each word of `lexicon` the weights that its vector predicts, by ridge regression on the known words.
+
+    The logistic regression gives little to a rare word, or to one that mostly stands beside a stronger one. Left
+    in a rewrite, such words mix its styles.
+    """
+    # The table keeps no counts, but a common word is in many of its pairs.
+    pairs = Counter(word for feature in markers.rows if " " in feature for word in feature.split(" "))
+    seen = np.array([pairs[word] for word in lexicon], np.float32)
+    weighted = vectors.T * (seen / (seen + _COMMON))
+    slopes = np.linalg.solve(weighted @ vectors + np.eye(len(weighted)), weighted @ markers.of(lexicon))
+    return _combine([markers, Markers({word: i for i, word in enumerate(lexicon)}, vectors @ slopes)], 1)
 
 
 def _combine(parts: Sequence[Markers], factor: float) -> Markers:

@@ -38,9 +38,14 @@ class StyleModel(NamedTuple):
         return label_number(self.labels, label)
 
     @property
+    def has_subwords(self) -> bool:
+        """False for a vocabulary of bytes, like the tiny models'."""
+        return self.backbone.config.vocab_size > 1000
+
+    @property
     def buckets(self) -> list[int]:
-        """Padded lengths in tokens. A vocabulary of bytes, like the tiny model's, needs longer ones."""
-        default = (16, 24, 32) if self.backbone.config.vocab_size > 1000 else (128,)
+        """Padded lengths in tokens."""
+        default = (16, 24, 32) if self.has_subwords else (128,)
         return sorted(set(self.settings.buckets or default))
 
 

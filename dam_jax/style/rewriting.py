@@ -24,13 +24,13 @@ def transfer(model: StyleModel, lines: Iterable[str], to: str, *, batch: int = L
 def rewrite(model: StyleModel, requests: Iterable[tuple[str, int]], batch: int = LINES_PER_BATCH) -> Iterator[str]:
     """As `transfer`, with a label's number for each line."""
     model = model._replace(backbone=model.backbone._replace(params=jax.device_put(model.backbone.params)))
-    remaining = iter(requests)
+    rewriter, remaining = SYSTEMS[model.settings.loss].rewriter(model), iter(requests)
     while chunk := list(itertools.islice(remaining, batch)):
         split = [words.split(line) for line, _ in chunk]
         pieces = [(i, piece) for i, line in enumerate(split) for piece in _pieces(model, line)]
         examples = [Example([split[i][j].key for j in piece], chunk[i][1]) for i, piece in pieces]
         edits: list[list[words.Edit]] = [[] for _ in chunk]
-        for (i, piece), found in zip(pieces, SYSTEMS[model.settings.loss].rewrite(model, examples)):
+        for (i, piece), found in zip(pieces, rewriter(examples)):
             edits[i] += [words.Edit(piece.start + edit.first, piece.start + edit.end, edit.text) for edit in found]
         for (line, _), line_words, line_edits in zip(chunk, split, edits):
             yield words.splice(line, line_words, line_edits)

@@ -19,7 +19,7 @@ class Settings:
     loss: Literal["infill", "paper"] = "infill"
 
     pretrain_steps: NonNegativeInt = 120
-    meta_steps: NonNegativeInt = 150
+    meta_steps: NonNegativeInt = 60
     adapt_steps: NonNegativeInt | None = None  # None: from the number of shots
     batch_size: Annotated[int, Field(gt=0, multiple_of=GROUP)] = 32
     learning_rate: PositiveFloat = 6e-4

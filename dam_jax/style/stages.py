@@ -1,5 +1,6 @@
 """The steps of DAML-ATM's three stages, and the batches that feed them."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -46,7 +47,7 @@ def pretraining(model: StyleModel, domains: Sequence[Domain], steps: int, seed: 
     """Stage 1: plain training of the model and the discriminator on the source domains."""
     trained = {"params": model.backbone.params, "critic": model.critic}
     gradient = _plain_gradient(SYSTEMS[model.settings.loss].losses(model).pretrain)
-    step, state = _descent(gradient, trained, {}, model.settings.learning_rate, model.settings)
+    step, state = _descent(gradient, trained, {}, _adam(model.settings.learning_rate, model.settings))
     return Stage("pretrain", steps, step, _plain_batches(model, domains, (seed, 0))), state
 
 
@@ -69,18 +70,22 @@ def meta_training(model: StyleModel, domains: Sequence[Domain], steps: int, seed
         )
 
     trained, frozen = {"params": model.backbone.params}, {"critic": model.critic}
-    step, state = _descent(gradient, trained, frozen, settings.meta_learning_rate, settings)
+    step, state = _descent(gradient, trained, frozen, _adam(settings.meta_learning_rate, settings))
     return Stage("meta", steps, step, batch_at), state
 
 
 def plain_training(
     name: str, model: StyleModel, domains: Sequence[Domain], steps: int, seed: int
 ) -> tuple[Stage, State]:
-    """rec + style by ordinary descent: the paper's Algorithm 3 as "adapt", or as "plain" a stage 2 without DAML."""
-    losses = SYSTEMS[model.settings.loss].losses(model)
+    """rec + style by ordinary descent: the paper's Algorithm 3 as "adapt", or as "plain" a stage 2 without DAML.
+
+    As "inner" it takes the bare gradient steps that stage 2 was trained through.
+    """
+    settings = model.settings
+    losses = SYSTEMS[settings.loss].losses(model)
     gradient = _plain_gradient(lambda *arguments: losses.rec(*arguments) + losses.style(*arguments))
-    trained, frozen = {"params": model.backbone.params}, {"critic": model.critic}
-    step, state = _descent(gradient, trained, frozen, model.settings.learning_rate, model.settings)
+    rule = _Rule(optax.sgd(settings.inner_lr)) if name == "inner" else _adam(settings.learning_rate, settings)
+    step, state = _descent(gradient, {"params": model.backbone.params}, {"critic": model.critic}, rule)
     return Stage(name, steps, step, _plain_batches(model, domains, (seed, list(STAGES).index(name)))), state
 
 
@@ -88,8 +93,7 @@ def plain_training(
 STAGES: dict[str, Callable[..., tuple[Stage, State]]] = {
     "pretrain": pretraining,
     "meta": meta_training,
-    "adapt": partial(plain_training, "adapt"),
-    "plain": partial(plain_training, "plain"),
+    **{name: partial(plain_training, name) for name in ("adapt", "plain", "inner")},
 }
 
 
@@ -103,20 +107,27 @@ def with_weights(model: StyleModel, state: State) -> StyleModel:
     return model._replace(backbone=model.backbone._replace(params=weights["params"]), critic=weights["critic"])
 
 
-def _descent(gradient: Gradient, trained: Any, frozen: Any, rate: float, settings: Settings) -> tuple[Any, State]:
+class _Rule(NamedTuple):
+    optimizer: optax.GradientTransformation
+    clip_norm: float = math.inf
+
+
+def _adam(rate: float, settings: Settings) -> _Rule:
     # Warm-up and then a constant rate: no step depends on how many will follow.
     schedule = optax.linear_schedule(rate / (settings.warmup_steps + 1), rate, settings.warmup_steps)
-    optimizer = optax.adam(schedule)
+    return _Rule(optax.adam(schedule), settings.clip_norm)
 
+
+def _descent(gradient: Gradient, trained: Any, frozen: Any, rule: _Rule) -> tuple[Any, State]:
     def step(state: State, batch: Any, key: jax.Array) -> tuple[State, dict[str, jax.Array]]:
         loss, grads = gradient(state.trained, state.frozen, batch, key)
         norm = optax.tree.norm(grads)
-        clipped = optax.tree.scale(settings.clip_norm / jnp.maximum(norm, settings.clip_norm), grads)
-        updates, optimizer_state = optimizer.update(clipped, state.optimizer)
+        clipped = optax.tree.scale(jnp.minimum(1, rule.clip_norm / norm), grads)
+        updates, optimizer_state = rule.optimizer.update(clipped, state.optimizer)
         state = state._replace(trained=optax.apply_updates(state.trained, updates), optimizer=optimizer_state)
         return state, {"loss": loss, "grad_norm": norm}
 
-    return step, State(trained, frozen, optimizer.init(trained))
+    return step, State(trained, frozen, rule.optimizer.init(trained))
 
 
 def _plain_gradient(loss: Callable[..., jax.Array]) -> Gradient:

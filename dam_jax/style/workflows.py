@@ -65,7 +65,7 @@ def train(
 
     plan = {"pretrain": settings.pretrain_steps, strategy.second_stage: settings.meta_steps}
     if drawn and strategy.target == "last":
-        plan["adapt"] = _adapt_steps(len(drawn.shots), settings)
+        plan |= _adaptation(len(drawn.shots), settings, plan)
     data = {"sources": fingerprints} | ({"target": drawn.record} if drawn else {})
     run = runs.Run(style_model.KIND, "t5", model, labels, seed, dataclasses.asdict(settings), plan, data)
     if _is_finished(folder, run):
@@ -80,8 +80,8 @@ def train(
     if strategy.target == "throughout":
         start, own_data = met, own_data + shot_data
     second = [stages.pooled(own_data)] if strategy.pooled else own_data
-    feeds = {"pretrain": (start, own_data), strategy.second_stage: (start, second), "adapt": (met, shot_data)}
-    _run_stages(start, feeds, run, folder)
+    feeds = {"pretrain": (start, own_data), strategy.second_stage: (start, second)}
+    _run_stages([feeds.get(name, (met, shot_data)) for name in plan], run, folder)
 
 
 def adapt(
@@ -101,13 +101,12 @@ def adapt(
             raise InputError(f"{run} was trained with {name} = {json.dumps(was)}, which adapting cannot change")
     drawn = _draw(target, shots, parent.labels, seed)
     data = parent.data | {"parent": runs.fingerprint(parent), "target": drawn.record}
-    plan = {"adapt": _adapt_steps(len(drawn.shots), settings)}
+    plan = _adaptation(len(drawn.shots), settings, parent.stages)
     child = runs.Run(
         parent.kind, parent.system, parent.model, parent.labels, seed, dataclasses.asdict(settings), plan, data
     )
     if not _is_finished(folder, child):
-        met, shot_data = _meet(style_model.load(run)._replace(settings=settings), drawn)
-        _run_stages(met, {"adapt": (met, shot_data)}, child, folder)
+        _run_stages([_meet(style_model.load(run)._replace(settings=settings), drawn)] * len(plan), child, folder)
 
 
 def _draw(target: str | Path, shots: Shots, labels: list[str], seed: int) -> _Target:
@@ -130,11 +129,13 @@ def _meet(model: StyleModel, target: _Target | None) -> tuple[StyleModel, list[s
     return model, [_domain(model, target.name, examples)]
 
 
-def _adapt_steps(shots: int, settings: Settings) -> int:
+def _adaptation(shots: int, settings: Settings, before: Mapping[str, int]) -> dict[str, int]:
+    """The steps on the shots. Weights that come straight from meta-training first get the steps that they expect."""
     if not shots:
-        return 0
+        return {"adapt": 0}
     by_epochs = min(max(math.ceil(_ADAPT_EPOCHS * shots / settings.batch_size), _MIN_ADAPT_STEPS), _MAX_ADAPT_STEPS)
-    return by_epochs if settings.adapt_steps is None else settings.adapt_steps
+    inner = {"inner": settings.inner_steps} if before.get("meta") and not before.get("adapt") else {}
+    return inner | {"adapt": by_epochs if settings.adapt_steps is None else settings.adapt_steps}
 
 
 def _some(labels: Sequence[str]) -> str:
@@ -175,14 +176,12 @@ def _domain(model: StyleModel, name: Any, examples: Sequence[Example]) -> stages
     return stages.Domain(usable, sampling.Pool.of(seq2seq.lengths(model, usable), labels, model.buckets))
 
 
-def _run_stages(
-    model: StyleModel, feeds: Mapping[str, tuple[StyleModel, Sequence[stages.Domain]]], run: runs.Run, folder: Path
-) -> None:
+def _run_stages(feeds: Sequence[tuple[StyleModel, Sequence[stages.Domain]]], run: runs.Run, folder: Path) -> None:
     """`feeds` has each stage's data, and its model but for the weights, which come from the stage before."""
     runs.write(folder, run)
     _log.info("training on %s", machine.describe())
-    for name, steps in run.stages.items():
-        own, data = feeds[name]
+    model = feeds[0][0]
+    for (name, steps), (own, data) in zip(run.stages.items(), feeds, strict=True):
         model = own._replace(backbone=model.backbone, critic=model.critic)
         if steps:
             stage, state = stages.STAGES[name](model, data, steps, run.seed)

@@ -41,4 +41,4 @@ class System(NamedTuple):
     # Padded to a length. With the flag, both losses get inputs of one shape, so that a DAML step can stack them.
     batch: Callable[[StyleModel, Sequence[Example], int, np.random.Generator, bool], Any]
     losses: Callable[[StyleModel], Losses]
-    rewrite: Callable[[StyleModel, Sequence[Example]], list[list[Edit]]]
+    rewriter: Callable[[StyleModel], Callable[[Sequence[Example]], list[list[Edit]]]]  # made once, called by batch

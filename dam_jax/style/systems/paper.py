@@ -9,6 +9,7 @@ Gumbel-softmax sample at each teacher-forced position.
 """
 
 import difflib
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -94,9 +95,9 @@ def _batch(
 
 
 def _rewrite(model: StyleModel, examples: Sequence[Example]) -> list[list[words.Edit]]:
+    end, length = model.backbone.config.end_id, model.buckets[-1] + 8
     sources = [seq2seq.source(model, label, seq2seq.tokens(model, keys)) for keys, label in examples]
-    stops = [model.backbone.config.end_id] * len(sources)
-    decoded = seq2seq.decode(model, sources, stops, model.buckets[-1] + 8, model.settings.beams)
+    decoded = seq2seq.decode(model, [seq2seq.Request(source, end, length) for source in sources], length)
     texts = [model.backbone.tokenizer.decode(found[0].tokens) if found else None for found in decoded]
     return [_differences(example.words, words.keys(text)) if text else [] for example, text in zip(examples, texts)]
 
@@ -116,5 +117,5 @@ SYSTEM = System(
     select=lambda model, examples: list(examples),
     batch=_batch,
     losses=lambda model: losses(seq2seq.network(model, training=True), model.settings),
-    rewrite=_rewrite,
+    rewriter=lambda model: functools.partial(_rewrite, model),
 )

@@ -1,7 +1,8 @@
 """What both T5 and BART systems share: words to tokens, padded pairs, their likelihood, and batched decoding."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,12 +18,18 @@ from dam_jax.style.systems.interface import Example
 
 Tokens = list[int]
 
-_DECODE_BATCHES = (4, 32)  # two sizes: few compilations, and a single line does not pay for 32
+_DECODE_BATCHES = (4, 24)  # two sizes: few compilations, and a single line does not pay for many
 
 
 class Pairs(NamedTuple):
     source: Int[np.ndarray, "batch source"]
     target: Int[np.ndarray, "batch target"]
+
+
+class Request(NamedTuple):
+    source: Tokens
+    stop: int  # a token that ends the answer, as the end token does
+    limit: int  # on the answer's tokens
 
 
 class Hypothesis(NamedTuple):
@@ -92,23 +99,32 @@ def negative_log_likelihood(net: EncoderDecoder, params: Any, hidden: Array, tar
 
 
 def decode(
-    model: StyleModel, sources: Sequence[Tokens], stops: Sequence[int], length: int, beams: int
+    model: StyleModel,
+    requests: Sequence[Request],
+    length: int,
+    opening: tuple[int, ...] = (),
+    steering: Callable[[Sequence[int]], np.ndarray] | None = None,
 ) -> list[list[Hypothesis]]:
-    """Each source's finished hypotheses, best first. `stops` has a further token that ends each row."""
-    config, net = model.backbone.config, network(model, training=False)
-    found: list[list[Hypothesis]] = [[] for _ in sources]
-    widths = [next(bucket for bucket in model.buckets if bucket >= len(row)) for row in sources]
-    for width in sorted(set(widths)):
-        # Rows with the same stop end at about the same time, and a batch runs until its last row does.
-        rows = sorted((i for i in range(len(sources)) if widths[i] == width), key=stops.__getitem__)
-        for first in range(0, len(rows), _DECODE_BATCHES[-1]):
-            chosen = rows[first : first + _DECODE_BATCHES[-1]]
-            filled = np.resize(chosen, next(size for size in _DECODE_BATCHES if size >= len(chosen)))
-            ids, stop = pad(model, [sources[i] for i in filled], width), np.array([stops[i] for i in filled], np.int32)
-            decoded = decoding.beam_search(net, model.backbone.params, ids, ids != config.pad_id, length, beams, stop)
+    """Each request's finished hypotheses, best first. `steering` gives the search's bias for some request numbers."""
+    config, net, beams = model.backbone.config, network(model, training=False), model.settings.beams
+    search = functools.partial(decoding.beam_search, net, model.backbone.params, opening=opening)
+    found: list[list[Hypothesis]] = [[] for _ in requests]
+    order = sorted(range(len(requests)), key=lambda i: (requests[i].limit, -len(requests[i].source)))
+    # A batch shares its limit, so that no answer depends on what else is in it.
+    for limit, group in itertools.groupby(order, lambda i: requests[i].limit):
+        rows = list(group)
+        while rows:
+            size = _DECODE_BATCHES[len(rows) > 2 * _DECODE_BATCHES[0]]
+            chosen, rows = rows[:size], rows[size:]
+            filled = np.resize(chosen, size).tolist()
+            width = next(bucket for bucket in model.buckets if bucket >= len(requests[chosen[0]].source))
+            ids = pad(model, [requests[i].source for i in filled], width)
+            stops = np.array([requests[i].stop for i in filled], np.int32)
+            bias = steering(filled) if steering else None
+            decoded = search(ids, ids != config.pad_id, length, beams, stops, np.int32(limit), bias)
             for i, *beam in zip(chosen, *jax.device_get(decoded)):
                 for row, score, finished in zip(*beam):
                     if finished and np.isfinite(score):
-                        end = np.isin(row, (config.end_id, stops[i])).argmax()
+                        end = np.isin(row, (config.end_id, requests[i].stop)).argmax()
                         found[i].append(Hypothesis(row[:end].tolist(), float(score)))
     return found

@@ -1,0 +1,64 @@
+"""What rewriting knows about words without running the model: their styles, and which are alike."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from dam_jax.style import markers, words
+from dam_jax.style.model import StyleModel
+from dam_jax.style.systems import blanks, seq2seq
+
+STRONGEST = 10.0  # the strongest word's strength, however much text the markers came from
+_NEVER = -1e4
+_NOT_IN_A_FILL = re.compile(r"[\d!-&(-,./:-@\[-`{-~]")  # digits, and ASCII's marks other than ' and -
+
+
+class Lexicon:
+    """Tables made once from a model's markers, tokenizer and embedding."""
+
+    def __init__(self, model: StyleModel) -> None:
+        assert model.markers is not None
+        self._model = model
+        embedding = np.asarray(model.backbone.params["embedding"])
+        self.directions = _unit(embedding - embedding.mean(0))  # by token
+        texts = model.backbone.tokenizer.decode_batch([[token] for token in range(len(embedding))], False)
+        plain = [text == text.lower() and not _NOT_IN_A_FILL.search(text) for text in texts]
+        self.barred = np.where(plain, 0, _NEVER).astype(np.float32)  # by token: a fill is lower-case words alone
+        self.barred[model.backbone.tokenizer.get_vocab_size() :] = _NEVER
+        self.barred[blanks.sentinels(model)] = 0
+
+        spelled = (text.strip() for text, kept in zip(texts, plain) if kept)
+        whole = [word for word in spelled if len(seq2seq.tokens(model, [word])) == 1]
+        known = list(filter(words.is_lexical, dict.fromkeys([*model.markers.rows, *whole])))
+        spread = markers.spread(model.markers, known, np.stack([self.direction([word]) for word in known]))
+        scale = STRONGEST / max(np.ptp(spread.of(known), axis=1).max(), 1e-9)
+        self.markers = spread._replace(weights=scale * spread.weights)
+        self.leanings = self._leanings(known)  # by label and token
+
+        self._before: defaultdict[str, set[str]] = defaultdict(set)
+        self._after: defaultdict[str, set[str]] = defaultdict(set)
+        for first, second in (feature.split(" ") for feature in spread.rows if " " in feature):
+            self._after[first].add(second)
+            self._before[second].add(first)
+
+    def direction(self, keys: Sequence[str]) -> np.ndarray:
+        """Opposites, such as hot and cold, lie close together."""
+        return _unit(self.directions[seq2seq.tokens(self._model, keys)].sum(0))
+
+    def between(self, first: str, second: str) -> list[str]:
+        """The words that the training text has both after `first` and before `second`."""
+        return sorted(filter(words.is_lexical, self._after.get(first, set()) & self._before.get(second, set())))
+
+    def _leanings(self, known: Sequence[str]) -> np.ndarray:
+        """A token leans as its own word does, or else as the words that start with it."""
+        spelled = [seq2seq.tokens(self._model, [word]) or [0] for word in known]
+        first, share = [each[0] for each in spelled], np.where([len(each) == 1 for each in spelled], 1, 1e-3)
+        weights, size = self.markers.of(known), len(self.directions)
+        sums = [np.bincount(first, each * share, size) for each in (weights - weights.mean(1, keepdims=True)).T]
+        return (sums / (np.bincount(first, share, size) + 1e-9)).astype(np.float32)
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-9)

@@ -1,0 +1,76 @@
+"""DAML beside plain fine-tuning at few shots, on Yelp dev, at equal training time and equal tuning. Resumable.
+
+    python -m experiments.few_shots DATA WORK --scorer SCRIPT
+
+The arguments are as for `experiments.style_headline`. Both share stage 1 and then try as many values of their own
+rate. Plain stage 2 takes as many steps as fit in the time that DAML's took, compilation aside.
+"""
+
+import dataclasses
+import json
+import statistics
+from pathlib import Path
+
+from dam_jax import style
+from dam_jax.cli.shared import start_jax
+from dam_jax.data import domains, sampling
+from experiments import common
+
+RESULT = common.RESULTS / "few_shots.json"
+SHOTS, DEV_ROWS = (16, 128), 600
+RATES = {"daml": ("inner_lr", (1e-4, 1e-2, 1e-1)), "fine-tuning": ("learning_rate", (3e-5, 1.5e-4, 6e-4))}
+BASE = style.Settings(buckets=(24,))  # one length, so that a step's time is one number
+
+
+def write_dev(yelp: Path, path: Path) -> None:
+    """A balanced sample: the file itself is sorted by label."""
+    rows = domains.read_split(yelp, "dev")
+    chosen = [rows[i] for i in sampling.draw_shots(rows, DEV_ROWS, 0)]
+    path.write_text("".join(json.dumps({"text": row.text, "label": row.label}) + "\n" for row in chosen), "utf-8")
+
+
+def rewrite(run: Path, dev: Path) -> Path:
+    split, model = style.evaluation.read(dev, "dev"), style.load(run)
+    requests = [(row.text, model.label_number(wanted)) for row, wanted in zip(split.rows, split.wanted)]
+    path = run.with_name(run.name + ".txt")
+    path.write_text("".join(line + "\n" for line in style.rewriting.rewrite(model, requests)), "utf-8")
+    return path
+
+
+def main() -> None:
+    options = common.style_parser(__doc__).parse_args()
+    start_jax()
+    work, yelp = options.work, options.data / "yelp"
+    sources, dev = common.sources_for(options.data, "yelp"), work / "dev.jsonl"
+    style.train(sources, work / "stage_one", settings=dataclasses.replace(BASE, meta_steps=0))
+    write_dev(yelp, dev)
+    result = {"machine": common.machine(), "seed": 0, "dev_rows": DEV_ROWS, "runs": {}} | common.load(RESULT)
+
+    def cell(name: str, **changes: object) -> None:
+        if name in result["runs"]:
+            return
+        settings = dataclasses.replace(BASE, pretrain_steps=0, **changes)
+        style.train(sources, work / name, model=str(work / "stage_one" / "model"), settings=settings)
+        (seconds,) = common.step_seconds(work / name).values()
+        adapting = dataclasses.replace(settings, learning_rate=BASE.learning_rate)
+        for shots in SHOTS:
+            style.adapt(work / name, yelp, work / f"{name}_{shots}", shots=shots, settings=adapting)
+        scores = common.score(options.scorer, dev, [rewrite(work / f"{name}_{shots}", dev) for shots in SHOTS])
+        timing = {"steps": settings.meta_steps, "step_seconds": statistics.median(seconds)}
+        result["runs"][name] = changes | timing | {"scores": dict(zip(map(str, SHOTS), scores))}
+        common.save(RESULT, result)
+
+    for strategy, (setting, rates) in RATES.items():
+        steps = BASE.meta_steps
+        if strategy != "daml":
+            # Adapting takes the plain step, and ran in between DAML's runs, so the machine's drift cancels.
+            names = [name for name in result["runs"] if name.startswith("daml")]
+            meta = [each for name in names for each in common.step_seconds(work / name)["meta"]]
+            plain = [each for name in names for each in common.step_seconds(work / f"{name}_{SHOTS[-1]}")["adapt"]]
+            steps = round(steps * statistics.median(meta) / statistics.median(plain))
+        for rate in rates:
+            cell(f"{strategy}_{rate:g}", strategy=strategy, meta_steps=steps, **{setting: rate})
+
+
+if __name__ == "__main__":
+    main()
