@@ -2,7 +2,7 @@
 
     python -m experiments.judge_agreement DOMAIN OUTPUTS... --scorer SCRIPT
 
-SCRIPT is as for `experiments.style_yelp`.
+SCRIPT is as for `experiments.style_headline`.
 """
 
 import argparse

@@ -18,6 +18,7 @@ Sentence = Sequence[str]  # word keys
 
 _PRIOR_VARIANCE, _LEAST_RATIO = 0.5, 0.1
 _ROWS_FOR_PRUNING = 2000  # with more, a feature seen once is left out
+_LEAST_CLAIM = 0.1  # of a word to its pair's weight, relative to that weight
 _COMMON = 5  # a word in so many pairs counts half in `spread`
 _BIAS = ""
 
@@ -47,11 +48,14 @@ class Markers(NamedTuple):
     def word_strengths(self, sentence: Sentence, label: int, against: int) -> np.ndarray:
         """How far each word speaks for `label` rather than `against`; −∞ for one that no edit may touch.
 
-        The words of a pair share its weight.
+        A pair's weight goes mostly to the word that leans its way: in "a bad" to "bad", and in "not good" to "not".
         """
-        pairs = self.of(_pairs(sentence))
-        shares = self.of(sentence) + (pairs[:-1] + pairs[1:]) / 2
-        return np.where([words.is_lexical(key) for key in sentence], shares[:, label] - shares[:, against], -np.inf)
+        own, pairs = (each[:, label] - each[:, against] for each in (self.of(sentence), self.of(_pairs(sentence))))
+        inner = pairs[1:-1]
+        left, right = ((np.sign(inner) * side).clip(0) + _LEAST_CLAIM * np.abs(inner) for side in (own[:-1], own[1:]))
+        to_left = inner * left / np.maximum(left + right, 1e-12)
+        shares = own + np.r_[pairs[0] / 2, inner - to_left] + np.r_[to_left, pairs[-1] / 2]
+        return np.where([words.is_lexical(key) for key in sentence], shares, -np.inf)
 
 
 def _pairs(sentence: Sentence) -> list[str]:

@@ -32,7 +32,7 @@ class Settings:
     support_sentences: PositiveInt = 2
     query_sentences: PositiveInt = 2
     inner_steps: PositiveInt = 1
-    inner_lr: PositiveFloat = 1e-3
+    inner_lr: PositiveFloat = 1e-2
     method: Literal["auto", "factored", "autodiff", "first_order"] = "auto"
     tasks_per_pass: PositiveInt | None = None
     dtype: Literal["float32", "bfloat16"] = "float32"

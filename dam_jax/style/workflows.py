@@ -24,7 +24,7 @@ from dam_jax.training import loop, machine, runs
 
 _log = logging.getLogger(__name__)
 
-_ADAPT_EPOCHS, _MIN_ADAPT_STEPS, _MAX_ADAPT_STEPS = 4, 10, 150
+_ADAPT_EPOCHS, _MIN_ADAPT_STEPS, _MAX_ADAPT_STEPS = 4, 10, 200
 
 
 Shots = int | Literal["all"]

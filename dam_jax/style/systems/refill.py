@@ -24,7 +24,7 @@ from dam_jax.style.words import Edit
 
 _STYLED = 1.2  # the least norm of a sentence's unwanted strengths; below it, the sentence carries no style
 _ALREADY = 1.5  # the margin at which a sentence has the wanted style as it is
-_CLEAR, _CUT = 1.3, 0.4  # a marker is this strong, or this strong relative to its sentence's strongest
+_CLEAR, _CUT = 1.1, 0.3  # a marker is this strong, or this strong relative to its sentence's strongest
 _FAINT = 0.75  # a weaker word is content
 
 # The search prefers tokens of the wanted style, and among them those near the words that were blanked.
@@ -48,7 +48,7 @@ class Terms(NamedTuple):
     repeated: float  # words
 
 
-_WEIGHTS = Terms(style=1, fluency=0.2, likeness=2, changed=-0.3, content=-0.2, mixed=-0.35, repeated=-2)
+_WEIGHTS = Terms(style=1, fluency=0.2, likeness=2, changed=-0.3, content=-0.3, mixed=-0.6, repeated=-2)
 
 
 class Candidate(NamedTuple):

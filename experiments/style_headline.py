@@ -1,0 +1,60 @@
+"""The README's three commands with default settings, timed and scored, and the speed of `transfer`. Resumable.
+
+    python -m experiments.style_headline DATA WORK --scorer SCRIPT --target yelp
+
+DATA holds the domains amazon, imdb, yahoo and yelp; WORK gets the runs. SCRIPT takes a test file and output
+files, and prints for each a name followed by pairs of metric and value.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from dam_jax.data import domains
+from dam_jax.training import runs
+from experiments import common
+
+SHOTS = {"yelp": 4440, "amazon": 5540}  # the paper's 1%
+
+
+def time_in_steps(run: Path) -> dict[str, Any]:
+    return {
+        stage: {"steps": len(each), "seconds": round(sum(each), 1)} for stage, each in common.step_seconds(run).items()
+    }
+
+
+def transfer_speed(run: Path, target: Path, work: Path) -> dict[str, Any]:
+    """The whole command, start-up included, on test sentences that all have the other label."""
+    rows, seconds = domains.read_split(target, "test"), 0.0
+    for label in domains.labels_of(rows):
+        (work / "lines.txt").write_text("".join(row.text + "\n" for row in rows if row.label != label), "utf-8")
+        seconds += common.dam("style", "transfer", run, work / "lines.txt", "--to", label)[0]
+    return {"sentences": len(rows), "seconds": round(seconds, 1), "per_second": round(len(rows) / seconds, 1)}
+
+
+def main() -> None:
+    parser = common.style_parser(__doc__)
+    parser.add_argument("--target", choices=SHOTS, default="yelp")
+    options = parser.parse_args()
+    name, target, work = options.target, options.data / options.target, options.work / options.target
+    path = common.RESULTS / f"style_{name}.json"
+    result = common.load(path) | {"machine": common.machine(), "seed": 0}
+
+    def once(run: Path, command: str, *arguments: object) -> None:
+        if not ((run / "run.json").exists() and runs.read(run).finished):
+            seconds, _ = common.dam("style", command, *arguments, "--out", run)
+            result[command] = {"seconds": seconds, "stages": time_in_steps(run)}
+            common.save(path, result)
+
+    once(work / "sources", "train", *common.sources_for(options.data, name))
+    once(work / "adapted", "adapt", work / "sources", target, "--shots", SHOTS[name])
+    outputs = work / "outputs.txt"
+    seconds, printed = common.dam("style", "evaluate", work / "adapted", target, "--json", "--outputs", outputs)
+    (scores,) = common.score(options.scorer, target / "test.jsonl", [outputs])
+    result["evaluate"] = {"seconds": seconds, "scorer": scores, "own": json.loads(printed)}
+    common.save(path, result)
+    common.save(path, result | {"transfer": transfer_speed(work / "adapted", target, work)})
+
+
+if __name__ == "__main__":
+    main()
