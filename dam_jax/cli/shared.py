@@ -11,6 +11,9 @@ from dam_jax.errors import InputError
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A finished run folder.")]
 Target = Annotated[Path, typer.Argument(metavar="TARGET", help="A folder of train, dev and test files, or one file.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Fixes every random choice.")]
+Out = Annotated[Path, typer.Option(help="The run folder to write, or to resume.")]
+Steps = Annotated[int | None, typer.Option(min=0, help="Steps of each stage.")]
+Config = Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Further settings.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Distributed = Annotated[
     bool, typer.Option("--distributed", help="Join the other processes of a Slurm, MPI or TPU job.")

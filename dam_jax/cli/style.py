@@ -7,22 +7,11 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from dam_jax.cli.shared import Coordinator, Distributed, Processes, ProcessId, Run, Seed, Target, start_jax
+from dam_jax.cli.shared import Config, Out, Steps, Coordinator, Distributed, Processes, ProcessId, Run, Seed, Target, start_jax
 from dam_jax.data import domains
 from dam_jax.errors import InputError
 
 app = typer.Typer(help="Learn to rewrite sentences from one style to another.")
-
-Out = Annotated[Path, typer.Option(help="The run folder to write, or to resume.")]
-Steps = Annotated[int | None, typer.Option(min=0, help="Steps of each stage.")]
-Config = Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Further settings.")]
-
-
-def _settings(defaults: Any, config: Path | None, **flags: Any) -> Any:
-    from dam_jax.style import settings
-
-    chosen = defaults if config is None else settings.from_file(config, defaults)
-    return settings.changed(chosen, {name: value for name, value in flags.items() if value is not None})
 
 
 def _count(shots: str) -> int | Literal["all"]:
@@ -54,9 +43,10 @@ def train(
     count = None if shots is None else _count(shots)
     start_jax(distributed, coordinator, processes, process_id)
     from dam_jax import style
+    from dam_jax.training import configs
 
     each_stage = {"pretrain_steps": steps, "meta_steps": steps, "adapt_steps": steps if target else None}
-    settings = _settings(style.Settings(), config, loss=loss, strategy=strategy, **each_stage)
+    settings = configs.chosen(style.Settings(), config, loss=loss, strategy=strategy, **each_stage)
     style.train(sources or [], out, model=model, settings=settings, seed=seed, target=target, shots=count)
 
 
@@ -78,8 +68,9 @@ def adapt(
     count = _count(shots)
     start_jax(distributed, coordinator, processes, process_id)
     from dam_jax import style
+    from dam_jax.training import configs
 
-    settings = _settings(style.model.describe(run)[1], config, adapt_steps=steps)
+    settings = configs.chosen(style.model.describe(run)[1], config, adapt_steps=steps)
     style.adapt(run, target, out, shots=count, settings=settings, seed=seed)
 
 

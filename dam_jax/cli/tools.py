@@ -36,11 +36,12 @@ def bench(
 ) -> None:
     """Time one DAML meta-gradient."""
     start_jax()
-    from dam_jax.style import settings
+    from dam_jax.style import Settings
+    from dam_jax.training import configs
     from dam_jax.tools import bench
 
     shape = {"tasks": tasks, "support_sentences": sentences, "query_sentences": sentences, "inner_steps": inner_steps}
     way = {"inner_lr": inner_lr, "method": method, "dtype": dtype, "tasks_per_pass": tasks_per_pass}
     report(
-        bench.run(model, settings.changed(settings.Settings(), shape | way, "bench"), tokens, repeats, seed), as_json
+        bench.run(model, configs.changed(Settings(), shape | way, "bench"), tokens, repeats, seed), as_json
     )

@@ -13,10 +13,9 @@ import safetensors.numpy
 from dam_jax import models
 from dam_jax.data import domains, sampling
 from dam_jax.errors import InputError
-from dam_jax.style import settings as style_settings
 from dam_jax.style.markers import Markers
 from dam_jax.style.settings import Settings
-from dam_jax.training import runs
+from dam_jax.training import configs, runs
 
 KIND = "style"
 BACKBONES = ("t5", "bart")
@@ -75,12 +74,8 @@ def save(model: StyleModel, folder: Path) -> None:
 
 def describe(folder: Path) -> tuple[runs.Run, Settings]:
     """A finished style run's record and settings, without its weights."""
-    run = runs.read(folder)
-    if run.kind != KIND:
-        raise InputError(f"{folder} is a {run.kind} run, not a {KIND} run")
-    if not run.finished:
-        raise InputError(f"{folder} has not finished training; repeat its command to resume it")
-    return run, style_settings.changed(Settings(), run.settings, folder)
+    run = runs.read_finished(folder, KIND)
+    return run, configs.changed(Settings(), run.settings, folder)
 
 
 def load(run: str | Path) -> StyleModel:

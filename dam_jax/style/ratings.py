@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pydantic
 
+from dam_jax.data import stored
 from dam_jax.errors import InputError
 from dam_jax.style import metrics
 
@@ -27,6 +28,10 @@ Ratings = dict[str, dict[str, float]]  # one rater's, by item and criterion
 class Item(NamedTuple):
     row: int
     systems: list[str]  # all that wrote this rewrite: it is rated once
+
+
+class _Key(pydantic.BaseModel):
+    items: dict[str, Item]
 
 
 class Sheet(NamedTuple):
@@ -66,13 +71,7 @@ def write(sheet: Sheet, path: Path, key: Path) -> None:
 
 
 def read_key(path: Path) -> dict[str, Item]:
-    try:
-        stored = json.loads(path.read_bytes())
-        if stored["version"] <= FORMAT_VERSION:
-            return pydantic.TypeAdapter(dict[str, Item]).validate_python(stored["items"])
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{path} is not the key of a rating sheet") from None
-    raise InputError(f"{path} has format version {stored['version']}; upgrade dam-jax to open it")
+    return stored.read(path, _Key, FORMAT_VERSION, "the key of a rating sheet").items
 
 
 def _filled_rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:

@@ -9,12 +9,12 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from dam_jax.errors import InputError
+from dam_jax.training import configs
 
 GROUP = 4  # sentences that stay together on a device in the plain stages
 
 
-@pydantic.dataclasses.dataclass(frozen=True, config=pydantic.ConfigDict(extra="forbid", allow_inf_nan=False))
+@pydantic.dataclasses.dataclass(frozen=True, config=configs.STRICT)
 class Settings:
     loss: Literal["infill", "paper"] = "infill"
 
@@ -56,24 +56,3 @@ class Settings:
         if info.field_name == "discriminator" and not (value or info.data.get("reconstruction")):
             raise ValueError("without it and reconstruction, no loss is left")
         return value
-
-
-def changed(settings: Settings, changes: Mapping[str, Any], source: object = "settings") -> Settings:
-    """`settings` with `changes`, checked. `source` names where they came from, for the message."""
-    try:
-        return pydantic.TypeAdapter(Settings).validate_python(dataclasses.asdict(settings) | dict(changes))
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        cause = (
-            "no such setting"
-            if first["type"] == "unexpected_keyword_argument"
-            else first["msg"].removeprefix("Value error, ")
-        )
-        raise InputError(f"{source}: {first['loc'][0]}: {cause}") from None
-
-
-def from_file(path: Path, defaults: Settings) -> Settings:
-    try:
-        return changed(defaults, tomllib.loads(path.read_text("utf-8-sig")), path)
-    except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
-        raise InputError(f"cannot read {path}: {error}") from None

@@ -17,21 +17,14 @@ from dam_jax.style.model import StyleModel
 from dam_jax.style.settings import GROUP, Settings
 from dam_jax.style.systems import SYSTEMS
 from dam_jax.style.systems.interface import Example, Losses
-from dam_jax.training import machine
+from dam_jax.training import descent, machine
+from dam_jax.training.descent import State
 from dam_jax.training.loop import Stage
-
-Gradient = Callable[[Any, Any, Any, jax.Array], tuple[jax.Array, Any]]  # (trained, frozen, batch, key)
 
 
 class Domain(NamedTuple):
     examples: list[Example]
     pool: sampling.Pool
-
-
-class State(NamedTuple):
-    trained: dict[str, Any]  # "params", and in stage 1 "critic"
-    frozen: dict[str, Any]  # after stage 1, "critic"
-    optimizer: Any
 
 
 def daml_loss(losses: Losses, settings: Settings) -> Callable[..., Any]:
@@ -47,7 +40,7 @@ def pretraining(model: StyleModel, domains: Sequence[Domain], steps: int, seed: 
     """Stage 1: plain training of the model and the discriminator on the source domains."""
     trained = {"params": model.backbone.params, "critic": model.critic}
     gradient = _plain_gradient(SYSTEMS[model.settings.loss].losses(model).pretrain)
-    step, state = _descent(gradient, trained, {}, _adam(model.settings.learning_rate, model.settings))
+    step, state = descent.start(gradient, trained, {}, _adam(model.settings.learning_rate, model.settings))
     return Stage("pretrain", steps, step, _plain_batches(model, domains, (seed, 0))), state
 
 
@@ -70,7 +63,7 @@ def meta_training(model: StyleModel, domains: Sequence[Domain], steps: int, seed
         )
 
     trained, frozen = {"params": model.backbone.params}, {"critic": model.critic}
-    step, state = _descent(gradient, trained, frozen, _adam(settings.meta_learning_rate, settings))
+    step, state = descent.start(gradient, trained, frozen, _adam(settings.meta_learning_rate, settings))
     return Stage("meta", steps, step, batch_at), state
 
 
@@ -84,8 +77,8 @@ def plain_training(
     settings = model.settings
     losses = SYSTEMS[settings.loss].losses(model)
     gradient = _plain_gradient(lambda *arguments: losses.rec(*arguments) + losses.style(*arguments))
-    rule = _Rule(optax.sgd(settings.inner_lr)) if name == "inner" else _adam(settings.learning_rate, settings)
-    step, state = _descent(gradient, {"params": model.backbone.params}, {"critic": model.critic}, rule)
+    rule = descent.Rule(optax.sgd(settings.inner_lr)) if name == "inner" else _adam(settings.learning_rate, settings)
+    step, state = descent.start(gradient, {"params": model.backbone.params}, {"critic": model.critic}, rule)
     return Stage(name, steps, step, _plain_batches(model, domains, (seed, list(STAGES).index(name)))), state
 
 
@@ -107,38 +100,12 @@ def with_weights(model: StyleModel, state: State) -> StyleModel:
     return model._replace(backbone=model.backbone._replace(params=weights["params"]), critic=weights["critic"])
 
 
-class _Rule(NamedTuple):
-    optimizer: optax.GradientTransformation
-    clip_norm: float = math.inf
+def _adam(rate: float, settings: Settings) -> descent.Rule:
+    return descent.adam(rate, settings.warmup_steps, settings.clip_norm)
 
 
-def _adam(rate: float, settings: Settings) -> _Rule:
-    # Warm-up and then a constant rate: no step depends on how many will follow.
-    schedule = optax.linear_schedule(rate / (settings.warmup_steps + 1), rate, settings.warmup_steps)
-    return _Rule(optax.adam(schedule), settings.clip_norm)
-
-
-def _descent(gradient: Gradient, trained: Any, frozen: Any, rule: _Rule) -> tuple[Any, State]:
-    def step(state: State, batch: Any, key: jax.Array) -> tuple[State, dict[str, jax.Array]]:
-        loss, grads = gradient(state.trained, state.frozen, batch, key)
-        norm = optax.tree.norm(grads)
-        clipped = optax.tree.scale(jnp.minimum(1, rule.clip_norm / norm), grads)
-        updates, optimizer_state = rule.optimizer.update(clipped, state.optimizer)
-        state = state._replace(trained=optax.apply_updates(state.trained, updates), optimizer=optimizer_state)
-        return state, {"loss": loss, "grad_norm": norm}
-
-    return step, State(trained, frozen, rule.optimizer.init(trained))
-
-
-def _plain_gradient(loss: Callable[..., jax.Array]) -> Gradient:
-    """Groups of sentences play the tasks, so a batch spreads over devices just as a meta-batch does."""
-
-    def group_loss(trained: Any, group: Any, _: None, key: jax.Array, frozen: Any) -> jax.Array:
-        weights = trained | frozen
-        return loss(weights["params"], group, key, weights["critic"])
-
-    mean = meta.value_and_grad(group_loss, mesh=machine.mesh())
-    return lambda trained, frozen, batch, key: mean(trained, batch, None, key, frozen)
+def _plain_gradient(loss: Callable[..., jax.Array]) -> descent.Gradient:
+    return descent.over_groups(lambda weights, group, key: loss(weights["params"], group, key, weights["critic"]))
 
 
 def _plain_batches(model: StyleModel, domains: Sequence[Domain], seed: tuple[int, int]) -> Callable[[int], Any]:

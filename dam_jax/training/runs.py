@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import pydantic
-
+from dam_jax.data import stored
 from dam_jax.errors import InputError
 from dam_jax.training import machine
 
@@ -34,13 +33,16 @@ def read(folder: Path) -> Run:
     path = folder / _FILE
     if not path.is_file():
         raise InputError(f"{folder} is not a run: it has no {_FILE}")
-    try:
-        stored = json.loads(path.read_bytes())
-        if stored["version"] <= FORMAT_VERSION:
-            return pydantic.TypeAdapter(Run).validate_python(stored)
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{path} is damaged, or was not written by dam-jax") from None
-    raise InputError(f"{folder} has format version {stored['version']}; upgrade dam-jax to open it")
+    return stored.read(path, Run, FORMAT_VERSION, "a run's record: it is damaged, or was not written by dam-jax")
+
+
+def read_finished(folder: Path, kind: str) -> Run:
+    run = read(folder)
+    if run.kind != kind:
+        raise InputError(f"{folder} is a {run.kind} run, not a {kind} run")
+    if not run.finished:
+        raise InputError(f"{folder} has not finished training; repeat its command to resume it")
+    return run
 
 
 def is_finished(folder: Path, run: Run, defaults: dict[str, Any]) -> bool:
@@ -52,12 +54,12 @@ def is_finished(folder: Path, run: Run, defaults: dict[str, Any]) -> bool:
         return False
     if not (folder / _FILE).is_file():
         raise InputError(f"{folder} already holds something that is not a run; choose another --out")
-    stored = read(folder)
-    stored = dataclasses.replace(stored, settings=defaults | stored.settings, version=FORMAT_VERSION)
-    changes = list(_changes(_as_json(stored), _as_json(dataclasses.replace(run, finished=stored.finished))))
+    found = read(folder)
+    found = dataclasses.replace(found, settings=defaults | found.settings, version=FORMAT_VERSION)
+    changes = list(_changes(_as_json(found), _as_json(dataclasses.replace(run, finished=found.finished))))
     if changes:
         raise InputError(f"{folder} holds another run ({'; '.join(changes[:3])}); choose another --out")
-    return stored.finished
+    return found.finished
 
 
 def write(folder: Path, run: Run) -> None:
@@ -78,9 +80,9 @@ def _as_json(run: Run) -> dict[str, Any]:
     return json.loads(json.dumps(dataclasses.asdict(run)))
 
 
-def _changes(stored: Any, wanted: Any, name: str = "") -> Iterator[str]:
-    if isinstance(stored, dict) and isinstance(wanted, dict):
-        for key in stored | wanted:
-            yield from _changes(stored.get(key), wanted.get(key), f"{name}.{key}" if name else key)
-    elif stored != wanted:
-        yield f"{name} was {stored}, now {wanted}"
+def _changes(found: Any, wanted: Any, name: str = "") -> Iterator[str]:
+    if isinstance(found, dict) and isinstance(wanted, dict):
+        for key in found | wanted:
+            yield from _changes(found.get(key), wanted.get(key), f"{name}.{key}" if name else key)
+    elif found != wanted:
+        yield f"{name} was {found}, now {wanted}"

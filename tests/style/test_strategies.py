@@ -10,10 +10,10 @@ import pytest
 
 from dam_jax import models, style
 from dam_jax.models import bart
-from dam_jax.style import Settings, settings, strategies
+from dam_jax.style import Settings, strategies
 from dam_jax.style.systems import paper
 from dam_jax.tools import bench
-from dam_jax.training import loop
+from dam_jax.training import configs, loop
 from tests.style import toy
 
 SOURCES, ALL = {"pets", "cars"}, set(toy.NOUNS)
@@ -27,7 +27,7 @@ def data(tmp_path_factory):
 
 
 def train(data, out, model="model", shots=12, **changes):
-    chosen = settings.changed(settings.from_file(data / "config.toml", Settings()), changes)
+    chosen = configs.changed(configs.from_file(data / "config.toml", Settings()), changes)
     sources = [] if chosen.strategy == "in-domain" else [data / "pets", data / "cars"]
     style.train(sources, out, model=str(data / model), settings=chosen, target=data / "food", shots=shots)
     return style.load(out)

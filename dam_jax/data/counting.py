@@ -1,0 +1,72 @@
+"""The sketch file: how often each word occurs in a client's text. docs/kyc.md has the format."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import pydantic
+from pydantic import Field
+
+from dam_jax.data import stored
+from dam_jax.errors import InputError
+
+FORMAT_VERSION = 1
+MOST_WORDS = 500_000  # distinct ones, in a sketch
+MOST_BYTES = 16 * 2**20
+LONGEST_WORD = 100
+SUMMARY_SENTENCES, LONGEST_SENTENCE = 10, 1000
+
+WORD = re.compile(r"\w+")
+
+_Count = Annotated[int, Field(strict=True, ge=0, le=2**53)]
+
+
+class Sketch(pydantic.BaseModel):
+    """`texts` and `words` are totals, taken before any word was left out of `counts`."""
+
+    model_config = pydantic.ConfigDict(frozen=True)
+
+    version: Literal[1] = 1
+    texts: _Count
+    words: _Count
+    counts: Annotated[dict[str, _Count], Field(max_length=MOST_WORDS, fail_fast=True)]
+    summary: Annotated[list[Annotated[str, Field(max_length=LONGEST_SENTENCE)]], Field(max_length=SUMMARY_SENTENCES)] = []
+
+    @pydantic.model_validator(mode="after")
+    def _adds_up(self) -> Self:
+        if (total := sum(self.counts.values())) > self.words:
+            raise ValueError(f"the counts add up to {total}, which is more than words ({self.words})")
+        return self
+
+    def to_json(self) -> str:
+        return self.model_dump_json(exclude=None if self.summary else {"summary"})
+
+
+def sketch(texts: Iterable[str], *, min_count: int = 1) -> Sketch:
+    """Counts the words of `texts` in one pass. Those seen fewer than `min_count` times are left out."""
+    if isinstance(texts, str):
+        raise TypeError("sketch takes an iterable of texts; wrap a single string in a list")
+    counts, seen = Counter[str](), 0
+    for text in texts:
+        counts.update(WORD.findall(text))
+        seen += 1
+    # By count and then by spelling: the order in which words first came would give away the first sentences.
+    ranked = sorted((-count, word) for word, count in counts.items() if count >= min_count and len(word) <= LONGEST_WORD)
+    return Sketch(texts=seen, words=counts.total(), counts={word: -count for count, word in ranked[:MOST_WORDS]})
+
+
+def word_counts(given: Sketch) -> Counter[str]:
+    """Under the word rule, even where the sketch's writer cut words another way."""
+    counts = Counter[str]()
+    for key, count in given.counts.items():
+        for word in (key,) if key.isalnum() else WORD.findall(key):
+            counts[word] += count
+    return +counts
+
+
+def read(path: Path) -> Sketch:
+    if path.stat().st_size > MOST_BYTES:
+        raise InputError(f"{path} is over {MOST_BYTES >> 20} MB, too large for a sketch")
+    return stored.read(path, Sketch, FORMAT_VERSION, "a sketch")

@@ -1,0 +1,30 @@
+"""Reads the JSON files that dam-jax writes. Each carries its format's version."""
+
+import json
+from pathlib import Path
+from typing import TypeVar
+
+import pydantic
+
+from dam_jax.errors import InputError
+
+Record = TypeVar("Record")
+
+
+def read(path: Path, shape: type[Record], newest: int, what: str) -> Record:
+    """`what` completes the message "PATH is not ..."."""
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields["version"] <= newest:
+            return pydantic.TypeAdapter(shape).validate_python(fields)
+    except pydantic.ValidationError as error:
+        raise InputError(f"{path} is not {what}: {first_cause(error)}") from None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise InputError(f"{path} is not {what}") from None
+    raise InputError(f"{path} has format version {fields['version']}; upgrade dam-jax to open it")
+
+
+def first_cause(error: pydantic.ValidationError) -> str:
+    first = error.errors()[0]
+    place = ".".join(str(part)[:40] for part in first["loc"])
+    return f"{place}: " * bool(place) + first["msg"].removeprefix("Value error, ")

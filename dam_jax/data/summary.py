@@ -1,0 +1,30 @@
+"""A corpus's most central sentences, by TextRank (Mihalcea and Tarau 2004) on TF-IDF cosines."""
+
+import heapq
+import re
+import zlib
+from collections.abc import Iterable
+
+import numpy as np
+
+from dam_jax.data.counting import LONGEST_SENTENCE, SUMMARY_SENTENCES, WORD
+
+_CANDIDATES = 500  # the graph's size
+_DAMPING = 0.85
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+")
+
+
+def sentences(texts: Iterable[str]) -> list[str]:
+    """Reads the texts once, and ranks a sample of their sentences."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    every = (part for text in texts for part in _SENTENCE_END.split(text))
+    usable = (part for part in every if len(part) <= LONGEST_SENTENCE and WORD.search(part))
+    sample = list(dict.fromkeys(heapq.nsmallest(_CANDIDATES, usable, key=lambda part: zlib.crc32(part.encode()))))
+    if len(sample) <= SUMMARY_SENTENCES:
+        return sample
+    vectors = TfidfVectorizer(token_pattern=WORD.pattern).fit_transform(sample)
+    edges = (vectors @ vectors.T).toarray() * (1 - np.eye(len(sample)))
+    moves = edges / np.maximum(edges.sum(0), 1e-12)
+    ranks = np.linalg.solve(np.eye(len(sample)) - _DAMPING * moves, np.ones(len(sample)))
+    return [sample[i] for i in np.argsort(-ranks, kind="stable")[:SUMMARY_SENTENCES]]

@@ -1,0 +1,80 @@
+"""The lower-case words that a model knows, and how common they are among its training clients.
+
+Both are fixed at training, so that a new client changes no other's answers.
+"""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from dam_jax.data import counting
+from dam_jax.data.counting import Sketch
+
+UNKNOWN = 0  # the column that stands for all other words
+
+
+class Tally(NamedTuple):
+    """A sketch as a model reads it."""
+
+    sketch: Sketch
+    cased: Counter[str]
+    counts: np.ndarray  # by column
+
+
+@dataclasses.dataclass(frozen=True)
+class Vocabulary:
+    words: list[str]  # the commonest first, after "" for UNKNOWN
+    counts: list[int]
+    spread: list[int]  # how many clients use each
+    clients: int
+    stop_columns: list[int]  # which the paper's sketches leave out
+
+    @cached_property
+    def columns(self) -> dict[str, int]:
+        return {word: column for column, word in enumerate(self.words)}
+
+    @cached_property
+    def rates(self) -> np.ndarray:
+        return (np.array(self.counts) + 1.0) / (sum(self.counts) + len(self.counts))
+
+    @cached_property
+    def is_content(self) -> np.ndarray:
+        return ~np.isin(np.arange(len(self.words)), [UNKNOWN, *self.stop_columns])
+
+    @cached_property
+    def content_rates(self) -> np.ndarray:
+        """The paper's p. A stop word's is as good as 0, and a lone content word's stays short of 1."""
+        counts = np.where(self.is_content, self.counts, 1e-12)
+        return (counts / (counts.sum() + 1)).astype(np.float32)
+
+    @cached_property
+    def idf(self) -> np.ndarray:
+        return (1 + np.log((1 + self.clients) / (1 + np.array(self.spread)))).astype(np.float32)
+
+    def look_up(self, words: Sequence[str]) -> np.ndarray:
+        return np.array([self.columns.get(word.lower(), UNKNOWN) for word in words], np.int32)
+
+    def tally(self, sketch: Sketch) -> Tally:
+        cased = counting.word_counts(sketch)
+        counts = np.bincount(self.look_up(list(cased)), np.array(list(cased.values()), float), len(self.words))
+        return Tally(sketch, cased, counts)
+
+
+def build(sketches: Sequence[Sketch], size: int) -> Vocabulary:
+    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+
+    totals, spread = Counter[str](), Counter[str]()
+    for sketch in sketches:
+        for word, count in sketch.counts.items():
+            totals[word.lower()] += count
+        spread.update({word.lower() for word in sketch.counts})
+    # A word seen once stays unknown, so that a language model learns how often to expect unknown words.
+    words = ["", *sorted((word for word in totals if totals[word] > 1), key=lambda word: (-totals[word], word))][:size]
+    counts = [totals[word] for word in words]
+    counts[UNKNOWN] = totals.total() - sum(counts)
+    stops = [column for column, word in enumerate(words) if word in ENGLISH_STOP_WORDS]
+    return Vocabulary(words, counts, [spread[word] for word in words], len(sketches), stops)

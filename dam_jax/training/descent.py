@@ -1,0 +1,76 @@
+"""A step of gradient descent for the loop, on one device or many."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from dam_jax import meta
+from dam_jax.training import machine
+from dam_jax.training.loop import Step
+
+Gradient = Callable[[Any, Any, Any, jax.Array], tuple[jax.Array, Any]]  # (trained, frozen, batch, key)
+
+
+class State(NamedTuple):
+    trained: dict[str, Any]
+    frozen: dict[str, Any]
+    optimizer: Any
+
+
+class Rule(NamedTuple):
+    optimizer: optax.GradientTransformation
+    clip_norm: float = math.inf
+
+
+def adam(rate: float, warmup_steps: int, clip_norm: float) -> Rule:
+    """Warm-up and then a constant rate: no step depends on how many will follow."""
+    return Rule(optax.adam(optax.linear_schedule(rate / (warmup_steps + 1), rate, warmup_steps)), clip_norm)
+
+
+def start(gradient: Gradient, trained: Any, frozen: Any, rule: Rule) -> tuple[Step, State]:
+    def step(state: State, batch: Any, key: jax.Array) -> tuple[State, dict[str, jax.Array]]:
+        loss, grads = gradient(state.trained, state.frozen, batch, key)
+        norm = optax.tree.norm(grads)
+        clipped = optax.tree.scale(jnp.minimum(1, rule.clip_norm / norm), grads)
+        updates, optimizer_state = rule.optimizer.update(clipped, state.optimizer)
+        state = state._replace(trained=optax.apply_updates(state.trained, updates), optimizer=optimizer_state)
+        return state, {"loss": loss, "grad_norm": norm}
+
+    return step, State(trained, frozen, rule.optimizer.init(trained))
+
+
+def over_groups(loss: Callable[[dict[str, Any], Any, jax.Array], jax.Array]) -> Gradient:
+    """The mean of `loss(weights, group, key)` over a batch's leading axis, with trained and frozen weights merged.
+
+    The groups play the tasks, so a batch spreads over devices just as a meta-batch does.
+    """
+
+    def group_loss(trained: Any, group: Any, _: None, key: jax.Array, frozen: Any) -> jax.Array:
+        return loss(trained | frozen, group, key)
+
+    mean = meta.value_and_grad(group_loss, mesh=machine.mesh())
+    return lambda trained, frozen, batch, key: mean(trained, batch, None, key, frozen)
+
+
+class Averaged(NamedTuple):
+    latest: State
+    trained: dict[str, Any]  # the average
+    steps: jax.Array
+
+
+def averaged(step: Step, state: State, recency: float = 8) -> tuple[Step, Averaged]:
+    """Also keeps a mean of the weights that favours roughly the last 1/`recency` of the steps.
+
+    It removes a constant rate's noise as a decaying rate would, without fixing the number of steps beforehand.
+    """
+
+    def averaging_step(state: Averaged, batch: Any, key: jax.Array) -> tuple[Averaged, dict[str, jax.Array]]:
+        latest, metrics = step(state.latest, batch, key)
+        mean = optax.incremental_update(latest.trained, state.trained, recency / (state.steps + recency))
+        return Averaged(latest, mean, state.steps + 1), metrics  # type: ignore[arg-type]
+
+    return averaging_step, Averaged(state, jax.tree.map(jnp.array, state.trained), jnp.zeros((), jnp.int32))
