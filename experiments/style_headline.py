@@ -18,9 +18,8 @@ SHOTS = {"yelp": 4440, "amazon": 5540}  # the paper's 1%
 
 
 def time_in_steps(run: Path) -> dict[str, Any]:
-    return {
-        stage: {"steps": len(each), "seconds": round(sum(each), 1)} for stage, each in common.step_seconds(run).items()
-    }
+    seconds = common.step_seconds(run) if (run / "metrics.jsonl").exists() else {}
+    return {stage: {"steps": len(each), "seconds": round(sum(each), 1)} for stage, each in seconds.items()}
 
 
 def transfer_speed(run: Path, target: Path, work: Path) -> dict[str, Any]:
@@ -42,8 +41,9 @@ def main() -> None:
 
     def once(run: Path, command: str, *arguments: object) -> None:
         if not ((run / "run.json").exists() and runs.read(run).finished):
+            before = sum(stage["seconds"] for stage in time_in_steps(run).values())  # of a run that is resumed
             seconds, _ = common.dam("style", command, *arguments, "--out", run)
-            result[command] = {"seconds": seconds, "stages": time_in_steps(run)}
+            result[command] = {"seconds": round(before + seconds, 1), "stages": time_in_steps(run)}
             common.save(path, result)
 
     once(work / "sources", "train", *common.sources_for(options.data, name))

@@ -3,11 +3,23 @@
 import contextlib
 import sys
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
-from dam_jax.cli.shared import Config, Out, Steps, Coordinator, Distributed, Processes, ProcessId, Run, Seed, Target, start_jax
+from dam_jax.cli.shared import (
+    Config,
+    Coordinator,
+    Distributed,
+    Out,
+    Processes,
+    ProcessId,
+    Run,
+    Seed,
+    Steps,
+    Target,
+    start_jax,
+)
 from dam_jax.data import domains
 from dam_jax.errors import InputError
 

@@ -37,11 +37,9 @@ def bench(
     """Time one DAML meta-gradient."""
     start_jax()
     from dam_jax.style import Settings
-    from dam_jax.training import configs
     from dam_jax.tools import bench
+    from dam_jax.training import configs
 
     shape = {"tasks": tasks, "support_sentences": sentences, "query_sentences": sentences, "inner_steps": inner_steps}
     way = {"inner_lr": inner_lr, "method": method, "dtype": dtype, "tasks_per_pass": tasks_per_pass}
-    report(
-        bench.run(model, configs.changed(Settings(), shape | way, "bench"), tokens, repeats, seed), as_json
-    )
+    report(bench.run(model, configs.changed(Settings(), shape | way, "bench"), tokens, repeats, seed), as_json)

@@ -32,7 +32,9 @@ class Sketch(pydantic.BaseModel):
     texts: _Count
     words: _Count
     counts: Annotated[dict[str, _Count], Field(max_length=MOST_WORDS, fail_fast=True)]
-    summary: Annotated[list[Annotated[str, Field(max_length=LONGEST_SENTENCE)]], Field(max_length=SUMMARY_SENTENCES)] = []
+    summary: Annotated[
+        list[Annotated[str, Field(max_length=LONGEST_SENTENCE)]], Field(max_length=SUMMARY_SENTENCES)
+    ] = []
 
     @pydantic.model_validator(mode="after")
     def _adds_up(self) -> Self:
@@ -53,7 +55,9 @@ def sketch(texts: Iterable[str], *, min_count: int = 1) -> Sketch:
         counts.update(WORD.findall(text))
         seen += 1
     # By count and then by spelling: the order in which words first came would give away the first sentences.
-    ranked = sorted((-count, word) for word, count in counts.items() if count >= min_count and len(word) <= LONGEST_WORD)
+    ranked = sorted(
+        (-count, word) for word, count in counts.items() if count >= min_count and len(word) <= LONGEST_WORD
+    )
     return Sketch(texts=seen, words=counts.total(), counts={word: -count for count, word in ranked[:MOST_WORDS]})
 
 

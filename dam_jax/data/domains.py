@@ -1,9 +1,7 @@
 """A domain's labelled sentences, read from JSON Lines."""
 
-import gzip
 import hashlib
 import json
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple

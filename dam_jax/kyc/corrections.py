@@ -1,8 +1,8 @@
 """The counts head: for each task, what it reads in a sketch, and what it then adds to the plain head's logits.
 
-    classify   the log-ratio of the client's label shares to the usual ones
-    lm         for each word, a learned function of its count against its background rate, gated by the context
-    ner        for each token, a learned function of how often the client writes that word, and how often with a capital
+classify   the log-ratio of the client's label shares to the usual ones
+lm         for each word, a learned function of its count against its background rate, gated by the context
+ner        for each token, a learned function of how often the client writes that word, and how often with a capital
 """
 
 import zlib
@@ -67,7 +67,9 @@ def cues(table: WordTable, word_traits: np.ndarray) -> np.ndarray:
     hashes, capital, background = word_traits.T
     at = np.searchsorted(table.hashes, hashes.astype(np.uint32)).clip(max=len(table.hashes) - 1)
     seen, (count, share, rate) = table.hashes[at] == hashes, table.values[at].T
-    known = np.stack([np.ones(len(at)), count.clip(max=6) / 3, 2 * share - 1, share == 1, (rate - background).clip(-6, 6) / 3])
+    known = np.stack(
+        [np.ones(len(at)), count.clip(max=6) / 3, 2 * share - 1, share == 1, (rate - background).clip(-6, 6) / 3]
+    )
     return np.vstack([seen * known, capital]).T.astype(np.float32)
 
 

@@ -65,7 +65,12 @@ def _entities(tags: list[str], cut: Cut, scores: np.ndarray) -> Prediction:
     chances = np.exp(scores[np.arange(len(path)), path])
     return {
         "entities": [
-            {"start": cut.spans[a][0], "end": cut.spans[b][1], "label": kind, "score": _rounded(chances[a : b + 1].mean())}
+            {
+                "start": cut.spans[a][0],
+                "end": cut.spans[b][1],
+                "label": kind,
+                "score": _rounded(chances[a : b + 1].mean()),
+            }
             for a, b, kind in documents.chunks([tags[number] for number in path])
         ]
     }
@@ -112,7 +117,10 @@ TASKS = {
         has_answers=lambda document: True,
         labels=lambda found: [],
         targets=lambda labels, vocabulary, document, cut: vocabulary.look_up(cut.words),
-        predict=lambda labels, cut, scores: {"log_probability": _rounded(scores.sum(dtype=float)), "words": len(scores)},
+        predict=lambda labels, cut, scores: {
+            "log_probability": _rounded(scores.sum(dtype=float)),
+            "words": len(scores),
+        },
         measure=_perplexity,
         gain=lambda before, after: 100 * (1 - after / before),
     ),

@@ -79,7 +79,9 @@ def first_layers(trunk: Trunk, count: int) -> Trunk:
     if count > trunk.config.layers:
         raise InputError(f"encoder_layers is {count}, but the model has {trunk.config.layers}")
     layers = jax.tree.map(lambda stacked: stacked[:count], trunk.params["layers"])
-    return trunk._replace(config=dataclasses.replace(trunk.config, layers=count), params=trunk.params | {"layers": layers})
+    return trunk._replace(
+        config=dataclasses.replace(trunk.config, layers=count), params=trunk.params | {"layers": layers}
+    )
 
 
 def save(trunk: Trunk, folder: Path) -> None:

@@ -2,7 +2,7 @@
 
 from dam_jax.models.bart import Bart, BartConfig
 from dam_jax.models.bert import Bert, BertConfig
-from dam_jax.models.pretrained import Pretrained, load, save
+from dam_jax.models.pretrained import Pretrained, load, load_or_warn, save
 from dam_jax.models.t5 import T5, T5Config
 
-__all__ = ["T5", "Bart", "BartConfig", "Bert", "BertConfig", "Pretrained", "T5Config", "load", "save"]
+__all__ = ["T5", "Bart", "BartConfig", "Bert", "BertConfig", "Pretrained", "T5Config", "load", "load_or_warn", "save"]

@@ -1,6 +1,7 @@
 """Loads a model with its tokenizer from the hub, a folder or a built-in size, and saves it to a folder."""
 
 import json
+import logging
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -100,6 +101,17 @@ def load(name: str, seed: int = 0, *, kinds: Collection[str] = tuple(_FAMILIES))
         return Pretrained(config, hub_layout.from_hub(shapes, family.places(config), renamed), tokenizer)
     except KeyError as error:
         raise InputError(f"the model {name} lacks the weight {error}") from error
+
+
+def load_or_warn(name: str | None, default: str, kind: str, otherwise: str) -> Pretrained | None:
+    """A model that was asked for must load. A default helper may be out of reach, since commands work offline."""
+    try:
+        return load(name or default, kinds=[kind])
+    except InputError:
+        if name:
+            raise
+        logging.getLogger(__name__).warning("%s is not available, so %s", default, otherwise)
+        return None
 
 
 def save(model: Pretrained, folder: Path) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from dam_jax.models.layers import cross_entropy
 from dam_jax.models.pretrained import Pretrained
 
-_LENGTHS = (12, 20, 32, 64, 128)  # each is compiled once
+_LENGTHS = (12, 16, 22, 32, 64, 128)  # each is compiled once
 _TOKENS_PER_BATCH = 768
 
 

@@ -1,7 +1,6 @@
 """The models that judge rewrites. None of them ever trains or reranks a system."""
 
 import functools
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,11 +8,8 @@ import numpy as np
 
 from dam_jax import models
 from dam_jax.data.domains import Row
-from dam_jax.errors import InputError
 from dam_jax.models import reading
 from dam_jax.style import words
-
-_log = logging.getLogger(__name__)
 
 ENCODER, LANGUAGE_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
 WORD_COUNTS, NO_MODEL = "tfidf", "none"
@@ -39,15 +35,7 @@ def _spelled(texts: Texts) -> list[str]:
     return [" ".join(words.keys(text)) for text in texts]
 
 
-def _load(name: str | None, default: str, kind: str) -> models.Pretrained | None:
-    """A model that was asked for must load. The default may be out of reach, since a run works offline."""
-    try:
-        return models.load(name or default, kinds=[kind])
-    except InputError:
-        if name:
-            raise
-        _log.warning("%s is not available, so the figures that need it are replaced or null", default)
-        return None
+_load = functools.partial(models.load_or_warn, otherwise="the figures that need it are replaced or null")
 
 
 def encoder(name: str | None) -> Encoder:

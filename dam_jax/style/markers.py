@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize, sparse, special
+from scipy import sparse
 
-from dam_jax.style import words
+from dam_jax.style import regression, words
 
 Sentence = Sequence[str]  # word keys
 
@@ -82,21 +82,10 @@ def fit(sentences: Sequence[Sentence], labels: Sequence[int], prior: Markers) ->
     present = sparse.csr_array((np.ones(ends[-1]), np.concatenate(columns), ends), (len(rows), len(names)))
 
     centre = prior.of(names)
-    wanted = np.eye(centre.shape[1])[np.asarray(labels)]
-    importance = (len(rows) / len(set(labels)) / (wanted @ wanted.sum(0)))[:, None]
-
     # As in Wang and Manning (2012), a feature whose counts differ little between labels is held closer to the prior.
-    seen = present.T @ (importance * wanted) + 1
-    scale = np.sqrt(_PRIOR_VARIANCE * (np.log(seen.max(1) / seen.min(1)) + _LEAST_RATIO))[:, None]
-
-    def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        shift = flat.reshape(centre.shape)
-        log_p = special.log_softmax(present @ (centre + scale * shift), axis=1)
-        gradient = scale * (present.T @ (importance * (np.exp(log_p) - wanted))) + shift
-        return (shift**2).sum() / 2 - (importance * wanted * log_p).sum(), gradient.ravel()
-
-    best = optimize.minimize(objective, np.zeros(centre.size), jac=True, method="L-BFGS-B", options={"maxiter": 60})
-    return _combine([prior, Markers(column, scale * best.x.reshape(centre.shape))], 1)
+    seen = present.T @ regression.balanced(labels, centre.shape[1]) + 1
+    variance = _PRIOR_VARIANCE * (np.log(seen.max(1) / seen.min(1)) + _LEAST_RATIO)[:, None]
+    return _combine([prior, Markers(column, regression.shift(present, labels, centre, variance))], 1)
 
 
 def agreed(parts: Sequence[Markers]) -> Markers:

@@ -13,6 +13,7 @@ import safetensors.numpy
 from dam_jax import models
 from dam_jax.data import domains, sampling
 from dam_jax.errors import InputError
+from dam_jax.style import reranker as rerankers
 from dam_jax.style.markers import Markers
 from dam_jax.style.settings import Settings
 from dam_jax.training import configs, runs
@@ -20,6 +21,7 @@ from dam_jax.training import configs, runs
 KIND = "style"
 BACKBONES = ("t5", "bart")
 _BACKBONE, _MARKERS, _CRITIC, _SOURCES = "model", "markers.json", "discriminator.safetensors", "sources.json"
+_RERANKER = "reranker"
 _SOURCE_TEXTS = 3000
 
 
@@ -32,6 +34,7 @@ class StyleModel(NamedTuple):
     critic: dict[str, Any]  # the discriminator: trained in stage 1, then frozen; may be empty
     markers: Markers | None = None
     source_texts: Mapping[str, list[str]] = MappingProxyType({})  # for D-Acc's judge, by the domain's fingerprint
+    reranker: rerankers.Reranker | None = None
 
     def label_number(self, label: str) -> int:
         return label_number(self.labels, label)
@@ -68,6 +71,8 @@ def save(model: StyleModel, folder: Path) -> None:
     if model.markers:
         table = dict(zip(model.markers.rows, model.markers.weights.round(5).tolist()))
         (folder / _MARKERS).write_text(json.dumps(table), "utf-8")
+    if model.reranker and model.reranker.head:
+        rerankers.save(model.reranker, folder / _RERANKER)
     if model.source_texts:
         (folder / _SOURCES).write_text(json.dumps(model.source_texts), "utf-8")
 
@@ -88,6 +93,8 @@ def load(run: str | Path) -> StyleModel:
     try:
         if (folder / _SOURCES).exists():
             model = model._replace(source_texts=json.loads((folder / _SOURCES).read_bytes()))
+        if (folder / _RERANKER).exists():
+            model = model._replace(reranker=rerankers.load(folder / _RERANKER))
         if settings.loss == "paper":
             return model._replace(critic=safetensors.numpy.load_file(folder / _CRITIC))
         table = json.loads((folder / _MARKERS).read_bytes())

@@ -10,7 +10,7 @@ from dam_jax.style.model import StyleModel
 from dam_jax.style.systems import SYSTEMS, seq2seq
 from dam_jax.style.systems.interface import Example
 
-LINES_PER_BATCH = 256
+LINES_PER_BATCH = 512
 
 
 def transfer(model: StyleModel, lines: Iterable[str], to: str, *, batch: int = LINES_PER_BATCH) -> Iterator[str]:

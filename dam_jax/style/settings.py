@@ -1,10 +1,6 @@
 """Everything that `--config FILE.toml` can set. docs/style.md explains each."""
 
-import dataclasses
-import tomllib
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import pydantic
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -39,6 +35,7 @@ class Settings:
 
     buckets: Annotated[tuple[Annotated[int, Field(ge=8)], ...], Field(min_length=1)] | None = None  # None: by model
     beams: Annotated[int, Field(ge=1, le=64)] = 4
+    reranker: str | None = None  # None: by model
     checkpoint_every: PositiveInt = 100
 
     strategy: Literal["in-domain", "joint", "fine-tuning", "domain-shift", "maml", "daml"] = "daml"

@@ -1,12 +1,10 @@
 """The steps of DAML-ATM's three stages, and the batches that feed them."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh

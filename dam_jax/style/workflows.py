@@ -96,7 +96,7 @@ def adapt(
     """Fine-tunes a run on `shots` rows of the target's train split, into `out`. Settings default to the run's."""
     parent, inherited = style_model.describe(Path(run))
     settings, folder = settings or inherited, Path(out)
-    for name in ("loss", "gumbel"):
+    for name in ("loss", "gumbel", "reranker"):
         if (was := getattr(inherited, name)) != getattr(settings, name):
             raise InputError(f"{run} was trained with {name} = {json.dumps(was)}, which adapting cannot change")
     drawn = _draw(target, shots, parent.labels, seed)

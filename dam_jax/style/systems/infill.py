@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from dam_jax.style import markers, words
+from dam_jax import models
+from dam_jax.style import markers, reranker, words
 from dam_jax.style.model import StyleModel
 from dam_jax.style.systems import blanks, refill, seq2seq
 from dam_jax.style.systems.blanks import Span
@@ -21,6 +22,7 @@ from dam_jax.style.systems.interface import Example, Losses, System, ablated
 from dam_jax.style.systems.seq2seq import Pairs
 
 _MARKER_ROWS = 20_000  # of each source domain
+_SOURCE_ROWS, _SHOT_ROWS = 2400, 6000  # the most that the reranker reads
 _CLEAREST_SHARE = 0.7  # of a large domain's sentences are trained on; the rest have no clear marker to blank
 _SMALL_DOMAIN = 200
 _REC_SHARE = 0.25  # the rec loss's weight, and the share of a plain batch's sentences that enter it
@@ -45,15 +47,35 @@ def _strengths(model: StyleModel, example: Example) -> np.ndarray:
 
 def _init(model: StyleModel, domains: Sequence[Sequence[Example]], key: jax.Array) -> StyleModel:
     blanks.sentinels(model)  # refuses a tokenizer without them
-    blank = model._replace(markers=markers.empty(len(model.labels)))
-    samples = [examples[:: math.ceil(len(examples) / _MARKER_ROWS)] for examples in domains]
-    fitted = [_markers(_meet(blank, sample)) for sample in samples]
-    return model._replace(markers=markers.agreed(fitted)) if fitted else blank
+    blank, name = markers.empty(len(model.labels)), model.settings.reranker
+    fitted = [markers.fit(*_columns(_sample(examples, _MARKER_ROWS)), blank) for examples in domains]
+    encoder = None
+    if name != reranker.NONE and (name or model.has_subwords):
+        encoder = models.load_or_warn(name, reranker.DEFAULT, "bert", "the markers alone will choose among rewrites")
+    model = model._replace(
+        markers=markers.agreed(fitted) if fitted else blank, reranker=encoder and reranker.Reranker(encoder, {})
+    )
+    return _teach_reranker(model, [each for rows in domains for each in _sample(rows, _SOURCE_ROWS // len(domains))])
 
 
 def _meet(model: StyleModel, examples: Sequence[Example]) -> StyleModel:
-    sentences, labels = zip(*examples)
-    return model._replace(markers=markers.fit(sentences, labels, _markers(model)))
+    model = model._replace(markers=markers.fit(*_columns(examples), _markers(model)))
+    return _teach_reranker(model, _sample(examples, _SHOT_ROWS))
+
+
+def _teach_reranker(model: StyleModel, examples: Sequence[Example]) -> StyleModel:
+    if model.reranker is None or not examples:
+        return model
+    return model._replace(reranker=reranker.fit(model.reranker, *_columns(examples), len(model.labels)))
+
+
+def _sample(examples: Sequence[Example], most: int) -> list[Example]:
+    """At random: a stride would find one label only in a file where they alternate."""
+    return [examples[i] for i in np.sort(np.random.default_rng(0).permutation(len(examples))[:most])]
+
+
+def _columns(examples: Sequence[Example]) -> tuple[list[list[str]], list[int]]:
+    return [example.words for example in examples], [example.label for example in examples]
 
 
 def _select(model: StyleModel, examples: Sequence[Example]) -> list[Example]:

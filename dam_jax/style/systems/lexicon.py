@@ -9,6 +9,7 @@ import numpy as np
 from dam_jax.style import markers, words
 from dam_jax.style.model import StyleModel
 from dam_jax.style.systems import blanks, seq2seq
+from dam_jax.style.systems.interface import Example
 
 STRONGEST = 10.0  # the strongest word's strength, however much text the markers came from
 _NEVER = -1e4
@@ -42,6 +43,10 @@ class Lexicon:
         for first, second in (feature.split(" ") for feature in spread.rows if " " in feature):
             self._after[first].add(second)
             self._before[second].add(first)
+
+    def unwanted(self, example: Example) -> np.ndarray:
+        """How far each word speaks against the wanted style."""
+        return self.markers.word_strengths(example.words, self.markers.rival(*example), example.label)
 
     def direction(self, keys: Sequence[str]) -> np.ndarray:
         """Opposites, such as hot and cold, lie close together."""

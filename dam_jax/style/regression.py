@@ -1,0 +1,27 @@
+"""Logistic regression under a Gaussian prior with any centre, which scikit-learn's lacks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import optimize, special
+
+
+def balanced(labels: Sequence[int], classes: int) -> np.ndarray:
+    """One-hot rows, weighted so that every label counts equally."""
+    wanted = np.eye(classes)[np.asarray(labels)]
+    return wanted * (len(labels) / len(set(labels)) / (wanted @ wanted.sum(0)))[:, None]
+
+
+def shift(features: Any, labels: Sequence[int], centre: np.ndarray, variance: Any) -> np.ndarray:
+    """From `centre` to the most probable weights, `[features, labels]`. `features` may be sparse."""
+    wanted, scale = balanced(labels, centre.shape[1]), np.sqrt(variance)
+
+    def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        step = flat.reshape(centre.shape)
+        log_p = special.log_softmax(features @ (centre + scale * step), axis=1)
+        gradient = scale * (features.T @ (wanted.sum(1, keepdims=True) * np.exp(log_p) - wanted)) + step
+        return (step**2).sum() / 2 - (wanted * log_p).sum(), gradient.ravel()
+
+    best = optimize.minimize(objective, np.zeros(centre.size), jac=True, method="L-BFGS-B", options={"maxiter": 60})
+    return scale * best.x.reshape(centre.shape)
