@@ -6,19 +6,21 @@ import sys
 
 import typer
 
-from dam_jax.cli import scoring, style, tools
+from dam_jax.cli import clients, kyc, scoring, style, tools
 from dam_jax.errors import Diverged, InputError
 
 __all__ = ["main"]
 
 app = typer.Typer(
-    help="Exact, fast meta-gradients, and few-shot style transfer.",
+    help="Exact, fast meta-gradients; few-shot style transfer; and a served model that fits each client.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 style.app.add_typer(scoring.app)
 app.add_typer(style.app, name="style")
+kyc.app.add_typer(clients.app, name="clients")
+app.add_typer(kyc.app, name="kyc")
 app.command()(tools.demo)
 app.command()(tools.bench)
 

@@ -1,15 +1,21 @@
 """Options and output that several commands share."""
 
+import contextlib
 import json
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from dam_jax.data import domains
 from dam_jax.errors import InputError
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A finished run folder.")]
 Target = Annotated[Path, typer.Argument(metavar="TARGET", help="A folder of train, dev and test files, or one file.")]
+Lines = Annotated[Path | None, typer.Argument(metavar="[FILE]", help="UTF-8 text; standard input by default.")]
+Database = Annotated[Path, typer.Option(metavar="FILE", help="The service's SQLite file.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Fixes every random choice.")]
 Out = Annotated[Path, typer.Option(help="The run folder to write, or to resume.")]
 Steps = Annotated[int | None, typer.Option(min=0, help="Steps of each stage.")]
@@ -49,6 +55,13 @@ def start_jax(
             raise InputError(
                 f"found no job to join ({error}); pass --coordinator, --processes and --process-id"
             ) from None
+
+
+@contextlib.contextmanager
+def lines_of(file: Path | None) -> Iterator[tuple[Iterator[str], bool]]:
+    """Also whether a person types them, and so waits for each answer."""
+    with contextlib.nullcontext(sys.stdin.buffer) if file is None else file.open("rb") as stream:
+        yield domains.read_lines(stream, file or "standard input"), stream.isatty()
 
 
 def report(result: dict[str, Any], as_json: bool) -> None:

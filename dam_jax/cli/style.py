@@ -1,6 +1,5 @@
 """`dam style train`, `adapt` and `transfer`."""
 
-import contextlib
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
@@ -11,6 +10,7 @@ from dam_jax.cli.shared import (
     Config,
     Coordinator,
     Distributed,
+    Lines,
     Out,
     Processes,
     ProcessId,
@@ -18,9 +18,9 @@ from dam_jax.cli.shared import (
     Seed,
     Steps,
     Target,
+    lines_of,
     start_jax,
 )
-from dam_jax.data import domains
 from dam_jax.errors import InputError
 
 app = typer.Typer(help="Learn to rewrite sentences from one style to another.")
@@ -90,19 +90,15 @@ def adapt(
 def transfer(
     run: Run,
     to: Annotated[str, typer.Option(metavar="LABEL", help="The style to rewrite into.")],
-    file: Annotated[
-        Path | None, typer.Argument(metavar="[FILE]", help="UTF-8 text; standard input by default.")
-    ] = None,
+    file: Lines = None,
 ) -> None:
     """Rewrite text: a line in, a line out."""
-    with contextlib.nullcontext(sys.stdin.buffer) if file is None else file.open("rb") as stream:
+    with lines_of(file) as (lines, typed):
         start_jax()
         from dam_jax import style
 
         style.model.label_number(style.model.describe(run)[0].labels, to)
-        batch = 1 if stream.isatty() else style.rewriting.LINES_PER_BATCH
-        for line in style.transfer(
-            style.load(run), domains.read_lines(stream, file or "standard input"), to, batch=batch
-        ):
+        batch = 1 if typed else style.rewriting.LINES_PER_BATCH
+        for line in style.transfer(style.load(run), lines, to, batch=batch):
             sys.stdout.buffer.write(line.encode() + b"\n")
             sys.stdout.buffer.flush()

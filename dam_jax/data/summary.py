@@ -7,11 +7,15 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from dam_jax.data.counting import LONGEST_SENTENCE, SUMMARY_SENTENCES, WORD
+from dam_jax.data.counting import LONGEST_SENTENCE, SUMMARY_SENTENCES, WORD, Sketch
 
 _CANDIDATES = 500  # the graph's size
 _DAMPING = 0.85
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+")
+
+
+def added(sketch: Sketch, texts: Iterable[str]) -> Sketch:
+    return sketch.model_copy(update={"summary": sentences(texts)})
 
 
 def sentences(texts: Iterable[str]) -> list[str]:

@@ -29,6 +29,7 @@ class Correction(NamedTuple):
     init: Callable[[jax.Array, int, int], Params]  # (key, features, classes)
     digest: Callable[[Params, jax.Array], jax.Array]  # of the evidence
     shift: Callable[[Params, jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]  # (…, x, logits, digest, cues)
+    least_trust: Callable[[jax.Array], Any] = lambda digest: 0.0
 
 
 class WordTable(NamedTuple):
@@ -53,19 +54,14 @@ def word_table(tally: Tally) -> WordTable:
     return WordTable(hashes, values.astype(np.float16))
 
 
-def traits(vocabulary: Vocabulary, words: Sequence[str]) -> np.ndarray:
-    """For each word, what `cues` needs of it whoever the client is."""
+def cues(table: WordTable, vocabulary: Vocabulary, words: Sequence[str], units: int) -> np.ndarray:
+    """`[units, CUES]`. Without a table they are zeros, and `words` is not read."""
+    if not len(table.hashes):
+        return np.zeros((units, CUES), np.float32)
+    hashes, capital = np.array([_hash(word) for word in words], np.uint32), [word[0].isupper() for word in words]
     columns = vocabulary.look_up(words)
     background = np.log(np.where(columns, vocabulary.rates[columns], vocabulary.rates[-1] / 2))
-    return np.array([[_hash(word) for word in words], [word[0].isupper() for word in words], background], float).T
-
-
-def cues(table: WordTable, word_traits: np.ndarray) -> np.ndarray:
-    """`[units, CUES]`."""
-    if not len(table.hashes):
-        return np.zeros((len(word_traits), CUES), np.float32)
-    hashes, capital, background = word_traits.T
-    at = np.searchsorted(table.hashes, hashes.astype(np.uint32)).clip(max=len(table.hashes) - 1)
+    at = np.searchsorted(table.hashes, hashes).clip(max=len(table.hashes) - 1)
     seen, (count, share, rate) = table.hashes[at] == hashes, table.values[at].T
     known = np.stack(
         [np.ones(len(at)), count.clip(max=6) / 3, 2 * share - 1, share == 1, (rate - background).clip(-6, 6) / 3]
@@ -132,5 +128,6 @@ CORRECTIONS = {
         init=lambda key, features, classes: _new_mlp(key, classes + CUES + 2, classes),
         digest=lambda params, evidence: evidence,
         shift=_tag_shift,
+        least_trust=jnp.max,  # trust is chosen on ordinary text, and says nothing of text that has lost its case
     ),
 }

@@ -150,7 +150,9 @@ def log_probabilities(name: str, task: str, weights: Params, x: jax.Array, g: ja
     # The plain head learns as if alone, so that it is the fair comparison and what a trust of 0 gives back.
     x = _inputs(weights[PLAIN], x)
     x, logits, trust = lax.stop_gradient((x, linear(weights[PLAIN]["out"], x), params["trust"]))
-    return jax.nn.log_softmax(logits + trust * CORRECTIONS[task].shift(params, x, logits, g, cues))
+    correction = CORRECTIONS[task]
+    shift = jnp.maximum(trust, correction.least_trust(g)) * correction.shift(params, x, logits, g, cues)
+    return jax.nn.log_softmax(logits + shift)
 
 
 class Units(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from dam_jax.errors import InputError
 from dam_jax.training import configs
 
 
@@ -64,9 +65,15 @@ def default_model(task: str, fine_tune: bool) -> str:
     return "bert-base-cased" if task == "ner" else "lstm"
 
 
-def resolved(settings: Settings, task: str, accelerator: bool, reuses_trunk: bool) -> Settings:
-    """With the task's defaults in place of None."""
-    defaults = {"fine_tune": accelerator, "virtual_clients": 16 * (settings.head == "counts")} | _BY_TASK[task]
-    fine_tune = defaults["fine_tune"] and not reuses_trunk if settings.fine_tune is None else settings.fine_tune
-    defaults = {"hidden": 0 if fine_tune else 256} | defaults | {"fine_tune": fine_tune}
+def resolved(settings: Settings, task: str, accelerator: bool, parent: Settings | None) -> Settings:
+    """With the task's defaults in place of None. `parent` is for a run that takes over another's trunk."""
+    if task == "lm" and (settings.hidden or (settings.fine_tune is False and parent is None)):
+        raise InputError("a language model needs fine_tune = true and hidden = 0: it starts from nothing, and is tied")
+    if parent is not None:
+        inherited = {name: getattr(parent, name) for name in ("hidden", "window", "vocabulary", "encoder_layers")}
+        settings = dataclasses.replace(settings, fine_tune=False, **inherited)
+    defaults: dict[str, Any] = {"fine_tune": accelerator, "virtual_clients": 16 * (settings.head == "counts")}
+    defaults |= _BY_TASK[task]
+    fine_tune = defaults["fine_tune"] if settings.fine_tune is None else settings.fine_tune
+    defaults = {"hidden": 0 if fine_tune else 256} | defaults
     return dataclasses.replace(settings, **{k: v for k, v in defaults.items() if getattr(settings, k) is None})

@@ -151,6 +151,6 @@ def features(trunk: Trunk, windows: Sequence[Window], shapes: Shapes) -> Iterato
     for bucket in np.unique(bucket_of):
         chosen, length = np.flatnonzero(bucket_of == bucket), lengths[bucket]
         for part, size in batches(len(chosen), shapes.rows_for(length)):
-            inputs = padded([windows[i] for i in np.resize(chosen[part], size)], length)
+            inputs = padded([windows[i] for i in np.resize(chosen[part], size).tolist()], length)
             found = np.asarray(_compiled_states(trunk.network(), trunk.pooled, params, *inputs))
             yield from ((i, row[windows[i].at]) for i, row in zip(chosen[part], found))

@@ -150,9 +150,7 @@ def _read_training_rows(domain: Path) -> list[Row]:
 
 
 def _is_finished(folder: Path, run: runs.Run) -> bool:
-    if finished := runs.is_finished(folder, run, dataclasses.asdict(Settings())):
-        _log.info("%s is already trained", folder)
-    return finished
+    return runs.is_finished(folder, run, dataclasses.asdict(Settings()))
 
 
 def _examples(model: StyleModel, rows: Sequence[Row]) -> list[Example]:

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -29,11 +30,16 @@ class Run:
     version: int = FORMAT_VERSION
 
 
+def exists(folder: Path) -> bool:
+    return (folder / _FILE).is_file()
+
+
 def read(folder: Path) -> Run:
-    path = folder / _FILE
-    if not path.is_file():
+    if not exists(folder):
         raise InputError(f"{folder} is not a run: it has no {_FILE}")
-    return stored.read(path, Run, FORMAT_VERSION, "a run's record: it is damaged, or was not written by dam-jax")
+    return stored.read(
+        folder / _FILE, Run, FORMAT_VERSION, "a run's record: it is damaged, or was not written by dam-jax"
+    )
 
 
 def read_finished(folder: Path, kind: str) -> Run:
@@ -52,13 +58,15 @@ def is_finished(folder: Path, run: Run, defaults: dict[str, Any]) -> bool:
     """
     if not folder.exists() or (folder.is_dir() and all(path.name == _DRAFT for path in folder.iterdir())):
         return False
-    if not (folder / _FILE).is_file():
+    if not exists(folder):
         raise InputError(f"{folder} already holds something that is not a run; choose another --out")
     found = read(folder)
     found = dataclasses.replace(found, settings=defaults | found.settings, version=FORMAT_VERSION)
     changes = list(_changes(_as_json(found), _as_json(dataclasses.replace(run, finished=found.finished))))
     if changes:
         raise InputError(f"{folder} holds another run ({'; '.join(changes[:3])}); choose another --out")
+    if found.finished:
+        logging.getLogger(__name__).info("%s is already trained", folder)
     return found.finished
 
 

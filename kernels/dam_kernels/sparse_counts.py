@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -43,8 +44,7 @@ def from_csr(values: ArrayLike, columns: ArrayLike, starts: ArrayLike, blocks: i
 
     `blocks` pads to a fixed shape, so that one compilation serves many matrices.
     """
-    ends = jax.device_get(starts)
-    needed = sum(-(-int(end - start) // BLOCK) for start, end in zip(ends[:-1], ends[1:]))  # type: ignore[index]
+    needed = int((-(-np.diff(np.asarray(starts)) // BLOCK)).sum())
     if blocks is not None and blocks < needed:
         raise ValueError(f"the matrix needs {needed} blocks, not {blocks}")
     return _pack(jnp.asarray(values), jnp.asarray(columns), jnp.asarray(starts), needed if blocks is None else blocks)

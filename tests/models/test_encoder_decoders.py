@@ -86,6 +86,16 @@ def test_a_beam_as_wide_as_the_vocabulary_finds_the_best_pairs(folder):
         np.testing.assert_array_equal(found.finished[row], np.isin(found.tokens[row], (1, stop[row])).any(1))
 
 
+def test_a_bias_steers_the_search_but_not_the_probabilities(folder):
+    model, stored, apply = opened(folder)
+    source, mask, bias = stored["source"], stored["mask"], np.zeros((3, 24), np.float32)
+    bias[[0, 1, 2], [7, 8, 9]] = 50
+    found = decoding.beam_search(model.network(), model.params, source, mask, 4, 2, limit=2, bias=bias, opening=(5,))
+    assert found.tokens[:, 0].tolist() == [[token, token, 0, 0] for token in (7, 8, 9)]
+    log_p = jax.nn.log_softmax(apply(source, mask, np.array([[0, 5, token] for token in (7, 8, 9)])))
+    np.testing.assert_allclose(found.log_probability[:, 0], log_p[[0, 1, 2], 1:, [7, 8, 9]].sum(1), atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [

@@ -29,13 +29,14 @@ def test_only_format_2_has_source_text():
         ("pie is good", "pie is bad"),
         ("Good  pie ! Tea is GOOD", "Bad  pie ! Tea is BAD"),
         ("pie is bad", "pie is bad"),
+        ("tea 4 2", "tea 4 2"),
         ("", ""),
         (" 12 🍲 ", " 12 🍲 "),
         ("<extra_id_0> </s>. pie is good", "<extra_id_0> </s>. pie is bad"),
         ("x" * 500 + " pie is good", "x" * 500 + " pie is bad"),
         ("1 " * 99 + ". pie is good", "1 " * 99 + ". pie is bad"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_it_rewrites_the_style_and_nothing_else(model, line, expected):
     assert list(style.transfer(model, [line], "down")) == [expected]

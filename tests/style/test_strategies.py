@@ -10,11 +10,12 @@ import pytest
 
 from dam_jax import models, style
 from dam_jax.models import bart
-from dam_jax.style import Settings, strategies
-from dam_jax.style.systems import paper
+from dam_jax.style import Settings, stages, strategies, workflows
+from dam_jax.style.systems import SYSTEMS, paper
 from dam_jax.tools import bench
 from dam_jax.training import configs, loop
 from tests.style import toy
+from tests.style.test_stored_run import STORED
 
 SOURCES, ALL = {"pets", "cars"}, set(toy.NOUNS)
 
@@ -56,8 +57,8 @@ EXPECTED = {
     "joint": {"pretrain": ALL, "plain": ALL},
     "fine-tuning": {"pretrain": SOURCES, "plain": SOURCES, "adapt": {"food"}},
     "domain-shift": {"pretrain": SOURCES, "plain": SOURCES},
-    "maml": {"pretrain": SOURCES, "meta": SOURCES, "adapt": {"food"}},
-    "daml": {"pretrain": SOURCES, "meta": SOURCES, "adapt": {"food"}},
+    "maml": {"pretrain": SOURCES, "meta": SOURCES, "inner": {"food"}, "adapt": {"food"}},
+    "daml": {"pretrain": SOURCES, "meta": SOURCES, "inner": {"food"}, "adapt": {"food"}},
 }
 
 
@@ -74,6 +75,32 @@ def test_each_stage_reads_its_own_domains(data, tmp_path, batches, strategy):
         tasks = [pair for batch in batches["meta"] for pair in zip(*(half.style.source for half in batch))]
         apart = [len(domains_in(model, a)) <= 1 and not domains_in(model, a) & domains_in(model, b) for a, b in tasks]
         assert all(apart) == (strategy == "daml")
+
+
+def test_the_inner_stage_takes_a_bare_gradient_step(data):
+    model = style.load(STORED)
+    model, domains = workflows._meet(model, workflows._draw(data / "food", "all", model.labels, 0))
+    stage, state = stages.STAGES["inner"](model, domains, 1, 0)
+    batch, key, losses = stage.batch_at(0), jax.random.key(0), SYSTEMS["infill"].losses(model)
+
+    def loss(params):
+        return jax.vmap(lambda group: losses.rec(params, group, key, {}) + losses.style(params, group, key, {}))(batch)
+
+    before = model.backbone.params
+    expected = jax.jit(jax.grad(lambda params: -model.settings.inner_lr * loss(params).mean()))(before)
+    after = stages.with_weights(model, stage.step(state, batch, key)[0]).backbone.params
+    assert optax.tree.norm(optax.tree.sub(optax.tree.sub(after, before), expected)) < 0.02 * optax.tree.norm(expected)
+
+
+def test_three_labels_of_the_users_own_with_a_reranker(tmp_path):
+    tones = {"formal": "fine", "casual": "cool", "rude": "lame"}
+    toy.write(tmp_path, tones)
+    train(tmp_path, tmp_path / "run", shots="all", strategy="in-domain", meta_steps=60, reranker="bert-tiny")
+    model = style.load((tmp_path / "run").rename(tmp_path / "moved"))
+    assert model.reranker.head["weights"].shape[1] == 3
+    for label, word in tones.items():
+        lines = [f"Pie is {other} !" for other in tones.values()]
+        assert list(style.transfer(model, lines, label)) == [f"Pie is {word} !"] * 3
 
 
 def test_without_pretraining_the_weights_are_new(data, tmp_path, batches):

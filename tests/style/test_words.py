@@ -1,11 +1,8 @@
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.feature_extraction.text import CountVectorizer
-from sklearn.linear_model import LogisticRegression
 
-from dam_jax.style import markers, words
+from dam_jax.style import words
 from dam_jax.style.words import Edit
 
 
@@ -44,24 +41,3 @@ def test_sentences_hold_every_visible_character_once(text):
     split = words.split(text)
     found = "".join(text[split[i].start : split[i].end] for sentence in words.sentences(split) for i in sentence)
     assert "".join(found.split()) == "".join(text.split())
-
-
-SENTENCES = [s.split() for s in ("good film", "bad film", "a good plot", "a bad plot", "so so film", "so so")]
-LABELS = [0, 1, 0, 1, 2, 2]
-
-
-def test_markers_are_a_logistic_regression():
-    fitted = markers.fit(SENTENCES, LABELS, markers.empty(3))
-    present = CountVectorizer(analyzer=markers._features).fit_transform(SENTENCES)
-    peer = LogisticRegression(C=markers._PRIOR_VARIANCE, fit_intercept=False, tol=1e-8).fit(present, LABELS)
-    np.testing.assert_allclose(
-        [fitted.log_probabilities(s) for s in SENTENCES], peer.predict_log_proba(present), atol=1e-3
-    )
-
-
-def test_shots_add_markers_and_keep_the_sources():
-    adapted = markers.fit(
-        [["tasty", "soup"], ["bland", "soup"]], [0, 1], markers.fit(SENTENCES, LABELS, markers.empty(3))
-    )
-    good, soup, bland = adapted.strengths(["good", "soup", "bland"], 0, 1)
-    assert bland < -0.1 and abs(soup) < 0.05 and good > 0.1

@@ -22,7 +22,7 @@ beams = 2
 """
 
 
-def write(folder):
+def write(folder, styles=STYLES):
     """Three domains, `model` and `config.toml`."""
     for domain, nouns in NOUNS.items():
         (folder / domain).mkdir()
@@ -31,7 +31,7 @@ def write(folder):
                 {"text": frame.format(noun, word), "label": label}
                 for frame in frames
                 for noun in nouns.split()
-                for label, word in STYLES.items()
+                for label, word in styles.items()
             ]
             (folder / domain / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     config = t5.T5Config(384, 24, 2, 8, 32, 1, 1)

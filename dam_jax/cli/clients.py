@@ -1,0 +1,52 @@
+"""`dam kyc clients`: the operator's hand on the service's database. It needs no model, and the service may be up."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dam_jax.cli.shared import Database
+from dam_jax.errors import InputError
+
+app = typer.Typer(help="List, add, re-key and erase a service's clients.")
+
+_Id = Annotated[str, typer.Argument(metavar="ID")]
+
+
+@app.command("list")
+def listing(db: Database) -> None:
+    """A JSON line for each client."""
+    from dam_jax.data.registry import Registry
+
+    for client in Registry(db).listing():
+        print(json.dumps(client))
+
+
+@app.command()
+def add(sketch: Annotated[Path, typer.Argument(metavar="SKETCH.json")], db: Database) -> None:
+    """Register a client, and print its id and token."""
+    from dam_jax.data import counting
+    from dam_jax.data.registry import Registry
+
+    counted = counting.read(sketch)
+    print(json.dumps(Registry(db, create=True).add(counted)))
+
+
+@app.command()
+def rotate(client: _Id, db: Database) -> None:
+    """Print a new token. The old one stops working."""
+    from dam_jax.data.registry import Registry
+
+    if (token := Registry(db).rotate(client)) is None:
+        raise InputError(f"{db} has no client {client}")
+    print(json.dumps({"id": client, "token": token}))
+
+
+@app.command()
+def remove(client: _Id, db: Database) -> None:
+    """Erase a client and its sketch."""
+    from dam_jax.data.registry import Registry
+
+    if not Registry(db).remove(client):
+        raise InputError(f"{db} has no client {client}")

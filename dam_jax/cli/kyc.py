@@ -1,0 +1,127 @@
+"""`dam kyc train`, `sketch`, `predict`, `evaluate` and `serve`."""
+
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from dam_jax.cli import shared
+from dam_jax.errors import InputError
+
+app = typer.Typer(help="Train and serve one model that fits each client from its word counts.")
+
+_Clients = Annotated[Path, typer.Argument(metavar="CLIENTS", help="Holds a folder for each client.")]
+
+
+@app.command()
+def train(
+    task: Annotated[Literal["ner", "classify", "lm"], typer.Argument()],
+    clients: _Clients,
+    out: shared.Out,
+    hold_out: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Leave out a client; repeatable.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A BERT (hub name, folder, bert-tiny), lstm, lstm-large, lstm-tiny, or a run.")
+    ] = None,
+    head: Annotated[
+        str | None, typer.Option(help="counts (the default), concat (the paper's), deep, decompose, moe, moe-g, none.")
+    ] = None,
+    steps: shared.Steps = None,
+    seed: shared.Seed = 0,
+    config: shared.Config = None,
+    distributed: shared.Distributed = False,
+    coordinator: shared.Coordinator = None,
+    processes: shared.Processes = None,
+    process_id: shared.ProcessId = None,
+) -> None:
+    """Train on many clients' files."""
+    shared.start_jax(distributed, coordinator, processes, process_id)
+    from dam_jax import kyc
+    from dam_jax.training import configs
+
+    settings = configs.chosen(kyc.Settings(), config, head=head, trunk_steps=steps, head_steps=steps)
+    kyc.train(task, clients, out, model=model, hold_out=hold_out or (), settings=settings, seed=seed)
+
+
+@app.command()
+def sketch(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help=".txt, .jsonl or .conll, gzipped or not.")],
+    out: Annotated[Path, typer.Option(metavar="SKETCH.json")],
+    min_count: Annotated[int, typer.Option(min=1, help="Leave out words seen fewer times.")] = 1,
+    summary: Annotated[bool, typer.Option("--summary", help="Add ten whole sentences of the text.")] = False,
+) -> None:
+    """Count a client's words. It needs no model."""
+    from dam_jax.data import counting, documents
+    from dam_jax.data import summary as summaries
+
+    def texts() -> Iterator[str]:
+        return (document.text for file in files for document in documents.stream(file))
+
+    if out.exists() and any(file.exists() and out.samefile(file) for file in files):
+        raise InputError(f"--out would overwrite the input {out}")
+    counted = counting.sketch(texts(), min_count=min_count)
+    if not counted.counts:
+        logging.getLogger(__name__).warning("the sketch has no word, so a model will ignore it")
+    out.write_text((summaries.added(counted, texts()) if summary else counted).to_json() + "\n", "utf-8")
+
+
+@app.command()
+def predict(
+    run: shared.Run,
+    file: shared.Lines = None,
+    sketch: Annotated[Path | None, typer.Option(metavar="SKETCH.json", help="The client's.")] = None,
+) -> None:
+    """A line in, a JSON line out."""
+    from dam_jax.data import counting
+
+    counted = counting.read(sketch) if sketch else None
+    with shared.lines_of(file) as (lines, typed):
+        shared.start_jax()
+        from dam_jax import kyc
+
+        batch = 1 if typed else kyc.inference.TEXTS_PER_BATCH
+        for prediction in kyc.predict(kyc.load(run), lines, counted, batch=batch):
+            print(json.dumps(prediction), flush=True)
+
+
+@app.command()
+def evaluate(
+    run: shared.Run,
+    clients: _Clients,
+    split: Literal["dev", "test"] = "test",
+    limit: Annotated[int | None, typer.Option(min=1, help="Score this many rows of each client.")] = None,
+    seed: shared.Seed = 0,
+    as_json: shared.AsJson = False,
+) -> None:
+    """Score each client, with its sketch and without."""
+    shared.start_jax()
+    from dam_jax import kyc
+
+    result = kyc.evaluate(kyc.load(run), clients, split=split, limit=limit, seed=seed)
+    if as_json:
+        print(json.dumps(result))
+        return
+    width = max(map(len, [result["metric"], *result["clients"]]))
+    print(f"{result['metric']:{width}}  {'':6}  without sketch  with sketch")
+    for name, own in result["clients"].items():
+        seen = "seen" if own["seen"] else "unseen"
+        print(f"{name:{width}}  {seen:6}  {own['without_sketch']:14.1f}  {own['with_sketch']:11.1f}")
+
+
+@app.command()
+def serve(
+    run: shared.Run,
+    db: shared.Database,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    host: Annotated[str, typer.Option(help="Beyond loopback, it needs an operator's key.")] = "127.0.0.1",
+    operator_key: Annotated[
+        str | None, typer.Option(envvar="DAM_OPERATOR_KEY", help="Registering needs it. Better set than typed.")
+    ] = None,
+) -> None:
+    """Serve a run over HTTP."""
+    shared.start_jax()
+    from dam_jax.kyc.service import server
+
+    server.serve(run, db, host, port, operator_key)

@@ -1,0 +1,69 @@
+"""All that a KYC run has learned, and its files."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import safetensors
+
+from dam_jax.errors import InputError
+from dam_jax.kyc import shares, trunks
+from dam_jax.kyc.dense_layers import Params
+from dam_jax.kyc.settings import Settings
+from dam_jax.kyc.vocabulary import Vocabulary
+from dam_jax.training import configs, runs
+
+KIND = "kyc"
+_TRUNK, _HEADS, _VOCABULARY = "model", "heads.safetensors", "vocabulary.json"
+
+
+class KycModel(NamedTuple):
+    """What `load` returns. Only `task`, `labels`, `clients` and `settings` are meant to be read."""
+
+    task: str
+    labels: list[str]
+    clients: list[str]  # those it was trained on
+    settings: Settings
+    vocabulary: Vocabulary
+    trunk: trunks.Trunk
+    weights: Params  # the heads', by name
+    scale: dict[str, Any]  # the "centre" and "spread" that standardise a frozen encoder's features; else empty
+    estimator: shares.Estimator  # a classifier's counts head has one; else empty
+
+    def learned(self) -> dict[str, Any]:
+        return {"weights": self.weights, "scale": self.scale, "estimator": self.estimator}
+
+    def fingerprint(self) -> str:
+        """Of everything that a client's digest depends on."""
+        described = json.dumps([self.task, dataclasses.asdict(self.settings), dataclasses.asdict(self.vocabulary)])
+        return trunks.fingerprint([bytearray(described.encode()), self.learned(), self.trunk.params])
+
+
+def save(model: KycModel, folder: Path) -> None:
+    trunks.save(model.trunk, folder / _TRUNK)
+    trunks.save_tree(model.learned(), folder / _HEADS)
+    (folder / _VOCABULARY).write_text(json.dumps(dataclasses.asdict(model.vocabulary)), "utf-8")
+
+
+def load(run: str | Path) -> KycModel:
+    """Opens a finished run folder. It needs no network, and runs no code from the folder."""
+    folder = Path(run)
+    record = runs.read_finished(folder, KIND)
+    task, settings = record.system, configs.changed(Settings(), record.settings, folder)
+    try:
+        assert settings.window is not None
+        if not (folder / _TRUNK).is_dir():
+            raise ValueError(f"its {_TRUNK} folder is missing")
+        if task == "lm":
+            trunk = trunks.load_lstm(folder / _TRUNK, settings.window)
+        else:
+            trunk = trunks.bert(str(folder / _TRUNK), task == "classify", settings.window)
+        learned: dict[str, Any] = {"scale": {}, "estimator": {}} | trunks.load_tree(folder / _HEADS)
+        vocabulary = Vocabulary(**json.loads((folder / _VOCABULARY).read_bytes()))
+        model = KycModel(task, record.labels, list(record.data["clients"]), settings, vocabulary, trunk, **learned)
+    except (OSError, ValueError, TypeError, KeyError, safetensors.SafetensorError) as error:
+        raise InputError(f"{folder} is damaged: {error}") from error
+    params, weights = jax.device_put((trunk.params, model.weights))
+    return model._replace(trunk=trunk._replace(params=params), weights=weights)

@@ -1,0 +1,3 @@
+"""The HTTP service behind `dam kyc serve`. Its routes are public; these modules are not."""
+
+__all__: list[str] = []

@@ -1,0 +1,46 @@
+"""Starts the service, with every check that can fail before the slow steps."""
+
+import ipaddress
+import logging
+import socket
+from pathlib import Path
+
+import uvicorn
+
+from dam_jax.data.registry import Registry
+from dam_jax.errors import InputError
+from dam_jax.kyc import inference
+from dam_jax.kyc import model as kyc_model
+from dam_jax.kyc.service import routes
+
+_log = logging.getLogger(__name__)
+
+
+def serve(run: Path, database: Path, host: str, port: int, operator_key: str | None) -> None:
+    if database.resolve().is_relative_to(run.resolve()):
+        raise InputError(f"{database} is inside the run; keep it outside, so that it outlives the model")
+    with _bound(host, port, operator_key) as listener:
+        model = kyc_model.load(run)
+        clients = Registry(database, create=True)
+        app = routes.application(model, clients, operator_key)
+        _log.info("compiling")
+        inference.warm_up(model)
+        with clients.kept_open():
+            listener.listen()
+            shown = f"[{host}]" if ":" in host else host
+            _log.info("serving %s on http://%s:%d, with docs at /docs", run, shown, listener.getsockname()[1])
+            config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=30)
+            uvicorn.Server(config).run([listener])
+
+
+def _bound(host: str, port: int, operator_key: str | None) -> socket.socket:
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if not (operator_key or ipaddress.ip_address(address[0]).is_loopback):
+            raise InputError(f"{host} can be reached from other machines, so it needs a key in DAM_OPERATOR_KEY")
+        listener = socket.socket(family, kind, protocol)  # asyncio turns off Nagle's delay only if TCP is named
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot listen on {host}:{port}: {error}") from None
+    return listener

@@ -1,0 +1,91 @@
+"""Windows, tags, heads and the Mogrifier, each against its plain definition."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import special
+
+from dam_jax import kyc
+from dam_jax.kyc import heads, tasks, trunks, vocabulary, windows
+from dam_jax.models import mogrifier
+
+VOCABULARY = vocabulary.build([kyc.sketch(["a b c"] * 2)], 10)
+TEXTS = st.lists(st.sampled_from(["a", "Bb", "c" * 40, "é,", "🍲", "\n"]), max_size=60).map(" ".join)
+
+
+@pytest.fixture(scope="module")
+def bert():
+    return trunks.bert("bert-tiny", False, 32)
+
+
+@given(TEXTS)
+def test_the_tagger_reads_every_word_once_at_its_first_piece(bert, text):
+    cut = windows.for_tagger(bert, VOCABULARY, text)
+    assert "".join(text[a:b] for a, b in cut.spans) == "".join(text.split())
+    assert all(len(window.tokens) <= 32 for window in cut.windows)
+    read = [window.tokens[at] for window in cut.windows for at in window.at]
+    assert read == [bert.tokenizer.encode(word).ids[0] for word in cut.words]
+
+
+@given(TEXTS)
+def test_the_language_model_is_fed_the_word_before_each(bert, text):
+    cut = windows.for_language_model(bert._replace(window=16), VOCABULARY, text)
+    fed = [window.tokens[at] for window in cut.windows for at in window.at]
+    assert fed == [0, *VOCABULARY.look_up(cut.words)][:-1] and all(len(each.tokens) <= 16 for each in cut.windows)
+
+
+def test_the_classifier_keeps_a_long_texts_opening_and_ending(bert):
+    (window,) = windows.for_classifier(bert, VOCABULARY, "abcdefghij " + "x " * 99 + "end").windows
+    assert bert.tokenizer.decode(window.tokens) == " abcdefg" + " x" * 10 + " end"
+
+
+@settings(max_examples=20)
+@given(st.integers(0, 999), st.integers(0, 4))
+def test_the_tags_are_the_best_valid_sequence(seed, length):
+    tags, scores = ["O", "B-A", "I-A", "B-B", "I-B"], np.random.default_rng(seed).normal(size=(length, 5))
+    valid = [
+        list(path)
+        for path in itertools.product(range(5), repeat=length)
+        if all(b not in (2, 4) or a in (b - 1, b) for a, b in itertools.pairwise((0, *path)))
+    ]
+    assert tasks.best_tags(tags, scores) == max(valid, key=lambda path: scores[range(length), path].sum())
+
+
+@pytest.mark.parametrize("task", ["ner", "lm"])
+def test_a_mixture_and_its_loss_are_as_defined(task, float64):
+    rng = np.random.default_rng(0)
+    shapes = heads.init("moe", heads.Sizes(task, 4, 0, 5, 3, 1, 1, 1), jax.random.key(0))
+    params, x = jax.tree.map(lambda leaf: rng.normal(size=leaf.shape), shapes), rng.normal(size=(6, 4))
+    own = np.einsum("ud,edk->uek", x, params["experts"].get("kernel", np.zeros((3, 4, 5)))) + params["experts"]["bias"]
+    experts = special.softmax((x @ params["out"]["kernel"] + params["out"]["bias"])[:, None] + own, -1)
+    gate = x @ params["gate"]["kernel"] + params["gate"]["bias"]
+    found = heads.log_probabilities("moe", task, {"moe": params}, x, jnp.zeros(1), None)
+    np.testing.assert_allclose(np.exp(found), np.einsum("ue,uek->uk", special.softmax(gate, -1), experts), rtol=1e-9)
+
+    right, others = experts[np.arange(5), :, np.arange(5)], special.softmax(gate[:5, 1:], -1)
+    loss = -np.log(right[:, 0]) - 0.8 * np.log((others * right[:, 1:]).sum(1)) + 0.1 * special.entr(others).sum(1)
+    units = heads.Units(np.array([0, 1, 2, 3, 4, -1]), None, None, 0)
+    np.testing.assert_allclose(heads.loss("moe", task, {"moe": params}, x, units), loss.mean(), rtol=1e-9)
+
+
+def test_the_mogrifier_follows_its_equations(float64):
+    config, rng = mogrifier.MogrifierConfig(7, width=6, rank=2), np.random.default_rng(0)
+    params = jax.tree.map(lambda leaf: rng.normal(size=leaf.shape) / 2, mogrifier.init(config, jax.random.key(0)))
+    tokens, sigmoid, states = [3, 1, 6, 0], special.expit, np.zeros((2, 2, 6))
+    found = mogrifier.Mogrifier(config).apply({"params": params}, np.array([tokens]))[0]
+    for token, output in zip(tokens, found):
+        x = params["embedding"][token] * 6**0.5
+        for number, (h, c) in enumerate(states):
+            layer = params[f"layer_{number}"]
+            for turn, (a, b) in enumerate(zip(layer["down"], layer["up"]), 1):
+                x, h = (2 * sigmoid(h @ a @ b) * x, h) if turn % 2 else (x, 2 * sigmoid(x @ a @ b) * h)
+            i, f, j, o = np.split(np.r_[x, h] @ layer["kernel"] + layer["bias"], 4)
+            c = sigmoid(f) * c + np.minimum(1 - sigmoid(f), sigmoid(i)) * np.tanh(j)
+            x = sigmoid(o) * np.tanh(c)
+            states[number] = x, c
+        np.testing.assert_allclose(output, states[:, 0].sum(0) * params["gain"], atol=1e-12)

@@ -1,0 +1,124 @@
+"""Each task, from files to scores."""
+
+import dataclasses
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from dam_jax import kyc
+from dam_jax.errors import InputError
+from dam_jax.kyc import clients, trunks, trust, virtual
+from tests.kyc import toy
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    done = {}
+
+    def get(task):
+        if task not in done:
+            folder = tmp_path_factory.mktemp(task)
+            toy.write(folder, task)
+            done[task] = folder, toy.train(folder, task, hold_out=["f"])
+        return done[task]
+
+    return get
+
+
+def changed(task, **changes):
+    return dataclasses.replace(toy.SETTINGS[task], **changes)
+
+
+def test_a_sketch_tells_the_classifier_a_new_clients_label_share(trained):
+    folder, model = trained("classify")
+    result = kyc.evaluate(model, folder / "clients")
+    new = result["clients"][toy.NEW]
+    assert [name for name, own in result["clients"].items() if not own["seen"]] == ["f", toy.NEW]
+    assert result["metric"] == "accuracy" and new["rows"] == 200
+    assert new["with_sketch"] > max(90, new["without_sketch"] + 5)
+
+
+def test_a_sketch_tells_the_language_model_a_new_clients_words(trained):
+    folder, model = trained("lm")
+    new = kyc.evaluate(model, folder / "clients")["clients"][toy.NEW]
+    assert 6 < new["with_sketch"] < 0.7 * new["without_sketch"]  # it draws evenly from 6 words
+
+
+def test_a_language_models_probabilities_add_up(trained):
+    model = trained("lm")[1]
+    client, words = kyc.register(model, kyc.sketch(toy.TOPICS[:3] * 50)), ["unheard", *model.vocabulary.words[1:]]
+    first, *longer = kyc.predict(model, ["bax", *(f"bax {word}" for word in words)], client)
+    chances = np.exp([each["log_probability"] - first["log_probability"] for each in longer])
+    assert chances.sum() == pytest.approx(1, abs=1e-3)
+
+
+def test_the_tagger_gives_offsets_through_a_text_of_many_windows(trained):
+    folder, model = trained("ner")
+    assert kyc.evaluate(model, folder / "clients")["clients"]["a"]["with_sketch"] > 80
+    text = "🍲 " + "bax Oslo dex " * 200
+    long, empty = kyc.predict(model, [text, ""], kyc.sketch(["bax dex Oslo bix dix"]))
+    found = [each for each in long["entities"] if text[each["start"] : each["end"]] == "Oslo"]
+    assert found[0]["start"] < 100 and found[-1]["end"] > len(text) - 100 and empty == {"entities": []}
+
+
+def test_the_plain_head_is_the_one_that_trains_alone(trained):
+    folder, model = trained("classify")
+    alone = toy.train(folder, "classify", "alone", changed("classify", head="none"), hold_out=["f"])
+    np.testing.assert_allclose(*(each.weights["none"]["out"]["kernel"] for each in (alone, model)), atol=1e-4)
+
+
+def test_features_are_computed_once_and_a_run_resumes(trained, monkeypatch):
+    folder, model = trained("ner")
+    copy = shutil.copytree(folder / "run", folder / "interrupted")
+    shutil.rmtree(copy / "checkpoints/head")
+    (copy / "run.json").write_text(json.dumps(json.loads((copy / "run.json").read_text()) | {"finished": False}))
+    monkeypatch.delattr(trunks, "features")
+    assert toy.train(folder, "ner", "interrupted", hold_out=["f"]).fingerprint() == model.fingerprint()
+    with pytest.raises(InputError, match="holds another run"):
+        toy.train(folder, "ner")
+
+
+@pytest.mark.parametrize(
+    ("head", "sketch"), [("concat", "saliency"), ("deep", "tfidf"), ("decompose", "summary"), ("moe-g", "binary")]
+)
+def test_the_papers_heads_learn_on_another_runs_trunk(trained, head, sketch):
+    folder, parent = trained("lm")
+    settings = changed("lm", head=head, sketch=sketch, virtual_clients=0, head_steps=60, head_rate=2e-2)
+    model = toy.train(folder, "lm", head, settings, model=str(folder / "run"), hold_out=["f"])
+    assert trunks.fingerprint(model.trunk.params) == trunks.fingerprint(parent.trunk.params)
+    texts = [
+        clients.for_scoring(folder / "clients" / n, folder / "clients" / n / "test.jsonl", "lm", 0)[0] for n in "ab"
+    ]
+    own, other = (
+        sum(each["log_probability"] for each in kyc.predict(model, texts[0][:40], virtual.sketch_for(model, sketched)))
+        for sketched in texts
+    )
+    assert own > other
+
+
+def test_fine_tuning_moves_the_encoder(trained):
+    folder, frozen = trained("classify")
+    settings = changed("classify", head="moe", fine_tune=True, trunk_steps=60, trunk_rate=3e-3, head_steps=5)
+    model = toy.train(folder, "classify", "tuned", settings)
+    assert not np.allclose(model.trunk.params["embedding"], frozen.trunk.params["embedding"], atol=1e-3)
+    assert [each["label"] for each in kyc.predict(model, ["bax is joy", "bax is woe"], kyc.sketch(["joy"]))] == [
+        "up",
+        "down",
+    ]
+
+
+def test_a_virtual_client_is_not_scored_on_what_it_sketched(trained):
+    model = trained("classify")[1]
+    rows = [clients.Document(f"row{i}", ("up", "down")[i % 2]) for i in range(300)]
+    drawn = virtual.draw(model, [virtual.Corpus(0, rows, [])], 0)
+    for each in drawn:
+        assert not set(each.tally.cased) & {rows[i].text for i in each.rows}
+    sketched, scored = [each.shares[1] for each in drawn], [np.mean(each.rows % 2 == 0) for each in drawn]
+    assert np.ptp(sketched) > 0.5 and np.corrcoef(sketched, scored)[0, 1] > 0.8
+
+
+def test_trust_needs_clients_to_agree():
+    rising = np.array([0, 1, 2, 3, 4.0])
+    assert trust.choose([rising, rising / 2]) == 1 and trust.choose([rising, -rising / 2, rising / 9]) == 0
