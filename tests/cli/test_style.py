@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shlex
 import shutil
 import socket
 import subprocess
@@ -12,7 +11,7 @@ import sys
 import numpy as np
 import pytest
 
-from dam_jax import cli
+from tests.cli.helpers import assert_refused, dam
 from tests.style import toy
 from tests.style.test_stored_run import STORED
 
@@ -34,10 +33,6 @@ def workspace(tmp_path_factory):
     (folder / "latin1.txt").write_bytes(b"caf\xe9")
     with contextlib.chdir(folder):
         yield folder
-
-
-def dam(command):
-    return cli.run(shlex.split(command))
 
 
 def metrics(run):
@@ -180,11 +175,4 @@ def test_a_diverging_run_stops_with_one_line(workspace, capfd):
     ],
 )
 def test_a_mistake_exits_with_2_and_one_line_and_writes_nothing(workspace, capfd, command, cause):
-    def files():
-        return {path: path.stat().st_mtime_ns for path in workspace.rglob("*")}
-
-    before = files()
-    assert dam(command) == 2
-    out, err = capfd.readouterr()
-    assert not out and len(err.splitlines()) == 1 and cause in err
-    assert files() == before
+    assert_refused(command, cause, workspace, capfd)

@@ -3,7 +3,6 @@
 import itertools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -56,21 +55,25 @@ def test_the_tags_are_the_best_valid_sequence(seed, length):
     assert tasks.best_tags(tags, scores) == max(valid, key=lambda path: scores[range(length), path].sum())
 
 
-@pytest.mark.parametrize("task", ["ner", "lm"])
-def test_a_mixture_and_its_loss_are_as_defined(task, float64):
+@pytest.mark.parametrize(("name", "task"), [("moe", "ner"), ("moe", "lm"), ("moe-g", "classify")])
+def test_a_mixture_and_its_loss_are_as_defined(name, task, float64):
     rng = np.random.default_rng(0)
-    shapes = heads.init("moe", heads.Sizes(task, 4, 0, 5, 3, 1, 1, 1), jax.random.key(0))
+    shapes = heads.init(name, heads.Sizes(task, 4, 0, 5, 3, 2, 8, 3), jax.random.key(0))
     params, x = jax.tree.map(lambda leaf: rng.normal(size=leaf.shape), shapes), rng.normal(size=(6, 4))
     own = np.einsum("ud,edk->uek", x, params["experts"].get("kernel", np.zeros((3, 4, 5)))) + params["experts"]["bias"]
     experts = special.softmax((x @ params["out"]["kernel"] + params["out"]["bias"])[:, None] + own, -1)
-    gate = x @ params["gate"]["kernel"] + params["gate"]["bias"]
-    found = heads.log_probabilities("moe", task, {"moe": params}, x, jnp.zeros(1), None)
+    sketch, read = rng.normal(size=2), x
+    if name == "moe-g":
+        hidden = (sketch @ params["first"]["kernel"] + params["first"]["bias"]).clip(0)
+        read = np.tile(hidden @ params["second"]["kernel"] + params["second"]["bias"], (6, 1))
+    gate = read @ params["gate"]["kernel"] + params["gate"]["bias"]
+    found = heads.log_probabilities(name, task, {name: params}, x, read[0], None)
     np.testing.assert_allclose(np.exp(found), np.einsum("ue,uek->uk", special.softmax(gate, -1), experts), rtol=1e-9)
 
     right, others = experts[np.arange(5), :, np.arange(5)], special.softmax(gate[:5, 1:], -1)
     loss = -np.log(right[:, 0]) - 0.8 * np.log((others * right[:, 1:]).sum(1)) + 0.1 * special.entr(others).sum(1)
-    units = heads.Units(np.array([0, 1, 2, 3, 4, -1]), None, None, 0)
-    np.testing.assert_allclose(heads.loss("moe", task, {"moe": params}, x, units), loss.mean(), rtol=1e-9)
+    units = heads.Units(np.array([0, 1, 2, 3, 4, -1]), None, sketch, 0)
+    np.testing.assert_allclose(heads.loss(name, task, {name: params}, x, units), loss.mean(), rtol=1e-9)
 
 
 def test_the_mogrifier_follows_its_equations(float64):

@@ -1,0 +1,200 @@
+"""The service: its routes in this process, and a real one on loopback that gets killed."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import re
+import shutil
+import subprocess
+import sys
+import threading
+import time
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import jax
+import pytest
+
+from dam_jax import kyc
+from dam_jax.data import counting
+from dam_jax.data.registry import Registry
+from dam_jax.kyc import inference
+from dam_jax.kyc.service import batching, limits, routes
+from tests.kyc.test_stored import EXPECTED, SKETCH, STORED, flat
+
+TEXTS = EXPECTED["texts"]
+FIRST, SECOND = counting.read(SKETCH), kyc.sketch(["woe kux lux lox"] * 90)
+
+
+def bearer(client):
+    return {"Authorization": f"Bearer {client['token']}"}
+
+
+class Service:
+    def __init__(self, path, task="lm", key=None):
+        self.model, self.clients = kyc.load(STORED / f"{task}_2"), Registry(path, create=True)
+        transport = httpx.ASGITransport(routes.application(self.model, self.clients, key))
+        self.http = httpx.AsyncClient(transport=transport, base_url="http://service")
+
+    def __call__(self, method, path, client=None, **options):
+        return asyncio.run(self.http.request(method, path, headers=client and bearer(client), **options))
+
+    def register(self, sketch=FIRST):
+        response = self("POST", "/clients", content=sketch.to_json())
+        assert response.status_code == 201
+        return response.json()
+
+    def fits(self, client, sketch):
+        served = self("POST", "/predict", client, json={"texts": TEXTS}).json()["predictions"]
+        return flat(served) == pytest.approx(flat(kyc.predict(self.model, TEXTS, sketch)), abs=1e-4)
+
+
+@pytest.fixture
+def service(tmp_path):
+    return Service(tmp_path / "db")
+
+
+def test_register_predict_replace_and_erase(service, tmp_path):
+    first = service.register()
+    before = service("POST", "/predict", first, json={"texts": TEXTS}).json()
+    second = service.register(SECOND)
+    assert service.fits(first, FIRST) and service.fits(second, SECOND) and not service.fits(first, SECOND)
+    assert service("POST", "/predict", first, json={"texts": TEXTS}).json() == before
+    assert service("POST", "/predict", first, json={"texts": []}).json() == {"predictions": []}
+
+    def on_disk():
+        return b"".join(path.read_bytes() for path in tmp_path.iterdir())
+
+    packed = zlib.compress(FIRST.to_json().encode(), 1)[-20:]
+    assert packed in on_disk() and first["token"].encode() not in on_disk()
+    with service.clients.kept_open():
+        assert service("PUT", f"/clients/{first['id']}", first, content=SECOND.to_json()).status_code == 200
+        assert service.fits(first, SECOND) and packed not in on_disk()
+        assert service("DELETE", f"/clients/{first['id']}", first).status_code == 204
+        assert first["id"].encode() not in on_disk()
+    assert service("POST", "/predict", first, json={"texts": TEXTS}).status_code == 401
+    assert "warning" in service.register(kyc.sketch([])) and "warning" not in first
+    assert set(service("GET", "/openapi.json").json()["paths"]) == {"/health", "/clients", "/clients/{id}", "/predict"}
+
+
+def test_clients_survive_another_model_and_a_digest_is_computed_once(tmp_path, monkeypatch):
+    path, client = shutil.copyfile(STORED / "clients_1.db", tmp_path / "db"), EXPECTED["client"]
+    for task in ("lm", "ner", "classify"):
+        service = Service(path, task)
+        assert service.fits(client, FIRST)
+    monkeypatch.delattr(inference, "client_of")
+    assert service("POST", "/predict", client, json={"texts": TEXTS}).status_code == 200
+
+
+def test_who_may_do_what(service, tmp_path):
+    own, other = service.register(), service.register()
+    for method, path in (("POST", "/predict"), ("PUT", f"/clients/{own['id']}"), ("DELETE", f"/clients/{own['id']}")):
+        assert service(method, path).status_code == service(method, path, {"token": "wrong"}).status_code == 401
+        assert path == "/predict" or service(method, path, other).status_code == 403
+    assert service.fits(own, FIRST)
+    locked = Service(tmp_path / "db", key="sesame")
+    codes = [
+        locked("POST", "/clients", c, content=FIRST.to_json()).status_code for c in (None, own, {"token": "sesame"})
+    ]
+    assert codes == [401, 401, 201]
+
+
+def test_a_bad_body_gets_422(service):
+    counts = ['{"a": -1}', '{"a": NaN}', '{"a": "1"}', '{"a": 1.5}', '{"a": true}', '{"a": 10}', '{"a": 1e999}', "[]"]
+    bodies = [f'{{"version": 1, "texts": 1, "words": 9, "counts": {each}}}'.encode() for each in counts]
+    for body in (*bodies, b"", b"\xff", b"[" * 10**5, FIRST.to_json().replace('"version":1', '"version":2')):
+        assert service("POST", "/clients", content=body).status_code == 422
+    assert not service.clients.listing()
+    client = service.register()
+    for texts in ("a", [1], ["\ud800"], [""] * (limits.MOST_TEXTS + 1), ["a" * (limits.LONGEST_TEXT + 1)]):
+        assert service("POST", "/predict", client, content=json.dumps({"texts": texts})).status_code == 422
+
+
+def test_a_large_body_is_not_read_whole(service):
+    sent = []
+
+    async def chunks():
+        for number in range(100):
+            sent.append(number)
+            yield b" " * 2**20
+
+    assert service("POST", "/clients", content=chunks()).status_code == 413 and len(sent) == 17
+
+
+def test_a_lost_database_gets_503(service, tmp_path):
+    client = service.register()
+    (tmp_path / "db").unlink()
+    assert service("POST", "/predict", client, json={"texts": []}).status_code == 503
+
+
+def test_clients_share_batches_in_turn_and_one_cannot_fill_the_queue(tmp_path, monkeypatch):
+    go, batches = threading.Event(), []
+
+    def held(model, jobs):
+        go.wait(60)
+        batches.append({job.text for job in jobs})
+        return [{"text": job.text} for job in jobs]
+
+    monkeypatch.setattr(batching, "answer", held)
+    monkeypatch.setattr(limits, "IN_ALL", limits.PER_CLIENT + 1)
+    service = Service(tmp_path / "db")
+    greedy, modest, late = (service.register() for _ in range(3))
+
+    async def crowd():
+        tasks = []
+        for client, texts in [*[(greedy, ["g"] * 20)] * (limits.PER_CLIENT + 1), (modest, ["m"]), (late, ["l"])]:
+            tasks.append(
+                asyncio.create_task(service.http.post("/predict", headers=bearer(client), json={"texts": texts}))
+            )
+            await asyncio.sleep(0.01)
+        await tasks[-1]
+        go.set()
+        return await asyncio.gather(*tasks)
+
+    responses = asyncio.run(crowd())
+    assert [each.status_code for each in responses] == [200] * limits.PER_CLIENT + [429, 200, 503]
+    assert batches[1] == {"g", "m"} and responses[-2].json() == {"predictions": [{"text": "m"}]}
+
+
+def test_nothing_compiles_after_the_warm_up(caplog):
+    model = kyc.load(STORED / "ner_2")
+    inference.warm_up(model)
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        for count in (1, 3, 90):
+            list(kyc.predict(model, ["a", "Ann " * 40][:count] * count, FIRST))
+        assert "Compiling" not in caplog.text
+        jax.jit(lambda x: x + 1)(0)
+        assert "Compiling" in caplog.text
+
+
+@contextlib.contextmanager
+def running(database):
+    command = [sys.executable, "-m", "dam_jax.cli", "kyc", "serve", STORED / "lm_2", "--db", database, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = next(found[0] for line in process.stderr if (found := re.search(r"http://127.0.0.1:\d+", line)))
+            with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
+                yield process, http
+        finally:
+            process.kill()
+
+
+def test_every_acknowledged_client_survives_a_kill_under_load(tmp_path):
+    acknowledged = []
+
+    def keep_registering(http):
+        with contextlib.suppress(httpx.TransportError):
+            while True:
+                acknowledged.append(http.post("/clients", content=FIRST.to_json()).json())
+
+    with running(tmp_path / "db") as (process, http), ThreadPoolExecutor(4) as pool:
+        workers = [pool.submit(keep_registering, http) for _ in range(4)]
+        while len(acknowledged) < 40 and not any(each.done() for each in workers):
+            time.sleep(0.01)
+        process.kill()
+    with running(tmp_path / "db") as (_, http):
+        answers = [http.post("/predict", headers=bearer(each), json={"texts": TEXTS}).json() for each in acknowledged]
+    assert len(answers) >= 40 and all(each == answers[0] for each in answers)
+    assert flat(answers[0]["predictions"]) == pytest.approx(flat(EXPECTED["lm"]), abs=5e-3)

@@ -1,0 +1,56 @@
+"""`stored/` has toy runs, a sketch and a database, each named for its format version, and what they gave.
+
+Each must open in every later release.
+"""
+
+import json
+import shutil
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+from dam_jax import kyc
+from dam_jax.data import counting
+from dam_jax.data.registry import Registry
+from dam_jax.errors import InputError
+
+STORED = Path(__file__).parent / "stored"
+EXPECTED = json.loads((STORED / "expected.json").read_text())
+SKETCH = STORED / "sketch_1.json"
+
+
+def flat(predictions):
+    rows = [row for each in predictions for row in each.get("entities", [each])]
+    return [value for row in rows for value in row.values()]
+
+
+@pytest.mark.parametrize("task", ["classify", "ner", "lm"])
+def test_a_stored_run_predicts_what_it_did(task):
+    found = kyc.predict(kyc.load(STORED / f"{task}_2"), EXPECTED["texts"], counting.read(SKETCH))
+    assert flat(found) == pytest.approx(flat(EXPECTED[task]), abs=5e-3)
+
+
+@pytest.mark.parametrize("counts", [{}, {"the": 5, "zzz": 9}, {"joy": 0}])
+def test_a_sketch_with_no_known_word_gives_the_plain_answers_and_a_warning(counts, caplog):
+    model = kyc.load(STORED / "lm_2")
+    found = kyc.predict(model, EXPECTED["texts"], kyc.Sketch(texts=0, words=14, counts=counts))
+    assert list(found) == list(kyc.predict(model, EXPECTED["texts"])) and "no word" in caplog.text
+
+
+def test_the_stored_database_has_its_client(tmp_path):
+    clients = Registry(shutil.copyfile(STORED / "clients_1.db", tmp_path / "db"))
+    name, _ = clients.find(EXPECTED["client"]["token"])
+    assert name == EXPECTED["client"]["id"] and clients.sketch(name) == counting.read(SKETCH)
+
+
+@pytest.mark.parametrize(("pragma", "message"), [("user_version = 9", "upgrade"), ("application_id = 0", "another")])
+def test_a_database_that_is_not_ours_to_open_is_left_alone(tmp_path, pragma, message):
+    path = shutil.copyfile(STORED / "clients_1.db", tmp_path / "db")
+    db = sqlite3.connect(path)
+    db.execute(f"PRAGMA {pragma}")
+    db.close()
+    before = path.read_bytes()
+    with pytest.raises(InputError, match=message):
+        Registry(path)
+    assert path.read_bytes() == before
