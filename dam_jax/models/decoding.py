@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from dam_jax.models.encoder_decoder import Cache, EncoderDecoder
 
-__all__ = ["Decoded", "beam_search", "greedy"]
+__all__ = ["Decoded", "Shortlist", "beam_search", "greedy", "shortlisted"]
 
 
 class Decoded(NamedTuple):
@@ -19,6 +19,22 @@ class Decoded(NamedTuple):
     tokens: Int[Array, "batch beams length"]
     log_probability: Float[Array, "batch beams"]
     finished: Bool[Array, "batch beams"]  # False if `length` ran out first
+
+
+class Shortlist(NamedTuple):
+    """The output layer's columns for a part of the vocabulary. The whole layer is a third of decoding's time."""
+
+    tokens: Int[Array, " kept"]
+    kernel: Float[Array, "width kept"]
+    offset: Float[Array, " kept"]
+
+
+@partial(jax.jit, static_argnums=0)
+def shortlisted(model: EncoderDecoder, params: Any, tokens: Int[Array, " kept"]) -> Shortlist:
+    # Every model's output layer is affine, so the unit vectors and zero read it off.
+    probes = jnp.eye(model.config.width + 1, model.config.width)
+    logits: Any = model.clone(dtype=None).apply({"params": params}, probes[None], method="logits")
+    return Shortlist(tokens, logits[0, :-1][:, tokens] - logits[0, -1, tokens], logits[0, -1, tokens])
 
 
 def greedy(
@@ -44,46 +60,49 @@ def beam_search(
     limit: Int[Array, ""] | None = None,
     bias: Float[Array, "batch vocab"] | None = None,
     opening: tuple[int, ...] = (),
+    among: Shortlist | None = None,
 ) -> Decoded:
     """Keeps the `beams` likeliest prefixes, with no length penalty. A row ends at the end token or its own `stop`.
 
     `limit` shortens `length` without a new compilation. `bias` is added to each token's log-probability in ranking
     the prefixes, and left out of the result's. Every answer follows `opening`, which is neither scored nor returned.
+    With `among`, only its tokens exist: probabilities are normalised over them, and `bias` has a column for each.
     """
     config, batch = model.config, len(source)
     run: Any = partial(model.apply, {"params": params})
     stops = jnp.full(batch, config.end_id) if stop is None else stop
     row = jnp.arange(batch)[:, None]
 
-    def choose(at: Array, logits: Array, so_far: Decoded, cache: Cache) -> tuple[Array, Array, Decoded, Cache]:
+    def choose(at: Array, states: Array, so_far: Decoded, added: Array, cache: Cache) -> tuple[Any, ...]:
         parents = so_far.finished.shape[1]
+        logits = run(states[:, None], method="logits") if among is None else states @ among.kernel + among.offset
         logits = logits.reshape(batch, parents, -1)
         # Only a beam's own best few can survive, and picking them first keeps the second top_k small.
-        best, options = lax.top_k(logits if bias is None else logits + bias[:, None], beams)
+        best, columns = lax.top_k(logits if bias is None else logits + bias[:, None], beams)
+        ended = so_far.finished[..., None]
+        extra = jnp.where(ended, 0, best - jnp.take_along_axis(logits, columns, -1))
         gains = best - jax.nn.logsumexp(logits, -1, keepdims=True)
-        gains = jnp.where(so_far.finished[..., None], jnp.where(jnp.arange(beams) == 0, 0, -jnp.inf), gains)
-        options = jnp.where(so_far.finished[..., None], config.pad_id, options)
+        gains = jnp.where(ended, jnp.where(jnp.arange(beams) == 0, 0, -jnp.inf), gains)
+        options = jnp.where(ended, config.pad_id, columns if among is None else among.tokens[columns])
 
         scores, chosen = lax.top_k((so_far.log_probability[..., None] + gains).reshape(batch, -1), beams)
         parent, last = chosen // beams, options.reshape(batch, -1)[row, chosen]
         finished = so_far.finished[row, parent] | (last == config.end_id) | (last == stops[:, None])
         if beams > 1:
             cache = cache._replace(own=cache.own[:, (row * parents + parent).ravel()])
-        return at + 1, last, Decoded(so_far.tokens[row, parent].at[:, :, at].set(last), scores, finished), cache
+        found = Decoded(so_far.tokens[row, parent].at[:, :, at].set(last), scores, finished)
+        return at + 1, last, found, added[row, parent] + extra.reshape(batch, -1)[row, chosen], cache
 
-    def extend(state: tuple[Array, Array, Decoded, Cache]) -> tuple[Array, Array, Decoded, Cache]:
-        at, last, so_far, cache = state
-        logits, cache = run(last.reshape(-1, 1), at + len(opening), cache, method="next_logits")
-        return choose(at, logits, so_far, cache)
+    def extend(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        at, last, so_far, added, cache = state
+        states, cache = run(last.reshape(-1, 1), at + len(opening), cache, method="next_state")
+        return choose(at, states, so_far, added, cache)
 
     # All beams start alike, so the first step is taken once.
     given = jnp.tile(jnp.array([config.start_id, *opening], jnp.int32), (batch, 1))
-    logits, cache = run(given, 0, run(source, mask, len(opening) + length, method="start"), method="next_logits")
-    padding = jnp.full((batch, 1, length), config.pad_id, jnp.int32)
-    start = choose(jnp.int32(0), logits, Decoded(padding, jnp.zeros((batch, 1), logits.dtype), row < 0), cache)
+    states, cache = run(given, 0, run(source, mask, len(opening) + length, method="start"), method="next_state")
+    padding, zeros = jnp.full((batch, 1, length), config.pad_id, jnp.int32), jnp.zeros((batch, 1), states.dtype)
+    start = choose(jnp.int32(0), states, Decoded(padding, zeros, row < 0), zeros, cache)
     steps = length if limit is None else jnp.minimum(length, limit)
-    found = lax.while_loop(lambda state: (state[0] < steps) & ~state[2].finished.all(), extend, start)[2]
-    if bias is None:
-        return found
-    added = jnp.take_along_axis(bias[:, None], found.tokens, -1).sum(-1, where=found.tokens != config.pad_id)
+    _, _, found, added, _ = lax.while_loop(lambda state: (state[0] < steps) & ~state[2].finished.all(), extend, start)
     return found._replace(log_probability=found.log_probability - added)

@@ -44,12 +44,12 @@ class EncoderDecoder(nn.Module):
         layers, batch, _, width = memory.shape
         return Cache(jnp.zeros((layers, batch, length, width), memory.dtype), memory, mask)
 
-    def next_logits(
+    def next_state(
         self, tokens: Int[Array, "rows new"], at: Int[Array, ""], cache: Cache
-    ) -> tuple[Float[Array, "rows vocab"], Cache]:
+    ) -> tuple[Float[Array, "rows width"], Cache]:
         """After the last of `tokens`, whose first has the place `at`. Several at once need a single beam."""
         states, own = self.decoder(self._embed(tokens), cache.memory_mask, cache.memory, cache.own, at)
-        return self.logits(states[:, -1:])[:, 0], cache._replace(own=own)
+        return states[:, -1], cache._replace(own=own)
 
     def _embed(self, tokens: Array) -> Array:
         return jnp.take(self.embedding, tokens, axis=0)

@@ -96,6 +96,16 @@ def test_a_bias_steers_the_search_but_not_the_probabilities(folder):
     np.testing.assert_allclose(found.log_probability[:, 0], log_p[[0, 1, 2], 1:, [7, 8, 9]].sum(1), atol=1e-4)
 
 
+def test_a_shortlist_is_the_model_with_the_other_tokens_struck_out(folder):
+    model, stored, apply = opened(folder)
+    source, mask, kept = stored["source"], stored["mask"], np.array([3, 11, 20])
+    among = decoding.shortlisted(model.network(), model.params, kept)
+    found = decoding.beam_search(model.network(), model.params, source, mask, 1, 3, among=among)
+    log_p = jax.nn.log_softmax(apply(source, mask, np.zeros((3, 1), int))[:, 0, kept])
+    np.testing.assert_array_equal(found.tokens[..., 0], kept[np.argsort(-log_p)])
+    np.testing.assert_allclose(found.log_probability, -np.sort(-log_p), atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [

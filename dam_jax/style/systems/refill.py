@@ -114,7 +114,7 @@ def _fill(model: StyleModel, lexicon: Lexicon, attempts: Sequence[Attempt]) -> l
         seq2seq.Request(blanks.blanked(model, *example, spans), marks[len(spans)], limit(len(spans)))
         for example, spans in attempts
     ]
-    decoded = seq2seq.decode(model, requests, limit(blanks.MOST), (marks[0],), steering)
+    decoded = seq2seq.decode(model, requests, limit(blanks.MOST), (marks[0],), steering, lexicon.shortlist)
     return [
         [
             Candidate([Edit(*span, text) for span, text in zip(spans, texts)], log_probability)

@@ -104,10 +104,11 @@ def decode(
     length: int,
     opening: tuple[int, ...] = (),
     steering: Callable[[Sequence[int]], np.ndarray] | None = None,
+    among: decoding.Shortlist | None = None,
 ) -> list[list[Hypothesis]]:
     """Each request's finished hypotheses, best first. `steering` gives the search's bias for some request numbers."""
     config, net, beams = model.backbone.config, network(model, training=False), model.settings.beams
-    search = functools.partial(decoding.beam_search, net, model.backbone.params, opening=opening)
+    search = functools.partial(decoding.beam_search, net, model.backbone.params, opening=opening, among=among)
     found: list[list[Hypothesis]] = [[] for _ in requests]
     order = sorted(range(len(requests)), key=lambda i: (requests[i].limit, -len(requests[i].source)))
     # A batch shares its limit, so that no answer depends on what else is in it.
