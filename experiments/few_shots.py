@@ -17,7 +17,7 @@ from dam_jax.data import domains, sampling
 from experiments import common
 
 RESULT = common.RESULTS / "few_shots.json"
-SHOTS, DEV_ROWS = (16, 128), 600
+SHOTS, DEV_ROWS = (16, 128), 500
 RATES = {"daml": ("inner_lr", (1e-4, 1e-2, 1e-1)), "fine-tuning": ("learning_rate", (3e-5, 1.5e-4, 6e-4))}
 BASE = style.Settings(buckets=(24,))  # one length, so that a step's time is one number
 

@@ -53,7 +53,8 @@ def main() -> None:
     (scores,) = common.score(options.scorer, target / "test.jsonl", [outputs])
     result["evaluate"] = {"seconds": seconds, "scorer": scores, "own": json.loads(printed)}
     common.save(path, result)
-    common.save(path, result | {"transfer": transfer_speed(work / "adapted", target, work)})
+    if name == "yelp":
+        common.save(path, result | {"transfer": transfer_speed(work / "adapted", target, work)})
 
 
 if __name__ == "__main__":

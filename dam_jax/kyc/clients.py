@@ -12,11 +12,14 @@ from dam_jax.errors import InputError
 from dam_jax.kyc.tasks import TASKS
 
 _RESERVE = 0.1
+_FROZEN_CLASSIFIER_ROWS = 8000  # in all; encoding them is nearly the whole cost of training
 
 
 class Rows(NamedTuple):
+    """Sketches count `train`. The heads learn from `reserve`, or if that is empty from `train`."""
+
     train: list[Document]
-    reserve: list[Document]  # for the heads, where the trunk has learned `train` too well for them to learn from
+    reserve: list[Document]
 
 
 def read(path: Path, task: str) -> list[Document]:
@@ -34,30 +37,36 @@ def shuffled(rows: Sequence[Document], seed: int = 0) -> list[Document]:
     return [rows[i] for i in np.random.default_rng(seed).permutation(len(rows))]
 
 
-def for_training(
-    folder: Path, task: str, hold_out: Collection[str], most: int | None, reserve: bool
-) -> dict[str, Rows]:
-    """The choice of rows follows no seed, so that all seeds share their features."""
+def for_training(folder: Path, task: str, hold_out: Collection[str], most: int | None, frozen: bool) -> dict[str, Rows]:
+    """The trunk reads the `most` rows of each client. Their choice follows no seed, so all seeds share features."""
     found = documents.clients_in(folder)
     if unknown := sorted(set(hold_out) - set(found)):
         raise InputError(f"cannot hold out {unknown[0]}: {folder} has no such client")
-    chosen = {}
-    for name, client in found.items():
-        if name not in hold_out and (path := documents.find_split(client, "train")):
-            train, dev = shuffled(read(path, task))[:most], documents.find_split(client, "dev")
-            if reserve and dev is None:
-                count = max(1, round(_RESERVE * len(train)))
-                chosen[name] = Rows(train[count:] or train, train[:count])
-            else:
-                chosen[name] = Rows(train, shuffled(read(dev, task))[:most] if reserve and dev else [])
-    if not chosen:
+    paths = {name: path for name, client in found.items() if (path := documents.find_split(client, "train"))}
+    names = [name for name in paths if name not in hold_out]
+    if not names:
         raise InputError(f"{folder} has no client to train on: each is held out, or has no train file")
-    return chosen
+    if most is None and frozen and task == "classify":
+        most = max(2, _FROZEN_CLASSIFIER_ROWS // len(names))
+
+    def divided(name: str) -> Rows:
+        rows = shuffled(read(paths[name], task))
+        if frozen:  # counting is cheap, so the rows that are not read can serve the sketches
+            return Rows(rows[most:], rows[:most]) if most and len(rows) >= 2 * most else Rows(rows[:most], [])
+        # A trunk knows its own training rows too well for the heads to learn from them.
+        if dev := documents.find_split(found[name], "dev"):
+            return Rows(rows[:most], shuffled(read(dev, task))[:most])
+        count = max(1, round(_RESERVE * len(rows[:most])))
+        return Rows(rows[count:most] or rows, rows[:count])
+
+    return {name: divided(name) for name in names}
 
 
-def for_scoring(client: Path, path: Path, task: str, seed: int) -> tuple[list[str], list[Document]]:
-    """Texts to sketch, and the rows of `path` to score, shuffled. With no train file, those rows are halved."""
+def for_scoring(
+    client: Path, path: Path, task: str, seed: int, labelled: bool = False
+) -> tuple[list[Document], list[Document]]:
+    """Rows to sketch, and the rows of `path` to score, shuffled. With no train file, those of `path` are halved."""
     rows, train = shuffled(read(path, task), seed), documents.find_split(client, "train")
-    if train is not None:
-        return [row.text for row in documents.stream(train)], rows
-    return [row.text for row in rows[: len(rows) // 2]], rows[len(rows) // 2 :]
+    if train is None:
+        return rows[: len(rows) // 2], rows[len(rows) // 2 :]
+    return read(train, task) if labelled else list(documents.stream(train)), rows

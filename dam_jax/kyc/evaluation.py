@@ -25,8 +25,8 @@ def evaluate(
         raise InputError(f"no client in {folder} has a {split} file")
     task, scores = TASKS[model.task], {}
     data = {name: clients.for_scoring(found[name], path, model.task, seed) for name, path in paths.items()}
-    for name, (texts, every) in data.items():
-        rows, client = every[:limit], inference.register(model, virtual.sketch_for(model, texts))
+    for name, (sketched, every) in data.items():
+        rows, client = every[:limit], inference.register(model, virtual.sketch_for(model, [d.text for d in sketched]))
         fitted: list[Prediction] = []
         plain: list[Prediction] = []
         for first in range(0, len(rows), inference.TEXTS_PER_BATCH):

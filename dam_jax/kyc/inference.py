@@ -76,13 +76,19 @@ def predict(
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _scores(name: str, task: str, weights: Any, x: Any, digest: Any, cues: Any, words: Any) -> jax.Array:
+def _head(name: str, task: str, weights: Any, x: Any, digest: Any, cues: Any, words: Any) -> jax.Array:
     log_p = heads.log_probabilities(name, task, weights, x, digest.astype(x.dtype), cues)
     return jnp.take_along_axis(log_p, words[:, None], 1)[:, 0] if task == "lm" else log_p
 
 
 def decide(model: KycModel, texts: Sequence[Encoded], client: Client) -> list[Prediction]:
     """For one client's texts, of which there is at least one."""
+    by_text = zip(texts, scores(model, texts, client))
+    return [TASKS[model.task].predict(model.labels, each.cut, own) for each, own in by_text]
+
+
+def scores(model: KycModel, texts: Sequence[Encoded], client: Client) -> list[np.ndarray]:
+    """Each text's log-probabilities, as `Task.predict` takes them."""
     name = heads.PLAIN if client.is_anonymous else model.settings.head
     x = features.standardised(model, np.concatenate([each.features for each in texts]))
     words = [word for each in texts for word in each.cut.words]
@@ -92,11 +98,10 @@ def decide(model: KycModel, texts: Sequence[Encoded], client: Client) -> list[Pr
     for part, size in trunks.batches(len(x), _UNITS):
         rows = np.arange(len(x))[part]
         at = np.resize(rows, size)
-        scores = _scores(name, model.task, model.weights, x[at], client.digest, cues[at], columns[at])
-        found.append(np.asarray(scores)[: len(rows)])
+        log_p = _head(name, model.task, model.weights, x[at], client.digest, cues[at], columns[at])
+        found.append(np.asarray(log_p)[: len(rows)])
     ends = np.cumsum([each.cut.units for each in texts])
-    by_text = np.split(np.concatenate(found or [np.zeros((0, len(model.labels)))]), ends)
-    return [TASKS[model.task].predict(model.labels, each.cut, scores) for each, scores in zip(texts, by_text)]
+    return np.split(np.concatenate(found or [np.zeros((0, len(model.labels)))]), ends[:-1])
 
 
 def warm_up(model: KycModel) -> None:

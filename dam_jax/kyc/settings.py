@@ -20,7 +20,7 @@ class Settings:
     recased: Annotated[float, Field(ge=0, le=1)] = 0.2
     folds: Annotated[int, Field(ge=0, le=3)] | None = None
     vocabulary: Annotated[int, Field(ge=2)] = 10_000
-    rows_per_client: Annotated[int, Field(ge=2)] | None = None  # None: all
+    rows_per_client: Annotated[int, Field(ge=2)] | None = None
 
     fine_tune: bool | None = None
     encoder_layers: PositiveInt | None = None
@@ -52,8 +52,8 @@ class Settings:
 
 _BERT = {"trunk_steps": 3000, "trunk_rate": 3e-5, "head_rate": 1e-3, "folds": 3}
 _BY_TASK: dict[str, dict[str, Any]] = {
-    "ner": _BERT | {"window": 128, "head_steps": 1200, "head_units": 128},
-    "classify": _BERT | {"window": 256, "head_steps": 600, "head_units": 16},
+    "ner": _BERT | {"window": 128, "head_steps": 600, "head_units": 128},
+    "classify": _BERT | {"window": 256, "head_steps": 400, "head_units": 16},
     "lm": {"window": 80, "trunk_steps": 1500, "trunk_rate": 5e-3, "head_steps": 150, "head_rate": 2e-4}
     | {"head_units": 64, "folds": 1, "hidden": 0, "fine_tune": True},
 }
@@ -61,7 +61,7 @@ _BY_TASK: dict[str, dict[str, Any]] = {
 
 def default_model(task: str, fine_tune: bool) -> str:
     if task == "classify":
-        return "bert-base-uncased" if fine_tune else "sentence-transformers/all-MiniLM-L6-v2"
+        return "bert-base-uncased" if fine_tune else "intfloat/e5-small-v2"
     return "bert-base-cased" if task == "ner" else "lstm"
 
 

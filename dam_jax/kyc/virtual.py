@@ -36,16 +36,16 @@ class Virtual(NamedTuple):
     shares: np.ndarray  # of a classifier's labels, among the rows sketched
 
 
+def recased(rows: Sequence[Document], change: Callable[[str], str]) -> list[Document]:
+    changed = ((row, change(row.text)) for row in rows)
+    return [row._replace(text=text) for row, text in changed if len(text) == len(row.text)]  # or offsets would move
+
+
 def with_recased(corpora: Sequence[Corpus], share: float) -> list[Corpus]:
     """Adds for each a copy of that `share` of its rows, in lower, upper or title case."""
-
-    def recase(rows: list[Document], change: Callable[[str], str]) -> list[Document]:
-        changed = ((row, change(row.text)) for row in rows[: round(share * len(rows))])
-        return [row._replace(text=text) for row, text in changed if len(text) == len(row.text)]  # or offsets would move
-
     copies = [
-        Corpus(each.owner, recase(each.scored, change), recase(each.sketched, change), recased=True)
-        for each, change in zip(corpora, itertools.cycle(_CASINGS))
+        Corpus(owner, recased(scored[: round(share * len(scored))], change), recased(sketched, change), recased=True)
+        for (owner, scored, sketched, _), change in zip(corpora, itertools.cycle(_CASINGS))
     ]
     return [*corpora, *(copy for copy in copies if copy.scored)]
 

@@ -46,7 +46,7 @@ def train(
     accelerator = jax.default_backend() != "cpu"
     settings = kyc_settings.resolved(settings or Settings(), task, accelerator, parent and parent.settings)
     trained = bool(settings.fine_tune or parent)
-    rows = clients.for_training(Path(folder), task, hold_out, settings.rows_per_client, trained)
+    rows = clients.for_training(Path(folder), task, hold_out, settings.rows_per_client, frozen=not trained)
     labels = TASKS[task].labels([row for each in rows.values() for row in each.train + each.reserve])
     if task != "lm" and len(labels) < 2:
         raise InputError(f"the training clients have only the label {labels[0]!r}; {task} needs at least two")

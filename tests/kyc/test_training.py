@@ -88,9 +88,7 @@ def test_the_papers_heads_learn_on_another_runs_trunk(trained, head, sketch):
     settings = changed("lm", head=head, sketch=sketch, virtual_clients=0, head_steps=60, head_rate=2e-2)
     model = toy.train(folder, "lm", sketch, settings, model=str(folder / "run"), hold_out=["f"])
     assert trunks.fingerprint(model.trunk.params) == trunks.fingerprint(parent.trunk.params)
-    texts = [
-        clients.for_scoring(folder / "clients" / n, folder / "clients" / n / "test.jsonl", "lm", 0)[0] for n in "ab"
-    ]
+    texts = [[row.text for row in clients.read(folder / "clients" / name / "test.jsonl", "lm")] for name in "ab"]
     own, other = (
         sum(each["log_probability"] for each in kyc.predict(model, texts[0][:40], virtual.sketch_for(model, sketched)))
         for sketched in texts

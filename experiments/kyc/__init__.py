@@ -1,0 +1,1 @@
+"""KYC's tables and figures."""

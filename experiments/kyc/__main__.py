@@ -1,0 +1,71 @@
+"""Trains and scores KYC's heads on held-out clients, and prints the tables. Resumable.
+
+    python -m experiments.kyc DATA WORK [--preset cpu] [--only TASK[/FOLD[/VARIANT[/SEED]]]]
+
+DATA holds the client folders ner, sentiment and lm; WORK gets the runs.
+"""
+
+import argparse
+import functools
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dam_jax import kyc
+from dam_jax.cli.shared import start_jax
+from experiments import common
+from experiments.kyc import baselines, measure, presets, report
+from experiments.kyc.presets import OURS, Preset
+
+
+def cells(preset: Preset) -> Iterator[tuple[str, int, str, int, dict[str, Any]]]:
+    for task, plan in preset.plans.items():
+        for fold in range(len(plan.folds)):
+            for variants, seeds in (
+                (presets.MAIN, preset.seeds),
+                (presets.ABLATIONS, preset.ablation_seeds * (task == "ner")),
+            ):
+                yield from ((task, fold, name, seed, variants[name]) for name in variants for seed in range(seeds))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--preset", choices=presets.PRESETS, default="cpu")
+    parser.add_argument("--only", default="")
+    parser.add_argument("--split", choices=("dev", "test"), default="test")
+    parser.add_argument("--out", type=Path, default=common.RESULTS)
+    options = parser.parse_args()
+    start_jax()
+    preset, path = presets.PRESETS[options.preset], options.out / f"kyc_{options.preset}_{options.split}.json"
+    result = {"machine": common.machine(), "cells": {}, "baselines": {}} | common.load(path)
+    for task, fold, variant, seed, changes in cells(preset):
+        name, plan, folder = f"{task}/{fold}/{variant}/{seed}", preset.plans[task], options.data / presets.FOLDERS[task]
+        if name in result["cells"] or not name.startswith(options.only):
+            continue
+        started, start = time.perf_counter(), plan.model
+        train = functools.partial(kyc.train, task, folder, hold_out=plan.folds[fold])
+        if plan.shares_trunk:
+            start, bare = (
+                str(options.work / f"{task}/{fold}/trunk"),
+                kyc.Settings(**plan.settings | {"head": "none", "head_steps": 0}),
+            )
+            train(start, model=plan.model, settings=bare)
+        settings = kyc.Settings(**plan.settings | changes)
+        train(options.work / name, model=start, settings=settings, seed=seed)
+        model, seconds = kyc.load(options.work / name), round(time.perf_counter() - started)
+        given = measure.cases(folder, task, options.split, model.clients, plan.seen_rows)
+        result["cells"][name] = {"train_seconds": seconds, "clients": measure.scores(model, given, variant == OURS)}
+        if variant == OURS:
+            result["cells"][name]["trust"] = float(model.weights["counts"]["trust"])
+            if seed == 0 and task in baselines.BASELINES:
+                result["baselines"][f"{task}/{fold}"] = baselines.BASELINES[task](model, folder, given)
+        common.save(path, result, indent=None)
+    print(report.tables(result))
+    report.plot(result, path.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""The cheap rivals: TF-IDF with logistic regression, and the language model mixed with the client's unigrams."""
+
+from pathlib import Path
+
+import numpy as np
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+
+from dam_jax import kyc
+from dam_jax.data import documents
+from dam_jax.kyc import clients, features, inference
+from experiments.kyc.measure import Case
+
+_MIXES = np.linspace(0, 0.5, 26)
+
+
+def tf_idf(model: kyc.KycModel, folder: Path, given: dict[str, Case]) -> dict[str, float]:
+    """From all of the training clients' rows, on words and pairs."""
+    rows = [
+        row for name in model.clients for row in clients.read(documents.find_split(folder / name, "train"), "classify")
+    ]
+    pipeline = make_pipeline(TfidfVectorizer(ngram_range=(1, 2), min_df=2, sublinear_tf=True), LogisticRegression(C=10))
+    pipeline.fit([row.text for row in rows], [row.label for row in rows])
+    return {
+        name: round(100 * pipeline.score([row.text for row in case.scored], [row.label for row in case.scored]), 3)
+        for name, case in given.items()
+    }
+
+
+def unigrams(model: kyc.KycModel, folder: Path, given: dict[str, Case]) -> dict[str, float]:
+    """Each client gets the mix that is best on its own scored text, which flatters this rival."""
+    found = {}
+    for name, case in given.items():
+        (texts,) = features.encode_once(model, [[row.text for row in case.scored]])
+        plain = np.exp(np.concatenate(inference.scores(model, texts, inference.ANONYMOUS)))
+        counts = model.vocabulary.tally(kyc.sketch(row.text for row in case.sketched)).counts
+        own = counts[model.vocabulary.look_up([word for each in texts for word in each.cut.words])] / counts.sum()
+        found[name] = round(min(np.exp(-np.log((1 - mix) * plain + mix * own).mean()) for mix in _MIXES), 3)
+    return found
+
+
+BASELINES = {"classify": tf_idf, "lm": unigrams}

@@ -1,0 +1,110 @@
+"""One run's scores on each client, and the further readings that the figures and controls need."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dam_jax import kyc
+from dam_jax.data import counting, documents
+from dam_jax.data.documents import Document
+from dam_jax.kyc import clients, features, inference, virtual
+from dam_jax.kyc.tasks import TASKS
+
+SIZES = (500, 5000)  # words in a smaller sketch
+SHARES = (0.1, 0.8, 0.9)  # of a classifier's last label, which for sentiment is "positive"
+
+
+class Case(NamedTuple):
+    sketched: list[Document]
+    scored: list[Document]
+
+
+def cases(folder: Path, task: str, split: str, seen: Sequence[str], seen_rows: int | None) -> dict[str, Case]:
+    """As `dam kyc evaluate` divides them, but with the sketched rows' labels, so that their shares can be changed."""
+    found = {}
+    for name, client in documents.clients_in(folder).items():
+        if path := documents.find_split(client, split):
+            sketched, scored = clients.for_scoring(client, path, task, 0, labelled=True)
+            found[name] = Case(clients.shuffled(sketched), scored[: seen_rows if name in seen else None])
+    return found
+
+
+def _label_counts(predictions: Sequence[dict[str, Any]]) -> dict[str, int]:
+    return Counter(row["label"] for each in predictions for row in each.get("entities", [each]) if "label" in row)
+
+
+def scores(model: kyc.KycModel, given: dict[str, Case], thorough: bool) -> dict[str, Any]:
+    """`thorough` adds, for unseen clients, smaller sketches, another client's, other label shares and lower case."""
+    encoded = features.encode_once(model, [[row.text for row in case.scored] for case in given.values()])
+    unseen, found = [name for name in given if name not in model.clients], {}
+    for (name, case), texts in zip(given.items(), encoded):
+        fitted, plain = _predict(model, texts, case.sketched), _predict(model, texts, [])
+        true = [e.label for row in case.scored for e in row.entities or ()] or [r.label for r in case.scored if r.label]
+        found[name] = {
+            "seen": name not in unseen,
+            "with_sketch": _measure(model, case.scored, fitted),
+            "without_sketch": _measure(model, case.scored, plain),
+            "labels": {
+                "true": Counter(true),
+                "with_sketch": _label_counts(fitted),
+                "without_sketch": _label_counts(plain),
+            },
+            "mean_words": round(np.mean([len(counting.WORD.findall(row.text)) for row in case.scored]), 1),
+        }
+        if name in unseen and model.task == "classify":
+            found[name]["shares"] = {str(share): _at_share(model, case, texts, plain, share) for share in SHARES}
+        if name in unseen and thorough:
+            others = unseen if len(unseen) > 1 else list(given)
+            found[name] |= _controls(model, case, texts, given[others[others.index(name) - 1]])
+    return found
+
+
+def _predict(model: kyc.KycModel, texts: Sequence[features.Encoded], sketched: Sequence[Document]) -> list[Any]:
+    tally = sketched and model.vocabulary.tally(virtual.sketch_for(model, [row.text for row in sketched]))
+    return inference.decide(model, texts, inference.client_of(model, tally) if tally else inference.ANONYMOUS)
+
+
+def _measure(model: kyc.KycModel, rows: Sequence[Document], predictions: Sequence[Any]) -> float:
+    return round(TASKS[model.task].measure(rows, predictions), 3)
+
+
+def _first_words(rows: Sequence[Document], count: int) -> list[Document]:
+    return list(rows[: np.searchsorted(np.cumsum([len(counting.WORD.findall(row.text)) for row in rows]), count) + 1])
+
+
+def _controls(model: kyc.KycModel, case: Case, texts: Sequence[features.Encoded], other: Case) -> dict[str, Any]:
+    sketches = {str(size): _first_words(case.sketched, size) for size in SIZES} | {"another's": other.sketched}
+    found: dict[str, Any] = {
+        "sketches": {
+            name: _measure(model, case.scored, _predict(model, texts, rows)) for name, rows in sketches.items()
+        }
+    }
+    if model.task == "ner":
+        sketched, scored = (virtual.recased(rows, str.lower) for rows in (case.sketched, case.scored[:150]))
+        (lower,) = features.encode_once(model, [[row.text for row in scored]])
+        sides = {"with_sketch": sketched, "without_sketch": []}
+        found["lower_case"] = {
+            side: _measure(model, scored, _predict(model, lower, rows)) for side, rows in sides.items()
+        }
+    return found
+
+
+def _at_share(
+    model: kyc.KycModel, case: Case, texts: Sequence[features.Encoded], plain: Sequence[Any], share: float
+) -> dict[str, float]:
+    """The sketch is of as many rows as have that share. Accuracy weighs each label's own by its share."""
+    last = model.labels[-1]
+    yes, no = ([row for row in case.sketched if (row.label == last) == side] for side in (True, False))
+    size = min(len(yes) / share, len(no) / (1 - share))
+    sketched = clients.shuffled(yes[: round(size * share)] + no[: round(size * (1 - share))])
+    is_last = np.array([row.label == last for row in case.scored])
+    weights = np.where(is_last, share / max(is_last.sum(), 1), (1 - share) / max((~is_last).sum(), 1))
+
+    def accuracy(predictions: Sequence[Any]) -> float:
+        return round(100 * weights @ [row.label == each["label"] for row, each in zip(case.scored, predictions)], 3)
+
+    sketches = {"with_sketch": sketched} | {str(words): _first_words(sketched, words) for words in SIZES}
+    return {"without_sketch": accuracy(plain)} | {k: accuracy(_predict(model, texts, v)) for k, v in sketches.items()}

@@ -1,0 +1,158 @@
+"""Tables and figures from the results' JSON."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from experiments import common
+from experiments.kyc import measure, presets
+from experiments.kyc.presets import OURS
+
+Pick = Callable[[str, dict[str, Any]], bool]  # of a client's name and record
+
+_TITLES = {"classify": "Sentiment, accuracy", "lm": "LM, perplexity", "ner": "NER, F1"}
+_GROUPS: dict[str, Pick] = {"**unseen**": lambda _, own: not own["seen"], "**seen**": lambda _, own: own["seen"]}
+_UNSEEN = _GROUPS["**unseen**"]
+
+
+def _records(result: dict[str, Any], task: str, variant: str) -> list[tuple[str, str, str, dict[str, Any]]]:
+    """(fold, seed, client, record)"""
+    named = ((name.split("/"), cell) for name, cell in result["cells"].items())
+    return [
+        (p[1], p[3], *each) for p, cell in named if (p[0], p[2]) == (task, variant) for each in cell["clients"].items()
+    ]
+
+
+def _by_seed(result: dict[str, Any], task: str, variant: str, pick: Pick, *keys: str) -> np.ndarray:
+    """The mean over the picked clients."""
+    found = defaultdict(list)
+    for _, seed, name, value in _records(result, task, variant):
+        if pick(name, value):
+            for key in keys:
+                value = value[key]
+            found[seed].append(value)
+    return np.array([np.mean(each) for each in found.values()])
+
+
+def _cell(values: np.ndarray) -> str:
+    if not len(values):
+        return "not run"
+    return f"{values.mean():.1f}" + (f" ± {values.std(ddof=1):.1f}" if len(values) > 1 else "")
+
+
+def _p(a: np.ndarray, b: np.ndarray) -> str:
+    return f"{stats.ttest_rel(a, b).pvalue:.2g}" if len(a) == len(b) > 1 and np.ptp(a - b) > 0 else "-"
+
+
+def _groups(result: dict[str, Any], task: str) -> dict[str, Pick]:
+    names = dict.fromkeys(name for _, _, name, own in _records(result, task, OURS) if not own["seen"])
+    return {name: lambda other, own, name=name: other == name and not own["seen"] for name in names} | _GROUPS
+
+
+def _main(result: dict[str, Any], task: str) -> str:
+    rows = []
+    for title, pick in _groups(result, task).items():
+        base, paper_base = (_by_seed(result, task, each, pick, "without_sketch") for each in (OURS, "paper"))
+        moe, paper, ours = (_by_seed(result, task, each, pick, "with_sketch") for each in ("moe", "paper", OURS))
+        cheap = [
+            scores[name]
+            for fold, seed, name, own in _records(result, task, OURS)
+            if seed == "0" and pick(name, own) and (scores := result["baselines"].get(f"{task}/{fold}"))
+        ]
+        rival = f"{np.mean(cheap):.1f}" if cheap else "-"
+        rows.append(
+            [title, _cell(base), rival, _cell(moe), _cell(paper), _p(paper, paper_base), _cell(ours), _p(ours, base)]
+        )
+    return common.table([_TITLES[task], "Base", "Cheap rival", "MoE", "Paper's KYC", "p", "Ours", "p"], rows)
+
+
+def _sketch_sizes(result: dict[str, Any], tasks: list[str]) -> str:
+    sizes = [str(size) for size in measure.SIZES]
+    keys = [("without_sketch",), *(("sketches", size) for size in sizes), ("with_sketch",), ("sketches", "another's")]
+    rows = [[_TITLES[task], *(_cell(_by_seed(result, task, OURS, _UNSEEN, *key)) for key in keys)] for task in tasks]
+    return common.table(
+        ["Unseen clients", "No sketch", *(f"{n} words" for n in sizes), "All", "Another client's"], rows
+    )
+
+
+def _shares(result: dict[str, Any]) -> str:
+    columns = [
+        (OURS, "without_sketch"),
+        ("paper", "with_sketch"),
+        *((OURS, str(n)) for n in measure.SIZES),
+        (OURS, "with_sketch"),
+    ]
+    rows = [
+        [
+            f"{name}, {share:.0%}",
+            *(_cell(_by_seed(result, "classify", v, pick, "shares", str(share), key)) for v, key in columns),
+        ]
+        for name, pick in _groups(result, "classify").items()
+        if name not in _GROUPS
+        for share in measure.SHARES
+    ]
+    return common.table(
+        ["Share positive", "Base", "Paper's KYC", *(f"Ours, {n} words" for n in measure.SIZES), "Ours"], rows
+    )
+
+
+def _ner_extras(result: dict[str, Any]) -> list[str]:
+    sides = ("without_sketch", "with_sketch")
+    ablations = [
+        [name, *(_cell(_by_seed(result, "ner", name, pick, side)) for pick in _GROUPS.values() for side in sides)]
+        for name in ("paper", *presets.ABLATIONS)
+    ]
+    lower = [
+        [name, *(_cell(_by_seed(result, "ner", OURS, pick, "lower_case", side)) for side in sides)]
+        for name, pick in _groups(result, "ner").items()
+        if name != "**seen**"
+    ]
+    return [
+        common.table(["NER, sketch or head", "Unseen, base", "Unseen", "Seen, base", "Seen"], ablations),
+        common.table(["NER in lower case", "Base", "Ours"], lower),
+    ]
+
+
+def tables(result: dict[str, Any]) -> str:
+    tasks = [task for task in _TITLES if _records(result, task, OURS)]
+    parts = [*(_main(result, task) for task in tasks), _sketch_sizes(result, tasks)]
+    parts += [_shares(result)] if "classify" in tasks else []
+    return "\n\n".join(parts + (_ner_extras(result) if "ner" in tasks else []))
+
+
+def plot(result: dict[str, Any], path: Path) -> None:
+    """The paper's Figures 2 and 3, from the first fold and seed."""
+    from matplotlib.figure import Figure
+
+    def first(task: str, variant: str) -> dict[str, Any]:
+        return result["cells"].get(f"{task}/0/{variant}/0", {"clients": {}})["clients"]
+
+    lines = {"base": (OURS, "without_sketch"), "paper's KYC": ("paper", "with_sketch"), "ours": (OURS, "with_sketch")}
+    unseen = [name for name, own in first("ner", OURS).items() if not own["seen"]]
+    figure = Figure((3.2 * (len(unseen) + 1), 3.2), layout="constrained")
+    *bars, scatter = figure.subplots(1, len(unseen) + 1, squeeze=False)[0]
+    for panel, name in zip(bars, unseen):
+        kinds = sorted(first("ner", OURS)[name]["labels"]["true"])
+        for i, (title, (variant, side)) in enumerate((lines | {"true": (OURS, "true")}).items()):
+            if own := first("ner", variant).get(name):
+                counts = own["labels"][side]
+                shares = [100 * counts.get(kind, 0) / max(sum(counts.values()), 1) for kind in kinds]
+                panel.bar(np.arange(len(kinds)) + (i - 1.5) / 5, shares, 0.2, label=title, color=f"C{i}")
+        panel.set(title=name, xticks=range(len(kinds)), xticklabels=kinds, ylabel="% of entities")
+    for i, (title, (variant, side)) in enumerate(lines.items()):
+        if clients := first("classify", variant).values():
+            last = max(label for own in clients for label in own["labels"]["true"])
+            x = [own["mean_words"] for own in clients]
+            counts = [(own["labels"][side], own["labels"]["true"]) for own in clients]
+            y = [100 * (said.get(last, 0) - true.get(last, 0)) / sum(true.values()) for said, true in counts]
+            scatter.plot(x, y, ".", color=f"C{i}", label=title)
+            scatter.axline(
+                (0, (fit := stats.linregress(x, y)).intercept), slope=fit.slope, color=f"C{i}", linestyle=":"
+            )
+    scatter.set(title="sentiment clients", xlabel="mean words in a review", ylabel="% predicted positive, less true %")
+    (bars or [scatter])[0].legend(frameon=False)
+    figure.savefig(path, dpi=110)
