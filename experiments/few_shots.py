@@ -3,7 +3,8 @@
     python -m experiments.few_shots DATA WORK --scorer SCRIPT
 
 The arguments are as for `experiments.style_headline`. Both share stage 1 and then try as many values of their own
-rate. Plain stage 2 takes as many steps as fit in the time that DAML's took, compilation aside.
+rate. Plain stage 2 takes as many steps as fit in the time that DAML's took, compilation aside. Stage 1 takes
+the plain step, so those two times come from stage 1 and the first DAML run: keep the machine quiet until then.
 """
 
 import dataclasses
@@ -51,25 +52,23 @@ def main() -> None:
             return
         settings = dataclasses.replace(BASE, pretrain_steps=0, **changes)
         style.train(sources, work / name, model=str(work / "stage_one" / "model"), settings=settings)
-        (seconds,) = common.step_seconds(work / name).values()
         adapting = dataclasses.replace(settings, learning_rate=BASE.learning_rate)
         for shots in SHOTS:
             style.adapt(work / name, yelp, work / f"{name}_{shots}", shots=shots, settings=adapting)
         scores = common.score(options.scorer, dev, [rewrite(work / f"{name}_{shots}", dev) for shots in SHOTS])
-        timing = {"steps": settings.meta_steps, "step_seconds": statistics.median(seconds)}
-        result["runs"][name] = changes | timing | {"scores": dict(zip(map(str, SHOTS), scores))}
+        result["runs"][name] = changes | {"scores": dict(zip(map(str, SHOTS), scores))}
         common.save(RESULT, result)
 
-    for strategy, (setting, rates) in RATES.items():
-        steps = BASE.meta_steps
-        if strategy != "daml":
-            # Adapting takes the plain step, and ran in between DAML's runs, so the machine's drift cancels.
-            names = [name for name in result["runs"] if name.startswith("daml")]
-            meta = [each for name in names for each in common.step_seconds(work / name)["meta"]]
-            plain = [each for name in names for each in common.step_seconds(work / f"{name}_{SHOTS[-1]}")["adapt"]]
-            steps = round(steps * statistics.median(meta) / statistics.median(plain))
-        for rate in rates:
-            cell(f"{strategy}_{rate:g}", strategy=strategy, meta_steps=steps, **{setting: rate})
+    setting, rates = RATES["daml"]
+    for rate in rates:
+        cell(f"daml_{rate:g}", strategy="daml", meta_steps=BASE.meta_steps, **{setting: rate})
+    plain = statistics.median(common.step_seconds(work / "stage_one")["pretrain"])
+    meta = statistics.median(common.step_seconds(work / f"daml_{rates[0]:g}")["meta"])
+    result["step_seconds"] = {"plain": plain, "meta": meta}
+    setting, rates = RATES["fine-tuning"]
+    for rate in rates:
+        steps = round(BASE.meta_steps * meta / plain)
+        cell(f"fine-tuning_{rate:g}", strategy="fine-tuning", meta_steps=steps, **{setting: rate})
 
 
 if __name__ == "__main__":

@@ -155,6 +155,12 @@ def log_probabilities(name: str, task: str, weights: Params, x: jax.Array, g: ja
     return jax.nn.log_softmax(logits + shift)
 
 
+def squared_outputs(weights: Params) -> Any:
+    """Of the matrices that turn features into logits."""
+    layers = [head[name] for head in weights.values() for name in ("out", "other", "experts") if name in head]
+    return sum((layer["kernel"] ** 2).sum() for layer in layers if "kernel" in layer)
+
+
 class Units(NamedTuple):
     """What a head learns from, beside the features."""
 

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from dam_jax.errors import InputError
 from dam_jax.training import configs
@@ -34,6 +34,7 @@ class Settings:
     head_rate: PositiveFloat | None = None
     head_units: PositiveInt | None = None
     hidden: NonNegativeInt | None = None
+    weight_penalty: NonNegativeFloat | None = None
     sketch_hidden: PositiveInt = 1024
     digest: PositiveInt = 128
 
@@ -55,8 +56,10 @@ _BY_TASK: dict[str, dict[str, Any]] = {
     "ner": _BERT | {"window": 128, "head_steps": 600, "head_units": 128},
     "classify": _BERT | {"window": 256, "head_steps": 400, "head_units": 16},
     "lm": {"window": 80, "trunk_steps": 1500, "trunk_rate": 5e-3, "head_steps": 150, "head_rate": 2e-4}
-    | {"head_units": 64, "folds": 1, "hidden": 0, "fine_tune": True},
+    | {"head_units": 64, "folds": 1, "fine_tune": True},
 }
+# A classifier must be well calibrated for a change of label shares to move it rightly. A tagger has far more units.
+_FROZEN: dict[str, dict[str, Any]] = {"classify": {"weight_penalty": 0.4}, "ner": {"hidden": 256}}
 
 
 def default_model(task: str, fine_tune: bool) -> str:
@@ -75,5 +78,5 @@ def resolved(settings: Settings, task: str, accelerator: bool, parent: Settings 
     defaults: dict[str, Any] = {"fine_tune": accelerator, "virtual_clients": 16 * (settings.head == "counts")}
     defaults |= _BY_TASK[task]
     fine_tune = defaults["fine_tune"] if settings.fine_tune is None else settings.fine_tune
-    defaults = {"hidden": 0 if fine_tune else 256} | defaults
+    defaults |= {"hidden": 0, "weight_penalty": 0.0} | ({} if fine_tune or parent else _FROZEN[task])
     return dataclasses.replace(settings, **{k: v for k, v in defaults.items() if getattr(settings, k) is None})

@@ -81,6 +81,8 @@ def head_stage(
     tables = [sketches.word_table(model, each.tally) for each in lessons.clients]
     ends = [np.cumsum([cuts[v.corpus][row].units for row in v.rows]) for v in lessons.clients]
 
+    penalty = (settings.weight_penalty or 0) * model.trunk.width / sum(each.units for own in cuts for each in own)
+
     def group(number: int, rng: np.random.Generator) -> Any:
         corpus, _, rows, _ = lessons.clients[number]
         drawn = rng.integers(ends[number][-1], size=settings.head_units)
@@ -95,7 +97,7 @@ def head_stage(
         )
 
     def loss(weights: Params, batch: Any, key: jax.Array) -> jax.Array:
-        return _loss(model.task, weights, *batch)
+        return _loss(model.task, weights, *batch) + (penalty and penalty * heads.squared_outputs(weights))
 
     batch_at = _batches(model, group, [each[-1] for each in ends], (seed, 1))
     return _stage(name, model, loss, model.weights, batch_at, settings.head_steps, settings.head_rate)

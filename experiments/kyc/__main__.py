@@ -7,6 +7,7 @@ DATA holds the client folders ner, sentiment and lm; WORK gets the runs.
 
 import argparse
 import functools
+import logging
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -39,6 +40,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=common.RESULTS)
     options = parser.parse_args()
     start_jax()
+    logging.getLogger("dam_jax").setLevel(logging.INFO)
+    logging.basicConfig(format="%(message)s")
     preset, path = presets.PRESETS[options.preset], options.out / f"kyc_{options.preset}_{options.split}.json"
     result = {"machine": common.machine(), "cells": {}, "baselines": {}} | common.load(path)
     for task, fold, variant, seed, changes in cells(preset):
