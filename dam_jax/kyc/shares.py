@@ -61,10 +61,8 @@ def log_ratios(estimator: Estimator, tally: Tally) -> np.ndarray:
     """
     usual, guess = estimator["usual"].clip(1e-3, 1 - 1e-3)[:, None], _guess(estimator, _rates(tally))[:, None]
     # Where rare words were left out, their absence is no evidence, and the guess is that much less sure.
-    variance = (
-        estimator["error"] @ [1, 1 / max(tally.sketch.words, 1)]
-        + (1 - tally.counts.sum() / tally.sketch.words) ** 2 / 4
-    )
+    size = max(tally.sketch.words, 1)
+    variance = estimator["error"] @ [1, 1 / size] + max(0, 1 - tally.counts.sum() / size) ** 2 / 4
     scale = _CAUTION * np.sqrt(variance + 1e-4)
     others = stats.beta.pdf(_GRID, len(usual) * usual, len(usual) * (1 - usual))
     prior = np.hstack([np.ones_like(usual), others / others.sum(1, keepdims=True)])

@@ -107,6 +107,19 @@ def test_fine_tuning_moves_the_encoder(trained):
     ]
 
 
+@pytest.mark.parametrize("task", ["classify", "ner", "lm"])
+def test_the_smallest_clients_train(tmp_path, task):
+    rows = {"conll": "Ann\tB-PER\n\n!\tO\n", "jsonl": '{"text": "ok", "label": 0}\n{"text": "🍲", "label": 1}\n'}
+    suffix = "conll" if task == "ner" else "jsonl"
+    for name in "ab":
+        (tmp_path / "clients" / name).mkdir(parents=True)
+        (tmp_path / "clients" / name / f"train.{suffix}").write_text(rows[suffix], "utf-8")
+    settings = changed(task, trunk_steps=1, head_steps=1)
+    model = toy.train(tmp_path, task, settings=settings, model="lstm-tiny" if task == "lm" else "bert-tiny")
+    huge = kyc.Sketch(texts=0, words=2**53, counts={"ok": 2**52, "Ann": 2**52})
+    assert "NaN" not in json.dumps(list(kyc.predict(model, ["ok Ann"], huge)))
+
+
 def test_a_virtual_client_is_not_scored_on_what_it_sketched(trained):
     model = trained("classify")[1]
     rows = [clients.Document(f"row{i}", ("up", "down")[i % 2]) for i in range(300)]
