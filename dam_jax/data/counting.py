@@ -1,6 +1,7 @@
 """The sketch file: how often each word occurs in a client's text. docs/kyc.md has the format."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,6 +20,7 @@ LONGEST_WORD = 100
 SUMMARY_SENTENCES, LONGEST_SENTENCE = 10, 1000
 
 WORD = re.compile(r"\w+")
+LETTERS = r"\w[\w\u0300-\u036f]*"  # a word in text that cannot be composed first, since its offsets matter
 
 _Count = Annotated[int, Field(strict=True, ge=0, le=2**53)]
 
@@ -46,13 +48,22 @@ class Sketch(pydantic.BaseModel):
         return self.model_dump_json(exclude=None if self.summary else {"summary"})
 
 
+def composed(text: str) -> str:
+    """An accented letter as one character, however it was saved."""
+    return unicodedata.normalize("NFC", text)
+
+
+def words(text: str) -> list[str]:
+    return WORD.findall(composed(text))
+
+
 def sketch(texts: Iterable[str], *, min_count: int = 1) -> Sketch:
     """Counts the words of `texts` in one pass. Those seen fewer than `min_count` times are left out."""
     if isinstance(texts, str):
         raise TypeError("sketch takes an iterable of texts; wrap a single string in a list")
     counts, seen = Counter[str](), 0
     for text in texts:
-        counts.update(WORD.findall(text))
+        counts.update(words(text))
         seen += 1
     # By count and then by spelling: the order in which words first came would give away the first sentences.
     ranked = sorted(
@@ -65,7 +76,7 @@ def word_counts(given: Sketch) -> Counter[str]:
     """Under the word rule, even where the sketch's writer cut words another way."""
     counts = Counter[str]()
     for key, count in given.counts.items():
-        for word in (key,) if key.isalnum() else WORD.findall(key):
+        for word in (key,) if key.isascii() and key.isalnum() else words(key):
             counts[word] += count
     return +counts
 

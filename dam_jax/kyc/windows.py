@@ -13,7 +13,7 @@ from dam_jax.data import counting
 from dam_jax.kyc.trunks import Trunk, Window
 from dam_jax.kyc.vocabulary import UNKNOWN, Vocabulary
 
-_TOKEN = re.compile(r"\w+|\S")  # a sketch's words, and every other visible character
+_TOKEN = re.compile(rf"{counting.LETTERS}|\S")  # a sketch's words, and every other visible character
 
 
 class Cut(NamedTuple):
@@ -42,7 +42,7 @@ def _framed(trunk: Trunk, words: Sequence[str]) -> tuple[list[int], list[list[in
 
 def for_classifier(trunk: Trunk, vocabulary: Vocabulary, text: str) -> Cut:
     """A long text keeps its opening quarter and its ending: 64 and 190 pieces of 256 (Sun et al. 2019)."""
-    opening, pieces, closing = _framed(trunk, _TOKEN.findall(text))
+    opening, pieces, closing = _framed(trunk, _TOKEN.findall(counting.composed(text)))
     body, room, head = [*itertools.chain(*pieces)], trunk.window - len(opening + closing), trunk.window // 4
     kept = body if len(body) <= room else body[:head] + body[head - room :]
     return Cut([Window(opening + kept + closing or [0], [0])], [], [])
@@ -51,7 +51,8 @@ def for_classifier(trunk: Trunk, vocabulary: Vocabulary, text: str) -> Cut:
 def for_tagger(trunk: Trunk, vocabulary: Vocabulary, text: str) -> Cut:
     """A word's first piece stands for it. Windows overlap, so that a word near an edge is read with its context."""
     matches = list(_TOKEN.finditer(text))
-    opening, pieces, closing = _framed(trunk, [match[0] for match in matches])
+    words = [counting.composed(match[0]) for match in matches]
+    opening, pieces, closing = _framed(trunk, words)
     room, context = trunk.window - len(opening + closing), trunk.window // 8
     pieces = [each[: room // 4] for each in pieces]
     body, starts = [*itertools.chain(*pieces)], [*itertools.accumulate(map(len, pieces), initial=0)]
@@ -62,12 +63,12 @@ def for_tagger(trunk: Trunk, vocabulary: Vocabulary, text: str) -> Cut:
         at = [len(opening) + start - left for start in starts[first:end]]
         windows.append(Window(opening + body[left : left + room] + closing, at))
         first = end
-    return Cut(windows, [match[0] for match in matches], [match.span() for match in matches])
+    return Cut(windows, words, [match.span() for match in matches])
 
 
 def for_language_model(trunk: Trunk, vocabulary: Vocabulary, text: str) -> Cut:
     """Each word is predicted from those before it. A later window first reads the end of the one before."""
-    words = counting.WORD.findall(text)
+    words = counting.words(text)
     fed, context = [UNKNOWN, *vocabulary.look_up(words[:-1]).tolist()], trunk.window // 5
     windows, first = [], 0
     while first < len(words):

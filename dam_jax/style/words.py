@@ -5,8 +5,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dam_jax.data.counting import LETTERS, composed
+
 # A word keeps its clitic even where a corpus has split it off ("did n't", "it 's"), so that an edit takes both.
-_WORD = re.compile(r"\w+(?: ?n['’]t\b| ?['’](?:s|m|d|ll|re|ve)\b|['’-]\w+)*|\S", re.IGNORECASE)
+_WORD = re.compile(rf"{LETTERS}(?: ?n['’]t\b| ?['’](?:s|m|d|ll|re|ve)\b|['’-]{LETTERS})*|\S", re.IGNORECASE)
 _SENTENCE_ENDS = frozenset(".!?")
 _CLOSERS = _SENTENCE_ENDS | frozenset("\"”’')")
 
@@ -26,7 +28,7 @@ class Edit(NamedTuple):
 
 
 def split(text: str) -> list[Word]:
-    return [Word(m[0].lower().replace(" ", "").replace("’", "'"), *m.span()) for m in _WORD.finditer(text)]
+    return [Word(composed(m[0]).lower().replace(" ", "").replace("’", "'"), *m.span()) for m in _WORD.finditer(text)]
 
 
 def keys(text: str) -> list[str]:

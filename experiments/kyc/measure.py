@@ -52,7 +52,7 @@ def scores(model: kyc.KycModel, given: dict[str, Case], thorough: bool) -> dict[
                 "with_sketch": _label_counts(fitted),
                 "without_sketch": _label_counts(plain),
             },
-            "mean_words": round(np.mean([len(counting.WORD.findall(row.text)) for row in case.scored]), 1),
+            "mean_words": round(np.mean([len(counting.words(row.text)) for row in case.scored]), 1),
         }
         if name in unseen and model.task == "classify":
             found[name]["shares"] = {str(share): _at_share(model, case, texts, plain, share) for share in SHARES}
@@ -72,7 +72,7 @@ def _measure(model: kyc.KycModel, rows: Sequence[Document], predictions: Sequenc
 
 
 def _first_words(rows: Sequence[Document], count: int) -> list[Document]:
-    return list(rows[: np.searchsorted(np.cumsum([len(counting.WORD.findall(row.text)) for row in rows]), count) + 1])
+    return list(rows[: np.searchsorted(np.cumsum([len(counting.words(row.text)) for row in rows]), count) + 1])
 
 
 def _controls(model: kyc.KycModel, case: Case, texts: Sequence[features.Encoded], other: Case) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def test_predict(capfd):
 
 
 def test_one_word_rule_serves_every_format_without_jax(workspace):
-    (workspace / "a.txt").write_bytes("\ufeffZoë's cat\r\n\r\ncat 42\r\n".encode())
+    (workspace / "a.txt").write_bytes("\ufeffZoe\u0308's cat\r\n\r\ncat 42\r\n".encode())
     (workspace / "a.jsonl.gz").write_bytes(gzip.compress(b'{"text": "Zo\\u00eb\'s cat"}\n{"text": "cat 42"}'))
     (workspace / "a.conll").write_text("-DOCSTART- O\n\nZoë B-PER\n's O\ncat O\n\ncat O\n42 O\n", "utf-8")
     code = "import sys; from dam_jax import cli; sys.exit(cli.run(sys.argv[1:]) or 'jax' in sys.modules)"

@@ -14,7 +14,7 @@ from dam_jax.kyc import heads, tasks, trunks, vocabulary, windows
 from dam_jax.models import mogrifier
 
 VOCABULARY = vocabulary.build([kyc.sketch(["a b c"] * 2)], 10)
-TEXTS = st.lists(st.sampled_from(["a", "Bb", "c" * 40, "é,", "🍲", "\n"]), max_size=60).map(" ".join)
+TEXTS = st.lists(st.sampled_from(["a", "Bb", "c" * 40, "é,", "e\u0301", "🍲", "\n"]), max_size=60).map(" ".join)
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +36,11 @@ def test_the_language_model_is_fed_the_word_before_each(bert, text):
     cut = windows.for_language_model(bert._replace(window=16), VOCABULARY, text)
     fed = [window.tokens[at] for window in cut.windows for at in window.at]
     assert fed == [0, *VOCABULARY.look_up(cut.words)][:-1] and all(len(each.tokens) <= 16 for each in cut.windows)
+
+
+@pytest.mark.parametrize("task", tasks.TASKS.values(), ids=tasks.TASKS)
+def test_an_accent_saved_apart_from_its_letter_changes_no_token(bert, task):
+    assert task.cut(bert, VOCABULARY, "Zoe\u0308 a")[:2] == task.cut(bert, VOCABULARY, "Zoë a")[:2]
 
 
 def test_the_classifier_keeps_a_long_texts_opening_and_ending(bert):

@@ -19,6 +19,7 @@ def test_a_clitic_stays_with_its_word_in_either_spelling():
         ("Not good.", [Edit(0, 1, "")], "Good."),
         ("Not good.", [Edit(0, 1, ""), Edit(1, 2, "")], "."),
         ("i did n't go", [Edit(1, 2, "did")], "i did go"),
+        ("A passe\u0301 cafe\u0301", [Edit(1, 2, "new")], "A new cafe\u0301"),
         ("it works.", [Edit(1, 1, "never")], "it never works."),
     ],
 )
