@@ -41,7 +41,7 @@ def main() -> None:
     options = parser.parse_args()
     start_jax()
     logging.getLogger("dam_jax").setLevel(logging.INFO)
-    logging.basicConfig(format="%(message)s")
+    logging.basicConfig()
     preset, path = presets.PRESETS[options.preset], options.out / f"kyc_{options.preset}_{options.split}.json"
     result = {"machine": common.machine(), "cells": {}, "baselines": {}} | common.load(path)
     for task, fold, variant, seed, changes in cells(preset):
