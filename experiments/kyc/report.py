@@ -154,5 +154,5 @@ def plot(result: dict[str, Any], path: Path) -> None:
                 (0, (fit := stats.linregress(x, y)).intercept), slope=fit.slope, color=f"C{i}", linestyle=":"
             )
     scatter.set(title="sentiment clients", xlabel="mean words in a review", ylabel="% predicted positive, less true %")
-    (bars or [scatter])[0].legend(frameon=False)
+    figure.legend(*(bars or [scatter])[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
     figure.savefig(path, dpi=110)
