@@ -162,13 +162,13 @@ def main() -> None:
     sketch, texts = kyc.sketch(train), [text[:300] for text in np.resize(test, options.requests).tolist()]
     client = kyc.register(model, sketch)
 
-    def one_by_one(known: kyc.Client) -> Callable[[], Any]:
-        return lambda: list(kyc.predict(model, texts[:8], known, batch=1))
+    def one_text(known: kyc.Client) -> Callable[[], Any]:
+        return lambda: list(kyc.predict(model, texts[:1], known))
 
     inference.warm_up(model)
     own = {"client": options.client.name, "distinct_words": len(sketch.counts)}
     own |= medians({"register": lambda: kyc.register(model, sketch)}, 21)
-    own |= medians({"with_sketch": one_by_one(client), "without_sketch": one_by_one(inference.ANONYMOUS)}, 21)
+    own |= medians({"with_sketch": one_text(client), "without_sketch": one_text(inference.ANONYMOUS)}, 201)
     own |= served(options.run, model, sketch, texts, 20 if options.tiny else 10_000)
     result = common.load(path) | {"machine": common.machine("scipy"), model.task: own}
     if "sketches" not in result:

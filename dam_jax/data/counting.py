@@ -74,9 +74,12 @@ def sketch(texts: Iterable[str], *, min_count: int = 1) -> Sketch:
 
 def word_counts(given: Sketch) -> Counter[str]:
     """Under the word rule, even where the sketch's writer cut words another way."""
+    keys = list(given.counts)
+    if words(" ".join(keys)) == keys:  # the usual case, and half the time of registering otherwise
+        return Counter({word: count for word, count in given.counts.items() if count})
     counts = Counter[str]()
     for key, count in given.counts.items():
-        for word in (key,) if key.isascii() and key.isalnum() else words(key):
+        for word in words(key):
             counts[word] += count
     return +counts
 

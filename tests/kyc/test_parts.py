@@ -43,6 +43,11 @@ def test_an_accent_saved_apart_from_its_letter_changes_no_token(bert, task):
     assert task.cut(bert, VOCABULARY, "Zoe\u0308 a")[:2] == task.cut(bert, VOCABULARY, "Zoë a")[:2]
 
 
+def test_a_sketch_written_under_another_word_rule_is_cut_again():
+    tally = VOCABULARY.tally(kyc.Sketch(texts=1, words=9, counts={"a-b": 2, "A": 1, "": 3, "c": 0}))
+    assert tally.cased == {"a": 2, "b": 2, "A": 1} and tally.counts.tolist() == [0, 3, 2, 0]
+
+
 def test_the_classifier_keeps_a_long_texts_opening_and_ending(bert):
     (window,) = windows.for_classifier(bert, VOCABULARY, "abcdefghij " + "x " * 99 + "end").windows
     assert bert.tokenizer.decode(window.tokens) == " abcdefg" + " x" * 10 + " end"
