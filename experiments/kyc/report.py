@@ -150,9 +150,9 @@ def plot(result: dict[str, Any], path: Path) -> None:
             counts = [(own["labels"][side], own["labels"]["true"]) for own in clients]
             y = [100 * (said.get(last, 0) - true.get(last, 0)) / sum(true.values()) for said, true in counts]
             scatter.plot(x, y, ".", color=f"C{i}", label=title)
-            scatter.axline(
-                (0, (fit := stats.linregress(x, y)).intercept), slope=fit.slope, color=f"C{i}", linestyle=":"
-            )
+            if np.ptp(x):
+                fit = stats.linregress(x, y)
+                scatter.axline((0, fit.intercept), slope=fit.slope, color=f"C{i}", linestyle=":")
     scatter.set(title="sentiment clients", xlabel="mean words in a review", ylabel="% predicted positive, less true %")
     figure.legend(*(bars or [scatter])[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
     figure.savefig(path, dpi=110)
