@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
-from dam_jax.data import domains
+from dam_jax.data.files import lines
 from dam_jax.style import evaluation, judges
 from experiments import common
 
@@ -31,7 +31,7 @@ def main() -> None:
     result = {"systems": [path.stem for path in options.outputs], "scorer": theirs}
     for judge in (judges.ENCODER, judges.WORD_COUNTS):
         measure = evaluation.scorer(split, [], judge, judges.NO_MODEL)
-        files = (list(domains.read_lines(path.read_bytes().splitlines(), path)) for path in options.outputs)
+        files = (list(lines(path)) for path in options.outputs)
         ours = [round(measure(lines)["s_acc"], 1) for lines in files]
         result[judge] = {
             "s_acc": ours,

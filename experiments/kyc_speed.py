@@ -26,7 +26,7 @@ from scipy import sparse
 
 from dam_jax import kyc
 from dam_jax.cli.shared import start_jax
-from dam_jax.data import documents
+from dam_jax.data import corpora, documents
 from dam_jax.data.registry import Digest, Registry
 from dam_jax.kyc import inference
 from dam_kernels import sparse_counts
@@ -156,9 +156,7 @@ def main() -> None:
     options = parser.parse_args()
     start_jax()
     model, path = kyc.load(options.run), options.out / "kyc_speed.json"
-    train, test = (
-        [d.text for d in documents.stream(documents.find_split(options.client, s))] for s in ("train", "test")
-    )
+    train, test = ([d.text for d in documents.stream(corpora.need_split(options.client, s))] for s in ("train", "test"))
     sketch, texts = kyc.sketch(train), [text[:300] for text in np.resize(test, options.requests).tolist()]
     client = kyc.register(model, sketch)
 

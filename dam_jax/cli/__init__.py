@@ -3,6 +3,8 @@
 import logging
 import os
 import sys
+import warnings
+from typing import Annotated
 
 import typer
 
@@ -23,6 +25,25 @@ kyc.app.add_typer(clients.app, name="clients")
 app.add_typer(kyc.app, name="kyc")
 app.command()(tools.demo)
 app.command()(tools.bench)
+app.command()(tools.export)
+app.command()(tools.report)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib import metadata
+
+        print("dam", metadata.version("dam-jax"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
@@ -30,7 +51,14 @@ def main() -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     log.handlers = [logging.StreamHandler()]
-    sys.exit(run(sys.argv[1:]))
+    for chatty in ("absl", "huggingface_hub"):  # they log, with tracebacks, the failures that they then raise
+        logging.getLogger(chatty).addFilter(lambda record: False)
+    # When a checkpoint cannot be written, each of Orbax's other writes fails too: on a closed loop, or at exit.
+    sys.excepthook = lambda *error: None if str(error[1]) == "Event loop is closed" else sys.__excepthook__(*error)
+    status = run(sys.argv[1:])
+    logging.disable()
+    warnings.simplefilter("ignore")
+    sys.exit(status)
 
 
 def run(arguments: list[str]) -> int:

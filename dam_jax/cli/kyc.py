@@ -9,11 +9,13 @@ from typing import Annotated, Literal
 import typer
 
 from dam_jax.cli import shared
-from dam_jax.errors import InputError
 
 app = typer.Typer(help="Train and serve one model that fits each client from its word counts.")
 
-_Clients = Annotated[Path, typer.Argument(metavar="CLIENTS", help="Holds a folder for each client.")]
+_Clients = Annotated[
+    list[str],
+    typer.Argument(metavar="CLIENTS...", help="A folder of clients, or each client: a folder, a file or tfds:NAME."),
+]
 
 
 @app.command()
@@ -31,36 +33,44 @@ def train(
     steps: shared.Steps = None,
     seed: shared.Seed = 0,
     config: shared.Config = None,
+    text_column: shared.TextColumn = None,
+    label_column: shared.LabelColumn = None,
+    rename_label: shared.RenameLabel = None,
     distributed: shared.Distributed = False,
     coordinator: shared.Coordinator = None,
     processes: shared.Processes = None,
     process_id: shared.ProcessId = None,
 ) -> None:
     """Train on many clients' files."""
+    given = list(map(shared.reader(text_column, label_column, rename_label), clients))
     shared.start_jax(distributed, coordinator, processes, process_id)
     from dam_jax import kyc
     from dam_jax.training import configs
 
     settings = configs.chosen(kyc.Settings(), config, head=head, trunk_steps=steps, head_steps=steps)
-    kyc.train(task, clients, out, model=model, hold_out=hold_out or (), settings=settings, seed=seed)
+    kyc.train(task, given, out, model=model, hold_out=hold_out or (), settings=settings, seed=seed)
 
 
 @app.command()
 def sketch(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help=".txt, .jsonl or .conll, gzipped or not.")],
+    files: Annotated[
+        list[str], typer.Argument(metavar="FILE...", help="Or a client's folder, or tfds:NAME: their train split.")
+    ],
     out: Annotated[Path, typer.Option(metavar="SKETCH.json")],
     min_count: Annotated[int, typer.Option(min=1, help="Leave out words seen fewer times.")] = 1,
     summary: Annotated[bool, typer.Option("--summary", help="Add ten whole sentences of the text.")] = False,
+    text_column: shared.TextColumn = None,
 ) -> None:
     """Count a client's words. It needs no model."""
-    from dam_jax.data import counting, documents
+    from dam_jax.data import corpora, counting, documents
     from dam_jax.data import summary as summaries
 
-    def texts() -> Iterator[str]:
-        return (document.text for file in files for document in documents.stream(file))
+    splits = [corpora.need_split(shared.reader(text_column)(file), "train") for file in files]
 
-    if out.exists() and any(file.exists() and out.samefile(file) for file in files):
-        raise InputError(f"--out would overwrite the input {out}")
+    def texts() -> Iterator[str]:
+        return (document.text for split in splits for document in documents.stream(split))
+
+    shared.require_writable(out, [path for split in splits for path in split.paths])
     counted = counting.sketch(texts(), min_count=min_count)
     if not counted.counts:
         logging.getLogger(__name__).warning("the sketch has no word, so a model will ignore it")
@@ -94,12 +104,16 @@ def evaluate(
     limit: Annotated[int | None, typer.Option(min=1, help="Score this many rows of each client.")] = None,
     seed: shared.Seed = 0,
     as_json: shared.AsJson = False,
+    text_column: shared.TextColumn = None,
+    label_column: shared.LabelColumn = None,
+    rename_label: shared.RenameLabel = None,
 ) -> None:
     """Score each client, with its sketch and without."""
+    given = list(map(shared.reader(text_column, label_column, rename_label), clients))
     shared.start_jax()
     from dam_jax import kyc
 
-    result = kyc.evaluate(kyc.load(run), clients, split=split, limit=limit, seed=seed)
+    result = kyc.evaluate(kyc.load(run), given, split=split, limit=limit, seed=seed)
     if as_json:
         print(json.dumps(result))
         return

@@ -6,22 +6,18 @@ from typing import Annotated
 
 import typer
 
+from dam_jax.cli import shared
 from dam_jax.cli.shared import AsJson, Run, Seed, Target, report, start_jax
-from dam_jax.data import domains
+from dam_jax.data import corpora, files
 from dam_jax.errors import InputError
 
 app = typer.Typer()
 
 Split = Annotated[str, typer.Option(help="test, dev or train.")]
 Limit = Annotated[int | None, typer.Option(min=1, help="Only the first rows.")]
-Sources = Annotated[list[Path] | None, typer.Option("--source", help="A source domain, for D-Acc. Repeatable.")]
+Sources = Annotated[list[str] | None, typer.Option("--source", help="A source domain, for D-Acc. Repeatable.")]
 Judge = Annotated[str | None, typer.Option(help="A BERT as a hub name or folder, or tfidf. MiniLM by default.")]
 Fluency = Annotated[str | None, typer.Option(help="A GPT-2 as a hub name or folder, or none. DistilGPT2 by default.")]
-
-
-def _lines(file: Path) -> list[str]:
-    with file.open("rb") as stream:
-        return list(domains.read_lines(stream, file))
 
 
 @app.command()
@@ -35,17 +31,21 @@ def evaluate(
     sources: Sources = None,
     judge: Judge = None,
     fluency_model: Fluency = None,
+    text_column: shared.TextColumn = None,
+    label_column: shared.LabelColumn = None,
+    rename_label: shared.RenameLabel = None,
+    sentences: shared.Sentences = False,
 ) -> None:
     """Rewrite a domain's rows to the other label, and score them."""
-    if outputs is not None and (outputs.is_dir() or not outputs.parent.is_dir()):
-        raise InputError(f"cannot write {outputs}: it must be a file in a folder that exists")
-    if outputs is not None and outputs.exists() and outputs.samefile(domains.find_split(target, split) or target):
-        raise InputError(f"--outputs would overwrite {outputs}, which is being evaluated")
+    corpus = shared.reader(text_column, label_column, rename_label, sentences)
+    domain, others = corpus(target), [corpus(each) for each in sources or ()]
+    if outputs is not None:
+        shared.require_writable(outputs, corpora.need_split(domain, split).paths)
     start_jax()
     from dam_jax import style
 
     result = style.evaluate(
-        run, target, split=split, limit=limit, sources=sources or (), judge=judge, fluency_model=fluency_model
+        run, domain, split=split, limit=limit, sources=others, judge=judge, fluency_model=fluency_model
     )
     if outputs is not None:
         outputs.write_text("".join(line + "\n" for line in result.outputs), "utf-8")
@@ -62,14 +62,19 @@ def score(
     sources: Sources = None,
     judge: Judge = None,
     fluency_model: Fluency = None,
+    text_column: shared.TextColumn = None,
+    label_column: shared.LabelColumn = None,
+    rename_label: shared.RenameLabel = None,
+    sentences: shared.Sentences = False,
 ) -> None:
     """Score any system's rewrites of a domain's rows."""
-    lines = _lines(file)
+    corpus = shared.reader(text_column, label_column, rename_label, sentences)
+    lines, others = list(files.lines(file)), [corpus(each) for each in sources or ()]
     start_jax()
     from dam_jax import style
 
     result = style.score(
-        target, lines, split=split, limit=limit, sources=sources or (), judge=judge, fluency_model=fluency_model
+        corpus(target), lines, split=split, limit=limit, sources=others, judge=judge, fluency_model=fluency_model
     )
     report(result, as_json)
 
@@ -77,21 +82,27 @@ def score(
 @app.command()
 def sheet(
     target: Target,
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Each system's rewrites, one per row.")],
+    rewrites: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Each system's rewrites, one per row.")],
     out: Annotated[Path, typer.Option(metavar="SHEET.csv", help="For the raters. SHEET.key.json goes beside it.")],
     sentences: Annotated[int, typer.Option(min=1)] = 100,
     split: Split = "test",
     seed: Seed = 0,
+    text_column: shared.TextColumn = None,
+    label_column: shared.LabelColumn = None,
+    rename_label: shared.RenameLabel = None,
 ) -> None:
     """Write a blinded, shuffled sheet on which people rate rewrites."""
+    from dam_jax.data import domains
     from dam_jax.style import evaluation, ratings
 
     if out.is_dir():
         raise InputError(f"--out must name a file; {out} is a folder")
-    chosen, key = evaluation.read(target, split), out.with_suffix(".key.json")
-    by_stem = len({file.stem for file in files}) == len(files)
+    domain = shared.reader(text_column, label_column, rename_label)(target)
+    chosen, key = evaluation.read(domain, split), out.with_suffix(".key.json")
+    by_stem = len({file.stem for file in rewrites}) == len(rewrites)
     outputs = {
-        file.stem if by_stem else str(file): domains.one_per_row(_lines(file), len(chosen.rows), file) for file in files
+        file.stem if by_stem else str(file): domains.one_per_row(list(files.lines(file)), len(chosen.rows), file)
+        for file in rewrites
     }
     ratings.write(ratings.make([row.text for row in chosen.rows], chosen.wanted, outputs, sentences, seed), out, key)
     print(f"Give each rater a copy of {out}. Keep {key} from them.", file=sys.stderr)

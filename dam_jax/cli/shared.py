@@ -3,21 +3,26 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from dam_jax.data import domains
+from dam_jax.data import Columns, Corpus, files
 from dam_jax.errors import InputError
 
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A finished run folder.")]
-Target = Annotated[Path, typer.Argument(metavar="TARGET", help="A folder of train, dev and test files, or one file.")]
+# Runs and corpora stay strings: a Path would spoil gs://.
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A finished run folder.")]
+Target = Annotated[str, typer.Argument(metavar="TARGET", help="A folder of splits, one file, or tfds:NAME.")]
+TextColumn = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Or its number from 1. Repeatable.")]
+LabelColumn = TextColumn
+RenameLabel = Annotated[list[str] | None, typer.Option(metavar="OLD=NEW", help="In every file. Repeatable.")]
+Sentences = Annotated[bool, typer.Option("--sentences", help="Rows are whole reviews: cut them into sentences.")]
 Lines = Annotated[Path | None, typer.Argument(metavar="[FILE]", help="UTF-8 text; standard input by default.")]
 Database = Annotated[Path, typer.Option(metavar="FILE", help="The service's SQLite file.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Fixes every random choice.")]
-Out = Annotated[Path, typer.Option(help="The run folder to write, or to resume.")]
+Out = Annotated[str, typer.Option(metavar="RUN", help="The run folder to write, or to resume.")]
 Steps = Annotated[int | None, typer.Option(min=0, help="Steps of each stage.")]
 Config = Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Further settings.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
@@ -57,11 +62,29 @@ def start_jax(
             ) from None
 
 
+def reader(
+    text: list[str] | None, label: list[str] | None = None, renamed: list[str] | None = None, sentences: bool = False
+) -> Callable[[object], Corpus]:
+    """Gives each location the flags that say how to read it."""
+    pairs = {old: new for old, _, new in (pair.partition("=") for pair in renamed or ())}
+    if not all(old and new for old, new in pairs.items()):
+        raise InputError("--rename-label takes OLD=NEW")
+    return lambda location: Corpus(str(location), Columns(text or (), label or (), pairs), sentences)
+
+
+def require_writable(file: Path, inputs: Iterable[Path] = ()) -> None:
+    """Before the work, and not after it."""
+    if file.is_dir() or not file.parent.is_dir():
+        raise InputError(f"cannot write {file}: it must be a file in a folder that exists")
+    if file.exists() and any(file.samefile(each) for each in inputs):
+        raise InputError(f"this would overwrite {file}, which is an input")
+
+
 @contextlib.contextmanager
 def lines_of(file: Path | None) -> Iterator[tuple[Iterator[str], bool]]:
     """Also whether a person types them, and so waits for each answer."""
     with contextlib.nullcontext(sys.stdin.buffer) if file is None else file.open("rb") as stream:
-        yield domains.read_lines(stream, file or "standard input"), stream.isatty()
+        yield files.lines_in(stream, file or "standard input"), stream.isatty()
 
 
 def report(result: dict[str, Any], as_json: bool) -> None:

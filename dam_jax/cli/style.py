@@ -1,7 +1,6 @@
 """`dam style train`, `adapt` and `transfer`."""
 
 import sys
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -10,15 +9,20 @@ from dam_jax.cli.shared import (
     Config,
     Coordinator,
     Distributed,
+    LabelColumn,
     Lines,
     Out,
     Processes,
     ProcessId,
+    RenameLabel,
     Run,
     Seed,
+    Sentences,
     Steps,
     Target,
+    TextColumn,
     lines_of,
+    reader,
     start_jax,
 )
 from dam_jax.errors import InputError
@@ -35,17 +39,21 @@ def _count(shots: str) -> int | Literal["all"]:
 @app.command()
 def train(
     out: Out,
-    sources: Annotated[list[Path] | None, typer.Argument(metavar="SOURCE...", help="For DAML, two or more.")] = None,
+    sources: Annotated[list[str] | None, typer.Argument(metavar="SOURCE...", help="For DAML, two or more.")] = None,
     model: Annotated[str, typer.Option(help="A T5 or BART: a hub name, a folder, t5-tiny or bart-tiny.")] = "t5-small",
     strategy: Annotated[
         str | None, typer.Option(help="daml (the default), maml, fine-tuning, domain-shift, joint or in-domain.")
     ] = None,
-    target: Annotated[Path | None, typer.Option(help="The new domain. joint and in-domain need it.")] = None,
+    target: Annotated[str | None, typer.Option(help="The new domain. joint and in-domain need it.")] = None,
     shots: Annotated[str | None, typer.Option(metavar="N", help="With --target: a number, or all.")] = None,
     loss: Annotated[str | None, typer.Option(help="infill (the default), or paper.")] = None,
     steps: Steps = None,
     seed: Seed = 0,
     config: Config = None,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = None,
+    rename_label: RenameLabel = None,
+    sentences: Sentences = False,
     distributed: Distributed = False,
     coordinator: Coordinator = None,
     processes: Processes = None,
@@ -53,13 +61,15 @@ def train(
 ) -> None:
     """Train on the source domains: stage 1, then the strategy."""
     count = None if shots is None else _count(shots)
+    corpus = reader(text_column, label_column, rename_label, sentences)
     start_jax(distributed, coordinator, processes, process_id)
     from dam_jax import style
     from dam_jax.training import configs
 
     each_stage = {"pretrain_steps": steps, "meta_steps": steps, "adapt_steps": steps if target else None}
     settings = configs.chosen(style.Settings(), config, loss=loss, strategy=strategy, **each_stage)
-    style.train(sources or [], out, model=model, settings=settings, seed=seed, target=target, shots=count)
+    domains, new = [corpus(each) for each in sources or ()], None if target is None else corpus(target)
+    style.train(domains, out, model=model, settings=settings, seed=seed, target=new, shots=count)
 
 
 @app.command()
@@ -71,6 +81,10 @@ def adapt(
     steps: Steps = None,
     seed: Seed = 0,
     config: Config = None,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = None,
+    rename_label: RenameLabel = None,
+    sentences: Sentences = False,
     distributed: Distributed = False,
     coordinator: Coordinator = None,
     processes: Processes = None,
@@ -78,12 +92,13 @@ def adapt(
 ) -> None:
     """Adapt a run to a new domain from a few of its sentences."""
     count = _count(shots)
+    corpus = reader(text_column, label_column, rename_label, sentences)
     start_jax(distributed, coordinator, processes, process_id)
     from dam_jax import style
     from dam_jax.training import configs
 
     settings = configs.chosen(style.model.describe(run)[1], config, adapt_steps=steps)
-    style.adapt(run, target, out, shots=count, settings=settings, seed=seed)
+    style.adapt(run, corpus(target), out, shots=count, settings=settings, seed=seed)
 
 
 @app.command()

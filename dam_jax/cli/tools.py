@@ -1,10 +1,12 @@
-"""`dam demo` and `dam bench`."""
+"""`dam demo`, `bench`, `export` and `report`."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Literal
 
 import typer
 
-from dam_jax.cli.shared import AsJson, Seed, report, start_jax
+from dam_jax.cli import shared
+from dam_jax.cli.shared import AsJson, Seed, start_jax
 
 
 def demo(
@@ -42,4 +44,34 @@ def bench(
 
     shape = {"tasks": tasks, "support_sentences": sentences, "query_sentences": sentences, "inner_steps": inner_steps}
     way = {"inner_lr": inner_lr, "method": method, "dtype": dtype, "tasks_per_pass": tasks_per_pass}
-    report(bench.run(model, configs.changed(Settings(), shape | way, "bench"), tokens, repeats, seed), as_json)
+    shared.report(bench.run(model, configs.changed(Settings(), shape | way, "bench"), tokens, repeats, seed), as_json)
+
+
+def export(run: shared.Run, folder: Annotated[str, typer.Argument(metavar="FOLDER", help="New, or empty.")]) -> None:
+    """Write a run's model so that transformers loads it."""
+    start_jax()
+    from dam_jax.tools import export
+
+    export.write(run, folder)
+
+
+def report(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder, finished or not.")],
+    out: Annotated[Path, typer.Option(metavar="FILE")] = Path("report.html"),
+    data: Annotated[
+        list[str] | None, typer.Option(metavar="CORPUS", help="Also evaluate on this domain, or on these clients.")
+    ] = None,
+    split: Literal["dev", "test"] = "test",
+    limit: Annotated[int | None, typer.Option(min=1, help="Evaluate on so many rows.")] = None,
+    text_column: shared.TextColumn = None,
+    label_column: shared.LabelColumn = None,
+    rename_label: shared.RenameLabel = None,
+    sentences: shared.Sentences = False,
+) -> None:
+    """Write loss curves, metrics and samples as one HTML page."""
+    given = list(map(shared.reader(text_column, label_column, rename_label, sentences), data or ()))
+    shared.require_writable(out, Path(run).glob("*"))
+    start_jax()
+    from dam_jax.tools import report
+
+    out.write_text(report.page(run, given, split, limit), "utf-8")

@@ -1,3 +1,6 @@
-"""Reading corpora and drawing from them. Imports no JAX."""
+"""Reading corpora and drawing from them. Imports no JAX. See docs/data.md."""
 
-__all__: list[str] = []
+from dam_jax.data.columns import Columns
+from dam_jax.data.corpora import Corpus
+
+__all__ = ["Columns", "Corpus"]

@@ -1,14 +1,19 @@
-"""A client's documents: JSON Lines, CoNLL, or plain text with one to a line."""
+"""A split's documents, one at a time, whichever format it has. docs/data.md lists the formats."""
 
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from dam_jax.data import files
+from dam_jax.data import catalog, conll, corpora, files, tables
+from dam_jax.data.columns import Columns
+from dam_jax.data.tables import Cells
 from dam_jax.errors import InputError
+
+_TABLES = {"json": tables.json_lines, "csv": tables.delimited, "parquet": tables.parquet}
+_TELLING_LINES = 100
 
 
 class Entity(NamedTuple):
@@ -21,79 +26,82 @@ class Document(NamedTuple):
     text: str
     label: str | None = None
     entities: tuple[Entity, ...] | None = None
+    references: tuple[str, ...] = ()
 
 
-def _json_lines(path: Path, labelled: bool) -> Iterator[Document]:
-    for place, fields in files.records(path):
-        yield Document(fields["text"], files.label_in(place, fields) if labelled else None)
-
-
-def _plain(path: Path, labelled: bool) -> Iterator[Document]:
-    return (Document(line) for _, line in files.lines(path) if line.strip())
-
-
-def _conll(path: Path, labelled: bool) -> Iterator[Document]:
-    """The first column has the words, which are joined by spaces, and the last their tags."""
-    rows = ((number, line.split()) for number, line in files.lines(path))
-    for is_sentence, sentence in itertools.groupby(rows, lambda row: bool(row[1]) and row[1][0] != "-DOCSTART-"):
-        if is_sentence:
-            numbered = list(sentence)
-            words = [cells[0] for _, cells in numbered]
-            tags = [_tag(cells, path, number) for number, cells in numbered] if labelled else []
-            starts = itertools.accumulate((len(word) + 1 for word in words), initial=0)
-            spans = [(start, start + len(word)) for start, word in zip(starts, words)]
-            found = [Entity(spans[first][0], spans[last][1], label) for first, last, label in chunks(tags)]
-            yield Document(" ".join(words), entities=tuple(found))
-
-
-def _tag(cells: Sequence[str], path: Path, number: int) -> str:
-    tag = cells[-1]
-    if len(cells) < 2 or not (tag == "O" or (tag[:2] in ("B-", "I-", "E-", "S-") and tag[2:])):
-        raise InputError(f"{path}, line {number}: needs a word and then a tag such as O, B-PER or I-PER")
-    return tag
-
-
-def chunks(tags: Sequence[str]) -> list[tuple[int, int, str]]:
-    """Each entity's first word, last word and label, from BIO, IOB1 or BIOES tags."""
-    found: list[tuple[int, int, str]] = []
-    for i, (before, tag) in enumerate(itertools.pairwise(["O", *tags])):
-        if tag[0] in "IE" and before[0] in "BI" and before[2:] == tag[2:]:
-            found[-1] = (found[-1][0], i, tag[2:])
-        elif tag != "O":
-            found.append((i, i, tag[2:]))
-    return found
-
-
-_READERS: dict[str, Callable[[Path, bool], Iterator[Document]]] = {
-    ".jsonl": _json_lines,
-    ".conll": _conll,
-    ".txt": _plain,
-}
-SUFFIXES = tuple(_READERS)
-
-
-def stream(path: Path, labelled: bool = False) -> Iterator[Document]:
+def stream(split: corpora.Split, labelled: bool = False) -> Iterator[Document]:
     """Without `labelled`, labels and tags are neither needed nor read."""
-    suffix = files.suffix_of(path) or ".txt"
-    if suffix not in _READERS:
-        raise InputError(f"{path}: cannot read {suffix} files; use {', '.join(SUFFIXES)}, gzipped or not")
-    return _READERS[suffix](path, labelled)
+    columns = split.corpus.columns
+    if (dataset := split.corpus.dataset) is not None:
+        if catalog.is_tagged(dataset, split.name):
+            return itertools.starmap(_tagged, catalog.sentences(dataset, split.name, columns, labelled))
+        return _checked(catalog.cells(dataset, split.name, columns, labelled), split, labelled)
+    if split.labels:
+        labels = [columns.label_of(label) if labelled else None for label in split.labels]
+        return (Document(text, label) for path, label in zip(split.paths, labels) for text in _texts(path))
+    (path,) = split.paths
+    kind = corpora.format_of(path) or _format_by_content(path, columns, labelled)
+    if kind == "conll":
+        return itertools.starmap(_tagged, conll.sentences(path, columns, labelled))
+    if kind == "text":
+        return map(Document, _texts(path))
+    return _checked(_TABLES[kind](path, columns, labelled), split, labelled)
 
 
-def clients_in(folder: Path) -> dict[str, Path]:
-    """By name: each folder with a train or test file."""
-    if not folder.is_dir():
-        raise InputError(f"{folder}: no such folder")
-    inside = [path for path in sorted(folder.iterdir()) if path.is_dir() and not path.name.startswith(".")]
-    found = {path.name: path for path in inside if find_split(path, "train") or find_split(path, "test")}
-    if not found:
-        raise InputError(f"{folder} has no client: a folder with a train or test file ({', '.join(SUFFIXES)})")
-    return found
+def _format_by_content(path: Path, columns: Columns, labelled: bool) -> str:
+    """Corpora of every kind are published as .txt."""
+    if path.exists() and not path.is_file():  # a pipe can be read only once
+        return "json" if labelled else "text"
+    head = list(itertools.islice(files.lines(path), _TELLING_LINES))
+    if "".join(head).lstrip().replace(" ", "").startswith('{"'):
+        return "json"
+    return "conll" if conll.looks_like(head) else "csv" if labelled or columns.text else "text"
 
 
-def find_split(client: Path, split: str) -> Path | None:
-    return files.find_split(client, split, SUFFIXES)
+def _texts(path: Path) -> Iterator[str]:
+    return filter(None, map(str.strip, files.lines(path)))
+
+
+def _tagged(words: Sequence[str], tags: Sequence[str]) -> Document:
+    """The words are joined by spaces."""
+    starts = list(itertools.accumulate((len(word) + 1 for word in words), initial=0))
+    found = [Entity(starts[first], starts[last + 1] - 1, label) for first, last, label in conll.chunks(tags)]
+    return Document(" ".join(words), entities=tuple(found))
+
+
+def _checked(rows: Iterable[Cells], split: corpora.Split, labelled: bool) -> Iterator[Document]:
+    spellings: dict[str, str] = {}
+
+    def refusal(place: str, cause: str) -> InputError:
+        return InputError(f"{split}, {place}: {cause}")
+
+    for place, text, cell, references in rows:
+        text = "" if text is None else str(text) if isinstance(text, int | float) else text
+        label = split.corpus.columns.label_of(cell)
+        if not isinstance(text, str):
+            raise refusal(place, 'needs a string as its "text"')
+        if not (text := text.strip()) and label is None:
+            continue
+        if labelled and label is None:
+            raise refusal(place, 'needs a name or a number as its "label"')
+        references = [references] if references and isinstance(references, str) else references or []
+        if not isinstance(references, list) or not all(isinstance(each, str) for each in references):
+            raise refusal(place, '"references" must be a list of strings')
+        if not all(map(files.is_unicode, (text, label or "", *references))):
+            raise refusal(place, "holds half of a surrogate pair")
+        if label is not None and (first := spellings.setdefault(label.casefold(), label)) != label:
+            raise refusal(place, f"the labels {first!r} and {label!r} differ only in case; see --rename-label")
+        yield Document(text, label and first, None, tuple(references))
+
+
+def hashed(rows: Iterable[Any]) -> str:
+    """Of the rows as a JSON list, not of the bytes: converting or moving a file does not change it."""
+    digest, remaining = hashlib.sha256(b"["), iter(rows)
+    for number, chunk in enumerate(iter(lambda: list(itertools.islice(remaining, 4096)), [])):
+        digest.update((", " * bool(number) + json.dumps(chunk)[1:-1]).encode())
+    digest.update(b"]")
+    return digest.hexdigest()[:16]
 
 
 def fingerprint(documents: Sequence[Document]) -> str:
-    return hashlib.sha256(json.dumps(documents).encode()).hexdigest()[:16]
+    return hashed((document.text, document.label, document.entities) for document in documents)

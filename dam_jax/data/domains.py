@@ -1,15 +1,10 @@
-"""A domain's labelled sentences, read from JSON Lines."""
+"""A style domain's labelled sentences."""
 
-import hashlib
-import json
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from dam_jax.data import files
+from dam_jax.data import corpora, documents, words
 from dam_jax.errors import InputError
-
-_SUFFIXES = (".jsonl",)
 
 
 class Row(NamedTuple):
@@ -18,34 +13,24 @@ class Row(NamedTuple):
     references: tuple[str, ...] = ()
 
 
-def find_split(domain: Path, split: str) -> Path | None:
-    return files.find_split(domain, split, _SUFFIXES)
-
-
-def read_split(domain: Path, split: str) -> list[Row]:
-    path = find_split(domain, split)
-    if path is None:
-        raise InputError(f"{domain} has no {' or '.join(split + suffix for suffix in _SUFFIXES)}, gzipped or not")
-    rows = [_row(*record) for record in files.records(path)]
+def read_split(domain: corpora.Location, split: str) -> list[Row]:
+    found = corpora.need_split(domain, split)
+    is_whole, rows = found.corpus.sentences or found.corpus.dataset, []
+    for text, label, _, references in documents.stream(found, labelled=True):
+        if label is None:
+            raise InputError(f"{found} has a tag for each word, but a style domain needs a label for each sentence")
+        rows += [Row(each, label) for each in _sentences(text)] if is_whole else [Row(text, label, references)]
     if not rows:
-        raise InputError(f"{path} has no rows")
+        raise InputError(f"{found} has no rows")
     return rows
 
 
-def _row(place: str, fields: dict[str, Any]) -> Row:
-    references = fields.get("references") or []
-    if not isinstance(references, list) or not all(isinstance(text, str) for text in references):
-        raise InputError(f'{place}: "references" must be a list of strings')
-    return Row(fields["text"], files.label_in(place, fields), tuple(references))
-
-
-def read_lines(stream: Iterable[bytes], name: object) -> Iterator[str]:
-    """Plain text, a line at a time. `name` is for the message."""
-    for number, line in enumerate(stream, 1):
-        try:
-            yield line.decode("utf-8-sig").rstrip("\r\n")
-        except UnicodeDecodeError:
-            raise InputError(f"{name}, line {number}: not UTF-8 text") from None
+def _sentences(review: str) -> Iterator[str]:
+    for line in review.splitlines():
+        split = words.split(line)
+        for sentence in words.sentences(split):
+            if any(words.is_lexical(split[i].key) for i in sentence):
+                yield line[split[sentence[0]].start : split[sentence[-1]].end]
 
 
 def one_per_row(lines: Sequence[str], rows: int, name: object, limited: bool = False) -> list[str]:
@@ -60,5 +45,4 @@ def labels_of(rows: Sequence[Row]) -> list[str]:
 
 
 def fingerprint(rows: Sequence[Row]) -> str:
-    """Of the rows, not the bytes: compressing or moving a file does not change it."""
-    return hashlib.sha256(json.dumps([(row.text, row.label) for row in rows]).encode()).hexdigest()[:16]
+    return documents.hashed((row.text, row.label) for row in rows)

@@ -1,25 +1,19 @@
-"""Finding a split's file, and reading a file's lines or JSON records one at a time."""
+"""A file's bytes and lines, gzipped or not, within the limits on their size."""
 
+import contextlib
 import gzip
-import json
+import io
+import itertools
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from dam_jax.errors import InputError
 
-
-def find_split(folder: Path, split: str, suffixes: Sequence[str]) -> Path | None:
-    """A corpus is a folder with a file per split, gzipped or not, or one file that serves as any split."""
-    if not folder.exists():
-        raise InputError(f"{folder}: no such file or folder")
-    if not folder.is_dir():
-        return folder
-    found = [path for suffix in suffixes for gz in ("", ".gz") if (path := folder / (split + suffix + gz)).is_file()]
-    if len(found) > 1:
-        raise InputError(f"{folder} has both {found[0].name} and {found[1].name}; keep one")
-    return found[0] if found else None
+MOST_BYTES = 4 * 2**30  # unpacked
+LONGEST_LINE = 2**24  # in characters; a line may be a whole book
+_BEST_PACKING = 1032  # DEFLATE's
 
 
 def suffix_of(path: Path) -> str:
@@ -27,37 +21,47 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def lines(path: Path) -> Iterator[tuple[int, str]]:
-    """With their numbers, and without their endings."""
+def require_size(size: int, name: object) -> None:
+    if size > MOST_BYTES:
+        raise InputError(f"{name} holds over {MOST_BYTES >> 30} GB, the limit for one file; take a sample of it")
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    """As bytes. What goes wrong while they are read becomes a message too."""
     try:
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
-            yield from ((number, line.rstrip("\n")) for number, line in enumerate(file, 1))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text") from None
+        require_size(size := path.stat().st_size, path)
+        is_packed = path.suffix.lower() == ".gz"
+        with gzip.open(path) if is_packed else path.open("rb") as file:
+            if is_packed and size * _BEST_PACKING > MOST_BYTES:  # unpacking alone is far quicker than reading rows
+                require_size(file.seek(MOST_BYTES + 1), path)
+                file.seek(0)
+            yield file
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each JSON line, which has a "text", with its place for messages."""
-    for number, line in lines(path):
-        if not line.strip():
-            continue
-        place = f"{path}, line {number}"
-        try:
-            fields = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise InputError(f'{place}: not JSON ({error.msg}); each line should be {{"text": ...}}') from None
-        if not isinstance(fields, dict) or not isinstance(fields.get("text"), str):
-            raise InputError(f'{place}: needs a string under "text"')
-        try:
-            fields["text"].encode()
-        except UnicodeEncodeError:
-            raise InputError(f"{place}: the text holds half of a surrogate pair") from None
-        yield place, fields
+def lines_in(stream: IO[bytes], name: object) -> Iterator[str]:
+    """Without their endings. `name` is for messages."""
+    with io.TextIOWrapper(stream, "utf-8", "surrogateescape") as text:  # a strict reader would not know the line
+        for number in itertools.count(1):
+            if not (line := text.readline(LONGEST_LINE + 1)):
+                return
+            if len(line := line.removesuffix("\n")) > LONGEST_LINE:
+                raise InputError(f"{name}, line {number}: over {LONGEST_LINE:,} characters, the limit for a line")
+            if "\0" in line or not is_unicode(line):
+                raise InputError(f"{name}, line {number}: not UTF-8 text; save the file as UTF-8")
+            yield line.removeprefix("\ufeff")  # files that were joined have a byte-order mark at each seam
 
 
-def label_in(place: str, fields: dict[str, Any]) -> str:
-    if not isinstance(fields.get("label"), str | int) or not str(fields["label"]).strip():
-        raise InputError(f'{place}: needs a name or a whole number under "label"')
-    return str(fields["label"]).strip()
+def lines(path: Path) -> Iterator[str]:
+    with opened(path) as file:
+        yield from lines_in(file, path)
+
+
+def is_unicode(text: str) -> bool:
+    """False if it holds half of a surrogate pair."""
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False

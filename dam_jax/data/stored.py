@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import TypeVar
 
 import pydantic
+from etils import epath
 
 from dam_jax.errors import InputError
 
 Record = TypeVar("Record")
 
 
-def read(path: Path, shape: type[Record], newest: int, what: str) -> Record:
+def read(path: Path | epath.Path, shape: type[Record], newest: int, what: str) -> Record:
     """`what` completes the message "PATH is not ..."."""
     try:
         fields = json.loads(path.read_bytes())

@@ -1,30 +1,33 @@
 """Each client's score with its sketch and without."""
 
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, Literal
 
-from dam_jax.data import documents
+from dam_jax.data import corpora
+from dam_jax.data.corpora import Location
 from dam_jax.errors import InputError
 from dam_jax.kyc import clients, features, inference, virtual
 from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.tasks import TASKS, Prediction
+from dam_jax.training import machine
 
 
 def evaluate(
     model: KycModel,
-    folder: str | Path,
+    folder: Location | Sequence[Location],
     *,
     split: Literal["dev", "test"] = "test",
     limit: int | None = None,
     seed: int = 0,
 ) -> dict[str, Any]:
     """On every client in `folder` that has the split. `limit` scores that many rows of each, drawn by the seed."""
-    found = documents.clients_in(Path(folder))
-    paths = {name: path for name, client in found.items() if (path := documents.find_split(client, split))}
+    found = corpora.clients_in(folder)
+    paths = {name: path for name, client in found.items() if (path := corpora.find_split(client, split))}
     if not paths:
-        raise InputError(f"no client in {folder} has a {split} file")
+        raise InputError(f"no client has a {split} file")
     task, scores = TASKS[model.task], {}
-    data = {name: clients.for_scoring(found[name], path, model.task, seed) for name, path in paths.items()}
+    data = {name: clients.for_scoring(path, model.task, seed) for name, path in paths.items()}
+    machine.announce()
     for name, (sketched, every) in data.items():
         rows, client = every[:limit], inference.register(model, virtual.sketch_for(model, [d.text for d in sketched]))
         fitted: list[Prediction] = []

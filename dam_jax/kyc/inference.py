@@ -18,6 +18,7 @@ from dam_jax.kyc.features import Encoded
 from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.tasks import TASKS, Prediction
 from dam_jax.kyc.vocabulary import Tally
+from dam_jax.training import machine
 from dam_kernels import sparse_counts
 
 NO_KNOWN_WORD = "the sketch has no word that the model knows, stop words aside, so predictions ignore it"
@@ -70,6 +71,7 @@ def predict(
     """One for each text. Reads `batch` texts ahead. With no client, the head that reads no sketch answers."""
     if isinstance(texts, str):
         raise TypeError("predict takes an iterable of texts; wrap a single string in a list")
+    machine.announce()
     known, remaining = register(model, client) if isinstance(client, Sketch) else client or ANONYMOUS, iter(texts)
     chunks = iter(lambda: list(itertools.islice(remaining, batch)), [])
     return (each for chunk in chunks for each in decide(model, features.encode(model, chunk, trunks.QUICK), known))

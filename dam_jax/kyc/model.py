@@ -2,17 +2,17 @@
 
 import dataclasses
 import json
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import safetensors
+from etils import epath
 
 from dam_jax.errors import InputError
 from dam_jax.kyc import shares, trunks
 from dam_jax.kyc.dense_layers import Params
 from dam_jax.kyc.settings import Settings
 from dam_jax.kyc.vocabulary import Vocabulary
+from dam_jax.models import tensor_files
 from dam_jax.training import configs, runs
 
 KIND = "kyc"
@@ -41,15 +41,15 @@ class KycModel(NamedTuple):
         return trunks.fingerprint([bytearray(described.encode()), self.learned(), self.trunk.params])
 
 
-def save(model: KycModel, folder: Path) -> None:
+def save(model: KycModel, folder: epath.Path) -> None:
     trunks.save(model.trunk, folder / _TRUNK)
-    trunks.save_tree(model.learned(), folder / _HEADS)
-    (folder / _VOCABULARY).write_text(json.dumps(dataclasses.asdict(model.vocabulary)), "utf-8")
+    tensor_files.write(model.learned(), folder / _HEADS)
+    (folder / _VOCABULARY).write_text(json.dumps(dataclasses.asdict(model.vocabulary)))
 
 
-def load(run: str | Path) -> KycModel:
+def load(run: epath.PathLike) -> KycModel:
     """Opens a finished run folder. It needs no network, and runs no code from the folder."""
-    folder = Path(run)
+    folder = epath.Path(run)
     record = runs.read_finished(folder, KIND)
     task, settings = record.system, configs.changed(Settings(), record.settings, folder)
     try:
@@ -60,10 +60,10 @@ def load(run: str | Path) -> KycModel:
             trunk = trunks.load_lstm(folder / _TRUNK, settings.window)
         else:
             trunk = trunks.bert(str(folder / _TRUNK), task == "classify", settings.window)
-        learned: dict[str, Any] = {"scale": {}, "estimator": {}} | trunks.load_tree(folder / _HEADS)
+        learned: dict[str, Any] = {"scale": {}, "estimator": {}} | tensor_files.read(folder / _HEADS)
         vocabulary = Vocabulary(**json.loads((folder / _VOCABULARY).read_bytes()))
         model = KycModel(task, record.labels, list(record.data["clients"]), settings, vocabulary, trunk, **learned)
-    except (OSError, ValueError, TypeError, KeyError, safetensors.SafetensorError) as error:
+    except (OSError, ValueError, TypeError, KeyError) as error:
         raise InputError(f"{folder} is damaged: {error}") from error
     params, weights = jax.device_put((trunk.params, model.weights))
     return model._replace(trunk=trunk._replace(params=params), weights=weights)

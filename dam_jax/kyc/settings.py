@@ -42,6 +42,7 @@ class Settings:
     warmup_steps: NonNegativeInt = 20
     clip_norm: PositiveFloat = 1.0
     checkpoint_every: PositiveInt = 500
+    checkpoint_seconds: PositiveFloat = 300
 
     @pydantic.field_validator("virtual_clients")
     @classmethod

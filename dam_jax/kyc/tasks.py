@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dam_jax.data import documents
+from dam_jax.data import conll
 from dam_jax.data.documents import Document
 from dam_jax.kyc import windows
 from dam_jax.kyc.trunks import Trunk
@@ -71,7 +71,7 @@ def _entities(tags: list[str], cut: Cut, scores: np.ndarray) -> Prediction:
                 "label": kind,
                 "score": _rounded(chances[a : b + 1].mean()),
             }
-            for a, b, kind in documents.chunks([tags[number] for number in path])
+            for a, b, kind in conll.chunks([tags[number] for number in path])
         ]
     }
 

@@ -5,23 +5,21 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
-from flax import traverse_util
+from etils import epath
 from tokenizers import Tokenizer
 
 from dam_jax import models
 from dam_jax.errors import InputError
-from dam_jax.models import mogrifier
+from dam_jax.models import mogrifier, tensor_files
+from dam_jax.models.model_files import CONFIG, WEIGHTS
 from dam_jax.models.mogrifier import Mogrifier, MogrifierConfig
 
 LSTMS = {"lstm-tiny": {"width": 16, "rank": 4}, "lstm": {"width": 128}, "lstm-large": {"width": 512}}
-_CONFIG, _WEIGHTS = "config.json", "model.safetensors"
 
 
 class Window(NamedTuple):
@@ -84,27 +82,18 @@ def first_layers(trunk: Trunk, count: int) -> Trunk:
     )
 
 
-def save(trunk: Trunk, folder: Path) -> None:
+def save(trunk: Trunk, folder: epath.Path) -> None:
     if trunk.tokenizer is not None:
         models.save(models.Pretrained(trunk.config, trunk.params, trunk.tokenizer), folder)
         return
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / _CONFIG).write_text(json.dumps(dataclasses.asdict(trunk.config), indent=2), "utf-8")
-    save_tree(trunk.params, folder / _WEIGHTS)
+    (folder / CONFIG).write_text(json.dumps(dataclasses.asdict(trunk.config), indent=2))
+    tensor_files.write(trunk.params, folder / WEIGHTS)
 
 
-def load_lstm(folder: Path, window: int) -> Trunk:
-    config = MogrifierConfig(**json.loads((folder / _CONFIG).read_bytes()))
-    return Trunk(config, load_tree(folder / _WEIGHTS), None, False, window)
-
-
-def save_tree(tree: dict[str, Any], path: Path) -> None:
-    flat = traverse_util.flatten_dict(tree, sep="/")
-    safetensors.numpy.save_file({name: np.asarray(leaf, order="C") for name, leaf in flat.items()}, path)
-
-
-def load_tree(path: Path) -> dict[str, Any]:
-    return traverse_util.unflatten_dict(safetensors.numpy.load_file(path), sep="/")
+def load_lstm(folder: epath.Path, window: int) -> Trunk:
+    config = MogrifierConfig(**json.loads((folder / CONFIG).read_bytes()))
+    return Trunk(config, tensor_files.read(folder / WEIGHTS), None, False, window)
 
 
 def fingerprint(tree: Any) -> str:

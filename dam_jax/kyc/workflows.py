@@ -3,13 +3,14 @@
 import dataclasses
 import logging
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from etils import epath
 
 from dam_jax.data import counting, documents
+from dam_jax.data.corpora import Location
 from dam_jax.errors import InputError
 from dam_jax.kyc import clients, features, heads, shares, stages, trunks, trust, virtual, vocabulary
 from dam_jax.kyc import model as kyc_model
@@ -18,18 +19,19 @@ from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.settings import Settings
 from dam_jax.kyc.stages import Lessons
 from dam_jax.kyc.tasks import TASKS
-from dam_jax.training import descent, loop, machine, runs
+from dam_jax.training import descent, loop, machine, runs, samples
 
 _log = logging.getLogger(__name__)
 
+_DEFAULTS = dataclasses.asdict(Settings())
 _PARTS = 3  # of the training clients; each fold holds one out
 _TAGGER_DEPTH = 0.75  # a frozen BERT's last layers serve its pretraining task, and tag worse
 
 
 def train(
     task: str,
-    folder: str | Path,
-    out: str | Path,
+    folder: Location | Sequence[Location],
+    out: epath.PathLike,
     *,
     model: str | None = None,
     hold_out: Collection[str] = (),
@@ -42,11 +44,11 @@ def train(
     """
     if task not in TASKS:
         raise InputError(f"unknown task {task}; it is one of {', '.join(TASKS)}")
-    parent = _parent(Path(model), task) if model and runs.exists(Path(model)) else None
+    parent = _parent(epath.Path(model), task) if model and runs.exists(epath.Path(model)) else None
     accelerator = jax.default_backend() != "cpu"
     settings = kyc_settings.resolved(settings or Settings(), task, accelerator, parent and parent.settings)
     trained = bool(settings.fine_tune or parent)
-    rows = clients.for_training(Path(folder), task, hold_out, settings.rows_per_client, frozen=not trained)
+    rows = clients.for_training(folder, task, hold_out, settings.rows_per_client, frozen=not trained)
     labels = TASKS[task].labels([row for each in rows.values() for row in each.train + each.reserve])
     if task != "lm" and len(labels) < 2:
         raise InputError(f"the training clients have only the label {labels[0]!r}; {task} needs at least two")
@@ -58,27 +60,27 @@ def train(
     plan |= dict.fromkeys((*(f"fold_{i}" for i in range(folds)), "head"), settings.head_steps or 0)
     data: dict[str, Any] = {"clients": {name: documents.fingerprint(a + b) for name, (a, b) in rows.items()}}
     data |= {"parent": parent.fingerprint()} if parent else {}
-    name, target = model or kyc_settings.default_model(task, trained), Path(out)
+    name, target = model or kyc_settings.default_model(task, trained), epath.Path(out)
     run = runs.Run(kyc_model.KIND, task, name, labels, seed, dataclasses.asdict(settings), plan, data)
-    if runs.is_finished(target, run, dataclasses.asdict(Settings())):
+    if runs.is_finished(target, run, _DEFAULTS):
         return
     start = parent._replace(settings=settings) if parent else _untrained(run, settings, rows)
-    runs.write(target, run)
-    _log.info("training on %s, from %d clients", machine.describe(), len(rows))
-    if settings.fine_tune:
-        start = _train_trunk(
-            start, [virtual.Corpus(i, each.train, []) for i, each in enumerate(rows.values())], run, target
-        )
-    elif parent:
-        start = start._replace(weights={heads.PLAIN: parent.weights[heads.PLAIN]})
-    corpora = [virtual.Corpus(i, b, a) if b else virtual.Corpus(i, a, []) for i, (a, b) in enumerate(rows.values())]
-    finished = _train_heads(start, corpora, run, target)
-    if machine.is_writer():
-        kyc_model.save(finished, target)
-    runs.write(target, dataclasses.replace(run, finished=True))
+    with runs.writing(target, run, _DEFAULTS):
+        _log.info("training on %d clients", len(rows))
+        if settings.fine_tune:
+            whole = [virtual.Corpus(i, each.train, []) for i, each in enumerate(rows.values())]
+            start = _train_trunk(start, whole, run, target)
+        elif parent:
+            start = start._replace(weights={heads.PLAIN: parent.weights[heads.PLAIN]})
+        corpora = [virtual.Corpus(i, b, a) if b else virtual.Corpus(i, a, []) for i, (a, b) in enumerate(rows.values())]
+        finished = _train_heads(start, corpora, run, target)
+        if machine.is_writer():
+            kyc_model.save(finished, target)
+            shown = [row for turn in zip(*(each.train[: samples.MOST] for each in rows.values())) for row in turn]
+            samples.write(target, [samples.Sample(row.text, row.label) for row in shown])
 
 
-def _parent(folder: Path, task: str) -> KycModel:
+def _parent(folder: epath.Path, task: str) -> KycModel:
     parent = kyc_model.load(folder)
     if parent.task != task:
         raise InputError(f"{folder} was trained for {parent.task}, not for {task}")
@@ -107,12 +109,13 @@ def _lessons(model: KycModel, corpora: Sequence[virtual.Corpus], seed: int) -> L
     return Lessons(corpora, virtual.draw(model, corpora, seed))
 
 
-def _descend(stage: loop.Stage, state: descent.Averaged, model: KycModel, run: runs.Run, folder: Path) -> Any:
+def _descend(stage: loop.Stage, state: descent.Averaged, model: KycModel, run: runs.Run, folder: epath.Path) -> Any:
     key = jax.random.fold_in(jax.random.key(run.seed), list(run.stages).index(stage.name) + 2)
-    return jax.device_get(loop.train(stage, state, key, folder, model.settings.checkpoint_every).trained)
+    saving = loop.Saving(folder, list(run.stages), model.settings.checkpoint_every, model.settings.checkpoint_seconds)
+    return jax.device_get(loop.train(stage, state, key, saving).trained)
 
 
-def _train_trunk(model: KycModel, corpora: Sequence[virtual.Corpus], run: runs.Run, folder: Path) -> KycModel:
+def _train_trunk(model: KycModel, corpora: Sequence[virtual.Corpus], run: runs.Run, folder: epath.Path) -> KycModel:
     weights = stages.new_weights(model, jax.random.key(run.seed))
     if model.task == "lm":
         weights = {heads.PLAIN: {"out": {"bias": np.log(model.vocabulary.rates).astype(np.float32)}}}
@@ -124,7 +127,7 @@ def _train_trunk(model: KycModel, corpora: Sequence[virtual.Corpus], run: runs.R
     return model._replace(trunk=model.trunk._replace(params=learned["trunk"]), weights=learned["heads"] | own)
 
 
-def _train_heads(model: KycModel, corpora: Sequence[virtual.Corpus], run: runs.Run, folder: Path) -> KycModel:
+def _train_heads(model: KycModel, corpora: Sequence[virtual.Corpus], run: runs.Run, folder: epath.Path) -> KycModel:
     """`model.weights` has the heads that were trained with the trunk, if any were."""
     lessons = _lessons(model, corpora, run.seed)
     _log.info("reading %d rows with the trunk, unless they are cached", sum(len(c.scored) for c in lessons.corpora))

@@ -3,25 +3,18 @@
 import json
 import logging
 from collections.abc import Callable, Collection, Iterable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
-import safetensors.numpy
 import tokenizers
+from etils import epath
 from tokenizers import Tokenizer
 
 from dam_jax.errors import InputError
-from dam_jax.models import bart, bert, gpt2, hub_layout, t5, t5_weights
+from dam_jax.models import bart, bert, gpt2, hub_layout, t5, t5_weights, tensor_files
 from dam_jax.models.layers import ACTIVATIONS
-
-_CONFIG, _WEIGHTS, _TOKENIZER = _FILES = ("config.json", "model.safetensors", "tokenizer.json")
-_HUB_NAMES = {
-    **{name: f"google-t5/{name}" for name in ("t5-small", "t5-base", "t5-large")},
-    **{name: f"google-bert/{name}" for name in ("bert-base-cased", "bert-base-uncased")},
-    **{name: f"facebook/{name}" for name in ("bart-base", "bart-large")},
-}
+from dam_jax.models.model_files import CONFIG, TOKENIZER, WEIGHTS, Files
 
 
 class _Family(NamedTuple):
@@ -79,16 +72,15 @@ def load(name: str, seed: int = 0, *, kinds: Collection[str] = tuple(_FAMILIES))
     if name in _TINY:
         require(_kind_of(_TINY[name]))
         return Pretrained(_TINY[name], {}, _byte_tokenizer()).with_random_weights(seed)
-    folder = Path(name) if Path(name).is_dir() else _download(name)
-    if missing := [file for file in _FILES if not (folder / file).is_file()]:
-        raise InputError(f"the model {name} has no {' and no '.join(missing)}")
+    files = Files(name)
     try:
-        stated = dict(json.loads((folder / _CONFIG).read_bytes()))
-        tensors = safetensors.numpy.load_file(folder / _WEIGHTS)
-        tokenizer = Tokenizer.from_file(str(folder / _TOKENIZER))
+        stated = dict(json.loads(files.need(CONFIG).read_bytes()))
+        require(stated.get("model_type"))  # before the weights are downloaded
+        tensors, tokenizer = files.tensors(), Tokenizer.from_str(files.need(TOKENIZER).read_text())
+    except InputError:
+        raise
     except Exception as error:  # tokenizers raises a bare Exception
         raise InputError(f"cannot read the model {name}: {error}") from error
-    require(stated.get("model_type"))
     # A tokenizer file may ask for both, and would then cut text silently.
     tokenizer.no_truncation()
     tokenizer.no_padding()
@@ -114,25 +106,14 @@ def load_or_warn(name: str | None, default: str, kind: str, otherwise: str) -> P
         return None
 
 
-def save(model: Pretrained, folder: Path) -> None:
+def save(model: Pretrained, folder: epath.PathLike) -> None:
     """Writes the three files that `load` reads, in the hub's layout."""
-    family = _FAMILIES[model.kind]
+    family, folder = _FAMILIES[model.kind], epath.Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     stated = {"model_type": model.kind} | family.config_to_hub(model.config)
-    (folder / _CONFIG).write_text(json.dumps(stated, indent=2), "utf-8")
-    tensors = hub_layout.to_hub(model.params, family.places(model.config))
-    safetensors.numpy.save_file(tensors, folder / _WEIGHTS, metadata={"format": "pt"})
-    model.tokenizer.save(str(folder / _TOKENIZER), pretty=False)
-
-
-def _download(name: str) -> Path:
-    import huggingface_hub
-
-    try:
-        return Path(huggingface_hub.snapshot_download(_HUB_NAMES.get(name, name), allow_patterns=list(_FILES)))
-    except Exception as error:  # the hub's client and its HTTP library share no base class
-        cause = type(error).__name__
-        raise InputError(f"unknown model {name}: no such folder, and the hub did not provide it ({cause})") from error
+    (folder / CONFIG).write_text(json.dumps(stated, indent=2))
+    tensor_files.write(hub_layout.to_hub(model.params, family.places(model.config)), folder / WEIGHTS)
+    (folder / TOKENIZER).write_text(model.tokenizer.to_str())
 
 
 def _byte_tokenizer() -> Tokenizer:

@@ -4,12 +4,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dam_jax.data import domains, sampling
+from etils import epath
+
+from dam_jax.data import corpora, domains, sampling
+from dam_jax.data.corpora import Location
 from dam_jax.data.domains import Row
 from dam_jax.errors import InputError
 from dam_jax.style import judges, metrics, rewriting
 from dam_jax.style import model as style_model
-from dam_jax.training import runs
+from dam_jax.training import machine, runs
 
 _ENCODER_ROWS, _WORD_COUNT_ROWS = 8000, 50_000  # the most that a judge learns from
 
@@ -29,18 +32,18 @@ class Split(NamedTuple):
 
 
 def evaluate(
-    run: str | Path,
-    target: str | Path,
+    run: epath.PathLike,
+    target: Location,
     *,
     split: str = "test",
     limit: int | None = None,
-    sources: Sequence[str | Path] = (),
+    sources: Sequence[Location] = (),
     judge: str | None = None,
     fluency_model: str | None = None,
 ) -> Evaluation:
     """Rewrites each row to the next label (with two, the other), in file order. docs/evaluation.md has the metrics."""
-    record, _ = style_model.describe(Path(run))
-    chosen = read(Path(target), split, limit, record.labels)
+    record, _ = style_model.describe(run)
+    chosen = read(target, split, limit, record.labels)
     model, own = style_model.load(run), domains.fingerprint(chosen.training)
     kept = [text for source, texts in model.source_texts.items() if source != own for text in texts]
     shots = _shots_seen(record, own, len(chosen.training))
@@ -51,28 +54,28 @@ def evaluate(
 
 
 def score(
-    target: str | Path,
+    target: Location,
     outputs: Sequence[str],
     *,
     split: str = "test",
     limit: int | None = None,
-    sources: Sequence[str | Path] = (),
+    sources: Sequence[Location] = (),
     judge: str | None = None,
     fluency_model: str | None = None,
 ) -> dict[str, Any]:
     """The metrics of `evaluate` for any system's `outputs`: one per row, in file order."""
     if isinstance(outputs, str | Path):
         raise TypeError("score takes the outputs themselves, as a list of lines")
-    chosen = read(Path(target), split, limit)
+    chosen = read(target, split, limit)
     aligned = domains.one_per_row(outputs, len(chosen.rows), "the outputs", limited=limit is not None)
     return scorer(chosen, _source_texts(sources), judge, fluency_model)(aligned)
 
 
-def read(target: Path, split: str, limit: int | None = None, labels: list[str] | None = None) -> Split:
+def read(target: Location, split: str, limit: int | None = None, labels: list[str] | None = None) -> Split:
     if limit is not None and limit < 1:
         raise InputError(f"the limit must be 1 or more; got {limit}")
     rows = domains.read_split(target, split)
-    apart = split != "train" and target.is_dir() and domains.find_split(target, "train")
+    apart = split != "train" and not corpora.at(target).is_one_file and corpora.find_split(target, "train")
     training = domains.read_split(target, "train") if apart else []
     labels = labels or domains.labels_of([*rows, *training])
     if len(labels) < 2:
@@ -86,6 +89,7 @@ def scorer(
 ) -> Callable[[Sequence[str]], dict[str, Any]]:
     """Trains the judges once, on rows outside the `shots` that `seed` draws, for any number of systems."""
     encoder, inputs = judges.encoder(judge), tuple(row.text for row in split.rows)
+    machine.announce()
     most = _WORD_COUNT_ROWS if encoder.pooled is None else _ENCODER_ROWS
     order = [split.training[i] for i in sampling.draw_shots(split.training, shots + most, seed)]
     training, which = order[shots:], "outside the shots" if shots else "of the domain"
@@ -114,6 +118,6 @@ def _shots_seen(record: runs.Run, fingerprint: str, rows: int) -> int:
     return target["shots"] if target.get("rows") == fingerprint else 0
 
 
-def _source_texts(sources: Sequence[str | Path]) -> list[str]:
-    corpora = [domains.read_split(Path(source), "train") for source in sources]
-    return [text for texts in style_model.sample_sources(corpora).values() for text in texts]
+def _source_texts(sources: Sequence[Location]) -> list[str]:
+    rows = [domains.read_split(source, "train") for source in sources]
+    return [text for texts in style_model.sample_sources(rows).values() for text in texts]

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dam_jax import models
+from dam_jax.data import words
 from dam_jax.data.domains import Row
 from dam_jax.models import reading
-from dam_jax.style import words
 
 ENCODER, LANGUAGE_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
 WORD_COUNTS, NO_MODEL = "tfidf", "none"

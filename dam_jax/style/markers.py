@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from dam_jax.style import regression, words
+from dam_jax.data import words
+from dam_jax.style import regression
 
 Sentence = Sequence[str]  # word keys
 

@@ -2,17 +2,16 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-import safetensors.numpy
+from etils import epath
 
 from dam_jax import models
 from dam_jax.data import domains, sampling
 from dam_jax.errors import InputError
+from dam_jax.models import tensor_files
 from dam_jax.style import reranker as rerankers
 from dam_jax.style.markers import Markers
 from dam_jax.style.settings import Settings
@@ -64,28 +63,28 @@ def sample_sources(corpora: Sequence[Sequence[domains.Row]]) -> dict[str, list[s
     }
 
 
-def save(model: StyleModel, folder: Path) -> None:
+def save(model: StyleModel, folder: epath.Path) -> None:
     models.save(model.backbone, folder / _BACKBONE)
     if model.critic:
-        safetensors.numpy.save_file(jax.device_get(model.critic), folder / _CRITIC)
+        tensor_files.write(model.critic, folder / _CRITIC)
     if model.markers:
         table = dict(zip(model.markers.rows, model.markers.weights.round(5).tolist()))
-        (folder / _MARKERS).write_text(json.dumps(table), "utf-8")
+        (folder / _MARKERS).write_text(json.dumps(table))
     if model.reranker and model.reranker.head:
         rerankers.save(model.reranker, folder / _RERANKER)
     if model.source_texts:
-        (folder / _SOURCES).write_text(json.dumps(model.source_texts), "utf-8")
+        (folder / _SOURCES).write_text(json.dumps(model.source_texts))
 
 
-def describe(folder: Path) -> tuple[runs.Run, Settings]:
+def describe(folder: epath.PathLike) -> tuple[runs.Run, Settings]:
     """A finished style run's record and settings, without its weights."""
-    run = runs.read_finished(folder, KIND)
+    run = runs.read_finished(epath.Path(folder), KIND)
     return run, configs.changed(Settings(), run.settings, folder)
 
 
-def load(run: str | Path) -> StyleModel:
+def load(run: epath.PathLike) -> StyleModel:
     """Opens a finished run folder. It needs no network, and runs no code from the folder."""
-    folder = Path(run)
+    folder = epath.Path(run)
     record, settings = describe(folder)
     if not (folder / _BACKBONE).is_dir():
         raise InputError(f"{folder} is damaged: its {_BACKBONE} folder is missing")
@@ -96,8 +95,8 @@ def load(run: str | Path) -> StyleModel:
         if (folder / _RERANKER).exists():
             model = model._replace(reranker=rerankers.load(folder / _RERANKER))
         if settings.loss == "paper":
-            return model._replace(critic=safetensors.numpy.load_file(folder / _CRITIC))
+            return model._replace(critic=tensor_files.read(folder / _CRITIC))
         table = json.loads((folder / _MARKERS).read_bytes())
-    except (OSError, ValueError, safetensors.SafetensorError) as error:
+    except (OSError, ValueError) as error:
         raise InputError(f"{folder} is damaged: {error}") from error
     return model._replace(markers=Markers({name: i for i, name in enumerate(table)}, np.array(list(table.values()))))

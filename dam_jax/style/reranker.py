@@ -4,14 +4,13 @@ Unlike the markers, it reads words in context, so it notices "not as bad" and a 
 """
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import safetensors.numpy
+from etils import epath
 
 from dam_jax import models
-from dam_jax.models import reading
+from dam_jax.models import reading, tensor_files
 from dam_jax.style import regression
 from dam_jax.style.markers import Sentence
 
@@ -52,10 +51,10 @@ def fit(reranker: Reranker, sentences: Sequence[Sentence], labels: Sequence[int]
     return reranker._replace(head=head | {"weights": head["weights"] + shift})
 
 
-def save(reranker: Reranker, folder: Path) -> None:
+def save(reranker: Reranker, folder: epath.Path) -> None:
     models.save(reranker.encoder, folder)
-    safetensors.numpy.save_file({name: np.ascontiguousarray(x) for name, x in reranker.head.items()}, folder / _HEAD)
+    tensor_files.write(reranker.head, folder / _HEAD)
 
 
-def load(folder: Path) -> Reranker:
-    return Reranker(models.load(str(folder), kinds=["bert"]), safetensors.numpy.load_file(folder / _HEAD))
+def load(folder: epath.Path) -> Reranker:
+    return Reranker(models.load(str(folder), kinds=["bert"]), tensor_files.read(folder / _HEAD))

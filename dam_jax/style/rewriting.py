@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 
-from dam_jax.style import words
+from dam_jax.data import words
 from dam_jax.style.model import StyleModel
 from dam_jax.style.systems import SYSTEMS, seq2seq
 from dam_jax.style.systems.interface import Example
+from dam_jax.training import machine
 
 LINES_PER_BATCH = 512
 
@@ -26,6 +27,7 @@ def rewrite(model: StyleModel, requests: Iterable[tuple[str, int]], batch: int =
     model = model._replace(backbone=model.backbone._replace(params=jax.device_put(model.backbone.params)))
     rewriter, remaining = SYSTEMS[model.settings.loss].rewriter(model), iter(requests)
     while chunk := list(itertools.islice(remaining, batch)):
+        machine.announce()
         split = [words.split(line) for line, _ in chunk]
         pieces = [(i, piece) for i, line in enumerate(split) for piece in _pieces(model, line)]
         examples = [Example([split[i][j].key for j in piece], chunk[i][1]) for i, piece in pieces]

@@ -37,6 +37,7 @@ class Settings:
     beams: Annotated[int, Field(ge=1, le=64)] = 4
     reranker: str | None = None  # None: by model
     checkpoint_every: PositiveInt = 100
+    checkpoint_seconds: PositiveFloat = 300
 
     strategy: Literal["in-domain", "joint", "fine-tuning", "domain-shift", "maml", "daml"] = "daml"
     # The paper's ablations.

@@ -55,6 +55,7 @@ def factored_share(task_loss: Any, params: Any, support: Any, query: Any, *rest:
 def run(model: str, settings: Settings, tokens: int, repeats: int, seed: int = 0) -> dict[str, Any]:
     """The median of `repeats` steps after one to warm up. Compile time includes tracing."""
     work = workload(model, settings, tokens, seed)
+    machine.announce()
     arguments = jax.block_until_ready(machine.replicate(work.arguments))
     started = time.perf_counter()
     step = machine.jit(stages.daml_gradient(work.losses, settings, machine.mesh())).lower(*arguments).compile()

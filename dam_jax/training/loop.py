@@ -1,19 +1,23 @@
 """The training loop. It knows no loss and no optimiser."""
 
-import json
+import contextlib
+import logging
 import math
+import signal
+import threading
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import orbax.checkpoint as ocp
+from etils import epath
 from rich import progress
 from rich.console import Console
 
 from dam_jax.errors import Diverged
-from dam_jax.training import machine
+from dam_jax.training import checkpoints, history, machine
+
+_log = logging.getLogger(__name__)
 
 Step = Callable[[Any, Any, jax.Array], tuple[Any, dict[str, jax.Array]]]  # (state, batch, key) -> (state, metrics)
 
@@ -25,66 +29,84 @@ class Stage(NamedTuple):
     batch_at: Callable[[int], Any]
 
 
-def train(stage: Stage, state: Any, key: jax.Array, folder: Path, checkpoint_every: int) -> Any:
-    """Takes the steps that the stage's latest checkpoint in `folder` has not, and returns the final state.
+class Saving(NamedTuple):
+    folder: epath.Path  # the run's
+    stages: Sequence[str]  # all of the run's, in order
+    every_steps: int
+    every_seconds: float
+
+
+def train(stage: Stage, state: Any, key: jax.Array, saving: Saving) -> Any:
+    """Takes the steps that the stage's latest checkpoint has not, and returns the final state.
 
     Step n gets `batch_at(n)` and `fold_in(key, n)`, so resuming needs nothing but the state. The state is donated.
+    On SIGTERM or Ctrl-C it saves the step under way, and raises SystemExit.
     """
-    step = machine.jit(stage.step, donate_argnums=0)
-    state = machine.replicate(state)
-    options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
-    with ocp.CheckpointManager((folder / "checkpoints" / stage.name).resolve(), options=options) as checkpoints:
-        done = checkpoints.latest_step() or 0
-        if done:
-            state = checkpoints.restore(done, args=ocp.args.StandardRestore(state))
-        log = _Log(folder / "metrics.jsonl", stage.name)
-        log.forget_after(done)
-        with _progress_bar() as bar:
-            line = bar.add_task(stage.name, total=stage.steps, completed=done, loss="")
-            batch = stage.batch_at(done) if done < stage.steps else None
-            for number in range(done + 1, stage.steps + 1):
-                started = time.perf_counter()
-                state, on_device = step(state, *machine.replicate((batch, jax.random.fold_in(key, number - 1))))
-                batch = stage.batch_at(number)  # while the device works
-                metrics = {name: float(value) for name, value in on_device.items()}
-                _require_finite(metrics, stage.name, number, checkpoints.latest_step())
+    folder = checkpoints.folder_of(saving.folder, stage.name)
+    done, state = checkpoints.restore(folder, machine.replicate(state))
+    if done >= stage.steps:
+        return state
+    if done:
+        _log.info("resuming %s after step %d", stage.name, done)
+    log = _go_on_from(stage.name, done, saving)
+    step, batch, saved_at = machine.jit(stage.step, donate_argnums=0), stage.batch_at(done), time.monotonic()
+    with _signals_held() as signals, _progress_bar() as bar:
+        line = bar.add_task(stage.name, total=stage.steps, completed=done, loss="")
+        for number in range(done + 1, stage.steps + 1):
+            started = time.perf_counter()
+            state, on_device = step(state, *machine.replicate((batch, jax.random.fold_in(key, number - 1))))
+            batch = stage.batch_at(number)  # while the device works
+            metrics = {name: float(value) for name, value in on_device.items()}
+            _require_finite(metrics, stage.name, number, folder)
+            if log:
                 log.append(number, metrics | {"seconds": round(time.perf_counter() - started, 3)})
-                bar.update(line, completed=number, loss=f"loss {metrics['loss']:.3f}")
-                if number % checkpoint_every == 0 or number == stage.steps:
-                    checkpoints.save(number, args=ocp.args.StandardSave(state), force=True)
+            bar.update(line, completed=number, loss=f"loss {metrics['loss']:.3f}")
+            stop, overdue = machine.highest(max(signals, default=0), time.monotonic() - saved_at > saving.every_seconds)
+            if stop or overdue or number % saving.every_steps == 0 or number == stage.steps:
+                if log:
+                    log.secure()
+                checkpoints.save(folder, number, state)
+                saved_at = time.monotonic()
+            if stop:
+                break
+    if stop := machine.highest(max(signals, default=0))[0]:
+        _log.warning("stopped, with step %d of %s saved; the same command resumes it", number, stage.name)
+        raise SystemExit(128 + stop)
     return state
 
 
-def _require_finite(metrics: dict[str, float], stage: str, step: int, saved: int | None) -> None:
+def _go_on_from(stage: str, done: int, saving: Saving) -> history.Writer | None:
+    """Later stages began from weights that this one is about to move past, so they will start again."""
+    place, log = saving.stages.index(stage), None
+    machine.wait_for_all("before tidying")
+    if machine.is_writer():
+        for later in saving.stages[place + 1 :]:
+            checkpoints.discard(checkpoints.folder_of(saving.folder, later))
+        checkpoints.clear_drafts(checkpoints.folder_of(saving.folder, stage))
+        log = history.Writer(saving.folder, saving.stages[:place], stage, done)
+    machine.wait_for_all("after tidying")
+    return log
+
+
+@contextlib.contextmanager
+def _signals_held() -> Iterator[list[int]]:
+    """Notes SIGTERM and SIGINT for the loop to act on. Python gives signals to the main thread alone."""
+    received: list[int] = []
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()
+    before = {number: signal.signal(number, lambda caught, _: received.append(caught)) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+
+def _require_finite(metrics: dict[str, float], stage: str, step: int, folder: epath.Path) -> None:
     for name, value in metrics.items():
         if not math.isfinite(value):
-            kept = f"the checkpoint of step {saved} is kept" if saved else "this stage has no checkpoint yet"
+            kept = checkpoints.what_is_kept(folder)
             raise Diverged(f"{name} is {value} at step {step} of {stage}; {kept}. Try a lower learning rate")
-
-
-class _Log(NamedTuple):
-    """One JSON line per step. Only the first process writes."""
-
-    path: Path
-    stage: str
-
-    def append(self, step: int, metrics: dict[str, float]) -> None:
-        if machine.is_writer():
-            with self.path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps({"stage": self.stage, "step": step, **metrics}) + "\n")
-
-    def forget_after(self, step: int) -> None:
-        """Drops the steps that are about to be taken again, and a last line cut short by a crash."""
-        if not (machine.is_writer() and self.path.exists()):
-            return
-        with self.path.open("r+b") as file:
-            kept = 0
-            for line in file:
-                entry = json.loads(line) if line.endswith(b"\n") else None
-                if entry is None or (entry["stage"] == self.stage and entry["step"] > step):
-                    break
-                kept += len(line)
-            file.truncate(kept)
 
 
 def _progress_bar() -> progress.Progress:

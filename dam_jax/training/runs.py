@@ -1,26 +1,34 @@
-"""A run folder's `run.json`: what was trained, from what, and whether it finished."""
+"""A run folder's `run.json`: what was trained, from what, and whether it finished. And who may write the folder."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import logging
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
+
+import filelock
+from etils import epath
 
 from dam_jax.data import stored
 from dam_jax.errors import InputError
-from dam_jax.training import machine
+from dam_jax.training import machine, storage
 
 FORMAT_VERSION = 2
-_FILE, _DRAFT = "run.json", "run.json.draft"
+_FILE, _LOCK = "run.json", "run.lock"
+# Settings that a repeated command may change. Steps are compared through `stages`, and may only grow.
+_FREE = (
+    *("checkpoint_every", "checkpoint_seconds"),
+    *("pretrain_steps", "meta_steps", "adapt_steps", "trunk_steps", "head_steps"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
     kind: str
     system: str
-    model: str  # where the first weights came from; never opened again
+    model: str  # where the first weights came from; a finished run never opens it again
     labels: list[str]
     seed: int
     settings: dict[str, Any]
@@ -30,11 +38,11 @@ class Run:
     version: int = FORMAT_VERSION
 
 
-def exists(folder: Path) -> bool:
+def exists(folder: epath.Path) -> bool:
     return (folder / _FILE).is_file()
 
 
-def read(folder: Path) -> Run:
+def read(folder: epath.Path) -> Run:
     if not exists(folder):
         raise InputError(f"{folder} is not a run: it has no {_FILE}")
     return stored.read(
@@ -42,7 +50,7 @@ def read(folder: Path) -> Run:
     )
 
 
-def read_finished(folder: Path, kind: str) -> Run:
+def read_finished(folder: epath.Path, kind: str) -> Run:
     run = read(folder)
     if run.kind != kind:
         raise InputError(f"{folder} is a {run.kind} run, not a {kind} run")
@@ -51,37 +59,80 @@ def read_finished(folder: Path, kind: str) -> Run:
     return run
 
 
-def is_finished(folder: Path, run: Run, defaults: dict[str, Any]) -> bool:
-    """Whether `folder` already holds this run, complete. Refuses a folder that holds anything else.
+def is_finished(folder: epath.Path, run: Run, defaults: dict[str, Any]) -> bool:
+    """Whether `folder` already holds this run, complete. Refuses one that holds anything else, or is being written.
 
     A setting that did not exist when the folder was written counts as its entry in `defaults`.
     """
-    if not folder.exists() or (folder.is_dir() and all(path.name == _DRAFT for path in folder.iterdir())):
-        return False
-    if not exists(folder):
-        raise InputError(f"{folder} already holds something that is not a run; choose another --out")
-    found = read(folder)
-    found = dataclasses.replace(found, settings=defaults | found.settings, version=FORMAT_VERSION)
-    changes = list(_changes(_as_json(found), _as_json(dataclasses.replace(run, finished=found.finished))))
-    if changes:
-        raise InputError(f"{folder} holds another run ({'; '.join(changes[:3])}); choose another --out")
-    if found.finished:
+    found = _same_run(folder, run, defaults)
+    if found and found.finished and found.stages == run.stages:
         logging.getLogger(__name__).info("%s is already trained", folder)
-    return found.finished
+        return True
+    if (folder / _LOCK).exists():
+        with _locked(folder):  # to say so now, and not after the models have loaded
+            pass
+    return False
 
 
-def write(folder: Path, run: Run) -> None:
-    """Atomic, and last of all for a finished run: whatever `run.json` claims is there."""
-    machine.wait_for_all("before run.json")
+@contextlib.contextmanager
+def writing(folder: epath.Path, run: Run, defaults: dict[str, Any]) -> Iterator[None]:
+    """Holds the folder for this process. The run is marked finished last of all, once its files are on the disk."""
     if machine.is_writer():
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / _DRAFT).write_text(json.dumps(_as_json(run), indent=2) + "\n", "utf-8")
-        (folder / _DRAFT).replace(folder / _FILE)
-    machine.wait_for_all("after run.json")
+    with _locked(folder):
+        _same_run(folder, run, defaults)  # another command may have come and gone meanwhile
+        machine.announce()
+        _write(folder, run)
+        yield
+        if machine.is_writer():
+            storage.flush_all(folder)
+        _write(folder, dataclasses.replace(run, finished=True))
 
 
 def fingerprint(run: Run) -> str:
     return hashlib.sha256(json.dumps(_as_json(run), sort_keys=True).encode()).hexdigest()[:16]
+
+
+@contextlib.contextmanager
+def _locked(folder: epath.Path) -> Iterator[None]:
+    """The system drops the lock when its process dies, however that happens. A bucket has no locks."""
+    with contextlib.ExitStack() as held:
+        if machine.is_writer() and storage.is_local(folder):
+            try:
+                held.enter_context(filelock.FileLock(str(folder / _LOCK), timeout=0.5))
+            except filelock.Timeout:
+                raise InputError(f"another process is writing {folder}; wait for it, or choose another --out") from None
+        yield
+
+
+def _write(folder: epath.Path, run: Run) -> None:
+    machine.wait_for_all("before run.json")
+    if machine.is_writer():
+        storage.replace(folder / _FILE, json.dumps(_as_json(run), indent=2) + "\n")
+    machine.wait_for_all("after run.json")
+
+
+def _same_run(folder: epath.Path, run: Run, defaults: dict[str, Any]) -> Run | None:
+    """The folder's record, if `run` can go on from it. None for a folder that holds nothing yet."""
+    before_record = (_LOCK, _FILE + storage.DRAFT)
+    if not folder.exists() or (folder.is_dir() and all(path.name in before_record for path in folder.iterdir())):
+        return None
+    if not exists(folder):
+        raise InputError(f"{folder} already holds something that is not a run; choose another --out")
+    found = read(folder)
+
+    def fixed(record: Run) -> dict[str, Any]:
+        settings = {name: value for name, value in (defaults | record.settings).items() if name not in _FREE}
+        return _as_json(dataclasses.replace(record, settings=settings, stages={}, finished=False, version=0))
+
+    changes = list(_changes(fixed(found), fixed(run))) or [
+        f"{stage} had {steps} steps, now {run.stages.get(stage, 0)}, and steps can only be added"
+        for stage, steps in found.stages.items()
+        if run.stages.get(stage, 0) < steps
+    ]
+    if changes:
+        raise InputError(f"{folder} holds another run ({'; '.join(changes[:3])}); choose another --out")
+    return found
 
 
 def _as_json(run: Run) -> dict[str, Any]:
@@ -89,8 +140,12 @@ def _as_json(run: Run) -> dict[str, Any]:
 
 
 def _changes(found: Any, wanted: Any, name: str = "") -> Iterator[str]:
+    is_data = name.startswith("data.")
     if isinstance(found, dict) and isinstance(wanted, dict):
         for key in found | wanted:
             yield from _changes(found.get(key), wanted.get(key), f"{name}.{key}" if name else key)
+    elif is_data and isinstance(found, list) and isinstance(wanted, list) and len(found) == len(wanted):
+        yield from _changes(dict(enumerate(found, 1)), dict(enumerate(wanted, 1)), name)
     elif found != wanted:
-        yield f"{name} was {found}, now {wanted}"
+        is_fingerprint = is_data and not isinstance(found, int)
+        yield f"{name} has changed" if is_fingerprint else f"{name} was {found}, now {wanted}"

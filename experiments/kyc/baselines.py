@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
 from dam_jax import kyc
-from dam_jax.data import documents
+from dam_jax.data import corpora
 from dam_jax.kyc import clients, features, inference
 from experiments.kyc.measure import Case
 
@@ -18,7 +18,7 @@ _MIXES = np.linspace(0, 0.5, 26)
 def tf_idf(model: kyc.KycModel, folder: Path, given: dict[str, Case]) -> dict[str, float]:
     """From all of the training clients' rows, on words and pairs."""
     rows = [
-        row for name in model.clients for row in clients.read(documents.find_split(folder / name, "train"), "classify")
+        row for name in model.clients for row in clients.read(corpora.need_split(folder / name, "train"), "classify")
     ]
     pipeline = make_pipeline(TfidfVectorizer(ngram_range=(1, 2), min_df=2, sublinear_tf=True), LogisticRegression(C=10))
     pipeline.fit([row.text for row in rows], [row.label for row in rows])

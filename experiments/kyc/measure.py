@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dam_jax import kyc
-from dam_jax.data import counting, documents
+from dam_jax.data import corpora, counting
 from dam_jax.data.documents import Document
 from dam_jax.kyc import clients, features, inference, virtual
 from dam_jax.kyc.tasks import TASKS
@@ -25,9 +25,9 @@ class Case(NamedTuple):
 def cases(folder: Path, task: str, split: str, seen: Sequence[str], seen_rows: int | None) -> dict[str, Case]:
     """As `dam kyc evaluate` divides them, but with the sketched rows' labels, so that their shares can be changed."""
     found = {}
-    for name, client in documents.clients_in(folder).items():
-        if path := documents.find_split(client, split):
-            sketched, scored = clients.for_scoring(client, path, task, 0, labelled=True)
+    for name, client in corpora.clients_in(folder).items():
+        if path := corpora.find_split(client, split):
+            sketched, scored = clients.for_scoring(path, task, 0, labelled=True)
             found[name] = Case(clients.shuffled(sketched), scored[: seen_rows if name in seen else None])
     return found
 

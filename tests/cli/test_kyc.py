@@ -17,6 +17,7 @@ from tests.kyc.test_stored import EXPECTED, STORED, flat
 def workspace(tmp_path_factory):
     folder = shutil.copytree(STORED, tmp_path_factory.mktemp("kyc") / "stored")
     toy.write(folder, "classify")
+    (folder / "empty").mkdir()
     (folder / "in.txt").write_text("\n".join(EXPECTED["texts"]) + "\n", "utf-8")
     (folder / "negative.json").write_text('{"version": 1, "texts": 1, "words": 1, "counts": {"a": -1}}')
     with contextlib.chdir(folder):
@@ -72,14 +73,15 @@ def test_the_operator_adds_lists_rotates_and_removes(workspace, capfd):
     [
         ("train tag clients --out new", "tag"),
         ("train classify nowhere --out new", "no such folder"),
-        ("train classify clients/a --out new", "has no client"),
+        ("train classify empty --out new", "has no client"),
+        ("train classify clients clients/a --out new", "both be the client a"),
         ("train classify clients --hold-out z --out new", "cannot hold out z"),
         ("train classify clients --head best --out new", "head"),
         ("train classify clients --model t5-tiny --out new", "only bert"),
         ("train classify clients --model lm_2 --out new", "trained for lm"),
         ("train ner clients --out new", "needs a .conll file"),
         ("train lm clients --model bert --out new", "unknown model bert"),
-        ("sketch nowhere.txt --out new", "cannot read nowhere.txt"),
+        ("sketch nowhere.txt --out new", "nowhere.txt: no such file"),
         ("sketch in.txt --out in.txt", "would overwrite"),
         ("predict lm_2 in.txt --sketch negative.json", "counts.a"),
         ("predict lm_2 in.txt --sketch in.txt", "is not a sketch"),

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from dam_jax import cli
-from dam_jax.data import domains
-from dam_jax.style import words
+from dam_jax.data import domains, words
 from dam_jax.tools import demo
 
 ROOT = Path(__file__).parents[2]

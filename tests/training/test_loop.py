@@ -1,9 +1,11 @@
 import json
+import shutil
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from etils import epath
 
 from dam_jax.errors import Diverged
 from dam_jax.training import loop
@@ -14,8 +16,10 @@ def noisy_step(state, batch, key):
     return {"weight": weight}, {"loss": weight}
 
 
-def train(folder, batch_at=lambda step: np.full(2, step, "float32"), step=noisy_step):
-    return loop.train(loop.Stage("only", 7, step, batch_at), {"weight": jnp.zeros(())}, jax.random.key(0), folder, 2)
+def train(folder, batch_at=lambda step: np.full(2, step, "float32"), step=noisy_step, seconds=1e9):
+    folder.mkdir(exist_ok=True)
+    saving = loop.Saving(epath.Path(folder), ["only"], 2, seconds)
+    return loop.train(loop.Stage("only", 7, step, batch_at), {"weight": jnp.zeros(())}, jax.random.key(0), saving)
 
 
 def logged(folder):
@@ -47,3 +51,29 @@ def test_one_trace_per_batch_shape_and_none_for_a_finished_stage(tmp_path):
     first = train(tmp_path, lambda step: np.ones(1 + step % 2, "float32"), step)
     assert train(tmp_path, step=lambda *arguments: step(*arguments)) == first
     assert traced == [(1,), (2,)]
+
+
+def saved(folder):
+    return sorted(path.name for path in (folder / "checkpoints/only").iterdir())
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [(1e9, ["2", "4"]), (0, ["4", "5"])])
+def test_checkpoints_are_written_by_time_too(tmp_path, seconds, expected):
+    with pytest.raises(Diverged):
+        train(tmp_path, lambda step: np.full(2, np.nan if step == 5 else step, "float32"), seconds=seconds)
+    assert saved(tmp_path) == expected
+
+
+@pytest.mark.parametrize("damage", ["emptied", "deleted", "changed"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, damage, caplog):
+    expected, before, latest = train(tmp_path), logged(tmp_path), tmp_path / "checkpoints/only/7"
+    if damage == "changed":  # readable, but not what was saved
+        recorded = (latest / "_CHECKPOINT_METADATA").read_bytes()
+        shutil.copytree(latest.with_name("6"), shutil.rmtree(latest) or latest)
+        (latest / "_CHECKPOINT_METADATA").write_bytes(recorded)
+    for path in [path for path in latest.rglob("*") if path.is_file() and damage != "changed"]:
+        path.write_bytes(b"") if damage == "emptied" else path.unlink()
+    asked = []
+    assert train(tmp_path, lambda step: asked.append(step) or np.full(2, step, "float32")) == expected
+    assert min(asked) == 6 and logged(tmp_path) == before and saved(tmp_path) == ["6", "7", "damaged-7"]
+    assert "cannot be read" in caplog.text

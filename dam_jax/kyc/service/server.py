@@ -12,17 +12,19 @@ from dam_jax.errors import InputError
 from dam_jax.kyc import inference
 from dam_jax.kyc import model as kyc_model
 from dam_jax.kyc.service import routes
+from dam_jax.training import machine
 
 _log = logging.getLogger(__name__)
 
 
-def serve(run: Path, database: Path, host: str, port: int, operator_key: str | None) -> None:
-    if database.resolve().is_relative_to(run.resolve()):
+def serve(run: str, database: Path, host: str, port: int, operator_key: str | None) -> None:
+    if database.resolve().is_relative_to(Path(run).resolve()):
         raise InputError(f"{database} is inside the run; keep it outside, so that it outlives the model")
     with _bound(host, port, operator_key) as listener:
         model = kyc_model.load(run)
         clients = Registry(database, create=True)
         app = routes.application(model, clients, operator_key)
+        machine.announce()
         _log.info("compiling")
         inference.warm_up(model)
         with clients.kept_open():

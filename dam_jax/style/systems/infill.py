@@ -14,7 +14,8 @@ import jax
 import numpy as np
 
 from dam_jax import models
-from dam_jax.style import markers, reranker, words
+from dam_jax.data import words
+from dam_jax.style import markers, reranker
 from dam_jax.style.model import StyleModel
 from dam_jax.style.systems import blanks, refill, seq2seq
 from dam_jax.style.systems.blanks import Span

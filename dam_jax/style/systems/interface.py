@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dam_jax.data.words import Edit
 from dam_jax.style.model import StyleModel
 from dam_jax.style.settings import Settings
-from dam_jax.style.words import Edit
 
 Loss = Callable[[Any, Any, jax.Array, Any], jax.Array]  # (params, batch, key, critic) -> scalar
 

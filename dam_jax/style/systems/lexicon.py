@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dam_jax.data import words
 from dam_jax.models import decoding
-from dam_jax.style import markers, words
+from dam_jax.style import markers
 from dam_jax.style.model import StyleModel
 from dam_jax.style.systems import blanks, seq2seq
 from dam_jax.style.systems.interface import Example

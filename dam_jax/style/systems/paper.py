@@ -20,8 +20,8 @@ import numpy as np
 import optax
 from jax import lax
 
+from dam_jax.data import words
 from dam_jax.models.encoder_decoder import EncoderDecoder
-from dam_jax.style import words
 from dam_jax.style.model import StyleModel
 from dam_jax.style.settings import Settings
 from dam_jax.style.systems import seq2seq

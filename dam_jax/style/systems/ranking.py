@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dam_jax.style import words
+from dam_jax.data import words
+from dam_jax.data.words import Edit
 from dam_jax.style.reranker import Reranker
 from dam_jax.style.systems.interface import Example
 from dam_jax.style.systems.lexicon import Lexicon
-from dam_jax.style.words import Edit
 
 _FAINT = 0.75  # a weaker word is content
 _UNRELATED = 0.3  # the cosine at which a new word's likeness to the old counts for nothing

@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from dam_jax.style import words
+from dam_jax.data import words
+from dam_jax.data.words import Edit
 from dam_jax.style.model import StyleModel
 from dam_jax.style.systems import blanks, ranking, seq2seq
 from dam_jax.style.systems.blanks import Span
 from dam_jax.style.systems.interface import Example
 from dam_jax.style.systems.lexicon import Lexicon
 from dam_jax.style.systems.ranking import Candidate
-from dam_jax.style.words import Edit
 
 _STYLED = 0.9  # the least norm of a sentence's unwanted strengths; below it, the sentence carries no style
 _ALREADY = 1.5  # the margin at which a sentence has the wanted style as it is

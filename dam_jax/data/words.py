@@ -1,5 +1,6 @@
 """Words of a sentence, and edits to them that leave every other character as it was."""
 
+import functools
 import itertools
 import re
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from dam_jax.data.counting import LETTERS, composed
 # A word keeps its clitic even where a corpus has split it off ("did n't", "it 's"), so that an edit takes both.
 _WORD = re.compile(rf"{LETTERS}(?: ?n['’]t\b| ?['’](?:s|m|d|ll|re|ve)\b|['’-]{LETTERS})*|\S", re.IGNORECASE)
 _SENTENCE_ENDS = frozenset(".!?")
+_TITLES = frozenset(("mr", "mrs", "ms", "dr", "prof", "vs"))  # their dot ends no sentence
 _CLOSERS = _SENTENCE_ENDS | frozenset("\"”’')")
 
 
@@ -28,11 +30,16 @@ class Edit(NamedTuple):
 
 
 def split(text: str) -> list[Word]:
-    return [Word(composed(m[0]).lower().replace(" ", "").replace("’", "'"), *m.span()) for m in _WORD.finditer(text)]
+    return [Word(_key(found[0]), *found.span()) for found in _WORD.finditer(text)]
 
 
 def keys(text: str) -> list[str]:
-    return [word.key for word in split(text)]
+    return list(map(_key, _WORD.findall(text)))
+
+
+@functools.lru_cache(maxsize=2**18)  # which also lets a corpus hold each word once, and not once a use
+def _key(word: str) -> str:
+    return composed(word).lower().replace(" ", "").replace("’", "'")
 
 
 def is_lexical(key: str) -> bool:
@@ -45,6 +52,8 @@ def sentences(words: Sequence[Word]) -> list[range]:
     cuts, ended = [0], False
     for i, (word, following) in enumerate(itertools.pairwise(words)):
         ended = word.key in _SENTENCE_ENDS or (ended and word.key in _CLOSERS)
+        if i and word.key == "." and words[i - 1].key in _TITLES and words[i - 1].end == word.start:
+            ended = False
         if ended and following.start > word.end and following.key not in _SENTENCE_ENDS:
             cuts.append(i + 1)
     return [range(first, end) for first, end in zip(cuts, [*cuts[1:], len(words)]) if end > first]

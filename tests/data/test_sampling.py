@@ -1,48 +1,11 @@
-import gzip
 from collections import Counter
 
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dam_jax.data import domains, sampling
+from dam_jax.data import sampling
 from dam_jax.data.domains import Row
-from dam_jax.errors import InputError
-
-CLEAN = '{"text": "café\u2028open", "label": "a"}\n{"text": "shut", "label": 1}\n'
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("train.jsonl", CLEAN.encode()),
-        ("train.jsonl", b"\xef\xbb\xbf" + CLEAN.replace("\n", "\r\n\r\n").encode()),
-        ("train.jsonl.gz", gzip.compress(CLEAN.strip().encode())),
-    ],
-    ids=["clean", "windows", "gzip"],
-)
-def test_files_as_people_save_them(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content)
-    expected = [Row("café\u2028open", "a"), Row("shut", "1")]
-    assert domains.read_split(tmp_path, "train") == domains.read_split(tmp_path / name, "test") == expected
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"", "has no rows"),
-        (b"text,label\n", "line 1: not JSON"),
-        (CLEAN.encode() + b'{"text": "x"}', 'line 3: needs .* "label"'),
-        (b'["x", "a"]', 'line 1: needs .* "text"'),
-        (b'{"text": "\\ud83d", "label": "a"}', "surrogate"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
-    ],
-)
-def test_a_bad_file_is_named_with_its_line(tmp_path, content, message):
-    (tmp_path / "train.jsonl").write_bytes(content)
-    with pytest.raises(InputError, match=message):
-        domains.read_split(tmp_path, "train")
 
 
 @given(st.lists(st.sampled_from("abc"), min_size=1, max_size=30), st.integers(0, 30), st.integers(0, 9))

@@ -1,0 +1,64 @@
+"""Which of a table's columns hold the text and the label, and what a label's cell means."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from dam_jax.errors import InputError
+
+# The first name of each wins over the others; two of the others are ambiguous.
+_USUAL = {
+    "text": ["text", "sentence", "review", "reviewtext", "reviewbody", "content", "body", "comment", "tweet"],
+    "label": ["label", "sentiment", "class", "category", "polarity", "style", "target", "rating", "stars", "score"],
+}
+_WHOLE = re.compile(r"([+-]?\d+)[.,]0+")
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Each of `text` and `label` lists names, or numbers from 1; a file uses the first that it has."""
+
+    text: Sequence[str] = ()
+    label: Sequence[str] = ()
+    renamed: Mapping[str, str] = field(default_factory=dict)  # labels
+
+    def numbers(self, role: str) -> list[int]:
+        """From 0."""
+        return [int(name) - 1 for name in getattr(self, role) if name.isdecimal() and int(name)]
+
+    def matches(self, role: str, header: Sequence[str]) -> list[int]:
+        """The columns that may hold the text, or the label."""
+        names, asked = [_plain(name) for name in header], [_plain(name) for name in getattr(self, role)]
+        for wanted in [[name] for name in asked if not name.isdecimal()] if asked else (_USUAL[role][:1], _USUAL[role]):
+            if found := [i for i, name in enumerate(names) if name in wanted or name.removesuffix("s") in wanted]:
+                return found
+        return []
+
+    def find(self, role: str, header: Sequence[str], place: object) -> int:
+        found = self.matches(role, header) or [i for i in self.numbers(role) if i < len(header)][:1]
+        if len(found) > 1:
+            first, second = (f"{header[i]!r} (column {i + 1})" for i in found[:2])
+            raise InputError(f"{place}: both {first} and {second} could be the {role}; choose with --{role}-column")
+        if not found:
+            wanted = " or ".join(f'"{name}"' for name in getattr(self, role) or _USUAL[role][:3])
+            present = ", ".join(repr(name[:30]) for name in header[:8])
+            raise InputError(
+                f"{place}: needs a column {wanted}, but has {present}; "
+                f"give its name, or its number from 1, with --{role}-column"
+            )
+        return found[0]
+
+    def label_of(self, cell: Any) -> str | None:
+        """One spelling, whichever program saved it: 1, 1.0 and "1" are one label, as are true and TRUE."""
+        if not isinstance(cell, str | int | float) or cell != cell or not (label := str(cell).strip()):
+            return None
+        if whole := _WHOLE.fullmatch(label):
+            label = whole[1]
+        elif label.lower() in ("true", "false"):
+            label = label.capitalize()
+        return self.renamed.get(label, label)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())

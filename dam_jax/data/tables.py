@@ -1,0 +1,140 @@
+"""Files with named columns: JSON Lines, CSV, TSV and Parquet. Each gives its rows' cells, in order."""
+
+import contextlib
+import csv
+import functools
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dam_jax.data import files
+from dam_jax.data.columns import Columns
+from dam_jax.errors import InputError
+
+_SEPARATORS = ",;\t|"
+_ONE_COLUMN = "\0"  # a separator that no line has
+_TITLE_LINES = 50  # the most above a header
+_REFERENCES = "references"
+
+
+class Cells(NamedTuple):
+    place: str  # such as "line 7"
+    text: Any
+    label: Any = None
+    references: Any = None
+
+
+def _wanted(header: Sequence[str], columns: Columns, labelled: bool, place: object) -> list[int | None]:
+    """The columns of the text, the label and the references."""
+    references = next((i for i, name in enumerate(header) if name.strip().lower() == _REFERENCES), None)
+    return [columns.find("text", header, place), columns.find("label", header, place) if labelled else None, references]
+
+
+def json_lines(path: Path, columns: Columns, labelled: bool) -> Iterator[Cells]:
+    names: dict[tuple[str, ...], list[str | None]] = {}  # by a line's keys, which are mostly the same
+    for number, line in enumerate(files.lines(path), 1):
+        if not line.strip():
+            continue
+        try:
+            fields = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "too deep, or too long a number")
+            raise InputError(f'{path}, line {number}: not JSON ({cause}); a line is {{"text": ...}}') from None
+        if not isinstance(fields, dict):
+            raise InputError(f'{path}, line {number}: needs one object on each line, with a "text"')
+        if (keys := tuple(fields)) not in names:
+            chosen = _wanted(keys, columns, labelled, f"{path}, line {number}")
+            names[keys] = [None if i is None else keys[i] for i in chosen]
+        yield Cells(f"line {number}", *map(fields.get, names[keys]))
+
+
+def parquet(path: Path, columns: Columns, labelled: bool) -> Iterator[Cells]:
+    import pyarrow
+    import pyarrow.parquet
+
+    with files.opened(path) as file:
+        try:
+            table = pyarrow.parquet.ParquetFile(file)
+            groups = map(table.metadata.row_group, range(table.num_row_groups))
+            files.require_size(sum(group.total_byte_size for group in groups), path)
+            header = table.schema_arrow.names
+            names = [None if i is None else header[i] for i in _wanted(header, columns, labelled, path)]
+            batches = table.iter_batches(1024, columns=[name for name in dict.fromkeys(names) if name])
+            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                if any(cell is not None for cell in row.values()):
+                    yield Cells(f"row {number}", *map(row.get, names))
+        except pyarrow.ArrowException as error:
+            raise InputError(f"cannot read {path} as Parquet: {error}") from None
+
+
+def delimited(path: Path, columns: Columns, labelled: bool) -> Iterator[Cells]:
+    """The header tells the separator, so neither the file's suffix nor its saver's country matters."""
+    separator, skipped, header, is_header = _layout(path, columns, labelled)
+    text, label, references = _wanted(header, columns, labelled, f"{path}, line {skipped + 1}")
+    read = functools.partial(_rows, path, separator, skipped)
+    # Spreadsheets quote in tab-separated files, but most corpora do not, and then a quote is only a character.
+    is_quoted = separator in ",;" or _is_well_formed(read(True))
+    for number, cells in read(is_quoted):
+        if not any(cells) or (is_header and cells == header):
+            continue
+        if any(cells[len(header) :]):
+            raise InputError(
+                f"{path}, line {number}: {len(cells)} cells for {len(header)} columns; "
+                f"a text with {separator!r} in it needs double quotes around it"
+            )
+        row = dict[int | None, str](enumerate(cells))
+        yield Cells(f"line {number}", row.get(text, ""), row.get(label), row.get(references))
+
+
+def _reader(lines: Iterable[str], separator: str, is_quoted: bool = True, strict: bool = True) -> Any:
+    csv.field_size_limit(max(csv.field_size_limit(), files.LONGEST_LINE))
+    quoting: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+    ended = (line + "\n" for line in lines)
+    return csv.reader(ended, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=strict)
+
+
+class _BadQuotes(InputError):
+    pass
+
+
+def _rows(path: Path, separator: str, skipped: int, is_quoted: bool) -> Iterator[tuple[int, list[str]]]:
+    """Each with the line that it starts on."""
+    reader, number = _reader(itertools.islice(files.lines(path), skipped, None), separator, is_quoted), skipped + 1
+    try:
+        for cells in reader:
+            yield number, [cell.strip() for cell in cells]
+            number = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise _BadQuotes(f"{path}, line {number}: a quote is not closed, or not doubled in a cell ({error})") from None
+
+
+def _is_well_formed(rows: Iterable[Any]) -> bool:
+    with contextlib.suppress(_BadQuotes):
+        return all(rows)
+    return False
+
+
+def _layout(path: Path, columns: Columns, labelled: bool) -> tuple[str, int, list[str], bool]:
+    """The separator, the lines to skip, the next one's cells, and whether they are a header."""
+    head = [(i, line) for i, line in enumerate(itertools.islice(files.lines(path), _TITLE_LINES)) if line.strip()]
+    if not head:
+        raise InputError(f"{path} has no rows")
+    splits = [
+        (separator, i, [cell.strip() for cell in next(_reader([line], separator, strict=False))])
+        for i, line in head
+        for separator in _SEPARATORS
+    ]
+
+    def named(cells: list[str]) -> int:
+        return 2 * bool(columns.matches("text", cells)) + bool(columns.matches("label", cells))
+
+    # A title may be a column's name too, such as "Reviews", but then the header below it names more.
+    separator, skipped, cells = max(splits, key=lambda split: (named(split[2]), -split[1], len(split[2])))
+    if named(cells) and not (columns.numbers("text") and named(cells) < 2 and skipped > head[0][0]):
+        return separator if len(cells) > 1 else _ONE_COLUMN, skipped, cells, True
+    # With no known name, the separator is the one that cuts every line most alike.
+    widths = {each: [len(cells) for own, _, cells in splits if own == each] for each in "\t" + _SEPARATORS}
+    separator = max(widths, key=lambda each: widths[each].count(widths[each][0]) * (widths[each][0] > 1))
+    return *next(split for split in splits if split[0] == separator), False

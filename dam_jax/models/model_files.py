@@ -1,0 +1,70 @@
+"""Finds a model's files in a folder or on the hub, and downloads only those that it needs."""
+
+import json
+from typing import Any, NamedTuple
+
+from etils import epath
+
+from dam_jax.errors import InputError
+from dam_jax.models import tensor_files
+
+CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
+_INDEX = WEIGHTS + ".index.json"
+_PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_HUB_NAMES = {
+    **{name: f"google-t5/{name}" for name in ("t5-small", "t5-base", "t5-large")},
+    **{name: f"google-bert/{name}" for name in ("bert-base-cased", "bert-base-uncased")},
+    **{name: f"facebook/{name}" for name in ("bart-base", "bart-large")},
+}
+
+
+class Files(NamedTuple):
+    name: str  # a folder, or else a name on the hub
+
+    def need(self, file: str) -> epath.Path:
+        if (path := self._find(file)) is None:
+            raise InputError(f"the model {self.name} has no {file}")
+        return path
+
+    def tensors(self) -> dict[str, Any]:
+        """From one file, or from its shards."""
+        if whole := self._find(WEIGHTS):
+            return tensor_files.read(whole)
+        if index := self._find(_INDEX):
+            shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            return {name: tensor for shard in shards for name, tensor in tensor_files.read(self.need(shard)).items()}
+        if self._is_folder and not any(map(self._find, _PICKLED)):
+            raise InputError(f"the model {self.name} has no {WEIGHTS}")
+        raise InputError(
+            f"the model {self.name} has no {WEIGHTS}, and pickled weights are never opened, since they can run code; "
+            "save it as safetensors with transformers' save_pretrained"
+        )
+
+    @property
+    def _is_folder(self) -> bool:
+        return epath.Path(self.name).is_dir()
+
+    def _find(self, file: str) -> epath.Path | None:
+        if not self._is_folder:
+            return _download(self.name, file)
+        return path if (path := epath.Path(self.name, file)).is_file() else None
+
+
+def _download(name: str, file: str) -> epath.Path | None:
+    """None if the hub, or its cache, says that the model lacks the file."""
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
+    repository = _HUB_NAMES.get(name, name)
+    try:
+        return epath.Path(hub.hf_hub_download(repository, file))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except errors.LocalEntryNotFoundError as error:
+        if hub.try_to_load_from_cache(repository, file) is not None:  # it remembers files that do not exist
+            return None
+        cause = f"the hub cannot be reached for its {file}, which is not in the cache; check the network"
+        raise InputError(f"unknown model {name}: no such folder, and {cause}") from error
+    except Exception as error:  # the hub's client and its HTTP library share no base class
+        cause = type(error).__name__
+        raise InputError(f"unknown model {name}: no such folder, and the hub did not provide it ({cause})") from error

@@ -1,0 +1,85 @@
+"""Writes a run's model as a folder that transformers loads. docs/runs.md says what is and is not in it."""
+
+import json
+import logging
+from typing import Any
+
+import numpy as np
+from etils import epath
+from tokenizers import Tokenizer
+
+from dam_jax import kyc, models, style
+from dam_jax.errors import InputError
+from dam_jax.kyc import heads
+from dam_jax.models import model_files, tensor_files
+from dam_jax.training import runs
+
+_log = logging.getLogger(__name__)
+
+_SPECIAL_TOKENS = {
+    "pad_token": ("<pad>", "[PAD]"),
+    "eos_token": ("</s>",),
+    "bos_token": ("<s>",),
+    "unk_token": ("<unk>", "[UNK]"),
+    "mask_token": ("<mask>", "[MASK]"),
+    "cls_token": ("[CLS]",),
+    "sep_token": ("[SEP]",),
+}
+_HEAD = "head.safetensors"
+
+
+def write(run: epath.PathLike, out: epath.PathLike) -> None:
+    source, folder = epath.Path(run), epath.Path(out)
+    is_style = runs.read(source).kind == style.model.KIND
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise InputError(f"{folder} already holds something; export into a new or empty folder")
+    (_style if is_style else _kyc)(source, folder)
+
+
+def _style(run: epath.Path, folder: epath.Path) -> None:
+    _save(style.load(run).backbone, folder)
+    _log.info("wrote %s, for AutoModelForSeq2SeqLM. It is the model alone, without what chooses its edits", folder)
+
+
+def _kyc(run: epath.Path, folder: epath.Path) -> None:
+    model = kyc.load(run)
+    if model.trunk.tokenizer is None:
+        raise InputError(f"{run} is a Mogrifier LSTM, for which transformers has no class")
+    encoder = models.Pretrained(model.trunk.config, model.trunk.params, model.trunk.tokenizer)
+    _save(encoder, folder)
+    head = plain_head(model)
+    tensor_files.write(head, folder / _HEAD)
+    changes: dict[str, Any] = {"id2label": dict(enumerate(model.labels))}
+    if model.task == "ner" and "hidden.weight" not in head:  # just what transformers puts on a BERT
+        changes["architectures"] = ["BertForTokenClassification"]
+        tensors = {f"bert.{name}": each for name, each in tensor_files.read(folder / model_files.WEIGHTS).items()}
+        tensors |= {f"classifier.{part}": head[f"out.{part}"] for part in ("weight", "bias")}
+        tensor_files.write(tensors, folder / model_files.WEIGHTS)
+    config = folder / model_files.CONFIG
+    config.write_text(json.dumps(json.loads(config.read_bytes()) | changes, indent=2))
+    _log.info("wrote %s: the encoder for AutoModel, and in %s the head that reads no sketch", folder, _HEAD)
+
+
+def plain_head(model: kyc.KycModel) -> dict[str, np.ndarray]:
+    """Its layers as PyTorch's Linear stores them. They take the encoder's features as they are, not standardised."""
+    found, width = dict[str, np.ndarray](), model.trunk.width
+    centre, spread = model.scale.get("centre", np.zeros(width)), model.scale.get("spread", np.ones(width))
+    for name, layer in model.weights[heads.PLAIN].items():
+        kernel = np.array(layer["kernel"])
+        kernel[:width] /= spread[:, None]
+        bias = np.asarray(layer["bias"]) - centre @ kernel[:width]
+        found |= {f"{name}.weight": kernel.T, f"{name}.bias": bias.astype(np.float32)}
+    return found
+
+
+def _save(model: models.Pretrained, folder: epath.Path) -> None:
+    models.save(model, folder)
+    (folder / "tokenizer_config.json").write_text(json.dumps(_tokenizer_config(model.tokenizer), indent=2))
+
+
+def _tokenizer_config(tokenizer: Tokenizer) -> dict[str, Any]:
+    """The generic class takes tokenizer.json as it is; a model's own would rebuild parts of it from defaults."""
+    known = tokenizer.get_vocab()
+    special = {role: token for role, tokens in _SPECIAL_TOKENS.items() for token in tokens if token in known}
+    inputs = ["input_ids", "attention_mask"]
+    return {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": inputs, **special}

@@ -1,0 +1,93 @@
+"""One stage's checkpoints. Orbax writes each whole or not at all; the one before stays, in case it is damaged later."""
+
+import logging
+import zlib
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+
+from dam_jax.training import machine
+
+_log = logging.getLogger(__name__)
+
+_KEPT = 2
+
+
+def folder_of(run: epath.Path, stage: str) -> epath.Path:
+    return (run / "checkpoints" / stage).resolve()
+
+
+def steps_in(folder: epath.Path) -> list[int]:
+    """Latest first."""
+    names = [path.name for path in folder.iterdir()] if folder.exists() else []
+    return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+
+
+def what_is_kept(folder: epath.Path) -> str:
+    saved = steps_in(folder)
+    return f"the checkpoint of step {saved[0]} is kept" if saved else "this stage has no checkpoint yet"
+
+
+def restore(folder: epath.Path, state: Any) -> tuple[int, Any]:
+    """The latest step that can be read, and its state, placed as `state` is. Without one, 0 and `state`."""
+    for step in steps_in(folder):
+        path, checkpointer = folder / str(step), _checkpointer()
+        try:
+            restored = checkpointer.restore(path, args=ocp.args.StandardRestore(state))
+            written = (checkpointer.metadata(path).custom_metadata or {}).get("crc32")
+            if written is None or written == _checksum(restored):
+                return step, restored
+            cause = "its checksum is wrong"
+        except jax.errors.JaxRuntimeError:  # such as a device out of memory, which says nothing about the files
+            raise
+        except Exception as error:  # Orbax, TensorStore and the JSON reader share no base class
+            cause = _first_words(error)
+        aside = folder / f"damaged-{step}"
+        _log.warning("%s cannot be read (%s); setting it aside as %s, and going back", path, cause, aside.name)
+        machine.wait_for_all("before setting aside")
+        if machine.is_writer():
+            discard(aside)
+            path.rename(aside)
+    return 0, state
+
+
+def save(folder: epath.Path, step: int, state: Any) -> None:
+    try:
+        arguments = ocp.args.StandardSave(state)
+        _checkpointer().save(folder / str(step), args=arguments, custom_metadata={"crc32": _checksum(state)})
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as the latter
+        raise OSError(f"cannot save step {step} in {folder}; {what_is_kept(folder)}: {_first_words(error)}") from error
+    if machine.is_writer():
+        for old in steps_in(folder)[_KEPT:]:
+            discard(folder / str(old))
+
+
+def clear_drafts(folder: epath.Path) -> None:
+    """What a save that was cut short has left."""
+    for draft in list(folder.glob("*.orbax-checkpoint-tmp*")):
+        discard(draft)
+
+
+def discard(path: epath.Path) -> None:
+    if path.exists():
+        path.rmtree()
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    return ocp.Checkpointer(ocp.StandardCheckpointHandler())
+
+
+def _checksum(state: Any) -> int:
+    """Orbax notices a missing or shortened file, but not every changed byte."""
+    total = 0
+    for leaf in jax.tree.leaves(state):
+        total = zlib.crc32(np.asarray(leaf.addressable_data(0)).tobytes(), total)
+    return total
+
+
+def _first_words(error: Exception) -> str:
+    """TensorStore appends pages of bracketed detail."""
+    return " ".join(str(error).partition(" [")[0].split())[:300] or type(error).__name__

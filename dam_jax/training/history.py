@@ -1,0 +1,45 @@
+"""`metrics.jsonl`: a line for each step that the run's checkpoints stand for, and for those taken since."""
+
+import contextlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from etils import epath
+
+from dam_jax.training import storage
+
+_FILE = "metrics.jsonl"
+
+
+def read(run: epath.Path) -> list[dict[str, Any]]:
+    """Without a line that a crash cut short."""
+    entries = []
+    for line in (run / _FILE).read_bytes().splitlines() if (run / _FILE).exists() else ():
+        with contextlib.suppress(ValueError):
+            entries.append(json.loads(line))
+    return entries
+
+
+class Writer:
+    """Goes on from step `done` of `stage`. What came after is about to be taken again, and is dropped."""
+
+    def __init__(self, run: epath.Path, earlier: Sequence[str], stage: str, done: int) -> None:
+        kept = [e for e in read(run) if e["stage"] in earlier or (e["stage"] == stage and e["step"] <= done)]
+        self._path, self._stage, self._lines = run / _FILE, stage, [json.dumps(entry) + "\n" for entry in kept]
+        storage.replace(self._path, "".join(self._lines))
+
+    def append(self, step: int, metrics: dict[str, float]) -> None:
+        line = json.dumps({"stage": self._stage, "step": step, **metrics}) + "\n"
+        if storage.is_local(self._path):
+            with self._path.open("a") as file:
+                file.write(line)
+        else:  # an object in a bucket cannot grow
+            self._lines.append(line)
+
+    def secure(self) -> None:
+        """Before each checkpoint, so that none is ever ahead of the log."""
+        if storage.is_local(self._path):
+            storage.flush(self._path)
+        else:
+            storage.replace(self._path, "".join(self._lines))
