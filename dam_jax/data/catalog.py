@@ -22,6 +22,7 @@ _BREAKS = re.compile(r"<br ?/?>|\\n")  # as IMDB's and Yelp's releases spell the
 def splits(name: str) -> dict[str, Any]:
     """The first call on a machine downloads and prepares the dataset, in TFDS_DATA_DIR."""
     import tensorflow_datasets as tfds
+    import tensorflow_datasets.text  # noqa: F401  (Yelp and CoNLL-2003 are unknown until it is imported)
 
     try:
         with contextlib.redirect_stdout(sys.stderr):  # it prints its progress
@@ -49,7 +50,8 @@ def sentences(name: str, split: str, columns: Columns, tagged: bool) -> Iterator
     names = getattr(features[column], "names", None) if tagged else None
     for row in splits(name)[split]:
         tags = [names[tag] if names else tag.decode() for tag in row[column]] if tagged else []
-        yield [word.decode() for word in row[_WORDS]], tags
+        if len(row[_WORDS]):  # CoNLL-2003 has an empty sentence for each document
+            yield [word.decode() for word in row[_WORDS]], tags
 
 
 def cells(name: str, split: str, columns: Columns, labelled: bool) -> Iterator[Cells]:
