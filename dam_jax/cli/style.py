@@ -40,9 +40,15 @@ def _count(shots: str) -> int | Literal["all"]:
 def train(
     out: Out,
     sources: Annotated[list[str] | None, typer.Argument(metavar="SOURCE...", help="For DAML, two or more.")] = None,
-    model: Annotated[str, typer.Option(help="A T5 or BART: a hub name, a folder, t5-tiny or bart-tiny.")] = "t5-small",
+    system: Annotated[
+        str | None, typer.Option(help="t5 (the default), crossalign, controlgen, dast, catgen or fgim.")
+    ] = None,
+    preset: Annotated[str | None, typer.Option(help="cpu (the default), or paper for the authors' sizes.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A T5 or BART: a hub name, a folder, t5-tiny or bart-tiny. t5-small by default.")
+    ] = None,
     strategy: Annotated[
-        str | None, typer.Option(help="daml (the default), maml, fine-tuning, domain-shift, joint or in-domain.")
+        str | None, typer.Option(help="daml (t5's default), maml, fine-tuning, domain-shift, joint or in-domain.")
     ] = None,
     target: Annotated[str | None, typer.Option(help="The new domain. joint and in-domain need it.")] = None,
     shots: Annotated[str | None, typer.Option(metavar="N", help="With --target: a number, or all.")] = None,
@@ -67,7 +73,9 @@ def train(
     from dam_jax.training import configs
 
     each_stage = {"pretrain_steps": steps, "meta_steps": steps, "adapt_steps": steps if target else None}
-    settings = configs.chosen(style.Settings(), config, loss=loss, strategy=strategy, **each_stage)
+    settings = configs.chosen(
+        style.Settings, config, system=system, preset=preset, loss=loss, strategy=strategy, **each_stage
+    )
     domains, new = [corpus(each) for each in sources or ()], None if target is None else corpus(target)
     style.train(domains, out, model=model, settings=settings, seed=seed, target=new, shots=count)
 

@@ -22,7 +22,7 @@ _BREAKS = re.compile(r"<br ?/?>|\\n")  # as IMDB's and Yelp's releases spell the
 def splits(name: str) -> dict[str, Any]:
     """The first call on a machine downloads and prepares the dataset, in TFDS_DATA_DIR."""
     import tensorflow_datasets as tfds
-    import tensorflow_datasets.text  # noqa: F401  (Yelp and CoNLL-2003 are unknown until it is imported)
+    import tensorflow_datasets.text
 
     try:
         with contextlib.redirect_stdout(sys.stderr):  # it prints its progress

@@ -71,7 +71,7 @@ def splice(text: str, words: Sequence[Word], edits: Sequence[Edit]) -> str:
     for edit in sorted(edits, reverse=True):
         if edit.first == edit.end:
             at = words[edit.first - 1].end if edit.first else words[0].start
-            text = text[:at] + (f" {edit.text}" if edit.first else f"{edit.text} ") + text[at:]
+            text = _joined(text[:at] + (f" {edit.text}" if edit.first else f"{edit.text} "), text[at:])
             continue
         start, end = words[edit.first].start, words[edit.end - 1].end
         new = _cased_like(text[start:end], edit.text)
@@ -80,8 +80,13 @@ def splice(text: str, words: Sequence[Word], edits: Sequence[Edit]) -> str:
         elif not new:
             rest = text[end:].lstrip()
             text = text[:end] + _cased_like(text[start], rest)
-        text = text[:start] + new + text[end:]
+        text = _joined(_joined(text[:start], new), text[end:])
     return text
+
+
+def _joined(left: str, right: str) -> str:
+    """Two words stay two, where a mark between them has gone."""
+    return left + " " * (left[-1:].isalnum() and right[:1].isalnum()) + right
 
 
 def _cased_like(old: str, new: str) -> str:

@@ -13,6 +13,7 @@ from dam_jax.data import domains, sampling
 from dam_jax.errors import InputError
 from dam_jax.models import tensor_files
 from dam_jax.style import reranker as rerankers
+from dam_jax.style import vocabulary
 from dam_jax.style.markers import Markers
 from dam_jax.style.settings import Settings
 from dam_jax.training import configs, runs
@@ -29,7 +30,7 @@ class StyleModel(NamedTuple):
 
     labels: list[str]
     settings: Settings
-    backbone: models.Pretrained
+    backbone: Any  # a `models.Pretrained`, or for a comparison system a `vocabulary.WordModel`
     critic: dict[str, Any]  # the discriminator: trained in stage 1, then frozen; may be empty
     markers: Markers | None = None
     source_texts: Mapping[str, list[str]] = MappingProxyType({})  # for D-Acc's judge, by the domain's fingerprint
@@ -46,8 +47,7 @@ class StyleModel(NamedTuple):
     @property
     def buckets(self) -> list[int]:
         """Padded lengths in tokens."""
-        default = (16, 24, 32) if self.has_subwords else (128,)
-        return sorted(set(self.settings.buckets or default))
+        return sorted(set(self.settings.buckets or ((16, 24, 32) if self.has_subwords else (128,))))
 
 
 def label_number(labels: list[str], label: str) -> int:
@@ -64,7 +64,7 @@ def sample_sources(corpora: Sequence[Sequence[domains.Row]]) -> dict[str, list[s
 
 
 def save(model: StyleModel, folder: epath.Path) -> None:
-    models.save(model.backbone, folder / _BACKBONE)
+    (models if model.settings.system == "t5" else vocabulary).save(model.backbone, folder / _BACKBONE)
     if model.critic:
         tensor_files.write(model.critic, folder / _CRITIC)
     if model.markers:
@@ -79,7 +79,7 @@ def save(model: StyleModel, folder: epath.Path) -> None:
 def describe(folder: epath.PathLike) -> tuple[runs.Run, Settings]:
     """A finished style run's record and settings, without its weights."""
     run = runs.read_finished(epath.Path(folder), KIND)
-    return run, configs.changed(Settings(), run.settings, folder)
+    return run, configs.changed(Settings, run.settings, folder)
 
 
 def load(run: epath.PathLike) -> StyleModel:
@@ -88,15 +88,17 @@ def load(run: epath.PathLike) -> StyleModel:
     record, settings = describe(folder)
     if not (folder / _BACKBONE).is_dir():
         raise InputError(f"{folder} is damaged: its {_BACKBONE} folder is missing")
-    model = StyleModel(record.labels, settings, models.load(str(folder / _BACKBONE), kinds=BACKBONES), {})
+    is_t5, place = settings.system == "t5", folder / _BACKBONE
     try:
+        backbone = models.load(str(place), kinds=BACKBONES) if is_t5 else vocabulary.load(place)
+        model = StyleModel(record.labels, settings, backbone, {})
         if (folder / _SOURCES).exists():
             model = model._replace(source_texts=json.loads((folder / _SOURCES).read_bytes()))
         if (folder / _RERANKER).exists():
             model = model._replace(reranker=rerankers.load(folder / _RERANKER))
-        if settings.loss == "paper":
+        if settings.loss == "paper" or not is_t5:
             return model._replace(critic=tensor_files.read(folder / _CRITIC))
         table = json.loads((folder / _MARKERS).read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{folder} is damaged: {error}") from error
     return model._replace(markers=Markers({name: i for i, name in enumerate(table)}, np.array(list(table.values()))))

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import jax
 
 from dam_jax.data import words
+from dam_jax.style import systems
 from dam_jax.style.model import StyleModel
-from dam_jax.style.systems import SYSTEMS, seq2seq
 from dam_jax.style.systems.interface import Example
 from dam_jax.training import machine
 
@@ -25,7 +25,7 @@ def transfer(model: StyleModel, lines: Iterable[str], to: str, *, batch: int = L
 def rewrite(model: StyleModel, requests: Iterable[tuple[str, int]], batch: int = LINES_PER_BATCH) -> Iterator[str]:
     """As `transfer`, with a label's number for each line."""
     model = model._replace(backbone=model.backbone._replace(params=jax.device_put(model.backbone.params)))
-    rewriter, remaining = SYSTEMS[model.settings.loss].rewriter(model), iter(requests)
+    rewriter, remaining = systems.of(model.settings).rewriter(model), iter(requests)
     while chunk := list(itertools.islice(remaining, batch)):
         machine.announce()
         split = [words.split(line) for line, _ in chunk]
@@ -40,11 +40,12 @@ def rewrite(model: StyleModel, requests: Iterable[tuple[str, int]], batch: int =
 
 def _pieces(model: StyleModel, line: Sequence[words.Word]) -> Iterator[range]:
     """Sentences, cut further where they pass the longest bucket. A word too long for any is passed over."""
-    room = model.buckets[-1] - seq2seq.frame_length(model)
+    frame, *alone = systems.of(model.settings).lengths(model, [[], *([word.key] for word in line)])
+    room = model.buckets[-1] - frame
     for sentence in words.sentences(line):
         first, used = sentence.start, 0
         for i in sentence:
-            size = max(1, len(seq2seq.tokens(model, [line[i].key])))
+            size = max(1, alone[i] - frame)
             if used + size > room:
                 if i > first:
                     yield range(first, i)

@@ -1,23 +1,25 @@
 """Everything that `--config FILE.toml` can set. docs/style.md explains each."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic_core import ArgsKwargs
 
+from dam_jax.style import presets
 from dam_jax.training import configs
-
-GROUP = 4  # sentences that stay together on a device in the plain stages
 
 
 @pydantic.dataclasses.dataclass(frozen=True, config=configs.STRICT)
 class Settings:
+    """The defaults below are the T5 system's. Another `system`, or a `preset`, brings its own."""
+
     loss: Literal["infill", "paper"] = "infill"
 
     pretrain_steps: NonNegativeInt = 120
     meta_steps: NonNegativeInt = 60
     adapt_steps: NonNegativeInt | None = None  # None: from the number of shots
-    batch_size: Annotated[int, Field(gt=0, multiple_of=GROUP)] = 32
+    batch_size: Annotated[int, Field(gt=0, multiple_of=4)] = 32
     learning_rate: PositiveFloat = 6e-4
     meta_learning_rate: PositiveFloat = 1e-4
     warmup_steps: NonNegativeInt = 15
@@ -45,6 +47,30 @@ class Settings:
     discriminator: bool = True
     pretrained: bool = True
     gumbel: bool = False
+
+    system: Literal["t5", "crossalign", "controlgen", "dast", "catgen", "fgim"] = "t5"
+    preset: Literal["cpu", "paper"] = "cpu"
+    # Of the five comparison systems.
+    vocabulary: Annotated[int, Field(ge=16)] = 5000
+    embedding: Annotated[int, Field(gt=0, multiple_of=4)] = 128
+    hidden: PositiveInt = 192
+    style_width: PositiveInt = 64
+    filters: PositiveInt = 64
+    layers: PositiveInt = 2
+    word_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.15
+    word_shuffle: NonNegativeInt = 0
+    style_weight: NonNegativeFloat = 0.1
+    temperature: PositiveFloat = 1.0
+    candidates: Annotated[int, Field(ge=2)] = 16
+    latent_step: NonNegativeFloat = 0.5
+    latent_margin: PositiveFloat = 6.9
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _with_the_systems_defaults(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            return presets.changes(given.get("system", "t5"), given.get("preset")) | given
+        return ArgsKwargs(given.args, cls._with_the_systems_defaults(given.kwargs or {}))
 
     @pydantic.field_validator("discriminator", "gumbel")
     @classmethod

@@ -1,5 +1,6 @@
 """The steps of DAML-ATM's three stages, and the batches that feed them."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,9 +12,9 @@ from jax.sharding import Mesh
 
 from dam_jax import meta
 from dam_jax.data import sampling
+from dam_jax.style import systems
 from dam_jax.style.model import StyleModel
-from dam_jax.style.settings import GROUP, Settings
-from dam_jax.style.systems import SYSTEMS
+from dam_jax.style.settings import Settings
 from dam_jax.style.systems.interface import Example, Losses
 from dam_jax.training import descent, machine
 from dam_jax.training.descent import State
@@ -23,6 +24,7 @@ from dam_jax.training.loop import Stage
 class Domain(NamedTuple):
     examples: list[Example]
     pool: sampling.Pool
+    number: int = 0
 
 
 def daml_loss(losses: Losses, settings: Settings) -> Callable[..., Any]:
@@ -37,7 +39,7 @@ def daml_gradient(losses: Losses, settings: Settings, mesh: Mesh | None) -> Call
 def pretraining(model: StyleModel, domains: Sequence[Domain], steps: int, seed: int) -> tuple[Stage, State]:
     """Stage 1: plain training of the model and the discriminator on the source domains."""
     trained = {"params": model.backbone.params, "critic": model.critic}
-    gradient = _plain_gradient(SYSTEMS[model.settings.loss].losses(model).pretrain)
+    gradient = _plain_gradient(systems.of(model.settings).losses(model).pretrain)
     step, state = descent.start(gradient, trained, {}, _adam(model.settings.learning_rate, model.settings))
     return Stage("pretrain", steps, step, _plain_batches(model, domains, (seed, 0))), state
 
@@ -45,7 +47,7 @@ def pretraining(model: StyleModel, domains: Sequence[Domain], steps: int, seed: 
 def meta_training(model: StyleModel, domains: Sequence[Domain], steps: int, seed: int) -> tuple[Stage, State]:
     """Stage 2: DAML, with the discriminator frozen."""
     settings = model.settings
-    daml = daml_gradient(SYSTEMS[settings.loss].losses(model), settings, machine.mesh())
+    daml = daml_gradient(systems.of(settings).losses(model), settings, machine.mesh())
 
     def gradient(trained: Any, frozen: Any, batch: Any, key: jax.Array) -> tuple[jax.Array, Any]:
         loss, grads = daml(trained["params"], *batch, key, frozen["critic"])
@@ -73,10 +75,12 @@ def plain_training(
     As "inner" it takes the bare gradient steps that stage 2 was trained through.
     """
     settings = model.settings
-    losses = SYSTEMS[settings.loss].losses(model)
-    gradient = _plain_gradient(lambda *arguments: losses.rec(*arguments) + losses.style(*arguments))
+    losses = systems.of(settings).losses(model)
+    loss = losses.with_critic.get(name, lambda *arguments: losses.rec(*arguments) + losses.style(*arguments))
     rule = descent.Rule(optax.sgd(settings.inner_lr)) if name == "inner" else _adam(settings.learning_rate, settings)
-    step, state = descent.start(gradient, {"params": model.backbone.params}, {"critic": model.critic}, rule)
+    params, critic = {"params": model.backbone.params}, {"critic": model.critic}
+    trained, frozen = (params | critic, {}) if name in losses.with_critic else (params, critic)
+    step, state = descent.start(_plain_gradient(loss), trained, frozen, rule)
     return Stage(name, steps, step, _plain_batches(model, domains, (seed, list(STAGES).index(name)))), state
 
 
@@ -107,11 +111,13 @@ def _plain_gradient(loss: Callable[..., jax.Array]) -> descent.Gradient:
 
 
 def _plain_batches(model: StyleModel, domains: Sequence[Domain], seed: tuple[int, int]) -> Callable[[int], Any]:
+    size = math.gcd(model.settings.batch_size, systems.of(model.settings).schedule.group)
+
     def batch_at(step: int) -> Any:
         rng = np.random.default_rng((*seed, step))
         bucket = sampling.draw_bucket([domain.pool for domain in domains], rng)
-        turns = sampling.domains_in_turn(len(domains), model.settings.batch_size // GROUP, rng)
-        return _groups(model, [domains[i] for i in turns], bucket, GROUP, rng)
+        turns = sampling.domains_in_turn(len(domains), model.settings.batch_size // size, rng)
+        return _groups(model, [domains[i] for i in turns], bucket, size, rng)
 
     return batch_at
 
@@ -120,7 +126,9 @@ def _groups(
     model: StyleModel, domains: Sequence[Domain], bucket: int, size: int, rng: np.random.Generator, alike: bool = False
 ) -> Any:
     """A batch of `size` sentences from each of `domains`, stacked."""
-    make = SYSTEMS[model.settings.loss].batch
+    make = systems.of(model.settings).batch
     drawn = [[domain.examples[i] for i in domain.pool.draw(bucket, size, rng)] for domain in domains]
-    batches = [make(model, examples, model.buckets[bucket], rng, alike) for examples in drawn]
+    batches = [
+        make(model, own, domain.number, model.buckets[bucket], rng, alike) for domain, own in zip(domains, drawn)
+    ]
     return jax.tree.map(lambda *leaves: np.stack(leaves), *batches)

@@ -10,22 +10,32 @@ from typing import Any, Literal, NamedTuple
 import jax
 from etils import epath
 
-from dam_jax import models
 from dam_jax.data import domains, sampling, words
 from dam_jax.data.corpora import Location
 from dam_jax.data.domains import Row
 from dam_jax.errors import InputError
 from dam_jax.style import model as style_model
-from dam_jax.style import stages, strategies
+from dam_jax.style import stages, strategies, systems
 from dam_jax.style.model import StyleModel
 from dam_jax.style.settings import Settings
-from dam_jax.style.systems import SYSTEMS, seq2seq
-from dam_jax.style.systems.interface import Example
+from dam_jax.style.systems.interface import TARGET, Example
 from dam_jax.training import loop, machine, runs, samples
 
 _log = logging.getLogger(__name__)
 
-_ADAPT_EPOCHS, _MIN_ADAPT_STEPS, _MAX_ADAPT_STEPS = 4, 10, 200
+# What the weights' shapes and meaning depend on.
+_FIXED = (
+    "system",
+    "loss",
+    "gumbel",
+    "reranker",
+    "vocabulary",
+    "embedding",
+    "hidden",
+    "style_width",
+    "filters",
+    "layers",
+)
 _HINT = "; --rename-label OLD=NEW makes them agree"
 _DEFAULTS = dataclasses.asdict(Settings())
 
@@ -42,7 +52,7 @@ def train(
     sources: Sequence[Location],
     out: epath.PathLike,
     *,
-    model: str = "t5-small",
+    model: str | None = None,
     settings: Settings | None = None,
     seed: int = 0,
     target: Location | None = None,
@@ -54,6 +64,10 @@ def train(
         raise InputError("--target and --shots go together")
     corpora = [_read_training_rows(source) for source in sources]
     strategy = strategies.check(settings.strategy, len(corpora), bool(shots))
+    if strategy.second_stage == "meta" and not systems.of(settings).meta_learns:
+        raise InputError(
+            f"{settings.system} has no {settings.strategy}, which needs one frozen classifier; controlgen has"
+        )
     fingerprints = [domains.fingerprint(rows) for rows in corpora]
     if len(set(fingerprints)) < len(corpora):
         raise InputError("two of the source domains hold the same rows; they must differ")
@@ -69,15 +83,14 @@ def train(
     if drawn and strategy.target == "last":
         plan |= _adaptation(len(drawn.shots), settings, plan)
     data = {"sources": fingerprints} | ({"target": drawn.record} if drawn else {})
-    run = runs.Run(style_model.KIND, "t5", model, labels, seed, dataclasses.asdict(settings), plan, data)
+    model = _model_name(model, settings)
+    run = runs.Run(style_model.KIND, settings.system, model, labels, seed, dataclasses.asdict(settings), plan, data)
     if runs.is_finished(folder, run, _DEFAULTS):
         return
-    backbone = models.load(model, seed, kinds=style_model.BACKBONES)
-    backbone = backbone if settings.pretrained else backbone.with_random_weights(seed)
-    start = StyleModel(labels, settings, backbone, {}, source_texts=style_model.sample_sources(corpora))
+    start = StyleModel(labels, settings, None, {}, source_texts=style_model.sample_sources(corpora))
     examples = [_examples(start, rows) for rows in corpora]
-    start = SYSTEMS[settings.loss].init(start, examples, jax.random.key(seed))
-    own_data = [_domain(start, *pair) for pair in zip(sources, examples)]
+    start = systems.of(settings).init(start, model, examples, seed)
+    own_data = [_domain(start, source, own, number) for number, (source, own) in enumerate(zip(sources, examples))]
     met, shot_data = _meet(start, drawn)
     if strategy.target == "throughout":
         start, own_data = met, own_data + shot_data
@@ -99,7 +112,7 @@ def adapt(
     """Fine-tunes a run on `shots` rows of the target's train split, into `out`. Settings default to the run's."""
     parent, inherited = style_model.describe(run)
     settings, folder = settings or inherited, epath.Path(out)
-    for name in ("loss", "gumbel", "reranker"):
+    for name in _FIXED:
         if (was := getattr(inherited, name)) != getattr(settings, name):
             raise InputError(f"{run} was trained with {name} = {json.dumps(was)}, which adapting cannot change")
     drawn = _draw(target, shots, parent.labels, seed)
@@ -111,6 +124,14 @@ def adapt(
     if not runs.is_finished(folder, child, _DEFAULTS):
         feed = _meet(style_model.load(run)._replace(settings=settings), drawn)
         _run_stages([feed] * len(plan), child, folder, drawn.shots)
+
+
+def _model_name(given: str | None, settings: Settings) -> str:
+    if settings.system == "t5":
+        return given or ("t5-base" if settings.preset == "paper" else "t5-small")
+    if given:
+        _log.warning("%s starts from random weights, so the model %s is not read", settings.system, given)
+    return ""
 
 
 def _few_of(corpora: Sequence[Sequence[Row]]) -> list[Row]:
@@ -133,15 +154,16 @@ def _meet(model: StyleModel, target: _Target | None) -> tuple[StyleModel, list[s
     if target is None or not target.shots:
         return model, []
     examples = _examples(model, target.shots)
-    model = SYSTEMS[model.settings.loss].meet(model, examples)
-    return model, [_domain(model, target.name, examples)]
+    model = systems.of(model.settings).meet(model, examples)
+    return model, [_domain(model, target.name, examples, TARGET)]
 
 
 def _adaptation(shots: int, settings: Settings, before: Mapping[str, int]) -> dict[str, int]:
     """The steps on the shots. Weights that come straight from meta-training first get the steps that they expect."""
     if not shots:
         return {"adapt": 0}
-    by_epochs = min(max(math.ceil(_ADAPT_EPOCHS * shots / settings.batch_size), _MIN_ADAPT_STEPS), _MAX_ADAPT_STEPS)
+    _, epochs, least, most = systems.of(settings).schedule
+    by_epochs = min(max(math.ceil(epochs * shots / settings.batch_size), least), most)
     inner = {"inner": settings.inner_steps} if before.get("meta") and not before.get("adapt") else {}
     return inner | {"adapt": by_epochs if settings.adapt_steps is None else settings.adapt_steps}
 
@@ -161,10 +183,14 @@ def _examples(model: StyleModel, rows: Sequence[Row]) -> list[Example]:
     return [Example(words.keys(row.text), model.label_number(row.label)) for row in rows]
 
 
-def _domain(model: StyleModel, name: Any, examples: Sequence[Example]) -> stages.Domain:
-    longest = model.buckets[-1]
-    fitting = [example for example, length in zip(examples, seq2seq.lengths(model, examples)) if length <= longest]
-    usable = SYSTEMS[model.settings.loss].select(model, fitting)
+def _domain(model: StyleModel, name: Any, examples: Sequence[Example], number: int) -> stages.Domain:
+    system, longest = systems.of(model.settings), model.buckets[-1]
+
+    def lengths(chosen: Sequence[Example]) -> list[int]:
+        return system.lengths(model, [example.words for example in chosen])
+
+    fitting = [example for example, length in zip(examples, lengths(examples)) if length <= longest]
+    usable = system.select(model, fitting)
     labels = [example.label for example in usable]
     if lost := {example.label for example in examples} - set(labels):
         raise InputError(
@@ -176,7 +202,7 @@ def _domain(model: StyleModel, name: Any, examples: Sequence[Example]) -> stages
     _log.info(
         "%s: training on %d of %d rows (%d are over %d tokens)", name, len(usable), len(examples), too_long, longest
     )
-    return stages.Domain(usable, sampling.Pool.of(seq2seq.lengths(model, usable), labels, model.buckets))
+    return stages.Domain(usable, sampling.Pool.of(lengths(usable), labels, model.buckets), number)
 
 
 def _run_stages(
@@ -187,7 +213,7 @@ def _run_stages(
     saving = loop.Saving(folder, list(run.stages), model.settings.checkpoint_every, model.settings.checkpoint_seconds)
     with runs.writing(folder, run, _DEFAULTS):
         for (name, steps), (own, data) in zip(run.stages.items(), feeds, strict=True):
-            model = own._replace(backbone=model.backbone, critic=model.critic)
+            model = own._replace(backbone=own.backbone._replace(params=model.backbone.params), critic=model.critic)
             if steps:
                 stage, state = stages.STAGES[name](model, data, steps, run.seed)
                 key = jax.random.fold_in(jax.random.key(run.seed), list(stages.STAGES).index(name))

@@ -37,7 +37,10 @@ def write(run: epath.PathLike, out: epath.PathLike) -> None:
 
 
 def _style(run: epath.Path, folder: epath.Path) -> None:
-    _save(style.load(run).backbone, folder)
+    model = style.load(run)
+    if model.settings.system != "t5":
+        raise InputError(f"{run} is a {model.settings.system} model, for which transformers has no class")
+    _save(model.backbone, folder)
     _log.info("wrote %s, for AutoModelForSeq2SeqLM. It is the model alone, without what chooses its edits", folder)
 
 

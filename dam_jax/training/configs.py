@@ -15,10 +15,14 @@ STRICT = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
 Settings = TypeVar("Settings", bound=Any)
 
 
-def changed(settings: Settings, changes: Mapping[str, Any], source: object = "settings") -> Settings:
-    """`settings` with `changes`, checked. `source` names where they came from, for the message."""
+def changed(settings: Settings | type[Settings], changes: Mapping[str, Any], source: object = "settings") -> Settings:
+    """`settings` with `changes`, checked. `source` names where they came from, for the message.
+
+    Given a class, its defaults fill in the rest, and may depend on the changes.
+    """
+    kind, start = (settings, {}) if isinstance(settings, type) else (type(settings), dataclasses.asdict(settings))
     try:
-        return pydantic.TypeAdapter(type(settings)).validate_python(dataclasses.asdict(settings) | dict(changes))
+        return pydantic.TypeAdapter(kind).validate_python(start | dict(changes))
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         cause = (
@@ -29,14 +33,11 @@ def changed(settings: Settings, changes: Mapping[str, Any], source: object = "se
         raise InputError(f"{source}: {first['loc'][0]}: {cause}") from None
 
 
-def from_file(path: Path, defaults: Settings) -> Settings:
-    try:
-        return changed(defaults, tomllib.loads(path.read_text("utf-8-sig")), path)
-    except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
-        raise InputError(f"cannot read {path}: {error}") from None
-
-
-def chosen(defaults: Settings, config: Path | None, **flags: Any) -> Settings:
+def chosen(defaults: Settings | type[Settings], config: Path | None, **flags: Any) -> Settings:
     """A command's settings: flags that were given, over the file, over the defaults."""
-    filed = defaults if config is None else from_file(config, defaults)
-    return changed(filed, {name: value for name, value in flags.items() if value is not None})
+    given = {name: value for name, value in flags.items() if value is not None}
+    try:
+        filed = {} if config is None else tomllib.loads(config.read_text("utf-8-sig"))
+    except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+        raise InputError(f"cannot read {config}: {error}") from None
+    return changed(defaults, filed | given, "settings" if config is None else f"settings, with {config}")

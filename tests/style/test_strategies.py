@@ -28,7 +28,7 @@ def data(tmp_path_factory):
 
 
 def train(data, out, model="model", shots=12, **changes):
-    chosen = configs.changed(configs.from_file(data / "config.toml", Settings()), changes)
+    chosen = configs.chosen(Settings, data / "config.toml", **changes)
     sources = [] if chosen.strategy == "in-domain" else [data / "pets", data / "cars"]
     style.train(sources, out, model=str(data / model), settings=chosen, target=data / "food", shots=shots)
     return style.load(out)

@@ -46,7 +46,8 @@ def _strengths(model: StyleModel, example: Example) -> np.ndarray:
     return _markers(model).word_strengths(*example, _markers(model).rival(*example))
 
 
-def _init(model: StyleModel, domains: Sequence[Sequence[Example]], key: jax.Array) -> StyleModel:
+def _init(model: StyleModel, backbone: str, domains: Sequence[Sequence[Example]], seed: int) -> StyleModel:
+    model = seq2seq.with_backbone(model, backbone, seed)
     blanks.sentinels(model)  # refuses a tokenizer without them
     blank, name = markers.empty(len(model.labels)), model.settings.reranker
     fitted = [markers.fit(*_columns(_sample(examples, _MARKER_ROWS)), blank) for examples in domains]
@@ -89,7 +90,7 @@ def _select(model: StyleModel, examples: Sequence[Example]) -> list[Example]:
 
 
 def _batch(
-    model: StyleModel, examples: Sequence[Example], length: int, rng: np.random.Generator, alike: bool = False
+    model: StyleModel, examples: Sequence[Example], domain: int, length: int, rng: np.random.Generator, alike: bool
 ) -> Batch:
     room = blanks.room(length)
 
@@ -138,4 +139,4 @@ def _losses(model: StyleModel) -> Losses:
     return Losses(lambda *arguments: first(*arguments) + second(*arguments), first, second)
 
 
-SYSTEM = System(_init, _meet, _select, _batch, _losses, refill.rewriter)
+SYSTEM = System(_init, _meet, seq2seq.lengths, _select, _batch, _losses, refill.rewriter)

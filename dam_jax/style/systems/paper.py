@@ -76,12 +76,15 @@ def losses(net: EncoderDecoder, settings: Settings) -> Losses:
     return Losses(pretrain, *ablated(rec, style, settings))
 
 
-def _init(model: StyleModel, domains: Sequence[Sequence[Example]], key: jax.Array) -> StyleModel:
-    return model._replace(critic=init_discriminator(model.backbone.config.width, len(model.labels), key))
+def _init(model: StyleModel, backbone: str, domains: Sequence[Sequence[Example]], seed: int) -> StyleModel:
+    model = seq2seq.with_backbone(model, backbone, seed)
+    return model._replace(
+        critic=init_discriminator(model.backbone.config.width, len(model.labels), jax.random.key(seed))
+    )
 
 
 def _batch(
-    model: StyleModel, examples: Sequence[Example], length: int, rng: np.random.Generator, alike: bool = False
+    model: StyleModel, examples: Sequence[Example], domain: int, length: int, rng: np.random.Generator, alike: bool
 ) -> Batch:
     bodies = [seq2seq.tokens(model, example.words) for example in examples]
     label = np.array([example.label for example in examples], np.int32)
@@ -114,6 +117,7 @@ def _differences(before: list[str], after: list[str]) -> list[words.Edit]:
 SYSTEM = System(
     init=_init,
     meet=lambda model, shots: model,
+    lengths=seq2seq.lengths,
     select=lambda model, examples: list(examples),
     batch=_batch,
     losses=lambda model: losses(seq2seq.network(model, training=True), model.settings),

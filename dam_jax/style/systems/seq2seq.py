@@ -11,10 +11,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from tokenizers import Tokenizer
 
+from dam_jax import models
 from dam_jax.models import decoding, layers
 from dam_jax.models.encoder_decoder import EncoderDecoder
-from dam_jax.style.model import StyleModel
-from dam_jax.style.systems.interface import Example
+from dam_jax.style.model import BACKBONES, StyleModel
 
 Tokens = list[int]
 
@@ -35,6 +35,11 @@ class Request(NamedTuple):
 class Hypothesis(NamedTuple):
     tokens: Tokens  # without the one that ended it
     log_probability: float
+
+
+def with_backbone(model: StyleModel, name: str, seed: int) -> StyleModel:
+    backbone = models.load(name, seed, kinds=BACKBONES)
+    return model._replace(backbone=backbone if model.settings.pretrained else backbone.with_random_weights(seed))
 
 
 def network(model: StyleModel, training: bool) -> EncoderDecoder:
@@ -66,14 +71,10 @@ def source(model: StyleModel, label: int, body: Tokens) -> Tokens:
     return [*opening, *prefix(model, label), *body, config.end_id]
 
 
-def frame_length(model: StyleModel) -> int:
-    """The most tokens that `source` adds to a body."""
-    return max(len(source(model, label, [])) for label in range(len(model.labels)))
-
-
-def lengths(model: StyleModel, examples: Sequence[Example]) -> list[int]:
-    frame = frame_length(model)
-    return [frame + len(tokens(model, example.words)) for example in examples]
+def lengths(model: StyleModel, sentences: Sequence[Sequence[str]]) -> list[int]:
+    """With the most tokens that `source` adds."""
+    frame = max(len(source(model, label, [])) for label in range(len(model.labels)))
+    return [frame + len(tokens(model, sentence)) for sentence in sentences]
 
 
 def pad(model: StyleModel, rows: Sequence[Tokens], length: int) -> Int[np.ndarray, "batch length"]:

@@ -1,0 +1,88 @@
+"""A Transformer autoencoder whose decoder sees the sentence only through one vector."""
+
+from dataclasses import dataclass
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from dam_jax.models.recurrent import END, PAD
+
+HEADS = 4
+_TYPICAL_LENGTH = 10
+
+
+@dataclass(frozen=True)
+class BottleneckConfig:
+    vocab_size: int
+    width: int
+    latent: int
+    layers: int
+
+
+class _Layer(nn.Module):
+    @nn.compact
+    def __call__(self, x: Array, mask: Array, latent: Array | None = None) -> Array:
+        width = x.shape[-1]
+        if latent is not None:  # all that attention to a single vector comes to
+            x += nn.Dense(width)(latent)[:, None]
+        x += nn.MultiHeadAttention(HEADS)(nn.LayerNorm()(x), mask=mask)
+        return x + nn.Dense(width)(nn.relu(nn.Dense(4 * width)(nn.LayerNorm()(x))))
+
+
+class Bottleneck(nn.Module):
+    config: BottleneckConfig
+
+    def setup(self) -> None:
+        config = self.config
+        shape = (config.vocab_size, config.width)
+        self.embedding = self.param("embedding", nn.initializers.normal(config.width**-0.5), shape)
+        self.word_bias = self.param("word_bias", nn.initializers.zeros, shape[:1])
+        self.encoder, self.decoder = ([_Layer() for _ in range(config.layers)] for _ in range(2))
+        self.encoder_norm, self.decoder_norm = nn.LayerNorm(), nn.LayerNorm()
+        self.to_latent = nn.Dense(config.latent)
+
+    def __call__(self, tokens: Int[Array, "batch length"]) -> Array:
+        return self.forced(self.encode(tokens), tokens)
+
+    def encode(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch latent"]:
+        """The sum of the words' sigmoid states, centred and scaled to a spread of about 1."""
+        x, real = self._placed(tokens), tokens != PAD
+        for layer in self.encoder:
+            x = layer(x, real[:, None, None])
+        states = jax.nn.sigmoid(self.to_latent(self.encoder_norm(x))) - 0.5
+        return states.sum(1, where=real[..., None]) * 4 * _TYPICAL_LENGTH**-0.5
+
+    def forced(self, latent: Array, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length word"]:
+        return self._logits(self._decoded(latent, tokens))
+
+    def greedy(self, latent: Array, length: int, allowed: Bool[Array, " word"]) -> Int[Array, "batch length"]:
+        """Sentences are short, so each step reads the whole of one again."""
+
+        def step(place: Array, tokens: Array) -> Array:
+            logits = self.apply(self.variables, latent, tokens, place, method=_logits_at)
+            return tokens.at[:, place].set(jnp.where(allowed, logits, -jnp.inf).argmax(-1))  # type: ignore[arg-type]
+
+        return lax.fori_loop(0, length, step, jnp.zeros((len(latent), length), int))
+
+    def _placed(self, tokens: Array) -> Array:
+        width = self.config.width
+        angles = np.arange(tokens.shape[1])[:, None] * np.geomspace(2, 0.02, width // 2)
+        places = np.hstack([np.sin(angles), np.cos(angles)]).astype(np.float32)
+        return jnp.take(self.embedding, tokens, axis=0) * width**0.5 + places
+
+    def _decoded(self, latent: Array, tokens: Array) -> Array:
+        x = self._placed(jnp.pad(tokens[:, :-1], ((0, 0), (1, 0)), constant_values=END))
+        for layer in self.decoder:
+            x = layer(x, jnp.tri(tokens.shape[1], dtype=bool)[None, None], latent)
+        return self.decoder_norm(x)
+
+    def _logits(self, states: Array) -> Array:
+        return jnp.einsum("...d,vd->...v", states, self.embedding) + self.word_bias
+
+
+def _logits_at(network: Bottleneck, latent: Array, tokens: Array, place: Array) -> Array:
+    return network._logits(network._decoded(latent, tokens)[:, place])
