@@ -65,6 +65,17 @@ def step_seconds(run: Path) -> dict[str, list[float]]:
     return seconds
 
 
+def rewrite(run: Path, domain: Path, split: str) -> Path:
+    """Writes, beside the run, what `dam style evaluate --outputs` would, without training its judges."""
+    from dam_jax import style
+
+    chosen, model = style.evaluation.read(domain, split), style.load(run)
+    requests = [(row.text, model.label_number(wanted)) for row, wanted in zip(chosen.rows, chosen.wanted)]
+    path = run.with_name(f"{run.name}.{split}")
+    path.write_text("".join(line + "\n" for line in style.rewriting.rewrite(model, requests)), "utf-8")
+    return path
+
+
 def score(scorer: Path, test: Path, outputs: Sequence[Path]) -> list[dict[str, float]]:
     """Runs an outside script that prints, for each output file, a name and then pairs of metric and value."""
     printed = subprocess.run([sys.executable, scorer, test, *outputs], check=True, stdout=subprocess.PIPE, text=True)

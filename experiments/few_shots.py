@@ -30,14 +30,6 @@ def write_dev(yelp: Path, path: Path) -> None:
     path.write_text("".join(json.dumps({"text": row.text, "label": row.label}) + "\n" for row in chosen), "utf-8")
 
 
-def rewrite(run: Path, dev: Path) -> Path:
-    split, model = style.evaluation.read(dev, "dev"), style.load(run)
-    requests = [(row.text, model.label_number(wanted)) for row, wanted in zip(split.rows, split.wanted)]
-    path = run.with_name(run.name + ".txt")
-    path.write_text("".join(line + "\n" for line in style.rewriting.rewrite(model, requests)), "utf-8")
-    return path
-
-
 def main() -> None:
     options = common.style_parser(__doc__).parse_args()
     start_jax()
@@ -55,7 +47,9 @@ def main() -> None:
         adapting = dataclasses.replace(settings, learning_rate=BASE.learning_rate)
         for shots in SHOTS:
             style.adapt(work / name, yelp, work / f"{name}_{shots}", shots=shots, settings=adapting)
-        scores = common.score(options.scorer, dev, [rewrite(work / f"{name}_{shots}", dev) for shots in SHOTS])
+        scores = common.score(
+            options.scorer, dev, [common.rewrite(work / f"{name}_{shots}", dev, "dev") for shots in SHOTS]
+        )
         result["runs"][name] = changes | {"scores": dict(zip(map(str, SHOTS), scores))}
         common.save(RESULT, result)
 

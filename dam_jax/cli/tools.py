@@ -23,7 +23,7 @@ def demo(
 
 
 def bench(
-    model: Annotated[str, typer.Option(help="t5-tiny, t5-small or t5-base; random weights.")] = "t5-small",
+    model: Annotated[str, typer.Option(help="t5-tiny, t5-small, t5-base or controlgen; random weights.")] = "t5-small",
     tasks: Annotated[int, typer.Option(min=1)] = 4,
     sentences: Annotated[int, typer.Option(min=1, help="In each task's support, and in its query.")] = 4,
     tokens: Annotated[int, typer.Option(min=1, help="Per sentence, in encoder and decoder.")] = 16,

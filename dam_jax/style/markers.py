@@ -5,6 +5,7 @@ target's, so a handful of shots corrects it without replacing it.
 """
 
 import itertools
+from array import array
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -38,6 +39,8 @@ class Markers(NamedTuple):
 
     def rival(self, sentence: Sentence, label: int) -> int:
         """The likeliest of the other labels."""
+        if self.weights.shape[1] == 2:
+            return 1 - label
         others = np.arange(self.weights.shape[1]) != label
         return int(np.where(others, self.log_probabilities(sentence), -np.inf).argmax())
 
@@ -73,14 +76,16 @@ def empty(labels: int) -> Markers:
 
 def fit(sentences: Sequence[Sentence], labels: Sequence[int], prior: Markers) -> Markers:
     """The most probable weights under a Gaussian centred on `prior`. Every label counts equally."""
-    rows = [_features(sentence) for sentence in sentences]
-    least = 1 + (len(rows) > _ROWS_FOR_PRUNING)
-    counts = Counter(feature for row in rows for feature in row)
+    least = 1 + (len(sentences) > _ROWS_FOR_PRUNING)
+    counts = Counter(itertools.chain.from_iterable(map(_features, sentences)))
     names = [feature for feature, count in counts.items() if count >= least or feature in prior.rows]
     column = {feature: i for i, feature in enumerate(names)}
-    columns = [[column[feature] for feature in row if feature in column] for row in rows]
-    ends = np.cumsum([0, *map(len, columns)])
-    present = sparse.csr_array((np.ones(ends[-1]), np.concatenate(columns), ends), (len(rows), len(names)))
+    # The features are made twice, since a large corpus's strings would not fit in memory.
+    columns, ends = array("i"), array("i", [0])
+    for sentence in sentences:
+        columns.extend([column[feature] for feature in _features(sentence) if feature in column])
+        ends.append(len(columns))
+    present = sparse.csr_array((np.ones(len(columns)), columns, ends), (len(sentences), len(names)))
 
     centre = prior.of(names)
     # As in Wang and Manning (2012), a feature whose counts differ little between labels is held closer to the prior.

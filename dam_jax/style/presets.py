@@ -15,8 +15,10 @@ _CPU: dict[str, dict[str, Any]] = {
     "controlgen": _GUIDED,
     "catgen": _GUIDED,
     "dast": _GUIDED | {"strategy": "joint"},
-    "crossalign": _WORDS | {"pretrain_steps": 2500, "meta_steps": 1500, "word_shuffle": 3, "word_dropout": 0.1},
-    "fgim": _WORDS | {"pretrain_steps": 3000, "meta_steps": 3000, "hidden": 384, "word_dropout": 0.0},
+    "crossalign": _WORDS
+    | {"pretrain_steps": 2500, "meta_steps": 1500, "vocabulary": 3000, "word_shuffle": 3, "word_dropout": 0.1},
+    "fgim": _WORDS
+    | {"pretrain_steps": 3000, "meta_steps": 3000, "vocabulary": 3000, "hidden": 384, "word_dropout": 0.0},
 }
 
 # The steps are about 20 epochs of Yelp's 444,000 sentences; FGIM's, 200.

@@ -51,7 +51,7 @@ class Settings:
     system: Literal["t5", "crossalign", "controlgen", "dast", "catgen", "fgim"] = "t5"
     preset: Literal["cpu", "paper"] = "cpu"
     # Of the five comparison systems.
-    vocabulary: Annotated[int, Field(ge=16)] = 5000
+    vocabulary: Annotated[int, Field(ge=16)] = 4000
     embedding: Annotated[int, Field(gt=0, multiple_of=4)] = 128
     hidden: PositiveInt = 192
     style_width: PositiveInt = 64

@@ -92,12 +92,20 @@ STAGES: dict[str, Callable[..., tuple[Stage, State]]] = {
 }
 
 
+def start(name: str, model: StyleModel, domains: Sequence[Domain], steps: int, seed: int) -> tuple[Stage, Any]:
+    stage, state = STAGES[name](model, domains, steps, seed)
+    if name == "inner" or not systems.of(model.settings).schedule.averages:
+        return stage, state
+    step, averaged = descent.averaged(stage.step, state)
+    return stage._replace(step=step), averaged
+
+
 def pooled(domains: Sequence[Domain]) -> Domain:
     pool = sampling.Pool.merged([domain.pool for domain in domains], [len(domain.examples) for domain in domains])
     return Domain([example for domain in domains for example in domain.examples], pool)
 
 
-def with_weights(model: StyleModel, state: State) -> StyleModel:
+def with_weights(model: StyleModel, state: State | descent.Averaged) -> StyleModel:
     weights = jax.device_get(state.trained | state.frozen)
     return model._replace(backbone=model.backbone._replace(params=weights["params"]), critic=weights["critic"])
 

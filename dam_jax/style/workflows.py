@@ -162,7 +162,7 @@ def _adaptation(shots: int, settings: Settings, before: Mapping[str, int]) -> di
     """The steps on the shots. Weights that come straight from meta-training first get the steps that they expect."""
     if not shots:
         return {"adapt": 0}
-    _, epochs, least, most = systems.of(settings).schedule
+    _, epochs, least, most, _ = systems.of(settings).schedule
     by_epochs = min(max(math.ceil(epochs * shots / settings.batch_size), least), most)
     inner = {"inner": settings.inner_steps} if before.get("meta") and not before.get("adapt") else {}
     return inner | {"adapt": by_epochs if settings.adapt_steps is None else settings.adapt_steps}
@@ -215,7 +215,7 @@ def _run_stages(
         for (name, steps), (own, data) in zip(run.stages.items(), feeds, strict=True):
             model = own._replace(backbone=own.backbone._replace(params=model.backbone.params), critic=model.critic)
             if steps:
-                stage, state = stages.STAGES[name](model, data, steps, run.seed)
+                stage, state = stages.start(name, model, data, steps, run.seed)
                 key = jax.random.fold_in(jax.random.key(run.seed), list(stages.STAGES).index(name))
                 model = stages.with_weights(model, loop.train(stage, state, key, saving))
         if machine.is_writer():

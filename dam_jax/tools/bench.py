@@ -12,24 +12,28 @@ from dam_jax import meta
 from dam_jax.errors import InputError
 from dam_jax.models import t5
 from dam_jax.style import stages
+from dam_jax.style.model import StyleModel
 from dam_jax.style.settings import Settings
-from dam_jax.style.systems import paper
-from dam_jax.style.systems.interface import Losses
+from dam_jax.style.systems import controlgen, paper, word_level
+from dam_jax.style.systems.interface import Loss, Losses
 from dam_jax.style.systems.seq2seq import Pairs
 from dam_jax.training import machine
 
+_RECURRENT = "controlgen"
 _FIRST_PLAIN_TOKEN = 3  # below it lie padding, the end token and <unk>
 
 
 class Workload(NamedTuple):
-    config: t5.T5Config
+    config: t5.T5Config | None
     losses: Losses
-    arguments: tuple[Any, paper.Batch, paper.Batch, jax.Array, Any]  # params, support, query, key, discriminator
+    arguments: tuple[Any, Any, Any, jax.Array, Any]  # params, support, query, key, discriminator
 
 
 def workload(model: str, settings: Settings, tokens: int, seed: int = 0) -> Workload:
+    if model == _RECURRENT:
+        return _recurrent_workload(settings, tokens, seed)
     if model not in t5.SIZES:
-        raise InputError(f"unknown model {model}; the built-in sizes are {', '.join(t5.SIZES)}")
+        raise InputError(f"unknown model {model}; the built-in sizes are {', '.join(t5.SIZES)} and {_RECURRENT}")
     config, rng = t5.SIZES[model], np.random.default_rng(seed)
 
     def batch(sentences: int) -> paper.Batch:
@@ -43,6 +47,29 @@ def workload(model: str, settings: Settings, tokens: int, seed: int = 0) -> Work
     arguments = t5.init(config, keys[0]), *batches, keys[1], paper.init_discriminator(config.width, 2, keys[2])
     network = t5.T5(config, dtype=None if settings.dtype == "float32" else settings.dtype)
     return Workload(config, paper.losses(network, settings), arguments)
+
+
+def _recurrent_workload(settings: Settings, tokens: int, seed: int) -> Workload:
+    """At the paper's sizes. As T5's has no dropout, its Gumbel noise is fixed, so that any way gives one result."""
+    sizes, rng = Settings(system="controlgen", preset="paper"), np.random.default_rng(seed)
+    model = controlgen.SYSTEM.init(StyleModel(["a", "b"], sizes, None, {}), "", [], seed)
+
+    def batch(sentences: int) -> word_level.Batch:
+        clean, noisy = rng.integers(
+            _FIRST_PLAIN_TOKEN, sizes.vocabulary, (2, settings.tasks, sentences, tokens), np.int32
+        )
+        label = rng.integers(0, 2, clean.shape[:2], np.int32)
+        return word_level.Batch(clean, noisy, label, 1 - label, np.zeros(settings.tasks, np.int32))
+
+    def fixed(loss: Loss) -> Loss:
+        return lambda params, batch, _, critic: loss(params, batch, jax.random.key(seed), critic)
+
+    losses, batches = (
+        controlgen.SYSTEM.losses(model),
+        (batch(settings.support_sentences), batch(settings.query_sentences)),
+    )
+    arguments = model.backbone.params, *batches, jax.random.key(seed), model.critic
+    return Workload(None, losses._replace(style=fixed(losses.style)), arguments)
 
 
 def factored_share(task_loss: Any, params: Any, support: Any, query: Any, *rest: Any) -> float:

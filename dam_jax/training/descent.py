@@ -61,6 +61,10 @@ class Averaged(NamedTuple):
     trained: dict[str, Any]  # the average
     steps: jax.Array
 
+    @property
+    def frozen(self) -> dict[str, Any]:
+        return self.latest.frozen
+
 
 def averaged(step: Step, state: State, recency: float = 8) -> tuple[Step, Averaged]:
     """Also keeps a mean of the weights that favours roughly the last 1/`recency` of the steps.

@@ -60,6 +60,7 @@ PRESETS = {
             Race(Point(tasks=1, sentences=1, inner_steps=16), rounds=2),
             Race(Point(tasks=16), ("auto_quarter", *_BATCHED_RIVALS), 2),
             Race(Point("t5-base", 2, 1), _BATCHED_RIVALS, 2, 2),
+            Race(Point("controlgen"), ("factored", *JAX_PEERS), warm_ups=2),
             *(Race(Point(inner_steps=steps), (), 0) for steps in (4, 16)),
         ],
         [

@@ -17,8 +17,6 @@ from dam_jax.training import configs, loop
 from tests.style import toy
 from tests.style.test_stored_run import STORED
 
-SOURCES, ALL = {"pets", "cars"}, set(toy.NOUNS)
-
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
@@ -52,16 +50,6 @@ def domains_in(model, ids):
     return {domain for domain, nouns in toy.NOUNS.items() if set(nouns.split()) & set(text.split())}
 
 
-EXPECTED = {
-    "in-domain": {"pretrain": {"food"}, "plain": {"food"}},
-    "joint": {"pretrain": ALL, "plain": ALL},
-    "fine-tuning": {"pretrain": SOURCES, "plain": SOURCES, "adapt": {"food"}},
-    "domain-shift": {"pretrain": SOURCES, "plain": SOURCES},
-    "maml": {"pretrain": SOURCES, "meta": SOURCES, "inner": {"food"}, "adapt": {"food"}},
-    "daml": {"pretrain": SOURCES, "meta": SOURCES, "inner": {"food"}, "adapt": {"food"}},
-}
-
-
 @pytest.mark.parametrize("strategy", strategies.STRATEGIES)
 def test_each_stage_reads_its_own_domains(data, tmp_path, batches, strategy):
     model = train(data, tmp_path, strategy=strategy)
@@ -69,7 +57,7 @@ def test_each_stage_reads_its_own_domains(data, tmp_path, batches, strategy):
     def sources(batch):
         return np.concatenate([leaf.reshape(-1, 24) for leaf in jax.tree.leaves(batch) if leaf.shape[-1] == 24])
 
-    assert {name: domains_in(model, sources(each)) for name, each in batches.items()} == EXPECTED[strategy]
+    assert {name: domains_in(model, sources(each)) for name, each in batches.items()} == toy.DOMAINS_BY_STAGE[strategy]
     assert any(noun in model.markers.rows for noun in toy.NOUNS["food"].split()) == (strategy != "domain-shift")
     if "meta" in batches:
         tasks = [pair for batch in batches["meta"] for pair in zip(*(half.style.source for half in batch))]
@@ -80,7 +68,7 @@ def test_each_stage_reads_its_own_domains(data, tmp_path, batches, strategy):
 def test_the_inner_stage_takes_a_bare_gradient_step(data):
     model = style.load(STORED)
     model, domains = workflows._meet(model, workflows._draw(data / "food", "all", model.labels, 0))
-    stage, state = stages.STAGES["inner"](model, domains, 1, 0)
+    stage, state = stages.start("inner", model, domains, 1, 0)
     batch, key, losses = stage.batch_at(0), jax.random.key(0), SYSTEMS["infill"].losses(model)
 
     def loss(params):

@@ -20,6 +20,15 @@ tasks = 3
 buckets = [24]
 beams = 2
 """
+_SOURCES = {"pets", "cars"}
+DOMAINS_BY_STAGE = {
+    "in-domain": {"pretrain": {"food"}, "plain": {"food"}},
+    "joint": {"pretrain": set(NOUNS), "plain": set(NOUNS)},
+    "fine-tuning": {"pretrain": _SOURCES, "plain": _SOURCES, "adapt": {"food"}},
+    "domain-shift": {"pretrain": _SOURCES, "plain": _SOURCES},
+    "maml": {"pretrain": _SOURCES, "meta": _SOURCES, "inner": {"food"}, "adapt": {"food"}},
+    "daml": {"pretrain": _SOURCES, "meta": _SOURCES, "inner": {"food"}, "adapt": {"food"}},
+}
 
 
 def write(folder, styles=STYLES):

@@ -22,7 +22,7 @@ from dam_jax.style.systems.blanks import Span
 from dam_jax.style.systems.interface import Example, Losses, System, ablated
 from dam_jax.style.systems.seq2seq import Pairs
 
-_MARKER_ROWS = 20_000  # of each source domain
+_MARKER_ROWS, _SHOT_MARKER_ROWS = 20_000, 200_000  # the most of each source domain, and of the shots
 _SOURCE_ROWS, _SHOT_ROWS = 2400, 6000  # the most that the reranker reads
 _CLEAREST_SHARE = 0.7  # of a large domain's sentences are trained on; the rest have no clear marker to blank
 _SMALL_DOMAIN = 200
@@ -61,7 +61,7 @@ def _init(model: StyleModel, backbone: str, domains: Sequence[Sequence[Example]]
 
 
 def _meet(model: StyleModel, examples: Sequence[Example]) -> StyleModel:
-    model = model._replace(markers=markers.fit(*_columns(examples), _markers(model)))
+    model = model._replace(markers=markers.fit(*_columns(_sample(examples, _SHOT_MARKER_ROWS)), _markers(model)))
     return _teach_reranker(model, _sample(examples, _SHOT_ROWS))
 
 

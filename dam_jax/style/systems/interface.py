@@ -43,6 +43,7 @@ class Schedule(NamedTuple):
     adapt_epochs: int = 4
     least_adapt_steps: int = 10
     most_adapt_steps: int = 200
+    averages: bool = False  # a stage ends with a mean of its recent weights
 
 
 class System(NamedTuple):

@@ -86,7 +86,7 @@ def system(
         batch=_batch,
         losses=losses,
         rewriter=lambda model: functools.partial(_rewrite, model, jax.jit(transfer(model), static_argnums=5)),
-        schedule=Schedule(group=32, adapt_epochs=10, least_adapt_steps=30, most_adapt_steps=1500),
+        schedule=Schedule(group=32, adapt_epochs=10, least_adapt_steps=30, most_adapt_steps=1500, averages=True),
         meta_learns=meta_learns,
     )
 
