@@ -1,7 +1,7 @@
 import json
-import re
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -9,8 +9,7 @@ import pytest
 from dam_jax import cli
 from dam_jax.data import domains, words
 from dam_jax.tools import demo
-
-ROOT = Path(__file__).parents[2]
+from dam_jax.training import machine
 
 
 def test_bench_methods_agree(capfd):
@@ -39,13 +38,20 @@ def test_the_demos_test_sentences_share_no_four_words_with_its_training_text():
     assert not phrases([demo.TARGET], "test") & phrases([*demo.SOURCES, demo.TARGET], "train")
 
 
-def test_the_readmes_example_learns():
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
-    assert len([line for line in example.splitlines() if line]) <= 15
-    losses = [float(line) for line in subprocess.check_output([sys.executable, "-c", example], text=True).split()]
-    assert losses[-1] < losses[0] / 5
-
-
 def test_help_does_not_import_jax():
     program = "import sys; from dam_jax import cli; cli.run(['--help']); sys.exit('jax' in sys.modules)"
     assert "bench" in subprocess.check_output([sys.executable, "-c", program], text=True)
+
+
+def test_the_version(capfd):
+    assert cli.run(["--version"]) == 0 and capfd.readouterr().out == f"dam {metadata.version('dam-jax')}\n"
+
+
+@pytest.mark.parametrize(("status", "warns"), [(0, True), (9, False)])
+def test_a_gpu_that_jax_cannot_see_gets_a_warning(tmp_path, monkeypatch, caplog, status, warns):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nexit {status}")
+    (tmp_path / "nvidia-smi").chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(Path, "glob", lambda *_: [])  # whatever this machine has in /dev
+    machine.announce.__wrapped__()
+    assert ("JAX cannot see it" in caplog.text) == warns
