@@ -47,7 +47,7 @@ def train(
     from dam_jax import kyc
     from dam_jax.training import configs
 
-    settings = configs.chosen(kyc.Settings(), config, head=head, trunk_steps=steps, head_steps=steps)
+    settings = configs.chosen(kyc.Settings, config, head=head, trunk_steps=steps, head_steps=steps)
     kyc.train(task, given, out, model=model, hold_out=hold_out or (), settings=settings, seed=seed)
 
 

@@ -105,7 +105,7 @@ def adapt(
     from dam_jax import style
     from dam_jax.training import configs
 
-    settings = configs.chosen(style.model.describe(run)[1], config, adapt_steps=steps)
+    settings = configs.chosen(style.Settings, config, style.model.describe(run)[1], adapt_steps=steps)
     style.adapt(run, corpus(target), out, shots=count, settings=settings, seed=seed)
 
 

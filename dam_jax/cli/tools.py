@@ -44,7 +44,7 @@ def bench(
 
     shape = {"tasks": tasks, "support_sentences": sentences, "query_sentences": sentences, "inner_steps": inner_steps}
     way = {"inner_lr": inner_lr, "method": method, "dtype": dtype, "tasks_per_pass": tasks_per_pass}
-    shared.report(bench.run(model, configs.changed(Settings(), shape | way, "bench"), tokens, repeats, seed), as_json)
+    shared.report(bench.run(model, configs.checked(Settings, shape | way, "bench"), tokens, repeats, seed), as_json)
 
 
 def export(run: shared.Run, folder: Annotated[str, typer.Argument(metavar="FOLDER", help="New, or empty.")]) -> None:

@@ -51,7 +51,7 @@ def load(run: epath.PathLike) -> KycModel:
     """Opens a finished run folder. It needs no network, and runs no code from the folder."""
     folder = epath.Path(run)
     record = runs.read_finished(folder, KIND)
-    task, settings = record.system, configs.changed(Settings(), record.settings, folder)
+    task, settings = record.system, configs.checked(Settings, record.settings, folder)
     try:
         assert settings.window is not None
         if not (folder / _TRUNK).is_dir():

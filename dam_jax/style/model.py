@@ -79,7 +79,7 @@ def save(model: StyleModel, folder: epath.Path) -> None:
 def describe(folder: epath.PathLike) -> tuple[runs.Run, Settings]:
     """A finished style run's record and settings, without its weights."""
     run = runs.read_finished(epath.Path(folder), KIND)
-    return run, configs.changed(Settings, run.settings, folder)
+    return run, configs.checked(Settings, run.settings, folder)
 
 
 def load(run: epath.PathLike) -> StyleModel:

@@ -5,9 +5,9 @@
 
 from typing import Any
 
-_WORDS = {"strategy": "fine-tuning", "batch_size": 64, "buckets": (10, 16, 26), "checkpoint_every": 1000}
+_WORDS: dict[str, Any] = {"strategy": "fine-tuning", "batch_size": 64, "buckets": (10, 16, 26)}
 _WORDS |= {"learning_rate": 2e-3, "meta_learning_rate": 1e-3, "warmup_steps": 50, "inner_lr": 0.1}
-_WORDS |= {"support_sentences": 8, "query_sentences": 8}
+_WORDS |= {"support_sentences": 8, "query_sentences": 8, "checkpoint_every": 1000}
 _GUIDED = _WORDS | {"pretrain_steps": 1500, "meta_steps": 1500}
 
 _CPU: dict[str, dict[str, Any]] = {
@@ -22,7 +22,7 @@ _CPU: dict[str, dict[str, Any]] = {
 }
 
 # The steps are about 20 epochs of Yelp's 444,000 sentences; FGIM's, 200.
-_LARGE = {"vocabulary": 10_000, "embedding": 100, "hidden": 500, "style_width": 200, "filters": 128}
+_LARGE: dict[str, Any] = {"vocabulary": 10_000, "embedding": 100, "hidden": 500, "style_width": 200, "filters": 128}
 _LARGE |= {"learning_rate": 5e-4, "temperature": 0.1, "pretrain_steps": 70_000, "meta_steps": 70_000}
 _PAPER: dict[str, dict[str, Any]] = {
     "t5": {"loss": "paper", "learning_rate": 1e-5, "meta_learning_rate": 1e-5, "inner_lr": 1e-4}

@@ -68,9 +68,9 @@ class Settings:
     @pydantic.model_validator(mode="before")
     @classmethod
     def _with_the_systems_defaults(cls, given: Any) -> Any:
-        if isinstance(given, dict):
-            return presets.changes(given.get("system", "t5"), given.get("preset")) | given
-        return ArgsKwargs(given.args, cls._with_the_systems_defaults(given.kwargs or {}))
+        named = given if isinstance(given, dict) else given.kwargs or {}
+        filled = presets.changes(named.get("system", "t5"), named.get("preset")) | named
+        return filled if isinstance(given, dict) else ArgsKwargs(given.args, filled)
 
     @pydantic.field_validator("discriminator", "gumbel")
     @classmethod

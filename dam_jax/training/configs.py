@@ -1,4 +1,4 @@
-"""Changes to a frozen dataclass of settings, from flags or from `--config FILE.toml`, checked by pydantic."""
+"""A frozen dataclass of settings, from flags or from `--config FILE.toml`, checked by pydantic."""
 
 import dataclasses
 import tomllib
@@ -12,17 +12,13 @@ from dam_jax.errors import InputError
 
 STRICT = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
 
-Settings = TypeVar("Settings", bound=Any)
+Settings = TypeVar("Settings")
 
 
-def changed(settings: Settings | type[Settings], changes: Mapping[str, Any], source: object = "settings") -> Settings:
-    """`settings` with `changes`, checked. `source` names where they came from, for the message.
-
-    Given a class, its defaults fill in the rest, and may depend on the changes.
-    """
-    kind, start = (settings, {}) if isinstance(settings, type) else (type(settings), dataclasses.asdict(settings))
+def checked(kind: type[Settings], values: Mapping[str, Any], source: object = "settings") -> Settings:
+    """`values` over the class's defaults. `source` names where they came from, for the message."""
     try:
-        return pydantic.TypeAdapter(kind).validate_python(start | dict(changes))
+        return pydantic.TypeAdapter(kind).validate_python(dict(values))
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         cause = (
@@ -33,11 +29,12 @@ def changed(settings: Settings | type[Settings], changes: Mapping[str, Any], sou
         raise InputError(f"{source}: {first['loc'][0]}: {cause}") from None
 
 
-def chosen(defaults: Settings | type[Settings], config: Path | None, **flags: Any) -> Settings:
-    """A command's settings: flags that were given, over the file, over the defaults."""
+def chosen(kind: type[Settings], config: Path | None, inherited: Any = None, **flags: Any) -> Settings:
+    """A command's settings: flags that were given, over the file, over a run's `inherited` ones, over the defaults."""
     given = {name: value for name, value in flags.items() if value is not None}
     try:
         filed = {} if config is None else tomllib.loads(config.read_text("utf-8-sig"))
     except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
         raise InputError(f"cannot read {config}: {error}") from None
-    return changed(defaults, filed | given, "settings" if config is None else f"settings, with {config}")
+    start = dataclasses.asdict(inherited) if inherited else {}
+    return checked(kind, start | filed | given, "settings" if config is None else f"settings, with {config}")

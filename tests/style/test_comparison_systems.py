@@ -17,13 +17,13 @@ from dam_jax.errors import InputError
 from dam_jax.style import Settings, stages, strategies, systems, vocabulary
 from dam_jax.style.systems import crossalign, fgim, word_level
 from dam_jax.style.systems.interface import Example
-from dam_jax.training import loop, machine
+from dam_jax.training import configs, loop, machine
 from tests.cli.helpers import dam
 from tests.meta.helpers import worst_error
 from tests.style import toy
 from tests.style.test_stored_run import STORED
 
-SMALL = {"vocabulary": 32, "embedding": 16, "hidden": 24, "style_width": 8, "filters": 8, "layers": 1, "buckets": (5,)}
+SMALL = {"vocabulary": 32, "embedding": 16, "hidden": 24, "style_width": 8, "filters": 8, "layers": 1, "buckets": (8,)}
 SMALL |= {"batch_size": 24, "learning_rate": 1e-2, "warmup_steps": 2, "word_shuffle": 0, "word_dropout": 0.0}
 SMALL |= {"style_weight": 1.0, "candidates": 12, "pretrain_steps": 80, "meta_steps": 200}
 LINES = [frame.format(noun) for noun in toy.NOUNS["food"].split() for frame in ("{} is good", "a good {}")]
@@ -56,12 +56,12 @@ def with_params(model, **changes):
 
 def batch_of(model, domain=0):
     examples = [Example(words.keys(line), label) for label, lines in enumerate((FLIPPED, LINES)) for line in lines]
-    return systems.of(model.settings).batch(model, examples, domain, 5, np.random.default_rng(0), False)
+    return systems.of(model.settings).batch(model, examples, domain, 8, np.random.default_rng(0), False)
 
 
 def test_controlgen_copies_until_its_frozen_classifier_scores_its_output(data):
-    before = train(data, "controlgen", meta_steps=0)
-    after = train(data, "controlgen")
+    before = train(data, "controlgen", style_weight=0.1, meta_steps=0)
+    after = train(data, "controlgen", style_weight=0.1)
     assert down(before) != FLIPPED == down(after)
     np.testing.assert_equal(before.critic, after.critic)
     assert down(after, ["Quiche is good", "", "🍲 12", "a good pie! Tea is good"])[:3] == ["Quiche is bad", "", "🍲 12"]
@@ -171,7 +171,7 @@ def test_a_system_brings_its_defaults_and_what_is_given_wins():
     assert Settings(system="crossalign", preset="paper").hidden == 500
     assert Settings(system="crossalign", preset="paper", hidden=9).hidden == 9
     with pytest.raises(InputError, match="preset"):
-        style.model.configs.changed(Settings, {"preset": "huge"})
+        configs.checked(Settings, {"preset": "huge"})
 
 
 @given(
