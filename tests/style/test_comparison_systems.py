@@ -185,5 +185,9 @@ def test_a_word_outside_the_vocabulary_is_never_lost(keys, after):
     edits = word_level.edits(keys, known.tokens(keys), after, list(known.numbers))
     found = words.keys(words.splice(text, split, edits))
     assert [key for key in found if key in "xy"] == [key.lower() for key in keys if key in "XY"]
-    if {"a", "b"} & set(keys):
+    if {"a", "b"} & set(keys) and not {"X", "Y"} & set(keys):
         assert [token for token in known.tokens(found) if token > 3] == [token for token in after if token > 3]
+
+
+def test_an_unknown_word_takes_the_place_of_what_was_written_for_it():
+    assert word_level.edits(["a", "x", "a"], [4, 2, 4], [5, 5, 5], "....ab") == [(0, 1, "b"), (2, 3, "b")]

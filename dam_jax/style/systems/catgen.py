@@ -4,9 +4,9 @@ via Controlled Adversarial Text Generation".
 An MLP projects the attribute into the encoder's own space, and the decoder starts from the sum of the two. With the
 attribute changed, an attribute classifier scores the soft output.
 
-The paper has no public code, and does not fix the layers. The GRUs, their attention, the classifier and the sampling
-are our ControlGen's. Its last step, a search over attributes for text that fools a task model, is not style transfer
-and is left out.
+The paper has no public code, and does not fix the layers. The GRUs, their attention, the classifier, the sampling and
+the content constraint are our ControlGen's. Its last step, a search over attributes for text that fools a task model,
+is not style transfer and is left out.
 """
 
 import flax.linen as nn

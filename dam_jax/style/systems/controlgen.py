@@ -3,9 +3,10 @@
 An attentional GRU autoencoder has a style code in its decoder's first state. Stage 1 trains it to reconstruct, and
 a CNN to classify real text. Stage 2 freezes the CNN, which then scores what the decoder writes under another style.
 
-Departures: as in the comparison of Li et al. (2019) it is no VAE, and has no loss on the content code. It
-reconstructs from a sentence with some words hidden. Its Gumbel samples are straight-through, at a fixed temperature,
-over the likeliest words. On a target's shots the classifier goes on learning, from real text alone.
+Departures: as in the comparison of Li et al. (2019) it is no VAE. Its content constraint does not encode the output
+again, but compares the embeddings of its words with the source's, place by place. It reconstructs from a sentence
+with some words hidden. Its Gumbel samples are straight-through, at a fixed temperature, over the likeliest words. On
+a target's shots the classifier goes on learning, from real text alone.
 """
 
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
 from dam_jax.models.recurrent import Recurrent
@@ -68,7 +70,12 @@ def guided_losses(
         reading = net.read(batch.tokens)
         first = net.first_state(reading.last, batch.wanted, batch.domain)
         sample = net.sampled(reading, first, key, settings.temperature, settings.candidates)
-        return settings.style_weight * judged(lax.stop_gradient(critic), batch.domain, sample, batch.wanted)
+        # Unopposed, the classifier has its favourite word written in every place.
+        written = lax.stop_gradient(jnp.take(net.embedding, sample.candidates, axis=0))
+        distances = optax.cosine_distance(written, lax.stop_gradient(reading.words)[:, :, None])
+        drift = (sample.weights * distances).sum((1, 2), where=reading.mask[..., None]).mean()
+        verdict = judged(lax.stop_gradient(critic), batch.domain, sample, batch.wanted)
+        return settings.style_weight * (verdict + settings.content_weight * drift)
 
     first, second = ablated(rec, style, settings)
 

@@ -138,11 +138,12 @@ def edits(keys: Sequence[str], before: list[int], after: list[int], spelled: Seq
         return []
     found = []
     for kind, first, end, *span in difflib.SequenceMatcher(None, before, after, autojunk=False).get_opcodes():
-        new = [spelled[token] for token in after[slice(*span)] if token != UNKNOWN]
+        new = after[slice(*span)]
         cuts = [first - 1, *(i for i in range(first, end) if before[i] == UNKNOWN), end] if kind != "equal" else []
         for left, right in itertools.pairwise(cuts):
             count = len(new) if right == end else right - left - 1
-            text, new = " ".join(new[:count]), new[count:]
+            text = " ".join(spelled[token] for token in new[:count] if token != UNKNOWN)
+            new = new[count + 1 :]  # less what was written in the unknown word's place
             if text or right > left + 1:
                 found.append(words.Edit(left + 1, right, text))
     return found
