@@ -60,7 +60,7 @@ class Settings:
     word_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.15
     word_shuffle: NonNegativeInt = 0
     style_weight: NonNegativeFloat = 0.1
-    content_weight: NonNegativeFloat = 0.5
+    content_weight: NonNegativeFloat = 0.4
     temperature: PositiveFloat = 1.0
     candidates: Annotated[int, Field(ge=2)] = 16
     latent_step: NonNegativeFloat = 0.5
