@@ -64,7 +64,7 @@ class Settings:
     temperature: PositiveFloat = 1.0
     candidates: Annotated[int, Field(ge=2)] = 16
     latent_step: NonNegativeFloat = 0.5
-    latent_margin: PositiveFloat = 6.9
+    latent_margin: PositiveFloat = 2.0
 
     @pydantic.model_validator(mode="before")
     @classmethod
