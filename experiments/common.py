@@ -12,7 +12,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from dam_jax.data.domains import Row, read_split
+
 RESULTS = Path(__file__).parent / "results"
+ONE_PERCENT = {"yelp": 4440, "imdb": 3410, "amazon": 5540, "yahoo": 50}  # of the DAML-ATM paper's training sets
 
 
 def machine(*packages: str) -> dict[str, Any]:
@@ -45,16 +48,16 @@ def dam(*arguments: object) -> tuple[float, str]:
     return round(time.perf_counter() - started, 1), output
 
 
-def style_parser(description: str | None) -> argparse.ArgumentParser:
+def style_parser(description: str | None, needs_scorer: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--scorer", type=Path, required=True)
+    parser.add_argument("--scorer", type=Path, required=needs_scorer)
     return parser
 
 
 def sources_for(data: Path, target: str) -> list[Path]:
-    return [data / name for name in ("amazon", "imdb", "yahoo", "yelp") if name != target]
+    return [data / name for name in sorted(ONE_PERCENT) if name != target]
 
 
 def step_seconds(run: Path) -> dict[str, list[float]]:
@@ -65,14 +68,25 @@ def step_seconds(run: Path) -> dict[str, list[float]]:
     return seconds
 
 
+def write_rows(path: Path, rows: Iterable[Row]) -> None:
+    records = ({key: value for key, value in row._asdict().items() if value} for row in rows)
+    path.write_text("".join(json.dumps(record) + "\n" for record in records), "utf-8")
+
+
+def flipped(model: Any, rows: Sequence[Row]) -> list[str]:
+    """What `dam style evaluate --outputs` would write, without training its judges."""
+    from dam_jax.style import rewriting
+
+    requests = ((row.text, (model.label_number(row.label) + 1) % len(model.labels)) for row in rows)
+    return list(rewriting.rewrite(model, requests))
+
+
 def rewrite(run: Path, domain: Path, split: str) -> Path:
-    """Writes, beside the run, what `dam style evaluate --outputs` would, without training its judges."""
+    """Into a file beside the run."""
     from dam_jax import style
 
-    chosen, model = style.evaluation.read(domain, split), style.load(run)
-    requests = [(row.text, model.label_number(wanted)) for row, wanted in zip(chosen.rows, chosen.wanted)]
     path = run.with_name(f"{run.name}.{split}")
-    path.write_text("".join(line + "\n" for line in style.rewriting.rewrite(model, requests)), "utf-8")
+    path.write_text("".join(line + "\n" for line in flipped(style.load(run), read_split(domain, split))), "utf-8")
     return path
 
 

@@ -8,7 +8,6 @@ the plain step, so those two times come from stage 1 and the first DAML run: kee
 """
 
 import dataclasses
-import json
 import statistics
 from pathlib import Path
 
@@ -26,8 +25,7 @@ BASE = style.Settings(buckets=(24,))  # one length, so that a step's time is one
 def write_dev(yelp: Path, path: Path) -> None:
     """A balanced sample: the file itself is sorted by label."""
     rows = domains.read_split(yelp, "dev")
-    chosen = [rows[i] for i in sampling.draw_shots(rows, DEV_ROWS, 0)]
-    path.write_text("".join(json.dumps({"text": row.text, "label": row.label}) + "\n" for row in chosen), "utf-8")
+    common.write_rows(path, [rows[i] for i in sampling.draw_shots(rows, DEV_ROWS, 0)])
 
 
 def main() -> None:

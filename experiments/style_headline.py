@@ -14,8 +14,6 @@ from dam_jax.data import domains
 from dam_jax.training import runs
 from experiments import common
 
-SHOTS = {"yelp": 4440, "amazon": 5540}  # the paper's 1%
-
 
 def time_in_steps(run: Path) -> dict[str, Any]:
     seconds = common.step_seconds(run) if (run / "metrics.jsonl").exists() else {}
@@ -33,7 +31,7 @@ def transfer_speed(run: Path, target: Path, work: Path) -> dict[str, Any]:
 
 def main() -> None:
     parser = common.style_parser(__doc__)
-    parser.add_argument("--target", choices=SHOTS, default="yelp")
+    parser.add_argument("--target", choices=("yelp", "amazon"), default="yelp")
     options = parser.parse_args()
     name, target, work = options.target, options.data / options.target, options.work / options.target
     path = common.RESULTS / f"style_{name}.json"
@@ -47,7 +45,7 @@ def main() -> None:
             common.save(path, result)
 
     once(work / "sources", "train", *common.sources_for(options.data, name))
-    once(work / "adapted", "adapt", work / "sources", target, "--shots", SHOTS[name])
+    once(work / "adapted", "adapt", work / "sources", target, "--shots", common.ONE_PERCENT[name])
     outputs = work / "outputs.txt"
     seconds, printed = common.dam("style", "evaluate", work / "adapted", target, "--json", "--outputs", outputs)
     (scores,) = common.score(options.scorer, target / "test.jsonl", [outputs])

@@ -38,6 +38,11 @@ class EncoderDecoder(nn.Module):
     ) -> Float[Array, "batch length width"]:
         return self.decoder(self._embed(fed), mask, self._memory(source, mask))[0]
 
+    def encoded(
+        self, source: Int[Array, "batch source"], mask: Bool[Array, "batch source"]
+    ) -> Float[Array, "batch source width"]:
+        return self.encoder(self._embed(source), mask)[0]
+
     def start(self, source: Int[Array, "batch source"], mask: Bool[Array, "batch source"], length: int) -> Cache:
         """Encodes the source, and makes room for `length` tokens in one beam."""
         memory = self._memory(source, mask)
@@ -55,7 +60,7 @@ class EncoderDecoder(nn.Module):
         return jnp.take(self.embedding, tokens, axis=0)
 
     def _memory(self, source: Array, mask: Array) -> Array:
-        projected = self.cross_kv(self.encoder(self._embed(source), mask)[0])
+        projected = self.cross_kv(self.encoded(source, mask))
         return jnp.moveaxis(projected.reshape(*source.shape, self.config.decoder_layers, -1), 2, 0)
 
 

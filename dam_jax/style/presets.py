@@ -32,7 +32,14 @@ _PAPER: dict[str, dict[str, Any]] = {
     "catgen": _LARGE | {"embedding": 256, "hidden": 256, "style_width": 256},
     "dast": _LARGE | {"style_width": 150},
     "crossalign": _LARGE | {"pretrain_steps": 0, "meta_steps": 140_000, "word_shuffle": 3, "style_weight": 0.1},
-    "fgim": {"vocabulary": 10_000, "embedding": 256, "hidden": 256, "layers": 2, "batch_size": 128, "latent_margin": 6.9}
+    "fgim": {
+        "vocabulary": 10_000,
+        "embedding": 256,
+        "hidden": 256,
+        "layers": 2,
+        "batch_size": 128,
+        "latent_margin": 6.9,
+    }
     | {"learning_rate": 1e-3, "warmup_steps": 2000, "pretrain_steps": 350_000, "meta_steps": 350_000},
 }
 

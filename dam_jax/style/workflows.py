@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -162,8 +161,7 @@ def _adaptation(shots: int, settings: Settings, before: Mapping[str, int]) -> di
     """The steps on the shots. Weights that come straight from meta-training first get the steps that they expect."""
     if not shots:
         return {"adapt": 0}
-    _, epochs, least, most, _ = systems.of(settings).schedule
-    by_epochs = min(max(math.ceil(epochs * shots / settings.batch_size), least), most)
+    by_epochs = systems.of(settings).schedule.adapt_steps(shots, settings.batch_size)
     inner = {"inner": settings.inner_steps} if before.get("meta") and not before.get("adapt") else {}
     return inner | {"adapt": by_epochs if settings.adapt_steps is None else settings.adapt_steps}
 

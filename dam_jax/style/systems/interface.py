@@ -1,5 +1,6 @@
 """What the stages and the commands need from a style system."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -44,6 +45,10 @@ class Schedule(NamedTuple):
     least_adapt_steps: int = 10
     most_adapt_steps: int = 200
     averages: bool = False  # a stage ends with a mean of its recent weights
+
+    def adapt_steps(self, shots: int, batch_size: int) -> int:
+        by_epochs = math.ceil(self.adapt_epochs * shots / batch_size)
+        return min(max(by_epochs, self.least_adapt_steps), self.most_adapt_steps)
 
 
 class System(NamedTuple):

@@ -1,0 +1,99 @@
+"""Makes the tables and plots from the cells' results, and puts the tables in a Markdown page.
+
+    python -m experiments.paper.report [--out FOLDER] [--into BENCHMARKS.md]
+
+In the page, a table replaces what stands between `<!-- NAME -->` and `<!-- end -->`.
+"""
+
+import argparse
+import re
+import statistics
+from pathlib import Path
+from typing import Any
+
+from experiments import common
+from experiments.paper import cells, plots, scoring
+
+NOT_RUN = "Not run"
+_HEADER = ("Steps", "S-Acc", "BLEU", "G-score", "D-Acc", "J", "Unchanged", "g")
+_SHOWN = ("ControlGen, joint", "ControlGen, fine-tuning", "ControlGen, domain-shift", "ControlGen, maml", "DAML-ATM")
+
+
+def _row(title: str, result: dict[str, Any]) -> list[str]:
+    def figure(name: str) -> str:
+        value, low, high = result["figures"].get(name, (None,) * 3)
+        return "-" if value is None else f"{value:.1f} ± {(high - low) / 2:.1f}"
+
+    steps, g = " + ".join(map(str, result.get("steps", "-"))), result["scorer"].get("g")
+    return [title, steps, *map(figure, scoring.FIGURES), "-" if g is None else f"{g:.1f}"]
+
+
+def _table(results: dict[str, dict[str, Any]]) -> str:
+    rows = [_row(title, result) for title, result in results.items() if result]
+    if not rows:
+        return f"{NOT_RUN}."
+    missing = "; ".join(title for title, result in results.items() if not result)
+    tested = max(result["rows"] for result in results.values() if result)
+    return common.table((f"{tested:,} test rows", *_HEADER), rows) + f"\n\n{NOT_RUN}: {missing}." * bool(missing)
+
+
+def _shots(out: Path) -> str:
+    def cell(draws: list[dict[str, Any]]) -> str:
+        g = [plots.g_of(draw) for draw in draws]
+        spread = f" ({min(g):.1f} to {max(g):.1f})" if len(g) > 1 else ""
+        return f"{statistics.fmean(g):.1f}{spread}" if g else NOT_RUN.lower()
+
+    curves = plots.curves(out)
+    if not any(any(curve.values()) for curve in curves.values()):
+        return f"{NOT_RUN}."
+    rows = [[title, *map(cell, curve.values())] for title, curve in curves.items()]
+    return common.table(("g", *(f"{shots:,} shots" for shots in cells.DRAWS)), rows)
+
+
+def _tsne(out: Path) -> str:
+    panels = common.load(scoring.result_path(out, "tsne")).get("panels", {})
+    rows = [[steps, f"{panel['apart']:.1f}%", f"{panel['inputs_apart']:.1f}%"] for steps, panel in panels.items()]
+    return common.table(("DAML steps", "Rewrites told apart", "Inputs told apart"), rows) if rows else f"{NOT_RUN}."
+
+
+def _examples(results: dict[str, dict[str, Any]]) -> str:
+    rows = []
+    for number, example in enumerate(scoring.examples()):
+        rows.append([f"**Input, {example.label}**", example.text])
+        rows += [[title, results[title]["examples"][number]] for title in _SHOWN if results[title]]
+    escaped = [[title, re.sub(r"([|_*<\[`])", r"\\\1", text)] for title, text in rows]
+    return common.table(("System", "Text"), escaped) if any(results[title] for title in _SHOWN) else f"{NOT_RUN}."
+
+
+def sections(out: Path) -> dict[str, str]:
+    results = {
+        name: {title: common.load(scoring.result_path(out, cell.name)) for title, cell in table.items()}
+        for name, table in cells.TABLES.items()
+    }
+    for target in ("yelp", "amazon"):
+        paths = sorted(out.glob(f"{target}.published.*.json"))
+        results[f"{target}-published"] = {path.stem.split(".", 2)[2]: common.load(path) for path in paths}
+    special = {"shots": _shots(out), "tsne": _tsne(out), "examples": _examples(results["yelp-1pct"])}
+    return {name: _table(table) for name, table in results.items()} | special
+
+
+def filled(page: str, out: Path) -> str:
+    made = sections(out)
+    pattern = re.compile(r"<!-- ([\w-]+) -->\n.*?<!-- end -->", re.DOTALL)
+    return pattern.sub(lambda found: f"<!-- {found[1]} -->\n\n{made[found[1]]}\n\n<!-- end -->", page)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, default=common.RESULTS / "paper_cpu")
+    parser.add_argument("--into", type=Path, help="Without it, the tables are printed.")
+    options = parser.parse_args()
+    plots.draw(options.out)
+    if options.into:
+        options.into.write_text(filled(options.into.read_text("utf-8"), options.out), "utf-8")
+    else:
+        print(*(f"## {name}\n\n{text}\n" for name, text in sections(options.out).items()), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
