@@ -41,6 +41,7 @@ def spelled(text: str) -> str:
     text = re.sub(r"(?<=[a-z])n ?['` ]t\b", "n't", text.replace(" n't", "n't"))  # Amazon's has "isn t"
     text = re.sub(r"(?<=[a-z])(?: ?['`]| )(s|m|d|ll|re|ve)\b(?!-)", r"'\1", text)
     spaced = " ".join("_num_" if key == "0" else key for key in words.keys(text))
+    spaced = spaced.replace(". . .", "...").replace("` `", "``").replace("' '", "''")
     return re.sub(r"(?<=\w)(n't|'(?:s|m|d|ll|re|ve))\b", r" \1", spaced)
 
 
