@@ -51,8 +51,9 @@ def main() -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     log.handlers = [logging.StreamHandler()]
-    for chatty in ("absl", "huggingface_hub"):  # they log, with tracebacks, the failures that they then raise
-        logging.getLogger(chatty).addFilter(lambda record: False)
+    # Orbax and the hub's client log, with tracebacks and for every retry, the failures that they then raise.
+    logging.getLogger("absl").addFilter(lambda record: False)
+    os.environ.setdefault("HF_HUB_VERBOSITY", "critical")
     # When a checkpoint cannot be written, each of Orbax's other writes fails too: on a closed loop, or at exit.
     sys.excepthook = lambda *error: None if str(error[1]) == "Event loop is closed" else sys.__excepthook__(*error)
     status = run(sys.argv[1:])

@@ -184,3 +184,16 @@ def test_a_diverging_run_stops_with_one_line(workspace, capfd):
 )
 def test_a_mistake_exits_with_2_and_one_line_and_writes_nothing(workspace, capfd, command, cause):
     assert_refused(command, cause, workspace, capfd)
+
+
+def test_a_hub_that_is_down_gets_one_line_after_all_its_retries(tmp_path):
+    impatient = "import time; time.sleep = lambda _: None; from dam_jax.cli import main; main()"
+    with socket.socket() as hub:  # ours, and not listening
+        hub.bind(("127.0.0.1", 0))
+        online = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}", "HF_HUB_OFFLINE": "0", "no_proxy": "*"}
+        online |= {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        command = [sys.executable, "-c", impatient, "style", "train", "pets", "cars", "--out", "new"]
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        done = subprocess.run(command, env=inherited | online, capture_output=True, text=True)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 2 and "the hub cannot be reached" in line
