@@ -54,12 +54,17 @@ def main() -> None:
     # Orbax and the hub's client log, with tracebacks and for every retry, the failures that they then raise.
     logging.getLogger("absl").addFilter(lambda record: False)
     os.environ.setdefault("HF_HUB_VERBOSITY", "critical")
-    # When a checkpoint cannot be written, each of Orbax's other writes fails too: on a closed loop, or at exit.
-    sys.excepthook = lambda *error: None if str(error[1]) == "Event loop is closed" else sys.__excepthook__(*error)
+    sys.unraisablehook = _unless_a_late_write
     status = run(sys.argv[1:])
     logging.disable()
     warnings.simplefilter("ignore")
     sys.exit(status)
+
+
+def _unless_a_late_write(error: "sys.UnraisableHookArgs") -> None:
+    """When a checkpoint cannot be written, TensorStore's other writes report to a loop that Orbax has closed."""
+    if str(error.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(error)
 
 
 def run(arguments: list[str]) -> int:

@@ -143,3 +143,24 @@ def test_more_steps_continue_even_after_a_full_disk_and_on_other_devices(workspa
 def test_another_run_is_refused_by_what_changed(workspace, undisturbed, capfd, kind, change, cause):
     assert dam(f"{COMMANDS[kind]} --out {kind} {change}") == 2
     assert cause in capfd.readouterr().err and result(workspace / kind) == undisturbed[kind]
+
+
+def test_a_write_that_ends_after_its_event_loop_prints_nothing():
+    """On a full disk this happens only now and then, so here it is arranged."""
+    late = """
+import asyncio, tensorstore
+from dam_jax import cli
+
+def run(_):
+    promise, write = tensorstore.Promise.new()
+    loop = asyncio.new_event_loop()
+    loop.run_until_complete(asyncio.wait([asyncio.ensure_future(write, loop=loop)], timeout=0.01))
+    loop.close()
+    promise.set_result(None)
+    return 2
+
+cli.run = run
+cli.main()
+"""
+    done = subprocess.run([sys.executable, "-c", late], capture_output=True, text=True)
+    assert done.returncode == 2 and "Traceback" not in done.stderr

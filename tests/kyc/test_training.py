@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from dam_jax import kyc
+from dam_jax.data.corpora import need_split
 from dam_jax.errors import InputError
 from dam_jax.kyc import clients, trunks, trust, virtual
 from tests.kyc import toy
@@ -88,7 +89,7 @@ def test_the_papers_heads_learn_on_another_runs_trunk(trained, head, sketch):
     settings = changed("lm", head=head, sketch=sketch, virtual_clients=0, head_steps=60, head_rate=2e-2)
     model = toy.train(folder, "lm", sketch, settings, model=str(folder / "run"), hold_out=["f"])
     assert trunks.fingerprint(model.trunk.params) == trunks.fingerprint(parent.trunk.params)
-    texts = [[row.text for row in clients.read(folder / "clients" / name / "test.jsonl", "lm")] for name in "ab"]
+    texts = [[row.text for row in clients.read(need_split(folder / "clients" / name, "test"), "lm")] for name in "ab"]
     own, other = (
         sum(each["log_probability"] for each in kyc.predict(model, texts[0][:40], virtual.sketch_for(model, sketched)))
         for sketched in texts

@@ -130,7 +130,7 @@ def test_dense_leaves_take_one_summed_step_until_the_last():
 def test_the_default_style_losses_are_stacked_whole():
     model = style.load(STORED)
     examples = [Example(["pie", "is", "good"], 1), Example(["a", "bad", "egg"], 0)]
-    batch = infill.SYSTEM.batch(model, examples, 24, np.random.default_rng(0), True)
+    batch = infill.SYSTEM.batch(model, examples, 0, 24, np.random.default_rng(0), True)
     losses = infill.SYSTEM.losses(model)
     stacked, uses = stacked_uses((losses.rec, losses.style), model.backbone.params, batch, {})
     assert stacked == uses

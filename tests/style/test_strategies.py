@@ -118,7 +118,9 @@ def test_the_ablations_of_the_papers_loss():
         return paper.losses(models.T5(work.config), Settings(loss="paper", **changes))
 
     def values(each, key=key):
-        return np.array(jax.jit(lambda: [loss(params, batch, key, critic) for loss in each])())
+        return np.array(
+            jax.jit(lambda: [loss(params, batch, key, critic) for loss in (each.pretrain, each.rec, each.style)])()
+        )
 
     whole, no_rec, no_style = (
         values(losses()),

@@ -57,7 +57,7 @@ class System(NamedTuple):
     meet: Callable[[StyleModel, Sequence[Example]], StyleModel]  # what it learns from the shots without gradients
     lengths: Callable[[StyleModel, Sequence[Sequence[str]]], list[int]]  # of sentences, as `buckets` counts them
     select: Callable[[StyleModel, Sequence[Example]], list[Example]]  # those worth training on
-    # Of one domain, padded to a length. With the flag both losses get inputs of one shape, for DAML to stack them.
+    # Of the domain with that number, padded to a length. With the flag both losses' inputs have one shape, for DAML.
     batch: Callable[[StyleModel, Sequence[Example], int, int, np.random.Generator, bool], Any]
     losses: Callable[[StyleModel], Losses]
     rewriter: Callable[[StyleModel], Callable[[Sequence[Example]], list[list[Edit]]]]  # made once, called by batch
