@@ -6,8 +6,6 @@ The reference is the factored step in float32. The query is the support, so that
 Each way runs on float32 weights as drawn, and on the same weights first rounded to bfloat16, as many checkpoints are.
 """
 
-import argparse
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -48,9 +46,8 @@ def relative_error(actual: Any, expected: Any) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = common.new_parser(__doc__)
     parser.add_argument("--model", default="t5-small")
-    parser.add_argument("--out", type=Path, default=common.RESULTS / "bfloat16.json")
     options = parser.parse_args()
     machine.keep_freed_memory()
     reference, rows = outcomes(options.model, *WAYS[0]), []
@@ -68,7 +65,8 @@ def main() -> None:
                     ),
                 }
             )
-    common.save(options.out, {"machine": common.machine(), "model": options.model, "rate": RATE, "rows": rows})
+    result = {"machine": common.machine(), "model": options.model, "rate": RATE, "rows": rows}
+    common.save(options.out / "bfloat16.json", result)
     cells = [[f"{value:.3g}" if isinstance(value, float) else value for value in row.values()] for row in rows]
     print(common.table(list(rows[0]), cells))
 

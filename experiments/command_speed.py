@@ -2,10 +2,9 @@
 
     python -m experiments.command_speed SOURCE...
 
-Training takes ten steps of the default loss in one bucket, by `auto` and by `autodiff`. It downloads t5-small.
+Training takes ten steps of the default loss in one bucket, by `auto` and by `autodiff`.
 """
 
-import argparse
 import json
 import os
 import statistics
@@ -18,26 +17,30 @@ from experiments import common
 STEPS, SETTLING = 10, 3  # the first compiles, and the heap grows during the next two
 
 
-def train(sources: list[Path], method: str, work: Path) -> dict[str, Any]:
+def compile_seconds(model: str) -> float:
+    return json.loads(common.dam("bench", "--model", model, "--json", "--repeats", 1)[1])["compile_seconds"]
+
+
+def train(sources: list[Path], model: str, method: str, work: Path) -> dict[str, Any]:
     config = work / f"{method}.toml"
     config.write_text(f'method = "{method}"\npretrain_steps = 0\nmeta_steps = {STEPS}\nbuckets = [24]\n', "utf-8")
-    seconds, _ = common.dam("style", "train", *sources, "--config", config, "--out", work / method)
+    seconds, _ = common.dam("style", "train", *sources, "--model", model, "--config", config, "--out", work / method)
     steps = common.step_seconds(work / method)["meta"]
     return {"steps": steps, "median": statistics.median(steps[SETTLING:]), "outside": round(seconds - sum(steps), 1)}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = common.new_parser(__doc__)
     parser.add_argument("sources", nargs="+", type=Path)
-    sources, result = parser.parse_args().sources, {"machine": common.machine()}
+    parser.add_argument("--model", default="t5-small")
+    options, result = parser.parse_args(), {"machine": common.machine()}
     with tempfile.TemporaryDirectory() as work:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(work, "cache"))
-        result["compile_seconds"] = {
-            name: json.loads(common.dam("bench", "--json", "--repeats", 1)[1])["compile_seconds"]
-            for name in ("cold", "cached")
+        result["compile_seconds"] = {name: compile_seconds(options.model) for name in ("cold", "cached")}
+        result["train"] = {
+            method: train(options.sources, options.model, method, Path(work)) for method in ("auto", "autodiff")
         }
-        result["train"] = {method: train(sources, method, Path(work)) for method in ("auto", "autodiff")}
-    common.save(common.RESULTS / "command_speed.json", result)
+    common.save(options.out / "command_speed.json", result)
     print(json.dumps(result))
 
 

@@ -48,8 +48,14 @@ def dam(*arguments: object) -> tuple[float, str]:
     return round(time.perf_counter() - started, 1), output
 
 
-def style_parser(description: str | None, needs_scorer: bool = True) -> argparse.ArgumentParser:
+def new_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, default=RESULTS, metavar="FOLDER", help="For the results.")
+    return parser
+
+
+def style_parser(description: str | None, needs_scorer: bool = True) -> argparse.ArgumentParser:
+    parser = new_parser(description)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--scorer", type=Path, required=needs_scorer)

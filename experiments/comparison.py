@@ -57,8 +57,8 @@ def main() -> None:
     parser.add_argument("--published", type=Path, required=True)
     parser.add_argument("--only", nargs="+", choices=SYSTEMS, default=SYSTEMS)
     parser.add_argument("--steps", type=int, help="Of each stage, in place of the defaults.")
-    parser.add_argument("--out", type=Path, default=common.RESULTS / "comparison.json")
     options = parser.parse_args()
+    path = options.out / "comparison.json"
     changes = {} if options.steps is None else {"pretrain_steps": options.steps, "meta_steps": options.steps}
     start_jax()
     for system in options.only:
@@ -66,9 +66,9 @@ def main() -> None:
         found, outputs = train(system, options.data, run, changes), [common.rewrite(run, yelp, "test")]
         outputs += [options.published / f"{RELEASED[system]}.txt"] if system in RELEASED else []
         found |= zip(("ours", "released"), common.score(options.scorer, yelp / "test.jsonl", outputs))
-        systems = common.load(options.out).get("systems", {}) | {system: found}
-        common.save(options.out, {"machine": common.machine(), "seed": 0, "systems": systems})
-    print(table(common.load(options.out)))
+        systems = common.load(path).get("systems", {}) | {system: found}
+        common.save(path, {"machine": common.machine(), "seed": 0, "systems": systems})
+    print(table(common.load(path)))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 python -m experiments.export_parity RUN...
 """
 
-import argparse
 import tempfile
 from pathlib import Path
 
@@ -62,14 +61,13 @@ def compare(run: Path) -> dict[str, object]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = common.new_parser(__doc__)
     parser.add_argument("runs", nargs="+", type=Path)
+    options = parser.parse_args()
     torch.set_grad_enabled(False)
-    found = [compare(run) for run in parser.parse_args().runs]
+    found = [compare(run) for run in options.runs]
     print(*found, sep="\n")
-    common.save(
-        common.RESULTS / "export_parity.json", {"machine": common.machine("torch", "transformers"), "runs": found}
-    )
+    common.save(options.out / "export_parity.json", {"machine": common.machine("torch", "transformers"), "runs": found})
 
 
 if __name__ == "__main__":

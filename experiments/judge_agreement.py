@@ -5,7 +5,6 @@
 SCRIPT is as for `experiments.style_headline`.
 """
 
-import argparse
 import json
 from pathlib import Path
 
@@ -16,11 +15,9 @@ from dam_jax.data.files import lines
 from dam_jax.style import evaluation, judges
 from experiments import common
 
-RESULT = common.RESULTS / "judge_agreement.json"
-
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = common.new_parser(__doc__)
     parser.add_argument("domain", type=Path)
     parser.add_argument("outputs", type=Path, nargs="+")
     parser.add_argument("--scorer", type=Path, required=True)
@@ -31,8 +28,7 @@ def main() -> None:
     result = {"systems": [path.stem for path in options.outputs], "scorer": theirs}
     for judge in (judges.ENCODER, judges.WORD_COUNTS):
         measure = evaluation.scorer(split, [], judge, judges.NO_MODEL)
-        files = (list(lines(path)) for path in options.outputs)
-        ours = [round(measure(lines)["s_acc"], 1) for lines in files]
+        ours = [round(measure(list(lines(each)))["s_acc"], 1) for each in options.outputs]
         result[judge] = {
             "s_acc": ours,
             "accuracy_on_inputs": 100 - measure([row.text for row in split.rows])["s_acc"],
@@ -41,7 +37,8 @@ def main() -> None:
             "mean_difference": np.subtract(ours, theirs).mean(),
             "mean_absolute_difference": np.abs(np.subtract(ours, theirs)).mean(),
         }
-    common.save(RESULT, common.load(RESULT) | {"machine": common.machine(), options.domain.name: result})
+    path = options.out / "judge_agreement.json"
+    common.save(path, common.load(path) | {"machine": common.machine(), options.domain.name: result})
     print(json.dumps(result))
 
 

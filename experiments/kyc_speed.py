@@ -6,7 +6,6 @@ CLIENT is a client's folder. Its train file is sketched, and its test file gives
 loopback, and shares the machine with the requests' threads.
 """
 
-import argparse
 import contextlib
 import http.client
 import json
@@ -147,12 +146,11 @@ def served(run: Path, model: kyc.KycModel, sketch: kyc.Sketch, texts: Sequence[s
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = common.new_parser(__doc__)
     parser.add_argument("run", type=Path)
     parser.add_argument("client", type=Path)
     parser.add_argument("--requests", type=int, default=256)
     parser.add_argument("--tiny", action="store_true")
-    parser.add_argument("--out", type=Path, default=common.RESULTS)
     options = parser.parse_args()
     start_jax()
     model, path = kyc.load(options.run), options.out / "kyc_speed.json"

@@ -4,7 +4,6 @@ python -m experiments.parity [MODEL...]            pretrained models; adds them 
 python -m experiments.parity --fixtures [NAME...]  rewrites the tiny stored outputs that the tests use
 """
 
-import argparse
 from pathlib import Path
 from typing import Any
 
@@ -112,10 +111,11 @@ def write_fixture(name: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = common.new_parser(__doc__)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--fixtures", action="store_true")
-    options, path = parser.parse_args(), common.RESULTS / "parity.json"
+    options = parser.parse_args()
+    path = options.out / "parity.json"
     torch.set_grad_enabled(False)
     jax.config.update("jax_default_matmul_precision", "highest")
     if options.fixtures:

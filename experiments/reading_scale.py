@@ -7,7 +7,6 @@ its own process, which takes the path of `dam style train --strategy in-domain -
 1,000 batches in place of its steps.
 """
 
-import argparse
 import dataclasses
 import json
 import multiprocessing
@@ -50,7 +49,7 @@ def measure(corpus: Path, out: Path, model: str) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = common.new_parser(__doc__)
     parser.add_argument("domain", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--model", default="t5-small")
@@ -65,7 +64,7 @@ def main() -> None:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             sizes[times * len(rows)] = pool.apply(measure, (corpus, options.work / "run", options.model))
         print(sizes, flush=True)
-    common.save(common.RESULTS / "reading_scale.json", {"machine": common.machine(), "rows": sizes})
+    common.save(options.out / "reading_scale.json", {"machine": common.machine(), "rows": sizes})
 
 
 if __name__ == "__main__":

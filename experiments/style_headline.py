@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("--target", choices=("yelp", "amazon"), default="yelp")
     options = parser.parse_args()
     name, target, work = options.target, options.data / options.target, options.work / options.target
-    path = common.RESULTS / f"style_{name}.json"
+    path = options.out / f"style_{name}.json"
     result = common.load(path) | {"machine": common.machine(), "seed": 0}
 
     def once(run: Path, command: str, *arguments: object) -> None:

@@ -5,7 +5,6 @@
 DATA holds the client folders ner, sentiment and lm; WORK gets the runs.
 """
 
-import argparse
 import functools
 import logging
 import time
@@ -31,13 +30,12 @@ def cells(preset: Preset) -> Iterator[tuple[str, int, str, int, dict[str, Any]]]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = common.new_parser(__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--preset", choices=presets.PRESETS, default="cpu")
     parser.add_argument("--only", default="")
     parser.add_argument("--split", choices=("dev", "test"), default="test")
-    parser.add_argument("--out", type=Path, default=common.RESULTS)
     options = parser.parse_args()
     start_jax()
     logging.getLogger("dam_jax").setLevel(logging.INFO)

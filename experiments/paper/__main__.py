@@ -3,7 +3,8 @@
     python -m experiments.paper DATA WORK --table yelp-1pct [--only CELL...] [--scorer SCRIPT] [--published FOLDER]
 
 DATA and SCRIPT are as for `experiments.style_headline`. WORK gets the runs, and every cell's rewrites.
-FOLDER has released outputs to score, as TARGET/SYSTEM.txt. To run cells again, name an empty --out.
+FOLDER has released outputs to score, as TARGET/SYSTEM.txt. Results go to experiments/results/paper_PRESET; to run
+cells again, name an empty --out.
 """
 
 from pathlib import Path
@@ -23,7 +24,7 @@ def main() -> None:
     parser.add_argument("--list", action="store_true", help="Print the cells that would run, and run none.")
     parser.add_argument("--published", type=Path, metavar="FOLDER")
     parser.add_argument("--preset", choices=PRESETS, default="cpu")
-    parser.add_argument("--out", type=Path, help="By default, experiments/results/paper_PRESET.")
+    parser.set_defaults(out=None)
     options = parser.parse_args()
     if not (options.table or options.only or options.published):
         parser.error("name a --table, a cell with --only, or a --published folder")

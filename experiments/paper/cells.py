@@ -88,7 +88,7 @@ def _backbones() -> Table:
 
 
 def curve_point(curve: str, shots: int, draw: int) -> Cell:
-    changes = CURVES[curve] | {"buckets": (24,)}  # one length, so that a step's time is one number
+    changes = CURVES[curve] | {"buckets": (24, 40)}  # a label's only shot may be a long one
     return Cell(f"shots.{_slug(curve)}.{shots}.{draw}", _CURVE_TARGET, shots, changes, draw=draw, equal_time=True)
 
 

@@ -5,14 +5,20 @@
 In the page, a table replaces what stands between `<!-- NAME -->` and `<!-- end -->`.
 """
 
-import argparse
 import re
 import statistics
+from collections.abc import Callable
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from scipy import stats
+
 from experiments import common
 from experiments.paper import cells, plots, scoring
+from experiments.paper.plots import Curve
+
+Figure = Callable[[dict[str, Any]], float]  # of a cell's result
 
 NOT_RUN = "Not run"
 _HEADER = ("Steps", "S-Acc", "BLEU", "G-score", "D-Acc", "J", "Unchanged", "g")
@@ -37,17 +43,35 @@ def _table(results: dict[str, dict[str, Any]]) -> str:
     return common.table((f"{tested:,} test rows", *_HEADER), rows) + f"\n\n{NOT_RUN}: {missing}." * bool(missing)
 
 
-def _shots(out: Path) -> str:
-    def cell(draws: list[dict[str, Any]]) -> str:
-        g = [plots.g_of(draw) for draw in draws]
-        spread = f" ({min(g):.1f} to {max(g):.1f})" if len(g) > 1 else ""
-        return f"{statistics.fmean(g):.1f}{spread}" if g else NOT_RUN.lower()
+def _against_daml(own: Curve, daml: Curve, figure: Figure, digits: int) -> str:
+    """The mean difference on the same shots, with half the width of its 95% t interval."""
+    differences = [figure(a) - figure(b) for shots in own for a, b in zip(own[shots], daml[shots])]
+    if own is daml or len(differences) < 2:
+        return "-"
+    half = stats.t.ppf(0.975, len(differences) - 1) * stats.sem(differences)
+    return f"{statistics.fmean(differences):+.{digits}f} ± {half:.{digits}f}"
 
+
+def _by_shots(name: str, curves: dict[str, Curve], figure: Figure, digits: int) -> str:
+    def cell(draws: list[dict[str, Any]]) -> str:
+        values = list(map(figure, draws))
+        spread = f" ({min(values):.{digits}f} to {max(values):.{digits}f})" if len(values) > 1 else ""
+        return f"{statistics.fmean(values):.{digits}f}{spread}" if values else NOT_RUN.lower()
+
+    rows = [
+        [title, *map(cell, curve.values()), _against_daml(curve, curves["DAML"], figure, digits)]
+        for title, curve in curves.items()
+    ]
+    return common.table((name, *(f"{shots:,} shots" for shots in cells.DRAWS), "Less DAML's"), rows)
+
+
+def _shots(out: Path) -> str:
     curves = plots.curves(out)
     if not any(any(curve.values()) for curve in curves.values()):
         return f"{NOT_RUN}."
-    rows = [[title, *map(cell, curve.values())] for title, curve in curves.items()]
-    return common.table(("g", *(f"{shots:,} shots" for shots in cells.DRAWS)), rows)
+    # Without sources the markers blank other words, so that loss is not the same one.
+    alike = {title: curve for title, curve in curves.items() if title != "In-domain"}
+    return _by_shots("g", curves, plots.g_of, 1) + "\n\n" + _by_shots("Style loss", alike, itemgetter("style_loss"), 3)
 
 
 def _tsne(out: Path) -> str:
@@ -84,9 +108,9 @@ def filled(page: str, out: Path) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--out", type=Path, default=common.RESULTS / "paper_cpu")
+    parser = common.new_parser(__doc__)
     parser.add_argument("--into", type=Path, help="Without it, the tables are printed.")
+    parser.set_defaults(out=common.RESULTS / "paper_cpu")
     options = parser.parse_args()
     plots.draw(options.out)
     if options.into:

@@ -7,13 +7,16 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
 from etils import epath
 
 from dam_jax import style
-from dam_jax.data import domains, sampling
-from dam_jax.style import evaluation
+from dam_jax.data import domains, sampling, words
+from dam_jax.style import evaluation, systems
 from dam_jax.style import model as style_model
-from dam_jax.training import runs
+from dam_jax.style.systems.interface import TARGET, Example
+from dam_jax.training import machine, runs
 from experiments import common
 from experiments.paper import training
 from experiments.paper.cells import Cell
@@ -40,6 +43,16 @@ def examples() -> list[domains.Row]:
         return domains.read_split(folder, "test")[:_EXAMPLES]
 
 
+def style_loss(model: style_model.StyleModel, rows: Sequence[domains.Row]) -> float:
+    """The training loss of style, on the rows that fit. Unlike g it is the weights' alone: nothing is reranked."""
+    system, length = systems.of(model.settings), model.buckets[-1]
+    every = [Example(words.keys(row.text), model.label_number(row.label)) for row in rows]
+    lengths = system.lengths(model, [example.words for example in every])
+    fitting = system.select(model, [example for example, own in zip(every, lengths) if own <= length])
+    batch = system.batch(model, fitting, TARGET, length, np.random.default_rng(0), False)
+    return float(machine.jit(system.losses(model).style)(model.backbone.params, batch, jax.random.key(0), model.critic))
+
+
 def _steps(record: runs.Run) -> list[int]:
     adapting = [record.stages["adapt"]] if "adapt" in record.stages else []
     return [record.settings["pretrain_steps"], record.settings["meta_steps"], *adapting]
@@ -63,6 +76,8 @@ class Scoring:
             "steps": _steps(record),
             "examples": outputs[len(rows) :],
         }
+        if cell.equal_time:
+            result["style_loss"] = round(style_loss(model, rows), 4)
         self._save(cell.name, cell.target, count, outputs[: len(rows)], result)
         shutil.rmtree(training.own_folder(job, cell), ignore_errors=True)  # a hundred of them would fill a disk
 

@@ -18,6 +18,7 @@ from experiments.paper import presets
 from experiments.paper.cells import CURVES, Cell, curve_point
 
 _TIMED_STEPS = 6
+_TIMED_BUCKETS = (24,)  # one length on the sources, so that a step's time is one number
 
 
 class Job(NamedTuple):
@@ -57,6 +58,8 @@ def own_folder(job: Job, cell: Cell) -> Path:
 def on_sources(job: Job, cell: Cell, settings: style.Settings) -> Path:
     """Stages 1 and 2 on the domains other than the cell's target, in a folder named for its settings."""
     model, sources = _model(job, cell, settings), common.sources_for(job.data, cell.target)
+    if cell.equal_time:
+        settings = dataclasses.replace(settings, buckets=_TIMED_BUCKETS)
     digest = hashlib.sha256(repr((model, settings)).encode()).hexdigest()[:8]
     run = job.work / "sources" / f"{cell.target}.{settings.system}.{settings.strategy}.{digest}"
     first = dataclasses.replace(settings, strategy="fine-tuning", method="auto", meta_steps=0)

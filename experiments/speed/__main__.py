@@ -8,9 +8,7 @@ It writes speed_PRESET.json and .png after every point, and prints the tables. P
 holds are kept unless --only names them, so the same command resumes; use another --out for another machine.
 """
 
-import argparse
 import multiprocessing
-from pathlib import Path
 
 from experiments import common
 from experiments.speed import race, report
@@ -24,12 +22,11 @@ def _check_peers(names: list[str]) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = common.new_parser(__doc__)
     parser.add_argument("--preset", choices=PRESETS, default="cpu")
     parser.add_argument(
         "--only", nargs="+", metavar="POINT", help="Measure these points of the preset, again if need be."
     )
-    parser.add_argument("--out", type=Path, default=common.RESULTS, help="The folder for the results.")
     options = parser.parse_args()
     preset, path = PRESETS[options.preset], options.out / f"speed_{options.preset}.json"
     races = {each.point.name: each for each in preset.races}

@@ -1,17 +1,11 @@
 import json
-import subprocess
-import sys
 
 import pytest
 
 from dam_jax import kyc
-from tests.experiments.test_speed import ROOT
+from tests.experiments.helpers import experiment
 from tests.kyc import toy
 from tests.kyc.test_stored import STORED
-
-
-def experiment(name, *arguments):
-    return subprocess.check_output([sys.executable, "-m", f"experiments.{name}", *arguments], cwd=ROOT, text=True)
 
 
 def test_the_tables_agree_with_evaluate(tmp_path):

@@ -1,7 +1,5 @@
 import dataclasses
 import json
-import shutil
-import sys
 
 import jax
 import numpy as np
@@ -10,33 +8,22 @@ import pytest
 from dam_jax import style
 from dam_jax.style import strategies
 from experiments import common
-from experiments.paper import __main__ as command
 from experiments.paper import cells, presets, report, training
-from tests.experiments.test_speed import ROOT
-from tests.experiments.test_style import SCORER
-from tests.style import toy
+from tests.experiments.helpers import ROOT, in_process, write_style_data
 
 
 @pytest.fixture
 def job(tmp_path, monkeypatch):
-    toy.write(tmp_path, {"positive": "good", "negative": "bad"})
-    for old, new in {"food": "yelp", "pets": "imdb", "cars": "amazon"}.items():
-        (tmp_path / old).rename(tmp_path / new)
-    shutil.copytree(tmp_path / "imdb", tmp_path / "yahoo")
-    (tmp_path / "yahoo/train.jsonl").write_text((tmp_path / "imdb/train.jsonl").read_text().replace("cat", "owl"))
-    (tmp_path / "scorer.py").write_text(SCORER)
+    write_style_data(tmp_path)
     tiny = presets.PRESETS["tiny"]._replace(backbones={"t5": str(tmp_path / "model")})
     monkeypatch.setitem(presets.PRESETS, "tiny", tiny)
-    monkeypatch.setattr(command, "start_jax", lambda: None)
     return training.Job(tmp_path, tmp_path / "work", tmp_path / "out", tmp_path / "scorer.py", tiny)
 
 
 @pytest.fixture
-def paper(job, monkeypatch, capsys):
+def paper(job, capsys):
     def run(flags):
-        given = f"paper {job.data} {job.work} --preset tiny --out {job.out} {flags}"
-        monkeypatch.setattr(sys, "argv", given.split())
-        command.main()
+        in_process("paper.__main__", f"{job.data} {job.work} --preset tiny --out {job.out} {flags}")
         return capsys.readouterr().out
 
     return run
@@ -72,9 +59,21 @@ def test_a_quicker_step_is_taken_more_often_and_the_curve_is_drawn(job, paper):
     printed = paper(f"--table shots --only shots.in-domain.1024.0 --scorer {job.scorer}")
     result = json.loads((job.out / "shots.in-domain.1024.0.json").read_text())
     assert result["steps"] == [2, 3 * 2 + 24 // 4] and result["rows"] == 4 and (job.out / "shots.png").exists()
+    assert 0 < result["style_loss"] < 2 * np.log(384)  # twice that of a guess among the toy model's tokens
     bad = (job.work / "outputs/shots.in-domain.1024.0.txt").read_text().count("bad")
     assert f"| In-domain | not run | not run | not run | {bad:.1f} |" in printed
     assert "shots.in-domain.1024.0\n" not in paper("--table shots --list")
+
+
+def test_curves_are_compared_draw_by_draw(tmp_path):
+    for curve, scores in {"DAML": (10, 30, 50), "MAML": (11, 32, 53)}.items():
+        for draw, g in enumerate(scores):
+            result = {"scorer": {"g": g}, "figures": {"g_score": [0, 0, 0]}, "style_loss": g / 10}
+            common.save(tmp_path / f"{cells.curve_point(curve, 2, draw).name}.json", result)
+    printed = report._shots(tmp_path)
+    # The differences 1, 2 and 3 have a standard error of 1/√3, and t is 4.30 at two degrees of freedom.
+    assert "| MAML | 32.0 (11.0 to 53.0) | not run | not run | not run | +2.0 ± 2.5 |" in printed
+    assert printed.count("| +0.200 ± 0.248 |") == 1
 
 
 def test_a_cell_stands_beside_released_outputs_and_the_rest_are_not_run(job, paper):

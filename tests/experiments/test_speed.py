@@ -1,23 +1,19 @@
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 from dam_jax import meta
+from experiments import bfloat16
 from experiments.speed import contenders, jax_peer, mlp, report
 from experiments.speed.points import Point
+from tests.experiments.helpers import experiment, in_process
 from tests.meta import helpers
-
-ROOT = Path(__file__).parents[2]
 
 
 def test_the_sweep_writes_its_json_its_plot_and_its_table(tmp_path):
-    command = [sys.executable, "-m", "experiments.speed", "--preset", "tiny", "--out", tmp_path]
-    printed = subprocess.check_output(command, cwd=ROOT, text=True)
+    printed = experiment("speed", "--preset", "tiny", "--out", tmp_path)
     ((name, point),) = json.loads((tmp_path / "speed_tiny.json").read_text())["points"].items()
     assert list(point) == ["auto", "jax_scan"] and len(point["jax_scan"]["seconds"]) == 2
     assert point["jax_scan"]["grad_norm"] == pytest.approx(point["auto"]["grad_norm"], rel=1e-4)
@@ -54,3 +50,12 @@ def test_the_jax_peer_gives_our_gradient(steps):
 
 def test_a_rival_is_compared_with_our_time_in_its_own_rounds():
     assert report.slowdown({"seconds": [6, 8, 70], "auto_seconds": [2, 4, 5]}) == 2
+
+
+def test_bfloat16_is_set_against_float32(tmp_path, monkeypatch):
+    quick_to_compile = [("float32", "first_order"), ("bfloat16", "first_order")]
+    monkeypatch.setattr(bfloat16, "WAYS", quick_to_compile)
+    in_process("bfloat16", f"--model t5-tiny --out {tmp_path}")
+    rows = json.loads((tmp_path / "bfloat16.json").read_text())["rows"]
+    assert [row["weights"] for row in rows] == ["float32", "rounded"]
+    assert all(0 < row["gradient_error"] < 0.5 for row in rows)

@@ -2,29 +2,104 @@ import json
 
 import pytest
 
-from tests.experiments.test_kyc import experiment
-from tests.style import toy
+from dam_jax import cli, style
+from dam_jax.style import judges
+from experiments import common, few_shots, reading_scale
+from tests.experiments.helpers import experiment, in_process, write_style_data
 
-# Stands in for the outside scorer: every metric is the number of lines that have "bad".
-SCORER = """
-import sys
-for path in sys.argv[2:]:
-    print(path, *(f"{name} {open(path).read().count('bad')}" for name in ("acc", "bleu1", "g", "same")))
-"""
+SHORT = {"pretrain_steps": 2, "meta_steps": 2, "batch_size": 4, "buckets": [24], "tasks": 2, "beams": 2}
 
 
 @pytest.fixture
 def data(tmp_path):
-    toy.write(tmp_path)
-    (tmp_path / "food").rename(tmp_path / "yelp")
-    (tmp_path / "scorer.py").write_text(SCORER)
+    write_style_data(tmp_path)
     return tmp_path
 
 
-def test_a_comparison_system_stands_beside_its_authors_outputs(data):
+@pytest.fixture
+def flags(data):
+    return f"{data} {data}/work --scorer {data}/scorer.py --out {data}/out"
+
+
+def result(data, name):
+    return json.loads((data / "out" / f"{name}.json").read_text())
+
+
+def test_a_comparison_system_stands_beside_its_authors_outputs(data, flags):
     (data / "controlgen_100pct.txt").write_text("bad\n" * 77)
-    flags = f"--scorer {data}/scorer.py --published {data} --only controlgen --steps 1 --out {data}/out.json"
-    printed = experiment("comparison", data, data / "work", *flags.split())
-    found = json.loads((data / "out.json").read_text())["systems"]["controlgen"]
+    printed = experiment("comparison", *f"{flags} --published {data} --only controlgen --steps 1".split())
+    found = result(data, "comparison")["systems"]["controlgen"]
     assert found["ours"]["g"] == (data / "work/controlgen.test").read_text().count("bad")
     assert "| controlgen | 1 + 1 |" in printed and printed.endswith("| 77.0 | 77.0 | 77.0 |\n")
+
+
+def test_the_headline_scores_what_evaluate_wrote_and_trains_once(data, flags, monkeypatch, capfd):
+    # First order, since a second-order step takes long to compile.
+    settings = SHORT | {"method": "first_order", "adapt_steps": 1}
+    (data / "short.toml").write_text("".join(f"{name} = {json.dumps(value)}\n" for name, value in settings.items()))
+    commands = []
+
+    def dam(*arguments):
+        commands.append(arguments[1])
+        small = ("--model", data / "model", "--config", data / "short.toml") * (arguments[1] == "train")
+        capfd.readouterr()
+        assert cli.run([*map(str, arguments + small)]) == 0
+        return 2.0, capfd.readouterr().out
+
+    monkeypatch.setattr(common, "dam", dam)
+    monkeypatch.setitem(common.ONE_PERCENT, "yelp", 4)
+    for _ in range(2):
+        in_process("style_headline", flags)
+    found = result(data, "style_yelp")
+    assert commands == ["train", "adapt", *["evaluate", "transfer", "transfer"] * 2]
+    assert found["evaluate"]["scorer"]["g"] == (data / "work/yelp/outputs.txt").read_text().count("bad")
+    assert found["train"]["stages"]["meta"]["steps"] == 2 and found["transfer"]["per_second"] == 8 / 4
+
+
+def test_fine_tuning_gets_as_much_time_as_daml(data, flags, monkeypatch, capsys):
+    monkeypatch.setattr(few_shots, "BASE", style.Settings(**SHORT, method="first_order", adapt_steps=1))
+    monkeypatch.setattr(few_shots, "SHOTS", (2,))
+    monkeypatch.setattr(few_shots, "RATES", {"daml": ("inner_lr", (0.1,)), "fine-tuning": ("learning_rate", (6e-4,))})
+    monkeypatch.setattr(common, "step_seconds", lambda run: {"pretrain": [9, 1, 1], "meta": [9, 3, 3]})
+    in_process("few_shots", f"{flags} --model {data}/model")
+    bad = (data / "work/fine-tuning_0.0006_2.dev").read_text().count("bad")
+    assert capsys.readouterr().out.endswith(f"| fine-tuning | 6 | 0.0006 | {bad:.1f} | {bad:.1f} |\n")
+
+
+def test_stored_results_need_no_runs_and_are_those_of_the_benchmarks_page(tmp_path, capsys):
+    in_process("few_shots", f"{tmp_path} {tmp_path} --scorer none")
+    assert capsys.readouterr().out in (common.RESULTS.parents[1] / "BENCHMARKS.md").read_text("utf-8")
+
+
+def test_the_judges_are_set_against_the_scorer(data, monkeypatch):
+    monkeypatch.setattr(judges, "ENCODER", judges.WORD_COUNTS)
+    rows = [json.loads(line) for line in (data / "yelp/test.jsonl").read_text().splitlines()]
+    for count in (0, 2, 4):  # of the four positive rows, flipped; no negative row is
+        texts = [row["text"].replace("good", "bad") if i < 2 * count else row["text"] for i, row in enumerate(rows)]
+        (data / f"{count}.txt").write_text("\n".join(texts))
+    outputs = " ".join(f"{data}/{count}.txt" for count in (0, 2, 4))
+    in_process("judge_agreement", f"{data}/yelp {outputs} --scorer {data}/scorer.py --out {data}/out")
+    found = result(data, "judge_agreement")["yelp"]
+    assert found["scorer"] == [4, 6, 8] and found[judges.WORD_COUNTS]["s_acc"] == [0, 25, 50]
+    assert found[judges.WORD_COUNTS]["pearson"] == pytest.approx(1)
+
+
+def test_the_commands_are_timed_by_method(data, monkeypatch):
+    def dam(*arguments):
+        if arguments[0] == "bench":  # tests/tools runs it
+            return 1.0, json.dumps({"compile_seconds": 7})
+        assert cli.run([*map(str, arguments)]) == 0
+        return 1000.0, ""
+
+    monkeypatch.setattr(common, "dam", dam)
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "")  # restores it afterwards
+    in_process("command_speed", f"{data}/yelp {data}/imdb --model {data}/model --out {data}/out")
+    found = result(data, "command_speed")
+    assert found["compile_seconds"] == {"cold": 7, "cached": 7} and list(found["train"]) == ["auto", "autodiff"]
+    assert all(own["outside"] == round(1000 - sum(own["steps"]), 1) < 1000 for own in found["train"].values())
+
+
+def test_reading_is_measured_at_both_sizes(data):
+    experiment("reading_scale", data / "yelp", data / "work", "--model", data / "model", "--out", data / "out")
+    sizes = result(data, "reading_scale")["rows"]
+    assert list(sizes) == ["24", str(24 * len(reading_scale.ENDINGS))] and sizes["240"]["peak_gb"] > 0
