@@ -1,3 +1,3 @@
-"""Exact, fast meta-gradients (`dam_jax.meta`) and few-shot style transfer (`dam_jax.style`)."""
+"""Exact, fast meta-gradients (`meta`), few-shot style transfer (`style`), and one model for many clients (`kyc`)."""
 
 __all__: list[str] = []

@@ -1,3 +1,3 @@
-"""Array maths behind dam-jax. Imports only JAX. Internal: programs should call `dam_jax.meta`."""
+"""Array maths behind dam-jax. Imports only JAX. All but `sparse_counts` is internal to `dam_jax`."""
 
 __all__: list[str] = []
