@@ -49,7 +49,7 @@ def _against_daml(own: Curve, daml: Curve, figure: Figure, digits: int) -> str:
     if own is daml or len(differences) < 2:
         return "-"
     half = stats.t.ppf(0.975, len(differences) - 1) * stats.sem(differences)
-    return f"{statistics.fmean(differences):+.{digits}f} ± {half:.{digits}f}"
+    return f"{statistics.fmean(differences):+z.{digits}f} ± {half:.{digits}f}"
 
 
 def _by_shots(name: str, curves: dict[str, Curve], figure: Figure, digits: int) -> str:
@@ -62,7 +62,7 @@ def _by_shots(name: str, curves: dict[str, Curve], figure: Figure, digits: int) 
         [title, *map(cell, curve.values()), _against_daml(curve, curves["DAML"], figure, digits)]
         for title, curve in curves.items()
     ]
-    return common.table((name, *(f"{shots:,} shots" for shots in cells.DRAWS), "Less DAML's"), rows)
+    return common.table((name, *(f"{shots:,} shots" for shots in cells.DRAWS), "Minus DAML"), rows)
 
 
 def _shots(out: Path) -> str:
