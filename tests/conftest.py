@@ -1,12 +1,21 @@
-"""Every test sees four CPU devices, no network, and a compiler that favours its own speed."""
+"""Every test sees four CPU devices, no network, and a compiler that favours its own speed.
+
+With DAM_TEST_ACCELERATOR=1 the tests run on the machine's GPUs or TPUs instead.
+"""
 
 import os
 from importlib import metadata
 from pathlib import Path
 
-os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["JAX_NUM_CPU_DEVICES"] = "4"
-os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+ON_ACCELERATOR = os.environ.get("DAM_TEST_ACCELERATOR") == "1"
+
+if ON_ACCELERATOR:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the workers share it
+    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"  # the tolerances are those of float32
+else:
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 os.environ["JAX_COMPILATION_CACHE_DIR"] = ""
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_CACHE"] = str(Path(__file__).parent / "no_models")  # nor what the machine has downloaded
@@ -19,6 +28,16 @@ import pytest
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    if ON_ACCELERATOR and jax.default_backend() == "cpu":
+        raise pytest.UsageError("DAM_TEST_ACCELERATOR is set, but JAX sees no GPU or TPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("four_devices") and jax.device_count() < 4:
+        pytest.skip("needs four devices")
 
 
 @pytest.fixture(autouse=True, scope="session")

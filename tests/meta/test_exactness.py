@@ -62,7 +62,7 @@ def test_learned_rates_and_closed_over_tracers(steps):
     assert finite_difference_error(gradient("autodiff"), everything, expected[1]) < 1e-6
 
 
-@pytest.mark.parametrize("mapped", [jax.vmap, jax.pmap])
+@pytest.mark.parametrize("mapped", [jax.vmap, pytest.param(jax.pmap, marks=pytest.mark.four_devices)])
 @pytest.mark.parametrize("name", ["dropout", "tied_with_repeated_ids", "scan_over_layers"])
 def test_under_vmap_and_pmap(name, mapped):
     case = CASES[name]

@@ -21,6 +21,8 @@ SUPPORT, QUERY = normal(7, 4, 5), normal(7, 3, 5)
 
 
 def mesh(kind=AxisType.Auto):
+    if jax.device_count() < 4:
+        pytest.skip("needs four devices")
     return jax.make_mesh((4,), ("any_name",), (kind,))
 
 
@@ -140,6 +142,7 @@ def test_one_loss_may_average_over_devices_while_the_other_does_not():
     assert worst_error(gradient("factored"), gradient("autodiff")) < 1e-9
 
 
+@pytest.mark.four_devices
 def test_inside_a_users_own_pmap():
     step = meta.value_and_grad(meta.maml(mlp, 0.2))
     support, query = SUPPORT[:6].reshape(2, 3, 4, 5), QUERY[:6].reshape(2, 3, 3, 5)
@@ -158,6 +161,7 @@ def test_any_function_of_a_task_with_integer_leaves_and_no_jit():
     assert worst_error((value, grads), one_by_one(learned, params, SUPPORT, QUERY)) < 1e-9
 
 
+@pytest.mark.four_devices
 def test_mistakes_are_named():
     task_loss = meta.maml(mlp, 0.2)
     with pytest.raises(ValueError, match="one leading task axis"):

@@ -147,6 +147,7 @@ def test_controlgen_takes_the_exact_daml_gradient(float64):
     assert worst_error(*(jax.jit(jax.grad(each))(*arguments) for each in (fast, plain))) < 1e-9
 
 
+@pytest.mark.four_devices
 def test_the_commands_train_on_sources_and_adapt_on_four_devices(data, tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(
         machine, "mesh", functools.partial(jax.make_mesh, (4,), ("tasks",), (jax.sharding.AxisType.Auto,))
