@@ -3,13 +3,12 @@
 With DAM_TEST_ACCELERATOR=1 the tests run on the machine's GPUs or TPUs instead.
 """
 
+import logging
 import os
 from importlib import metadata
 from pathlib import Path
 
-ON_ACCELERATOR = os.environ.get("DAM_TEST_ACCELERATOR") == "1"
-
-if ON_ACCELERATOR:
+if os.environ.get("DAM_TEST_ACCELERATOR") == "1":
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the workers share it
     os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"  # the tolerances are those of float32
 else:
@@ -31,7 +30,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_sessionstart():
-    if ON_ACCELERATOR and jax.default_backend() == "cpu":
+    if os.environ.get("DAM_TEST_ACCELERATOR") == "1" and jax.default_backend() == "cpu":
         raise pytest.UsageError("DAM_TEST_ACCELERATOR is set, but JAX sees no GPU or TPU")
 
 
@@ -43,6 +42,16 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True, scope="session")
 def own_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def no_silent_fallback(request, caplog):
+    """A fast path that breaks gives way to a plain one, whose results would pass any comparison."""
+    caplog.set_level(logging.INFO, "dam_jax.meta")
+    yield
+    fallbacks = [record for record in caplog.get_records("call") if record.name == "dam_jax.meta"]
+    if fallbacks and not request.node.get_closest_marker("falls_back"):
+        raise AssertionError(fallbacks[0].getMessage()) from fallbacks[0].exc_info[1]
 
 
 @pytest.fixture

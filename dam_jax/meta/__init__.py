@@ -1,6 +1,23 @@
 """Exact second-order meta-gradients for any JAX loss. Needs JAX alone. See docs/meta.md."""
 
-from dam_jax.meta.objectives import Info, adapt, daml, explain, maml
+from dam_jax.meta.fit import Fit
+from dam_jax.meta.implicit import implicit_maml
+from dam_jax.meta.inspection import check, explain
+from dam_jax.meta.learners import Learner, RunInfo, learner
+from dam_jax.meta.objectives import Info, adapt, daml, maml
 from dam_jax.meta.tasks import value_and_grad
 
-__all__ = ["Info", "adapt", "daml", "explain", "maml", "value_and_grad"]
+__all__ = [
+    "Fit",
+    "Info",
+    "Learner",
+    "RunInfo",
+    "adapt",
+    "check",
+    "daml",
+    "explain",
+    "implicit_maml",
+    "learner",
+    "maml",
+    "value_and_grad",
+]

@@ -1,132 +1,124 @@
-"""The inner loop of every method but `autodiff`: factored steps for the planned leaves, dense ones for the rest."""
+"""The planned inner loop: factored steps for the leaves that the plan names, and dense ones for the rest."""
 
-import math
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from dam_jax.meta import fit as fits
 from dam_jax.meta import rules
-from dam_jax.meta.plan import MAX_UNROLLED_STEPS, Plan
-from dam_jax.meta.problem import Problem, Result
-from dam_jax.meta.rules import Leaves
-from dam_kernels import factored
+from dam_jax.meta.fit import Fit
+from dam_jax.meta.leaves import Leaves
+from dam_jax.meta.plan import Plan
+from dam_jax.meta.problem import Carry, Outcome, Problem, Record, Result
+from dam_kernels import factored, loops
 
-# Up to this many updates are applied one by one. Past it, copying them into one costs less than the extra products.
-_MAX_SEPARATE_UPDATES = 2
-_MAX_STACKED_DENSE_SHARE = 0.25  # of all elements
+Bases = dict[int, factored.Basis]
+Entry = dict[int, tuple[factored.Update, ...]]  # the gradients of one step or of many, by factored leaf
 
-
-class _State(NamedTuple):
-    """What differs between tasks. The shared matrices stay outside, so that no scan carries or batches them."""
-
-    moving: Leaves  # a dense leaf's value, or a factored leaf's updates
-    optimizer: list[Any]  # one state per inner loss
+_STACKING = loops.Stacking(factored.reserve, factored.write)
 
 
-def solve(problem: Problem, plan: Plan, first_order: bool) -> tuple[list[Result], list[Result]]:
-    """As `autodiff.solve`."""
-    is_factored = [way.name == "factored" for way in plan.ways]
-    rates = problem.rates or []
+class _Run(NamedTuple):
+    """What all steps share. The matrices stay here, so that no scan carries or batches them."""
 
-    def weights(moving: Leaves) -> Leaves:
-        triples = zip(is_factored, problem.leaves, moving)
-        return [factored.Weight(shared, _compact(own)) if thin else own for thin, shared, own in triples]
-
-    def apply(moving: Leaves, grads: Leaves, state: Any) -> tuple[Leaves, Any]:
-        if not any(is_factored):
-            return problem.rule.apply(moving, grads, state)
-        each = zip(is_factored, moving, grads, rates)
-        return [own + grad if thin else rules.descend(own, grad, rate) for thin, own, grad, rate in each], state
-
-    def step(state: _State, number: Any, last: bool = False) -> tuple[_State, list[Leaves], list[Result]]:
-        # Plain descent on two losses is descent on their sum, until DAML's `old` is needed.
-        apart = last or problem.rates is None
-        losses = one_weight_each(plan.inner) if apart else plan.inner
-        results, each = factored.gradients(losses, weights(state.moving), rates, jnp.int32(number), apart=apart)
-        moved, points, optimizer = state.moving, [], list(state.optimizer)
-        for i, grads in enumerate(lax.stop_gradient(each) if first_order else each):
-            moved, optimizer[i] = apply(moved, grads, optimizer[i])
-            points.append(moved)
-        return _State(moved, optimizer), points, results
-
-    def one_weight_each(losses: factored.Losses) -> factored.Losses:
-        """Where each loss has dense leaves of its own, stacking the losses copies those, so they must be small."""
-        sizes = [leaf.size for leaf in problem.leaves]
-        dense = sum(size for size, thin in zip(sizes, is_factored) if not thin)
-        return losses if dense <= _MAX_STACKED_DENSE_SHARE * sum(sizes) else losses._replace(trunk=0)
-
-    moving = [() if thin else leaf for thin, leaf in zip(is_factored, problem.leaves)]
-    state = _State(moving, [problem.rule.init(problem.leaves) for _ in plan.inner])
-    history = []
-
-    def unrolled(state: _State, number: int) -> tuple[_State, list[Leaves]]:
-        with jax.named_scope("inner_step"):
-            state, points, results = step(state, number, last=number == problem.steps - 1)
-        history.append(jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), results))
-        return state, points
-
-    if problem.steps <= MAX_UNROLLED_STEPS:
-        for number in range(problem.steps):
-            state, points = unrolled(state, number)
-    else:
-        # The first step stays outside the scan because all tasks still share its weights; the last because
-        # only it must keep DAML's `old`.
-        state, _ = unrolled(state, 0)
-        state, middle = _middle_steps(step, state, is_factored, problem.steps - 1)
-        history.append(middle)
-        state, points = unrolled(state, problem.steps - 1)
-
-    with jax.named_scope("query"):
-        final = weights(state.moving)
-        each = [[one if thin else own for thin, one, own in zip(is_factored, final, point)] for point in points]
-        results = factored.evaluate(one_weight_each(plan.query), each, rates, jnp.int32(problem.steps))
-    return results, jax.tree.map(lambda *parts: jnp.concatenate(parts), *history)
+    problem: Problem
+    plan: Plan
+    fit: Fit  # before the first step, with coordinates for all of them
 
 
-def _compact(updates: tuple[factored.Update, ...]) -> tuple[factored.Update, ...]:
-    kinds = [update.kind for update in updates]
-    return factored.join(updates) if any(kinds.count(kind) > _MAX_SEPARATE_UPDATES for kind in kinds) else updates
+def solve(problem: Problem, plan: Plan, fit: Fit) -> Outcome:
+    """As `definition.solve`, for any fit."""
+    fit = fits.factor(fit, plan.cuts, problem.steps * len(problem.inner), problem.options.decays)
+    run, carry, bases, records = _Run(problem, plan, fit), Carry.of(fit), fit.bases, []
+    inputs = np.arange(problem.steps, dtype=np.int32), *problem.inputs(fit)
+    for start, stop, apart in ((0, plan.summed_steps, False), (plan.summed_steps, problem.steps, True)):
+        if start < stop:
+            part = jax.tree.map(lambda leaf, span=slice(start, stop): leaf[span], inputs)
+            step = partial(_step, run, bases, apart)
+            carry, history, record = loops.iterate(
+                step, carry, part, stop - start, unroll=plan.unroll, budget=plan.memory_budget, stacking=_STACKING
+            )
+            bases = _extended(bases, history)
+            records.append(record)
+    fit = dataclasses.replace(carry.into(fit, problem.steps), bases=bases)
+    final = []
+    if plan.final is not None:
+        with jax.named_scope("query"):
+            final = factored.evaluate(plan.final, _points(bases, carry.points), fit.state, fit.count, None)
+    return Outcome(fit, loops.concatenate(records) if records else Record.of_no_steps(problem), final)
 
 
-def _middle_steps(
-    step: Callable[[_State, Any], tuple[_State, Any, list[Result]]], state: _State, is_factored: list[bool], end: int
-) -> tuple[_State, list[Result]]:
-    """Steps 1 to `end` − 1, in a scan. Factored leaves get room for all their updates up front."""
+@jax.named_scope("inner_step")
+def _step(
+    run: _Run, bases: Bases, apart: bool, carry: Carry, history: list[Entry], x: Any
+) -> tuple[Carry, Entry, Record]:
+    number, count, batch = x
+    bases, weights = _extended(bases, history), carry.points[-1]
+    inputs = carry.state, count, batch
+    results, found = _differentiate(run, _points(bases, [weights])[0], inputs, apart)
 
-    def with_room(updates: tuple[factored.Update, ...]) -> tuple[factored.Update, ...]:
-        return tuple(factored.reserve(update, end) for update in factored.join(updates))
+    # Coordinates end with the terms of this run: one for each step and inner loss.
+    first_term = (number - run.problem.steps) * len(run.problem.inner)
+    gradients = [_gradient(run, weights, inputs, found, results[i][0], i, first_term) for i in range(len(found.dense))]
+    entry = {}
+    for leaf, updates in found.factors.items():
+        terms = len(weights[leaf]) - len(bases[leaf].matrices)
+        entry[leaf] = tuple(update._replace(term=update.term + terms + first_term) for update in updates)
 
-    def into_room(updates: tuple[factored.Update, ...], rooms: int, slot: jax.Array) -> tuple[factored.Update, ...]:
-        return tuple(factored.write(*pair, slot) for pair in zip(updates[:rooms], factored.join(updates[rooms:])))
-
-    def iteration(before: _State, number: jax.Array) -> tuple[_State, list[Result]]:
-        after, _, results = step(before, number)
-        each = zip(is_factored, before.moving, after.moving)
-        return after._replace(
-            moving=[into_room(new, len(old), number) if thin else new for thin, old, new in each]
-        ), results
-
-    state = state._replace(moving=[with_room(own) if thin else own for thin, own in zip(is_factored, state.moving)])
-    return _scan_in_segments(iteration, state, jnp.arange(1, end, dtype=jnp.int32))
+    points, moments = rules.step(run.problem.options, run.fit.layout, count, weights, carry.moments, gradients)
+    _, (state, _) = results[0]
+    watched = None
+    if run.plan.watched is not None:
+        after = _points(_extended(bases, [entry]), points[-1:])
+        ((watched, _),) = factored.evaluate(run.plan.watched, after, state, count + 1, None)
+    return Carry([*carry.points[: -len(points)], *points], moments, state), entry, Record.of(results, watched)
 
 
-def _scan_in_segments(iteration: Callable[..., Any], carry: Any, numbers: jax.Array) -> tuple[Any, Any]:
-    """`lax.scan` whose derivative needs memory for about √n iterations, and recomputes each of them once."""
-    # An iteration being differentiated holds about twice what a saved carry does.
-    ideal = max(1, round(math.sqrt(len(numbers) / 2)))
-    # A length that leaves no remainder saves compiling the iteration again.
-    length = next((n for n in (ideal, ideal - 1, ideal + 1) if n and len(numbers) % n == 0), ideal)
-    whole = len(numbers) // length * length
+def _differentiate(
+    run: _Run, point: factored.Point, inputs: tuple[Any, ...], apart: bool
+) -> tuple[list[Result], factored.Gradients]:
+    losses = run.plan.inner if apart else run.plan.summed
+    assert losses is not None
+    if run.problem.options.method != "first_order":
+        return factored.gradients(losses, point, *inputs, apart=apart)
+    # Constant inputs, not just a constant result: the loss need have no second derivative.
+    constant_point, constant_inputs = lax.stop_gradient((point, inputs))
+    _, found = factored.gradients(factored.as_constants(losses), constant_point, *constant_inputs, apart=apart)
+    return factored.evaluate(losses, [point] * len(losses.programs), *inputs), lax.stop_gradient(found)
 
-    def segment(carry: Any, numbers: jax.Array) -> tuple[Any, Any]:
-        return lax.scan(iteration, carry, numbers)
 
-    carry, outputs = lax.scan(jax.checkpoint(segment, prevent_cse=False), carry, numbers[:whole].reshape(-1, length))
-    outputs = jax.tree.map(lambda leaf: leaf.reshape(whole, *leaf.shape[2:]), outputs)
-    if whole == len(numbers):
-        return carry, outputs
-    carry, rest = lax.scan(jax.checkpoint(iteration, prevent_cse=False), carry, numbers[whole:])
-    return carry, jax.tree.map(lambda *parts: jnp.concatenate(parts), outputs, rest)
+def _gradient(
+    run: _Run, weights: Leaves, inputs: Any, found: factored.Gradients, value: jax.Array, loss: int, first_term: Any
+) -> rules.Gradient:
+    """One loss's gradient. In a factored leaf's coordinates it is a unit vector."""
+    dense = found.dense[loss]
+    leaves = [
+        dense[i] if i in dense else jax.nn.one_hot(len(leaf) + first_term + loss, len(leaf), dtype=leaf.dtype)
+        for i, leaf in enumerate(weights)
+    ]
+    norm = None
+    if run.problem.options.clip_norm is not None:
+        parts = [factored.squared_norm(updates, loss, weights[i].dtype) for i, updates in found.factors.items()]
+        norm = sum(parts, rules.squared_norm(list(dense.values())))
+    return rules.Gradient(leaves, norm, value, lambda leaves: run.problem.inner[loss](leaves, *inputs)[0])
+
+
+def _extended(bases: Bases, history: Sequence[Entry]) -> Bases:
+    return {i: basis.extended([update for entry in history for update in entry[i]]) for i, basis in bases.items()}
+
+
+def _points(bases: Bases, points: Sequence[Leaves]) -> list[factored.Point]:
+    """Several points share one `Weight`: only a run that starts at rest has several, and there the matrix is one."""
+    weights = {i: basis.weight(points[-1][i]) for i, basis in bases.items()}
+    return [
+        factored.Point(
+            [weights.get(i, leaf) for i, leaf in enumerate(point)],
+            {i: basis.coefficients(point[i]) for i, basis in bases.items()},
+        )
+        for point in points
+    ]

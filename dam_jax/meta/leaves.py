@@ -1,12 +1,16 @@
-"""Picks out the leaves of a pytree that a gradient can move."""
+"""Picks out the leaves of a pytree that a gradient can move, and reads masks and prefix trees."""
 
+import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 PyTree = Any
+Leaves = list[Any]
 
 
 class Selection(NamedTuple):
@@ -15,37 +19,97 @@ class Selection(NamedTuple):
     tree: PyTree
     positions: tuple[int, ...]
 
-    def of(self, tree: PyTree) -> list[Any]:
+    def of(self, tree: PyTree) -> Leaves:
         """The chosen leaves of a tree of the same structure."""
         leaves = jax.tree.leaves(tree)
         return [leaves[position] for position in self.positions]
 
-    def merge(self, chosen: Sequence[Any], fill: Callable[[Any], Any] = lambda leaf: leaf) -> PyTree:
-        """The whole tree, with `chosen` in their places and `fill(leaf)` in the others."""
+    def merge(self, chosen: Sequence[Any]) -> PyTree:
+        """The whole tree, with `chosen` in their places."""
         leaves, structure = jax.tree.flatten(self.tree)
         replaced = dict(zip(self.positions, chosen, strict=True))
-        return jax.tree.unflatten(
-            structure, [replaced[i] if i in replaced else fill(leaf) for i, leaf in enumerate(leaves)]
+        return jax.tree.unflatten(structure, [replaced.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+    def as_gradient(self, grads: Sequence[Any]) -> PyTree:
+        """The whole tree with `grads` in their places, zeros for other numbers, and None for constants."""
+        leaves, structure = jax.tree.flatten(self.tree)
+        found = dict(zip(self.positions, grads, strict=True))
+        for i, (leaf, constant) in enumerate(zip(leaves, _equinox_constants(self.tree))):
+            if i not in found:
+                found[i] = jnp.zeros_like(leaf) if (is_array(leaf) or isinstance(leaf, int)) and not constant else None
+        return jax.tree.unflatten(structure, [found[i] for i in range(len(leaves))])
+
+
+def is_array(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and hasattr(leaf, "shape") and not isinstance(leaf, type)
+
+
+def is_function(value: Any) -> bool:
+    """An Equinox module can be called too, but it is a tree of values."""
+    return callable(value) and jax.tree_util.all_leaves([value])
+
+
+def _equinox_constants(tree: PyTree) -> list[bool]:
+    """For each leaf, whether it lies in an Equinox module and is no array. Equinox never trains those."""
+    module = getattr(sys.modules.get("equinox"), "Module", ())
+    parts = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, module))
+    return [isinstance(part, module) and not is_array(leaf) for part in parts for leaf in jax.tree.leaves(part)]
+
+
+def differentiable(tree: PyTree) -> Selection:
+    """The floating and complex leaves."""
+
+    def is_inexact(leaf: Any) -> bool:
+        return jnp.issubdtype(leaf.dtype, jnp.inexact) if is_array(leaf) else isinstance(leaf, float | complex)
+
+    pairs = enumerate(zip(jax.tree.leaves(tree), _equinox_constants(tree)))
+    return Selection(tree, tuple(i for i, (leaf, constant) in pairs if is_inexact(leaf) and not constant))
+
+
+def stepped(params: PyTree, mask: PyTree | Callable[[PyTree], PyTree]) -> Selection:
+    """The differentiable leaves that `mask` lets through."""
+    structure, candidates = jax.tree.structure(params), differentiable(params).positions
+    tree = mask(params) if is_function(mask) else True if mask is None else mask
+    flags, paths = spread_prefix("mask", tree, structure), names(structure)
+    positions = tuple(i for i in candidates if _as_flag(flags[i], paths[i]))
+    if is_function(mask) and candidates and not positions:
+        warnings.warn("the mask function lets no leaf take a step; it gets all of params, not one leaf", stacklevel=2)
+    return Selection(params, positions)
+
+
+def _as_flag(value: Any, name: str) -> bool:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"mask must not be traced, but is at params{name}; close over it, or use a rate of zero")
+    if is_array(value) and value.size != 1:
+        raise TypeError(
+            f"mask needs one boolean for a whole leaf, but has an array at params{name}; "
+            "to freeze some elements, give them an inner_lr of zero"
         )
+    number = np.asarray(value).item() if is_array(value) else value
+    if not isinstance(number, int | float) or number not in (0, 1):
+        raise TypeError(f"mask must hold booleans, but has {value!r} at params{name}")
+    return bool(number)
 
 
-def is_differentiable(leaf: Any) -> bool:
-    return isinstance(leaf, float | complex) or (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact))
+def spread_prefix(name: str, prefix: PyTree, structure: Any) -> Leaves:
+    """For each leaf of a tree of this structure, the value of `prefix` above it, which may be None."""
+    found: Leaves = [None] * structure.num_leaves
 
+    def assign(value: Any, positions: PyTree) -> None:
+        for position in jax.tree.leaves(positions):
+            found[position] = value
 
-def differentiable(params: PyTree, mask: PyTree = True) -> Selection:
-    """The floating leaves that `mask`, a prefix tree of booleans, lets through."""
-    pairs = zip(jax.tree.leaves(params), jax.tree.leaves(spread_prefix("mask", mask, params)))
-    return Selection(params, tuple(i for i, (leaf, wanted) in enumerate(pairs) if wanted and is_differentiable(leaf)))
-
-
-def spread_prefix(name: str, prefix: PyTree, params: PyTree) -> PyTree:
-    """A tree like `params` that repeats each leaf of `prefix` over its subtree."""
     try:
-        return jax.tree.map(lambda value, subtree: jax.tree.map(lambda _: value, subtree), prefix, params)
+        jax.tree.map(assign, prefix, _positions(structure), is_leaf=lambda node: node is None)
     except ValueError as error:
         raise ValueError(f"{name} must be one value or a prefix tree of params: {error}") from None
+    return found
 
 
-def count_bytes(tree: PyTree) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
+def names(structure: Any) -> list[str]:
+    """Each leaf's `keystr`."""
+    return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(_positions(structure))]
+
+
+def _positions(structure: Any) -> PyTree:
+    return jax.tree.unflatten(structure, range(structure.num_leaves))

@@ -1,20 +1,25 @@
-"""Decides which leaves are factored: those that can be, and under `auto` only where it pays."""
+"""Decides how a run goes: which leaves are factored, which losses are stacked, and whether it is unrolled."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
-from dam_jax.meta.problem import Problem
-from dam_kernels import equations, factored
-from dam_kernels.factored import views
+from dam_jax.meta import costs, rates
+from dam_jax.meta.fit import Fit
+from dam_jax.meta.problem import BoundLoss, Problem
+from dam_kernels import factored, tracing
 
-# Longer loops run in a scan, which bounds compile time but multiplies by the final rank from the start.
-MAX_UNROLLED_STEPS = 4
+MAX_UNROLLED_STEPS = 4  # longer loops run in a scan, which bounds compile time
 
-# The cost model's two constants, in multiply-adds of a large product. docs/factored-steps.md derives the rest.
-THIN_PRODUCT_COST = 1.2  # of one multiply-add against a task's own factors
-WEIGHT_COPY_COST = 800  # of taking one element of a task's own through memory, for a step and its derivative
+# The default memory budget is the larger of these.
+_LEAST_BUDGET = 256 * 2**20
+_BUDGET_IN_WEIGHTS = 4
+
+# Where each loss has dense leaves of its own, stacking the losses copies those, so they must be a small share.
+_MAX_STACKED_DENSE_SHARE = 0.25
 
 
 class Way(NamedTuple):
@@ -23,78 +28,94 @@ class Way(NamedTuple):
 
 
 class Plan(NamedTuple):
-    inner: factored.Losses
-    query: factored.Losses
     ways: list[Way]  # one per stepped leaf
+    cuts: dict[int, factored.Cut]  # of the factored ones
+    inner: factored.Losses | None  # for a step that keeps their gradients apart
+    summed: factored.Losses | None  # for a step on their sum
+    summed_steps: int  # how many steps, from the first, are on the sum
+    watched: factored.Losses | None
+    final: factored.Losses | None
+    unroll: bool
+    memory_budget: int
 
 
-def make(problem: Problem, only_where_it_pays: bool) -> Plan:
-    inner = [factored.trace(loss, problem.leaves, jnp.int32(0)) for loss in problem.inner]
-    query = [factored.trace(loss, problem.leaves, jnp.int32(0)) for loss in problem.query]
-    obstacles = factored.obstacles(inner, query, len(problem.leaves))
-    inner_uses, query_uses = [_by_leaf(p) for p in inner], [_by_leaf(p) for p in query]
+def memory_budget(problem: Problem, fit: Fit) -> int:
+    given = problem.options.memory_budget
+    return max(_LEAST_BUDGET, _BUDGET_IN_WEIGHTS * tracing.count_bytes(fit.shared)) if given is None else given
 
-    def way(leaf: int) -> Way:
-        if problem.rates is None:
-            return Way("dense", "an inner optimiser needs the whole gradient")
-        if jnp.iscomplexobj(problem.leaves[leaf]):
-            return Way("dense", "is complex")
+
+def make(problem: Problem, fit: Fit) -> Plan:
+    def traced(losses: Sequence[BoundLoss], state: Any, batch: Any = None) -> list[factored.Program]:
+        return [factored.trace(loss, fit.shared, state, fit.count, batch) for loss in losses]
+
+    stepping = problem.steps > 0
+    inner = traced(problem.inner, fit.state, jax.tree.map(lambda leaf: leaf[0], problem.batches)) if stepping else []
+    _, (later_state, _) = inner[0].staged.types if stepping else (None, (fit.state, None))
+    watched = traced([problem.watched] if problem.watched and stepping else [], later_state)
+    final = traced(problem.final, later_state)
+    unroll = problem.steps <= MAX_UNROLLED_STEPS
+    ways, cuts = _choose(problem, fit, inner, watched, final, unroll)
+
+    sizes = [leaf.size for leaf in fit.shared]
+    mostly_factored = sum(size for i, size in enumerate(sizes) if i not in cuts) <= _MAX_STACKED_DENSE_SHARE * sum(
+        sizes
+    )
+
+    def grouped(programs: list[factored.Program], stack: bool) -> factored.Losses | None:
+        return (factored.together(programs) if stack else factored.Losses(programs)) if programs else None
+
+    # Only the last step needs the gradients apart, for DAML's `old`. Past a scan, that step is compiled a second time.
+    sums = len(inner) > 1 and problem.options.is_additive and (unroll or not mostly_factored)
+    summed_steps = problem.steps - 1 if sums else 0
+    apart = grouped(inner, mostly_factored)
+    summed = apart if mostly_factored or not summed_steps else grouped(inner, True)
+    queries = grouped(watched, False), grouped(final, mostly_factored)
+    return Plan(ways, cuts, apart, summed, summed_steps, *queries, unroll, memory_budget(problem, fit))
+
+
+def _choose(
+    problem: Problem,
+    fit: Fit,
+    inner: list[factored.Program],
+    watched: list[factored.Program],
+    final: list[factored.Program],
+    unroll: bool,
+) -> tuple[list[Way], dict[int, factored.Cut]]:
+    """Factors the leaves that can be, and under `auto` only where it pays."""
+    options = problem.options
+    if options.inner_optimizer is not None:
+        return [Way("dense", "an inner optimiser needs the whole gradient")] * len(fit.weights), {}
+    earlier_cuts = {i: basis.cut for i, basis in fit.bases.items()}
+    obstacles = factored.obstacles(inner, [*watched, *final], earlier_cuts)
+    first_rates = rates.at_step(options.inner_lr, fit.layout, fit.count) if inner else [0] * len(fit.weights)
+    stepping, watching, reading = map(_uses_by_leaf, (inner, watched, final))
+    # Additive steps write each weight once, but the last, which keeps the losses apart.
+    copies = len(inner) + (problem.steps - 1) * (1 if options.is_additive else len(inner)) if inner else 0
+
+    ways, cuts = [], {}
+    for leaf, rate in enumerate(first_rates):
         if leaf in obstacles:
-            return Way("dense", obstacles[leaf])
-        if jnp.ndim(problem.rates[leaf]):
-            return Way("dense", "has a per-element rate")
-        stepping, querying = [uses[leaf] for uses in inner_uses], [uses[leaf] for uses in query_uses]
-        every = [use for uses in stepping for use in uses]
-        rows, columns = views.size(every[0].inward), views.size(every[0].outward)
-        shape = f"rank {problem.steps * sum(use.rank for use in every)} on {rows} x {columns}"
-        if only_where_it_pays and _factored_cost(stepping, querying, problem.steps) >= _dense_cost(
-            stepping, querying, problem.steps, rows * columns
-        ):
-            return Way("dense", f"{shape} does not pay")
-        return Way("factored", shape)
+            ways.append(Way("dense", obstacles[leaf]))
+        elif not inner and leaf not in fit.bases:
+            ways.append(Way("dense", "there are no inner steps"))
+        elif jnp.ndim(rate):
+            ways.append(Way("dense", "has a per-element rate"))
+        else:
+            cut = stepping[leaf][0].cut if inner else earlier_cuts[leaf]
+            earlier_rank = fit.bases[leaf].rank if leaf in fit.bases else 0
+            uses = stepping[leaf], watching[leaf], reading[leaf]
+            work = costs.Work(cut, *uses, problem.steps, copies, earlier_rank, unroll, problem.will_fold)
+            shape = "rank {} on {} x {}".format(work.rank, *work.sides)
+            if options.method == "factored" or costs.factoring_pays(work):
+                ways.append(Way("factored", shape))
+                cuts[leaf] = cut
+            else:
+                ways.append(Way("dense", f"{shape} does not pay"))
+    return ways, cuts
 
-    return Plan(factored.together(inner), factored.together(query), [way(leaf) for leaf in range(len(problem.leaves))])
 
-
-Uses = list[factored.Use]  # of one leaf in one loss
-
-
-def _by_leaf(program: factored.Program) -> dict[int, Uses]:
+def _uses_by_leaf(programs: list[factored.Program]) -> dict[int, costs.Uses]:
     uses = defaultdict(list)
-    for use in program.uses.values():
+    for use in (use for program in programs for use in program.uses.values()):
         uses[use.leaf].append(use)
     return uses
-
-
-def _is_product(use: factored.Use) -> bool:
-    return isinstance(use.meaning, equations.Product)
-
-
-def _dense_cost(inner: list[Uses], query: list[Uses], steps: int, elements: int) -> float:
-    """What dense steps add to the products that both ways need: XᵀD, its two derivatives, and the copies."""
-    tokens = sum(use.rank for uses in inner for use in uses if _is_product(use))
-    copies = steps - 1 + len(inner)  # only the last step keeps the losses apart
-    return elements * (3 * steps * tokens + WEIGHT_COPY_COST * copies)
-
-
-def _factored_cost(inner: list[Uses], query: list[Uses], steps: int) -> float:
-    """What the corrections add. Each has two derivatives, and an inner loss applies it forward and backward."""
-
-    def corrections(readers: Uses, writers: Uses) -> int:
-        return sum(reader.rank * writer.rank * _width(reader, writer) for reader in readers for writer in writers)
-
-    whole_step = [use for uses in inner for use in uses]
-    steps_seen = steps * (steps - 1) // 2 if steps <= MAX_UNROLLED_STEPS else (steps - 1) ** 2
-    cost = 6 * steps_seen * corrections(whole_step, whole_step)
-    cost += 3 * steps * corrections([use for uses in query for use in uses], whole_step)
-    # From one inner step to the next the factors are copied, as a dense step's weights are.
-    elements = sum(use.rank * _width(use, use) for use in whole_step)
-    return THIN_PRODUCT_COST * cost + WEIGHT_COPY_COST * steps_seen * elements
-
-
-def _width(reader: factored.Use, writer: factored.Use) -> int:
-    """Multiply-adds per token and unit of rank. A one-hot factor is indexed, not multiplied."""
-    one_hot = None if _is_product(writer) else writer.sides[0]
-    inward, outward = reader.sides
-    overlap = views.size(inward) if _is_product(reader) and inward != one_hot else 1
-    return overlap + (views.size(outward) if outward != one_hot else 1)

@@ -1,122 +1,106 @@
-"""One task, reduced to what an inner loop needs: a list of leaves, and losses of (leaves, step number)."""
+"""What an inner loop is asked to do, with each loss reduced to a function of the stepped leaves."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
-from dam_jax.meta import leaves as tree_leaves
-from dam_jax.meta import rules
-from dam_jax.meta.leaves import PyTree
-from dam_jax.meta.rules import Leaves
-from dam_kernels.equations import varying_axes
+from dam_jax.meta.fit import Fit
+from dam_jax.meta.leaves import Leaves, PyTree
+from dam_jax.meta.options import Loss, Options
 
-METHODS = ("auto", "factored", "autodiff", "first_order")
+Result = tuple[jax.Array, tuple[Any, Any]]  # (loss, (state, aux))
+BoundLoss = Callable[[Leaves, Any, Any, PyTree], Result]  # of (leaves, state, count, this step's batch)
 
-Loss = Callable[..., Any]  # (params, batch, key, *extra) -> scalar, or (scalar, aux)
-Result = tuple[jax.Array, Any]  # (loss, aux)
-StepLoss = Callable[[Leaves, Any], Result]
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """MAML has one inner loss and one query loss. DAML has two of each."""
-
-    inner: tuple[Loss, ...]
-    query: tuple[Loss, ...]
-    inner_lr: PyTree
-    inner_optimizer: rules.Optimizer | None
-    steps: int
-    method: str
-    per_step: bool
-    has_aux: bool
-    mask: PyTree
-
-    def __post_init__(self) -> None:
-        if self.method not in METHODS:
-            raise ValueError(f"method must be one of {', '.join(METHODS)}; got {self.method!r}")
-        if not hasattr(self.steps, "__index__") or self.steps < 0:
-            raise ValueError(f"steps must be a whole number, 0 or more; got {self.steps!r}")
-        if (self.inner_lr is None) == (self.inner_optimizer is None):
-            raise ValueError("give either inner_lr or inner_optimizer")
+EACH_STEPS_OWN = object()  # in place of a batch
 
 
 class Problem(NamedTuple):
-    stepped: tree_leaves.Selection
-    leaves: Leaves
-    rates: list[Any] | None  # None with an optimiser
-    rule: rules.Rule
-    inner: list[StepLoss]
-    query: list[StepLoss]
-    steps: int
+    """MAML has one inner loss and one final loss. DAML has two of each."""
+
+    options: Options
+    inner: Sequence[BoundLoss] = ()
+    steps: int = 0
+    batches: PyTree = None  # with a leading axis of steps; None where the losses hold one batch for all
+    watched: BoundLoss | None = None  # evaluated after every step
+    final: Sequence[BoundLoss] = ()  # each evaluated where its inner loss's last step led
+    will_fold: bool = False  # whether the caller wants the adapted weights as arrays
+
+    def inputs(self, fit: Fit) -> tuple[Any, PyTree]:
+        """Each step's count and batch. NumPy keeps a known count known under `jit`."""
+        return fit.count + np.arange(self.steps, dtype=np.int32), self.batches
+
+    def part(self, start: int, stop: int) -> "Problem":
+        batches = jax.tree.map(lambda leaf: leaf[start:stop], self.batches)
+        return self._replace(steps=stop - start, batches=batches, final=self.final if stop == self.steps else ())
 
 
-def pose(recipe: Recipe, params: PyTree, support: PyTree, query: PyTree, key: Any, extra: tuple[Any, ...]) -> Problem:
-    stepped = tree_leaves.differentiable(params, recipe.mask)
-    leaves = [jnp.asarray(leaf) for leaf in stepped.of(params)]
-    if recipe.per_step:
-        _check_step_axis(support, recipe.steps)
+class Carry(NamedTuple):
+    """What changes from step to step."""
 
-    def support_at(step: Any) -> PyTree:
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[step], support) if recipe.per_step else support
+    points: list[Leaves]  # after each inner loss's share of the last step: DAML's (old, new)
+    moments: list[Any]
+    state: Any
 
-    def on(loss: Loss, batch_at: Callable[[Any], PyTree]) -> StepLoss:
-        def step_loss(leaves: Leaves, step: Any) -> Result:
-            result = loss(stepped.merge(leaves), batch_at(step), jax.random.fold_in(key, step), *extra)
-            return _as_result(result, recipe.has_aux)
+    @classmethod
+    def of(cls, fit: Fit) -> "Carry":
+        return cls([fit.weights] * len(fit.moments), fit.moments, fit.state)
 
-        return step_loss
+    def into(self, fit: Fit, steps: int) -> Fit:
+        count = fit.count + steps
+        return dataclasses.replace(fit, weights=self.points[-1], moments=self.moments, state=self.state, count=count)
 
-    inner = [on(loss, support_at) for loss in recipe.inner]
-    if recipe.inner_optimizer is None:
-        rates = _rates(recipe.inner_lr, stepped)
-        rule = rules.gradient_descent(rates)
+
+class Record(NamedTuple):
+    """What one step reports. A run stacks them."""
+
+    inner: list[tuple[jax.Array, Any]]  # (loss, aux) of each inner loss, before the step
+    watched: jax.Array | None  # after the step
+
+    @classmethod
+    def of(cls, results: Sequence[Result], watched: jax.Array | None) -> "Record":
+        return cls([(value, aux) for value, (_, aux) in results], watched)
+
+    @classmethod
+    def of_no_steps(cls, problem: Problem) -> "Record":
+        return cls([(jnp.zeros(0), None) for _ in problem.inner], problem.watched and jnp.zeros(0))
+
+
+class Outcome(NamedTuple):
+    fit: Fit
+    records: Record
+    final: list[Result]
+
+
+def bind(options: Options, loss: Loss, fit: Fit, batch: PyTree, key: jax.Array, extra: Sequence[Any]) -> BoundLoss:
+    """Closes over all that no step changes, so that a batch or an argument that is no array stays as it is."""
+
+    def bound(leaves: Leaves, state: Any, count: Any, own_batch: PyTree) -> Result:
+        arguments = own_batch if batch is EACH_STEPS_OWN else batch, jax.random.fold_in(key, count), *extra
+        params = fit.layout.as_params(leaves, fit.frozen)
+        return _as_result(loss(params, state, *arguments) if options.has_state else loss(params, *arguments), options)
+
+    return bound
+
+
+def _as_result(result: Any, options: Options) -> Result:
+    def pair(value: Any) -> Sequence[Any]:
+        if isinstance(value, tuple | list) and len(value) == 2:
+            return value
+        flags = [f"{name}=True" for name in ("has_state", "has_aux") if getattr(options, name)]
+        wanted = "(state, aux)" if len(flags) == 2 else "state" if options.has_state else "aux"
+        raise TypeError(f"with {' and '.join(flags)}, a loss must return (scalar, {wanted})")
+
+    value, rest = pair(result) if options.has_aux or options.has_state else (result, None)
+    if options.has_state:
+        state, aux = pair(rest) if options.has_aux else (rest, None)
     else:
-        rates, rule = None, rules.from_optimizer(recipe.inner_optimizer, stepped)
-    leaves = _one_copy_per_device(leaves, inner, rates)
-    return Problem(stepped, leaves, rates, rule, inner, [on(f, lambda _: query) for f in recipe.query], recipe.steps)
-
-
-def _as_result(result: Any, has_aux: bool) -> Result:
-    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-        raise TypeError("with has_aux=True, a loss must return (scalar, aux)")
-    value, aux = result if has_aux else (result, None)
+        state, aux = None, rest
     if isinstance(value, tuple | list):
         raise TypeError("a loss must return a scalar; pass has_aux=True if it returns (scalar, aux)")
     if jnp.ndim(value):
         raise TypeError(f"a loss must return a scalar; got shape {jnp.shape(value)}")
-    return jnp.asarray(value), aux
-
-
-def _check_step_axis(support: PyTree, steps: int) -> None:
-    for path, leaf in jax.tree.leaves_with_path(support):
-        if jnp.shape(leaf)[:1] != (steps,):
-            raise ValueError(
-                f"with per_step=True, support{jax.tree_util.keystr(path)} needs a leading axis of "
-                f"steps={steps}; its shape is {jnp.shape(leaf)}"
-            )
-
-
-def _rates(inner_lr: PyTree, stepped: tree_leaves.Selection) -> list[Any]:
-    rates = stepped.of(tree_leaves.spread_prefix("inner_lr", inner_lr, stepped.tree))
-    for rate, leaf in zip(rates, stepped.of(stepped.tree)):
-        trailing = zip(jnp.shape(rate)[::-1], jnp.shape(leaf)[::-1])
-        if jnp.ndim(rate) > jnp.ndim(leaf) or any(n not in (1, wanted) for n, wanted in trailing):
-            raise ValueError(f"an inner_lr of shape {jnp.shape(rate)} does not fit a leaf of shape {jnp.shape(leaf)}")
-    return rates
-
-
-def _one_copy_per_device(leaves: Leaves, inner: list[StepLoss], rates: list[Any] | None) -> Leaves:
-    """Inside `shard_map`, marks the leaves as varying wherever the inner losses do.
-
-    JAX sums the gradient of a replicated value over devices, so each task would adapt on every task's data.
-    A loss that averages itself over an axis does not vary along it, and keeps that sum.
-    """
-    if not jax.sharding.get_abstract_mesh().manual_axes:
-        return leaves
-    traced = jax.make_jaxpr(lambda: ([loss(leaves, 0)[0] for loss in inner], rates))()
-    axes = frozenset().union(*map(varying_axes, traced.out_avals))
-    return [lax.pcast(leaf, tuple(axes - varying_axes(jax.typeof(leaf))), to="varying") for leaf in leaves]
+    return jnp.asarray(value), (state, aux)

@@ -1,69 +1,91 @@
-"""How one gradient moves the leaves: plain gradient descent, or any Optax optimiser."""
+"""How gradients move the leaves: descent with momentum, weight decay and clipping, or any Optax optimiser.
 
+Descent is linear but for one scalar, so it moves a factored leaf's coordinates as it moves a dense leaf.
+"""
+
+import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from dam_jax.meta.leaves import Selection
-
-Leaves = list[Any]
-
-
-class Optimizer(Protocol):
-    """An `optax.GradientTransformation`, named by its shape so that this package needs no Optax."""
-
-    @property
-    def init(self) -> Callable[..., Any]: ...
-
-    @property
-    def update(self) -> Callable[..., Any]: ...
+from dam_jax.meta import rates
+from dam_jax.meta.fit import Layout
+from dam_jax.meta.leaves import Leaves
+from dam_jax.meta.options import Optimizer, Options
+from dam_kernels.singularities import with_finite_slopes
 
 
-class Rule(NamedTuple):
-    init: Callable[[Leaves], Any]
-    apply: Callable[[Leaves, Leaves, Any], tuple[Leaves, Any]]  # (leaves, gradients, state) -> (leaves, state)
+class Gradient(NamedTuple):
+    """One loss at one step."""
+
+    leaves: Leaves  # as JAX gives them
+    squared_norm: jax.Array | None  # over all leaves; needed only to clip
+    value: jax.Array
+    value_at: Callable[[Leaves], jax.Array]  # for an optimiser with a line search
 
 
-def descend(leaf: jax.Array, gradient: jax.Array, rate: Any) -> jax.Array:
-    """θ − rate · g, in θ's own type."""
-    return leaf - (rate if type(rate) in (int, float) else jnp.asarray(rate, leaf.dtype)) * gradient
+def first_moment(options: Options, layout: Layout, weights: Leaves) -> Any:
+    if options.inner_optimizer is not None:
+        return options.inner_optimizer.init(layout.as_tree(weights))
+    return [jnp.zeros_like(leaf) for leaf in weights] if options.has_momentum else None
 
 
-def gradient_descent(rates: Sequence[Any]) -> Rule:
-    return Rule(lambda _: (), lambda leaves, grads, state: (list(map(descend, leaves, grads, rates)), state))
+def squared_norm(leaves: Sequence[jax.Array]) -> jax.Array:
+    wide = [leaf.astype(jnp.promote_types(leaf.dtype, jnp.float32)) for leaf in leaves]
+    return sum((jnp.sum((leaf * leaf.conj()).real) for leaf in wide), jnp.asarray(0.0))
 
 
-def from_optimizer(optimizer: Optimizer, stepped: Selection) -> Rule:
+def step(
+    options: Options, layout: Layout, count: Any, weights: Leaves, moments: list[Any], gradients: Sequence[Gradient]
+) -> tuple[list[Leaves], list[Any]]:
+    """Applies in turn the gradients that several losses had at `weights`. Returns the point after each, and the moments."""
+    points, moments = [], list(moments)
+    for i, gradient in enumerate(gradients):
+        downhill = gradient._replace(leaves=[leaf.conj() for leaf in gradient.leaves])
+        if options.inner_optimizer is None:
+            directions, moments[i] = _directions(options, weights, moments[i], downhill, options.decays and i == 0)
+            each = zip(weights, directions, rates.at_step(options.inner_lr, layout, count))
+            weights = [leaf - _scaled(rate, direction) for leaf, direction, rate in each]
+        else:
+            weights, moments[i] = _optimize(options.inner_optimizer, layout, weights, moments[i], downhill)
+        points.append(weights)
+    return points, moments
+
+
+def _directions(
+    options: Options, weights: Leaves, velocity: Leaves | None, gradient: Gradient, decays: bool
+) -> tuple[Leaves, Leaves | None]:
+    """Optax's order: clip, add the decay, then add the momentum."""
+    directions = gradient.leaves
+    if options.clip_norm is not None:
+        assert gradient.squared_norm is not None
+        # Squares are compared, because the root has no derivative at zero.
+        within = gradient.squared_norm < options.clip_norm**2
+        clipping = jnp.where(within, 1, options.clip_norm) / jnp.sqrt(jnp.where(within, 1, gradient.squared_norm))
+        directions = [_scaled(clipping, direction) for direction in directions]
+    if decays:
+        directions = [direction + _scaled(options.weight_decay, leaf) for direction, leaf in zip(directions, weights)]
+    if velocity is None:
+        return directions, None
+    directions = [direction + _scaled(options.momentum, last) for direction, last in zip(directions, velocity)]
+    return directions, directions
+
+
+def _scaled(factor: Any, leaf: jax.Array) -> jax.Array:
+    """The product, in the leaf's own type."""
+    return (factor if type(factor) in (int, float) else jnp.asarray(factor, leaf.dtype)) * leaf
+
+
+def _optimize(
+    optimizer: Optimizer, layout: Layout, weights: Leaves, state: Any, gradient: Gradient
+) -> tuple[Leaves, Any]:
     """The optimiser sees trees shaped like `params`, with None for the leaves that are not stepped."""
-
-    def as_tree(leaves: Leaves) -> Any:
-        return stepped.merge(leaves, fill=lambda _: None)
-
-    def apply(leaves: Leaves, grads: Leaves, state: Any) -> tuple[Leaves, Any]:
-        changes, state = optimizer.update(as_tree([_guard_zeros(g) for g in grads]), state, as_tree(leaves))
-        return [leaf + change.astype(leaf.dtype) for leaf, change in zip(leaves, jax.tree.leaves(changes))], state
-
-    return Rule(lambda leaves: optimizer.init(as_tree(leaves)), apply)
-
-
-@jax.custom_vjp
-def _guard_zeros(gradient: jax.Array) -> jax.Array:
-    """The identity. Adam and its kin take √(g²), whose derivative is 0·∞ where g² is zero; there it becomes 0.
-
-    Every finite derivative passes unchanged, and so does a NaN at any other gradient.
-    """
-    return gradient
-
-
-def _guard_forward(gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
-    # Optimisers scale g² by as little as 1 − β₂ before the root, so it underflows a little early.
-    return gradient, jnp.abs(gradient) ** 2 < 1e6 * float(jnp.finfo(gradient.dtype).tiny)
-
-
-def _guard_backward(vanishes: jax.Array, cotangent: jax.Array) -> tuple[jax.Array]:
-    return (jnp.where(vanishes & ~jnp.isfinite(cotangent), 0, cotangent),)
-
-
-_guard_zeros.defvjp(_guard_forward, _guard_backward)
+    grads = layout.as_tree(gradient.leaves)
+    extras = {"value": gradient.value, "grad": grads, "value_fn": lambda tree: gradient.value_at(jax.tree.leaves(tree))}
+    if not any(p.kind == p.VAR_KEYWORD for p in inspect.signature(optimizer.update).parameters.values()):
+        extras = {}
+    changes, state = with_finite_slopes(lambda: optimizer.update(grads, state, layout.as_tree(weights), **extras))
+    pairs = zip(weights, jax.tree.leaves(changes), strict=True)
+    return [leaf + change.astype(leaf.dtype) for leaf, change in pairs], state

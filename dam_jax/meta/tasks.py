@@ -1,47 +1,34 @@
-"""The mean of a task loss over many tasks, and its gradient: in one pass or several, on one device or many."""
+"""The mean of a task loss over many tasks, and its gradient, on one device or many."""
 
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from dam_jax.meta import leaves as tree_leaves
-from dam_jax.meta.leaves import PyTree
-from dam_jax.meta.rules import Leaves
-from dam_kernels import lean_scans
+from dam_jax.meta import leaves, passes
+from dam_jax.meta.leaves import Leaves, PyTree
+from dam_jax.meta.passes import Each, Sum, Tasks
 
 # What one pass may keep for its backward half on a device that reports no memory limit, such as a CPU.
 HOST_PASS_BYTES = 4 * 2**30
 
+_SUPPORT, _QUERY, _KEY = 1, 2, 3  # among the step's arguments
 
-class _Tasks(NamedTuple):
-    """Every leaf has a leading task axis."""
-
-    support: PyTree
-    query: PyTree
-    number: jax.Array  # global, so that a task's key does not depend on where it runs
-    weight: jax.Array
-
-
-class _Sum(NamedTuple):
-    value: jax.Array
-    grads: Leaves
-
-
-_Forward = Callable[[Leaves, _Tasks], tuple[jax.Array, Any]]  # the weighted sum of the tasks' losses, and their aux
+_Arguments = dict[int, PyTree]  # some of the step's, by their number
 
 
 def value_and_grad(
-    task_loss: Callable[..., Any], *, has_aux: bool = False, mesh: Mesh | None = None, tasks_per_pass: int | None = None
+    task_loss: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    *,
+    has_aux: bool = False,
+    mesh: Mesh | None = None,
+    tasks_per_pass: int | None = None,
 ) -> Callable[..., Any]:
-    """Returns `step(params, support, query, key, *extra) -> (value, grads)`, both the mean over tasks.
-
-    `support` and `query` have a leading task axis, and task t gets `fold_in(key, t)`. Leaves of `params` that are
-    not floating-point get zeros as their gradient. Wrap the step in `jax.jit`.
+    """The mean of `task_loss` over tasks, and the gradient of that mean.
 
     >>> from dam_jax.meta import maml
     >>> step = value_and_grad(maml(lambda w, target, key: (w - target) ** 2, inner_lr=0.25))
@@ -51,48 +38,72 @@ def value_and_grad(
 
     Args:
         task_loss: what `maml` or `daml` returned, or any function of the same arguments.
+        argnums: which of the step's arguments to differentiate in, as in `jax.grad`. The gradients in `support`
+            and `query` keep their task axis.
         has_aux: `task_loss` returns `(value, aux)`; the step then returns `((value, aux), grads)`, with a leading
             task axis on aux.
         mesh: of one axis. Tasks are spread over its devices, and the gradient is reduced once.
         tasks_per_pass: the most tasks that a device works on at once. By default, as many as fit in memory.
+
+    Returns:
+        `step(params, support, query, key, *extra) -> (value, grads)`, to be wrapped in `jax.jit`. `support` and
+        `query` have a leading task axis, and task t gets `fold_in(key, t)`. Integer leaves get zeros as their
+        gradient, and the constants of an Equinox module get None.
     """
     if tasks_per_pass is not None and tasks_per_pass < 1:
         raise ValueError(f"tasks_per_pass must be 1 or more; got {tasks_per_pass}")
     if mesh is not None and len(mesh.axis_names) != 1:
         raise ValueError(f"the mesh must have one axis; it has {mesh.axis_names}")
 
-    def local_sum(tasks: _Tasks, params: PyTree, key: jax.Array, extra: tuple[Any, ...]) -> tuple[_Sum, Any]:
-        moving = tree_leaves.differentiable(params)
-
-        def one(leaves: Leaves, task: _Tasks) -> tuple[jax.Array, Any]:
-            task_key = jax.random.fold_in(key, task.number)
-            result = task_loss(moving.merge(leaves), task.support, task.query, task_key, *extra)
-            if isinstance(result, tuple) != has_aux:
-                raise TypeError("pass has_aux=True to value_and_grad exactly when task_loss returns (value, aux)")
-            value, aux = result if has_aux else (result, None)
-            return value * task.weight.astype(value.dtype), aux
-
-        def forward(leaves: Leaves, tasks: _Tasks) -> tuple[jax.Array, Any]:
-            values, aux = jax.vmap(one, (None, 0))(leaves, tasks)
-            return values.sum(), aux
-
-        return _sum_in_passes(forward, [jnp.asarray(leaf) for leaf in moving.of(params)], tasks, tasks_per_pass)
-
     def step(params: PyTree, support: PyTree, query: PyTree, key: jax.Array, *extra: Any) -> Any:
+        shared = dict(enumerate((params, support, query, key, *extra)))
+        wanted = _numbers(argnums, len(shared))
+        data = {number: shared.pop(number) for number in (_SUPPORT, _QUERY)}
         count = _count_tasks(support, query)
-        tasks = _Tasks(support, query, jnp.arange(count), jnp.full(count, 1 / count))
-        if mesh is None:
-            total, aux = local_sum(tasks, params, key, extra)
-        else:
-            total, aux = _sum_over_devices(local_sum, mesh, tasks, (params, key, extra))
-        grads = tree_leaves.differentiable(params).merge(total.grads, fill=_no_gradient)
-        return ((total.value, aux) if has_aux else total.value), grads
+        tasks = Tasks(data, _moving_leaves(data, wanted), jnp.arange(count), jnp.full(count, 1 / count))
+
+        def local_sum(tasks: Tasks, shared: _Arguments) -> tuple[Sum, Each]:
+            def one(moving: Leaves, task: Tasks) -> tuple[jax.Array, Any]:
+                given = shared | _moving(shared, wanted).merge(moving)
+                given |= task.data | _moving(task.data, wanted).merge(task.moving)
+                given[_KEY] = jax.random.fold_in(given[_KEY], task.number)
+                result = task_loss(*(given[number] for number in range(len(given))))
+                if isinstance(result, tuple) != has_aux:
+                    raise TypeError("pass has_aux=True to value_and_grad exactly when task_loss returns (value, aux)")
+                value, aux = result if has_aux else (result, None)
+                return value * task.weight.astype(value.dtype), aux
+
+            limits = passes.Limits(tasks_per_pass, _pass_bytes())
+            padded = mesh is not None and count % mesh.size > 0
+            return passes.sum_over_tasks(one, _moving_leaves(shared, wanted), tasks, limits, padded)
+
+        total, each = local_sum(tasks, shared) if mesh is None else _sum_over_devices(local_sum, mesh, tasks, shared)
+        found = _moving(shared, wanted).as_gradient(total.grads) | _moving(data, wanted).as_gradient(each.grads)
+        grads = tuple(found[number] for number in wanted) if isinstance(argnums, Sequence) else found[wanted[0]]
+        return ((total.value, each.aux) if has_aux else total.value), grads
 
     return step
 
 
-def _no_gradient(leaf: Any) -> Any:
-    return jnp.zeros_like(leaf) if hasattr(leaf, "dtype") or isinstance(leaf, int) else None
+def _numbers(argnums: int | Sequence[int], count: int) -> list[int]:
+    given = list(argnums) if isinstance(argnums, Sequence) else [argnums]
+    if not given or not all(hasattr(number, "__index__") and -count <= number < count for number in given):
+        raise ValueError(f"argnums must name some of the step's {count} arguments; got {argnums!r}")
+    numbers = [number % count for number in given]
+    if _KEY in numbers:
+        raise ValueError(
+            f"argnums={argnums!r} names the key; params, support, query are 0, 1, 2, and extra starts at 4"
+        )
+    return numbers
+
+
+def _moving(arguments: _Arguments, wanted: list[int]) -> leaves.Selection:
+    return leaves.differentiable({number: tree for number, tree in arguments.items() if number in wanted})
+
+
+def _moving_leaves(arguments: _Arguments, wanted: list[int]) -> Leaves:
+    chosen = _moving(arguments, wanted)
+    return [jnp.asarray(leaf) for leaf in chosen.of(chosen.tree)]
 
 
 def _count_tasks(support: PyTree, query: PyTree) -> int:
@@ -102,45 +113,6 @@ def _count_tasks(support: PyTree, query: PyTree) -> int:
     return leading.pop()[0]
 
 
-def _pad(tasks: _Tasks, multiple: int) -> _Tasks:
-    """Repeats tasks with weight zero. Made-up data might give NaN, which no weight would remove."""
-    count = len(tasks.number)
-    if count % multiple == 0:
-        return tasks
-    positions = jnp.arange(count + -count % multiple)
-    padded = jax.tree.map(lambda leaf: jnp.asarray(leaf)[positions % count], tasks)
-    return padded._replace(weight=jnp.where(positions < count, padded.weight, 0))
-
-
-def _sum_in_passes(forward: _Forward, leaves: Leaves, tasks: _Tasks, per_pass: int | None) -> tuple[_Sum, Any]:
-    count = len(tasks.number)
-
-    def stage(tasks: _Tasks) -> tuple[Any, Callable[[], Any]]:
-        return lean_scans.stage(lambda: jax.vjp(lambda leaves: forward(leaves, tasks), leaves, has_aux=True))
-
-    def finish(run_forward: Callable[[], Any]) -> tuple[_Sum, Any]:
-        value, pullback, aux = run_forward()
-        _, run_backward = lean_scans.stage(lambda: pullback(jnp.ones_like(value))[0])
-        return _Sum(value, run_backward()), aux
-
-    if per_pass is None or per_pass >= count:
-        (_, residuals, _), run_forward = stage(tasks)
-        kept = tree_leaves.count_bytes(residuals) - tree_leaves.count_bytes(leaves)
-        per_pass = per_pass or max(1, count * _pass_bytes() // max(kept, 1))
-        if per_pass >= count:
-            return finish(run_forward)
-
-    passes = math.ceil(count / per_pass)
-    chunks = jax.tree.map(lambda leaf: leaf.reshape(passes, len(leaf) // passes, *leaf.shape[1:]), _pad(tasks, passes))
-
-    def add_pass(grads: Leaves, chunk: _Tasks) -> tuple[Leaves, Any]:
-        total, aux = finish(stage(chunk)[1])
-        return jax.tree.map(jnp.add, grads, total.grads), (total.value, aux)
-
-    grads, (values, aux) = lax.scan(add_pass, [jnp.zeros_like(leaf) for leaf in leaves], chunks)
-    return _Sum(values.sum(), grads), jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:count], aux)
-
-
 def _pass_bytes() -> int:
     """A third of an accelerator's memory leaves room for cotangents, weights and optimiser state."""
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
@@ -148,11 +120,11 @@ def _pass_bytes() -> int:
 
 
 def _sum_over_devices(
-    local_sum: Callable[..., tuple[_Sum, Any]], mesh: Mesh, tasks: _Tasks, shared: PyTree
-) -> tuple[_Sum, Any]:
+    local_sum: Callable[[Tasks, _Arguments], tuple[Sum, Each]], mesh: Mesh, tasks: Tasks, shared: _Arguments
+) -> tuple[Sum, Each]:
     (axis,) = mesh.axis_names
     split, whole = PartitionSpec(axis), PartitionSpec()
-    arrays = tree_leaves.Selection(
+    arrays = leaves.Selection(
         shared, tuple(i for i, leaf in enumerate(jax.tree.leaves(shared)) if isinstance(leaf, jax.Array))
     )
 
@@ -164,12 +136,12 @@ def _sum_over_devices(
     # Without the check of varying axes gradients stay local until the psum, and a loss needs no changes (with it,
     # a scan that starts from zeros fails).
     @jax.shard_map(mesh=mesh, in_specs=(split, whole), out_specs=(whole, split), check_vma=False)
-    def on_each_device(tasks: _Tasks, chosen: Leaves) -> tuple[_Sum, Any]:
-        total, aux = local_sum(tasks, *arrays.merge(chosen))
-        return lax.psum(total, axis), aux
+    def on_each_device(tasks: Tasks, chosen: Leaves) -> tuple[Sum, Each]:
+        total, each = local_sum(tasks, arrays.merge(chosen))
+        return lax.psum(total, axis), each
 
     count = len(tasks.number)
-    total, aux = on_each_device(place(_pad(tasks, mesh.size), split), place(arrays.of(shared), whole))
+    total, each = on_each_device(place(passes.pad(tasks, mesh.size), split), place(arrays.of(shared), whole))
     if count % mesh.size:
-        aux = jax.tree.map(lambda leaf: leaf[:count], place(aux, whole))
-    return total, aux
+        each = jax.tree.map(lambda leaf: leaf[:count], place(each, whole))
+    return total, each

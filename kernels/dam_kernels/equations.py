@@ -5,17 +5,15 @@ reaches it takes the dense step: a new JAX release can make a leaf slower, but n
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.extend import core, source_info_util
-from jax.interpreters import batching
 
-OutOfRange = Literal["clamp", "drop", "clamp_value_drop_gradient"]
+OutOfRange = Literal["clamp", "drop", "unchecked"]
 
 
 class Body(NamedTuple):
@@ -93,13 +91,14 @@ def dtype_of(atom: Any) -> Any:
     return atom.aval.dtype
 
 
-def _is_real(atom: Any) -> bool:
-    return jnp.issubdtype(dtype_of(atom), jnp.floating)
+def is_ordinary_float(atom: Any) -> bool:
+    """Narrower types round so coarsely that the rounding is part of the model, and a step must pass through it."""
+    return dtype_of(atom) in (jnp.float64, jnp.float32, jnp.bfloat16, jnp.float16)
 
 
 def _same_elements(eqn: core.JaxprEqn) -> Meaning:
     source, result = eqn.invars[0], eqn.outvars[0]
-    if not _is_real(result):
+    if not is_ordinary_float(result):
         return Opaque(f"is cast to {dtype_of(result)}")
     if math.prod(shape_of(source)) != math.prod(shape_of(result)):
         return Opaque("is broadcast")
@@ -115,21 +114,31 @@ def _product(eqn: core.JaxprEqn) -> Meaning:
     (left, right), (batch, _) = eqn.params["dimension_numbers"]
     if batch:
         return Opaque("has a batch axis in a product")
-    if not _is_real(eqn.outvars[0]):
-        return Opaque("enters a product that is not real")
-    return Product((tuple(left), tuple(right)), eqn.params["precision"])
+    return _plain_product(eqn, (tuple(left), tuple(right)))
+
+
+def _plain_product(eqn: core.JaxprEqn, contracted: tuple[tuple[int, ...], tuple[int, ...]]) -> Meaning:
+    for atom in (*eqn.invars, *eqn.outvars):
+        is_whole = jnp.issubdtype(dtype_of(atom), jnp.integer) or dtype_of(atom) == jnp.bool
+        if not (is_ordinary_float(atom) or (is_whole and atom is not eqn.outvars[0])):
+            return Opaque(f"enters a product in {dtype_of(atom)}")
+    precision = eqn.params["precision"]
+    each = precision if isinstance(precision, tuple) else (precision,)
+    if not all(one is None or one in ("default", "high", "highest") or isinstance(one, lax.Precision) for one in each):
+        return Opaque(f"enters a product with the algorithm {precision}")
+    return Product(contracted, precision)
 
 
 def _shared_product(eqn: core.JaxprEqn) -> Meaning:
     if eqn.params["stacked"] or len(shape_of(eqn.invars[1])) > 2:
         return Opaque("has a batch axis in a product")
-    return Product(((len(shape_of(eqn.invars[0])) - 1,), (eqn.params["axis"],)), eqn.params["precision"])
+    return _plain_product(eqn, ((len(shape_of(eqn.invars[0])) - 1,), (eqn.params["axis"],)))
 
 
 _OUT_OF_RANGE: dict[Any, OutOfRange] = {
     lax.GatherScatterMode.CLIP: "clamp",
     lax.GatherScatterMode.FILL_OR_DROP: "drop",
-    lax.GatherScatterMode.PROMISE_IN_BOUNDS: "clamp_value_drop_gradient",
+    lax.GatherScatterMode.PROMISE_IN_BOUNDS: "unchecked",
 }
 
 
@@ -212,59 +221,22 @@ def meaning(eqn: core.JaxprEqn) -> Meaning:
     return rule(eqn)
 
 
-# Under vmap a branch would run both ways, a generator would draw other bits, and foreign code may refuse.
-_CHANGED_BY_VMAP = {
-    "cond",
-    "while",
-    "rng_bit_generator",
-    "rng_uniform",
-    "ffi_call",
-    "pure_callback",
-    "custom_vmap_call",
-}
-
-
-def _is_stackable(eqn: core.JaxprEqn) -> bool:
-    name = eqn.primitive.name
-    has_rule = eqn.primitive in batching.fancy_primitive_batchers or name in ("custom_jvp_call", "custom_vjp_call")
-    return (has_rule or not eqn.invars) and not eqn.effects and name not in _CHANGED_BY_VMAP
-
-
-def spellings(jaxpr: core.Jaxpr) -> Iterator[Hashable | None]:
-    """For each equation, a value that is equal in two jaxprs only if both compute the same there, constants aside.
-
-    None stands for an equation that must not run under `vmap`. Custom derivative rules are closures that cannot be
-    compared, so they are equal only where they are the same object.
-    """
-    numbers = {var: number for number, var in enumerate(jaxpr.invars)}
-
-    def name(atom: Any) -> Hashable:
-        if isinstance(atom, core.Literal):
-            return atom.aval, np.asarray(atom.val).tobytes()
-        return atom.aval, numbers.setdefault(atom, len(numbers))
-
-    for eqn in jaxpr.eqns:
-        parameters = {key: _spell_parameter(value) for key, value in eqn.params.items()}
-        atoms = tuple(map(name, (*eqn.invars, *eqn.outvars)))
-        stackable = _is_stackable(eqn) and None not in parameters.values()
-        yield (eqn.primitive, tuple(parameters.items()), atoms) if stackable else None
-    yield tuple(map(name, (*jaxpr.outvars, *jaxpr.constvars)))
-
-
-def _spell_parameter(value: Any) -> Hashable | None:
-    body = body_of(value)
-    if not isinstance(body.jaxpr, core.Jaxpr):
-        return (value,)
-    inside = tuple(spellings(body.jaxpr))
-    return None if None in inside else (inside, tuple(map(id, body.consts)))
-
-
 def bind(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     """Runs an equation unchanged, custom derivative rules and named scopes included."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
         results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def run(
+    body: Body, inputs: Sequence[Any], equation: Callable[[core.JaxprEqn, list[Any]], list[Any]] = bind
+) -> list[Any]:
+    """Runs a jaxpr, with `equation` deciding how each of its equations is computed."""
+    values = Values(body, inputs)
+    for eqn in body.jaxpr.eqns:
+        values.update(zip(eqn.outvars, equation(eqn, values.read(eqn.invars)), strict=True))
+    return values.read(body.jaxpr.outvars)
 
 
 def varying_axes(aval: Any) -> frozenset[Any]:

@@ -15,14 +15,15 @@ from jax import lax
 from jax.extend import core
 
 from dam_kernels import equations as eq
+from dam_kernels import tracing
 
 Result = TypeVar("Result")
 
 
 def stage(function: Callable[[], Result]) -> tuple[Result, Callable[[], Result]]:
     """Traces `function`. Returns the shapes of its result, and a function that computes that result leanly."""
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)()
-    return shapes, lambda: jax.tree.unflatten(jax.tree.structure(shapes), _run(eq.body_of(closed), []))
+    staged = tracing.trace(function)
+    return staged.outputs, lambda: staged.unflatten(_run(staged.body, []))
 
 
 def _run(body: eq.Body, inputs: list[Any]) -> list[Any]:
@@ -49,7 +50,7 @@ def _summands(jaxpr: core.Jaxpr) -> dict[core.Var, tuple[core.Var, core.Var]]:
     found: dict[core.Var, tuple[core.Var, core.Var]] = {}
     for eqn in jaxpr.eqns:
         terms = [atom for atom in eqn.invars if isinstance(atom, core.Var)]
-        if eqn.primitive.name == "add_any" and len(terms) == 2:
+        if eqn.primitive.name == "add_any" and len(terms) == 2 and tracing.same_types(terms[0].aval, terms[1].aval):
             found |= {a: (b, eqn.outvars[0]) for a, b in (terms, terms[::-1]) if uses[a] == 1}
     return found
 

@@ -5,26 +5,32 @@ A layer that saw inputs X and got output cotangents D has the gradient XᵀD, so
     x (W − a XᵀD)  =  x W − a (x Xᵀ) D
 
 `trace` finds the leaves of a loss for which that holds, `gradients` returns their X and D, and `evaluate` runs
-the loss as if the steps had been taken. Both take the losses that `together` has grouped.
+the loss as if the steps had been taken. Both take the losses that `together` has grouped. A `Basis` keeps a
+leaf's factors from step to step.
 """
 
 from dam_kernels.factored.analysis import Program, Use, obstacles, trace
-from dam_kernels.factored.evaluation import evaluate, gradients
-from dam_kernels.factored.interpreter import Weight
+from dam_kernels.factored.bases import Basis
+from dam_kernels.factored.evaluation import Gradients, Point, as_constants, evaluate, gradients
 from dam_kernels.factored.trunks import Losses, together
-from dam_kernels.factored.updates import Update, join, reserve, write
+from dam_kernels.factored.updates import Update, reserve, squared_norm, write
+from dam_kernels.factored.views import Cut
 
 __all__ = [
+    "Basis",
+    "Cut",
+    "Gradients",
     "Losses",
+    "Point",
     "Program",
     "Update",
     "Use",
-    "Weight",
+    "as_constants",
     "evaluate",
     "gradients",
-    "join",
     "obstacles",
     "reserve",
+    "squared_norm",
     "together",
     "trace",
     "write",

@@ -4,13 +4,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
+import jax.numpy as jnp
 from jax.extend import core
 
 from dam_kernels import equations as eq
+from dam_kernels import tracing
 from dam_kernels.factored import views
 
 Site = tuple[int, ...]  # an equation's index in each enclosing jaxpr
+
+_QUANTISED = "is rounded and then used in a wider type"
 
 
 class Use(NamedTuple):
@@ -31,6 +34,10 @@ class Use(NamedTuple):
         return views.canonical(self.inward), views.canonical(self.outward)
 
     @property
+    def cut(self) -> views.Cut:
+        return views.Cut(self.layers, *sorted(self.sides))
+
+    @property
     def flipped(self) -> bool:
         """Whether this use reads the leaf's matrix as its transpose, as a tied head does an embedding."""
         return self.sides[0] > self.sides[1]
@@ -44,12 +51,17 @@ class Use(NamedTuple):
 class Program(NamedTuple):
     """A traced function of (leaves, *inputs). It may hold tracers: never keep it beyond the current trace."""
 
-    body: eq.Body
-    outputs: Any  # the pytree of output shapes
+    staged: tracing.Staged
+    leaf_count: int
     uses: dict[Site, Use]
     blocked: dict[int, str]  # leaves that meet something other than a product or a look-up
     spread: set[int]  # leaves whose gradient is summed over devices
     views: set[core.Var]  # results of equations that still are a leaf, rearranged
+    slicings: set[tuple[int, views.View]]  # each leaf that a scan slices, with the parts sliced away so far
+
+    @property
+    def body(self) -> eq.Body:
+        return self.staged.body
 
 
 class _Tracked(NamedTuple):
@@ -57,37 +69,49 @@ class _Tracked(NamedTuple):
     view: views.View
     layers: views.View = ()
     slicing_scans: tuple[int, ...] = ()  # their depths
+    rounded: bool = False  # whether it has been cast to a type with fewer digits
 
 
 def trace(function: Callable[..., Any], leaves: Sequence[Any], *inputs: Any) -> Program:
     """Traces `function(leaves, *inputs)` and records how it uses each leaf."""
-    closed, outputs = jax.make_jaxpr(function, return_shape=True)(list(leaves), *inputs)
-    program = Program(eq.body_of(closed), outputs, {}, {}, set(), set())
+    program = Program(tracing.stage(function, list(leaves), *inputs), len(leaves), {}, {}, set(), set(), set())
     tracked: list[_Tracked | None] = [None] * len(program.body.jaxpr.invars)
     for index, var in enumerate(program.body.jaxpr.invars[: len(leaves)]):
         if 0 in eq.shape_of(var):
             program.blocked[index] = "is empty"
+        elif not eq.is_ordinary_float(var):
+            program.blocked[index] = f"is {eq.dtype_of(var)}"
         else:
             tracked[index] = _Tracked(index, views.whole(eq.shape_of(var)))
     _block(program, _follow(program, program.body, tracked, (), ()), "is returned by the loss")
     return program
 
 
-def obstacles(stepped_on: Sequence[Program], only_evaluated: Sequence[Program], leaf_count: int) -> dict[int, str]:
-    """Why each leaf that cannot be factored cannot, judged over all the programs that will see it."""
+def obstacles(
+    stepped_on: Sequence[Program], only_evaluated: Sequence[Program], earlier_cuts: dict[int, views.Cut]
+) -> dict[int, str]:
+    """Why each leaf that cannot be factored cannot, judged over all the programs that will see it.
+
+    `earlier_cuts` says how the leaves that already have factors were cut into rows and columns.
+    """
     programs = [*stepped_on, *only_evaluated]
     found: dict[int, str] = {}
-    cuts: dict[int, Any] = {}
+    cuts = dict(earlier_cuts)
     for program in programs:
         found = program.blocked | found
     for program in stepped_on:
         found = dict.fromkeys(program.spread, "has its gradient summed over devices") | found
     for use in (use for program in programs for use in program.uses.values()):
-        cut = use.layers, sorted(use.sides)
-        if cuts.setdefault(use.leaf, cut) != cut:
+        if cuts.setdefault(use.leaf, use.cut) != use.cut:
             found.setdefault(use.leaf, "is cut into rows and columns in more than one way")
+    for leaf, layers in (slicing for program in programs for slicing in program.slicings):
+        if leaf in cuts and cuts[leaf].layers[: len(layers)] != layers:
+            found.setdefault(leaf, "is both sliced by a scan and used whole")
+    if not stepped_on:
+        return found
     used = {use.leaf for program in stepped_on for use in program.uses.values()}
-    return {leaf: "is not used by an inner loss" for leaf in range(leaf_count) if leaf not in used} | found
+    unused = set(range(programs[0].leaf_count)) - used
+    return dict.fromkeys(unused, "is not used by an inner loss") | found
 
 
 def _block(program: Program, values: Sequence[_Tracked | None], reason: str) -> None:
@@ -121,9 +145,13 @@ def _follow_equation(
         case eq.Rearrange(permutation) if first:
             moved = first.view if permutation is None else tuple(first.view[axis] for axis in permutation)
             view = views.reshape(moved, eq.shape_of(eqn.outvars[0]))
-            if view is not None:
-                return [first._replace(view=view)]
-            _block(program, operands, "is reshaped across transposed axes")
+            gained = _digits(eqn.outvars[0]) - _digits(eqn.invars[0])
+            if view is None:
+                _block(program, operands, "is reshaped across transposed axes")
+            elif first.rounded and gained > 0:
+                _block(program, operands, _QUANTISED)
+            else:
+                return [first._replace(view=view, rounded=first.rounded or gained < 0)]
         case eq.Spread() if first:
             program.spread.add(first.leaf)
             return operands
@@ -136,6 +164,7 @@ def _follow_equation(
         case eq.Scan(body, constants, carried, length):
             _block(program, operands[constants : constants + carried], "is carried through a scan")
             sliced = [value and _slice(value, len(lengths)) for value in operands[constants + carried :]]
+            program.slicings.update((value.leaf, value.layers) for value in sliced if value)
             inside = [*operands[:constants], *[None] * carried, *sliced]
             _block(program, _follow(program, body, inside, site, (*lengths, length)), "is returned from a scan")
         case eq.Opaque(reason):
@@ -146,7 +175,12 @@ def _follow_equation(
 
 
 def _slice(value: _Tracked, depth: int) -> _Tracked:
-    return _Tracked(value.leaf, value.view[1:], (*value.layers, value.view[0]), (*value.slicing_scans, depth))
+    layers, scans = (*value.layers, value.view[0]), (*value.slicing_scans, depth)
+    return value._replace(view=value.view[1:], layers=layers, slicing_scans=scans)
+
+
+def _digits(atom: Any) -> int:
+    return jnp.finfo(eq.dtype_of(atom)).nmant if eq.is_ordinary_float(atom) else 0
 
 
 def _record_use(
@@ -162,6 +196,9 @@ def _record_use(
     operand = max(candidates, key=lambda position: (math.prod(eq.shape_of(eqn.invars[position])), position))
     weight = candidates[operand]
     _block(program, [operands[1 - operand]], "is multiplied by another weight, or by itself")
+    if weight.rounded and _digits(eqn.invars[operand]) < _digits(eqn.invars[1 - operand]):
+        _block(program, [weight], _QUANTISED)
+        return
     if len(weight.view) < 2:
         _block(program, [weight], "is a vector")
         return

@@ -2,38 +2,46 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from dam_kernels import equations as eq
+from dam_kernels import tracing
 from dam_kernels.factored import trunks, updates, uses, views
-from dam_kernels.factored.analysis import Site, Use
+from dam_kernels.factored.analysis import Program, Site, Use
 from dam_kernels.factored.interpreter import Interpreter, Leaf, Record, Taps, Weight
 from dam_kernels.factored.trunks import Losses
-from dam_kernels.factored.updates import Update
-
-Gradient = list[jax.Array | tuple[Update, ...]]  # an array for an array, factors for a `Weight`
+from dam_kernels.factored.updates import Coefficients, Update
 
 
-def evaluate(losses: Losses, leaves: Sequence[Sequence[Leaf]], rates: Sequence[Any], *inputs: Any) -> list[Any]:
-    """Each loss at its own leaves. They share their `Weight`s, of which each sees the updates that are meant for it."""
-    untapped: list[Taps] = [{}] * (len(leaves) + 1)
-    return _run(losses, leaves, rates, inputs, untapped, selective=len(leaves) > 1)[0]
+class Point(NamedTuple):
+    """Where a loss is evaluated."""
+
+    leaves: Sequence[Leaf]
+    coefficients: dict[int, Coefficients]  # of each leaf that is a `Weight`
 
 
-def gradients(
-    losses: Losses, leaves: Sequence[Leaf], rates: Sequence[Any], *inputs: Any, apart: bool
-) -> tuple[list[Any], list[Gradient]]:
-    """Each loss's (value, aux) at `leaves`, and the gradient of their sum; or with `apart`, that of each.
+class Gradients(NamedTuple):
+    dense: list[dict[int, jax.Array]]  # by term, then by leaf
+    factors: dict[int, tuple[Update, ...]]  # by leaf; each row names its term
 
-    Factors all come with the first gradient. Kept apart, they are marked so that `evaluate` shows those of a loss
-    only to it and to later ones. The result can be differentiated in everything, to any order.
+
+def evaluate(losses: Losses, points: Sequence[Point], *inputs: Any) -> list[Any]:
+    """Each loss at its own point. The points share their `Weight`s, but not the coefficients."""
+    untapped: list[Taps] = [{}] * (len(points) + 1)
+    return _run(losses, points, inputs, untapped)[0]
+
+
+def gradients(losses: Losses, point: Point, *inputs: Any, apart: bool) -> tuple[list[Any], Gradients]:
+    """Each loss's (value, aux) at `point`, and the gradient of their sum as term 0; or with `apart`, a term for each.
+
+    The result can be differentiated in everything, to any order.
     """
     count = len(losses.programs)
-    dense = {index: leaf for index, leaf in enumerate(leaves) if not isinstance(leaf, Weight)}
+    dense = {index: leaf for index, leaf in enumerate(point.leaves) if not isinstance(leaf, Weight)}
 
     def tapped_uses(number: int, in_trunk: bool) -> dict[Site, Use]:
         found = losses.programs[number].uses.items()
@@ -44,23 +52,33 @@ def gradients(
     taps = [{site: _zero_tap(use, len(numbers)) for site, use in found.items()} for found, numbers in parts]
 
     def tapped(copies: list[dict[int, jax.Array]], taps: list[Taps]) -> tuple[Any, tuple[Any, list[Record]]]:
-        each = [[copies[i if apart else 0].get(j, leaf) for j, leaf in enumerate(leaves)] for i in range(count)]
-        results, records = _run(losses, each, rates, inputs, taps, selective=False)
+        points = [point._replace(leaves=[copy.get(j, leaf) for j, leaf in enumerate(point.leaves)]) for copy in copies]
+        results, records = _run(losses, points if apart else points * count, inputs, taps)
         return [value for value, _ in results], (results, records)
 
-    copies = [dense] * (count if apart else 1)
-    values, pullback, aux = jax.vjp(tapped, copies, taps, has_aux=True)
-    results, records = aux
+    values, pullback, (results, records) = jax.vjp(tapped, [dense] * (count if apart else 1), taps, has_aux=True)
     # Not the gradient of a sum: under `shard_map`, that would count a loss that is averaged over devices once on each.
-    dense_grads, cotangents = pullback([jnp.ones_like(value) for value in values])
+    backward = tracing.trace(lambda: pullback([jnp.ones_like(value) for value in values]))
+    dense_grads, cotangents = backward()
+    _, are_zero = backward.unflatten(tracing.known_zeros(backward.body.jaxpr))
     steps = defaultdict(list)
-    for (found, numbers), record, part in zip(parts, records, cotangents):
+    for (found, numbers), record, cotangent, is_zero in zip(parts, records, cotangents, are_zero):
         for site, use in found.items():
-            steps[use.leaf].append(uses.update(use, record[site], part[site], [i * apart for i in numbers]))
-    return results, [
-        [grads[j] if j in dense else () if i else updates.join(steps[j]) for j in range(len(leaves))]
-        for i, grads in enumerate(dense_grads)
-    ]
+            if not is_zero[site]:  # a use that the loss ignores may have seen NaN
+                steps[use.leaf].append(uses.update(use, record[site], cotangent[site], [i * apart for i in numbers]))
+    return results, Gradients(dense_grads, {leaf: updates.join(steps[leaf]) for leaf in point.coefficients})
+
+
+def as_constants(losses: Losses) -> Losses:
+    """The same losses, through whose closed-over values no derivative passes."""
+    closed_over = {id(value): value for program in losses.programs for value in program.body.consts}
+    stopped = {name: lax.stop_gradient(value) for name, value in closed_over.items()}
+
+    def constant(program: Program) -> Program:
+        body = program.body._replace(consts=[stopped[id(value)] for value in program.body.consts])
+        return program._replace(staged=program.staged._replace(body=body))
+
+    return losses._replace(programs=[constant(program) for program in losses.programs])
 
 
 def _zero_tap(use: Use, losses: int) -> jax.Array:
@@ -69,41 +87,40 @@ def _zero_tap(use: Use, losses: int) -> jax.Array:
 
 
 def _run(
-    losses: Losses,
-    leaves: Sequence[Sequence[Leaf]],
-    rates: Sequence[Any],
-    inputs: Sequence[Any],
-    taps: list[Taps],
-    selective: bool,
+    losses: Losses, points: Sequence[Point], inputs: Sequence[Any], taps: list[Taps]
 ) -> tuple[list[Any], list[Record]]:
     """Each loss's result. Taps and records are the trunk's, then each tail's, with a losses axis before tokens."""
-    values = [eq.Values(p.body, [*own, *jax.tree.leaves(inputs)]) for p, own in zip(losses.programs, leaves)]
-    records = [_run_trunk(losses, values, rates, taps[0], selective) if losses.trunk else {}]
+    data = jax.tree.leaves(inputs)
+    values = [eq.Values(program.body, [*point.leaves, *data]) for program, point in zip(losses.programs, points)]
+    records = [_run_trunk(losses, values, points, taps[0]) if losses.trunk else {}]
     results = []
-    for number, (program, own) in enumerate(zip(losses.programs, values)):
+    for program, point, own, own_taps in zip(losses.programs, points, values, taps[1:]):
         tail = list(enumerate(program.body.jaxpr.eqns))[losses.trunk :]
-        alone = {site: tap.squeeze(-3) for site, tap in taps[number + 1].items()}
-        record = Interpreter(program, rates, number if selective else None).advance(own, tail, (), alone)
+        alone = {site: tap.squeeze(-3) for site, tap in own_taps.items()}
+        record = Interpreter(program, point.coefficients).advance(own, tail, (), alone)
         records.append(jax.tree.map(lambda seen: jnp.expand_dims(seen, -3), record))
-        results.append(jax.tree.unflatten(jax.tree.structure(program.outputs), own.read(program.body.jaxpr.outvars)))
+        results.append(program.staged.unflatten(own.read(program.body.jaxpr.outvars)))
     return results, records
 
 
-def _run_trunk(losses: Losses, values: list[eq.Values], rates: Sequence[Any], taps: Taps, selective: bool) -> Record:
+def _run_trunk(losses: Losses, values: list[eq.Values], points: Sequence[Point], taps: Taps) -> Record:
     """Adds the trunk's results to each loss's `values`. What the losses have in common is not stacked."""
     program, outputs = losses.programs[0], trunks.outputs(losses)
     given = {names[0]: [own[name] for own, name in zip(values, names)] for names in trunks.inputs(losses)}
     differing = [name for name, each in given.items() if any(value is not each[0] for value in each)]
 
-    def trunk(stacked: list[jax.Array], taps: Taps, number: jax.Array) -> tuple[list[Any], Record]:
+    def trunk(stacked: list[jax.Array], coefficients: Any, taps: Taps) -> tuple[list[Any], Record]:
         own = eq.Values(program.body, values[0].read(program.body.jaxpr.invars))
         own.update(zip(differing, stacked))
         eqns = enumerate(program.body.jaxpr.eqns[: losses.trunk])
-        record = Interpreter(program, rates, number if selective else None).advance(own, eqns, (), taps)
+        record = Interpreter(program, coefficients).advance(own, eqns, (), taps)
         return [own[names[0]] for names in outputs], record
 
     stacked = [jnp.stack(given[name]) for name in differing]
-    results, record = jax.vmap(trunk, (0, -3, 0), (0, -3))(stacked, taps, jnp.arange(len(values), dtype=jnp.int32))
+    coefficients, axis = points[0].coefficients, None
+    if any(point.coefficients is not coefficients for point in points):
+        coefficients, axis = jax.tree.map(lambda *each: jnp.stack(each), *(p.coefficients for p in points)), 0
+    results, record = jax.vmap(trunk, (0, axis, -3), (0, -3), axis_size=len(points))(stacked, coefficients, taps)
     for names, result in zip(outputs, results):
         for own, name, part in zip(values, names, result):
             own[name] = part

@@ -10,11 +10,11 @@ from jax.extend import core
 from dam_kernels import equations as eq
 from dam_kernels.factored import uses
 from dam_kernels.factored.analysis import Program, Site
-from dam_kernels.factored.updates import Update
+from dam_kernels.factored.updates import Coefficients, Update
 
 
 class Weight(NamedTuple):
-    """shared − rate · Σ steps. As a pytree, a scan over layers slices the matrix and its factors together."""
+    """A matrix and its gradients so far. As a pytree, a scan over layers slices them together."""
 
     shared: jax.Array
     steps: tuple[Update, ...] = ()
@@ -36,8 +36,7 @@ _add_zero.defjvp(lambda primals, tangents: (primals[0], tangents[0] + tangents[1
 
 class Interpreter(NamedTuple):
     program: Program
-    rates: Sequence[Any]  # one per leaf; those of `Weight`s are scalars
-    reader: Any = None  # which loss this is, if some updates are not for all
+    coefficients: dict[int, Coefficients]  # of each leaf that is a `Weight`
 
     def advance(self, values: eq.Values, eqns: Iterable[tuple[int, core.JaxprEqn]], path: Site, taps: Taps) -> Record:
         """Runs numbered equations, adding to `values`. Returns what each tapped use within them saw."""
@@ -93,9 +92,10 @@ class Interpreter(NamedTuple):
         else:
             (result,) = eq.bind(eqn, [shared, other] if use.operand == 0 else [other, shared])
             rows = uses.as_rows(use, result, shared.ndim)
-        if steps:
+        coefficients = self.coefficients[use.leaf]
+        if steps or coefficients.scale is not None:
             with jax.named_scope("factored_correction"):
-                rows = uses.corrected(use, fed, rows, steps, self.rates[use.leaf], self.reader, shared.dtype)
+                rows = uses.corrected(use, fed, rows, steps, coefficients, shared.dtype)
         if site not in taps:
             return [uses.as_output(use, rows, shared.ndim)], {}
         return [uses.as_output(use, _add_zero(rows, taps[site]), shared.ndim)], {site: fed}

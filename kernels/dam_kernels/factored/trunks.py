@@ -6,14 +6,16 @@ That trunk can run once, on the losses' inputs stacked: each weight is read once
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 from jax.extend import core
 
 from dam_kernels import equations as eq
+from dam_kernels import mapping, tracing
 from dam_kernels.factored.analysis import Program
 
 
 class Losses(NamedTuple):
-    """Programs of the same leaves and inputs, whose first `trunk` equations differ only in their constants."""
+    """Programs of the same leaves and inputs, whose first `trunk` equations differ only in their data."""
 
     programs: Sequence[Program]
     trunk: int = 0
@@ -23,15 +25,47 @@ def together(programs: Sequence[Program]) -> Losses:
     if len(programs) < 2:
         return Losses(programs)
     length = 0
-    for _, first, *others in zip(programs[0].body.jaxpr.eqns, *(eq.spellings(p.body.jaxpr) for p in programs)):
+    spellings = [mapping.spellings(program.body.jaxpr, program.leaf_count) for program in programs]
+    for _, first, *others in zip(programs[0].body.jaxpr.eqns, *spellings):
         if first is None or any(other != first for other in others):
             break
         length += 1
-    # A view of a weight must not leave the trunk, or it would be stacked like an activation.
-    while any(var in program.views for program in programs for var in _needed_later(program, length)):
-        length -= 1
-    reads_a_weight = any(site[0] < length for site in programs[0].uses)
-    return Losses(programs, length if reads_a_weight else 0)
+    while any(site[0] < length for site in programs[0].uses):
+        rows = outputs(Losses(programs, length))
+        unfit = set().union(*(_unfit(p, length, [row[i] for row in rows]) for i, p in enumerate(programs)))
+        if not unfit:
+            return Losses(programs, length)
+        length = min(i for p in programs for i, eqn in enumerate(p.body.jaxpr.eqns) if unfit.intersection(eqn.outvars))
+    return Losses(programs)
+
+
+def _unfit(program: Program, length: int, results: list[core.Var]) -> set[core.Var]:
+    """Those of the trunk's results that must not leave it stacked.
+
+    A view of a weight would be stacked like an activation. And where plain JAX sends no cotangent back, a stack
+    would send zeros, which become NaN on meeting a NaN that the loss never used.
+    """
+    if weights := program.views.intersection(results):
+        return weights
+    jaxpr = program.body.jaxpr
+    moving = [var for var in results if tracing.is_inexact(var.aval)]
+    others = [var for var in (*jaxpr.invars, *results) if var not in moving]
+
+    def cotangents(moved: list[jax.Array], fixed: list[jax.Array]) -> list[jax.Array]:
+        def tail(moved: list[jax.Array]) -> jax.Array:
+            values = eq.Values(program.body, fixed[: len(jaxpr.invars)])
+            values.update(zip([*others, *moving], [*fixed, *moved]))
+            for eqn in jaxpr.eqns[length:]:
+                values.update(zip(eqn.outvars, eq.bind(eqn, values.read(eqn.invars))))
+            return values.read(jaxpr.outvars)[0]
+
+        return jax.grad(tail)(moved)
+
+    try:
+        backward = tracing.trace(cotangents, *([var.aval for var in group] for group in (moving, others)))
+    except Exception:  # a result that no gradient reaches may feed something that has no derivative
+        return set(moving)
+    return {var for var, is_zero in zip(moving, tracing.known_zeros(backward.body.jaxpr)) if is_zero}
 
 
 def inputs(losses: Losses) -> list[tuple[core.Var, ...]]:

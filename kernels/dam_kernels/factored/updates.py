@@ -1,12 +1,13 @@
 """Gradients of a matrix kept as two thin factors, and products with them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from dam_kernels import tracing
 from dam_kernels.shared_product import shared_product
 
 
@@ -20,7 +21,7 @@ class Update(NamedTuple):
 
     left: jax.Array
     right: jax.Array
-    first_reader: jax.Array  # of width 1: losses before this number do not see the row
+    term: jax.Array  # of width 1: which gradient each row belongs to, and so which coefficient it takes
 
     @property
     def kind(self) -> tuple[bool, bool]:
@@ -28,6 +29,13 @@ class Update(NamedTuple):
 
     def transposed(self) -> "Update":
         return self._replace(left=self.right, right=self.left)
+
+
+class Coefficients(NamedTuple):
+    """A weight is `scale` · shared + Σₜ `terms[t]` · gradientₜ."""
+
+    scale: jax.Array | None  # None stands for 1
+    terms: jax.Array
 
 
 class Arithmetic(NamedTuple):
@@ -60,16 +68,17 @@ def join(updates: Sequence[Update]) -> tuple[Update, ...]:
     return tuple(jax.tree.map(concatenate, *(u for u in updates if u.kind == kind)) for kind in kinds)
 
 
-def reserve(update: Update, count: int) -> Update:
-    """`update`, followed by zeros to hold `count` of its size in all. A scan's carry cannot grow."""
+def reserve(types: Any, count: int) -> Any:
+    """Zeros with room for `count` updates of each of these abstract types."""
 
-    def pad(factor: jax.Array) -> jax.Array:
-        return jnp.pad(factor, [(0, 0)] * (factor.ndim - 3) + [(0, (count - 1) * factor.shape[-3]), (0, 0), (0, 0)])
+    def room(factor: Any) -> jax.Array:
+        *layers, blocks, rows, width = factor.shape
+        return tracing.zeros(factor.update(shape=(*layers, count * blocks, rows, width)))
 
-    return jax.tree.map(pad, update)
+    return jax.tree.map(room, types)
 
 
-def write(reserved: Update, update: Update, slot: jax.Array) -> Update:
+def write(reserved: Any, update: Any, slot: jax.Array) -> Any:
     """Fills one of the places that `reserve` made."""
     return jax.tree.map(
         lambda room, factor: lax.dynamic_update_slice_in_dim(room, factor, slot * factor.shape[-3], room.ndim - 3),
@@ -78,12 +87,56 @@ def write(reserved: Update, update: Update, slot: jax.Array) -> Update:
     )
 
 
-def subtract(result: jax.Array, rows: jax.Array, update: Update, rate: jax.Array, arithmetic: Arithmetic) -> jax.Array:
-    """result − rate · (rows·leftᵀ)·right, without forming leftᵀ·right. `rows` may be one-hot, and `rate` per rank."""
-    overlap = _overlap(rows, update.left, arithmetic).astype(result.dtype) * -rate
+def add(result: jax.Array, rows: jax.Array, update: Update, terms: jax.Array, arithmetic: Arithmetic) -> jax.Array:
+    """result + (rows·leftᵀ · coefficients)·right, without forming leftᵀ·right. `rows` may be one-hot."""
+    coefficients = _of_each_row(terms, update).ravel().astype(result.dtype)
+    overlap = _overlap(rows, update.left, arithmetic).astype(result.dtype) * coefficients
     if is_one_hot(update.right):
         return result.at[:, update.right.ravel()].add(overlap, mode="promise_in_bounds")
     return result + arithmetic.dot(overlap, update.right, 0)
+
+
+def _of_each_row(terms: jax.Array, update: Update) -> jax.Array:
+    return terms.at[update.term].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _exact(dtype: Any) -> Arithmetic:
+    """For products that stand in for sums over a dense gradient's elements, which no accelerator rounds."""
+    wide = jnp.promote_types(dtype, jnp.float32)
+    return Arithmetic(wide, wide, lax.Precision.HIGHEST)
+
+
+def _for_each_layer(function: Callable[..., jax.Array], *updates: Update) -> jax.Array:
+    for _ in range(updates[0].left.ndim - 3):
+        function = jax.vmap(function)
+    return function(*updates)
+
+
+def squared_norm(updates: Sequence[Update], term: int, dtype: Any) -> jax.Array:
+    """Of one term's gradient: |XᵀD|² is the sum of (X Xᵀ) * (D Dᵀ)."""
+    arithmetic = _exact(dtype)
+
+    def inner_product(first: Update, second: Update) -> jax.Array:
+        left, right = (_overlap(lax.collapse(a, 0, 2), b, arithmetic) for a, b in zip(first[:2], second[:2]))
+        of_this_term = (first.term.reshape(-1, 1) == term) & (second.term.ravel() == term)
+        return jnp.sum(left.astype(arithmetic.accumulator) * right, where=of_this_term)
+
+    products = [_for_each_layer(inner_product, first, second).sum() for first in updates for second in updates]
+    return sum(products, jnp.zeros((), arithmetic.accumulator))
+
+
+def as_matrices(update: Update, terms: jax.Array, shape: tuple[int, int]) -> jax.Array:
+    """leftᵀ · coefficients · right, formed: `[*layers, *shape]`."""
+    if is_one_hot(update.right):
+        return as_matrices(update.transposed(), terms, (shape[1], shape[0])).mT
+
+    def matrix(update: Update) -> jax.Array:
+        left, right = lax.collapse(update.left, 0, 2), lax.collapse(update.right * _of_each_row(terms, update), 0, 2)
+        if is_one_hot(left):
+            return jnp.zeros(shape, right.dtype).at[left.ravel()].add(right, mode="promise_in_bounds")
+        return left.astype(right.dtype).T @ right
+
+    return _for_each_layer(matrix, update)
 
 
 def _overlap(rows: jax.Array, factor: jax.Array, arithmetic: Arithmetic) -> jax.Array:

@@ -10,7 +10,7 @@ from jax import lax
 from dam_kernels import equations as eq
 from dam_kernels.factored import updates, views
 from dam_kernels.factored.analysis import Use
-from dam_kernels.factored.updates import Update
+from dam_kernels.factored.updates import Coefficients, Update
 from dam_kernels.shared_product import shared_product
 
 
@@ -72,11 +72,10 @@ def _tokens_first(use: Use, weight_ndim: int) -> list[int]:
 
 
 def corrected(
-    use: Use, fed: Seen, rows: jax.Array, steps: Sequence[Update], rate: Any, reader: Any, weight_dtype: Any
+    use: Use, fed: Seen, rows: jax.Array, steps: Sequence[Update], coefficients: Coefficients, weight_dtype: Any
 ) -> jax.Array:
-    """This use's result `rows`, after the steps that loss number `reader` sees; with None, after all."""
+    """This use's result `rows` at the shared weight, turned into its result after the steps."""
     accumulator = jnp.float64 if jnp.float64 in (weight_dtype, use.output.dtype) else jnp.float32
-    is_product = isinstance(use.meaning, eq.Product)
     arithmetic = updates.Arithmetic(
         # bfloat16 has float32's range; the other narrow types would flush a small step to zero.
         operands=jnp.bfloat16 if weight_dtype == jnp.bfloat16 else accumulator,
@@ -84,43 +83,60 @@ def corrected(
         # A look-up is exact, so the product that stands in for it must not round to TF32 or bfloat16.
         precision=use.meaning.precision if isinstance(use.meaning, eq.Product) else lax.Precision.HIGHEST,
     )
-    total = rows.astype(accumulator) if is_product else jnp.zeros(rows.shape, accumulator)
-    for step in steps:
-        rates = jnp.asarray(rate, accumulator)
-        if reader is not None:
-            rates = jnp.where(step.first_reader.ravel() <= reader, rates, 0)
-        total = updates.subtract(total, fed.rows, step.transposed() if use.flipped else step, rates, arithmetic)
-    if not is_product:
-        total = rows.astype(accumulator) + _outside_range(use, fed, total, undefined=lax.stop_gradient(total))
-    return total.astype(rows.dtype)
+
+    def with_steps(total: jax.Array) -> jax.Array:
+        for step in steps:
+            oriented = step.transposed() if use.flipped else step
+            total = updates.add(total, fed.rows, oriented, coefficients.terms, arithmetic)
+        return total
+
+    wide = rows.astype(accumulator)
+    scale = None if coefficients.scale is None else coefficients.scale.astype(accumulator)
+    if isinstance(use.meaning, eq.Product):
+        return with_steps(wide if scale is None else scale * wide).astype(rows.dtype)
+    assert fed.in_range is not None
+    looked_up = jnp.where(fed.in_range, wide, 0) if use.meaning.out_of_range == "drop" else wide  # not the fill value
+    change = with_steps(jnp.zeros_like(wide) if scale is None else (scale - 1) * looked_up)
+    return (wide + _as_read(use.meaning, fed.in_range, change)).astype(rows.dtype)
 
 
-def update(use: Use, fed: Seen, cotangents: jax.Array, first_readers: Sequence[int]) -> Update:
+def update(use: Use, fed: Seen, cotangents: jax.Array, terms: Sequence[int]) -> Update:
     """This use's share of the weight's gradient.
 
     `fed` and `cotangents` have a leading axis per enclosing scan, and then one for the losses that ran stacked,
-    each with its entry in `first_readers`.
+    each with its entry in `terms`.
     """
     if isinstance(use.meaning, eq.Lookup):
-        cotangents = _outside_range(use, fed, cotangents, undefined=cotangents - lax.stop_gradient(cotangents))
+        assert fed.in_range is not None
+        cotangents = _as_written(use.meaning, fed.in_range, cotangents)
     layers = [depth for depth, (_, slices) in enumerate(use.scans) if slices]
 
     def iterations_into_blocks(factor: jax.Array) -> jax.Array:
         factor = jnp.moveaxis(factor, layers, range(len(layers)))
         return lax.collapse(factor, len(layers), -2)
 
-    readers = jnp.broadcast_to(jnp.array(first_readers, jnp.int32)[:, None, None], (*cotangents.shape[:-1], 1))
-    step = Update(*map(iterations_into_blocks, (fed.rows, cotangents, readers)))
+    term = jnp.broadcast_to(jnp.array(terms, jnp.int32)[:, None, None], (*cotangents.shape[:-1], 1))
+    step = Update(*map(iterations_into_blocks, (fed.rows, cotangents, term)))
     return step.transposed() if use.flipped else step
 
 
-def _outside_range(use: Use, fed: Seen, rows: jax.Array, undefined: jax.Array) -> jax.Array:
-    """Treats the rows of out-of-range indices as the look-up's mode does.
+# Out of range, plain `W[ids]` clamps when it reads and drops when it writes, and reverse mode swaps the two. To do
+# the same in every mode, each row goes through a table of its own, at an index that is out of range if its own was.
 
-    Plain `W[ids]` clamps when it reads and drops when it writes, and differentiation swaps the two. So there a
-    row has a value without a derivative, or a derivative without a value: the caller passes which as `undefined`.
-    """
-    assert isinstance(use.meaning, eq.Lookup) and fed.in_range is not None
-    if use.meaning.out_of_range == "clamp":
-        return rows
-    return jnp.where(fed.in_range, rows, 0 if use.meaning.out_of_range == "drop" else undefined)
+
+def _as_read(lookup: eq.Lookup, in_range: jax.Array, rows: jax.Array) -> jax.Array:
+    if lookup.out_of_range != "unchecked":
+        return rows if lookup.out_of_range == "clamp" else jnp.where(in_range, rows, 0)
+    return rows[:, None].at[_own_tables(in_range)].get(mode="promise_in_bounds")
+
+
+def _as_written(lookup: eq.Lookup, in_range: jax.Array, rows: jax.Array) -> jax.Array:
+    if lookup.out_of_range != "unchecked":
+        return _as_read(lookup, in_range, rows)
+    flat = lax.collapse(rows, 0, -1)
+    tables = jnp.zeros_like(flat)[:, None].at[_own_tables(in_range)].add(flat, mode="promise_in_bounds")
+    return tables.reshape(rows.shape)
+
+
+def _own_tables(in_range: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jnp.arange(in_range.size, dtype=jnp.int32), 1 - in_range.ravel().astype(jnp.int32)

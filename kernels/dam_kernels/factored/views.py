@@ -6,12 +6,27 @@ factors when they cut it into the same two sets of pieces, whatever transposes a
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import jax
 
 Piece = tuple[int, int]
 Axis = tuple[Piece, ...]
 View = tuple[Axis, ...]
+
+
+class Cut(NamedTuple):
+    """A leaf seen as one matrix for each layer."""
+
+    layers: View
+    rows: Axis
+    columns: Axis
+
+
+def as_leaf(matrices: jax.Array, cut: Cut, shape: Sequence[int]) -> jax.Array:
+    """Lays `[*layers, rows, columns]` out as the leaf itself."""
+    pieces = tuple(piece for axis in (*cut.layers, cut.rows, cut.columns) for piece in axis)
+    return matrices.reshape([n for n, _ in pieces]).transpose(_leaf_order(pieces)).reshape(shape)
 
 
 def whole(shape: Sequence[int]) -> View:

@@ -1,0 +1,97 @@
+"""Where an inner loop stands: its weights, dense or factored, and all that the next step needs."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from dam_jax.meta.leaves import Leaves, PyTree, Selection, is_array
+from dam_kernels import factored
+
+
+class Layout(NamedTuple):
+    """How a fit's flat lists make up the user's `params`. Positions count all the leaves of `params`."""
+
+    structure: Any
+    stepped: tuple[int, ...]
+    frozen: tuple[int, ...]  # numbers that take no step, but may get a meta-gradient
+    constants: tuple[tuple[int, Any], ...]  # what must stay a Python value, such as a size or an activation
+
+    def as_tree(self, stepped: Leaves) -> PyTree:
+        """A tree like `params`, with None for each leaf that is not stepped."""
+        found = dict(zip(self.stepped, stepped, strict=True))
+        return jax.tree.unflatten(self.structure, [found.get(i) for i in range(self.structure.num_leaves)])
+
+    def as_params(self, stepped: Leaves, frozen: Leaves) -> PyTree:
+        found = dict(self.constants) | dict(zip((*self.stepped, *self.frozen), (*stepped, *frozen), strict=True))
+        return jax.tree.unflatten(self.structure, [found[i] for i in range(self.structure.num_leaves)])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Fit:
+    """A pytree that a learner's functions pass along. Only `state` and `count` are public; see `Learner.params`."""
+
+    state: Any  # what the loss last returned, with `has_state`
+    count: Any  # steps since `init`, an int32 scalar
+    weights: Leaves  # of each stepped leaf: its value, or its coordinates if it has a basis
+    moments: list[Any]  # of each inner loss: the optimiser's state, or velocities laid out like `weights`
+    bases: dict[int, factored.Basis]  # by index in `weights`
+    frozen: Leaves
+    layout: Layout = dataclasses.field(metadata={"static": True})
+    # Whether all velocities are known to be zero. It is no part of the pytree, so that `init` and `fold` give one
+    # structure; any copy of the fit forgets it.
+    at_rest: ClassVar[bool] = False
+
+    @property
+    def shared(self) -> Leaves:
+        """An array of each stepped leaf's shape and type, at no cost."""
+        return [self.bases[i].matrices[0] if i in self.bases else leaf for i, leaf in enumerate(self.weights)]
+
+
+def split(stepped: Selection, differentiable: Collection[int]) -> tuple[Layout, Leaves]:
+    """The layout of `stepped.tree`, and its frozen leaves."""
+    leaves, structure = jax.tree.flatten(stepped.tree)
+    others = sorted(set(range(len(leaves))) - set(stepped.positions))
+    frozen = tuple(i for i in others if is_array(leaves[i]) or i in differentiable)
+    constants = tuple((i, leaves[i]) for i in others if i not in frozen)
+    return Layout(structure, stepped.positions, frozen, constants), [leaves[i] for i in frozen]
+
+
+def resting(fit: Fit) -> Fit:
+    object.__setattr__(fit, "at_rest", True)
+    return fit
+
+
+def fold(fit: Fit, keep: Collection[int] = ()) -> Fit:
+    """The same fit with every leaf dense, but those in `keep`."""
+    folded = {i: basis for i, basis in fit.bases.items() if i not in keep}
+    if not folded:
+        return fit
+
+    def formed(leaves: Leaves) -> Leaves:
+        return [folded[i].formed(leaf) if i in folded else leaf for i, leaf in enumerate(leaves)]
+
+    moments = [velocity and formed(velocity) for velocity in fit.moments]
+    bases = {i: basis for i, basis in fit.bases.items() if i in keep}
+    return dataclasses.replace(fit, weights=formed(fit.weights), moments=moments, bases=bases)
+
+
+def factor(fit: Fit, cuts: dict[int, factored.Cut], terms: int, decays: bool) -> Fit:
+    """The same fit with just the leaves in `cuts` factored, and with coordinates for `terms` more gradients."""
+    at_rest, fit = fit.at_rest, fold(fit, keep=cuts)
+    weights, bases = list(fit.weights), dict(fit.bases)
+    moments = [velocity and list(velocity) for velocity in fit.moments] if cuts else fit.moments
+    for i, cut in cuts.items():
+        vectors = [weights, *(velocity for velocity in moments if velocity is not None)]
+        if i not in bases:
+            matrices = tuple(vector[i] for vector in (vectors[:1] if at_rest else vectors))
+            bases[i] = factored.Basis(matrices, (), cut, decays)
+            for vector, row in zip(vectors, jnp.eye(len(vectors), len(matrices), dtype=bases[i].coordinate_type)):
+                vector[i] = row
+        bases[i] = dataclasses.replace(bases[i], decays=bases[i].decays or decays)
+        for vector in vectors:
+            vector[i] = jnp.pad(vector[i], (0, terms))
+    return dataclasses.replace(fit, weights=weights, moments=moments, bases=bases)

@@ -1,0 +1,169 @@
+"""The inner loop itself, as pure functions that can be continued, watched and differentiated."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from dam_jax.meta import fit as fits
+from dam_jax.meta import leaves, loop
+from dam_jax.meta.fit import Fit
+from dam_jax.meta.leaves import PyTree
+from dam_jax.meta.options import Loss, Optimizer, Options, Scalar, check_count
+from dam_jax.meta.problem import EACH_STEPS_OWN, Problem, bind
+
+_NO_STATE: Any = object()
+
+
+class RunInfo(NamedTuple):
+    """What the loss reported on the way. Every leaf has a leading axis of steps."""
+
+    inner_losses: jax.Array  # before each step
+    inner_aux: Any  # None without `has_aux`
+    query_losses: jax.Array | None  # after each step; None without `query=`
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Learner:
+    """What `learner` returns. All five functions are pure."""
+
+    _loss: Loss
+    _options: Options
+
+    def init(self, params: PyTree, state: Any = _NO_STATE) -> Fit:
+        """A fit that has taken no step. `state` goes with `has_state`."""
+        if self._options.has_state == (state is _NO_STATE):
+            raise TypeError("init takes a state exactly when the learner was made with has_state=True")
+        # A Python float would become a full array at its first step, and so change the type of a scan's carry.
+        stepped = leaves.differentiable(params)
+        params = stepped.merge([jnp.asarray(leaf, jnp.result_type(leaf)) for leaf in stepped.of(params)])
+        return loop.init(self._options, params, None if state is _NO_STATE else state)
+
+    def run(
+        self, fit: Fit, batches: PyTree, key: jax.Array, *extra: Any, query: PyTree = None, steps: int | None = None
+    ) -> tuple[Fit, RunInfo]:
+        """Takes inner steps. With the same key, a second run goes on as one longer run would have.
+
+        Args:
+            fit: what `init`, `run` or `fold` returned.
+            batches: one batch for each entry of the leading axis. With `steps`, one batch for all.
+            key: step k, counted from `init`, gets `fold_in(key, k)`.
+            *extra: passed to the loss unchanged.
+            query: a batch on which to `evaluate` after every step.
+            steps: how many steps to take on the one batch.
+
+        Returns:
+            The new fit, whose structure may differ from the old one's until `fold`, and a `RunInfo`.
+        """
+        _check_fit(fit)
+        options = self._options
+        if steps is None:
+            inner = bind(options, self._loss, fit, EACH_STEPS_OWN, key, extra)
+            problem = Problem(options, [inner], _count_batches(batches), batches)
+        else:
+            check_count("steps", steps)
+            problem = Problem(options, [bind(options, self._loss, fit, batches, key, extra)], int(steps))
+        watched = None if query is None else bind(options, self._loss, fit, query, key, extra)
+        outcome = loop.run(problem._replace(watched=watched), fit)
+        return outcome.fit, RunInfo(*outcome.records.inner[0], outcome.records.watched)
+
+    def evaluate(self, fit: Fit, batch: PyTree, key: jax.Array, *extra: Any, loss: Loss | None = None) -> Any:
+        """The loss at the fit's weights, or `(value, aux)` with `has_aux`. Any state that it returns is dropped.
+
+        Args:
+            fit: the weights and the state to use.
+            batch: one batch.
+            key: after k steps the loss gets `fold_in(key, k)`.
+            *extra: passed to the loss unchanged.
+            loss: another loss, with the arguments and results of the learner's own.
+        """
+        _check_fit(fit)
+        final = bind(self._options, self._loss if loss is None else loss, fit, batch, key, extra)
+        ((value, (_, aux)),) = loop.run(Problem(self._options, final=[final]), fit).final
+        return (value, aux) if self._options.has_aux else value
+
+    def params(self, fit: Fit) -> PyTree:
+        """The adapted parameters, as an ordinary pytree like the one that `init` was given."""
+        _check_fit(fit)
+        return fit.layout.as_params(fits.fold(fit).weights, fit.frozen)
+
+    def fold(self, fit: Fit) -> Fit:
+        """The same fit in the dense structure that `init` gives, so that it can be the carry of a `scan`."""
+        _check_fit(fit)
+        return fits.fold(fit)
+
+
+def learner(
+    loss: Loss,
+    inner_lr: PyTree = None,
+    *,
+    momentum: Scalar | None = 0.0,
+    weight_decay: Scalar | None = 0.0,
+    clip_norm: Scalar | None = None,
+    inner_optimizer: Optimizer | None = None,
+    mask: PyTree = True,
+    method: str = "auto",
+    has_aux: bool = False,
+    has_state: bool = False,
+    memory_budget: int | None = None,
+) -> Learner:
+    """An inner loop that `grad` reaches through: to the parameters, the batches, the state and every setting.
+
+    Each step is that of `optax.chain(clip_by_global_norm, add_decayed_weights, sgd)`:
+
+        g = clip(∇loss(θ), clip_norm) + weight_decay · θ        v = g + momentum · v        θ = θ − inner_lr · v
+
+    >>> halving = learner(lambda w, target, key: (w - target) ** 2, inner_lr=0.25)
+    >>> fit, info = halving.run(halving.init(0.0), jnp.array([2.0, 2.0]), jax.random.key(0))
+    >>> float(halving.params(fit)), info.inner_losses.tolist()
+    (1.5, [4.0, 1.0])
+
+    Args:
+        loss: `(params, batch, key, *extra) -> scalar`, any JAX function.
+        inner_lr: a scalar, a prefix tree of `params`, or a function of the step that returns either.
+        momentum: a scalar.
+        weight_decay: a scalar.
+        clip_norm: the largest norm of the gradient over all stepped leaves, or None.
+        inner_optimizer: an Optax optimiser, instead of the four settings above. Every leaf is then dense.
+        mask: a prefix tree of booleans, or a function of `params` that returns one. Leaves under False take no
+            step, but still get a meta-gradient.
+        method: "autodiff" (the definition), "factored", "auto" (the faster of those for each leaf), or the
+            approximate "first_order".
+        has_aux: the loss returns `(scalar, aux)`.
+        has_state: the loss is `(params, state, batch, key, *extra) -> (scalar, state)`, or with `has_aux`
+            `-> (scalar, (state, aux))`.
+        memory_budget: the bytes that one task's loop may keep for its backward pass before it recomputes steps.
+            By default 256 MiB, or four times the stepped weights if that is more.
+
+    Returns:
+        A `Learner`, with `init`, `run`, `evaluate`, `params` and `fold`.
+    """
+    options = Options(
+        inner_lr=inner_lr,
+        momentum=momentum,
+        weight_decay=weight_decay,
+        clip_norm=clip_norm,
+        inner_optimizer=inner_optimizer,
+        mask=mask,
+        method=method,
+        has_aux=has_aux,
+        has_state=has_state,
+        memory_budget=memory_budget,
+    )
+    return Learner(loss, options)
+
+
+def _check_fit(fit: Any) -> None:
+    if not isinstance(fit, Fit):
+        raise TypeError(f"expected a fit, as learner.init(params) gives; got {type(fit).__name__}")
+
+
+def _count_batches(batches: PyTree) -> int:
+    leading = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(batches)}
+    if len(leading) != 1 or () in leading:
+        raise ValueError(
+            f"batches need one leading axis of steps on every leaf; found {sorted(leading)}. "
+            "To reuse one batch, pass steps="
+        )
+    return leading.pop()[0]

@@ -1,0 +1,35 @@
+"""Lets `explain` and `check` reach the inner loops within any function, even a jitted one."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import jax
+
+from dam_jax.meta.fit import Fit
+from dam_jax.meta.plan import Way
+
+Report = Callable[[Fit, list[Way]], None]
+
+
+class Orders(NamedTuple):
+    method: str | None = None  # replaces the method of every loop
+    report: Report | None = None  # hears how each outermost loop runs
+
+
+# JAX keys its caches on this, so a function that was traced before is traced again.
+orders = jax.make_user_context(default_value=Orders())
+
+_inside_a_loop = ContextVar("inside_a_loop", default=False)
+
+
+@contextlib.contextmanager
+def one_loop(counts: bool) -> Iterator[Report]:
+    """Gives a loop its way to report. Loops within its losses are traced many times, so they stay silent."""
+    report = orders.value.report if counts and not _inside_a_loop.get() else None
+    token = _inside_a_loop.set(True)
+    try:
+        yield report or (lambda fit, ways: None)
+    finally:
+        _inside_a_loop.reset(token)

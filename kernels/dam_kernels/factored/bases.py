@@ -1,0 +1,67 @@
+"""A matrix as a short vector: its coordinates in a basis of a few whole matrices and of the gradients so far.
+
+Descent with momentum, weight decay, clipping and any schedule only ever adds multiples of these. So it can be run on
+the coordinates, by the very rule that moves a dense leaf.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from dam_kernels.factored import updates, views
+from dam_kernels.factored.interpreter import Weight
+from dam_kernels.factored.updates import Coefficients, Update
+
+# Up to this many updates are applied one by one. Past it, copying them into one costs less than the extra products.
+_MAX_SEPARATE_UPDATES = 2
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Basis:
+    """Coordinates list the `matrices` first, and then the gradients by their term."""
+
+    matrices: tuple[jax.Array, ...]  # the weight before any step, then each velocity that it came with
+    gradients: tuple[Update, ...]
+    cut: views.Cut = dataclasses.field(metadata={"static": True})
+    decays: bool = dataclasses.field(metadata={"static": True})  # if not, the weight's first coordinate is always 1
+
+    @property
+    def coordinate_type(self) -> Any:
+        return jnp.promote_types(self.matrices[0].dtype, jnp.float32)
+
+    @property
+    def rank(self) -> int:
+        return sum(update.left.shape[-3] * update.left.shape[-2] for update in self.gradients)
+
+    def extended(self, gradients: Sequence[Update]) -> "Basis":
+        return dataclasses.replace(self, gradients=(*self.gradients, *gradients))
+
+    def weight(self, coordinates: jax.Array) -> Weight:
+        """With `coefficients`, the weight at these coordinates as the interpreter takes it."""
+        kinds = [update.kind for update in self.gradients]
+        crowded = any(kinds.count(kind) > _MAX_SEPARATE_UPDATES for kind in kinds)
+        shared = self._mixture(coordinates) if len(self.matrices) > 1 else self.matrices[0]
+        return Weight(
+            shared.astype(self.matrices[0].dtype), updates.join(self.gradients) if crowded else self.gradients
+        )
+
+    def coefficients(self, coordinates: jax.Array) -> Coefficients:
+        scaled = self.decays and len(self.matrices) == 1  # a mixture is already scaled
+        return Coefficients(coordinates[0] if scaled else None, coordinates[len(self.matrices) :])
+
+    def formed(self, coordinates: jax.Array) -> jax.Array:
+        """The array with these coordinates."""
+        total, like = self._mixture(coordinates), self.matrices[0]
+        shape = views.size(self.cut.rows), views.size(self.cut.columns)
+        for update in updates.join(self.gradients):
+            matrices = updates.as_matrices(update, coordinates[len(self.matrices) :], shape)
+            total += views.as_leaf(matrices, self.cut, like.shape)
+        return total.astype(like.dtype)
+
+    def _mixture(self, coordinates: jax.Array) -> jax.Array:
+        parts = [coordinates[i] * matrix for i, matrix in enumerate(self.matrices)]
+        return sum(parts[1:], parts[0])

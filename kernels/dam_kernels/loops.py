@@ -1,0 +1,147 @@
+"""A loop whose derivative stays within a memory budget, at any length, in forward and reverse mode.
+
+Besides its carry the loop has a history, to which each step appends an entry, and which every later step reads.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from dam_kernels import tracing
+
+# (carry, history, x) -> (carry, entry, y). The history is a list of stacks of entries, and a stack may end in zeros.
+Step = Callable[[Any, list[Any], Any], tuple[Any, Any, Any]]
+_Iteration = Callable[[Any, Any], tuple[Any, Any]]
+
+# The bounds on a level's length. Longer levels keep more carries; more levels recompute more often.
+_LONGEST_LEVEL = 16
+_SHORTEST_LEVEL = 4
+
+
+class Stacking(NamedTuple):
+    """How entries are kept together. A scan's carry cannot grow, so the room for all is made first."""
+
+    reserve: Callable[[Any, int], Any]  # (an entry's types, count) -> room
+    write: Callable[[Any, Any, jax.Array], Any]  # (room, entry, slot) -> room
+
+
+_NO_ENTRIES = Stacking(lambda types, count: None, lambda room, entry, slot: None)
+
+
+def iterate(
+    step: Step, carry: Any, xs: Any, length: int, *, unroll: bool, budget: int, stacking: Stacking = _NO_ENTRIES
+) -> tuple[Any, list[Any], Any]:
+    """Runs `step` on each of `length` ≥ 1 entries of `xs`. Returns the last carry, the history and the stacked ys."""
+    history: list[Any] = []
+    parts = []
+    for done in range(length):
+        x = jax.tree.map(lambda leaf, at=done: leaf[at], xs)
+        if not unroll and done < length - 1:
+            first = tracing.stage(lambda carry, x: step(carry, history, x), carry, x)
+            carry_types, entry_types, _ = first.types
+            # A step that changes the carry's types, as by making it vary between devices, cannot be in the scan.
+            if tracing.same_types(carry_types, tracing.types_of(carry)):
+                rest = jax.tree.map(lambda leaf, at=done: leaf[at:] if at else leaf, xs)
+                room = stacking.reserve(entry_types, length - done)
+                scanned = step if jax.tree.leaves(room) else lambda carry, _, x, staged=first: staged(carry, x)
+                carry, room, ys = _scan(scanned, carry, history, room, stacking, rest, length - done, budget)
+                return carry, [*history, room], concatenate([*parts, ys])
+        carry, entry, y = step(carry, history, x)
+        history.append(entry)
+        parts.append(jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), y))
+    return carry, history, concatenate(parts)
+
+
+def concatenate(parts: list[Any]) -> Any:
+    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
+
+
+def _scan(
+    step: Step, carry: Any, history: list[Any], room: Any, stacking: Stacking, xs: Any, length: int, budget: int
+) -> tuple[Any, Any, Any]:
+    def iteration(state: tuple[Any, Any], numbered: tuple[jax.Array, Any]) -> tuple[Any, Any]:
+        (carry, room), (slot, x) = state, numbered
+        carry, entry, y = step(carry, [*history, room], x)
+        return (carry, stacking.write(room, entry, slot)), y
+
+    start, numbered = (carry, room), (jnp.arange(length, dtype=jnp.int32), xs)
+    first = jax.tree.map(lambda leaf: leaf[0], numbered)
+    staged = tracing.trace(iteration, start, first)
+    carry_bytes = tracing.count_bytes(tracing.types_of(start))
+    if length * carry_bytes <= budget and length * _residual_bytes(staged, start, first) <= budget:
+        (carry, room), ys = lax.scan(lambda state, x: staged(state, x), start, numbered)
+    else:
+        (carry, room), ys = _nested_scan(staged, start, numbered, length, levels(length, carry_bytes, budget))
+    return carry, room, ys
+
+
+def _residual_bytes(iteration: tracing.Staged, carry: Any, x: Any) -> float:
+    """What one iteration keeps for its backward pass, besides the values that all iterations share."""
+
+    def pullback(carry: Any, x: Any) -> Any:
+        return jax.vjp(lambda carry: iteration(carry, x), carry)[1]
+
+    try:
+        jaxpr = tracing.trace(pullback, carry, x).body.jaxpr
+    except Exception:  # it has no derivative, so nothing will be recomputed either
+        return math.inf
+    changing = set(jaxpr.invars)
+    for eqn in jaxpr.eqns:
+        if any(isinstance(atom, core.Var) and atom in changing for atom in eqn.invars):
+            changing.update(eqn.outvars)
+    kept = {atom for atom in jaxpr.outvars if isinstance(atom, core.Var)}
+    return tracing.count_bytes([var.aval for var in kept & changing])
+
+
+def levels(length: int, carry_bytes: int, budget: int) -> list[int]:
+    """The lengths of nested scans, outermost first, that together take at least `length` steps.
+
+    The backward pass holds one carry for each iteration of each level, and runs every step once more for each level.
+    """
+    if length * carry_bytes <= budget:
+        return [length]
+    depth = 1
+    while _LONGEST_LEVEL**depth < length:
+        depth += 1
+    while _SHORTEST_LEVEL**depth < length and sum(_factors(length, depth)) * carry_bytes > budget:
+        depth += 1
+    return _factors(length, depth)
+
+
+def _factors(length: int, count: int) -> list[int]:
+    """`count` nearly equal numbers whose product is at least `length`, and exactly that where it is easy."""
+    if count == 1:
+        return [length]
+    root = math.ceil(length ** (1 / count) - 1e-9)
+    first = next((n for n in (root, root - 1, root + 1) if n > 1 and length % n == 0), root)
+    return [first, *_factors(math.ceil(length / first), count - 1)]
+
+
+def _nested_scan(iteration: tracing.Staged, carry: Any, xs: Any, length: int, lengths: list[int]) -> tuple[Any, Any]:
+    total = math.prod(lengths)
+
+    def skip(carry: Any, _: Any) -> tuple[Any, Any]:
+        return carry, jax.tree.map(tracing.zeros, iteration.types[1])
+
+    def run(carry: Any, x: Any) -> tuple[Any, Any]:
+        return iteration(carry, x)
+
+    def run_unless_padding(carry: Any, numbered: tuple[jax.Array, Any]) -> tuple[Any, Any]:
+        return lax.cond(numbered[0] < length, run, skip, carry, numbered[1])
+
+    def scanned(inner: _Iteration) -> _Iteration:
+        return lambda carry, xs: lax.scan(jax.checkpoint(inner, prevent_cse=False), carry, xs)
+
+    loop: _Iteration = run
+    if total > length:
+        positions = jnp.arange(total)
+        loop, xs = run_unless_padding, (positions, jax.tree.map(lambda leaf: jnp.asarray(leaf)[positions % length], xs))
+    for _ in lengths:
+        loop = scanned(loop)
+    carry, ys = loop(carry, jax.tree.map(lambda leaf: leaf.reshape(*lengths, *leaf.shape[1:]), xs))
+    return carry, jax.tree.map(lambda leaf: lax.collapse(leaf, 0, len(lengths))[:length], ys)

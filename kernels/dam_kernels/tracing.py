@@ -1,0 +1,140 @@
+"""Traces a function once so that it can be read and replayed, and answers questions about the trace."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from dam_kernels import equations as eq
+
+_RULE_PARAMETER = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "bwd"}
+_KEEPS_ZEROS = {"broadcast_in_dim", "convert_element_type", "reshape", "transpose", "squeeze", "copy", "pvary"}
+
+
+class Staged(NamedTuple):
+    """A traced function. It may hold tracers: never keep it beyond the current trace."""
+
+    body: eq.Body
+    outputs: Any  # the pytree of output shapes
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.unflatten(eq.run(self.body, jax.tree.leaves(arguments)))
+
+    def unflatten(self, leaves: Sequence[Any]) -> Any:
+        return jax.tree.unflatten(jax.tree.structure(self.outputs), leaves)
+
+    @property
+    def types(self) -> Any:
+        """The outputs' abstract values, which also say how they vary between devices."""
+        return self.unflatten([atom.aval for atom in self.body.jaxpr.outvars])
+
+
+def trace(function: Callable[..., Any], *arguments: Any) -> Staged:
+    """Traces a function whose replay will not be differentiated, or holds no user's rule."""
+    closed, outputs = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    return Staged(eq.body_of(closed), outputs)
+
+
+def stage(function: Callable[..., Any], *arguments: Any) -> Staged:
+    """Traces a function whose replay can be differentiated, or raises.
+
+    A custom derivative rule runs only at differentiation. If it closes over a value of this trace, that value is
+    gone by then, and JAX fails far from the cause.
+    """
+    own_trace = []
+
+    def noted(*arguments: Any) -> Any:
+        own_trace.append(core.find_top_trace(()))
+        return function(*arguments)
+
+    staged = trace(noted, *arguments)
+    rules = {id(eqn.params.get(_RULE_PARAMETER[name])): eqn for name, eqn in _named(staged) if name in _RULE_PARAMETER}
+    for eqn in rules.values():
+        rule = derivative(eqn)
+        if rule and any(getattr(value, "_trace", None) in own_trace for value in rule.consts):
+            raise ValueError("a custom derivative rule closes over a value made in the loss")
+    return staged
+
+
+def _named(staged: Staged) -> Iterator[tuple[str, core.JaxprEqn]]:
+    return ((eqn.primitive.name, eqn) for eqn in walk(staged.body.jaxpr))
+
+
+def walk(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """Every equation, those of inner jaxprs included."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from walk(inner)
+
+
+def derivative(eqn: core.JaxprEqn) -> eq.Body | None:
+    """What reverse mode runs for a call with a custom rule, or None if it cannot be differentiated."""
+    closed_over = eqn.params.get("num_consts", 0)
+    moving = [i for i, atom in enumerate(eqn.invars) if i >= closed_over and is_inexact(atom.aval)]
+
+    def forward_and_back(operands: list[Any]) -> Any:
+        def call(moved: dict[int, Any]) -> list[Any]:
+            results = eq.bind(eqn, [moved.get(i, operand) for i, operand in enumerate(operands)])
+            return [result for result in results if is_inexact(jax.typeof(result))]
+
+        results, pullback = jax.vjp(call, {i: operands[i] for i in moving})
+        return results, pullback(results)
+
+    try:
+        return trace(forward_and_back, [atom.aval for atom in eqn.invars]).body
+    except jax.errors.UnexpectedTracerError:
+        raise
+    except Exception:  # it may lie where no gradient passes; if not, plain JAX will raise the same
+        return None
+
+
+def is_inexact(value: Any) -> bool:
+    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.inexact)
+
+
+def known_zeros(jaxpr: core.Jaxpr, zero_inputs: Sequence[bool] = ()) -> list[bool]:
+    """Which outputs are zero whatever the data. That is how a pullback shows a cotangent that JAX kept symbolic."""
+    zeros = {var for var, is_zero in zip(jaxpr.invars, zero_inputs) if is_zero}
+
+    def read(atoms: Sequence[Any]) -> list[bool]:
+        return [not np.any(atom.val) if isinstance(atom, core.Literal) else atom in zeros for atom in atoms]
+
+    for eqn in jaxpr.eqns:
+        name, operands = eqn.primitive.name, read(eqn.invars)
+        results = operands[:1] if name in _KEEPS_ZEROS else []
+        match eq.meaning(eqn) if name in ("jit", "remat2", "scan") else None:
+            case eq.Call(body) | eq.Remat(body, _):
+                results = known_zeros(body.jaxpr, operands)
+            case eq.Scan(body, constants, carried):
+                inside = [*operands[:constants], *[False] * carried, *operands[constants + carried :]]
+                results = known_zeros(body.jaxpr, inside)
+        zeros.update(var for var, is_zero in zip(eqn.outvars, results) if is_zero)
+    return read(jaxpr.outvars)
+
+
+def zeros(aval: Any, *leading: int) -> jax.Array:
+    """Zeros of an abstract value's type, with more axes in front."""
+    return lax.pcast(jnp.zeros((*leading, *aval.shape), aval.dtype), tuple(eq.varying_axes(aval)), to="varying")
+
+
+def same_types(first: Any, second: Any) -> bool:
+    """Whether two trees of abstract values could be the same carry of a scan."""
+
+    def described(tree: Any) -> Any:
+        avals, structure = jax.tree.flatten(tree)
+        return structure, [(aval.shape, aval.dtype, eq.varying_axes(aval)) for aval in avals]
+
+    return bool(described(first) == described(second))
+
+
+def types_of(tree: Any) -> Any:
+    return jax.tree.map(jax.typeof, tree)
+
+
+def count_bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
