@@ -62,8 +62,12 @@ def implicit_maml(
             precision = max(float(jnp.finfo(leaf.dtype).eps) for leaf in start)
             return jax.scipy.sparse.linalg.cg(hessian, target, tol=precision, maxiter=solver_steps)[0]
 
+        def solve(hessian: Callable[[Leaves], Leaves], target: Leaves) -> Leaves:
+            # Declared linear, so that reverse mode solves again and does not look inside.
+            return lax.custom_linear_solve(hessian, target, conjugate_gradients, symmetric=True)
+
         slope = jax.grad(lambda point: held(moving.merge(point), support, last_key))
-        solution = lax.custom_root(slope, start, descend, conjugate_gradients)
+        solution = lax.custom_root(slope, start, descend, solve)
         return (loss if query_loss is None else query_loss)(moving.merge(solution), query, last_key, *extra)
 
     return task_loss

@@ -105,7 +105,8 @@ def _choose(
             earlier_rank = fit.bases[leaf].rank if leaf in fit.bases else 0
             uses = stepping[leaf], watching[leaf], reading[leaf]
             work = costs.Work(cut, *uses, problem.steps, copies, earlier_rank, unroll, problem.will_fold)
-            shape = "rank {} on {} x {}".format(work.rank, *work.sides)
+            rows, columns = work.sides[::-1] if inner and stepping[leaf][0].flipped else work.sides
+            shape = f"rank {work.rank} on {rows} x {columns}"
             if options.method == "factored" or costs.factoring_pays(work):
                 ways.append(Way("factored", shape))
                 cuts[leaf] = cut

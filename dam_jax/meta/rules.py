@@ -40,7 +40,7 @@ def squared_norm(leaves: Sequence[jax.Array]) -> jax.Array:
 def step(
     options: Options, layout: Layout, count: Any, weights: Leaves, moments: list[Any], gradients: Sequence[Gradient]
 ) -> tuple[list[Leaves], list[Any]]:
-    """Applies in turn the gradients that several losses had at `weights`. Returns the point after each, and the moments."""
+    """Applies in turn the gradients that the losses had at `weights`. Returns the point after each, and the moments."""
     points, moments = [], list(moments)
     for i, gradient in enumerate(gradients):
         downhill = gradient._replace(leaves=[leaf.conj() for leaf in gradient.leaves])

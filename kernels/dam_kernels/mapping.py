@@ -24,7 +24,7 @@ _STACKABLE_NAMES = """
     scatter-add slice split squeeze stack tile transpose unstack
     argmax argmin cumsum reduce_and reduce_max reduce_min reduce_or reduce_sum reduce_window_max reduce_window_sum
     conv_general_dilated dot_general shared_gradient shared_product
-    random_bits random_fold_in random_seed random_split random_unwrap random_wrap
+    random_bits random_clone random_fold_in random_seed random_split random_unwrap random_wrap
     custom_jvp_call jit remat2 scan
 """
 _STACKABLE = frozenset(_STACKABLE_NAMES.split())

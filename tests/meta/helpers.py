@@ -21,8 +21,8 @@ def worst_error(actual, expected):
     return np.inf if np.isnan(errors).any() else max(errors)
 
 
-def factored_leaves(task_loss, *arguments):
-    ways = meta.explain(task_loss, *arguments)
+def factored_leaves(task_loss, *arguments, loop=0):
+    ways = meta.explain(task_loss, *arguments, loop=loop)
     assert all(way in ("factored", "dense") and reason for way, reason in ways.values())
     return {name.replace("']['", "/").strip("[']") for name, (way, _) in ways.items() if way == "factored"}
 
@@ -35,6 +35,29 @@ def mlp(params, x, key):
 
 def other_mlp(params, x, key):
     return mlp(params, jax.numpy.cos(x), key)
+
+
+@jax.custom_vjp
+def clip_gradient(x):
+    return x
+
+
+clip_gradient.defvjp(lambda x: (x, None), lambda _, cotangent: (jax.numpy.clip(cotangent, -0.3, 0.3),))
+
+
+def by_hand(losses, steps, rate=0.2):
+    """MAML for one loss and DAML for two, with nothing of `meta` in them."""
+
+    def task_loss(params, support, query, key):
+        points = [params] * len(losses)
+        for k in range(steps):
+            start = moved = points[-1]
+            for i, loss in enumerate(losses):
+                grads = jax.grad(loss)(start, support, jax.random.fold_in(key, k))
+                points[i] = moved = jax.tree.map(lambda leaf, grad: leaf - rate * grad, moved, grads)
+        return sum(loss(point, query, jax.random.fold_in(key, steps)) for loss, point in zip(losses, points))
+
+    return task_loss
 
 
 def mlp_params():

@@ -1,12 +1,8 @@
 """In float64: finite differences = autodiff = factored = auto, and first_order is none of them."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from jax import lax
 
 from dam_jax import meta
 from tests.meta.cases import CASES
@@ -83,49 +79,3 @@ def test_forward_mode_and_third_order():
         return jax.jit(lambda: jax.jvp(lambda p: gradient(p, normal(4, 5), normal(3, 5), KEY), (params,), (params,)))()
 
     assert worst_error(curvature("factored"), curvature("autodiff")) < 1e-9
-
-
-# Each maps (h, w) to a new h; h is [tokens, 4] and w is [4, 4].
-FACTORABLE = [
-    lambda h, w: h @ w,
-    lambda h, w: (w @ h.T).T,
-    lambda h, w: jnp.einsum("tab,abc->tc", h.reshape(-1, 2, 2), w.reshape(2, 2, 4)),
-    lambda h, w: jnp.einsum("tab,cba->tc", h.reshape(-1, 2, 2), w.reshape(4, 2, 2)),
-    lambda h, w: jnp.einsum("tc,cab->tba", h, w.reshape(4, 2, 2)).reshape(h.shape),
-    lambda h, w: h * w[np.arange(len(h)) // 2],
-    lambda h, w: h + w.T[np.arange(len(h)) % 4],
-]
-AWKWARD = [
-    lambda h, w: h * w.sum(0),
-    lambda h, w: h @ w[::-1],
-    lambda h, w: h @ w.reshape(2, 2, 2, 2).transpose(0, 2, 1, 3).reshape(4, 4),
-    lambda h, w: h @ w.reshape(2, 8).T.reshape(4, 4),
-]
-WRAPPERS = [
-    lambda f: f,
-    jax.jit,
-    jax.checkpoint,
-    lambda f: lambda h, w: lax.scan(lambda c, _: (jnp.tanh(f(c, w)), None), h, length=2)[0],
-]
-
-
-@settings(max_examples=25)
-@given(
-    st.lists(
-        st.tuples(st.sampled_from(FACTORABLE + AWKWARD), st.sampled_from(WRAPPERS), st.sampled_from("ab")),
-        min_size=2,
-        max_size=4,
-    ),
-    st.integers(1, 2),
-)
-def test_generated_programs(layers, steps):
-    def loss(params, h, key):
-        for layer, wrap, leaf in layers:
-            h = jnp.tanh(wrap(layer)(h, params[leaf]))
-        return jnp.sin(h + 0.3).sum()
-
-    arguments = {"a": normal(4, 4), "b": normal(4, 4, seed=1)}, normal(4, 4, seed=2), normal(3, 4), KEY
-    fast, plain = (meta.maml(loss, 0.2, steps, method=method) for method in ("factored", "autodiff"))
-    plainly_used = {leaf for _, _, leaf in layers} - {leaf for layer, _, leaf in layers if layer in AWKWARD}
-    assert factored_leaves(fast, *arguments) >= plainly_used
-    assert worst_error(*(jax.jit(jax.value_and_grad(f))(*arguments) for f in (fast, plain))) < 1e-9

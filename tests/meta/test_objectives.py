@@ -125,14 +125,14 @@ def test_the_program_does_not_grow_with_the_steps(method):
     assert size(130) < 1.2 * size(10)
 
 
-def test_memory_grows_far_slower_than_the_steps():
+def test_past_the_budget_memory_grows_far_slower_than_the_steps():
     params, x = {"w": normal(5, 256), "b": normal(256), "v": normal(256, 3)}, normal(64, 5)
 
     def memory(steps):
-        gradient = jax.jit(jax.grad(meta.maml(mlp, 0.1, steps)))
+        gradient = jax.jit(jax.grad(meta.maml(mlp, 0.1, steps, memory_budget=2**20)))
         return gradient.lower(params, x, x, KEY).compile().memory_analysis().temp_size_in_bytes
 
-    assert memory(160) < 4 * memory(10)
+    assert memory(1000) < 2 * memory(10)
 
 
 def test_a_small_step_survives_bfloat16_only_when_factored():
@@ -150,6 +150,7 @@ def test_a_small_step_survives_bfloat16_only_when_factored():
     assert change("autodiff") == 0
 
 
+@pytest.mark.falls_back
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
@@ -157,6 +158,19 @@ def test_a_small_step_survives_bfloat16_only_when_factored():
         ({"inner_lr": 0.1, "steps": -1}, ValueError, "steps must be"),
         ({}, ValueError, "either inner_lr or inner_optimizer"),
         ({"inner_lr": {"w": 0.1}}, ValueError, "prefix tree"),
+        ({"inner_lr": optax.sgd(0.1)}, TypeError, "pass it as inner_optimizer"),
+        ({"inner_lr": "0.1"}, TypeError, "inner_lr must give a number"),
+        ({"inner_lr": {"w": 0.1, "b": None, "v": 0.1}}, TypeError, r"for params\['b'\]"),
+        ({"inner_optimizer": optax.sgd(0.1), "momentum": 0.9}, ValueError, "chain them into inner_optimizer"),
+        ({"inner_optimizer": optax.sgd(0.1), "weight_decay": 0.1}, ValueError, "chain them into inner_optimizer"),
+        ({"inner_optimizer": optax.sgd(0.1), "clip_norm": 1.0}, ValueError, "chain them into inner_optimizer"),
+        ({"inner_lr": 0.1, "momentum": np.ones(2)}, TypeError, "momentum must be one number"),
+        ({"inner_lr": 0.1, "clip_norm": 0}, ValueError, "clip_norm must be above 0"),
+        ({"inner_lr": 0.1, "memory_budget": -1}, ValueError, "memory_budget"),
+        ({"inner_lr": 0.1, "mask": {"w": "frozen", "b": True, "v": True}}, TypeError, "mask must hold booleans"),
+        ({"inner_lr": 0.1, "mask": object()}, TypeError, "mask must hold booleans"),
+        ({"inner_lr": 0.1, "mask": 0.5}, TypeError, "mask must hold booleans"),
+        ({"inner_lr": 0.1, "mask": np.array([True, False])}, TypeError, "mask needs one boolean"),
         ({"inner_lr": np.ones(4)}, ValueError, "does not fit"),
         ({"inner_lr": 0.1, "steps": 3, "per_step": True}, ValueError, "leading axis of steps=3"),
         ({"inner_lr": 0.1, "has_aux": True}, TypeError, "must return .scalar, aux."),
@@ -167,7 +181,7 @@ def test_mistakes_are_named(options, error, message):
         meta.maml(mlp, **options)(mlp_params(), X, Q, KEY)
 
 
-@pytest.mark.parametrize("module", [meta.objectives, meta.tasks])
+@pytest.mark.parametrize("module", [meta.implicit, meta.inspection, meta.learners, meta.objectives, meta.tasks])
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module)
     assert attempted and not failed

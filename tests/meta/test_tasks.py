@@ -13,8 +13,9 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from dam_jax import meta
+from dam_kernels import lean_scans
 from tests.meta.cases import CASES
-from tests.meta.helpers import KEY, factored_leaves, mlp, mlp_params, normal, other_mlp, worst_error
+from tests.meta.helpers import KEY, clip_gradient, factored_leaves, mlp, mlp_params, normal, other_mlp, worst_error
 
 pytestmark = pytest.mark.usefixtures("float64")
 SUPPORT, QUERY = normal(7, 4, 5), normal(7, 3, 5)
@@ -64,6 +65,64 @@ def test_long_inner_loops_in_passes(way):
     fast, plain = (meta.maml(mlp, steps=6, method=method, **way) for method in ("factored", "autodiff"))
     actual = jax.jit(meta.value_and_grad(fast, tasks_per_pass=4))(mlp_params(), SUPPORT, QUERY, KEY)
     assert worst_error(actual, one_by_one(plain, mlp_params(), SUPPORT, QUERY)) < 1e-9
+
+
+def mean_by_python_loop(task_loss):
+    def mean(params, support, query, key, *extra):
+        tasks = enumerate(zip(support, query))
+        return sum(task_loss(params, s, q, jax.random.fold_in(key, t), *extra) for t, (s, q) in tasks) / len(support)
+
+    return mean
+
+
+@pytest.mark.parametrize(("devices", "per_pass"), [(False, None), (False, 2), (True, None)])
+def test_argnums_reaches_data_and_extra(devices, per_pass):
+    def task_loss(params, support, query, key, rate, gain):
+        return meta.maml(mlp, rate, method="factored")(params, gain["of"] * support, query, key)
+
+    arguments = mlp_params(), SUPPORT[:3], QUERY[:3], KEY, 0.2, {"of": normal(5)}
+    step = meta.value_and_grad(task_loss, (-1, 1, 2, 4), mesh=mesh() if devices else None, tasks_per_pass=per_pass)
+    expected = jax.jit(jax.value_and_grad(mean_by_python_loop(task_loss), (5, 1, 2, 4)))(*arguments)
+    assert worst_error(jax.jit(step)(*arguments), expected) < 1e-9
+
+
+@pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
+def test_every_type_of_key_gives_a_task_its_own_bits(impl):
+    task_loss, arguments = meta.maml(mlp, 0.2), (mlp_params(), SUPPORT[:3], QUERY[:3], jax.random.key(1, impl=impl))
+    expected = jax.jit(jax.value_and_grad(mean_by_python_loop(task_loss)))(*arguments)
+    for per_pass in (None, 2):
+        actual = jax.jit(meta.value_and_grad(task_loss, tasks_per_pass=per_pass))(*arguments)
+        assert worst_error(actual, expected) < 1e-9
+
+
+@jax.custom_vjp
+def shift_gradient(x):
+    return x
+
+
+shift_gradient.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent + 0.01,))
+
+
+@pytest.mark.parametrize(("devices", "per_pass"), [(False, None), (False, 2), (True, None)])
+@pytest.mark.parametrize("place", ["shared", "own"])
+def test_a_nonlinear_backward_rule_sees_each_task_alone_and_no_padding(place, devices, per_pass):
+    def task_loss(p, x, query, key):
+        bias = clip_gradient(p["b"]) if place == "shared" else p["b"]
+        return jnp.sin(shift_gradient(x @ p["w"]) + bias).sum()
+
+    arguments = mlp_params(), SUPPORT[:3], QUERY[:3], KEY
+    step = meta.value_and_grad(task_loss, mesh=mesh() if devices else None, tasks_per_pass=per_pass)
+    assert worst_error(jax.jit(step)(*arguments), jax.value_and_grad(mean_by_python_loop(task_loss))(*arguments)) < 1e-9
+
+
+@pytest.mark.falls_back
+def test_a_rewrite_that_breaks_gives_way_to_plain_differentiation(monkeypatch, caplog):
+    monkeypatch.setattr(lean_scans, "_summands", None)  # as a change in JAX might
+    case = CASES["scan_over_layers"]
+    task_loss = meta.maml(case.loss, 0.3)
+    actual = jax.jit(meta.value_and_grad(task_loss))(case.params, SUPPORT, QUERY, KEY)
+    assert "the rewrite of scans cannot be traced" in caplog.text
+    assert worst_error(actual, one_by_one(task_loss, case.params, SUPPORT, QUERY)) < 1e-9
 
 
 def test_gradients_are_reduced_once():
@@ -161,6 +220,7 @@ def test_any_function_of_a_task_with_integer_leaves_and_no_jit():
     assert worst_error((value, grads), one_by_one(learned, params, SUPPORT, QUERY)) < 1e-9
 
 
+@pytest.mark.falls_back
 @pytest.mark.four_devices
 def test_mistakes_are_named():
     task_loss = meta.maml(mlp, 0.2)
@@ -168,5 +228,8 @@ def test_mistakes_are_named():
         meta.value_and_grad(task_loss)(mlp_params(), SUPPORT, QUERY[:2], KEY)
     with pytest.raises(TypeError, match="has_aux"):
         meta.value_and_grad(task_loss, has_aux=True)(mlp_params(), SUPPORT, QUERY, KEY)
+    for argnums, message in [(3, "names the key"), (4, "4 arguments"), ((), "argnums must name")]:
+        with pytest.raises(ValueError, match=message):
+            meta.value_and_grad(task_loss, argnums)(mlp_params(), SUPPORT, QUERY, KEY)
     with pytest.raises(ValueError, match="one axis"):
         meta.value_and_grad(task_loss, mesh=jax.make_mesh((2, 2), ("a", "b")))
