@@ -39,7 +39,7 @@ class Limits(NamedTuple):
     kept_bytes: int  # by one pass, for its backward half
 
 
-OneTask = Callable[[Leaves, Tasks], tuple[jax.Array, Any]]  # its weighted loss, and its aux
+OneTask = Callable[..., Any]  # (shared leaves, one task) -> (its weighted loss, its aux)
 _Stage = Callable[[Callable[[], Any]], tuple[Any, Callable[[], Any]]]
 
 

@@ -38,7 +38,7 @@ def iterate(
 ) -> tuple[Any, list[Any], Any]:
     """Runs `step` on each of `length` ≥ 1 entries of `xs`. Returns the last carry, the history and the stacked ys."""
     history: list[Any] = []
-    parts = []
+    parts: list[Any] = []
     for done in range(length):
         x = jax.tree.map(lambda leaf, at=done: leaf[at], xs)
         if not unroll and done < length - 1:

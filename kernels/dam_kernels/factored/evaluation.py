@@ -56,7 +56,8 @@ def gradients(losses: Losses, point: Point, *inputs: Any, apart: bool) -> tuple[
         results, records = _run(losses, points if apart else points * count, inputs, taps)
         return [value for value, _ in results], (results, records)
 
-    values, pullback, (results, records) = jax.vjp(tapped, [dense] * (count if apart else 1), taps, has_aux=True)
+    values, pullback, aux = jax.vjp(tapped, [dense] * (count if apart else 1), taps, has_aux=True)
+    results, records = aux
     # Not the gradient of a sum: under `shard_map`, that would count a loss that is averaged over devices once on each.
     backward = tracing.trace(lambda: pullback([jnp.ones_like(value) for value in values]))
     dense_grads, cotangents = backward()
