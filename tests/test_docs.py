@@ -22,7 +22,7 @@ EXAMPLES = {
 def test_an_example_runs_and_its_assertion_holds(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "assert" in EXAMPLES[name]
-    exec(EXAMPLES[name], {})
+    exec(EXAMPLES[name], {"__name__": __name__})  # a dataclass looks its module up
 
 
 def test_the_readmes_example_learns(capsys):

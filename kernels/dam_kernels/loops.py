@@ -3,6 +3,7 @@
 Besides its carry the loop has a history, to which each step appends an entry, and which every later step reads.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ _Iteration = Callable[[Any, Any], tuple[Any, Any]]
 # The bounds on a level's length. Longer levels keep more carries; more levels recompute more often.
 _LONGEST_LEVEL = 16
 _SHORTEST_LEVEL = 4
+_PADDING_PRICE = 1.15  # in carries kept
 
 
 class Stacking(NamedTuple):
@@ -114,12 +116,23 @@ def levels(length: int, carry_bytes: int, budget: int) -> list[int]:
 
 
 def _factors(length: int, count: int) -> list[int]:
-    """`count` nearly equal numbers whose product is at least `length`, and exactly that where it is easy."""
+    """`count` numbers with a small sum, whose product is at least `length`. Padding copies the inputs, so an exact
+    product is preferred while its sum is not much larger.
+    """
+    padded, left = [], length
+    for remaining in range(count, 0, -1):
+        padded.append(math.ceil(left ** (1 / remaining) - 1e-9))
+        left = math.ceil(left / padded[-1])
+    exact = _exact_factors(length, count)
+    return exact if sum(exact) <= _PADDING_PRICE * sum(padded) else padded
+
+
+@functools.cache
+def _exact_factors(length: int, count: int) -> list[int]:
     if count == 1:
         return [length]
-    root = math.ceil(length ** (1 / count) - 1e-9)
-    first = next((n for n in (root, root - 1, root + 1) if n > 1 and length % n == 0), root)
-    return [first, *_factors(math.ceil(length / first), count - 1)]
+    divisors = [n for n in range(2, math.isqrt(length) + 1) if length % n == 0]
+    return min(([n, *_exact_factors(length // n, count - 1)] for n in divisors), key=sum, default=[length])
 
 
 def _nested_scan(iteration: tracing.Staged, carry: Any, xs: Any, length: int, lengths: list[int]) -> tuple[Any, Any]:

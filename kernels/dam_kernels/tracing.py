@@ -1,7 +1,8 @@
 """Traces a function once so that it can be read and replayed, and answers questions about the trace."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,8 @@ _RULE_PARAMETER = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "bwd"}
 _KEEPS_ZEROS = {"broadcast_in_dim", "convert_element_type", "reshape", "transpose", "squeeze", "copy", "pvary"}
 
 
-class Staged(NamedTuple):
+@dataclass(frozen=True)
+class Staged:
     """A traced function. It may hold tracers: never keep it beyond the current trace."""
 
     body: eq.Body

@@ -77,7 +77,7 @@ def as_constants(losses: Losses) -> Losses:
 
     def constant(program: Program) -> Program:
         body = program.body._replace(consts=[stopped[id(value)] for value in program.body.consts])
-        return program._replace(staged=program.staged._replace(body=body))
+        return program._replace(staged=tracing.Staged(body, program.staged.outputs))
 
     return losses._replace(programs=[constant(program) for program in losses.programs])
 
