@@ -58,6 +58,8 @@ def _step(
     run: _Run, bases: Bases, apart: bool, carry: Carry, history: list[Entry], x: Any
 ) -> tuple[Carry, Entry, Record]:
     number, count, batch = x
+    if run.problem.options.method == "first_order":
+        history = lax.stop_gradient(history)
     bases, weights = _extended(bases, history), carry.points[-1]
     inputs = carry.state, count, batch
     results, found = _differentiate(run, _points(bases, [weights])[0], inputs, apart)
@@ -103,7 +105,7 @@ def _gradient(
     ]
     norm = None
     if run.problem.options.clip_norm is not None:
-        parts = [factored.squared_norm(updates, loss, weights[i].dtype) for i, updates in found.factors.items()]
+        parts = [factored.squared_norm(updates, 1 + loss, weights[i].dtype) for i, updates in found.factors.items()]
         norm = sum(parts, rules.squared_norm(list(dense.values())))
     return rules.Gradient(leaves, norm, value, lambda leaves: run.problem.inner[loss](leaves, *inputs)[0])
 

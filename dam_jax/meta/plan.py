@@ -46,7 +46,7 @@ def memory_budget(problem: Problem, fit: Fit) -> int:
 
 def make(problem: Problem, fit: Fit) -> Plan:
     def traced(losses: Sequence[BoundLoss], state: Any, batch: Any = None) -> list[factored.Program]:
-        return [factored.trace(loss, fit.shared, state, fit.count, batch) for loss in losses]
+        return [factored.trace(loss, fit.shared, state, fit.count, batch, patches=True) for loss in losses]
 
     stepping = problem.steps > 0
     inner = traced(problem.inner, fit.state, jax.tree.map(lambda leaf: leaf[0], problem.batches)) if stepping else []

@@ -75,6 +75,28 @@ class Scan(NamedTuple):
     options: dict[str, Any]  # for lax.scan
 
 
+class Window(NamedTuple):
+    """Each field has an entry for every axis that the window moves along."""
+
+    shape: Sequence[int]
+    strides: Sequence[int]
+    padding: Sequence[tuple[int, int]]
+    input_dilation: Sequence[int]
+    dilation: Sequence[int]
+    output: Sequence[int]
+
+
+class Convolution(NamedTuple):
+    window: Window
+    numbers: lax.ConvDimensionNumbers
+    groups: int
+    precision: Any
+
+
+class MaxPool(NamedTuple):
+    window: Window
+
+
 Meaning = Opaque | Rearrange | Spread | Product | Lookup | Call | Remat | Scan
 
 
@@ -210,15 +232,62 @@ def _says_nothing(value: Any) -> bool:
     return value is None or (isinstance(value, jax.NamedSharding) and not any(value.spec))
 
 
+def _unknown_parameter(eqn: core.JaxprEqn, understood: str) -> str | None:
+    unknown = (
+        name for name, value in eqn.params.items() if name not in understood.split() and not _says_nothing(value)
+    )
+    return next(unknown, None)
+
+
 def meaning(eqn: core.JaxprEqn) -> Meaning:
     name = eqn.primitive.name
     if name not in _RULES:
         return Opaque(f"is an input of {name}")
     rule, understood = _RULES[name]
-    for parameter, value in eqn.params.items():
-        if parameter not in understood.split() and not _says_nothing(value):
-            return Opaque(f"is an input of {name} with the parameter {parameter}")
+    if parameter := _unknown_parameter(eqn, understood):
+        return Opaque(f"is an input of {name} with the parameter {parameter}")
     return rule(eqn)
+
+
+def _convolution(eqn: core.JaxprEqn) -> Convolution | None:
+    given, numbers = eqn.params, eqn.params["dimension_numbers"]
+    if given["batch_group_count"] > 1:
+        return None
+    shape = [shape_of(eqn.invars[1])[axis] for axis in numbers.rhs_spec[2:]]
+    output = [shape_of(eqn.outvars[0])[axis] for axis in numbers.out_spec[2:]]
+    window = Window(
+        shape, given["window_strides"], given["padding"], given["lhs_dilation"], given["rhs_dilation"], output
+    )
+    return Convolution(window, numbers, given["feature_group_count"], given["precision"])
+
+
+def _max_pool(eqn: core.JaxprEqn) -> MaxPool:
+    fields = (eqn.params[name] for name in _POOLING_PARAMETERS.split())
+    return MaxPool(Window(*fields, output=shape_of(eqn.outvars[0])))  # type: ignore[misc]
+
+
+_POOLING_PARAMETERS = "window_dimensions window_strides padding base_dilation window_dilation"
+_WINDOW_RULES: dict[str, tuple[Callable[[core.JaxprEqn], Convolution | MaxPool | None], str]] = {
+    "conv_general_dilated": (
+        _convolution,
+        "window_strides padding lhs_dilation rhs_dilation dimension_numbers feature_group_count batch_group_count "
+        "precision preferred_element_type",
+    ),
+    "reduce_window_max": (_max_pool, _POOLING_PARAMETERS),
+}
+_LARGEST_WINDOW = 49  # each place in it becomes a slice, which must be compiled
+
+
+def windowed(eqn: core.JaxprEqn) -> Convolution | MaxPool | None:
+    """What the equation does, if it can be written with a few slices."""
+    if eqn.primitive.name not in _WINDOW_RULES:
+        return None
+    rule, understood = _WINDOW_RULES[eqn.primitive.name]
+    atoms = *eqn.invars, *eqn.outvars
+    if _unknown_parameter(eqn, understood) or not all(is_ordinary_float(a) and 0 not in shape_of(a) for a in atoms):
+        return None
+    found = rule(eqn)
+    return found if found and math.prod(found.window.shape) <= _LARGEST_WINDOW else None
 
 
 def bind(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from dam_kernels import tracing
+from dam_kernels import appending, tracing
 
-# (carry, history, x) -> (carry, entry, y). The history is a list of stacks of entries, and a stack may end in zeros.
+# (carry, history, x) -> (carry, entry, y). The history is a list of stacks of entries. A stack may end in entries that
+# are not yet written: their integers are zero, and by those the step must ignore their floats.
 Step = Callable[[Any, list[Any], Any], tuple[Any, Any, Any]]
 _Iteration = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -75,7 +76,11 @@ def _scan(
     first = jax.tree.map(lambda leaf: leaf[0], numbered)
     staged = tracing.trace(iteration, start, first)
     carry_bytes = tracing.count_bytes(tracing.types_of(start))
-    if length * carry_bytes <= budget and length * _residual_bytes(staged, start, first) <= budget:
+    buffers = [False] * len(jax.tree.leaves(carry)) + [tracing.is_inexact(leaf) for leaf in jax.tree.leaves(room)]
+    buffer_bytes = tracing.count_bytes([leaf for leaf in jax.tree.leaves(room) if tracing.is_inexact(leaf)])
+    if buffer_bytes and length * (carry_bytes - buffer_bytes) <= budget:
+        (carry, room), ys = appending.scan(staged, start, numbered, buffers, budget)
+    elif length * carry_bytes <= budget and length * _residual_bytes(staged, start, first) <= budget:
         (carry, room), ys = lax.scan(lambda state, x: staged(state, x), start, numbered)
     else:
         (carry, room), ys = _nested_scan(staged, start, numbered, length, levels(length, carry_bytes, budget))
@@ -92,12 +97,8 @@ def _residual_bytes(iteration: tracing.Staged, carry: Any, x: Any) -> float:
         jaxpr = tracing.trace(pullback, carry, x).body.jaxpr
     except Exception:  # it has no derivative, so nothing will be recomputed either
         return math.inf
-    changing = set(jaxpr.invars)
-    for eqn in jaxpr.eqns:
-        if any(isinstance(atom, core.Var) and atom in changing for atom in eqn.invars):
-            changing.update(eqn.outvars)
     kept = {atom for atom in jaxpr.outvars if isinstance(atom, core.Var)}
-    return tracing.count_bytes([var.aval for var in kept & changing])
+    return tracing.count_bytes([var.aval for var in kept & tracing.dependents(jaxpr, jaxpr.invars)])
 
 
 def levels(length: int, carry_bytes: int, budget: int) -> list[int]:

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
+from jax.interpreters import partial_eval
 
 from dam_kernels import equations as eq
 
 _RULE_PARAMETER = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "bwd"}
+_SAFE_NAME = "dam_kernels_own_rule"
 _KEEPS_ZEROS = {"broadcast_in_dim", "convert_element_type", "reshape", "transpose", "squeeze", "copy", "pvary"}
 
 
@@ -55,11 +57,37 @@ def stage(function: Callable[..., Any], *arguments: Any) -> Staged:
 
     staged = trace(noted, *arguments)
     rules = {id(eqn.params.get(_RULE_PARAMETER[name])): eqn for name, eqn in _named(staged) if name in _RULE_PARAMETER}
-    for eqn in rules.values():
+    for eqn in filter(_may_close_over_values, rules.values()):
         rule = derivative(eqn)
         if rule and any(getattr(value, "_trace", None) in own_trace for value in rule.consts):
             raise ValueError("a custom derivative rule closes over a value made in the loss")
     return staged
+
+
+def closes_over_nothing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks a function whose custom rule is known to be safe, and too large to trace just to see that."""
+    function.__name__ = function.__qualname__ = _SAFE_NAME
+    return function
+
+
+def _may_close_over_values(eqn: core.JaxprEqn) -> bool:
+    return eq.body_of(eqn.params["call_jaxpr"]).jaxpr.debug_info.func_name != _SAFE_NAME
+
+
+def without_dead_code(function: Callable[[], Any]) -> Any:
+    """The result of `function`, computed by only the equations that it needs."""
+    staged = trace(function)
+    needed, _ = partial_eval.dce_jaxpr(staged.body.jaxpr, True, instantiate=True)
+    return staged.unflatten(eq.run(eq.Body(needed, staged.body.consts), []))
+
+
+def dependents(jaxpr: core.Jaxpr, sources: Sequence[core.Var]) -> set[core.Var]:
+    """The sources, and every variable that is computed from one of them or by an equation with an effect."""
+    found = set(sources)
+    for eqn in jaxpr.eqns:
+        if eqn.effects or any(isinstance(atom, core.Var) and atom in found for atom in eqn.invars):
+            found.update(eqn.outvars)
+    return found
 
 
 def _named(staged: Staged) -> Iterator[tuple[str, core.JaxprEqn]]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from dam_kernels import equations as eq
-from dam_kernels import tracing
+from dam_kernels import respelling, tracing
 from dam_kernels.factored import views
 
 Site = tuple[int, ...]  # an equation's index in each enclosing jaxpr
@@ -72,11 +72,22 @@ class _Tracked(NamedTuple):
     rounded: bool = False  # whether it has been cast to a type with fewer digits
 
 
-def trace(function: Callable[..., Any], leaves: Sequence[Any], *inputs: Any) -> Program:
-    """Traces `function(leaves, *inputs)` and records how it uses each leaf."""
-    program = Program(tracing.stage(function, list(leaves), *inputs), len(leaves), {}, {}, set(), set(), set())
+def trace(function: Callable[..., Any], leaves: Sequence[Any], *inputs: Any, patches: bool = False) -> Program:
+    """Traces `function(leaves, *inputs)` and records how it uses each leaf.
+
+    With `patches`, convolutions are written as products first.
+    """
+    program = _analyse(tracing.stage(function, list(leaves), *inputs), len(leaves))
+    if "is an input of concatenate" in program.blocked.values() or (patches and respelling.has_windows(program.staged)):
+        respelled = tracing.trace(respelling.respelled(program.staged, patches), list(leaves), *inputs)
+        return _analyse(respelled, len(leaves))
+    return program
+
+
+def _analyse(staged: tracing.Staged, leaf_count: int) -> Program:
+    program = Program(staged, leaf_count, {}, {}, set(), set(), set())
     tracked: list[_Tracked | None] = [None] * len(program.body.jaxpr.invars)
-    for index, var in enumerate(program.body.jaxpr.invars[: len(leaves)]):
+    for index, var in enumerate(program.body.jaxpr.invars[:leaf_count]):
         if 0 in eq.shape_of(var):
             program.blocked[index] = "is empty"
         elif not eq.is_ordinary_float(var):

@@ -36,7 +36,7 @@ def evaluate(losses: Losses, points: Sequence[Point], *inputs: Any) -> list[Any]
 
 
 def gradients(losses: Losses, point: Point, *inputs: Any, apart: bool) -> tuple[list[Any], Gradients]:
-    """Each loss's (value, aux) at `point`, and the gradient of their sum as term 0; or with `apart`, a term for each.
+    """Each loss's (value, aux) at `point`, and the gradient of their sum as term 1; or with `apart`, a term for each.
 
     The result can be differentiated in everything, to any order.
     """
@@ -66,7 +66,9 @@ def gradients(losses: Losses, point: Point, *inputs: Any, apart: bool) -> tuple[
     for (found, numbers), record, cotangent, is_zero in zip(parts, records, cotangents, are_zero):
         for site, use in found.items():
             if not is_zero[site]:  # a use that the loss ignores may have seen NaN
-                steps[use.leaf].append(uses.update(use, record[site], cotangent[site], [i * apart for i in numbers]))
+                steps[use.leaf].append(
+                    uses.update(use, record[site], cotangent[site], [1 + i * apart for i in numbers])
+                )
     return results, Gradients(dense_grads, {leaf: updates.join(steps[leaf]) for leaf in point.coefficients})
 
 

@@ -21,7 +21,7 @@ class Update(NamedTuple):
 
     left: jax.Array
     right: jax.Array
-    term: jax.Array  # of width 1: which gradient each row belongs to, and so which coefficient it takes
+    term: jax.Array  # of width 1: which gradient each row belongs to, counted from 1; a row of term 0 is ignored
 
     @property
     def kind(self) -> tuple[bool, bool]:
@@ -32,7 +32,7 @@ class Update(NamedTuple):
 
 
 class Coefficients(NamedTuple):
-    """A weight is `scale` · shared + Σₜ `terms[t]` · gradientₜ."""
+    """A weight is `scale` · shared + Σₜ `terms[t − 1]` · gradientₜ."""
 
     scale: jax.Array | None  # None stands for 1
     terms: jax.Array
@@ -97,7 +97,7 @@ def add(result: jax.Array, rows: jax.Array, update: Update, terms: jax.Array, ar
 
 
 def _of_each_row(terms: jax.Array, update: Update) -> jax.Array:
-    return terms.at[update.term].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.pad(terms, (1, 0)).at[update.term].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _exact(dtype: Any) -> Arithmetic:

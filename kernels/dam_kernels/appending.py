@@ -1,0 +1,174 @@
+"""A scan whose carry includes buffers that it only appends to, and whose derivative keeps no copy of them.
+
+JAX would save the buffers at every step. But the final ones hold all that any step saw, and a step must ignore the
+entries that were not yet written whatever their value, so the derivative reads the final buffers at every step. The
+rule is a forward one, which JAX transposes: both modes work, to any order.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend import core
+
+from dam_kernels import deferral, tracing
+from dam_kernels import equations as eq
+
+Arrays = list[Any]
+
+
+class _Inputs(NamedTuple):
+    """Of the whole scan, or of one step."""
+
+    consts: Arrays
+    carry: Arrays
+    xs: Arrays
+
+
+_Step = Callable[[_Inputs], tuple[Arrays, Arrays]]
+
+
+def scan(iteration: tracing.Staged, carry: Any, xs: Any, appended: Sequence[bool], budget: int) -> tuple[Any, Any]:
+    """`lax.scan(iteration, carry, xs)`. `appended` marks the buffers among the leaves of `carry`.
+
+    If the activations of all steps pass `budget` bytes, the derivative recomputes each step.
+    """
+    jaxpr = iteration.body.jaxpr
+
+    def step(given: _Inputs) -> tuple[Arrays, Arrays]:
+        outputs = eq.run(eq.Body(jaxpr, given.consts), [*given.carry, *given.xs])
+        return outputs[: len(given.carry)], outputs[len(given.carry) :]
+
+    @tracing.closes_over_nothing
+    def plain(given: _Inputs) -> tuple[Arrays, Arrays]:
+        return lax.scan(lambda carry, x: step(_Inputs(given.consts, carry, x)), given.carry, given.xs)
+
+    function = jax.custom_jvp(plain)
+    function.defjvp(functools.partial(_jvp, step, appended, budget), symbolic_zeros=True)
+    last, ys = function(_Inputs(list(iteration.body.consts), jax.tree.leaves(carry), jax.tree.leaves(xs)))
+    return iteration.unflatten([*last, *ys])
+
+
+class _Linearized(NamedTuple):
+    """A step that also returns its derivative: a pytree whose leaves are the residuals."""
+
+    staged: tracing.Staged
+    residuals: list[Any]  # atoms
+    buffers: dict[core.Var, int]  # with their places in the carry
+    stacked: list[core.Var]  # the residuals that must be kept for every step
+
+
+def _linearize(step: _Step, first: _Inputs, moving: Sequence[bool], appended: Sequence[bool]) -> _Linearized:
+    def with_derivative(given: _Inputs) -> Any:
+        leaves, structure = jax.tree.flatten(given)
+
+        def of_moving(moved: dict[int, Any]) -> Any:
+            outputs = step(structure.unflatten([moved.get(i, leaf) for i, leaf in enumerate(leaves)]))
+            return jax.tree.map(lambda leaf: leaf if tracing.is_inexact(jax.typeof(leaf)) else None, outputs), outputs
+
+        _, derivative, outputs = jax.linearize(
+            of_moving, {i: x for i, x in enumerate(leaves) if moving[i]}, has_aux=True
+        )
+        return outputs, derivative
+
+    staged = tracing.trace(with_derivative, first)
+    jaxpr = staged.body.jaxpr
+    residuals = jaxpr.outvars[len(jax.tree.leaves(staged.outputs[0])) :]
+    carried = enumerate(jaxpr.invars[len(first.consts) :][: len(first.carry)])
+    buffers = {var: i for i, var in carried if appended[i]}
+    changing = tracing.dependents(jaxpr, jaxpr.invars[len(first.consts) :])
+    stacked = [atom for atom in residuals if isinstance(atom, core.Var) and atom in changing and atom not in buffers]
+    return _Linearized(staged, residuals, buffers, list(dict.fromkeys(stacked)))
+
+
+def _jvp(step: _Step, appended: Sequence[bool], budget: int, primals: tuple[_Inputs], tangents: tuple[_Inputs]) -> Any:
+    (given,), (changes,) = primals, tangents
+    # Any part of the carry may come to depend on what moves.
+    carried = [
+        tracing.zeros(jax.typeof(value)) if isinstance(change, SymbolicZero) and tracing.is_inexact(change) else change
+        for value, change in zip(given.carry, changes.carry)
+    ]
+    changes = changes._replace(carry=carried)
+    moving = [
+        tracing.is_inexact(change) and not isinstance(change, SymbolicZero) for change in jax.tree.leaves(changes)
+    ]
+    first = given._replace(xs=[x[0] for x in given.xs])
+    linear = _linearize(step, first, moving, appended)
+    if len(given.xs[0]) * tracing.count_bytes([var.aval for var in linear.stacked]) > budget:
+        linear = _linearize(jax.checkpoint(step, prevent_cse=False), first, moving, appended)
+
+    outputs, fixed, stacks = _forward(linear, given)
+    chosen = {i: change for i, change in enumerate(jax.tree.leaves(changes)) if moving[i]}
+    output_changes = _tangents(linear, fixed, stacks, chosen, given)
+
+    def or_no_change(output: jax.Array, change: jax.Array | None) -> Any:
+        return np.zeros(output.shape, jax.dtypes.float0) if change is None else change
+
+    return outputs, jax.tree.map(or_no_change, outputs, output_changes)
+
+
+def _forward(linear: _Linearized, given: _Inputs) -> tuple[Any, dict[core.Var, Any], Arrays]:
+    """The scan's outputs, the residuals that serve all steps, and a stack of each of the others."""
+    body = linear.staged.body
+    fixed = dict(zip([*body.jaxpr.constvars, *body.jaxpr.invars], [*body.consts, *given.consts]))
+    changing = tracing.dependents(body.jaxpr, body.jaxpr.invars[len(given.consts) :])
+    inside = []
+    for eqn in body.jaxpr.eqns:
+        if eqn.effects or changing.intersection(eqn.outvars):
+            inside.append(eqn)
+        else:
+            operands = [atom.val if isinstance(atom, core.Literal) else fixed[atom] for atom in eqn.invars]
+            fixed.update(zip(eqn.outvars, eq.bind(eqn, operands)))
+
+    def iteration(carry: Arrays, x: Arrays) -> tuple[Arrays, tuple[Arrays, Arrays]]:
+        values = eq.Values(body, [*given.consts, *carry, *x])
+        values.update(fixed)
+        for eqn in inside:
+            values.update(zip(eqn.outvars, eq.bind(eqn, values.read(eqn.invars))))
+        (carry, ys), _ = linear.staged.unflatten(values.read(body.jaxpr.outvars))
+        return carry, (ys, values.read(linear.stacked))
+
+    last, (ys, stacks) = lax.scan(iteration, given.carry, given.xs)
+    return (last, ys), fixed | {var: last[i] for var, i in linear.buffers.items()}, stacks
+
+
+def _tangents(
+    linear: _Linearized, fixed: dict[core.Var, Any], stacks: Arrays, changes: dict[int, Any], given: _Inputs
+) -> tuple[Arrays, Arrays]:
+    """The tangents of the last carry and of the ys, with None for those that are not floating."""
+    first_carry, first_x = len(given.consts), len(given.consts) + len(given.carry)
+    shared = {i: change for i, change in changes.items() if i < first_carry}
+    start = [changes.get(i) for i in range(first_carry, first_x)]
+    sliced = {i: change for i, change in changes.items() if i >= first_x}
+
+    def residuals(kept: Arrays) -> Arrays:
+        known = fixed | dict(zip(linear.stacked, kept))
+        return [atom.val if isinstance(atom, core.Literal) else known[atom] for atom in linear.residuals]
+
+    def by_position(carry: Arrays, x: dict[int, Any]) -> dict[int, Any]:
+        return shared | {i: change for i, change in enumerate(carry, first_carry) if change is not None} | x
+
+    def derivative(residuals: Arrays, changes: dict[int, Any]) -> Any:
+        return jax.tree.unflatten(jax.tree.structure(linear.staged.outputs[1]), residuals)(changes)
+
+    one_kept, one_x = jax.tree.map(lambda stack: stack[0], (stacks, sliced))
+    staged = tracing.trace(derivative, residuals(one_kept), by_position(start, one_x))
+
+    def early(kept: Arrays) -> deferral.Products:
+        primal = [(value, deferral.Known.PRIMAL) for value in residuals(kept)]
+        tangent = [(shared[i], deferral.Known.SHARED_TANGENT) if i in shared else None for i in sorted(changes)]
+        return deferral.early_products(staged.body, [*primal, *tangent])
+
+    def iteration(carry: Arrays, inputs: tuple[Arrays, dict[int, Any], deferral.Products]) -> Any:
+        kept, x, products = inputs
+        arguments = jax.tree.leaves((residuals(kept), by_position(carry, x)))
+        return staged.unflatten(deferral.run(staged.body, arguments, products))
+
+    length = len(given.xs[0])
+    inputs = stacks, sliced, jax.vmap(early, axis_size=length)(stacks)
+    # Without the dead code, no step has the shared tangents as inputs, for which it would return zeros.
+    return tracing.without_dead_code(lambda: lax.scan(iteration, start, inputs, length=length))

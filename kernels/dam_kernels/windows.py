@@ -1,0 +1,91 @@
+"""Convolutions and max pooling, written with slices and one product.
+
+Once each task has a kernel of its own, `vmap` makes a grouped convolution, which XLA runs very slowly on a CPU.
+On patches the kernel is an ordinary matrix, which can also be factored.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from dam_kernels import equations as eq
+from dam_kernels.shared_product import shared_product
+
+# Patches that are this many times as large as the input and output together are made again for the backward pass.
+_MOST_KEPT_PATCHES = 2
+
+
+def convolve(meaning: eq.Convolution, images: jax.Array, kernel: jax.Array, dtype: Any) -> jax.Array:
+    """As `lax.conv_general_dilated`."""
+    image_axes, kernel_axes, output_axes = meaning.numbers
+    images = images.transpose(image_axes[0], *image_axes[2:], image_axes[1])  # [batch, *space, channels]
+    kernel = kernel.transpose(*kernel_axes[2:], kernel_axes[1], kernel_axes[0])  # [*window, group's channels, outputs]
+    window = meaning.window
+
+    def on_patches(images: jax.Array, kernel: jax.Array) -> jax.Array:
+        taps = _taps(images, window, fill=0)
+        if meaning.groups > 1:
+            return _grouped_product(taps, kernel, meaning, dtype)
+        matrix = lax.collapse(kernel, 0, -1)
+        return shared_product(jnp.concatenate(taps, -1), matrix, 0, meaning.precision, dtype)
+
+    pixels = len(images) * math.prod(window.output)
+    patches = pixels * math.prod(window.shape) * images.shape[-1]
+    is_large = patches > _MOST_KEPT_PATCHES * (images.size + pixels * kernel.shape[-1])
+    result = (jax.checkpoint(on_patches) if is_large else on_patches)(images, kernel)
+    return jnp.moveaxis(result, range(result.ndim), (output_axes[0], *output_axes[2:], output_axes[1]))
+
+
+def _grouped_product(taps: Sequence[jax.Array], kernel: jax.Array, meaning: eq.Convolution, dtype: Any) -> jax.Array:
+    pixels, (inputs, outputs) = taps[0].shape[:-1], kernel.shape[-2:]
+    grouped = [tap.reshape(*pixels, meaning.groups, inputs) for tap in taps]
+    kernels = kernel.reshape(len(taps), inputs, meaning.groups, outputs // meaning.groups)
+    if inputs == 1:  # depthwise: too little to sum for a matrix product
+        wide = jnp.promote_types(dtype, jnp.float32)
+        result = functools.reduce(
+            jnp.add, (tap.astype(wide) * own[0].astype(wide) for tap, own in zip(grouped, kernels))
+        )
+    else:
+        patches, matrices = jnp.concatenate(grouped, -1), lax.collapse(kernels, 0, 2)
+        result = jnp.einsum(
+            "...gi,igo->...go", patches, matrices, precision=meaning.precision, preferred_element_type=dtype
+        )
+    return result.reshape(*pixels, outputs).astype(dtype)
+
+
+def max_pool(meaning: eq.MaxPool, array: jax.Array) -> jax.Array:
+    """As `lax.reduce_window` with `lax.max`, whose gradient goes to the first of equal values."""
+
+    def larger(first: jax.Array, second: jax.Array) -> jax.Array:
+        return lax.select((first >= second) | jnp.isnan(first), first, second)
+
+    return functools.reduce(larger, _taps(array[None], meaning.window, fill=-jnp.inf))[0]
+
+
+def _taps(array: jax.Array, window: eq.Window, fill: float) -> list[jax.Array]:
+    """For each place in the window, in row-major order, what it sees at every output. Axis 0 has no window."""
+    padding = [(0, 0, 0)] * array.ndim
+    for i, (low, _) in enumerate(window.padding):
+        # Exactly as far as the last window reaches, in whole strides.
+        reach = window.output[i] + (window.shape[i] - 1) * window.dilation[i] // window.strides[i]
+        spread = (array.shape[i + 1] - 1) * window.input_dilation[i] + 1
+        padding[i + 1] = low, reach * window.strides[i] - spread - low, window.input_dilation[i] - 1
+    taps = [lax.pad(array, jnp.array(fill, array.dtype), padding) if any(map(any, padding)) else array]
+    for i in range(len(window.shape)):
+        taps = [part for tap in taps for part in _along_axis(tap, i, window)]
+    return taps
+
+
+def _along_axis(array: jax.Array, i: int, window: eq.Window) -> list[jax.Array]:
+    """A strided slice's cotangent is mostly zeros, so the axis is first dealt into one array for each phase."""
+    axis, stride, phases = i + 1, window.strides[i], [array]
+    if stride > 1:
+        dealt = array.reshape(*array.shape[:axis], -1, stride, *array.shape[axis + 1 :])
+        phases = [phase.squeeze(axis + 1) for phase in lax.split(dealt, [1] * stride, axis + 1)]
+    starts = [divmod(place * window.dilation[i], stride) for place in range(window.shape[i])]
+    return [lax.slice_in_dim(phases[phase], start, start + window.output[i], axis=axis) for start, phase in starts]
