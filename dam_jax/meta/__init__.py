@@ -6,6 +6,7 @@ from dam_jax.meta.inspection import check, explain
 from dam_jax.meta.learners import Learner, RunInfo, learner
 from dam_jax.meta.objectives import Info, adapt, daml, maml
 from dam_jax.meta.tasks import value_and_grad
+from dam_jax.meta.timing import benchmark
 
 __all__ = [
     "Fit",
@@ -13,6 +14,7 @@ __all__ = [
     "Learner",
     "RunInfo",
     "adapt",
+    "benchmark",
     "check",
     "daml",
     "explain",

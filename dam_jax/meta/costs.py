@@ -1,17 +1,38 @@
-"""What a leaf costs when dense and when factored, in multiply-adds of a large product.
+"""What a matrix costs when dense and when factored, in multiply-adds of a large product.
 
-docs/factored-steps.md derives the formulas.
+docs/factored-steps.md derives the formulas. `python -m experiments.speed.fit_costs` measures a backend's prices.
 """
 
+import functools
+import json
+import math
+from importlib import resources
 from typing import NamedTuple
+
+import jax
 
 from dam_kernels import equations, factored
 from dam_kernels.factored import views
 
-THIN_PRODUCT_COST = 1.2  # of one multiply-add against a task's own factors
-WEIGHT_COPY_COST = 800  # of taking one element of a task's own through memory, for a step and its derivative
-
 Uses = list[factored.Use]
+
+
+class Prices(NamedTuple):
+    thin_product: float  # of one multiply-add against a task's own factors
+    copy: float  # of writing one element of a task's own matrix, in a step and its derivative
+    read: float  # of only reading one element of a task's own, likewise
+    patches: bool  # whether convolutions are faster as products
+
+
+@functools.cache
+def prices(backend: str) -> Prices:
+    """A backend that has not been measured takes the CPU's prices, and keeps its own convolutions."""
+    measured = json.loads(resources.files(__package__).joinpath("prices.json").read_bytes())
+    return Prices(**measured.get(backend, measured["cpu"] | {"patches": False}))
+
+
+def local_prices() -> Prices:
+    return prices(jax.default_backend())
 
 
 class Work(NamedTuple):
@@ -24,7 +45,6 @@ class Work(NamedTuple):
     steps: int
     copies: int  # how often dense steps write the matrix
     earlier_rank: int  # of the factors that it came with
-    unrolled: bool
     will_fold: bool
 
     @property
@@ -32,52 +52,60 @@ class Work(NamedTuple):
         return views.size(self.cut.rows), views.size(self.cut.columns)
 
     @property
-    def rank(self) -> int:
-        return self.earlier_rank + self.steps * sum(use.rank for use in self.stepping)
+    def layers(self) -> int:
+        return math.prod(map(views.size, self.cut.layers))
+
+    @property
+    def step_rank(self) -> int:
+        return sum(use.rank for use in self.stepping)
+
+    @property
+    def factor_elements(self) -> int:
+        """That one step adds."""
+        return sum(use.rank * _width(use, use) for use in self.stepping)
 
 
-def factoring_pays(work: Work) -> bool:
-    return _factored_cost(work) < _dense_cost(work)
-
-
-def _is_product(use: factored.Use) -> bool:
-    return isinstance(use.meaning, equations.Product)
-
-
-def _forming_cost(work: Work, tokens: int, copies: int) -> float:
-    """XᵀD, its two derivatives, and the copies."""
-    rows, columns = work.sides
-    return rows * columns * (3 * tokens + WEIGHT_COPY_COST * copies)
-
-
-def _tokens(work: Work) -> int:
-    return work.steps * sum(use.rank for use in work.stepping if _is_product(use))
-
-
-def _dense_cost(work: Work) -> float:
+def dense(work: Work, price: Prices) -> float:
     """What dense steps add to the products that both ways need."""
-    return _forming_cost(work, _tokens(work) + work.earlier_rank, work.copies + bool(work.earlier_rank))
+    return _forming(work, price, work.steps, work.copies + bool(work.earlier_rank))
 
 
-def _factored_cost(work: Work) -> float:
-    """What the corrections add. Each has two derivatives, and an inner loss applies it forward and backward."""
+def kept_as_factors(work: Work, price: Prices, parts: int) -> float:
+    """What the corrections add, if the steps are compiled in so many parts. A part pays for its final rank."""
+    steps = work.steps
+    # Over all steps, the earlier steps whose factors each reads. A part of one step reads only what has been written.
+    seen = steps * (steps - 1) / 2 if parts >= steps else steps * steps * (parts + 1) / (2 * parts)
 
-    def corrections(readers: Uses, evaluations: int, steps_seen: int) -> int:
+    def corrections(readers: Uses, evaluations: int, steps_seen: float) -> float:
         fresh = sum(
             reader.rank * writer.rank * _width(reader, writer) for reader in readers for writer in work.stepping
         )
         earlier = sum(reader.rank * _width(reader, reader) for reader in readers) * work.earlier_rank
         return steps_seen * fresh + evaluations * earlier
 
-    steps = work.steps
-    steps_seen = steps * (steps - 1) // 2 if work.unrolled else steps * (steps - 1)
-    cost = 6 * corrections(work.stepping, steps, steps_seen)
-    cost += 3 * corrections(work.watching, steps, steps_seen + steps)
-    cost += 3 * corrections(work.finally_reading, 1, steps)
-    # From one inner step to the next the factors are copied, as a dense step's weights are.
-    copied = steps_seen * sum(use.rank * _width(use, use) for use in work.stepping)
-    folding = _forming_cost(work, _tokens(work) + work.earlier_rank, 1) if work.will_fold else 0
-    return THIN_PRODUCT_COST * cost + WEIGHT_COPY_COST * copied + folding
+    # Each correction has two derivatives, and an inner loss applies it forward and backward.
+    products = 6 * corrections(work.stepping, steps, seen)
+    products += 3 * corrections(work.watching, steps, seen + steps)
+    products += 3 * corrections(work.finally_reading, 1, steps)
+    folding = _forming(work, price, steps, 1) if work.will_fold else 0
+    return price.thin_product * products + price.read * seen * work.factor_elements + folding
+
+
+def folded_every(work: Work, price: Prices, steps: int) -> float:
+    """Likewise, if the factors are added into a matrix of the task's own after every so many steps."""
+    chunk = work._replace(steps=steps, finally_reading=[], earlier_rank=0, will_fold=True)
+    reading = price.read * math.prod(work.sides) * work.steps / 2  # half: no cotangent is added at each step
+    return work.steps / steps * kept_as_factors(chunk, price, parts=1) + reading
+
+
+def _forming(work: Work, price: Prices, steps: int, copies: int) -> float:
+    """XᵀD, its two derivatives, and the copies."""
+    tokens = steps * sum(use.rank for use in work.stepping if _is_product(use)) + work.earlier_rank
+    return math.prod(work.sides) * (3 * tokens + price.copy * copies)
+
+
+def _is_product(use: factored.Use) -> bool:
+    return isinstance(use.meaning, equations.Product)
 
 
 def _width(reader: factored.Use, writer: factored.Use) -> int:

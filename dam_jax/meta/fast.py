@@ -20,7 +20,7 @@ from dam_kernels import factored, loops
 Bases = dict[int, factored.Basis]
 Entry = dict[int, tuple[factored.Update, ...]]  # the gradients of one step or of many, by factored leaf
 
-_STACKING = loops.Stacking(factored.reserve, factored.write)
+_STACKING = loops.Stacking(factored.reserve, factored.write, factored.join_entries)
 
 
 class _Run(NamedTuple):
@@ -33,24 +33,54 @@ class _Run(NamedTuple):
 
 def solve(problem: Problem, plan: Plan, fit: Fit) -> Outcome:
     """As `definition.solve`, for any fit."""
-    fit = fits.factor(fit, plan.cuts, problem.steps * len(problem.inner), problem.options.decays)
-    run, carry, bases, records = _Run(problem, plan, fit), Carry.of(fit), fit.bases, []
-    inputs = np.arange(problem.steps, dtype=np.int32), *problem.inputs(fit)
-    for start, stop, apart in ((0, plan.summed_steps, False), (plan.summed_steps, problem.steps, True)):
-        if start < stop:
-            part = jax.tree.map(lambda leaf, span=slice(start, stop): leaf[span], inputs)
-            step = partial(_step, run, bases, apart)
-            carry, history, record = loops.iterate(
-                step, carry, part, stop - start, unroll=plan.unroll, budget=plan.memory_budget, stacking=_STACKING
-            )
-            bases = _extended(bases, history)
-            records.append(record)
-    fit = dataclasses.replace(carry.into(fit, problem.steps), bases=bases)
+    records, carry, done = [], Carry.of(fit), 0
+    if length := plan.schedule.fold_every:
+        fit, done = fits.fold(fit), problem.steps // length * length
+        carry, record = _in_chunks(problem.part(0, done), plan, fit, length)
+        records, fit = [record], carry.into(fit, done)
+    if done < problem.steps or not done:
+        fit, carry, record = _steps(problem.part(done, problem.steps), plan, fit)
+        records.append(record)
     final = []
     if plan.final is not None:
         with jax.named_scope("query"):
-            final = factored.evaluate(plan.final, _points(bases, carry.points), fit.state, fit.count, None)
-    return Outcome(fit, loops.concatenate(records) if records else Record.of_no_steps(problem), final)
+            final = factored.evaluate(plan.final, _points(fit.bases, carry.points), fit.state, fit.count, None)
+    return Outcome(fit, loops.concatenate(records), final)
+
+
+def _in_chunks(problem: Problem, plan: Plan, fit: Fit, length: int) -> tuple[Carry, Record]:
+    """After every `length` steps, adds the factors into a matrix of the task's own and starts again."""
+
+    def chunk(carry: Carry, _: Any, inputs: tuple[jax.Array, Any]) -> tuple[Carry, None, Record]:
+        counts, batches = inputs
+        start = dataclasses.replace(carry.into(fit, 0), count=counts[0])
+        end, carry, record = _steps(problem._replace(steps=length, batches=batches), plan, start)
+        points = [fits.fold(dataclasses.replace(end, weights=point)).weights for point in carry.points]
+        return carry._replace(points=points), None, record
+
+    chunks = jax.tree.map(lambda leaf: leaf.reshape(-1, length, *leaf.shape[1:]), problem.inputs(fit))
+    count = problem.steps // length
+    carry, _, records = loops.iterate(chunk, Carry.of(fit), chunks, count, parts=1, budget=plan.memory_budget)
+    return carry, jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), records)
+
+
+def _steps(problem: Problem, plan: Plan, fit: Fit) -> tuple[Fit, Carry, Record]:
+    fit = fits.factor(fit, plan.cuts, problem.steps * len(problem.inner), problem.options.decays)
+    run, carry, bases, records = _Run(problem, plan, fit), Carry.of(fit), fit.bases, []
+    inputs = np.arange(problem.steps, dtype=np.int32), *problem.inputs(fit)
+    # Without factors there are no empty blocks, which are all that a second scan saves.
+    parts = plan.schedule.parts if plan.cuts or plan.schedule.parts >= problem.steps else 1
+    for start, stop, apart in ((0, plan.summed_steps, False), (plan.summed_steps, problem.steps, True)):
+        if start < stop:
+            own = jax.tree.map(lambda leaf, span=slice(start, stop): leaf[span], inputs)
+            step = partial(_step, run, bases, apart)
+            carry, history, record = loops.iterate(
+                step, carry, own, stop - start, parts=parts, budget=plan.memory_budget, stacking=_STACKING
+            )
+            bases = {leaf: basis.compacted() for leaf, basis in _extended(bases, history).items()}
+            records.append(record)
+    fit = dataclasses.replace(carry.into(fit, problem.steps), bases=bases)
+    return fit, carry, loops.concatenate(records) if records else Record.of_no_steps(problem)
 
 
 @jax.named_scope("inner_step")

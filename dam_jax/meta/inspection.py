@@ -11,7 +11,7 @@ from dam_jax.meta import leaves, tasks, watching
 from dam_jax.meta.fit import Fit
 from dam_jax.meta.leaves import Leaves, PyTree
 from dam_jax.meta.options import check_count
-from dam_jax.meta.plan import Way
+from dam_jax.meta.problem import Way
 
 # A leaf whose true gradient is zero has only rounding noise, so it is measured against this share of the largest.
 _SMALLEST_SCALE = 1e-3

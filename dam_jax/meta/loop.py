@@ -8,14 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dam_jax.meta import definition, fast, leaves, plan, rates, rules, watching
+from dam_jax.meta import choice, definition, fast, leaves, plan, rates, rules, watching
 from dam_jax.meta import fit as fits
 from dam_jax.meta.fallbacks import attempt
 from dam_jax.meta.fit import Fit
 from dam_jax.meta.leaves import PyTree
 from dam_jax.meta.options import Options
-from dam_jax.meta.plan import Way
-from dam_jax.meta.problem import Carry, Outcome, Problem
+from dam_jax.meta.problem import Carry, Outcome, Problem, Way
 from dam_kernels import loops, tracing
 from dam_kernels.equations import varying_axes
 
@@ -53,7 +52,7 @@ def _try_fast_ways(problem: Problem, fit: Fit) -> tuple[Outcome | None, list[Way
     failures: list[str] = []
     with attempt("the fast path", failures):
         return _planned(problem, fit)
-    if problem.steps > plan.MAX_UNROLLED_STEPS:
+    if problem.steps > choice.MAX_UNROLLED_STEPS:
         with attempt("a scan over the steps", failures):
             return _plain_scan(problem, fits.fold(fit)), all_dense(failures[0])
     return None, all_dense("; ".join(failures))
@@ -88,9 +87,7 @@ def _plain_scan(problem: Problem, fit: Fit) -> Outcome:
         return carry, None, record
 
     budget = plan.memory_budget(problem, fit)
-    carry, _, records = loops.iterate(
-        step, Carry.of(fit), problem.inputs(fit), problem.steps, unroll=False, budget=budget
-    )
+    carry, _, records = loops.iterate(step, Carry.of(fit), problem.inputs(fit), problem.steps, parts=1, budget=budget)
     return definition.finish(problem, fit, carry, records)
 
 

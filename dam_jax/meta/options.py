@@ -41,8 +41,7 @@ class Options:
     memory_budget: int | None = None
 
     def __post_init__(self) -> None:
-        if self.method not in METHODS:
-            raise ValueError(f"method must be one of {', '.join(METHODS)}; got {self.method!r}")
+        check_method(self.method)
         if (self.inner_lr is None) == (self.inner_optimizer is None):
             raise ValueError("give either inner_lr or inner_optimizer")
         if hasattr(self.inner_lr, "init") and hasattr(self.inner_lr, "update"):
@@ -75,6 +74,11 @@ class Options:
 def _may_be_nonzero(value: Scalar | None) -> bool:
     """An array counts even at zero: it may be learned."""
     return value is not None and not (isinstance(value, int | float) and value == 0)
+
+
+def check_method(method: str) -> None:
+    if method not in METHODS:
+        raise ValueError(f"method must be one of {', '.join(METHODS)}; got {method!r}")
 
 
 def check_count(name: str, value: Any, least: int = 0) -> None:

@@ -34,6 +34,8 @@ class Problem(NamedTuple):
         return fit.count + np.arange(self.steps, dtype=np.int32), self.batches
 
     def part(self, start: int, stop: int) -> "Problem":
+        if (start, stop) == (0, self.steps):
+            return self
         batches = jax.tree.map(lambda leaf: leaf[start:stop], self.batches)
         return self._replace(steps=stop - start, batches=batches, final=self.final if stop == self.steps else ())
 
@@ -73,6 +75,13 @@ class Outcome(NamedTuple):
     fit: Fit
     records: Record
     final: list[Result]
+
+
+class Way(NamedTuple):
+    """How one leaf is stepped."""
+
+    name: str  # "factored" or "dense"
+    reason: str
 
 
 def bind(options: Options, loss: Loss, fit: Fit, batch: PyTree, key: jax.Array, extra: Sequence[Any]) -> BoundLoss:

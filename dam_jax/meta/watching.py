@@ -1,4 +1,4 @@
-"""Lets `explain` and `check` reach the inner loops within any function, even a jitted one."""
+"""Lets `explain`, `check` and `benchmark` reach the inner loops within any function, even a jitted one."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 import jax
 
+from dam_jax.meta.choice import Choice, Schedule
+from dam_jax.meta.costs import Work
 from dam_jax.meta.fit import Fit
-from dam_jax.meta.plan import Way
+from dam_jax.meta.problem import Way
 
 Report = Callable[[Fit, list[Way]], None]
 
@@ -16,6 +18,7 @@ Report = Callable[[Fit, list[Way]], None]
 class Orders(NamedTuple):
     method: str | None = None  # replaces the method of every loop
     report: Report | None = None  # hears how each outermost loop runs
+    choose: Callable[[dict[int, Work], list[Schedule]], Choice] | None = None  # replaces the cost model, to measure it
 
 
 # JAX keys its caches on this, so a function that was traced before is traced again.

@@ -66,6 +66,8 @@ class Settings:
     latent_step: NonNegativeFloat = 0.5
     latent_margin: PositiveFloat = 2.0
 
+    precision: Literal["highest", "high", "default"] = "highest"  # of float32 products on an accelerator
+
     @pydantic.model_validator(mode="before")
     @classmethod
     def _with_the_systems_defaults(cls, given: Any) -> Any:

@@ -94,6 +94,7 @@ STAGES: dict[str, Callable[..., tuple[Stage, State]]] = {
 
 def start(name: str, model: StyleModel, domains: Sequence[Domain], steps: int, seed: int) -> tuple[Stage, Any]:
     stage, state = STAGES[name](model, domains, steps, seed)
+    stage = stage._replace(step=jax.default_matmul_precision(model.settings.precision)(stage.step))
     if name == "inner" or not systems.of(model.settings).schedule.averages:
         return stage, state
     step, averaged = descent.averaged(stage.step, state)

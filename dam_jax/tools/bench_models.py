@@ -1,17 +1,18 @@
 """Models to time that know nothing of factoring: the few-shot Conv4, and a language model on a stream."""
 
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
+
+from dam_jax import meta
 
 WAYS = 5  # classes in a few-shot task
 IMAGES = {"conv4": (28, 28, 1), "conv4-84": (84, 84, 3)}
 STREAM_WORDS, STREAM_WIDTH, STREAM_HIDDEN, STREAM_BLOCKS = 2048, 512, 2048, 2
-STREAM_MASK = {"table": False, "blocks": True}
 
 
 class Conv4(nn.Module):
@@ -41,9 +42,15 @@ def conv4_arguments(model: str, tasks: int, shots: int, seed: int) -> tuple[Any,
 def stream_loss(params: Any, words: jax.Array, key: jax.Array) -> jax.Array:
     """Predicts each next word through residual MLPs, with a tied table."""
     hidden = params["table"][words[:-1]]
-    for block in params["blocks"]:
+    for block in params["blocks"].values():
         hidden += nn.relu(hidden @ block["up"]) @ block["down"]
     return optax.softmax_cross_entropy_with_integer_labels(hidden @ params["table"].T, words[1:]).mean()
+
+
+def stream_objective(rate: float, method: str) -> Callable[..., jax.Array]:
+    """The sum of the losses before each step. The table takes no step."""
+    learner = meta.learner(stream_loss, rate, mask={"table": False, "blocks": True}, method=method)
+    return lambda params, chunks, _, key: learner.run(learner.init(params), chunks, key)[1].inner_losses.sum()
 
 
 def stream_arguments(tasks: int, steps: int, tokens: int, seed: int) -> tuple[Any, ...]:
@@ -53,9 +60,9 @@ def stream_arguments(tasks: int, steps: int, tokens: int, seed: int) -> tuple[An
     def matrix(rows: int, columns: int) -> np.ndarray:
         return rng.standard_normal((rows, columns), np.float32) / np.float32(rows**0.5)
 
-    blocks = [
-        {"up": matrix(STREAM_WIDTH, STREAM_HIDDEN), "down": matrix(STREAM_HIDDEN, STREAM_WIDTH)}
-        for _ in range(STREAM_BLOCKS)
-    ]
+    blocks = {
+        str(number): {"up": matrix(STREAM_WIDTH, STREAM_HIDDEN), "down": matrix(STREAM_HIDDEN, STREAM_WIDTH)}
+        for number in range(STREAM_BLOCKS)
+    }
     words = rng.integers(0, STREAM_WORDS, (tasks, steps, tokens + 1), np.int32)
     return {"table": matrix(STREAM_WORDS, STREAM_WIDTH), "blocks": blocks}, words, None, jax.random.key(seed)

@@ -40,7 +40,7 @@ def train(stage: Stage, state: Any, key: jax.Array, saving: Saving) -> Any:
     """Takes the steps that the stage's latest checkpoint has not, and returns the final state.
 
     Step n gets `batch_at(n)` and `fold_in(key, n)`, so resuming needs nothing but the state. The state is donated.
-    On SIGTERM or Ctrl-C it saves the step under way, and raises SystemExit.
+    On SIGTERM or Ctrl-C it saves the last step that it has started, and raises SystemExit.
     """
     folder = checkpoints.folder_of(saving.folder, stage.name)
     done, state = checkpoints.restore(folder, machine.replicate(state))
@@ -52,21 +52,36 @@ def train(stage: Stage, state: Any, key: jax.Array, saving: Saving) -> Any:
     step, batch, saved_at = machine.jit(stage.step, donate_argnums=0), stage.batch_at(done), time.monotonic()
     with _signals_held() as signals, _progress_bar() as bar:
         line = bar.add_task(stage.name, total=stage.steps, completed=done, loss="")
+        unread: list[tuple[int, dict[str, jax.Array]]] = []  # the metrics of steps that may still be running
+        last_finished = time.perf_counter()
+
+        def read_metrics(leave: int) -> None:
+            nonlocal last_finished
+            while len(unread) > leave:
+                finished, on_device = unread.pop(0)
+                metrics = {name: float(value) for name, value in on_device.items()}
+                _require_finite(metrics, stage.name, finished, folder)
+                started, last_finished = last_finished, time.perf_counter()
+                if log:
+                    log.append(finished, metrics | {"seconds": round(last_finished - started, 3)})
+                bar.update(line, completed=finished, loss=f"loss {metrics['loss']:.3f}")
+
+        def wishes() -> tuple[int, bool]:
+            return max(signals, default=0), time.monotonic() - saved_at > saving.every_seconds
+
         for number in range(done + 1, stage.steps + 1):
-            started = time.perf_counter()
+            decision = machine.vote(wishes)
             state, on_device = step(state, *machine.replicate((batch, jax.random.fold_in(key, number - 1))))
-            batch = stage.batch_at(number)  # while the device works
-            metrics = {name: float(value) for name, value in on_device.items()}
-            _require_finite(metrics, stage.name, number, folder)
-            if log:
-                log.append(number, metrics | {"seconds": round(time.perf_counter() - started, 3)})
-            bar.update(line, completed=number, loss=f"loss {metrics['loss']:.3f}")
-            stop, overdue = machine.highest(max(signals, default=0), time.monotonic() - saved_at > saving.every_seconds)
+            unread.append((number, on_device))
+            batch = stage.batch_at(number)
+            read_metrics(leave=1)  # so that the device always has a step waiting
+            stop, overdue = decision()
             if stop or overdue or number % saving.every_steps == 0 or number == stage.steps:
+                read_metrics(leave=0)  # a step that diverged must not be saved
                 if log:
                     log.secure()
                 checkpoints.save(folder, number, state)
-                saved_at = time.monotonic()
+                saved_at, last_finished = time.monotonic(), time.perf_counter()
             if stop:
                 break
     if stop := machine.highest(max(signals, default=0))[0]:

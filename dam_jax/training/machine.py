@@ -7,7 +7,7 @@ import os
 import platform
 import shutil
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +87,21 @@ def highest(*values: int) -> list[int]:
     if jax.process_count() == 1:
         return list(values)
     return multihost_utils.process_allgather(np.array(values, np.int32)).max(0).tolist()
+
+
+def vote(values: Callable[[], Sequence[int]]) -> Callable[[], list[int]]:
+    """Starts `highest(*values())` without waiting for the devices, and returns a function that gives its result."""
+    devices = mesh()
+    if devices is None or jax.process_count() == 1:
+        return lambda: list(values())
+    rows = np.tile(np.array(values(), np.int32), (jax.local_device_count(), 1))
+    spread = jax.make_array_from_process_local_data(NamedSharding(devices, PartitionSpec("tasks")), rows)
+    result = jax.jit(_column_maxima, out_shardings=NamedSharding(devices, PartitionSpec()))(spread)
+    return lambda: result.addressable_data(0).tolist()
+
+
+def _column_maxima(rows: jax.Array) -> jax.Array:
+    return rows.max(0)
 
 
 def describe() -> str:

@@ -15,6 +15,8 @@ from jax.extend import core, source_info_util
 
 OutOfRange = Literal["clamp", "drop", "unchecked"]
 
+_PLAIN_PRECISIONS = (None, "default", "high", "highest", "bfloat16", "tensorfloat32", "float32")
+
 
 class Body(NamedTuple):
     jaxpr: core.Jaxpr
@@ -146,7 +148,7 @@ def _plain_product(eqn: core.JaxprEqn, contracted: tuple[tuple[int, ...], tuple[
             return Opaque(f"enters a product in {dtype_of(atom)}")
     precision = eqn.params["precision"]
     each = precision if isinstance(precision, tuple) else (precision,)
-    if not all(one is None or one in ("default", "high", "highest") or isinstance(one, lax.Precision) for one in each):
+    if not all(one in _PLAIN_PRECISIONS or isinstance(one, lax.Precision) for one in each):
         return Opaque(f"enters a product with the algorithm {precision}")
     return Product(contracted, precision)
 

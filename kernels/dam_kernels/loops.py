@@ -23,6 +23,7 @@ _Iteration = Callable[[Any, Any], tuple[Any, Any]]
 # The bounds on a level's length. Longer levels keep more carries; more levels recompute more often.
 _LONGEST_LEVEL = 16
 _SHORTEST_LEVEL = 4
+_MOST_SEPARATE_STACKS = 2  # past it, copying them into one costs less than reading each
 _PADDING_PRICE = 1.15  # in carries kept
 
 
@@ -31,33 +32,40 @@ class Stacking(NamedTuple):
 
     reserve: Callable[[Any, int], Any]  # (an entry's types, count) -> room
     write: Callable[[Any, Any, jax.Array], Any]  # (room, entry, slot) -> room
+    join: Callable[[list[Any]], Any]  # several stacks -> one
 
 
-_NO_ENTRIES = Stacking(lambda types, count: None, lambda room, entry, slot: None)
+_NO_ENTRIES = Stacking(lambda types, count: None, lambda room, entry, slot: None, lambda stacks: None)
 
 
 def iterate(
-    step: Step, carry: Any, xs: Any, length: int, *, unroll: bool, budget: int, stacking: Stacking = _NO_ENTRIES
+    step: Step, carry: Any, xs: Any, length: int, *, parts: int, budget: int, stacking: Stacking = _NO_ENTRIES
 ) -> tuple[Any, list[Any], Any]:
-    """Runs `step` on each of `length` ≥ 1 entries of `xs`. Returns the last carry, the history and the stacked ys."""
+    """Runs `step` on each of `length` ≥ 1 entries of `xs`. Returns the last carry, the history and the stacked ys.
+
+    The steps are split into `parts` scans, of which one with a single step is no scan.
+    """
     history: list[Any] = []
-    parts: list[Any] = []
-    for done in range(length):
+    outputs: list[Any] = []
+    done = 0
+    while done < length:
+        count = math.ceil((length - done) / parts)
         x = jax.tree.map(lambda leaf, at=done: leaf[at], xs)
-        if not unroll and done < length - 1:
-            first = tracing.stage(lambda carry, x: step(carry, history, x), carry, x)
-            carry_types, entry_types, _ = first.types
-            # A step that changes the carry's types, as by making it vary between devices, cannot be in the scan.
-            if tracing.same_types(carry_types, tracing.types_of(carry)):
-                rest = jax.tree.map(lambda leaf, at=done: leaf[at:] if at else leaf, xs)
-                room = stacking.reserve(entry_types, length - done)
-                scanned = step if jax.tree.leaves(room) else lambda carry, _, x, staged=first: staged(carry, x)
-                carry, room, ys = _scan(scanned, carry, history, room, stacking, rest, length - done, budget)
-                return carry, [*history, room], concatenate([*parts, ys])
-        carry, entry, y = step(carry, history, x)
-        history.append(entry)
-        parts.append(jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), y))
-    return carry, history, concatenate(parts)
+        history = [stacking.join(history)] if len(history) > _MOST_SEPARATE_STACKS else history
+        first = tracing.stage(lambda carry, x, seen=history: step(carry, seen, x), carry, x) if count > 1 else None
+        # A step that changes the carry's types, as by making it vary between devices, cannot be in a scan.
+        if first is not None and tracing.same_types(first.types[0], tracing.types_of(carry)):
+            own = jax.tree.map(lambda leaf, span=slice(done, done + count): leaf[span], xs)
+            room = stacking.reserve(first.types[1], count)
+            scanned = step if jax.tree.leaves(room) else lambda carry, _, x, staged=first: staged(carry, x)
+            carry, entry, ys = _scan(scanned, carry, history, room, stacking, own, count, int(budget * count / length))
+            parts = max(1, parts - 1)
+        else:
+            carry, entry, y = step(carry, history, x)
+            ys = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), y)
+            count = 1
+        history, outputs, done = [*history, entry], [*outputs, ys], done + count
+    return carry, history, concatenate(outputs)
 
 
 def concatenate(parts: list[Any]) -> Any:

@@ -18,6 +18,8 @@ from jax.interpreters import ad, batching, mlir
 
 from dam_kernels.equations import varying_axes
 
+_FEW_ROWS = 32
+
 
 def shared_product(
     rows: jax.Array, matrix: jax.Array, axis: int, precision: Any, dtype: Any, stacked: int = 0
@@ -76,6 +78,15 @@ def _plain_product(rows: jax.Array, matrix: jax.Array, *, axis: int, **params: A
     return _contract(rows, matrix, (1, axis), **params).reshape(_product_shape(rows, matrix, axis=axis, **params))
 
 
+def _product_on_cpu(rows: jax.Array, matrix: jax.Array, *, axis: int, stacked: int, **params: Any) -> jax.Array:
+    # The CPU library repacks a right operand that is transposed. With few rows, those are the cheaper to repack.
+    shape = _product_shape(rows, matrix, axis=axis, stacked=stacked)
+    count = math.prod(rows.shape[stacked:-1])
+    if not (axis and stacked and count <= _FEW_ROWS and 4 * count <= shape[-1]):
+        return _plain_product(rows, matrix, axis=axis, stacked=stacked, **params)
+    return lax.optimization_barrier(_contract(matrix, rows, (1, 1), stacked, **params)).mT.reshape(shape)
+
+
 def _rows_cotangent(cotangent: jax.Array, rows: Any, matrix: jax.Array, *, axis: int, **params: Any) -> jax.Array:
     return shared_product(cotangent.astype(matrix.dtype), matrix, 1 - axis, **params).astype(rows.aval.dtype)
 
@@ -97,7 +108,7 @@ def _batched_product(operands: Any, axes: Any, *, stacked: int, **params: Any) -
 _product = _bilinear(
     "shared_product",
     _plain_product,
-    _plain_product,
+    _product_on_cpu,
     _product_shape,
     (_rows_cotangent, _matrix_cotangent),
     _batched_product,

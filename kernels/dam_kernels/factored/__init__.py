@@ -13,7 +13,7 @@ from dam_kernels.factored.analysis import Program, Use, obstacles, trace
 from dam_kernels.factored.bases import Basis
 from dam_kernels.factored.evaluation import Gradients, Point, as_constants, evaluate, gradients
 from dam_kernels.factored.trunks import Losses, together
-from dam_kernels.factored.updates import Update, reserve, squared_norm, write
+from dam_kernels.factored.updates import Update, join_entries, reserve, squared_norm, write
 from dam_kernels.factored.views import Cut
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "as_constants",
     "evaluate",
     "gradients",
+    "join_entries",
     "obstacles",
     "reserve",
     "squared_norm",

@@ -40,14 +40,15 @@ class Basis:
     def extended(self, gradients: Sequence[Update]) -> "Basis":
         return dataclasses.replace(self, gradients=(*self.gradients, *gradients))
 
-    def weight(self, coordinates: jax.Array) -> Weight:
-        """With `coefficients`, the weight at these coordinates as the interpreter takes it."""
+    def compacted(self) -> "Basis":
         kinds = [update.kind for update in self.gradients]
         crowded = any(kinds.count(kind) > _MAX_SEPARATE_UPDATES for kind in kinds)
+        return dataclasses.replace(self, gradients=updates.join(self.gradients)) if crowded else self
+
+    def weight(self, coordinates: jax.Array) -> Weight:
+        """With `coefficients`, the weight at these coordinates as the interpreter takes it."""
         shared = self._mixture(coordinates) if len(self.matrices) > 1 else self.matrices[0]
-        return Weight(
-            shared.astype(self.matrices[0].dtype), updates.join(self.gradients) if crowded else self.gradients
-        )
+        return Weight(shared.astype(self.matrices[0].dtype), self.gradients)
 
     def coefficients(self, coordinates: jax.Array) -> Coefficients:
         scaled = self.decays and len(self.matrices) == 1  # a mixture is already scaled

@@ -68,6 +68,11 @@ def join(updates: Sequence[Update]) -> tuple[Update, ...]:
     return tuple(jax.tree.map(concatenate, *(u for u in updates if u.kind == kind)) for kind in kinds)
 
 
+def join_entries(entries: Sequence[dict[int, Sequence[Update]]]) -> dict[int, tuple[Update, ...]]:
+    """`join`, for each leaf."""
+    return {leaf: join([update for entry in entries for update in entry[leaf]]) for leaf in entries[0]}
+
+
 def reserve(types: Any, count: int) -> Any:
     """Zeros with room for `count` updates of each of these abstract types."""
 

@@ -1,0 +1,59 @@
+"""Chooses from the cost model which leaves to factor, and how to lay the steps out."""
+
+from typing import NamedTuple
+
+from dam_jax.meta import costs
+
+MAX_UNROLLED_STEPS = 4
+
+# Compile time follows the equations compiled, so a large step is compiled once, and a small one a few times.
+_MOST_EQUATIONS = 1200
+_MOST_SCANS = 4
+_FEWEST_ELEMENTS_TO_SPLIT = 2**19  # of one task's factors; with fewer, a scan's empty blocks cost next to nothing
+_FOLDING_LENGTHS = range(2, 65)
+
+
+class Schedule(NamedTuple):
+    parts: int  # how many times the step is compiled; with one for each step, the loop is unrolled
+    fold_every: int | None = None  # steps
+
+
+class Choice(NamedTuple):
+    schedule: Schedule
+    factored: frozenset[int]  # leaves
+
+
+def parts(steps: int, equations: int, works: dict[int, costs.Work], may_unroll: bool) -> int:
+    """Several scans, each with room for only its own steps, spare most of the work on blocks that are still empty."""
+    affordable = max(1, _MOST_EQUATIONS // max(equations, 1))
+    if may_unroll and steps <= min(affordable, MAX_UNROLLED_STEPS):
+        return steps
+    elements = steps * sum(work.layers * work.factor_elements for work in works.values())
+    return max(1, min(affordable, _MOST_SCANS, steps // 2)) if elements >= _FEWEST_ELEMENTS_TO_SPLIT else 1
+
+
+def schedules(steps: int, parts: int, may_fold: bool) -> list[Schedule]:
+    """Steps that are left over after the last fold are compiled again, so lengths that leave none come first."""
+    lengths = [n for n in _FOLDING_LENGTHS if may_fold and parts < steps and 2 * n <= steps]
+    lengths = [n for n in lengths if steps % n == 0 or (steps > _FOLDING_LENGTHS[-1] and n.bit_count() == 1)]
+    return [Schedule(parts), *(Schedule(1, n) for n in sorted(lengths, key=lambda n: steps % n > 0))]
+
+
+def saving(work: costs.Work, price: costs.Prices, schedule: Schedule) -> float:
+    """What factoring a leaf saves, or if negative, loses."""
+    if schedule.fold_every is None:
+        cost = costs.kept_as_factors(work, price, schedule.parts)
+    else:
+        cost = costs.folded_every(work, price, schedule.fold_every)
+    return work.layers * (costs.dense(work, price) - cost)
+
+
+def best(works: dict[int, costs.Work], price: costs.Prices, candidates: list[Schedule], every_leaf: bool) -> Choice:
+    """The schedule that saves most, with the leaves that gain by it, or with `every_leaf`."""
+
+    def savings(schedule: Schedule) -> dict[int, float]:
+        found = {leaf: saving(work, price, schedule) for leaf, work in works.items()}
+        return {leaf: amount for leaf, amount in found.items() if every_leaf or amount > 0}
+
+    schedule = max(candidates, key=lambda schedule: sum(savings(schedule).values()))
+    return Choice(schedule, frozenset(savings(schedule)))

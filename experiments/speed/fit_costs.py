@@ -1,0 +1,157 @@
+"""Fits the prices by which `auto` chooses, on this machine's backend. Needs no download.
+
+It times MLPs over a grid of widths, rows, tasks and steps: with dense steps, with factors, and with factors that are
+folded. Then it takes the prices whose choices lose least time against the best way at each point. It also times Conv4
+with and without patches. With --write it stores the prices in the package.
+"""
+
+import itertools
+import json
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dam_jax import meta
+from dam_jax.meta import choice, costs, watching
+from dam_jax.tools import bench_models
+from dam_jax.training import machine
+from experiments import common
+
+DEPTH, ROUNDS = 2, 3
+KEY = jax.random.key(0)
+
+
+class Shape(NamedTuple):
+    width: int
+    tasks: int
+    rows: int
+    steps: int
+
+
+# Around where the ways cross, which on an accelerator is at larger sizes.
+CPU_SHAPES = [
+    *(Shape(512, 4, rows, 1) for rows in (64, 128, 256, 512)),
+    *(Shape(128, 16, rows, 1) for rows in (16, 64, 256)),
+    *(Shape(512, 4, rows, 3) for rows in (16, 64, 128)),
+    *(Shape(512, 4, rows, 8) for rows in (8, 32, 64)),
+    *(Shape(1024, 1, rows, 16) for rows in (16, 64)),
+    Shape(256, 4, 16, 16),
+    Shape(512, 4, 4, 64),
+    Shape(512, 2, 16, 64),
+]
+SHAPES = {"cpu": CPU_SHAPES, "gpu": [Shape(2 * s.width, 8 * s.tasks, 2 * s.rows, s.steps) for s in CPU_SHAPES]}
+THIN_PRICES = (0.5, 0.7, 1.0, 1.4, 2.0, 2.8, 4.0)
+MEMORY_PRICES = tuple(round(25 * 2 ** (n / 2)) for n in range(17))
+
+
+class Measured(NamedTuple):
+    works: dict[int, costs.Work]
+    seconds: dict[choice.Schedule | None, float]  # None stands for dense steps
+
+
+def loss(layers: list[jax.Array], x: jax.Array, key: jax.Array) -> jax.Array:
+    for weights in layers:
+        x = jnp.tanh(x @ weights)
+    return jnp.mean((x - 1) ** 2)
+
+
+def medians(lowered: dict[Any, Any], arguments: tuple[Any, ...]) -> dict[Any, float]:
+    with ThreadPoolExecutor() as pool:
+        steps = dict(zip(lowered, pool.map(lambda each: each.compile(), lowered.values())))
+
+    def seconds(step: Callable[..., Any]) -> float:
+        started = time.perf_counter()
+        jax.block_until_ready(step(*arguments))
+        return time.perf_counter() - started
+
+    _, *rounds = [{way: seconds(step) for way, step in steps.items()} for _ in range(1 + ROUNDS)]
+    return {way: statistics.median(turn[way] for turn in rounds) for way in steps}
+
+
+def measure(shape: Shape) -> Measured:
+    rng = np.random.default_rng(0)
+    layers = list(rng.standard_normal((DEPTH, shape.width, shape.width), np.float32) / np.float32(shape.width**0.5))
+    batches = rng.standard_normal((2, shape.tasks, shape.rows, shape.width), np.float32)
+    arguments = jax.device_put((layers, *batches, KEY))
+    offered: list[Any] = []
+
+    def lower(schedule: choice.Schedule | None) -> Any:
+        def choose(works: dict[int, costs.Work], schedules: list[choice.Schedule]) -> choice.Choice:
+            offered[:] = works, schedules
+            return choice.Choice(schedule or schedules[0], frozenset(works if schedule else ()))
+
+        with watching.orders(watching.Orders(choose=choose)):
+            return machine.jit(meta.value_and_grad(meta.maml(loss, 0.1, shape.steps))).lower(*arguments)
+
+    lowered: dict[Any, Any] = {None: lower(None)}
+    works, schedules = offered
+    lowered |= {each: lower(each) for each in schedules if each.fold_every in (None, 4, 16)}
+    return Measured(works, medians(lowered, arguments))
+
+
+def chosen(point: Measured, price: costs.Prices) -> choice.Schedule | None:
+    found = choice.best(point.works, price, [way for way in point.seconds if way], every_leaf=False)
+    return found.schedule if found.factored else None
+
+
+def losses(points: list[Measured], price: costs.Prices) -> Iterator[float]:
+    """At each point, the time of the way that these prices choose, over the best way's."""
+    return (point.seconds[chosen(point, price)] / min(point.seconds.values()) for point in points)
+
+
+def fit(points: list[Measured], patches: bool) -> costs.Prices:
+    """Many prices make the same choices. Of those that lose least, this takes the most central."""
+    grid = [costs.Prices(*three, patches) for three in itertools.product(THIN_PRICES, MEMORY_PRICES, MEMORY_PRICES)]
+    lost = {price: statistics.geometric_mean(losses(points, price)) for price in grid}
+    least = min(lost.values())
+    logs = {price: np.log(price[:3]) for price in grid if math.isclose(lost[price], least)}
+    centre = np.mean(list(logs.values()), 0)
+    return min(logs, key=lambda price: float(np.linalg.norm(logs[price] - centre)))
+
+
+def time_patches() -> dict[str, float]:
+    arguments = jax.device_put(bench_models.conv4_arguments("conv4", 16, 1, 0))
+    lowered = {}
+    for name, patches in (("patches", True), ("convolutions", False)):
+        with mock.patch.object(costs, "local_prices", return_value=costs.local_prices()._replace(patches=patches)):
+            lowered[name] = machine.jit(meta.value_and_grad(meta.maml(bench_models.conv4_loss, 0.1))).lower(*arguments)
+    return medians(lowered, arguments)
+
+
+def way_name(way: choice.Schedule | None) -> str:
+    return "dense" if way is None else f"folded every {way.fold_every}" if way.fold_every else "factored"
+
+
+def main() -> None:
+    parser = common.new_parser(__doc__)
+    parser.add_argument("--write", action="store_true", help="Store the prices in dam_jax/meta/prices.json.")
+    options, backend = parser.parse_args(), jax.default_backend()
+    machine.keep_freed_memory()
+    shapes = SHAPES.get(backend, SHAPES["gpu"])
+    points, conv4 = [measure(shape) for shape in shapes], time_patches()
+    price = fit(points, patches=conv4["patches"] < conv4["convolutions"])
+    rows = [
+        shape._asdict()
+        | {"seconds": {way_name(way): round(value, 5) for way, value in point.seconds.items()}}
+        | {"chosen": way_name(chosen(point, price)), "over_best": round(lost, 2)}
+        for shape, point, lost in zip(shapes, points, losses(points, price))
+    ]
+    result = {"machine": common.machine(), "device": machine.describe(), "prices": price._asdict(), "conv4": conv4}
+    common.save(options.out / f"prices_{backend}.json", result | {"points": rows})
+    print(*map(json.dumps, [*rows, result]), sep="\n")
+    if options.write:
+        path = Path(costs.__file__).with_name("prices.json")
+        common.save(path, common.load(path) | {backend: price._asdict()})
+
+
+if __name__ == "__main__":
+    main()
