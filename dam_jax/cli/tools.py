@@ -7,6 +7,7 @@ import typer
 
 from dam_jax.cli import shared
 from dam_jax.cli.shared import AsJson, Seed, start_jax
+from dam_jax.errors import InputError
 
 
 def demo(
@@ -23,10 +24,16 @@ def demo(
 
 
 def bench(
-    model: Annotated[str, typer.Option(help="t5-tiny, t5-small, t5-base or controlgen; random weights.")] = "t5-small",
+    model: Annotated[
+        str, typer.Option(help="t5-tiny, t5-small, t5-base, controlgen, conv4, conv4-84 or stream; random weights.")
+    ] = "t5-small",
     tasks: Annotated[int, typer.Option(min=1)] = 4,
-    sentences: Annotated[int, typer.Option(min=1, help="In each task's support, and in its query.")] = 4,
-    tokens: Annotated[int, typer.Option(min=1, help="Per sentence, in encoder and decoder.")] = 16,
+    sentences: Annotated[
+        int, typer.Option(min=1, help="In each task's support and query; for conv4, images a class.")
+    ] = 4,
+    tokens: Annotated[
+        int, typer.Option(min=1, help="Per sentence, in encoder and decoder; for stream, per step.")
+    ] = 16,
     inner_steps: Annotated[int, typer.Option(min=1)] = 1,
     inner_lr: float = 1e-4,
     method: Annotated[str, typer.Option(help="auto, factored, autodiff or first_order.")] = "auto",
@@ -35,8 +42,15 @@ def bench(
     repeats: Annotated[int, typer.Option(min=1, help="Timed steps.")] = 5,
     seed: Seed = 0,
     as_json: AsJson = False,
+    precision: Annotated[str, typer.Option(help="Of float32 on an accelerator: highest, high or default.")] = "highest",
+    compare: Annotated[bool, typer.Option("--compare", help="Time every method.")] = False,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the result: .png, .svg or .pdf.")] = None,
 ) -> None:
-    """Time one DAML meta-gradient."""
+    """Time one meta-gradient."""
+    if plot is not None:
+        shared.require_writable(plot)
+        if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise InputError(f"cannot draw {plot}: its name must end in .png, .svg or .pdf")
     start_jax()
     from dam_jax.style import Settings
     from dam_jax.tools import bench
@@ -44,7 +58,18 @@ def bench(
 
     shape = {"tasks": tasks, "support_sentences": sentences, "query_sentences": sentences, "inner_steps": inner_steps}
     way = {"inner_lr": inner_lr, "method": method, "dtype": dtype, "tasks_per_pass": tasks_per_pass}
-    shared.report(bench.run(model, configs.checked(Settings, shape | way, "bench"), tokens, repeats, seed), as_json)
+    job = model, configs.checked(Settings, shape | way | {"precision": precision}, "bench"), tokens, repeats, seed
+    results = bench.compare(*job) if compare else {method: bench.run(*job)}
+    if compare and not as_json:
+        print(f"{'method':12}" + "".join(f"{title:>20}" for title, _ in bench.COMPARED.values()))
+        for name, result in results.items():
+            print(
+                f"{name:12}" + "".join(f"{result[field] / unit:20.4g}" for field, (_, unit) in bench.COMPARED.items())
+            )
+    else:
+        shared.report(results if compare else results[method], as_json)
+    if plot is not None:
+        bench.plot(results, plot)
 
 
 def export(run: shared.Run, folder: Annotated[str, typer.Argument(metavar="FOLDER", help="New, or empty.")]) -> None:

@@ -1,7 +1,10 @@
-"""Times the DAML step of `dam style train`, with the paper's two losses, on random weights."""
+"""Times one meta-gradient on random weights: DAML with the paper's two losses, MAML on Conv4, or a stream."""
 
+import dataclasses
 import statistics
 import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -17,23 +20,34 @@ from dam_jax.style.settings import Settings
 from dam_jax.style.systems import controlgen, paper, word_level
 from dam_jax.style.systems.interface import Loss, Losses
 from dam_jax.style.systems.seq2seq import Pairs
+from dam_jax.tools import bench_models
 from dam_jax.training import machine
 
-_RECURRENT = "controlgen"
+_RECURRENT, _STREAM = "controlgen", "stream"
+_METHODS: tuple[Any, ...] = ("auto", "factored", "autodiff", "first_order")
+COMPARED = {  # each field's title and unit
+    "seconds_per_step": ("seconds a step", 1),
+    "temp_bytes": ("temporary MB", 1e6),
+    "compile_seconds": ("seconds to compile", 1),
+}
 _FIRST_PLAIN_TOKEN = 3  # below it lie padding, the end token and <unk>
 
 
 class Workload(NamedTuple):
     config: t5.T5Config | None
-    losses: Losses
-    arguments: tuple[Any, Any, Any, jax.Array, Any]  # params, support, query, key, discriminator
+    losses: Losses | None  # DAML's
+    arguments: tuple[Any, ...]  # params, support, query, key, and under DAML the discriminator
+    task_loss: Callable[..., jax.Array]
 
 
 def workload(model: str, settings: Settings, tokens: int, seed: int = 0) -> Workload:
     if model == _RECURRENT:
         return _recurrent_workload(settings, tokens, seed)
+    if model in (*bench_models.IMAGES, _STREAM):
+        return _own_workload(model, settings, tokens, seed)
     if model not in t5.SIZES:
-        raise InputError(f"unknown model {model}; the built-in sizes are {', '.join(t5.SIZES)} and {_RECURRENT}")
+        known = ", ".join([*t5.SIZES, _RECURRENT, *bench_models.IMAGES, _STREAM])
+        raise InputError(f"unknown model {model}; the built-in sizes are {known}")
     config, rng = t5.SIZES[model], np.random.default_rng(seed)
 
     def batch(sentences: int) -> paper.Batch:
@@ -46,7 +60,19 @@ def workload(model: str, settings: Settings, tokens: int, seed: int = 0) -> Work
     batches = batch(settings.support_sentences), batch(settings.query_sentences)
     arguments = t5.init(config, keys[0]), *batches, keys[1], paper.init_discriminator(config.width, 2, keys[2])
     network = t5.T5(config, dtype=None if settings.dtype == "float32" else settings.dtype)
-    return Workload(config, paper.losses(network, settings), arguments)
+    losses = paper.losses(network, settings)
+    return Workload(config, losses, arguments, stages.daml_loss(losses, settings))
+
+
+def _own_workload(model: str, settings: Settings, tokens: int, seed: int) -> Workload:
+    if settings.dtype != "float32":
+        raise InputError(f"{model} is timed in float32 only")
+    if model == _STREAM:
+        arguments = bench_models.stream_arguments(settings.tasks, settings.inner_steps, tokens, seed)
+        return Workload(None, None, arguments, bench_models.stream_objective(settings.inner_lr, settings.method))
+    task_loss = meta.maml(bench_models.conv4_loss, settings.inner_lr, settings.inner_steps, method=settings.method)
+    arguments = bench_models.conv4_arguments(model, settings.tasks, settings.support_sentences, seed)
+    return Workload(None, None, arguments, task_loss)
 
 
 def _recurrent_workload(settings: Settings, tokens: int, seed: int) -> Workload:
@@ -69,7 +95,8 @@ def _recurrent_workload(settings: Settings, tokens: int, seed: int) -> Workload:
         (batch(settings.support_sentences), batch(settings.query_sentences)),
     )
     arguments = model.backbone.params, *batches, jax.random.key(seed), model.critic
-    return Workload(None, losses._replace(style=fixed(losses.style)), arguments)
+    losses = losses._replace(style=fixed(losses.style))
+    return Workload(None, losses, arguments, stages.daml_loss(losses, settings))
 
 
 def factored_share(task_loss: Any, params: Any, support: Any, query: Any, *rest: Any) -> float:
@@ -85,7 +112,9 @@ def run(model: str, settings: Settings, tokens: int, repeats: int, seed: int = 0
     machine.announce()
     arguments = jax.block_until_ready(machine.replicate(work.arguments))
     started = time.perf_counter()
-    step = machine.jit(stages.daml_gradient(work.losses, settings, machine.mesh())).lower(*arguments).compile()
+    gradient = meta.value_and_grad(work.task_loss, mesh=machine.mesh(), tasks_per_pass=settings.tasks_per_pass)
+    with jax.default_matmul_precision(settings.precision):
+        step = machine.jit(gradient).lower(*arguments).compile()
     compile_seconds = time.perf_counter() - started
 
     loss, grads = step(*arguments)
@@ -97,7 +126,7 @@ def run(model: str, settings: Settings, tokens: int, repeats: int, seed: int = 0
         jax.block_until_ready(step(*arguments))
         seconds.append(time.perf_counter() - started)
 
-    share = factored_share(stages.daml_loss(work.losses, settings), *work.arguments)
+    share = factored_share(work.task_loss, *work.arguments)
     resolved = "factored" if share > 0.5 else "autodiff"
     return result | {
         "seconds_per_step": statistics.median(seconds),
@@ -113,5 +142,28 @@ def run(model: str, settings: Settings, tokens: int, repeats: int, seed: int = 0
         "tokens": tokens,
         "inner_steps": settings.inner_steps,
         "dtype": settings.dtype,
+        "precision": settings.precision,
         "jax": jax.__version__,
     }
+
+
+def compare(model: str, settings: Settings, tokens: int, repeats: int, seed: int = 0) -> dict[str, dict[str, Any]]:
+    """`run` with each method, one after the other."""
+    return {
+        method: run(model, dataclasses.replace(settings, method=method), tokens, repeats, seed) for method in _METHODS
+    }
+
+
+def plot(results: dict[str, dict[str, Any]], path: Path) -> None:
+    """A bar for each method's time, memory and compile time, in the format that the suffix names."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((9, 1.2 + 0.4 * len(results)), layout="constrained")
+    for panel, (field, (title, unit)) in zip(figure.subplots(1, len(COMPARED), sharey=True), COMPARED.items()):
+        bars = panel.barh(list(results)[::-1], [result[field] / unit for result in results.values()][::-1])
+        panel.bar_label(bars, fmt="%.3g", padding=2)
+        panel.margins(x=0.25)
+        panel.set_xlabel(title)
+    first = next(iter(results.values()))
+    figure.suptitle("{model}, {tasks} tasks, inner steps: {inner_steps}, on {device}".format(**first))
+    figure.savefig(path, dpi=120)

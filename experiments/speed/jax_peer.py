@@ -1,30 +1,96 @@
-"""DAML as plain `grad` of `grad`, with every saving that is not factoring.
+"""The same objectives in plain JAX, with every saving that is not ours.
 
-With one inner step this is `method="autodiff"`. Earlier steps take one gradient of the summed losses, and past four
-they run in a scan that recomputes them. It shares our model, our `value_and_grad` and our compiler options.
+Under DAML, steps before the last take one gradient of the summed losses. Past five, steps run in a scan that
+recomputes them. The peers share our models, our `value_and_grad` and our compiler options.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import optax
 
+from dam_jax.tools import bench_models
 
-def daml(losses: Any, rate: float, steps: int) -> Callable[..., jax.Array]:
+_MOST_UNROLLED_STEPS = 5
+
+Loss = Callable[..., jax.Array]
+Differentiate = Callable[[Loss], Callable[..., tuple[jax.Array, Any]]]  # as `jax.value_and_grad`
+
+
+def forward_over_reverse(loss: Loss) -> Callable[..., tuple[jax.Array, Any]]:
+    """`jax.value_and_grad` as in MixFlow-MG (Kemaev et al. 2025), differentiable in the first argument only.
+
+    The Hessian is symmetric, so its product with a cotangent can be taken in forward mode, and nothing of the inner
+    backward pass is stored.
+    """
+    plain = jax.value_and_grad(loss)
+
+    def backward(inputs: tuple[Any, ...], cotangents: tuple[jax.Array, Any]) -> tuple[Any, ...]:
+        (point, *rest), (of_value, of_gradient) = inputs, cotangents
+        gradient, product = jax.jvp(lambda point: plain(point, *rest)[1], (point,), (of_gradient,))
+        return optax.tree.add_scale(product, of_value, gradient), *[None] * len(rest)
+
+    mixed = jax.custom_vjp(lambda *inputs: plain(*inputs))
+    mixed.defvjp(lambda *inputs: (plain(*inputs), inputs), backward)
+    return mixed
+
+
+def _repeat(
+    step: Callable[[Any, Any], tuple[Any, Any]], point: Any, xs: Any, steps: int, recompute: bool
+) -> tuple[Any, Any]:
+    """The last point, and the sum of what the steps return."""
+    if steps > _MOST_UNROLLED_STEPS:
+        point, values = jax.lax.scan(jax.checkpoint(step, prevent_cse=False) if recompute else step, point, xs, steps)
+        return point, values.sum()
+    total = 0.0
+    for number in range(steps):
+        point, value = step(point, None if xs is None else xs[number])
+        total += value
+    return point, total
+
+
+def _descend(differentiate: Differentiate, rate: float, loss: Loss, point: Any, *inputs: Any) -> tuple[Any, jax.Array]:
+    value, grads = differentiate(loss)(point, *inputs)
+    return optax.tree.add_scale(point, -rate, grads), value
+
+
+def daml(losses: Any, rate: float, steps: int, differentiate: Differentiate = jax.value_and_grad) -> Loss:
+    descend = partial(_descend, differentiate, rate)
+
+    def both(*inputs: Any) -> jax.Array:
+        return losses.rec(*inputs) + losses.style(*inputs)
+
     def task_loss(params: Any, support: Any, query: Any, *rest: Any) -> jax.Array:
-        def descend(point: Any, loss: Callable[..., jax.Array], at: Any) -> Any:
-            return optax.tree.add_scale(point, -rate, jax.grad(loss)(at, support, *rest))
+        def early_step(point: Any, _: None) -> tuple[Any, jax.Array]:
+            return descend(both, point, support, *rest)
 
-        def early_step(point: Any, _: None = None) -> tuple[Any, None]:
-            return descend(point, lambda *inputs: losses.rec(*inputs) + losses.style(*inputs), point), None
+        params, _ = _repeat(early_step, params, None, steps - 1, differentiate is jax.value_and_grad)
+        old, _ = descend(losses.rec, params, support, *rest)
+        new = optax.tree.add_scale(old, -rate, differentiate(losses.style)(params, support, *rest)[1])
+        return losses.rec(old, query, *rest) + losses.style(new, query, *rest)
 
-        if steps > 4:
-            params, _ = jax.lax.scan(jax.checkpoint(early_step, prevent_cse=False), params, length=steps - 1)
-        else:
-            for _ in range(steps - 1):
-                params, _ = early_step(params)
-        old = descend(params, losses.rec, params)
-        return losses.rec(old, query, *rest) + losses.style(descend(old, losses.style, params), query, *rest)
+    return task_loss
+
+
+def conv4(rate: float, steps: int, differentiate: Differentiate) -> Loss:
+    def task_loss(params: Any, support: Any, query: Any, key: jax.Array) -> jax.Array:
+        def step(point: Any, _: None) -> tuple[Any, jax.Array]:
+            return _descend(differentiate, rate, bench_models.conv4_loss, point, support, key)
+
+        adapted, _ = _repeat(step, params, None, steps, differentiate is jax.value_and_grad)
+        return bench_models.conv4_loss(adapted, query, key)
+
+    return task_loss
+
+
+def stream(rate: float, steps: int, differentiate: Differentiate) -> Loss:
+    def task_loss(params: Any, chunks: jax.Array, _: None, key: jax.Array) -> jax.Array:
+        def step(blocks: Any, words: jax.Array) -> tuple[Any, jax.Array]:
+            value, grads = differentiate(bench_models.stream_loss)(params | {"blocks": blocks}, words, key)
+            return optax.tree.add_scale(blocks, -rate, grads["blocks"]), value
+
+        return _repeat(step, params["blocks"], chunks, steps, differentiate is jax.value_and_grad)[1]
 
     return task_loss

@@ -2,77 +2,99 @@
 
 from typing import NamedTuple
 
-TORCH_PEERS = ("torch_autograd", "torch_func", "torch_torchopt", "torch_autograd_stock")
-JAX_PEERS = ("jax_scan", "jax_vmap")
+TORCH_PEERS = ("torch_autograd", "torch_func", "torch_torchopt", "torch_compile", "torch_graph", "torch_autograd_stock")
+JAX_PEERS = ("jax_scan", "jax_vmap", "jax_mixflow")
 
 
 class Point(NamedTuple):
+    """For Conv4, `sentences` counts the images of each class, and `tokens` means nothing."""
+
     model: str = "t5-small"
     tasks: int = 4
     sentences: int = 4
     tokens: int = 16
     inner_steps: int = 1
+    dtype: str = "float32"
 
     @property
     def name(self) -> str:
-        return f"{self.model}:{self.tasks}x{self.sentences}x{self.tokens}:{self.inner_steps}"
+        shape = f"{self.tasks}x{self.sentences}" + f"x{self.tokens}" * (not self.model.startswith("conv4"))
+        return f"{self.model}:{shape}:{self.inner_steps}" + f":{self.dtype}" * (self.dtype != "float32")
 
 
 class Race(NamedTuple):
-    """`auto` against `rivals`. With no rounds it is only compiled, for its memory."""
+    """`auto` against `rivals`."""
 
     point: Point
-    rivals: tuple[str, ...] = ("factored", "jax_scan", "torch_autograd")
-    rounds: int = 3
-    warm_ups: int = 1  # the heap needs two steps to settle, which matters only where a step is short
+    rivals: tuple[str, ...]
+    rounds: int = 5
+    warm_ups: int = 2  # the heap needs two steps to settle, which matters only where a step is short
 
 
 class Axis(NamedTuple):
     title: str
-    points: dict[int | str, Point]
+    points: dict[int, Point]
 
 
 class Preset(NamedTuple):
     races: list[Race]
     axes: list[Axis]
+    side_by_side: bool = False  # whether all contenders are compiled at once, which needs cores and memory
 
 
 def _mlp(sentences: int) -> Point:
     return Point("mlp", sentences=sentences)
 
 
-_MLP_RIVALS = ("factored", *JAX_PEERS, "torch_autograd", "torch_func")
-_BATCHED_RIVALS = ("factored", "jax_vmap", "torch_func")  # the fastest of each kind at the headline point
-_GPU_POINTS = {tasks: Point("t5-base", tasks) for tasks in (4, 64)}
+def _conv4(steps: int, model: str = "conv4") -> Point:
+    return Point(model, 16, 1, inner_steps=steps)
+
+
+_STREAM = Point("stream", 16, 1, inner_steps=16)
+_MAPPED = ("jax_vmap", "jax_mixflow", "torch_func")
+_TORCH = ("torch_func", "torch_autograd")
+_GPU_TORCH = ("torch_func", "torch_graph")
+_CPU_AXES = [
+    Axis("tasks (t5-small, 16 sentences in all)", {4: Point(), 16: Point(tasks=16, sentences=1)}),
+    Axis("inner steps (Conv4, 16 tasks)", {steps: _conv4(steps) for steps in (1, 5)}),
+    Axis("support rows (MLP, 4 tasks)", {16 * n: _mlp(n) for n in (1, 4, 16)}),
+]
 
 PRESETS = {
-    # Away from the two headline shapes a point has few tasks or sentences, so that two cores finish in 90 minutes.
+    # Sized so that two cores finish in about half an hour: the slowest points have only their closest rivals.
     "cpu": Preset(
         [
-            *(Race(_mlp(sentences), _MLP_RIVALS, warm_ups=2) for sentences in (1, 4, 16)),
-            Race(_mlp(48), ("factored", "jax_vmap", "torch_func"), 2),
-            Race(Point(), ("factored", *JAX_PEERS, *TORCH_PEERS), warm_ups=2),
-            Race(Point(tasks=16, sentences=1), (*_BATCHED_RIVALS, "torch_autograd"), 2),
-            Race(Point(tasks=1), warm_ups=2),
-            Race(Point(tasks=1, sentences=1), warm_ups=2),
-            Race(Point(tasks=1, sentences=32), rounds=2),
-            Race(Point(tasks=1, sentences=1, inner_steps=4)),
-            Race(Point(tasks=1, sentences=1, inner_steps=16), rounds=2),
-            Race(Point(tasks=16), ("auto_quarter", *_BATCHED_RIVALS), 2),
-            Race(Point("t5-base", 2, 1), _BATCHED_RIVALS, 2, 2),
-            Race(Point("controlgen"), ("factored", *JAX_PEERS), warm_ups=2),
-            *(Race(Point(inner_steps=steps), (), 0) for steps in (4, 16)),
+            Race(_conv4(1), ("jax_scan", "jax_vmap", *_TORCH), 9),
+            Race(_conv4(5), ("jax_scan", *_TORCH), 7),
+            Race(_conv4(1, "conv4-84"), ("jax_scan", *_TORCH)),
+            Race(Point(), ("jax_mixflow", "torch_func"), 3, 1),
+            Race(Point(tasks=2, sentences=2, inner_steps=5), ("torch_func",), 3, 1),
+            Race(_STREAM, ("jax_scan", "torch_autograd"), 3, 1),
+            Race(Point(tasks=1, sentences=1, inner_steps=16), ("torch_autograd",), 3, 1),
+            Race(Point(tasks=16, sentences=1), ("torch_func",), 3, 1),
+            Race(_mlp(1), ("jax_scan", *_MAPPED, "torch_autograd", "torch_torchopt", "torch_compile"), 7),
+            *(Race(_mlp(sentences), _MAPPED) for sentences in (4, 16)),
+            Race(Point("controlgen"), ("jax_vmap",)),
         ],
-        [
-            Axis("tasks (t5-small, 4 sentences)", {n: Point(tasks=n) for n in (1, 4, 16)}),
-            Axis("inner steps (t5-small, 1 x 1)", {n: Point(tasks=1, sentences=1, inner_steps=n) for n in (1, 4, 16)}),
-            Axis("support tokens (t5-small, 1 task)", {16 * n: Point(tasks=1, sentences=n) for n in (1, 4, 32)}),
-            Axis("support rows (MLP, 4 tasks)", {16 * n: _mlp(n) for n in (1, 4, 16, 48)}),
-        ],
+        _CPU_AXES,
     ),
     "gpu": Preset(
-        [Race(point, ("jax_vmap", "torch_autograd", "torch_func")) for point in _GPU_POINTS.values()],
-        [Axis("tasks (t5-base, 4 sentences)", dict(_GPU_POINTS))],
+        [
+            Race(Point("t5-base", 64, 1), _GPU_TORCH),
+            Race(Point("t5-base", 64, 4), _GPU_TORCH),
+            Race(Point("t5-base", 4, 4), ("jax_vmap", *_GPU_TORCH)),
+            Race(Point("t5-base", 4, 4, inner_steps=5), _GPU_TORCH),
+            Race(Point("t5-base", 64, 1, dtype="bfloat16"), _GPU_TORCH),
+            *(Race(point, (*_MAPPED, "torch_graph"), 9) for point in (_conv4(1), _conv4(5), _STREAM)),
+        ],
+        [
+            Axis("tasks (t5-base, 4 sentences)", {n: Point("t5-base", n) for n in (4, 64)}),
+            Axis("inner steps (t5-base, 4 x 4)", {n: Point("t5-base", inner_steps=n) for n in (1, 5)}),
+            _CPU_AXES[1],
+        ],
+        side_by_side=True,
     ),
-    "tiny": Preset([Race(_mlp(1), ("factored", "jax_scan"), 2)], [Axis("support rows (MLP)", {16: _mlp(1)})]),
+    "tiny": Preset(
+        [Race(_mlp(1), ("factored", "jax_scan"), 2, 1)], [Axis("support rows (MLP)", {16: _mlp(1)})], side_by_side=True
+    ),
 }

@@ -10,8 +10,7 @@ from experiments.speed.points import JAX_PEERS, TORCH_PEERS, Preset
 
 Contenders = dict[str, dict[str, Any]]  # at one point
 
-_FAMILIES = {"PyTorch": TORCH_PEERS, "plain JAX": JAX_PEERS, "`factored`": ("factored",)}
-_DETAILED = 5  # a point with more contenders than this gets a table of its own
+_FAMILIES = {"PyTorch": TORCH_PEERS, "plain JAX": JAX_PEERS}
 
 
 def slowdown(rival: dict[str, Any]) -> float:
@@ -19,8 +18,23 @@ def slowdown(rival: dict[str, Any]) -> float:
     return median(rival["seconds"]) / median(rival["auto_seconds"])
 
 
+def _fastest(point: Contenders, names: tuple[str, ...]) -> str | None:
+    timed = [name for name in names if point.get(name, {}).get("seconds")]
+    return min(timed, key=lambda name: slowdown(point[name]), default=None)
+
+
 def _best(point: Contenders, names: tuple[str, ...]) -> float | None:
-    return min((slowdown(point[name]) for name in names if point.get(name, {}).get("seconds")), default=None)
+    name = _fastest(point, names)
+    return None if name is None else slowdown(point[name])
+
+
+def _ratio(point: Contenders, names: tuple[str, ...]) -> str:
+    """The fastest rival's slowdown, with its least and greatest in any one round."""
+    name = _fastest(point, names)
+    if name is None:
+        return ""
+    each = [theirs / ours for theirs, ours in zip(point[name]["seconds"], point[name]["auto_seconds"])]
+    return f"{slowdown(point[name]):.2f} ({min(each):.2f} to {max(each):.2f}) {name.partition('_')[2]}"
 
 
 def _seconds(entry: dict[str, Any]) -> str:
@@ -32,51 +46,42 @@ def _number(value: float | None, unit: float = 1, digits: int = 2) -> str:
     return "" if value is None else f"{value / unit:.{digits}f}"
 
 
-def _share_of_peak(entry: dict[str, Any], peak: float) -> str:
-    return f"{entry['flop'] / median(entry['seconds']) / peak:.0%}" if entry.get("seconds") else ""
+def _peaks(points: dict[str, Contenders], is_torch: bool) -> list[float]:
+    entries = [entry for point in points.values() for name, entry in point.items() if (name in TORCH_PEERS) == is_torch]
+    return [entry["matmul_peak"] / 1e9 for entry in entries if "matmul_peak" in entry]
 
 
-def _details(point: Contenders, peak: float) -> str:
-    header = ["Contender", "Seconds", "Over ours", "GFLOP", "Of peak", "Compile, s", "Temporary GB", "Resident GB"]
-    rows = [
-        [
-            f"`{name}`",
-            _seconds(entry),
-            _number(slowdown(entry) if "auto_seconds" in entry else None),
-            _number(entry.get("flop"), 1e9, 0),
-            _share_of_peak(entry, peak),
-            _number(entry.get("compile_seconds"), digits=0),
-            _number(entry.get("temp_bytes"), 1e9),
-            _number(entry.get("peak_resident_bytes"), 1e9, 1),
-        ]
-        for name, entry in point.items()
+def _row(name: str, point: Contenders, peak: float) -> list[str]:
+    ours = point["auto"]
+    return [
+        f"`{name}`",
+        _seconds(ours),
+        *(_ratio(point, names) for names in _FAMILIES.values()),
+        _number(ours.get("factored_share")),
+        _number(ours.get("flop"), 1e9, 0),
+        f"{ours['flop'] / 1e9 / median(ours['seconds']) / peak:.0%}" if ours.get("seconds") else "",
+        _number(ours.get("compile_seconds"), digits=0),
+        _number(ours.get("temp_bytes"), 1e9),
     ]
-    return table(header, rows)
 
 
 def tables(result: dict[str, Any], preset: Preset) -> str:
     points = {name: result["points"][name] for race in preset.races if (name := race.point.name) in result["points"]}
-    peaks = [point["auto"]["matmul_peak"] for point in points.values() if "matmul_peak" in point["auto"]] or [math.nan]
-    peak = median(peaks)
-    header = ["Point", "Seconds", *_FAMILIES, "Share factored", "Of peak", "Compile, s", "Temporary GB"]
-    rows = [
-        [
-            f"`{name}`",
-            _seconds(point["auto"]),
-            *(_number(_best(point, names)) for names in _FAMILIES.values()),
-            _number(point["auto"].get("factored_share")),
-            _share_of_peak(point["auto"], peak),
-            _number(point["auto"].get("compile_seconds"), digits=0),
-            _number(point["auto"].get("temp_bytes"), 1e9),
-        ]
-        for name, point in points.items()
+    peaks = {"JAX": _peaks(points, is_torch=False), "PyTorch": _peaks(points, is_torch=True)}
+    parts = [
+        f"{name}'s matmul peak: {median(own):.0f} GFLOP/s ({min(own):.0f} to {max(own):.0f})"
+        for name, own in peaks.items()
+        if own
     ]
-    detailed = {name: point for name, point in points.items() if len(point) > _DETAILED and not name.startswith("mlp")}
-    parts = [f"`{name}`\n\n{_details(point, peak)}" for name, point in detailed.items()]
-    summary = (
-        f"Matmul peak: {peak / 1e9:.0f} GFLOP/s ({min(peaks) / 1e9:.0f} to {max(peaks) / 1e9:.0f} over the points)"
-    )
-    return "\n\n".join([summary, *parts, table(header, rows)])
+    header = ["Point", "Seconds", *_FAMILIES, "Share factored", "GFLOP", "Of peak", "Compile, s", "Temporary GB"]
+    peak = median(peaks["JAX"] or [math.nan])
+    parts.append(table(header, [_row(name, point, peak) for name, point in points.items()]))
+    for name, point in points.items():
+        parts += [f"`{name}`, `{rival}`: {entry['skipped']}" for rival, entry in point.items() if "skipped" in entry]
+        if kernels := point["auto"].get("kernels"):
+            rows = [[kind, f"{own['ms']:.1f}", str(own["launches"])] for kind, own in kernels.items()]
+            parts.append(table([f"Kernels of `{name}`", "Milliseconds", "Launches"], rows))
+    return "\n\n".join(parts)
 
 
 def plot(result: dict[str, Any], preset: Preset, path: Path) -> None:
@@ -85,10 +90,10 @@ def plot(result: dict[str, Any], preset: Preset, path: Path) -> None:
     figure = Figure((3.2 * max(len(preset.axes), 2), 3.2), layout="constrained")
     panels = figure.subplots(1, len(preset.axes), sharey=True, squeeze=False)[0]
     for panel, axis in zip(panels, preset.axes):
-        for (family, names), colour in zip(_FAMILIES.items(), ("tab:orange", "tab:blue", "tab:green")):
+        for (family, names), colour in zip(_FAMILIES.items(), ("tab:orange", "tab:blue")):
             ratios = {x: _best(result["points"].get(point.name, {}), names) for x, point in axis.points.items()}
             measured = {x: ratio for x, ratio in ratios.items() if ratio}
-            panel.plot(list(measured), list(measured.values()), "o-", color=colour, label=family.strip("`"))
+            panel.plot(list(measured), list(measured.values()), "o-", color=colour, label=family)
         panel.axhline(1, color="grey", linewidth=1)
         panel.set(xscale="log", xlabel=axis.title, xlim=(min(axis.points) / 1.3, max(axis.points) * 1.3))
         panel.set_xticks(list(axis.points), [str(x) for x in axis.points])

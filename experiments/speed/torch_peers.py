@@ -1,115 +1,66 @@
-"""The benchmark's DAML step in PyTorch, three ways, on our weights and batches.
+"""The benchmark's objectives in PyTorch, several ways, on our weights and batches.
 
 The peers get every saving that is not factoring: our fused projections, a bare functional model with no module
-overhead, fused updates, and one stacked pass for both losses wherever only their sum is needed.
+overhead, fused updates, and one stacked pass for DAML's losses wherever only their sum is needed.
 """
 
+import functools
 import math
 from collections.abc import Callable
-from types import SimpleNamespace
+from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
 import psutil
 import torch
-from flax import traverse_util
-from torch.nn import functional
 
-from dam_jax.models import t5
+from dam_jax.tools import bench_models
 from dam_jax.tools.bench import Workload
-from experiments.speed import mlp
+from experiments.speed import mlp, torch_models
+from experiments.speed.points import Point
+from experiments.speed.torch_models import DEVICE, Params
 
-Params = dict[str, torch.Tensor]
 Step = Callable[[], tuple[torch.Tensor, Params]]
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-_WEIGHT_COPIES = 10  # that `torch.func` holds for each task and inner step, generously
+_WEIGHT_COPIES = 3, 3  # that `torch.func` holds for each task: at any rate, and for each inner step
+_ACTIVATIONS_IN_TOKENS = 100  # so many support tokens take about as much memory as a copy of the weights
+_MAPPED_WAYS = ("func", "compile", "graph")
 
 
-def unstack(tree: Any) -> dict[str, np.ndarray]:
-    """One tensor per layer: slicing a stacked one would cost autograd a whole zero stack for each slice."""
-    flat = {}
-    for name, leaf in traverse_util.flatten_dict(jax.device_get(tree), sep="/").items():
-        layered = "/layers/" in name
-        flat |= {name.replace("layers", str(i)): part for i, part in enumerate(leaf)} if layered else {name: leaf}
-    return flat
-
-
-def _tensor(array: Any) -> torch.Tensor:
-    tensor = torch.tensor(np.asarray(array), device=DEVICE)
-    return tensor if tensor.is_floating_point() else tensor.long()
-
-
-def _losses(config: t5.T5Config, critic: Params, tokens: int) -> SimpleNamespace:
-    buckets = {causal: _tensor(t5.position_buckets(tokens, config, causal)) for causal in (False, True)}
-    future = torch.full((tokens, tokens), -1e9, device=DEVICE).triu(1)
-
-    def norm(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + config.epsilon) * scale
-
-    def attend(parts: Any, bias: Any) -> torch.Tensor:
-        q, k, v = (part.unflatten(-1, (config.heads, -1)).transpose(1, 2) for part in parts)
-        return ((q @ k.mT + bias).softmax(-1) @ v).transpose(1, 2).flatten(2)
-
-    def stack(p: Params, name: str, depth: int, ids: torch.Tensor, memory: Any = None) -> torch.Tensor:
-        x, causal = functional.embedding(ids, p["embedding"]), memory is not None
-        bias = p[f"{name}/position_bias"][buckets[causal]].permute(2, 0, 1) + future * causal
-        for i in range(depth):
-            at = f"{name}/{i}/"
-            projected = norm(x, p[at + "self_norm/scale"]) @ p[at + "self_qkv/kernel"]
-            x = x + attend(projected.chunk(3, -1), bias) @ p[at + "self_out/kernel"]
-            if causal:
-                queries = norm(x, p[at + "cross_norm/scale"]) @ p[at + "cross_q/kernel"]
-                x = x + attend((queries, *memory[2 * i : 2 * i + 2]), 0) @ p[at + "cross_out/kernel"]
-            x = x + (norm(x, p[at + "feed_norm/scale"]) @ p[at + "up/kernel"]).relu() @ p[at + "down/kernel"]
-        return norm(x, p[f"{name}/norm/scale"])
-
-    def states(p: Params, pairs: Any) -> torch.Tensor:
-        memory = stack(p, "encoder", config.encoder_layers, pairs.source) @ p["cross_kv/kernel"]
-        fed = functional.pad(pairs.target[:, :-1], (1, 0))
-        return stack(p, "decoder", config.decoder_layers, fed, memory.chunk(2 * config.decoder_layers, -1))
-
-    def copying(p: Params, hidden: torch.Tensor, batch: Any) -> torch.Tensor:
-        logits = functional.linear(hidden * config.width**-0.5, p["embedding"])
-        return functional.cross_entropy(logits.flatten(0, 1), batch.kept.target.flatten())
-
-    def flipping(hidden: torch.Tensor, batch: Any) -> torch.Tensor:
-        hidden = hidden.mean(1)
-        for layer in range(len(critic) // 2):
-            hidden = (hidden.relu() if layer else hidden) @ critic[f"kernel_{layer}"] + critic[f"bias_{layer}"]
-        return functional.cross_entropy(hidden, batch.wanted)
-
-    def both(p: Params, batch: Any) -> torch.Tensor:
-        kept, flipped = states(p, jax.tree.map(lambda *pair: torch.cat(pair), batch.kept, batch.flipped)).chunk(2)
-        return copying(p, kept, batch) + flipping(flipped, batch)
-
-    return SimpleNamespace(
-        rec=lambda p, batch: copying(p, states(p, batch.kept), batch),
-        style=lambda p, batch: flipping(states(p, batch.flipped), batch),
-        both=both,
-    )
-
-
-def _tasks_that_fit(params: Params, steps: int) -> int:
-    free = torch.cuda.mem_get_info()[0] if DEVICE == "cuda" else psutil.virtual_memory().available
-    return max(1, free // (_WEIGHT_COPIES * steps * sum(leaf.nbytes for leaf in params.values())))
-
-
-def make(way: str, work: Workload, rate: float, steps: int) -> Step:
-    """`way` is "autograd", "func" or "torchopt"."""
+def make(way: str, work: Workload, point: Point, rate: float) -> Step:
+    """`way` is "autograd" or "torchopt", which go task by task, or "func", "compile" or "graph", which map."""
     # TF32 on a GPU exactly when JAX uses it.
-    torch.backends.cuda.matmul.allow_tf32 = jax.default_matmul_precision.value != "highest"
-    tree, support, query, _, critic = work.arguments
-    params = {name: _tensor(leaf).requires_grad_(way != "func") for name, leaf in unstack(tree).items()}
-    support, query, critic = jax.tree.map(_tensor, (support, query, critic))
-    tasks, *_, tokens = jax.tree.leaves(support)[0].shape
-    losses = mlp.losses(torch) if work.config is None else _losses(work.config, critic, tokens)
-    per_pass = math.ceil(tasks / math.ceil(tasks / _tasks_that_fit(params, steps)))
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = (
+        jax.default_matmul_precision.value != "highest"
+    )
+    mapped = way in _MAPPED_WAYS
 
-    def gradient(loss: Callable, p: Params, batch: Any) -> Params:
-        if way == "func":
-            return torch.func.grad(loss)(p, batch)
-        return dict(zip(p, torch.autograd.grad(loss(p, batch), list(p.values()), create_graph=True)))
+    @functools.cache  # at the first step, when the device is this contender's to fill
+    def built() -> Step:
+        params, batches = torch_models.inputs(point.model, work.arguments)
+        task_loss = _objective(way, work, point, rate)
+        if not mapped:
+            return partial(
+                _task_by_task, task_loss, {name: leaf.requires_grad_() for name, leaf in params.items()}, batches
+            )
+        each = torch.func.vmap(task_loss, (None, 0))
+        one_pass = torch.func.grad_and_value(lambda *arguments: each(*arguments).sum() / point.tasks)
+        one_pass = torch.compile(one_pass) if way == "compile" else one_pass
+        step = partial(_in_passes, one_pass, params, batches, _tasks_per_pass(params, point))
+        return _as_cuda_graph(step) if way == "graph" else step
+
+    def step() -> tuple[torch.Tensor, Params]:
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=point.dtype == "bfloat16", cache_enabled=False):
+            return built()()
+
+    return step
+
+
+def _objective(way: str, work: Workload, point: Point, rate: float) -> Callable[[Params, Any], torch.Tensor]:
+    def gradient(loss: Callable[..., torch.Tensor], p: Params, batch: Any) -> tuple[Params, torch.Tensor]:
+        if way in _MAPPED_WAYS:
+            return torch.func.grad_and_value(loss)(p, batch)
+        value = loss(p, batch)
+        return dict(zip(p, torch.autograd.grad(value, list(p.values()), create_graph=True))), value
 
     def descend(p: Params, grads: Params) -> Params:
         if way == "torchopt":
@@ -119,28 +70,80 @@ def make(way: str, work: Workload, rate: float, steps: int) -> Step:
             return torchopt.apply_updates(p, sgd.update(grads, sgd.init(p), inplace=False)[0], inplace=False)
         return {name: torch.add(p[name], grads[name], alpha=-rate) for name in p}
 
-    def task_loss(p: Params, support: Any, query: Any) -> torch.Tensor:
-        for _ in range(steps - 1):
-            p = descend(p, gradient(losses.both, p, support))
-        old = descend(p, gradient(losses.rec, p, support))
-        return losses.rec(old, query) + losses.style(descend(old, gradient(losses.style, p, support)), query)
+    def conv4(p: Params, task: Any) -> torch.Tensor:
+        for _ in range(point.inner_steps):
+            p = descend(p, gradient(torch_models.conv4_loss, p, task[0])[0])
+        return torch_models.conv4_loss(p, task[1])
 
-    def in_passes() -> tuple[torch.Tensor, Params]:
-        each = torch.func.vmap(task_loss, (None, 0, 0))
-        one_pass, total = torch.func.grad_and_value(lambda *arguments: each(*arguments).sum() / tasks), None
-        for first in range(0, tasks, per_pass):
-            part = one_pass(params, *jax.tree.map(lambda leaf, at=first: leaf[at : at + per_pass], (support, query)))
-            total = part if total is None else jax.tree.map(torch.Tensor.add_, total, part)
-        return total[::-1]
+    def stream(p: Params, task: Any) -> torch.Tensor:
+        loss, blocks = partial(torch_models.stream_loss, p["table"]), {name: p[name] for name in p if name != "table"}
+        values = []
+        for words in task[0][:-1]:
+            grads, value = gradient(loss, blocks, words)
+            blocks, values = descend(blocks, grads), [*values, value]
+        return sum(values, loss(blocks, task[0][-1]))  # nothing reads the last step
 
-    def task_by_task() -> tuple[torch.Tensor, Params]:
-        total = torch.zeros((), device=DEVICE)
-        for leaf in params.values():
-            leaf.grad = None
-        for task in range(tasks):
-            value = task_loss(params, *jax.tree.map(lambda leaf, t=task: leaf[t], (support, query))) / tasks
-            value.backward()
-            total += value.detach()
-        return total, {name: leaf.grad for name, leaf in params.items()}
+    if point.model == "stream" or point.model in bench_models.IMAGES:
+        return stream if point.model == "stream" else conv4
+    losses = mlp.losses(torch) if work.config is None else torch_models.t5_losses(work, point.tokens)
 
-    return in_passes if way == "func" else task_by_task
+    def daml(p: Params, task: Any) -> torch.Tensor:
+        support, query = task
+        for _ in range(point.inner_steps - 1):
+            p = descend(p, gradient(losses.both, p, support)[0])
+        old = descend(p, gradient(losses.rec, p, support)[0])
+        return losses.rec(old, query) + losses.style(descend(old, gradient(losses.style, p, support)[0]), query)
+
+    return daml
+
+
+def _tasks_per_pass(params: Params, point: Point) -> int:
+    free = torch.cuda.mem_get_info()[0] if DEVICE == "cuda" else psutil.virtual_memory().available
+    activations = 2 * point.sentences * point.tokens / _ACTIVATIONS_IN_TOKENS
+    copies = _WEIGHT_COPIES[0] + (_WEIGHT_COPIES[1] + activations) * (point.inner_steps + 1)
+    fitting = max(1, free // (copies * sum(leaf.nbytes for leaf in params.values())))
+    return math.ceil(point.tasks / math.ceil(point.tasks / fitting))
+
+
+def _count(batches: Any) -> int:
+    return len(jax.tree.leaves(batches)[0])
+
+
+def _in_passes(
+    one_pass: Callable[..., Any], params: Params, batches: Any, per_pass: int
+) -> tuple[torch.Tensor, Params]:
+    total = None
+    for first in range(0, _count(batches), per_pass):
+        part = one_pass(params, jax.tree.map(lambda leaf, at=first: leaf[at : at + per_pass], batches))
+        total = part if total is None else jax.tree.map(torch.Tensor.add_, total, part)
+    return total[::-1]
+
+
+def _task_by_task(task_loss: Callable[..., torch.Tensor], params: Params, batches: Any) -> tuple[torch.Tensor, Params]:
+    total = torch.zeros((), device=DEVICE)
+    for leaf in params.values():
+        leaf.grad = None
+    for task in range(_count(batches)):
+        value = task_loss(params, jax.tree.map(lambda leaf, t=task: leaf[t], batches)) / _count(batches)
+        value.backward()
+        total += value.detach()
+    return total, {name: leaf.grad for name, leaf in params.items()}
+
+
+def _as_cuda_graph(step: Step) -> Step:
+    """Records the step's kernels once, and replays them with no Python in between."""
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):  # libraries allocate their workspaces at first use, which must not be recorded
+        step()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = step()
+
+    def replay(keeps_the_inputs_alive: Step = step) -> tuple[torch.Tensor, Params]:
+        graph.replay()
+        return result
+
+    return replay
