@@ -10,13 +10,13 @@ from jax import lax
 
 from dam_jax.meta import choice, definition, fast, leaves, plan, rates, rules, watching
 from dam_jax.meta import fit as fits
-from dam_jax.meta.fallbacks import attempt
 from dam_jax.meta.fit import Fit
 from dam_jax.meta.leaves import PyTree
 from dam_jax.meta.options import Options
 from dam_jax.meta.problem import Carry, Outcome, Problem, Way
 from dam_kernels import loops, tracing
 from dam_kernels.equations import varying_axes
+from dam_kernels.fallbacks import attempt
 
 
 def init(options: Options, params: PyTree, state: Any = None, losses: int = 1) -> Fit:

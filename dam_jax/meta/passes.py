@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dam_jax.meta.fallbacks import attempt
 from dam_jax.meta.leaves import Leaves, PyTree
 from dam_kernels import lean_scans, mapping, tracing
+from dam_kernels.fallbacks import attempt
 
 
 class Tasks(NamedTuple):

@@ -97,8 +97,9 @@ def _candidates(problem: Problem, fit: Fit, programs: _Programs) -> tuple[dict[i
     obstacles |= factored.obstacles(inner, [*programs.watched, *programs.final], earlier_cuts)
 
     stepping, watched, final = map(_uses_by_leaf, programs)
-    # Additive steps write each weight once, but the last, which keeps the losses apart.
-    copies = len(inner) + (problem.steps - 1) * (1 if options.is_additive else len(inner)) if inner else 0
+    # Additive steps write each weight once, but the last, which keeps the losses apart. A scan treats all alike.
+    summed_steps = max(problem.steps - 1, 0) * (options.is_additive and problem.steps <= choice.MAX_UNROLLED_STEPS)
+    copies = summed_steps + (problem.steps - summed_steps) * len(inner)
 
     def work(leaf: int) -> costs.Work:
         cut = stepping[leaf][0].cut if inner else earlier_cuts[leaf]

@@ -5,18 +5,18 @@ entries that were not yet written whatever their value, so the derivative reads 
 rule is a forward one, which JAX transposes: both modes work, to any order.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from dam_kernels import deferral, tracing
 from dam_kernels import equations as eq
+from dam_kernels.fallbacks import attempt
 
 Arrays = list[Any]
 
@@ -47,10 +47,35 @@ def scan(iteration: tracing.Staged, carry: Any, xs: Any, appended: Sequence[bool
     def plain(given: _Inputs) -> tuple[Arrays, Arrays]:
         return lax.scan(lambda carry, x: step(_Inputs(given.consts, carry, x)), given.carry, given.xs)
 
+    def jvp(primals: tuple[_Inputs], tangents: tuple[_Inputs]) -> Any:
+        (given,), changes = primals, dict(enumerate(jax.tree.leaves(tangents)))
+        changes = {i: x for i, x in changes.items() if tracing.is_inexact(x) and not isinstance(x, SymbolicZero)}
+        with attempt("the derivative that keeps no copy of the factors"):
+            return _jvp(step, given, _with_dependent_carry(jaxpr, given, changes), appended, budget)
+        moved = {i: jax.tree.leaves(given)[i] for i in changes}
+        return jax.jvp(lambda moved: plain(_replaced(given, moved)), (moved,), (changes,))
+
     function = jax.custom_jvp(plain)
-    function.defjvp(functools.partial(_jvp, step, appended, budget), symbolic_zeros=True)
+    function.defjvp(jvp, symbolic_zeros=True)
     last, ys = function(_Inputs(list(iteration.body.consts), jax.tree.leaves(carry), jax.tree.leaves(xs)))
     return iteration.unflatten([*last, *ys])
+
+
+def _replaced(given: _Inputs, moved: dict[int, Any]) -> _Inputs:
+    leaves, structure = jax.tree.flatten(given)
+    return structure.unflatten([moved.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+
+def _with_dependent_carry(jaxpr: core.Jaxpr, given: _Inputs, changes: dict[int, Any]) -> dict[int, Any]:
+    """Adds a tangent of zero for each part of the carry that comes to depend on what moves."""
+    sources = [*jaxpr.constvars, *jaxpr.invars]
+    reached = tracing.dependents(jaxpr, [sources[i] for i in changes])
+    added = {
+        i: tracing.zeros(jax.typeof(value))
+        for i, (value, result) in enumerate(zip(given.carry, jaxpr.outvars), len(given.consts))
+        if i not in changes and isinstance(result, core.Var) and result in reached and tracing.is_inexact(result.aval)
+    }
+    return _with_dependent_carry(jaxpr, given, changes | added) if added else changes
 
 
 class _Linearized(NamedTuple):
@@ -62,17 +87,15 @@ class _Linearized(NamedTuple):
     stacked: list[core.Var]  # the residuals that must be kept for every step
 
 
-def _linearize(step: _Step, first: _Inputs, moving: Sequence[bool], appended: Sequence[bool]) -> _Linearized:
+def _linearize(step: _Step, first: _Inputs, moving: Collection[int], appended: Sequence[bool]) -> _Linearized:
+    def of_moving(given: _Inputs, moved: dict[int, Any]) -> Any:
+        carry, ys = step(_replaced(given, moved))
+        moving_carry = [value if i in moving else None for i, value in enumerate(carry, len(given.consts))]
+        return (moving_carry, [y if tracing.is_inexact(jax.typeof(y)) else None for y in ys]), (carry, ys)
+
     def with_derivative(given: _Inputs) -> Any:
-        leaves, structure = jax.tree.flatten(given)
-
-        def of_moving(moved: dict[int, Any]) -> Any:
-            outputs = step(structure.unflatten([moved.get(i, leaf) for i, leaf in enumerate(leaves)]))
-            return jax.tree.map(lambda leaf: leaf if tracing.is_inexact(jax.typeof(leaf)) else None, outputs), outputs
-
-        _, derivative, outputs = jax.linearize(
-            of_moving, {i: x for i, x in enumerate(leaves) if moving[i]}, has_aux=True
-        )
+        moved = {i: leaf for i, leaf in enumerate(jax.tree.leaves(given)) if i in moving}
+        _, derivative, outputs = jax.linearize(partial(of_moving, given), moved, has_aux=True)
         return outputs, derivative
 
     staged = tracing.trace(with_derivative, first)
@@ -85,30 +108,18 @@ def _linearize(step: _Step, first: _Inputs, moving: Sequence[bool], appended: Se
     return _Linearized(staged, residuals, buffers, list(dict.fromkeys(stacked)))
 
 
-def _jvp(step: _Step, appended: Sequence[bool], budget: int, primals: tuple[_Inputs], tangents: tuple[_Inputs]) -> Any:
-    (given,), (changes,) = primals, tangents
-    # Any part of the carry may come to depend on what moves.
-    carried = [
-        tracing.zeros(jax.typeof(value)) if isinstance(change, SymbolicZero) and tracing.is_inexact(change) else change
-        for value, change in zip(given.carry, changes.carry)
-    ]
-    changes = changes._replace(carry=carried)
-    moving = [
-        tracing.is_inexact(change) and not isinstance(change, SymbolicZero) for change in jax.tree.leaves(changes)
-    ]
+def _jvp(step: _Step, given: _Inputs, changes: dict[int, Any], appended: Sequence[bool], budget: int) -> Any:
+    """`changes` has the tangents of the inputs that move, by their position among all inputs."""
     first = given._replace(xs=[x[0] for x in given.xs])
-    linear = _linearize(step, first, moving, appended)
+    linear = _linearize(step, first, changes, appended)
     if len(given.xs[0]) * tracing.count_bytes([var.aval for var in linear.stacked]) > budget:
-        linear = _linearize(jax.checkpoint(step, prevent_cse=False), first, moving, appended)
-
+        linear = _linearize(jax.checkpoint(step, prevent_cse=False), first, changes, appended)
     outputs, fixed, stacks = _forward(linear, given)
-    chosen = {i: change for i, change in enumerate(jax.tree.leaves(changes)) if moving[i]}
-    output_changes = _tangents(linear, fixed, stacks, chosen, given)
 
     def or_no_change(output: jax.Array, change: jax.Array | None) -> Any:
-        return np.zeros(output.shape, jax.dtypes.float0) if change is None else change
+        return SymbolicZero(jax.typeof(output).to_tangent_aval()) if change is None else change
 
-    return outputs, jax.tree.map(or_no_change, outputs, output_changes)
+    return outputs, jax.tree.map(or_no_change, outputs, _tangents(linear, fixed, stacks, changes, given))
 
 
 def _forward(linear: _Linearized, given: _Inputs) -> tuple[Any, dict[core.Var, Any], Arrays]:
@@ -139,7 +150,7 @@ def _forward(linear: _Linearized, given: _Inputs) -> tuple[Any, dict[core.Var, A
 def _tangents(
     linear: _Linearized, fixed: dict[core.Var, Any], stacks: Arrays, changes: dict[int, Any], given: _Inputs
 ) -> tuple[Arrays, Arrays]:
-    """The tangents of the last carry and of the ys, with None for those that are not floating."""
+    """The tangents of the last carry and of the ys, with None for those that do not move."""
     first_carry, first_x = len(given.consts), len(given.consts) + len(given.carry)
     shared = {i: change for i, change in changes.items() if i < first_carry}
     start = [changes.get(i) for i in range(first_carry, first_x)]

@@ -17,6 +17,7 @@ def test_the_sweep_writes_its_json_its_plot_and_its_table(tmp_path):
     ((name, point),) = json.loads((tmp_path / "speed_tiny.json").read_text())["points"].items()
     assert list(point) == ["auto", "jax_scan"] and len(point["jax_scan"]["seconds"]) == 2
     assert point["jax_scan"]["grad_norm"] == pytest.approx(point["auto"]["grad_norm"], rel=1e-4)
+    assert point["auto"]["kernels"]["all"]["launches"] > 10
     assert name in printed and (tmp_path / "speed_tiny.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -36,15 +37,16 @@ def test_flop_counts_every_iteration_of_a_scan():
     assert contenders.count_flop(getattr(traced, "jaxpr", traced)) == 5 * 2 * 2 * 3 * 3
 
 
-@pytest.mark.parametrize("steps", [2, 5])
+@pytest.mark.parametrize("differentiate", [jax.value_and_grad, jax_peer.forward_over_reverse])
+@pytest.mark.parametrize("steps", [2, 7])
 @pytest.mark.usefixtures("float64")
-def test_the_jax_peer_gives_our_gradient(steps):
+def test_the_jax_peer_gives_our_gradient(steps, differentiate):
     def without_dropout(loss):
         return lambda params, batch, key: loss(params, batch, helpers.KEY)
 
     losses = type("Losses", (), {"rec": without_dropout(helpers.mlp), "style": without_dropout(helpers.other_mlp)})
     arguments = helpers.mlp_params(), helpers.normal(4, 5), helpers.normal(3, 5), helpers.KEY
-    both = jax_peer.daml(losses, 0.2, steps), meta.daml(losses.rec, losses.style, 0.2, steps)
+    both = jax_peer.daml(losses, 0.2, steps, differentiate), meta.daml(losses.rec, losses.style, 0.2, steps)
     assert helpers.worst_error(*(jax.jit(jax.grad(task_loss))(*arguments) for task_loss in both)) < 1e-9
 
 

@@ -104,7 +104,7 @@ RECURRENT = {"cell": {"i": {"kernel": W, "bias": normal(5)}, "h": {"kernel": V}}
 
 CASES = {
     "dropout": Case(mlp, mlp_params(), {"w", "v"}),
-    "batch_norm_and_convolution": Case(normalised_loss, NORMALISED, {"dense/kernel"}),
+    "batch_norm_and_convolution": Case(normalised_loss, NORMALISED, {"conv/kernel", "dense/kernel"}),
     "linen_rnn": of(
         lambda p, x: nn.RNN(nn.SimpleCell(5, param_dtype=float)).apply({"params": p}, x[None]),
         RECURRENT,

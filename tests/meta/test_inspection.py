@@ -53,6 +53,20 @@ def test_check_does_not_pass_a_gradient_that_is_not_finite():
     assert errors == {"": np.inf}
 
 
+def test_benchmark_runs_each_method_on_the_callers_loss():
+    def task_loss(params, *task):
+        return meta.maml(lambda w, x, key, activation: (activation(x @ w).sum(), None), 0.1, has_aux=True)(
+            params, *task
+        )
+
+    found = meta.benchmark(task_loss, normal(64, 64), normal(8, 2, 64), normal(8, 2, 64), KEY, jnp.tanh, repeats=1)
+    assert list(found) == ["auto", "factored", "autodiff", "first_order"]
+    assert all(set(own) == {"seconds", "compile_seconds", "temp_bytes"} for own in found.values())
+    assert 0 < found["auto"]["temp_bytes"] == found["factored"]["temp_bytes"] < found["autodiff"]["temp_bytes"] / 4
+    with pytest.raises(ValueError, match="method must be one of"):
+        meta.benchmark(task_loss, 0.0, *TASK, methods=["fast"])
+
+
 def test_implicit_maml_is_the_gradient_through_the_solution():
     def loss(params, batch, key, gain):
         return ((gain * batch @ params["w"] - 1) ** 2).mean()

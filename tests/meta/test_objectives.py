@@ -181,7 +181,9 @@ def test_mistakes_are_named(options, error, message):
         meta.maml(mlp, **options)(mlp_params(), X, Q, KEY)
 
 
-@pytest.mark.parametrize("module", [meta.implicit, meta.inspection, meta.learners, meta.objectives, meta.tasks])
+@pytest.mark.parametrize(
+    "module", [meta.implicit, meta.inspection, meta.learners, meta.objectives, meta.tasks, meta.timing]
+)
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module)
     assert attempted and not failed

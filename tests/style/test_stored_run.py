@@ -13,9 +13,16 @@ from dam_jax.errors import InputError
 STORED = Path(__file__).parent / "stored" / "format_1"
 
 
-@pytest.fixture(scope="module", params=["format_1", "format_2"])
-def model(request):
-    return style.load(STORED.with_name(request.param))
+@pytest.fixture(scope="module", params=["format_1", "format_2", "format_3"])
+def model(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    if request.param == "format_3":  # it differs from format 2 in its record alone
+        shutil.copytree(STORED.with_name("format_2"), folder, dirs_exist_ok=True)
+    return style.load(shutil.copytree(STORED.with_name(request.param), folder, dirs_exist_ok=True))
+
+
+def test_a_run_from_before_the_precision_setting_gets_its_default(model):
+    assert model.settings.precision == "highest"
 
 
 def test_only_format_2_has_source_text():

@@ -24,6 +24,17 @@ def test_bench_methods_agree(capfd):
     assert [auto["loss"], auto["grad_norm"]] == pytest.approx([plain["loss"], plain["grad_norm"]], rel=1e-4)
 
 
+def test_bench_compares_the_methods_and_draws_them(capfd, tmp_path):
+    shape = "--model stream --tasks 1 --tokens 2 --inner-steps 2 --inner-lr 0.1 --repeats 1 --json --compare"
+    assert cli.run(["bench", *shape.split(), "--plot", str(tmp_path / "bench.png")]) == 0
+    norms = {method: result["grad_norm"] for method, result in json.loads(capfd.readouterr().out).items()}
+    assert [norms["auto"], norms["factored"]] == pytest.approx([norms["autodiff"]] * 2, rel=1e-4)
+    assert norms["first_order"] != pytest.approx(norms["autodiff"], rel=1e-3)
+    assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+    assert cli.run(["bench", "--plot", str(tmp_path / "bench.txt")]) != 0
+    assert "must end in .png" in capfd.readouterr().err
+
+
 def test_the_demo_shows_twenty_pairs(capfd):
     assert cli.run(["demo", "--model", "t5-tiny", "--steps", "0"]) == 0
     out = capfd.readouterr().out

@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
-_log = logging.getLogger("dam_jax.meta")
+_log = logging.getLogger("dam_jax.meta")  # the name that users know
 
 
 @contextlib.contextmanager
