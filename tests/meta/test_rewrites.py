@@ -151,16 +151,16 @@ def test_python_may_branch_on_a_value_or_index_with_the_step():
     assert worst_error(actual, jax.value_and_grad(by_hand([loss], 6, 0.1))(0.0, 2.0, 3.0, KEY)) < 1e-12
 
 
-def on_host(function, x):
-    return jax.pure_callback(function, jax.ShapeDtypeStruct(x.shape, x.dtype), x, vmap_method="broadcast_all")
+def opaque(function, x):
+    return function(lax.nextafter(x, x))  # which, like an external kernel, has no derivative
 
 
 @jax.custom_vjp
 def foreign_sine(x):
-    return on_host(np.sin, x)
+    return opaque(jnp.sin, x)
 
 
-foreign_sine.defvjp(lambda x: (foreign_sine(x), x), lambda x, g: (g * on_host(np.cos, x),))
+foreign_sine.defvjp(lambda x: (foreign_sine(x), x), lambda x, g: (g * opaque(jnp.cos, x),))
 
 
 @pytest.mark.parametrize("steps", [1, 5])

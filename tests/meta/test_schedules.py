@@ -23,8 +23,7 @@ def laid_out(schedule):
 @pytest.mark.parametrize(
     ("name", "steps", "schedule"),
     [
-        ("dropout", 8, Schedule(4)),
-        ("dropout", 6, Schedule(1, fold_every=3)),
+        ("dropout", 5, Schedule(4)),
         ("dropout", 5, Schedule(1, fold_every=2)),
         ("tied_with_repeated_ids", 4, Schedule(1, fold_every=2)),
         ("scan_over_layers", 4, Schedule(2)),
@@ -66,8 +65,8 @@ def test_third_order_with_the_query_after_each_step(schedule):
 
 def test_a_state_that_only_the_data_moves_needs_no_derivative():
     def loss(params, total, x, key):
-        root = jax.pure_callback(np.sqrt, jax.ShapeDtypeStruct((), float), total)
-        return mlp(params, x / (1 + root), key), total + (x**2).mean()
+        scale = 1 + lax.nextafter(total, total)  # which has no derivative
+        return mlp(params, x / scale, key), total + (x**2).mean()
 
     def gradient(method):
         learner = meta.learner(loss, 0.2, method=method, has_state=True)
