@@ -7,7 +7,7 @@ from dam_jax.meta import costs
 MAX_UNROLLED_STEPS = 4
 
 # Compile time follows the equations compiled, so a large step is compiled once, and a small one a few times.
-_MOST_EQUATIONS = 1200
+_MOST_EQUATIONS = 600
 _MOST_SCANS = 4
 _FEWEST_ELEMENTS_TO_SPLIT = 2**19  # of one task's factors; with fewer, a scan's empty blocks cost next to nothing
 _FOLDING_LENGTHS = range(2, 65)

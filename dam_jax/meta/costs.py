@@ -73,6 +73,10 @@ def dense(work: Work, price: Prices) -> float:
 def kept_as_factors(work: Work, price: Prices, parts: int) -> float:
     """What the corrections add, if the steps are compiled in so many parts. A part pays for its final rank."""
     steps = work.steps
+    # A kernel's dense step is several times cheaper than the price of a copy says, so it is judged by size alone.
+    is_kernel = any(isinstance(use.meaning, equations.Product) and use.meaning.on_patches for use in work.stepping)
+    if is_kernel and steps * work.factor_elements > math.prod(work.sides):
+        return math.inf
     # Over all steps, the earlier steps whose factors each reads. A part of one step reads only what has been written.
     seen = steps * (steps - 1) / 2 if parts >= steps else steps * steps * (parts + 1) / (2 * parts)
 

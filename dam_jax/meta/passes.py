@@ -12,6 +12,10 @@ from dam_jax.meta.leaves import Leaves, PyTree
 from dam_kernels import lean_scans, mapping, tracing
 from dam_kernels.fallbacks import attempt
 
+# Where small passes are faster, one may still keep this much, so that reading the weights stays a small part of it.
+_CACHE_BYTES = 24 * 2**20
+_KEPT_IN_WEIGHTS = 50
+
 
 class Tasks(NamedTuple):
     """Every leaf has a leading task axis."""
@@ -37,6 +41,7 @@ class Each(NamedTuple):
 class Limits(NamedTuple):
     tasks: int | None  # in one pass; None leaves it to `kept_bytes`
     kept_bytes: int  # by one pass, for its backward half
+    favours_cache: bool  # whether a pass that keeps less is faster, as on a CPU
 
 
 OneTask = Callable[..., Any]  # (shared leaves, one task) -> (its weighted loss, its aux)
@@ -59,6 +64,9 @@ def sum_over_tasks(one: OneTask, shared: Leaves, tasks: Tasks, limits: Limits, p
         first = jax.tree.map(lambda leaf: leaf[0], tasks)
         staged = tracing.stage(one, shared, first)
         jaxpr = staged.body.jaxpr
+        if limits.favours_cache:
+            worthwhile = max(_CACHE_BYTES, _KEPT_IN_WEIGHTS * tracing.count_bytes((shared, staged.body.consts)))
+            limits = limits._replace(kept_bytes=min(limits.kept_bytes, worthwhile))
         # A backward rule that is not linear may turn the zero cotangent of padding into anything.
         may_pad = not mapping.has_backward_rule(jaxpr)
         mapped = [i >= len(shared) for i in range(len(jaxpr.invars))]
@@ -98,7 +106,9 @@ def _in_passes(
         if per_pass >= count:
             return finish(run_forward)
 
-    passes = next(n for n in range(math.ceil(count / per_pass), count + 1) if may_pad or count % n == 0)
+    # A few more passes are better than padding, which is wasted work.
+    fewest = math.ceil(count / per_pass)
+    passes = next((n for n in range(fewest, 2 * fewest if may_pad else count + 1) if count % n == 0), fewest)
     chunks = jax.tree.map(lambda leaf: leaf.reshape(passes, len(leaf) // passes, *leaf.shape[1:]), pad(tasks, passes))
     total, each = _accumulate(lambda chunk: finish(stage_forward(chunk)[1]), shared, chunks)
     return total, jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:count], each)

@@ -73,7 +73,7 @@ def value_and_grad(
                 value, aux = result if has_aux else (result, None)
                 return value * task.weight.astype(value.dtype), aux
 
-            limits = passes.Limits(tasks_per_pass, _pass_bytes())
+            limits = passes.Limits(tasks_per_pass, _pass_bytes(), favours_cache=jax.default_backend() == "cpu")
             padded = mesh is not None and count % mesh.size > 0
             return passes.sum_over_tasks(one, _moving_leaves(shared, wanted), tasks, limits, padded)
 

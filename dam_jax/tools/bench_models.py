@@ -36,7 +36,7 @@ def conv4_arguments(model: str, tasks: int, shots: int, seed: int) -> tuple[Any,
     key = jax.random.key(seed)
     images = np.random.default_rng(seed).standard_normal((2, tasks, WAYS * shots, *IMAGES[model]), np.float32)
     labels = np.tile(np.arange(WAYS, dtype=np.int32), (tasks, shots))
-    return Conv4().init(key, images[0, 0])["params"], (images[0], labels), (images[1], labels), key
+    return jax.jit(Conv4().init)(key, images[0, 0])["params"], (images[0], labels), (images[1], labels), key
 
 
 def stream_loss(params: Any, words: jax.Array, key: jax.Array) -> jax.Array:

@@ -64,16 +64,16 @@ PRESETS = {
     # Sized so that two cores finish in about half an hour: the slowest points have only their closest rivals.
     "cpu": Preset(
         [
-            Race(_conv4(1), ("jax_scan", "jax_vmap", *_TORCH), 9),
-            Race(_conv4(5), ("jax_scan", *_TORCH), 7),
-            Race(_conv4(1, "conv4-84"), ("jax_scan", *_TORCH)),
+            Race(_conv4(1), ("jax_scan", *_TORCH), 9),
+            Race(_conv4(5), ("torch_func",), 9),
             Race(Point(), ("jax_mixflow", "torch_func"), 3, 1),
             Race(Point(tasks=2, sentences=2, inner_steps=5), ("torch_func",), 3, 1),
-            Race(_STREAM, ("jax_scan", "torch_autograd"), 3, 1),
-            Race(Point(tasks=1, sentences=1, inner_steps=16), ("torch_autograd",), 3, 1),
+            Race(_STREAM, _TORCH, 3, 1),
+            Race(_mlp(1), ("jax_scan", *_MAPPED, "torch_autograd", "torch_torchopt", "torch_compile")),
             Race(Point(tasks=16, sentences=1), ("torch_func",), 3, 1),
-            Race(_mlp(1), ("jax_scan", *_MAPPED, "torch_autograd", "torch_torchopt", "torch_compile"), 7),
-            *(Race(_mlp(sentences), _MAPPED) for sentences in (4, 16)),
+            Race(Point(tasks=1, sentences=1, inner_steps=16), ("torch_autograd",), 3, 1),
+            Race(_conv4(1, "conv4-84"), _TORCH),
+            *(Race(_mlp(sentences), _MAPPED) for sentences in (16, 4)),
             Race(Point("controlgen"), ("jax_vmap",)),
         ],
         _CPU_AXES,

@@ -50,6 +50,7 @@ class Spread(NamedTuple):
 class Product(NamedTuple):
     contracted: tuple[tuple[int, ...], tuple[int, ...]]  # of the left and the right operand
     precision: Any
+    on_patches: bool  # whether it is our own product, as a convolution is once it has been rewritten
 
 
 class Lookup(NamedTuple):
@@ -150,7 +151,7 @@ def _plain_product(eqn: core.JaxprEqn, contracted: tuple[tuple[int, ...], tuple[
     each = precision if isinstance(precision, tuple) else (precision,)
     if not all(one in _PLAIN_PRECISIONS or isinstance(one, lax.Precision) for one in each):
         return Opaque(f"enters a product with the algorithm {precision}")
-    return Product(contracted, precision)
+    return Product(contracted, precision, on_patches=eqn.primitive.name == "shared_product")
 
 
 def _shared_product(eqn: core.JaxprEqn) -> Meaning:

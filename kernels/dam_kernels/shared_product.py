@@ -130,6 +130,9 @@ def _gradient_on_cpu(a: jax.Array, b: jax.Array, *, stacked: int, **params: Any)
     # In JAX 0.10 the fast CPU library takes no transposed left operand, and the other is slow on many small matrices.
     if not stacked:
         return _plain_gradient(a, b, stacked=stacked, **params)
+    rows, a_width, b_width = math.prod(a.shape[stacked:-1]), a.shape[-1], b.shape[-1]
+    if rows * b_width + a_width * b_width < rows * a_width:  # less to transpose: b, and then the result
+        return lax.optimization_barrier(_gradient_on_cpu(b, a, stacked=stacked, **params)).mT
     turned = lax.optimization_barrier(lax.collapse(a, stacked, a.ndim - 1).mT)
     return _contract(turned, b, (1, 0), stacked, **params)
 
