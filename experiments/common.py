@@ -67,7 +67,7 @@ def sources_for(data: Path, target: str) -> list[Path]:
 
 
 def step_seconds(run: Path) -> dict[str, list[float]]:
-    """By stage. The first step in each bucket includes its compilation."""
+    """By stage. Compiling a bucket counts towards its first step, or the step before it."""
     seconds: dict[str, list[float]] = {}
     for entry in map(json.loads, (run / "metrics.jsonl").read_bytes().splitlines()):
         seconds.setdefault(entry["stage"], []).append(entry["seconds"])
