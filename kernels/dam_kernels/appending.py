@@ -63,7 +63,7 @@ def scan(iteration: tracing.Staged, carry: Any, xs: Any, appended: Sequence[bool
 
 def _replaced(given: _Inputs, moved: dict[int, Any]) -> _Inputs:
     leaves, structure = jax.tree.flatten(given)
-    return structure.unflatten([moved.get(i, leaf) for i, leaf in enumerate(leaves)])
+    return jax.tree.unflatten(structure, [moved.get(i, leaf) for i, leaf in enumerate(leaves)])
 
 
 def _with_dependent_carry(jaxpr: core.Jaxpr, given: _Inputs, changes: dict[int, Any]) -> dict[int, Any]:
@@ -143,7 +143,8 @@ def _forward(linear: _Linearized, given: _Inputs) -> tuple[Any, dict[core.Var, A
         (carry, ys), _ = linear.staged.unflatten(values.read(body.jaxpr.outvars))
         return carry, (ys, values.read(linear.stacked))
 
-    last, (ys, stacks) = lax.scan(iteration, given.carry, given.xs)
+    last, stacked = lax.scan(iteration, given.carry, given.xs)
+    ys, stacks = stacked
     return (last, ys), fixed | {var: last[i] for var, i in linear.buffers.items()}, stacks
 
 

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from jax import lax
@@ -78,6 +77,7 @@ def linen():
 
 
 def flax_nnx():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax can lag behind the newest JAX
     graph, params = nnx.split(nnx.Conv(2, 3, 3, kernel_dilation=2, padding="CAUSAL", rngs=nnx.Rngs(0)))
     return params, lambda p, x: nnx.merge(graph, p)(x), (6, 2), 1
 
