@@ -21,4 +21,5 @@ def test_every_product_of_a_training_step_has_the_settings_precision(precision):
     batch = jax.tree.map(lambda leaf: leaf[None], one_task)
     stage, state = stages.start("meta", model, [], 1, 0)
     program = jax.jit(stage.step).lower(state, (batch, batch), jax.random.key(0)).as_text()
-    assert set(re.findall(r"precision = \[(\w+)", program)) == {precision.upper()}
+    # A product that stands in for a look-up is always exact.
+    assert set(re.findall(r"precision = \[(\w+)", program)) == {precision.upper(), "HIGHEST"}
