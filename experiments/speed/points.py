@@ -57,6 +57,10 @@ _GPU_TORCH = ("torch_func", "torch_graph")
 _CPU_AXES = [
     Axis("tasks (t5-small, 16 sentences in all)", {4: Point(), 16: Point(tasks=16, sentences=1)}),
     Axis("inner steps (Conv4, 16 tasks)", {steps: _conv4(steps) for steps in (1, 5)}),
+    Axis(
+        "inner steps (t5-small: 4x4, 2x2, 1x1)",
+        {steps: Point(tasks=n, sentences=n, inner_steps=steps) for steps, n in ((1, 4), (5, 2), (16, 1))},
+    ),
     Axis("support rows (MLP, 4 tasks)", {16 * n: _mlp(n) for n in (1, 4, 16)}),
 ]
 
