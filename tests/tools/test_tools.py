@@ -25,7 +25,7 @@ def test_bench_methods_agree(capfd):
 
 
 def test_bench_compares_the_methods_and_draws_them(capfd, tmp_path):
-    shape = "--model stream --tasks 1 --tokens 2 --inner-steps 2 --inner-lr 0.1 --repeats 1 --json --compare"
+    shape = "--model stream --tasks 1 --tokens 2 --inner-steps 2 --inner-lr 30 --repeats 1 --json --compare"
     assert cli.run(["bench", *shape.split(), "--plot", str(tmp_path / "bench.png")]) == 0
     norms = {method: result["grad_norm"] for method, result in json.loads(capfd.readouterr().out).items()}
     assert [norms["auto"], norms["factored"]] == pytest.approx([norms["autodiff"]] * 2, rel=1e-4)
