@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from dam_jax.meta.leaves import PyTree, is_array
 
-METHODS = ("auto", "factored", "autodiff", "first_order")
+METHODS: tuple[Any, ...] = ("auto", "factored", "autodiff", "first_order")
 
 Loss = Callable[..., Any]  # (params, batch, key, *extra) -> scalar, or (scalar, aux)
 Scalar = float | jax.Array

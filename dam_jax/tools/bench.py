@@ -13,6 +13,7 @@ import optax
 
 from dam_jax import meta
 from dam_jax.errors import InputError
+from dam_jax.meta.options import METHODS
 from dam_jax.models import t5
 from dam_jax.style import stages
 from dam_jax.style.model import StyleModel
@@ -24,7 +25,6 @@ from dam_jax.tools import bench_models
 from dam_jax.training import machine
 
 _RECURRENT, _STREAM = "controlgen", "stream"
-_METHODS: tuple[Any, ...] = ("auto", "factored", "autodiff", "first_order")
 COMPARED = {  # each field's title and unit
     "seconds_per_step": ("seconds a step", 1),
     "temp_bytes": ("temporary MB", 1e6),
@@ -150,7 +150,7 @@ def run(model: str, settings: Settings, tokens: int, repeats: int, seed: int = 0
 def compare(model: str, settings: Settings, tokens: int, repeats: int, seed: int = 0) -> dict[str, dict[str, Any]]:
     """`run` with each method, one after the other."""
     return {
-        method: run(model, dataclasses.replace(settings, method=method), tokens, repeats, seed) for method in _METHODS
+        method: run(model, dataclasses.replace(settings, method=method), tokens, repeats, seed) for method in METHODS
     }
 
 

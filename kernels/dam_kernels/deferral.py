@@ -14,8 +14,8 @@ from jax import lax
 from jax.extend import core
 
 from dam_kernels import equations as eq
+from dam_kernels.equations import Site
 
-Site = tuple[int, ...]  # an equation's index in each enclosing jaxpr
 Products = dict[Site, jax.Array]
 
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core, source_info_util
 
+Site = tuple[int, ...]  # an equation's index in each enclosing jaxpr
 OutOfRange = Literal["clamp", "drop", "unchecked"]
 
 _PLAIN_PRECISIONS = (None, "default", "high", "highest", "bfloat16", "tensorfloat32", "float32")

@@ -147,9 +147,9 @@ def known_zeros(jaxpr: core.Jaxpr, zero_inputs: Sequence[bool] = ()) -> list[boo
     return read(jaxpr.outvars)
 
 
-def zeros(aval: Any, *leading: int) -> jax.Array:
-    """Zeros of an abstract value's type, with more axes in front."""
-    return lax.pcast(jnp.zeros((*leading, *aval.shape), aval.dtype), tuple(eq.varying_axes(aval)), to="varying")
+def zeros(aval: Any) -> jax.Array:
+    """Zeros of an abstract value's type."""
+    return lax.pcast(jnp.zeros(aval.shape, aval.dtype), tuple(eq.varying_axes(aval)), to="varying")
 
 
 def same_types(first: Any, second: Any) -> bool:

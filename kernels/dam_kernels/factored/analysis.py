@@ -9,9 +9,8 @@ from jax.extend import core
 
 from dam_kernels import equations as eq
 from dam_kernels import respelling, tracing
+from dam_kernels.equations import Site
 from dam_kernels.factored import views
-
-Site = tuple[int, ...]  # an equation's index in each enclosing jaxpr
 
 _QUANTISED = "is rounded and then used in a wider type"
 

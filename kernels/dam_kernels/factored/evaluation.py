@@ -10,8 +10,9 @@ from jax import lax
 
 from dam_kernels import equations as eq
 from dam_kernels import tracing
+from dam_kernels.equations import Site
 from dam_kernels.factored import trunks, updates, uses, views
-from dam_kernels.factored.analysis import Program, Site, Use
+from dam_kernels.factored.analysis import Program, Use
 from dam_kernels.factored.interpreter import Interpreter, Leaf, Record, Taps, Weight
 from dam_kernels.factored.trunks import Losses
 from dam_kernels.factored.updates import Coefficients, Update
