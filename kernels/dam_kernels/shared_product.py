@@ -30,10 +30,22 @@ def shared_product(
     are its axis 0.
     """
     params = {"axis": axis, "stacked": stacked, "dtype": jnp.dtype(dtype)}
-    if any(varying_axes(aval) or any(aval.sharding.spec) for aval in map(jax.typeof, (rows, matrix))):
-        return _plain_product(rows, matrix, precision=precision, **params)  # JAX's own rules track devices
+    if _is_on_a_mesh(rows, matrix):
+        return _plain_product(rows, matrix, precision=precision, **params)
     # Read now, as dot_general does: the user's `default_matmul_precision` block may have ended by lowering time.
     return _product.bind(rows, matrix, precision=precision or jax.default_matmul_precision.value, **params)
+
+
+def shared_gradient(a: jax.Array, b: jax.Array) -> jax.Array:
+    """aᵀ·b over the rows of all axes but the last: the gradient of a shared matrix."""
+    params = {"stacked": 0, "dtype": jnp.result_type(a, b), "precision": jax.default_matmul_precision.value}
+    a, b = a.astype(params["dtype"]), b.astype(params["dtype"])
+    return _plain_gradient(a, b, **params) if _is_on_a_mesh(a, b) else _gradient.bind(a, b, **params)
+
+
+def _is_on_a_mesh(*operands: jax.Array) -> bool:
+    """If so a product is left to JAX's own rules, which track devices."""
+    return any(varying_axes(aval) or any(aval.sharding.spec) for aval in map(jax.typeof, operands))
 
 
 def _contract(a: jax.Array, b: jax.Array, axes: tuple[int, int], stacked: int, precision: Any, dtype: Any) -> jax.Array:

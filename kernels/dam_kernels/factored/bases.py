@@ -56,12 +56,14 @@ class Basis:
 
     def formed(self, coordinates: jax.Array) -> jax.Array:
         """The array with these coordinates."""
-        total, like = self._mixture(coordinates), self.matrices[0]
-        shape = views.size(self.cut.rows), views.size(self.cut.columns)
-        for update in updates.join(self.gradients):
-            matrices = updates.as_matrices(update, coordinates[len(self.matrices) :], shape)
-            total += views.as_leaf(matrices, self.cut, like.shape)
-        return total.astype(like.dtype)
+        like, cut, gradients = self.matrices[0], self.cut, updates.join(self.gradients)
+        if views.lies_transposed(cut):  # turning the thin factors spares turning the matrix
+            cut = cut._replace(rows=cut.columns, columns=cut.rows)
+            gradients = tuple(update.transposed() for update in gradients)
+        total = views.as_matrices(self._mixture(coordinates), cut)
+        for update in gradients:
+            total = updates.added_to(total, update, coordinates[len(self.matrices) :])
+        return views.as_leaf(total, cut, like.shape).astype(like.dtype)
 
     def _mixture(self, coordinates: jax.Array) -> jax.Array:
         parts = [coordinates[i] * matrix for i, matrix in enumerate(self.matrices)]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from dam_kernels import tracing
-from dam_kernels.shared_product import shared_product
+from dam_kernels.shared_product import shared_gradient, shared_product
 
 
 class Update(NamedTuple):
@@ -111,10 +111,10 @@ def _exact(dtype: Any) -> Arithmetic:
     return Arithmetic(wide, wide, lax.Precision.HIGHEST)
 
 
-def _for_each_layer(function: Callable[..., jax.Array], *updates: Update) -> jax.Array:
-    for _ in range(updates[0].left.ndim - 3):
+def _for_each_layer(function: Callable[..., jax.Array], update: Update, *others: Any) -> jax.Array:
+    for _ in range(update.left.ndim - 3):
         function = jax.vmap(function)
-    return function(*updates)
+    return function(update, *others)
 
 
 def squared_norm(updates: Sequence[Update], term: int, dtype: Any) -> jax.Array:
@@ -130,18 +130,18 @@ def squared_norm(updates: Sequence[Update], term: int, dtype: Any) -> jax.Array:
     return sum(products, jnp.zeros((), arithmetic.accumulator))
 
 
-def as_matrices(update: Update, terms: jax.Array, shape: tuple[int, int]) -> jax.Array:
-    """leftᵀ · coefficients · right, formed: `[*layers, *shape]`."""
+def added_to(matrices: jax.Array, update: Update, terms: jax.Array) -> jax.Array:
+    """`[*layers, rows, columns]` plus leftᵀ · coefficients · right."""
     if is_one_hot(update.right):
-        return as_matrices(update.transposed(), terms, (shape[1], shape[0])).mT
+        return added_to(matrices.mT, update.transposed(), terms).mT
 
-    def matrix(update: Update) -> jax.Array:
-        left, right = lax.collapse(update.left, 0, 2), lax.collapse(update.right * _of_each_row(terms, update), 0, 2)
-        if is_one_hot(left):
-            return jnp.zeros(shape, right.dtype).at[left.ravel()].add(right, mode="promise_in_bounds")
-        return left.astype(right.dtype).T @ right
+    def added(update: Update, matrix: jax.Array) -> jax.Array:
+        right = (update.right * _of_each_row(terms, update)).astype(matrix.dtype)
+        if is_one_hot(update.left):
+            return matrix.at[update.left.ravel()].add(lax.collapse(right, 0, 2), mode="promise_in_bounds")
+        return matrix + shared_gradient(update.left, right).astype(matrix.dtype)
 
-    return _for_each_layer(matrix, update)
+    return _for_each_layer(added, update, matrices)
 
 
 def _overlap(rows: jax.Array, factor: jax.Array, arithmetic: Arithmetic) -> jax.Array:

@@ -23,10 +23,27 @@ class Cut(NamedTuple):
     columns: Axis
 
 
+def as_matrices(leaf: jax.Array, cut: Cut) -> jax.Array:
+    """The leaf as `[*layers, rows, columns]`."""
+    pieces = _pieces(cut)
+    order = _leaf_order(pieces)
+    turned = leaf.reshape([pieces[i][0] for i in order]).transpose([order.index(i) for i in range(len(order))])
+    return turned.reshape([size(axis) for axis in (*cut.layers, cut.rows, cut.columns)])
+
+
 def as_leaf(matrices: jax.Array, cut: Cut, shape: Sequence[int]) -> jax.Array:
-    """Lays `[*layers, rows, columns]` out as the leaf itself."""
-    pieces = tuple(piece for axis in (*cut.layers, cut.rows, cut.columns) for piece in axis)
+    """Undoes `as_matrices`."""
+    pieces = _pieces(cut)
     return matrices.reshape([n for n, _ in pieces]).transpose(_leaf_order(pieces)).reshape(shape)
+
+
+def lies_transposed(cut: Cut) -> bool:
+    """Whether the leaf's last axis runs along the cut's rows."""
+    return any(stride == 1 for _, stride in cut.rows)
+
+
+def _pieces(cut: Cut) -> Axis:
+    return tuple(piece for axis in (*cut.layers, cut.rows, cut.columns) for piece in axis)
 
 
 def whole(shape: Sequence[int]) -> View:
