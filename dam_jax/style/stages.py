@@ -32,7 +32,7 @@ def daml_loss(losses: Losses, settings: Settings) -> Callable[..., Any]:
 
 
 def daml_gradient(losses: Losses, settings: Settings, mesh: Mesh | None) -> Callable[..., Any]:
-    """(params, support, query, key, critic) -> (loss, gradient): the step that `dam bench` times."""
+    """(params, support, query, key, critic) -> (loss, gradient): one step of the DAML stage."""
     return meta.value_and_grad(daml_loss(losses, settings), mesh=mesh, tasks_per_pass=settings.tasks_per_pass)
 
 

@@ -10,8 +10,8 @@ from experiments.speed.points import Point
 RATE = 0.05
 PEERS = {
     Point("t5-tiny", 2, 2, 8, 2): ("jax_vmap", "jax_mixflow", "torch_func", "torch_autograd", "torch_torchopt"),
-    Point("conv4", 2, 1, inner_steps=2): ("jax_scan", "torch_func", "torch_autograd"),
-    Point("stream", 2, 1, 4, 6): ("jax_scan", "jax_mixflow", "torch_func", "torch_autograd"),
+    Point("conv4", 2, 1, inner_steps=2): ("jax_scan", "torch_func", "torch_autograd", "torch_func_split"),
+    Point("stream", 2, 1, 4, 6): ("jax_scan", "jax_mixflow", "torch_func", "torch_autograd_split"),
 }
 
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import partial_eval
+from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from dam_jax import meta
 from dam_jax.style import Settings, stages
@@ -48,8 +49,8 @@ def prepare(name: str, point: Point, rate: float = RATE) -> Contender:
         return Contender(torch_peers.make(name.removeprefix("torch_"), work, point, rate), {})
     if name.startswith("jax_"):
         task_loss = _plain_jax(name, work, point, rate)
-        return _compiled(meta.value_and_grad(task_loss, tasks_per_pass=1 if name == "jax_scan" else None), work)
-    ours = _compiled(meta.value_and_grad(work.task_loss), work)
+        return _compiled(task_loss, work, tasks_per_pass=1 if name == "jax_scan" else None)
+    ours = _compiled(work.task_loss, work)
     share = bench.factored_share(work.task_loss, *work.arguments)
     facts = {"factored_share": share, "backend": jax.default_backend(), "device": machine.describe()}
     return ours._replace(facts=ours.facts | facts)
@@ -64,14 +65,21 @@ def _plain_jax(name: str, work: bench.Workload, point: Point, rate: float) -> Ca
     return jax_peer.daml(work.losses, rate, point.inner_steps, differentiate)
 
 
-def _compiled(gradient: Callable[..., Any], work: bench.Workload) -> Contender:
+def _compiled(task_loss: Callable[..., Any], work: bench.Workload, tasks_per_pass: int | None = None) -> Contender:
+    """On all the devices of a CPU, or on one accelerator, as PyTorch's peers are. The facts cover all devices."""
+    mesh = machine.mesh() if jax.default_backend() == "cpu" else None
+    devices = 1 if mesh is None else mesh.size
+    place = SingleDeviceSharding(jax.devices()[0]) if mesh is None else NamedSharding(mesh, PartitionSpec())
+    gradient = meta.value_and_grad(task_loss, mesh=mesh, tasks_per_pass=tasks_per_pass)
     started = time.perf_counter()
-    traced = machine.jit(gradient).trace(*jax.eval_shape(lambda: work.arguments))
+    traced = machine.jit(gradient, in_shardings=place).trace(*jax.eval_shape(lambda: work.arguments))
     step = traced.lower().compile()
-    facts = {"compile_seconds": time.perf_counter() - started, "temp_bytes": step.memory_analysis().temp_size_in_bytes}
-    jaxpr = getattr(traced.jaxpr, "jaxpr", traced.jaxpr)
-    facts["flop"] = count_flop(partial_eval.dce_jaxpr(jaxpr, True)[0])
-    arguments = functools.cache(lambda: jax.device_put(work.arguments, jax.devices()[0]))
+    facts = {
+        "compile_seconds": time.perf_counter() - started,
+        "temp_bytes": devices * step.memory_analysis().temp_size_in_bytes,
+        "flop": devices * count_flop(partial_eval.dce_jaxpr(getattr(traced.jaxpr, "jaxpr", traced.jaxpr), True)[0]),
+    }
+    arguments = functools.cache(lambda: jax.device_put(work.arguments, place))
     return Contender(lambda: jax.block_until_ready(step(*arguments())), facts)
 
 

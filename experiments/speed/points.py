@@ -1,8 +1,16 @@
 """What the benchmark measures: shapes, who runs at each, and the axes of its plot."""
 
+import math
+import os
 from typing import NamedTuple
 
-TORCH_PEERS = ("torch_autograd", "torch_func", "torch_torchopt", "torch_compile", "torch_graph", "torch_autograd_stock")
+# On a CPU, a PyTorch peer named "_split" gives each core tasks of its own. The JAX contenders always do, but for
+# "auto_whole", in which the cores share every operation.
+_SPLIT_TORCH = ("torch_func_split", "torch_autograd_split")
+TORCH_PEERS = (
+    *("torch_autograd", "torch_func", "torch_torchopt", "torch_compile", "torch_graph", "torch_autograd_stock"),
+    *_SPLIT_TORCH,
+)
 JAX_PEERS = ("jax_scan", "jax_vmap", "jax_mixflow")
 
 
@@ -20,6 +28,11 @@ class Point(NamedTuple):
     def name(self) -> str:
         shape = f"{self.tasks}x{self.sentences}" + f"x{self.tokens}" * (not self.model.startswith("conv4"))
         return f"{self.model}:{shape}:{self.inner_steps}" + f":{self.dtype}" * (self.dtype != "float32")
+
+    @property
+    def lanes(self) -> int:
+        """Into how many equal shares a CPU's cores can split the tasks."""
+        return math.gcd(self.tasks, os.cpu_count() or 1)
 
 
 class Race(NamedTuple):
@@ -68,16 +81,16 @@ PRESETS = {
     # Sized so that two cores finish in about half an hour: the slowest points have only their closest rivals.
     "cpu": Preset(
         [
-            Race(_conv4(1), ("jax_scan", *_TORCH), 9),
-            Race(_conv4(5), ("torch_func",), 9),
-            Race(Point(), ("jax_mixflow", "torch_func"), 3, 1),
-            Race(Point(tasks=2, sentences=2, inner_steps=5), ("torch_func",), 3, 1),
-            Race(_STREAM, _TORCH, 3, 1),
-            Race(_mlp(1), ("jax_scan", *_MAPPED, "torch_autograd", "torch_torchopt", "torch_compile")),
+            Race(_conv4(1), ("auto_whole", "jax_scan", *_TORCH, *_SPLIT_TORCH), 9),
+            Race(_conv4(5), ("auto_whole", "torch_func", *_SPLIT_TORCH), 9),
+            Race(Point(), ("jax_mixflow", "torch_func", "torch_func_split"), 3, 1),
+            Race(Point(tasks=2, sentences=2, inner_steps=5), ("torch_func", "torch_autograd_split"), 3, 1),
+            Race(_STREAM, ("auto_whole", "torch_autograd", "torch_autograd_split"), 3, 1),
+            Race(_mlp(1), ("jax_scan", *_MAPPED, "torch_func_split", "torch_torchopt", "torch_compile")),
             Race(Point(tasks=16, sentences=1), ("torch_func",), 3, 1),
             Race(Point(tasks=1, sentences=1, inner_steps=16), ("torch_autograd",), 3, 1),
-            Race(_conv4(1, "conv4-84"), _TORCH),
-            *(Race(_mlp(sentences), _MAPPED) for sentences in (16, 4)),
+            Race(_conv4(1, "conv4-84"), ("torch_autograd", "torch_autograd_split")),
+            *(Race(_mlp(sentences), (*_MAPPED, "torch_func_split")) for sentences in (16, 4)),
             Race(Point("controlgen"), ("jax_vmap",)),
         ],
         _CPU_AXES,

@@ -34,7 +34,9 @@ def _ratio(point: Contenders, names: tuple[str, ...]) -> str:
     if name is None:
         return ""
     each = [theirs / ours for theirs, ours in zip(point[name]["seconds"], point[name]["auto_seconds"])]
-    return f"{slowdown(point[name]):.2f} ({min(each):.2f} to {max(each):.2f}) {name.partition('_')[2]}"
+    return (
+        f"{slowdown(point[name]):.2f} ({min(each):.2f} to {max(each):.2f}) {name.partition('_')[2].replace('_', ', ')}"
+    )
 
 
 def _seconds(entry: dict[str, Any]) -> str:
@@ -57,6 +59,7 @@ def _row(name: str, point: Contenders, peak: float) -> list[str]:
         f"`{name}`",
         _seconds(ours),
         *(_ratio(point, names) for names in _FAMILIES.values()),
+        _seconds(point.get("auto_whole", {})),
         _number(ours.get("factored_share")),
         _number(ours.get("flop"), 1e9, 0),
         f"{ours['flop'] / 1e9 / median(ours['seconds']) / peak:.0%}" if ours.get("seconds") else "",
@@ -73,7 +76,8 @@ def tables(result: dict[str, Any], preset: Preset) -> str:
         for name, own in peaks.items()
         if own
     ]
-    header = ["Point", "Seconds", *_FAMILIES, "Share factored", "GFLOP", "Of peak", "Compile, s", "Temporary GB"]
+    header = ["Point", "Seconds", *_FAMILIES, "Seconds on one device", "Share factored", "GFLOP", "Of peak"]
+    header += ["Compile, s", "Temporary GB"]
     peak = median(peaks["JAX"] or [math.nan])
     parts.append(table(header, [_row(name, point, peak) for name, point in points.items()]))
     for name, point in points.items():

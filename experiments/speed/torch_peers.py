@@ -6,7 +6,9 @@ overhead, fused updates, and one stacked pass for DAML's losses wherever only th
 
 import functools
 import math
+import operator
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -23,36 +25,52 @@ from experiments.speed.torch_models import DEVICE, Params
 Step = Callable[[], tuple[torch.Tensor, Params]]
 _WEIGHT_COPIES = 3, 3  # that `torch.func` holds for each task: at any rate, and for each inner step
 _ACTIVATIONS_IN_TOKENS = 100  # so many support tokens take about as much memory as a copy of the weights
+_USABLE_MEMORY = 0.6  # a margin, since the copies are only an estimate
 _MAPPED_WAYS = ("func", "compile", "graph")
 
 
 def make(way: str, work: Workload, point: Point, rate: float) -> Step:
-    """`way` is "autograd" or "torchopt", which go task by task, or "func", "compile" or "graph", which map."""
+    """`way` is "autograd" or "torchopt", which go task by task, or "func", "compile" or "graph", which map.
+
+    With "_split" after it, each core takes tasks of its own.
+    """
     # TF32 on a GPU exactly when JAX uses it.
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = (
         jax.default_matmul_precision.value != "highest"
     )
-    mapped = way in _MAPPED_WAYS
+    lanes, way = point.lanes if way.endswith("_split") else 1, way.removesuffix("_split")
+    task_loss = _objective(way, work, point, rate)
+
+    def share(params: Params, batches: Any) -> Step:
+        """These tasks' part of the mean over all."""
+        if way not in _MAPPED_WAYS:
+            own = {name: leaf.detach().requires_grad_() for name, leaf in params.items()}
+            return partial(_task_by_task, lambda *task: task_loss(*task) / point.tasks, own, batches)
+        each = torch.func.vmap(task_loss, (None, 0))
+        one_pass = torch.func.grad_and_value(lambda *arguments: each(*arguments).sum() / point.tasks)
+        one_pass = torch.compile(one_pass) if way == "compile" else one_pass
+        return partial(_in_passes, one_pass, params, batches, math.ceil(_tasks_per_pass(params, point) / lanes))
 
     @functools.cache  # at the first step, when the device is this contender's to fill
     def built() -> Step:
         params, batches = torch_models.inputs(point.model, work.arguments)
-        task_loss = _objective(way, work, point, rate)
-        if not mapped:
-            return partial(
-                _task_by_task, task_loss, {name: leaf.requires_grad_() for name, leaf in params.items()}, batches
-            )
-        each = torch.func.vmap(task_loss, (None, 0))
-        one_pass = torch.func.grad_and_value(lambda *arguments: each(*arguments).sum() / point.tasks)
-        one_pass = torch.compile(one_pass) if way == "compile" else one_pass
-        step = partial(_in_passes, one_pass, params, batches, _tasks_per_pass(params, point))
-        return _as_cuda_graph(step) if way == "graph" else step
+        shares = [share(params, jax.tree.map(lambda leaf, i=lane: leaf[i::lanes], batches)) for lane in range(lanes)]
+        if lanes > 1:
+            return _side_by_side(shares)
+        return _as_cuda_graph(shares[0]) if way == "graph" else shares[0]
 
     def step() -> tuple[torch.Tensor, Params]:
         with torch.autocast(DEVICE, torch.bfloat16, enabled=point.dtype == "bfloat16", cache_enabled=False):
             return built()()
 
     return step
+
+
+def _side_by_side(shares: list[Step]) -> Step:
+    """The sum of the shares, each from a thread of its own. PyTorch's operations release Python's lock."""
+    cores_each = max(1, torch.get_num_threads() // len(shares))
+    threads = ThreadPoolExecutor(len(shares), initializer=torch.set_num_threads, initargs=(cores_each,))
+    return lambda: functools.reduce(partial(jax.tree.map, torch.Tensor.add_), threads.map(operator.call, shares))
 
 
 def _objective(way: str, work: Workload, point: Point, rate: float) -> Callable[[Params, Any], torch.Tensor]:
@@ -101,7 +119,7 @@ def _tasks_per_pass(params: Params, point: Point) -> int:
     free = torch.cuda.mem_get_info()[0] if DEVICE == "cuda" else psutil.virtual_memory().available
     activations = 2 * point.sentences * point.tokens / _ACTIVATIONS_IN_TOKENS
     copies = _WEIGHT_COPIES[0] + (_WEIGHT_COPIES[1] + activations) * (point.inner_steps + 1)
-    fitting = max(1, free // (copies * sum(leaf.nbytes for leaf in params.values())))
+    fitting = max(1, _USABLE_MEMORY * free // (copies * sum(leaf.nbytes for leaf in params.values())))
     return math.ceil(point.tasks / math.ceil(point.tasks / fitting))
 
 
@@ -124,7 +142,7 @@ def _task_by_task(task_loss: Callable[..., torch.Tensor], params: Params, batche
     for leaf in params.values():
         leaf.grad = None
     for task in range(_count(batches)):
-        value = task_loss(params, jax.tree.map(lambda leaf, t=task: leaf[t], batches)) / _count(batches)
+        value = task_loss(params, jax.tree.map(lambda leaf, t=task: leaf[t], batches))
         value.backward()
         total += value.detach()
     return total, {name: leaf.grad for name, leaf in params.items()}

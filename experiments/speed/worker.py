@@ -41,6 +41,8 @@ class _Runner:
 
         if name.startswith("torch_"):
             jax.config.update("jax_platforms", "cpu")  # JAX only makes its inputs
+        elif not name.endswith("_whole"):
+            jax.config.update("jax_num_cpu_devices", point.lanes)
         if not name.endswith("_stock"):
             machine.keep_freed_memory()
         if not contenders.on_accelerator(name):  # so that what does not fit fails here, and the kernel kills nothing
