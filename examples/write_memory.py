@@ -1,0 +1,194 @@
+"""Writes a context into a few memory vectors by gradient descent, and answers a question from them alone.
+
+This is GradMem (arXiv 2603.13875), shrunk. The context is a list of random keys and values. To write, the memory takes
+gradient steps on a transformer's loss of predicting the context. To read, the transformer sees the memory and a key,
+and must give its value. Training improves the reading through the writing, either exactly or to first order. The
+third arm takes no gradient steps: its memory is the output of a forward pass over the context.
+
+    python examples/write_memory.py
+"""
+
+import argparse
+import itertools
+import math
+import os
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from matplotlib.figure import Figure
+
+from dam_jax import meta
+
+Params = dict[str, Any]
+
+
+class Rates(NamedTuple):
+    outer: float  # Adam's
+    inner: float = 0.0  # of the steps within a task
+
+
+class Size(NamedTuple):
+    updates: int = 1200
+    pairs: int = 16  # in a context
+    held_out_contexts: int = 500  # of dev, and of test
+
+
+Data = dict[str, np.ndarray]  # "dev" and "test" contexts; training draws new ones
+
+QUICK = Size(updates=120, pairs=2, held_out_contexts=20)
+METRIC = "recall, %"
+ARMS = {"exact": Rates(3e-3, 3.0), "first-order": Rates(3e-3, 0.3), "forward pass": Rates(1e-2)}
+KEYS, VALUES = 32, 32  # how many tokens there are of each
+SLOTS, WIDTH, HEADS, LAYERS = 4, 32, 2, 2
+TASKS, STEPS = 32, 2
+WEIGHT_DECAY = 0.01
+
+
+class Transformer(nn.Module):
+    """It has no positions: the order of the pairs does not matter."""
+
+    @nn.compact
+    def __call__(self, hidden: jax.Array, may_see: np.ndarray) -> jax.Array:
+        for _ in range(LAYERS):
+            hidden += nn.MultiHeadAttention(HEADS, use_bias=False)(nn.RMSNorm()(hidden), mask=may_see)
+            hidden += nn.Dense(WIDTH)(nn.gelu(nn.Dense(2 * WIDTH)(nn.RMSNorm()(hidden))))
+        return nn.RMSNorm()(hidden)
+
+
+def contexts(count: int, size: Size, rng: np.random.Generator) -> np.ndarray:
+    """[count, pairs, 2]: distinct keys, each with any value."""
+    keys = rng.random((count, KEYS)).argsort(1)[:, : size.pairs]
+    return np.stack([keys, rng.integers(0, VALUES, keys.shape)], -1)
+
+
+def load(size: Size) -> Data:
+    rng = np.random.default_rng([0, 1])  # no training seed gives this stream
+    return {split: contexts(size.held_out_contexts, size, rng) for split in ("dev", "test")}
+
+
+def sample(size: Size, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Every key of a context is asked for, so the query is the support."""
+    drawn = contexts(TASKS, size, rng)
+    return drawn, drawn
+
+
+def init(seed: int) -> Params:
+    keys = jax.random.split(jax.random.key(seed), 5)
+    return {
+        "transformer": Transformer().init(keys[0], jnp.zeros((1, WIDTH)), np.ones((1, 1), bool)),
+        "memory": jax.random.normal(keys[1], (SLOTS, WIDTH)),
+        "keys": jax.random.normal(keys[2], (KEYS, WIDTH)),
+        "values": jax.random.normal(keys[3], (VALUES, WIDTH)),
+        "head": jax.random.normal(keys[4], (WIDTH, VALUES)) / WIDTH**0.5,
+    }
+
+
+def value_logits(params: Params, keys: jax.Array) -> jax.Array:
+    """Each key sees the memory and itself, so one pass answers for all of them."""
+    may_see = np.eye(SLOTS + len(keys), dtype=bool)
+    may_see[:, :SLOTS] = True
+    inputs = jnp.concatenate([params["memory"], params["keys"][keys]])
+    return Transformer().apply(params["transformer"], inputs, may_see)[SLOTS:] @ params["head"]
+
+
+def write_loss(params: Params, context: jax.Array, key: jax.Array) -> jax.Array:
+    """It shares the reading's head. With a head of its own, first order could not train that head at all."""
+    logits = value_logits(params, context[:, 0])
+    return optax.softmax_cross_entropy_with_integer_labels(logits, context[:, 1]).sum()
+
+
+def written(arm: str, params: Params, context: jax.Array, rate: float) -> Params:
+    """The parameters with the context in their memory."""
+    if arm == "forward pass":
+        inputs = jnp.concatenate([params["memory"], params["keys"][context[:, 0]] + params["values"][context[:, 1]]])
+        outputs = Transformer().apply(params["transformer"], inputs, np.ones((len(inputs),) * 2, bool))
+        return params | {"memory": outputs[:SLOTS]}
+    method = "first_order" if arm == "first-order" else "auto"
+    learner = meta.learner(write_loss, rate, mask={name: name == "memory" for name in params}, method=method)
+    fit, _ = learner.run(learner.init(params), context, jax.random.key(0), steps=STEPS)
+    return learner.params(fit)
+
+
+def task_loss(arm: str, params: Params, support: Any, query: Any, key: jax.Array, rate: float) -> jax.Array:
+    logits = value_logits(written(arm, params, support, rate), query[:, 0])
+    return optax.softmax_cross_entropy_with_integer_labels(logits, query[:, 1]).mean()
+
+
+@partial(jax.jit, static_argnums=0)
+def recall(arm: str, params: Params, rate: float, contexts: jax.Array) -> jax.Array:
+    def is_right(context: jax.Array) -> jax.Array:
+        return value_logits(written(arm, params, context, rate), context[:, 0]).argmax(1) == context[:, 1]
+
+    return jax.vmap(is_right)(contexts).mean()
+
+
+def score(arm: str, params: Params, rates: Rates, contexts: np.ndarray) -> float:
+    return 100 * float(recall(arm, params, rates.inner, contexts))
+
+
+def train(arm: str, rates: Rates, data: Data, size: Size, seed: int) -> Iterator[Params]:
+    """Yields, after each update and without end, a moving average of the weights."""
+    rng, params = np.random.default_rng(seed), init(seed)
+    state = params, optimizer(rates).init(params), params
+    state = jax.device_put(state, jax.NamedSharding(mesh(), jax.P()))
+    for count in itertools.count(1):
+        state = jax.block_until_ready(update(arm, state, *sample(size, rng), rates, count))
+        yield state[2]
+
+
+def mesh() -> jax.sharding.Mesh:
+    return jax.sharding.Mesh(jax.devices(), "tasks")
+
+
+def optimizer(rates: Rates) -> optax.GradientTransformation:
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rates.outer, b2=0.99, weight_decay=WEIGHT_DECAY))
+
+
+@partial(jax.jit, static_argnums=0)
+def update(arm: str, state: Any, support: Any, query: Any, rates: Rates, count: int) -> Any:
+    params, moments, average = state
+    step = meta.value_and_grad(partial(task_loss, arm), mesh=mesh())
+    _, grads = step(params, support, query, jax.random.key(count), rates.inner)
+    changes, moments = optimizer(rates).update(grads, moments, params)
+    params = optax.apply_updates(params, changes)
+    # The average covers about the last tenth of the updates. It does the work of a decaying rate, at any length.
+    return params, moments, optax.incremental_update(params, average, 10 / (count + 9))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--quick", action="store_true", help="Use a small size, to see that it runs.")
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
+    parser.add_argument("--updates", type=int, help="How many updates each arm gets.")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--plot", type=Path, default=Path("write_memory.png"))
+    options = parser.parse_args()
+    size = QUICK if options.quick else Size()
+    data, updates = load(size), options.updates or size.updates
+
+    panel = Figure(layout="constrained").subplots()
+    for arm in options.arms:
+        started, curve, models = time.perf_counter(), {}, []
+        for count, params in zip(range(1, updates + 1), train(arm, ARMS[arm], data, size, options.seed)):
+            if count % max(1, updates // 6) == 0:
+                curve[time.perf_counter() - started] = score(arm, params, ARMS[arm], data["dev"])
+                models.append(params)
+        best = models[np.argmax(list(curve.values()))]
+        print(f"{arm}: test {METRIC} {score(arm, best, ARMS[arm], data['test']):.1f}", flush=True)
+        panel.plot(curve.keys(), curve.values(), "o-", label=arm)
+    panel.set(xlabel="seconds, with compiling", ylabel=f"dev {METRIC}")
+    panel.legend()
+    panel.figure.savefig(options.plot)
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", math.gcd(TASKS, os.cpu_count() or 1))  # each core takes its own tasks
+    main()

@@ -1,0 +1,57 @@
+"""Timing, the factored share and the search for rates, which all the examples' measurements share."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from dam_jax.meta import watching
+
+SEEDS = (0, 1, 2)
+TUNING_SEED = 3
+
+
+def seconds(calls: dict[str, Callable[[], Any]], rounds: int, repeats: int) -> dict[str, float]:
+    """The median time of each call. They take turns, after a round to warm up, so that drift hits all alike."""
+
+    def timed(call: Callable[[], Any]) -> float:
+        started = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        return (time.perf_counter() - started) / repeats
+
+    _, *turns = [{name: timed(call) for name, call in calls.items()} for _ in range(1 + rounds)]
+    return {name: round(statistics.median(turn[name] for turn in turns), 5) for name in calls}
+
+
+def factored_share(first_call: Callable[[], Any]) -> float:
+    """Of the stepped weights in the first inner loop that the call traces."""
+    shares = []
+
+    def report(fit: Any, ways: list[Any]) -> None:
+        sizes = [leaf.size for leaf in fit.shared]
+        shares.append(sum(size for size, way in zip(sizes, ways) if way.name == "factored") / sum(sizes))
+
+    with watching.orders(watching.Orders(report=report)):
+        first_call()
+    return round(shares[0], 3)
+
+
+def neighbour(rate: float, direction: int) -> float:
+    """The next rate up or down in 0.1, 0.3, 1, 3 and so on."""
+    decade, is_three = divmod(round(2 * math.log10(rate)) + direction, 2)
+    return float(f"{3 if is_three else 1}e{decade}")
+
+
+def climb(start: tuple[float, ...], merit: Callable[[tuple[float, ...]], float]) -> tuple[float, ...]:
+    """Moves one rate at a time, for as long as that raises `merit`, which should be cached. Zeros stay zero."""
+    best = start
+    for position in (position for position, rate in enumerate(start) if rate):
+        for direction in (1, -1):
+            while True:
+                tried = (*best[:position], neighbour(best[position], direction), *best[position + 1 :])
+                if not merit(tried) > merit(best):
+                    break
+                best = tried
+    return best

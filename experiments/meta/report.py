@@ -1,0 +1,98 @@
+"""Prints the tables of docs/when-exact-pays.md from the stored results, and draws its curves."""
+
+import statistics
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from experiments import common
+from experiments.meta.compare import LOWER_IS_BETTER, PLAIN_JAX
+
+
+def load(folder: Path) -> dict[str, Any]:
+    """By the example's name, or by that and what `--set` changed."""
+    paths = [path for name in ("trace_data", *LOWER_IS_BETTER) for path in sorted(folder.glob(f"meta_{name}*.json"))]
+    return {path.stem.removeprefix("meta_"): common.load(path) for path in paths}
+
+
+def spread(values: Iterable[float], digits: int = 1) -> str:
+    """The mean and the standard deviation over seeds."""
+    values = list(values)
+    return f"{statistics.mean(values):.{digits}f} ± {statistics.stdev(values):.{digits}f}"
+
+
+def tracing_tables(result: dict[str, Any]) -> list[str]:
+    runs = result["runs"]
+    shares = runs[0]["lds"]
+    correlations = [
+        [method, *(spread((run["lds"][share][method] for run in runs), 3) for share in shares)]
+        for method in next(iter(shares.values()))
+    ]
+    cleaning = [
+        [method, *(spread(100 * run["cleaning"][method][field] for run in runs) for field in ("found", "accuracy"))]
+        for method in runs[0]["cleaning"]
+    ]
+    cleaning.append(["(no label flipped)", "", spread(100 * run["accuracy"] for run in runs)])
+    return [
+        common.table(["Prediction", *(f"LDS, {float(share):.0%} dropped" for share in shares)], correlations),
+        common.table(["Rows dropped by", "Flips found, %", "Test accuracy, %"], cleaning),
+    ]
+
+
+def arms_table(result: dict[str, Any]) -> str:
+    rows = [
+        [
+            arm,
+            *(spread(run[limit]["test"] for run in record["runs"]) for limit in ("equal_updates", "equal_time")),
+            f"{record['updates_in_equal_time']:,}",
+            ", ".join(f"{rate:g}" for rate in record["rates"] if rate),
+        ]
+        for arm, record in result["arms"].items()
+    ]
+    rows += [[rival, f"{score:.1f}", f"{score:.1f}", "", ""] for rival, score in result["untrained"].items()]
+    header = [f"Test {result['metric']}", "Equal updates", "Equal time", "Updates in that time", "Outer and inner rate"]
+    return common.table(header, rows)
+
+
+def speed_table(results: dict[str, Any]) -> str:
+    def row(name: str, result: dict[str, Any]) -> list[str]:
+        ours, theirs = next(iter(result["seconds"].values())), result["seconds"][PLAIN_JAX]
+        return [f"`{name}`", f"{result['factored_share']:.2f}", f"{ours:.3g}", f"{theirs:.3g}", f"{theirs / ours:.2f}"]
+
+    header = ["Example", "Share factored", "Ours, s", "Plain JAX, s", "Plain JAX over ours"]
+    return common.table(header, [row(name, result) for name, result in results.items()])
+
+
+def tables(results: dict[str, Any]) -> list[str]:
+    tracing = tracing_tables(results["trace_data"]) if "trace_data" in results else []
+    return [*tracing, *(arms_table(result) for result in results.values() if "arms" in result), speed_table(results)]
+
+
+def plot(results: dict[str, Any], path: Path) -> None:
+    """Dev scores against training time, with a line for each seed."""
+    figure = Figure((4 * len(results), 3.4), layout="constrained")
+    for panel, (name, result) in zip(figure.subplots(1, len(results), squeeze=False)[0], results.items()):
+        for number, (arm, record) in enumerate(result["arms"].items()):
+            for seed, run in enumerate(record["runs"]):
+                updates, scores = zip(*run["dev_curve"])
+                seconds = [count * result["seconds"][arm] for count in updates]
+                panel.plot(seconds, scores, color=f"C{number}", linewidth=1, label=None if seed else arm)
+        panel.set(title=name, xlabel="seconds of training", ylabel=f"dev {result['metric']}", xlim=(0, None))
+        panel.legend(frameon=False, fontsize="small")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    folder = common.new_parser(__doc__).parse_args().out
+    results = load(folder)
+    if not results:
+        raise SystemExit(f"{folder} holds no results of the examples")
+    print(*tables(results), sep="\n\n")
+    if compared := {name: result for name, result in results.items() if name in LOWER_IS_BETTER}:
+        plot(compared, folder / "meta_curves.png")
+
+
+if __name__ == "__main__":
+    main()
