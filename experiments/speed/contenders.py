@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import partial_eval
-from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from dam_jax import meta
 from dam_jax.style import Settings, stages
@@ -49,8 +49,8 @@ def prepare(name: str, point: Point, rate: float = RATE) -> Contender:
         return Contender(torch_peers.make(name.removeprefix("torch_"), work, point, rate), {})
     if name.startswith("jax_"):
         task_loss = _plain_jax(name, work, point, rate)
-        return _compiled(task_loss, work, tasks_per_pass=1 if name == "jax_scan" else None)
-    ours = _compiled(work.task_loss, work)
+        return _compiled(task_loss, work, point, tasks_per_pass=1 if name == "jax_scan" else None)
+    ours = _compiled(work.task_loss, work, point)
     share = bench.factored_share(work.task_loss, *work.arguments)
     facts = {"factored_share": share, "backend": jax.default_backend(), "device": machine.describe()}
     return ours._replace(facts=ours.facts | facts)
@@ -65,10 +65,12 @@ def _plain_jax(name: str, work: bench.Workload, point: Point, rate: float) -> Ca
     return jax_peer.daml(work.losses, rate, point.inner_steps, differentiate)
 
 
-def _compiled(task_loss: Callable[..., Any], work: bench.Workload, tasks_per_pass: int | None = None) -> Contender:
-    """On all the devices of a CPU, or on one accelerator, as PyTorch's peers are. The facts cover all devices."""
-    mesh = machine.mesh() if jax.default_backend() == "cpu" else None
-    devices = 1 if mesh is None else mesh.size
+def _compiled(
+    task_loss: Callable[..., Any], work: bench.Workload, point: Point, tasks_per_pass: int | None = None
+) -> Contender:
+    """On a CPU device for each lane, or like PyTorch's peers on one accelerator. The facts cover all devices."""
+    devices = math.gcd(point.lanes, jax.device_count()) if jax.default_backend() == "cpu" else 1
+    mesh = Mesh(jax.devices()[:devices], "tasks") if devices > 1 else None
     place = SingleDeviceSharding(jax.devices()[0]) if mesh is None else NamedSharding(mesh, PartitionSpec())
     gradient = meta.value_and_grad(task_loss, mesh=mesh, tasks_per_pass=tasks_per_pass)
     started = time.perf_counter()

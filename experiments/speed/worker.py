@@ -41,8 +41,8 @@ class _Runner:
 
         if name.startswith("torch_"):
             jax.config.update("jax_platforms", "cpu")  # JAX only makes its inputs
-        elif not name.endswith("_whole"):
-            jax.config.update("jax_num_cpu_devices", point.lanes)
+        else:
+            jax.config.update("jax_num_cpu_devices", 1 if name.endswith("_whole") else point.lanes)
         if not name.endswith("_stock"):
             machine.keep_freed_memory()
         if not contenders.on_accelerator(name):  # so that what does not fit fails here, and the kernel kills nothing
