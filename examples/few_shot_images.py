@@ -40,7 +40,7 @@ class Rates(NamedTuple):
 
 
 class Size(NamedTuple):
-    updates: int = 2000
+    updates: int = 1500
     dev_episodes: int = 100
 
 
@@ -54,7 +54,7 @@ Data = dict[str, Any]  # "train" is [classes, drawers, 28, 28]; "dev" and "test"
 QUICK = Size(updates=6, dev_episodes=20)
 METRIC = "accuracy, %"
 ARMS = {
-    "MAML": Rates(3e-3, 0.3),
+    "MAML": Rates(1e-2, 0.01),
     "first-order MAML": Rates(3e-3, 0.3),
     "ANIL": Rates(3e-3, 0.3),
     "MAML++": Rates(3e-3, 0.3),

@@ -53,8 +53,8 @@ Data = dict[str, np.ndarray]  # "train" is one run of words; "dev" and "test" ar
 QUICK = Size(updates=12, vocabulary=100, train_words=2000, held_out_words=512)
 METRIC = "perplexity"
 ARMS = {
-    "exact": Rates(3e-3, 0.3),
-    "first-order": Rates(3e-3, 0.3),
+    "exact": Rates(3e-3, 0.1),
+    "first-order": Rates(3e-3, 0.1),
     "plain, then steps": Rates(3e-3, 0.1),
     "plain, frozen": Rates(3e-3),
 }

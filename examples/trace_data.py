@@ -222,7 +222,7 @@ def main() -> None:
             print(f"without {share:.0%} of the rows, {method}: LDS {score:.3f}")
     plot(changes[DROPPED_SHARES[1]], options.plot)
     for method, result in find_flipped_labels(run, data["dev"], data["test"], options.seed).items():
-        print(f"cleaning by {method}: {result['found']:.1%} of flips found, test accuracy {result['accuracy']:.3f}")
+        print(f"cleaning by {method}: test accuracy {result['accuracy']:.3f}, flips found {result['found']:.3f}")
 
 
 if __name__ == "__main__":

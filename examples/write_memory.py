@@ -43,9 +43,9 @@ class Size(NamedTuple):
 
 Data = dict[str, np.ndarray]  # "dev" and "test" contexts; training draws new ones
 
-QUICK = Size(updates=120, pairs=2, held_out_contexts=20)
+QUICK = Size(updates=60, pairs=2, held_out_contexts=20)
 METRIC = "recall, %"
-ARMS = {"exact": Rates(3e-3, 3.0), "first-order": Rates(3e-3, 0.3), "forward pass": Rates(1e-2)}
+ARMS = {"exact": Rates(3e-3, 1.0), "first-order": Rates(3e-3, 0.3), "forward pass": Rates(1e-2)}
 KEYS, VALUES = 32, 32  # how many tokens there are of each
 SLOTS, WIDTH, HEADS, LAYERS = 4, 32, 2, 2
 TASKS, STEPS = 32, 2

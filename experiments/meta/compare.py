@@ -69,8 +69,9 @@ def best_on_dev(merit: Callable[[float], float], points: list[dict[str, Any]], l
     return max((point for point in points if point["updates"] <= limit), key=lambda point: merit(point["dev"]))
 
 
-def measure(study: Study, arm: str, limits: dict[str, int], record: dict[str, Any], save: Callable[[], None]) -> None:
-    """Adds to the arm's `record` what it lacks."""
+def measure(study: Study, arm: str, limits: dict[str, int], records: dict[str, Any], save: Callable[[], None]) -> None:
+    """Adds to the arm's record what it lacks."""
+    record, first = records[arm], next(iter(records.values()))
     tried, runs = record.setdefault("tried", {}), record.setdefault("runs", [])
 
     def merit(rates: tuple[float, ...]) -> float:
@@ -83,7 +84,11 @@ def measure(study: Study, arm: str, limits: dict[str, int], record: dict[str, An
             save()
         return study.merit(tried[name])
 
-    record["rates"] = record.get("rates") or measuring.climb(study.example.ARMS[arm], merit)
+    if "rates" not in record:
+        starts = [study.example.ARMS[arm]]
+        if starts[0].inner and "rates" in first:  # so that no rival is stuck far from what suits the first arm
+            starts.append(first["rates"])
+        record["rates"] = measuring.climb(max(map(tuple, starts), key=merit), merit)
     rates = study.example.Rates(*record["rates"])
     for seed in measuring.SEEDS[len(runs) :]:
         points = curve(study, arm, rates, seed, list(limits.values()), ["dev", "test"])
@@ -125,8 +130,8 @@ def main() -> None:
     total_seconds = size.updates * next(iter(result["seconds"].values()))
     for arm in example.ARMS:
         limits = {"equal_updates": size.updates, "equal_time": max(1, round(total_seconds / result["seconds"][arm]))}
-        record = result["arms"].setdefault(arm, {"updates_in_equal_time": limits["equal_time"]})
-        measure(study, arm, limits, record, partial(common.save, path, result, indent=None))
+        result["arms"].setdefault(arm, {"updates_in_equal_time": limits["equal_time"]})
+        measure(study, arm, limits, result["arms"], partial(common.save, path, result, indent=None))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,91 @@
+"""Each example runs at its quick size, on the public interface alone."""
+
+import ast
+import re
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from dam_jax import meta
+from examples import few_shot_images, learn_while_reading, trace_data, write_memory
+from experiments.meta import plain
+from tests.examples import data
+from tests.experiments.helpers import ROOT
+from tests.meta.helpers import worst_error
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs an example, checks its plot, and returns the last number of each line by the text before the colon."""
+
+    def running(example, *arguments):
+        plot = tmp_path / "plot.png"
+        monkeypatch.setattr(sys, "argv", ["example", *map(str, arguments), "--quick", "--plot", str(plot)])
+        example.main()
+        assert plot.read_bytes().startswith(b"\x89PNG")
+        return {name: float(value) for name, value in re.findall(r"(.*): .* (\S+)\n", capsys.readouterr().out)}
+
+    return running
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_an_example_uses_only_the_public_interface(path):
+    nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
+    imports = [ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+    assert [line for line in imports if re.search("dam_|experiments|examples", line)] == ["from dam_jax import meta"]
+    used = {node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "meta"}
+    assert used and used <= set(meta.__all__)
+
+
+def test_the_gradient_predicts_retraining_and_finds_flipped_labels(run, tmp_path):
+    printed = run(trace_data, data.reviews(tmp_path))
+    assert printed["without 5% of the rows, exact"] > 0.9
+    assert printed["cleaning by exact"] > 2 * trace_data.FLIPPED_SHARE  # which is what chance finds
+
+
+def test_every_few_shot_arm_beats_chance(run, tmp_path):
+    printed = run(few_shot_images, data.characters(tmp_path))
+    assert list(printed) == ["nearest pixels", *few_shot_images.ARMS]
+    assert min(printed.values()) > 25
+
+
+def test_the_dev_alphabet_is_held_out_and_a_shared_one_counts_once(tmp_path):
+    loaded = few_shot_images.load(data.characters(tmp_path), few_shot_images.QUICK)
+    assert len(loaded["train"]) == 8 * (5 + 5)
+    trained_on = {image.tobytes() for image in loaded["train"].reshape(-1, 28, 28)}
+    assert not trained_on & {image.tobytes() for image in loaded["dev"].support.reshape(-1, 28, 28)}
+
+
+def test_exact_gradients_learn_to_write_a_memory(run):
+    printed = run(write_memory)
+    assert list(printed) == list(write_memory.ARMS)
+    assert printed["exact"] > 25  # chance is 3
+
+
+def test_steps_while_reading_lower_the_perplexity(run, tmp_path):
+    printed = run(learn_while_reading, data.posts(tmp_path))
+    frozen = printed.pop("plain, frozen")
+    assert len(printed) == 3 and max(printed.values()) < frozen
+
+
+def test_a_passage_predicts_each_word_once():
+    example = learn_while_reading
+    (passage,) = example.passages(np.arange(1000), np.array([7]))
+    assert passage[:, example.CONTEXT :].ravel().tolist() == list(range(10, 10 + example.CHUNK * example.CHUNKS))
+
+
+@pytest.mark.parametrize("example", [trace_data, learn_while_reading])
+def test_a_folder_with_too_little_text_gets_one_line(example, tmp_path):
+    with pytest.raises(SystemExit, match="are needed"):
+        example.load(tmp_path, example.QUICK)
+
+
+@pytest.mark.usefixtures("float64")
+def test_the_plain_loop_that_is_timed_gives_our_gradient():
+    rng, example = np.random.default_rng(0), learn_while_reading
+    params = jax.tree.map(np.float64, example.init(example.QUICK, 0))
+    passage = example.passages(rng.integers(0, 100, 400), np.array([0]))[0, :6]
+    both = [jax.jit(jax.grad(each.reading_loss))(params, passage, 0.1) for each in (example, plain.copy_of(example))]
+    assert worst_error(*both) < 1e-9
