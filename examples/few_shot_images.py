@@ -54,11 +54,11 @@ Data = dict[str, Any]  # "train" is [classes, drawers, 28, 28]; "dev" and "test"
 QUICK = Size(updates=6, dev_episodes=20)
 METRIC = "accuracy, %"
 ARMS = {
-    "MAML": Rates(1e-2, 0.01),
-    "first-order MAML": Rates(3e-3, 0.3),
-    "ANIL": Rates(3e-3, 0.3),
-    "MAML++": Rates(3e-3, 0.3),
-    "plain pretraining": Rates(3e-3),
+    "MAML": Rates(0.01, 0.01),
+    "first-order MAML": Rates(0.01, 0.3),
+    "ANIL": Rates(0.01, 0.01),
+    "MAML++": Rates(0.03, 0.3),
+    "plain pretraining": Rates(0.001),
 }
 WAYS, TASKS, STEPS, CHANNELS, LARGEST_SHIFT = 20, 2, 2, 32, 2
 FEATURES = 2 * 2 * CHANNELS

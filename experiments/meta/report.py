@@ -72,7 +72,7 @@ def tables(results: dict[str, Any]) -> list[str]:
 
 def plot(results: dict[str, Any], path: Path) -> None:
     """Dev scores against training time, with a line for each seed."""
-    figure = Figure((4 * len(results), 3.4), layout="constrained")
+    figure = Figure((4 * len(results), 4), layout="constrained")
     for panel, (name, result) in zip(figure.subplots(1, len(results), squeeze=False)[0], results.items()):
         for number, (arm, record) in enumerate(result["arms"].items()):
             for seed, run in enumerate(record["runs"]):
@@ -80,7 +80,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
                 seconds = [count * result["seconds"][arm] for count in updates]
                 panel.plot(seconds, scores, color=f"C{number}", linewidth=1, label=None if seed else arm)
         panel.set(title=name, xlabel="seconds of training", ylabel=f"dev {result['metric']}", xlim=(0, None))
-        panel.legend(frameon=False, fontsize="small")
+        panel.legend(frameon=False, fontsize="small", ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.2))
     figure.savefig(path, dpi=110)
 
 
