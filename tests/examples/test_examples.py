@@ -2,6 +2,7 @@
 
 import ast
 import re
+import subprocess
 import sys
 
 import jax
@@ -89,3 +90,9 @@ def test_the_plain_loop_that_is_timed_gives_our_gradient():
     passage = example.passages(rng.integers(0, 100, 400), np.array([0]))[0, :6]
     both = [jax.jit(jax.grad(each.reading_loss))(params, passage, 0.1) for each in (example, plain.copy_of(example))]
     assert worst_error(*both) < 1e-9
+
+
+@pytest.mark.parametrize("name", ["few_shot_images", "learn_while_reading", "write_memory"])
+def test_as_a_script_an_example_sets_its_devices_before_jax_starts(name):
+    printed = subprocess.check_output([sys.executable, ROOT / f"examples/{name}.py", "--help"], text=True)
+    assert f"python examples/{name}.py" in printed
