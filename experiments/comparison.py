@@ -5,7 +5,6 @@
 The arguments are as for `experiments.style_headline`. FOLDER has the released outputs on Yelp, as SYSTEM.txt.
 """
 
-import dataclasses
 import statistics
 from pathlib import Path
 from typing import Any
@@ -19,12 +18,13 @@ from experiments import common
 
 RELEASED = {"crossalign": "crossalign", "controlgen": "controlgen_100pct", "dast": "dast_100pct"}
 SYSTEMS = (*RELEASED, "catgen", "fgim")
+SOURCES = {"dast": ["imdb"]}  # as in its paper; the others learn from Yelp alone
 _STILL_FALLING = 0.02  # of the loss, from the last quarter of a stage but one to the last
 
 
 def train(system: str, data: Path, run: Path, changes: dict[str, Any]) -> dict[str, Any]:
-    sources, strategy = ([data / "imdb"], "joint") if system == "dast" else ([], "in-domain")
-    settings = dataclasses.replace(style.Settings(system=system, strategy=strategy), **changes)
+    sources = [data / name for name in SOURCES.get(system, ())]
+    settings = style.Settings(system=system, strategy="joint" if sources else "in-domain", **changes)
     style.train(sources, run, settings=settings, target=data / "yelp", shots="all")
     steps = history.read(epath.Path(run))
     last = [entry["loss"] for entry in steps if entry["stage"] == steps[-1]["stage"]]

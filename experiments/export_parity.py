@@ -23,7 +23,7 @@ TEXT = "The soup in Oslo was cold."
 
 
 def style_logits(run: Path, folder: str, ids: torch.Tensor) -> tuple[np.ndarray, torch.Tensor]:
-    backbone, tokens = style.load(run).backbone, ids.numpy()
+    backbone, tokens = style.load(run).state.backbone, ids.numpy()
     ours = backbone.network().apply({"params": backbone.params}, tokens, tokens >= 0, tokens)
     return ours, transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)(ids, decoder_input_ids=ids).logits
 
@@ -46,7 +46,7 @@ def kyc_logits(run: Path, folder: str, ids: torch.Tensor) -> tuple[np.ndarray, t
 
 def compare(run: Path) -> dict[str, object]:
     record = runs.read(epath.Path(run))
-    own = style.load(run).backbone.tokenizer if record.kind == "style" else kyc.load(run).trunk.tokenizer
+    own = style.load(run).state.backbone.tokenizer if record.kind == "style" else kyc.load(run).trunk.tokenizer
     with tempfile.TemporaryDirectory() as folder:
         export.write(run, folder)
         ids = transformers.AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="pt").input_ids

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import stats
 
 from dam_jax.data.files import lines
-from dam_jax.style import evaluation, judges
+from dam_jax.style.scoring import evaluation, judges
 from experiments import common
 
 

@@ -93,7 +93,7 @@ def sheet(
 ) -> None:
     """Write a blinded, shuffled sheet on which people rate rewrites."""
     from dam_jax.data import domains
-    from dam_jax.style import evaluation, ratings
+    from dam_jax.style.scoring import evaluation, ratings
 
     if out.is_dir():
         raise InputError(f"--out must name a file; {out} is a folder")
@@ -115,7 +115,7 @@ def summarise_ratings(
     as_json: AsJson = False,
 ) -> None:
     """Summarise filled rating sheets, with the raters' agreement."""
-    from dam_jax.style import ratings
+    from dam_jax.style.scoring import ratings
 
     if len({file.resolve() for file in sheets}) < len(sheets):
         raise InputError("a sheet is named twice, and would count as two raters who agree")

@@ -74,7 +74,7 @@ def train(
 
     each_stage = {"pretrain_steps": steps, "meta_steps": steps, "adapt_steps": steps if target else None}
     settings = configs.chosen(
-        style.Settings, config, system=system, preset=preset, loss=loss, strategy=strategy, **each_stage
+        style.Settings, config, {}, system=system, preset=preset, loss=loss, strategy=strategy, **each_stage
     )
     domains, new = [corpus(each) for each in sources or ()], None if target is None else corpus(target)
     style.train(domains, out, model=model, settings=settings, seed=seed, target=new, shots=count)
@@ -105,7 +105,8 @@ def adapt(
     from dam_jax import style
     from dam_jax.training import configs
 
-    settings = configs.chosen(style.Settings, config, style.model.describe(run)[1], adapt_steps=steps)
+    _, spec = style.run_folder.describe(run)
+    settings = configs.chosen(style.Settings, config, spec.settings.chosen_values(), adapt_steps=steps)
     style.adapt(run, corpus(target), out, shots=count, settings=settings, seed=seed)
 
 
@@ -120,7 +121,8 @@ def transfer(
         start_jax()
         from dam_jax import style
 
-        style.model.label_number(style.model.describe(run)[0].labels, to)
+        _, spec = style.run_folder.describe(run)
+        spec.label_number(to)  # refuses an unknown label before the weights are read
         batch = 1 if typed else style.rewriting.LINES_PER_BATCH
         for line in style.transfer(style.load(run), lines, to, batch=batch):
             sys.stdout.buffer.write(line.encode() + b"\n")

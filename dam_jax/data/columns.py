@@ -17,7 +17,16 @@ _WHOLE = re.compile(r"([+-]?\d+)[.,]0+")
 
 @dataclass(frozen=True)
 class Columns:
-    """Each of `text` and `label` lists names, or numbers from 1; a file uses the first that it has."""
+    """Says which columns to read, where their names are not the usual ones.
+
+    Attributes:
+        text: Names of the text's column, or its number from 1. A file uses the first that it has.
+        label: The same for the label.
+        renamed: New names for labels, by their old ones.
+
+    >>> Columns(label=["stars"], renamed={"1": "negative"}).label_of(1.0)
+    'negative'
+    """
 
     text: Sequence[str] = ()
     label: Sequence[str] = ()

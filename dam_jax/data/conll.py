@@ -40,6 +40,10 @@ def looks_like(lines: Iterable[str]) -> bool:
     return _is_bracketed(sample, tag) or _all_have(sample, tag, _TAG)
 
 
+def is_tag(text: str) -> bool:
+    return bool(_TAG.fullmatch(text))
+
+
 def chunks(tags: Sequence[str]) -> list[tuple[int, int, str]]:
     """Each entity's first word, last word and label, from BIO, IOB1, BIOES or BILOU tags."""
     found: list[tuple[int, int, str]] = []

@@ -1,13 +1,13 @@
-"""Where a domain's or a client's splits are: in a folder, in one file, or in tensorflow-datasets."""
+"""Where a domain's or a client's splits are: in a folder, in one file, in tensorflow-datasets, or in memory."""
 
 import dataclasses
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from dam_jax.data import catalog, files
+from dam_jax.data import catalog, files, memory
 from dam_jax.data.columns import Columns
 from dam_jax.errors import InputError
 
@@ -27,7 +27,16 @@ def format_of(path: Path) -> str | None:
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """A folder, a file or "tfds:NAME", with how to read it."""
+    """Where some data is, and how to read it. It goes wherever a path does.
+
+    Attributes:
+        location: A folder of splits, one file, or `"tfds:NAME"`.
+        columns: Which columns hold the text and the label, and how labels are renamed.
+        sentences: For style, each row is a whole review, to be cut into sentences.
+
+    >>> str(Corpus("reviews.csv", Columns(text=["body"], label=["stars"]), sentences=True))
+    'reviews.csv'
+    """
 
     location: str
     columns: Columns = dataclasses.field(default_factory=Columns)
@@ -46,11 +55,44 @@ class Corpus:
         return self.dataset is None and not Path(self.location).is_dir()
 
 
+_ANY_SPLIT = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class _InMemory(Corpus):
+    """A list of rows stands for one file, and a dictionary of lists for a folder. `location` only names it."""
+
+    splits: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict, repr=False)
+
+    @property
+    def dataset(self) -> None:
+        return None
+
+    @property
+    def is_one_file(self) -> bool:
+        return _ANY_SPLIT in self.splits
+
+
 Location = str | os.PathLike[str] | Corpus
+Data = Location | Iterable[Any]  # or rows in memory, alone or in a dictionary by split
 
 
-def at(location: Location) -> Corpus:
-    return location if isinstance(location, Corpus) else Corpus(os.fspath(location))
+def at(data: Data, name: str = "the data") -> Corpus:
+    """`name` is what messages call rows in memory."""
+    if isinstance(data, Corpus):
+        return data
+    if isinstance(data, str | os.PathLike):
+        return Corpus(os.fspath(data))
+    by_split = data if isinstance(data, Mapping) else {_ANY_SPLIT: data}
+    return _InMemory(name, splits={split: memory.as_rows(rows) for split, rows in by_split.items()})
+
+
+def each_of(domains: Iterable[Data] | Mapping[str, Data]) -> list[Corpus]:
+    if isinstance(domains, str | os.PathLike | Corpus):
+        raise TypeError("the sources are a list of domains; wrap a single one in a list")
+    if isinstance(domains, Mapping):
+        return [at(data, str(name)) for name, data in domains.items()]
+    return [at(data, f"source {number}") for number, data in enumerate(domains, 1)]
 
 
 class Split(NamedTuple):
@@ -58,13 +100,17 @@ class Split(NamedTuple):
     name: str
     paths: Sequence[Path] = ()  # none in tensorflow-datasets
     labels: Sequence[str] = ()  # where each label has a file
+    rows: Sequence[Any] | None = None  # where they are in memory
 
     def __str__(self) -> str:
         return str(self.paths[0]) if len(self.paths) == 1 else f"{self.corpus} ({self.name})"
 
 
-def find_split(location: Location, split: str) -> Split | None:
+def find_split(location: Data, split: str) -> Split | None:
     corpus, names = at(location), _SPLIT_NAMES.get(split, (split,))
+    if isinstance(corpus, _InMemory):
+        held = next((name for name in (*names, _ANY_SPLIT) if name in corpus.splits), None)
+        return None if held is None else Split(corpus, split, rows=corpus.splits[held])
     if corpus.dataset is not None:
         return next((Split(corpus, name) for name in names if name in catalog.splits(corpus.dataset)), None)
     if not (folder := Path(corpus.location)).exists():
@@ -92,17 +138,26 @@ def find_split(location: Location, split: str) -> Split | None:
     return Split(corpus, split, (whole or foreign)[:1]) if whole or foreign else None
 
 
-def need_split(location: Location, split: str) -> Split:
-    if (found := find_split(location, split)) is None:
-        files_wanted = f"{split}.jsonl, {split}.csv or other {split} file"
-        raise InputError(f"{location} has no {f'split {split}' if at(location).dataset else files_wanted}")
+def need_split(location: Data, split: str) -> Split:
+    corpus = at(location)
+    if (found := find_split(corpus, split)) is None:
+        has_files = not (corpus.dataset or isinstance(corpus, _InMemory))
+        wanted = f"{split}.jsonl, {split}.csv or other {split} file" if has_files else f"split {split}"
+        raise InputError(f"{corpus} has no {wanted}")
     return found
 
 
-def clients_in(locations: Location | Sequence[Location]) -> dict[str, Corpus]:
-    """By name. Each location is a client, or a folder of clients."""
+Clients = Location | Sequence[Location] | Mapping[str, Data]
+
+
+def clients_in(locations: Clients) -> dict[str, Corpus]:
+    """By name. Each location is a client, or a folder of clients. A dictionary names each client itself."""
+    if isinstance(locations, Mapping):
+        return {str(name): at(data, str(name)) for name, data in locations.items()}
     found: dict[str, Corpus] = {}
     for corpus in map(at, [locations] if isinstance(locations, str | os.PathLike | Corpus) else locations):
+        if isinstance(corpus, _InMemory):
+            raise InputError("clients in memory need names: pass a dictionary from each one's name to its rows")
         for client in _clients_at(corpus):
             name = client.dataset or Path(client.location).absolute().name
             name = Path(name.removesuffix(".gz")).stem if client.is_one_file else name

@@ -26,7 +26,10 @@ _Count = Annotated[int, Field(strict=True, ge=0, le=2**53)]
 
 
 class Sketch(pydantic.BaseModel):
-    """`texts` and `words` are totals, taken before any word was left out of `counts`."""
+    """How often each word occurs in a client's text.
+
+    `texts` and `words` are totals, taken before any word was left out of `counts`.
+    """
 
     model_config = pydantic.ConfigDict(frozen=True)
 
@@ -58,7 +61,18 @@ def words(text: str) -> list[str]:
 
 
 def sketch(texts: Iterable[str], *, min_count: int = 1) -> Sketch:
-    """Counts the words of `texts` in one pass. Those seen fewer than `min_count` times are left out."""
+    """Counts a client's words in one pass. It needs no model.
+
+    Args:
+        texts: The client's texts, without labels.
+        min_count: Words seen fewer times than this are left out.
+
+    Returns:
+        The sketch. Its `to_json()` is what the client sends to the service.
+
+    >>> sketch(["the cat", "the dog"]).counts
+    {'the': 2, 'cat': 1, 'dog': 1}
+    """
     if isinstance(texts, str):
         raise TypeError("sketch takes an iterable of texts; wrap a single string in a list")
     counts, seen = Counter[str](), 0

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dam_jax.data import catalog, conll, corpora, files, tables
+from dam_jax.data import catalog, conll, corpora, files, memory, tables
 from dam_jax.data.columns import Columns
 from dam_jax.data.tables import Cells
 from dam_jax.errors import InputError
@@ -32,6 +32,10 @@ class Document(NamedTuple):
 def stream(split: corpora.Split, labelled: bool = False) -> Iterator[Document]:
     """Without `labelled`, labels and tags are neither needed nor read."""
     columns = split.corpus.columns
+    if split.rows is not None:
+        if memory.is_tagged(split.rows):
+            return itertools.starmap(_tagged, memory.sentences(split.rows, split, labelled))
+        return _checked(memory.cells(split.rows, split, columns, labelled), split, labelled)
     if (dataset := split.corpus.dataset) is not None:
         if catalog.is_tagged(dataset, split.name):
             return itertools.starmap(_tagged, catalog.sentences(dataset, split.name, columns, labelled))

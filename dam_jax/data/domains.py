@@ -13,7 +13,7 @@ class Row(NamedTuple):
     references: tuple[str, ...] = ()
 
 
-def read_split(domain: corpora.Location, split: str) -> list[Row]:
+def read_split(domain: corpora.Data, split: str) -> list[Row]:
     found = corpora.need_split(domain, split)
     is_whole, rows = found.corpus.sentences or found.corpus.dataset, []
     for text, label, _, references in documents.stream(found, labelled=True):

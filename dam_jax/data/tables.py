@@ -5,7 +5,7 @@ import csv
 import functools
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,8 +32,22 @@ def _wanted(header: Sequence[str], columns: Columns, labelled: bool, place: obje
     return [columns.find("text", header, place), columns.find("label", header, place) if labelled else None, references]
 
 
+class KeyFinder:
+    """Picks the text, the label and the references from dictionaries, which mostly all have the same keys."""
+
+    def __init__(self, columns: Columns, labelled: bool) -> None:
+        self._columns, self._labelled = columns, labelled
+        self._chosen: dict[tuple[Any, ...], list[Any]] = {}
+
+    def cells(self, fields: Mapping[Any, Any], place: str) -> list[Any]:
+        if (keys := tuple(fields)) not in self._chosen:
+            numbers = _wanted(list(map(str, keys)), self._columns, self._labelled, place)
+            self._chosen[keys] = [None if number is None else keys[number] for number in numbers]
+        return [None if key is None else fields[key] for key in self._chosen[keys]]
+
+
 def json_lines(path: Path, columns: Columns, labelled: bool) -> Iterator[Cells]:
-    names: dict[tuple[str, ...], list[str | None]] = {}  # by a line's keys, which are mostly the same
+    keys = KeyFinder(columns, labelled)
     for number, line in enumerate(files.lines(path), 1):
         if not line.strip():
             continue
@@ -44,10 +58,7 @@ def json_lines(path: Path, columns: Columns, labelled: bool) -> Iterator[Cells]:
             raise InputError(f'{path}, line {number}: not JSON ({cause}); a line is {{"text": ...}}') from None
         if not isinstance(fields, dict):
             raise InputError(f'{path}, line {number}: needs one object on each line, with a "text"')
-        if (keys := tuple(fields)) not in names:
-            chosen = _wanted(keys, columns, labelled, f"{path}, line {number}")
-            names[keys] = [None if i is None else keys[i] for i in chosen]
-        yield Cells(f"line {number}", *map(fields.get, names[keys]))
+        yield Cells(f"line {number}", *keys.cells(fields, f"{path}, line {number}"))
 
 
 def parquet(path: Path, columns: Columns, labelled: bool) -> Iterator[Cells]:

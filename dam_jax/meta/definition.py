@@ -7,41 +7,41 @@ from jax import lax
 from dam_jax.meta import rules
 from dam_jax.meta.fit import Fit
 from dam_jax.meta.leaves import PyTree
-from dam_jax.meta.problem import BoundLoss, Carry, Outcome, Problem, Record, Result
+from dam_jax.meta.loop_spec import BoundLoss, Carry, LoopSpec, Outcome, Record, Result
 
 
-def solve(problem: Problem, fit: Fit) -> Outcome:
+def solve(spec: LoopSpec, fit: Fit) -> Outcome:
     """Takes a fit whose leaves are all dense."""
     carry, records = Carry.of(fit), []
-    for number in range(problem.steps):
-        count, batch = jax.tree.map(lambda leaf, at=number: leaf[at], problem.inputs(fit))
-        carry, record = step(problem, fit, carry, count, batch)
+    for number in range(spec.steps):
+        count, batch = jax.tree.map(lambda leaf, at=number: leaf[at], spec.inputs(fit))
+        carry, record = step(spec, fit, carry, count, batch)
         records.append(record)
-    stacked = jax.tree.map(lambda *each: jnp.stack(each), *records) if records else Record.of_no_steps(problem)
-    return finish(problem, fit, carry, stacked)
+    stacked = jax.tree.map(lambda *each: jnp.stack(each), *records) if records else Record.of_no_steps(spec)
+    return finish(spec, fit, carry, stacked)
 
 
-def step(problem: Problem, fit: Fit, carry: Carry, count: jax.Array, batch: PyTree) -> tuple[Carry, Record]:
+def step(spec: LoopSpec, fit: Fit, carry: Carry, count: jax.Array, batch: PyTree) -> tuple[Carry, Record]:
     """Takes every loss's gradient at one point, and applies them in turn."""
     weights, inputs = carry.points[-1], (carry.state, count, batch)
 
     def differentiate(loss: BoundLoss) -> tuple[Result, rules.Gradient]:
-        if problem.options.method == "first_order":
+        if spec.options.method == "first_order":
             result = loss(weights, *inputs)
             grads = lax.stop_gradient(jax.grad(loss, has_aux=True)(*lax.stop_gradient((weights, *inputs)))[0])
         else:
             result, grads = jax.value_and_grad(loss, has_aux=True)(weights, *inputs)
-        norm = None if problem.options.clip_norm is None else rules.squared_norm(grads)
+        norm = None if spec.options.clip_norm is None else rules.squared_norm(grads)
         return result, rules.Gradient(grads, norm, result[0], lambda leaves: loss(leaves, *inputs)[0])
 
-    results, gradients = zip(*map(differentiate, problem.inner))
-    points, moments = rules.step(problem.options, fit.layout, count, weights, carry.moments, gradients)
+    results, gradients = zip(*map(differentiate, spec.inner))
+    points, moments = rules.step(spec.options, fit.layout, count, weights, carry.moments, gradients)
     _, (state, _) = results[0]
-    watched = problem.watched and problem.watched(points[-1], state, count + 1, None)[0]
+    watched = spec.watched and spec.watched(points[-1], state, count + 1, None)[0]
     return Carry(points, moments, state), Record.of(results, watched)
 
 
-def finish(problem: Problem, fit: Fit, carry: Carry, records: Record) -> Outcome:
-    fit = carry.into(fit, problem.steps)
-    final = [loss(point, fit.state, fit.count, None) for loss, point in zip(problem.final, carry.points)]
+def finish(spec: LoopSpec, fit: Fit, carry: Carry, records: Record) -> Outcome:
+    fit = carry.into(fit, spec.steps)
+    final = [loss(point, fit.state, fit.count, None) for loss, point in zip(spec.final, carry.points)]
     return Outcome(fit, records, final)

@@ -13,8 +13,8 @@ from dam_jax.meta import fit as fits
 from dam_jax.meta import rules
 from dam_jax.meta.fit import Fit
 from dam_jax.meta.leaves import Leaves
+from dam_jax.meta.loop_spec import Carry, LoopSpec, Outcome, Record, Result
 from dam_jax.meta.plan import Plan
-from dam_jax.meta.problem import Carry, Outcome, Problem, Record, Result
 from dam_kernels import factored, loops
 
 Bases = dict[int, factored.Basis]
@@ -26,20 +26,20 @@ _STACKING = loops.Stacking(factored.reserve, factored.write, factored.join_entri
 class _Run(NamedTuple):
     """What all steps share. The matrices stay here, so that no scan carries or batches them."""
 
-    problem: Problem
+    spec: LoopSpec
     plan: Plan
     fit: Fit  # before the first step, with coordinates for all of them
 
 
-def solve(problem: Problem, plan: Plan, fit: Fit) -> Outcome:
+def solve(spec: LoopSpec, plan: Plan, fit: Fit) -> Outcome:
     """As `definition.solve`, for any fit."""
     records, carry, done = [], Carry.of(fit), 0
     if length := plan.schedule.fold_every:
-        fit, done = fits.fold(fit), problem.steps // length * length
-        carry, record = _in_chunks(problem.part(0, done), plan, fit, length)
+        fit, done = fits.fold(fit), spec.steps // length * length
+        carry, record = _in_chunks(spec.part(0, done), plan, fit, length)
         records, fit = [record], carry.into(fit, done)
-    if done < problem.steps or not done:
-        fit, carry, record = _steps(problem.part(done, problem.steps), plan, fit)
+    if done < spec.steps or not done:
+        fit, carry, record = _steps(spec.part(done, spec.steps), plan, fit)
         records.append(record)
     final = []
     if plan.final is not None:
@@ -48,29 +48,29 @@ def solve(problem: Problem, plan: Plan, fit: Fit) -> Outcome:
     return Outcome(fit, loops.concatenate(records), final)
 
 
-def _in_chunks(problem: Problem, plan: Plan, fit: Fit, length: int) -> tuple[Carry, Record]:
+def _in_chunks(spec: LoopSpec, plan: Plan, fit: Fit, length: int) -> tuple[Carry, Record]:
     """After every `length` steps, adds the factors into a matrix of the task's own and starts again."""
 
     def chunk(carry: Carry, _: Any, inputs: tuple[jax.Array, Any]) -> tuple[Carry, None, Record]:
         counts, batches = inputs
         start = dataclasses.replace(carry.into(fit, 0), count=counts[0])
-        end, carry, record = _steps(problem._replace(steps=length, batches=batches), plan, start)
+        end, carry, record = _steps(spec._replace(steps=length, batches=batches), plan, start)
         points = [fits.fold(dataclasses.replace(end, weights=point)).weights for point in carry.points]
         return carry._replace(points=points), None, record
 
-    chunks = jax.tree.map(lambda leaf: leaf.reshape(-1, length, *leaf.shape[1:]), problem.inputs(fit))
-    count = problem.steps // length
+    chunks = jax.tree.map(lambda leaf: leaf.reshape(-1, length, *leaf.shape[1:]), spec.inputs(fit))
+    count = spec.steps // length
     carry, _, records = loops.iterate(chunk, Carry.of(fit), chunks, count, parts=1, budget=plan.memory_budget)
     return carry, jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), records)
 
 
-def _steps(problem: Problem, plan: Plan, fit: Fit) -> tuple[Fit, Carry, Record]:
-    fit = fits.factor(fit, plan.cuts, problem.steps * len(problem.inner), problem.options.decays)
-    run, carry, bases, records = _Run(problem, plan, fit), Carry.of(fit), fit.bases, []
-    inputs = np.arange(problem.steps, dtype=np.int32), *problem.inputs(fit)
+def _steps(spec: LoopSpec, plan: Plan, fit: Fit) -> tuple[Fit, Carry, Record]:
+    fit = fits.factor(fit, plan.cuts, spec.steps * len(spec.inner), spec.options.decays)
+    run, carry, bases, records = _Run(spec, plan, fit), Carry.of(fit), fit.bases, []
+    inputs = np.arange(spec.steps, dtype=np.int32), *spec.inputs(fit)
     # Without factors there are no empty blocks, which are all that a second scan saves.
-    parts = plan.schedule.parts if plan.cuts or plan.schedule.parts >= problem.steps else 1
-    for start, stop, apart in ((0, plan.summed_steps, False), (plan.summed_steps, problem.steps, True)):
+    parts = plan.schedule.parts if plan.cuts or plan.schedule.parts >= spec.steps else 1
+    for start, stop, apart in ((0, plan.summed_steps, False), (plan.summed_steps, spec.steps, True)):
         if start < stop:
             own = jax.tree.map(lambda leaf, span=slice(start, stop): leaf[span], inputs)
             step = partial(_step, run, bases, apart)
@@ -79,8 +79,8 @@ def _steps(problem: Problem, plan: Plan, fit: Fit) -> tuple[Fit, Carry, Record]:
             )
             bases = {leaf: basis.compacted() for leaf, basis in _extended(bases, history).items()}
             records.append(record)
-    fit = dataclasses.replace(carry.into(fit, problem.steps), bases=bases)
-    return fit, carry, loops.concatenate(records) if records else Record.of_no_steps(problem)
+    fit = dataclasses.replace(carry.into(fit, spec.steps), bases=bases)
+    return fit, carry, loops.concatenate(records) if records else Record.of_no_steps(spec)
 
 
 @jax.named_scope("inner_step")
@@ -88,21 +88,21 @@ def _step(
     run: _Run, bases: Bases, apart: bool, carry: Carry, history: list[Entry], x: Any
 ) -> tuple[Carry, Entry, Record]:
     number, count, batch = x
-    if run.problem.options.method == "first_order":
+    if run.spec.options.method == "first_order":
         history = lax.stop_gradient(history)
     bases, weights = _extended(bases, history), carry.points[-1]
     inputs = carry.state, count, batch
     results, found = _differentiate(run, _points(bases, [weights])[0], inputs, apart)
 
     # Coordinates end with the terms of this run: one for each step and inner loss.
-    first_term = (number - run.problem.steps) * len(run.problem.inner)
+    first_term = (number - run.spec.steps) * len(run.spec.inner)
     gradients = [_gradient(run, weights, inputs, found, results[i][0], i, first_term) for i in range(len(found.dense))]
     entry = {}
     for leaf, updates in found.factors.items():
         terms = len(weights[leaf]) - len(bases[leaf].matrices)
         entry[leaf] = tuple(update._replace(term=update.term + terms + first_term) for update in updates)
 
-    points, moments = rules.step(run.problem.options, run.fit.layout, count, weights, carry.moments, gradients)
+    points, moments = rules.step(run.spec.options, run.fit.layout, count, weights, carry.moments, gradients)
     _, (state, _) = results[0]
     watched = None
     if run.plan.watched is not None:
@@ -116,7 +116,7 @@ def _differentiate(
 ) -> tuple[list[Result], factored.Gradients]:
     losses = run.plan.inner if apart else run.plan.summed
     assert losses is not None
-    if run.problem.options.method != "first_order":
+    if run.spec.options.method != "first_order":
         return factored.gradients(losses, point, *inputs, apart=apart)
     # Constant inputs, not just a constant result: the loss need have no second derivative.
     constant_point, constant_inputs = lax.stop_gradient((point, inputs))
@@ -134,10 +134,10 @@ def _gradient(
         for i, leaf in enumerate(weights)
     ]
     norm = None
-    if run.problem.options.clip_norm is not None:
+    if run.spec.options.clip_norm is not None:
         parts = [factored.squared_norm(updates, 1 + loss, weights[i].dtype) for i, updates in found.factors.items()]
         norm = sum(parts, rules.squared_norm(list(dense.values())))
-    return rules.Gradient(leaves, norm, value, lambda leaves: run.problem.inner[loss](leaves, *inputs)[0])
+    return rules.Gradient(leaves, norm, value, lambda leaves: run.spec.inner[loss](leaves, *inputs)[0])
 
 
 def _extended(bases: Bases, history: Sequence[Entry]) -> Bases:

@@ -10,8 +10,8 @@ import numpy as np
 from dam_jax.meta import leaves, tasks, watching
 from dam_jax.meta.fit import Fit
 from dam_jax.meta.leaves import Leaves, PyTree
+from dam_jax.meta.loop_spec import LeafMethod
 from dam_jax.meta.options import check_count
-from dam_jax.meta.problem import Way
 
 # A leaf whose true gradient is zero has only rounding noise, so it is measured against this share of the largest.
 _SMALLEST_SCALE = 1e-3
@@ -43,7 +43,7 @@ def explain(task_loss: Callable[..., Any], *args: Any, loop: int = 0, **kwargs: 
     check_count("loop", loop)
     reports = []
 
-    def report(fit: Fit, ways: list[Way]) -> None:
+    def report(fit: Fit, ways: list[LeafMethod]) -> None:
         reports.append(_by_name(fit, ways))
         if len(reports) > loop:
             raise _Found
@@ -59,7 +59,7 @@ def explain(task_loss: Callable[..., Any], *args: Any, loop: int = 0, **kwargs: 
     raise ValueError(f"there is no inner loop number {loop} to explain: the function runs {len(reports)}")
 
 
-def _by_name(fit: Fit, ways: list[Way]) -> dict[str, tuple[str, str]]:
+def _by_name(fit: Fit, ways: list[LeafMethod]) -> dict[str, tuple[str, str]]:
     layout = fit.layout
     masked = leaves.differentiable(fit.frozen).positions
     reasons = {layout.frozen[i]: "is masked out" for i in masked}

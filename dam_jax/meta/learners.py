@@ -10,8 +10,8 @@ from dam_jax.meta import fit as fits
 from dam_jax.meta import leaves, loop
 from dam_jax.meta.fit import Fit
 from dam_jax.meta.leaves import PyTree
+from dam_jax.meta.loop_spec import EACH_STEPS_OWN, LoopSpec, bind
 from dam_jax.meta.options import Loss, Optimizer, Options, Scalar, check_count
-from dam_jax.meta.problem import EACH_STEPS_OWN, Problem, bind
 
 _NO_STATE: Any = object()
 
@@ -60,12 +60,12 @@ class Learner:
         options = self._options
         if steps is None:
             inner = bind(options, self._loss, fit, EACH_STEPS_OWN, key, extra)
-            problem = Problem(options, [inner], _count_batches(batches), batches)
+            spec = LoopSpec(options, [inner], _count_batches(batches), batches)
         else:
             check_count("steps", steps)
-            problem = Problem(options, [bind(options, self._loss, fit, batches, key, extra)], int(steps))
+            spec = LoopSpec(options, [bind(options, self._loss, fit, batches, key, extra)], int(steps))
         watched = None if query is None else bind(options, self._loss, fit, query, key, extra)
-        outcome = loop.run(problem._replace(watched=watched), fit)
+        outcome = loop.run(spec._replace(watched=watched), fit)
         return outcome.fit, RunInfo(*outcome.records.inner[0], outcome.records.watched)
 
     def evaluate(self, fit: Fit, batch: PyTree, key: jax.Array, *extra: Any, loss: Loss | None = None) -> Any:
@@ -80,7 +80,7 @@ class Learner:
         """
         _check_fit(fit)
         final = bind(self._options, self._loss if loss is None else loss, fit, batch, key, extra)
-        ((value, (_, aux)),) = loop.run(Problem(self._options, final=[final]), fit).final
+        ((value, (_, aux)),) = loop.run(LoopSpec(self._options, final=[final]), fit).final
         return (value, aux) if self._options.has_aux else value
 
     def params(self, fit: Fit) -> PyTree:

@@ -12,8 +12,8 @@ from dam_jax.meta import choice, definition, fast, leaves, plan, rates, rules, w
 from dam_jax.meta import fit as fits
 from dam_jax.meta.fit import Fit
 from dam_jax.meta.leaves import PyTree
+from dam_jax.meta.loop_spec import Carry, LeafMethod, LoopSpec, Outcome
 from dam_jax.meta.options import Options
-from dam_jax.meta.problem import Carry, Outcome, Problem, Way
 from dam_kernels import loops, tracing
 from dam_kernels.equations import varying_axes
 from dam_kernels.fallbacks import attempt
@@ -27,82 +27,82 @@ def init(options: Options, params: PyTree, state: Any = None, losses: int = 1) -
     return fits.resting(Fit(state, np.int32(0), weights, moments, {}, frozen, layout))
 
 
-def run(problem: Problem, fit: Fit) -> Outcome:
+def run(spec: LoopSpec, fit: Fit) -> Outcome:
     if method := watching.orders.value.method:
-        problem = problem._replace(options=dataclasses.replace(problem.options, method=method))
-    if problem.steps and problem.options.inner_optimizer is None:
-        rates.check(problem.options.inner_lr, fit, problem.steps)
-    with watching.one_loop(counts=bool(problem.inner)) as report:
-        fit = _one_copy_per_device(problem, fit)
-        outcome, ways = _try_fast_ways(problem, fit)
+        spec = spec._replace(options=dataclasses.replace(spec.options, method=method))
+    if spec.steps and spec.options.inner_optimizer is None:
+        rates.check(spec.options.inner_lr, fit, spec.steps)
+    with watching.one_loop(counts=bool(spec.inner)) as report:
+        fit = _one_copy_per_device(spec, fit)
+        outcome, ways = _try_fast_ways(spec, fit)
         report(fit, ways)
-        return outcome or definition.solve(problem, fits.fold(fit))
+        return outcome or definition.solve(spec, fits.fold(fit))
 
 
-def _try_fast_ways(problem: Problem, fit: Fit) -> tuple[Outcome | None, list[Way]]:
+def _try_fast_ways(spec: LoopSpec, fit: Fit) -> tuple[Outcome | None, list[LeafMethod]]:
     """The outcome, or None if only the definition is left; and how each leaf is stepped."""
 
-    def all_dense(reason: str) -> list[Way]:
-        return [Way("dense", reason)] * len(fit.weights)
+    def all_dense(reason: str) -> list[LeafMethod]:
+        return [LeafMethod("dense", reason)] * len(fit.weights)
 
-    if problem.options.method == "autodiff":
-        return None, all_dense("method is autodiff" if problem.steps else "there are no inner steps")
-    if not problem.steps and not problem.final:
-        return Outcome(fit, definition.solve(problem, fit).records, []), all_dense("there are no inner steps")
+    if spec.options.method == "autodiff":
+        return None, all_dense("method is autodiff" if spec.steps else "there are no inner steps")
+    if not spec.steps and not spec.final:
+        return Outcome(fit, definition.solve(spec, fit).records, []), all_dense("there are no inner steps")
     failures: list[str] = []
     with attempt("the fast path", failures):
-        return _planned(problem, fit)
-    if problem.steps > choice.MAX_UNROLLED_STEPS:
+        return _planned(spec, fit)
+    if spec.steps > choice.MAX_UNROLLED_STEPS:
         with attempt("a scan over the steps", failures):
-            return _plain_scan(problem, fits.fold(fit)), all_dense(failures[0])
+            return _plain_scan(spec, fits.fold(fit)), all_dense(failures[0])
     return None, all_dense("; ".join(failures))
 
 
-def _planned(problem: Problem, fit: Fit) -> tuple[Outcome, list[Way]]:
+def _planned(spec: LoopSpec, fit: Fit) -> tuple[Outcome, list[LeafMethod]]:
     """A traced loss fits one type of state, so a step that changes the type gets a plan of its own."""
     records = []
     while True:
-        steps = 1 if problem.steps > 1 and _state_changes_type(problem, fit) else problem.steps
-        chosen = plan.make(problem.part(0, steps), fit)
-        fit, record, final = fast.solve(problem.part(0, steps), chosen, fit)
+        steps = 1 if spec.steps > 1 and _state_changes_type(spec, fit) else spec.steps
+        chosen = plan.make(spec.part(0, steps), fit)
+        fit, record, final = fast.solve(spec.part(0, steps), chosen, fit)
         records.append(record)
-        if steps == problem.steps:
+        if steps == spec.steps:
             return Outcome(fit, loops.concatenate(records), final), chosen.ways
-        problem = problem.part(steps, problem.steps)
+        spec = spec.part(steps, spec.steps)
 
 
-def _state_changes_type(problem: Problem, fit: Fit) -> bool:
-    if not problem.options.has_state:
+def _state_changes_type(spec: LoopSpec, fit: Fit) -> bool:
+    if not spec.options.has_state:
         return False
-    batch = jax.tree.map(lambda leaf: leaf[0], problem.batches)
-    _, (after, _) = tracing.trace(problem.inner[0], fit.shared, fit.state, fit.count, batch).types
+    batch = jax.tree.map(lambda leaf: leaf[0], spec.batches)
+    _, (after, _) = tracing.trace(spec.inner[0], fit.shared, fit.state, fit.count, batch).types
     return bool(jax.tree.flatten(after) != jax.tree.flatten(tracing.types_of(fit.state)))
 
 
-def _plain_scan(problem: Problem, fit: Fit) -> Outcome:
+def _plain_scan(spec: LoopSpec, fit: Fit) -> Outcome:
     """The definition's own step, which calls the losses themselves, within the memory budget."""
 
     def step(carry: Carry, _: Any, x: Any) -> tuple[Carry, None, Any]:
-        carry, record = definition.step(problem, fit, carry, *x)
+        carry, record = definition.step(spec, fit, carry, *x)
         return carry, None, record
 
-    budget = plan.memory_budget(problem, fit)
-    carry, _, records = loops.iterate(step, Carry.of(fit), problem.inputs(fit), problem.steps, parts=1, budget=budget)
-    return definition.finish(problem, fit, carry, records)
+    budget = plan.memory_budget(spec, fit)
+    carry, _, records = loops.iterate(step, Carry.of(fit), spec.inputs(fit), spec.steps, parts=1, budget=budget)
+    return definition.finish(spec, fit, carry, records)
 
 
-def _one_copy_per_device(problem: Problem, fit: Fit) -> Fit:
+def _one_copy_per_device(spec: LoopSpec, fit: Fit) -> Fit:
     """Inside `shard_map`, marks the weights as varying wherever the inner losses or the settings do.
 
     JAX sums the gradient of a replicated value over devices, so each task would adapt on every task's data.
     A loss that averages itself over an axis does not vary along it, and keeps that sum.
     """
-    if not problem.steps or not jax.sharding.get_abstract_mesh().manual_axes:
+    if not spec.steps or not jax.sharding.get_abstract_mesh().manual_axes:
         return fit
-    options, batch = problem.options, jax.tree.map(lambda leaf: leaf[0], problem.batches)
+    options, batch = spec.options, jax.tree.map(lambda leaf: leaf[0], spec.batches)
 
     def deciding() -> Any:
-        values = [loss(fit.shared, fit.state, fit.count, batch)[0] for loss in problem.inner]
+        values = [loss(fit.shared, fit.state, fit.count, batch)[0] for loss in spec.inner]
         first_rates = None if options.inner_lr is None else rates.at_step(options.inner_lr, fit.layout, fit.count)
         return values, first_rates, options.momentum, options.weight_decay, options.clip_norm
 

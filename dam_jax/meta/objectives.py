@@ -10,8 +10,8 @@ from dam_jax.meta import fit as fits
 from dam_jax.meta import loop
 from dam_jax.meta.fit import Fit
 from dam_jax.meta.leaves import PyTree
+from dam_jax.meta.loop_spec import EACH_STEPS_OWN, LoopSpec, bind
 from dam_jax.meta.options import Loss, Optimizer, Options, Scalar, check_count
-from dam_jax.meta.problem import EACH_STEPS_OWN, Problem, bind
 
 
 class Info(NamedTuple):
@@ -36,9 +36,9 @@ class TaskLoss:
         check_count("steps", self._steps)
 
     def __call__(self, params: PyTree, support: PyTree, query: PyTree, key: jax.Array, *extra: Any) -> Any:
-        problem, fit = self._start(params, support, key, extra)
+        spec, fit = self._start(params, support, key, extra)
         final = [bind(self._options, loss, fit, query, key, extra) for loss in self._query]
-        outcome = loop.run(problem._replace(final=final), fit)
+        outcome = loop.run(spec._replace(final=final), fit)
         values = [value for value, _ in outcome.final]
         value = sum(values[1:], values[0])
         if not self._options.has_aux:
@@ -49,13 +49,13 @@ class TaskLoss:
             return value, Info(inner_losses[0], inner_aux[0], query_aux[0])
         return value, Info(jnp.stack(inner_losses, axis=1), inner_aux, query_aux)
 
-    def _start(self, params: PyTree, support: PyTree, key: jax.Array, extra: tuple[Any, ...]) -> tuple[Problem, Fit]:
+    def _start(self, params: PyTree, support: PyTree, key: jax.Array, extra: tuple[Any, ...]) -> tuple[LoopSpec, Fit]:
         if self._per_step:
             _check_step_axis(support, self._steps)
         fit = loop.init(self._options, params, losses=len(self._inner))
         batch, batches = (EACH_STEPS_OWN, support) if self._per_step else (support, None)
         inner = [bind(self._options, loss, fit, batch, key, extra) for loss in self._inner]
-        return Problem(self._options, inner, int(self._steps), batches), fit
+        return LoopSpec(self._options, inner, int(self._steps), batches), fit
 
 
 def _check_step_axis(support: PyTree, steps: int) -> None:
@@ -198,6 +198,6 @@ def adapt(
         has_aux=has_aux,
         memory_budget=memory_budget,
     )
-    problem, fit = TaskLoss((loss,), (), steps, per_step, options)._start(params, support, key, extra)
-    adapted = fits.fold(loop.run(problem._replace(will_fold=True), fit).fit)
+    spec, fit = TaskLoss((loss,), (), steps, per_step, options)._start(params, support, key, extra)
+    adapted = fits.fold(loop.run(spec._replace(will_fold=True), fit).fit)
     return adapted.layout.as_params(adapted.weights, adapted.frozen)

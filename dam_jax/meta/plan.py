@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from dam_jax.meta import choice, costs, rates, watching
 from dam_jax.meta.fit import Fit
-from dam_jax.meta.problem import BoundLoss, Problem, Way
+from dam_jax.meta.loop_spec import BoundLoss, LeafMethod, LoopSpec
 from dam_kernels import factored, tracing
 
 # The default memory budget is the larger of these.
@@ -21,14 +21,14 @@ _MAX_STACKED_DENSE_SHARE = 0.25
 
 
 class Plan(NamedTuple):
-    ways: list[Way]  # one per stepped leaf
+    ways: list[LeafMethod]  # one per stepped leaf
     cuts: dict[int, factored.Cut]  # of the factored ones
     schedule: choice.Schedule
-    inner: factored.Losses | None  # for a step that keeps their gradients apart
-    summed: factored.Losses | None  # for a step on their sum
+    inner: factored.LossGroup | None  # for a step that keeps their gradients apart
+    summed: factored.LossGroup | None  # for a step on their sum
     summed_steps: int  # how many steps, from the first, are on the sum
-    watched: factored.Losses | None
-    final: factored.Losses | None
+    watched: factored.LossGroup | None
+    final: factored.LossGroup | None
     memory_budget: int
 
 
@@ -38,18 +38,18 @@ class _Programs(NamedTuple):
     final: list[factored.Program]
 
 
-def memory_budget(problem: Problem, fit: Fit) -> int:
-    given = problem.options.memory_budget
+def memory_budget(spec: LoopSpec, fit: Fit) -> int:
+    given = spec.options.memory_budget
     return max(_LEAST_BUDGET, _BUDGET_IN_WEIGHTS * tracing.count_bytes(fit.shared)) if given is None else given
 
 
-def make(problem: Problem, fit: Fit) -> Plan:
-    programs = _trace(problem, fit)
-    works, obstacles = _candidates(problem, fit, programs)
-    schedule, chosen = _choose(problem, programs, works)
+def make(spec: LoopSpec, fit: Fit) -> Plan:
+    programs = _trace(spec, fit)
+    works, obstacles = _candidates(spec, fit, programs)
+    schedule, chosen = _choose(spec, programs, works)
     cuts = {leaf: works[leaf].cut for leaf in sorted(chosen)}
     ways = [
-        Way("dense", obstacles[leaf]) if leaf in obstacles else _describe(works[leaf], schedule, leaf in chosen)
+        LeafMethod("dense", obstacles[leaf]) if leaf in obstacles else _describe(works[leaf], schedule, leaf in chosen)
         for leaf in range(len(fit.weights))
     ]
     sizes = [leaf.size for leaf in fit.shared]
@@ -57,35 +57,35 @@ def make(problem: Problem, fit: Fit) -> Plan:
         sizes
     )
 
-    def grouped(programs: list[factored.Program], stack: bool) -> factored.Losses | None:
-        return (factored.together(programs) if stack else factored.Losses(programs)) if programs else None
+    def grouped(programs: list[factored.Program], stack: bool) -> factored.LossGroup | None:
+        return (factored.together(programs) if stack else factored.LossGroup(programs)) if programs else None
 
     # Only the last step needs the gradients apart, for DAML's `old`. But after a scan it would be compiled again.
-    may_sum = len(programs.inner) > 1 and problem.options.is_additive and not schedule.fold_every
-    summed_steps = problem.steps - 1 if may_sum and (schedule.parts >= problem.steps or not mostly_factored) else 0
+    may_sum = len(programs.inner) > 1 and spec.options.is_additive and not schedule.fold_every
+    summed_steps = spec.steps - 1 if may_sum and (schedule.parts >= spec.steps or not mostly_factored) else 0
     apart = grouped(programs.inner, mostly_factored)
     summed = apart if mostly_factored or not summed_steps else grouped(programs.inner, True)
     queries = grouped(programs.watched, False), grouped(programs.final, mostly_factored and not schedule.fold_every)
-    return Plan(ways, cuts, schedule, apart, summed, summed_steps, *queries, memory_budget(problem, fit))
+    return Plan(ways, cuts, schedule, apart, summed, summed_steps, *queries, memory_budget(spec, fit))
 
 
-def _trace(problem: Problem, fit: Fit) -> _Programs:
+def _trace(spec: LoopSpec, fit: Fit) -> _Programs:
     def traced(losses: Sequence[BoundLoss], state: Any, batch: Any = None) -> list[factored.Program]:
         patches = costs.local_prices().patches
         return [factored.trace(loss, fit.shared, state, fit.count, batch, patches=patches) for loss in losses]
 
-    if not problem.steps:
-        return _Programs([], [], traced(problem.final, fit.state))
-    inner = traced(problem.inner, fit.state, jax.tree.map(lambda leaf: leaf[0], problem.batches))
+    if not spec.steps:
+        return _Programs([], [], traced(spec.final, fit.state))
+    inner = traced(spec.inner, fit.state, jax.tree.map(lambda leaf: leaf[0], spec.batches))
     _, (later_state, _) = inner[0].staged.types
     return _Programs(
-        inner, traced([problem.watched] if problem.watched else [], later_state), traced(problem.final, later_state)
+        inner, traced([spec.watched] if spec.watched else [], later_state), traced(spec.final, later_state)
     )
 
 
-def _candidates(problem: Problem, fit: Fit, programs: _Programs) -> tuple[dict[int, costs.Work], dict[int, str]]:
+def _candidates(spec: LoopSpec, fit: Fit, programs: _Programs) -> tuple[dict[int, costs.Work], dict[int, str]]:
     """The leaves that can be factored, and why each of the others cannot."""
-    options, leaves, inner = problem.options, range(len(fit.weights)), programs.inner
+    options, leaves, inner = spec.options, range(len(fit.weights)), programs.inner
     if options.inner_optimizer is not None:
         return {}, dict.fromkeys(leaves, "an inner optimiser needs the whole gradient")
     earlier_cuts = {leaf: basis.cut for leaf, basis in fit.bases.items()}
@@ -98,36 +98,36 @@ def _candidates(problem: Problem, fit: Fit, programs: _Programs) -> tuple[dict[i
 
     stepping, watched, final = map(_uses_by_leaf, programs)
     # Additive steps write each weight once, but the last, which keeps the losses apart. A scan treats all alike.
-    summed_steps = max(problem.steps - 1, 0) * (options.is_additive and problem.steps <= choice.MAX_UNROLLED_STEPS)
-    copies = summed_steps + (problem.steps - summed_steps) * len(inner)
+    summed_steps = max(spec.steps - 1, 0) * (options.is_additive and spec.steps <= choice.MAX_UNROLLED_STEPS)
+    copies = summed_steps + (spec.steps - summed_steps) * len(inner)
 
     def work(leaf: int) -> costs.Work:
         cut = stepping[leaf][0].cut if inner else earlier_cuts[leaf]
         earlier_rank = fit.bases[leaf].rank if leaf in fit.bases else 0
         uses = stepping[leaf], watched[leaf], final[leaf]
-        return costs.Work(cut, *uses, problem.steps, copies, earlier_rank, problem.will_fold)
+        return costs.Work(cut, *uses, spec.steps, copies, earlier_rank, spec.will_fold)
 
     return {leaf: work(leaf) for leaf in leaves if leaf not in obstacles}, obstacles
 
 
-def _choose(problem: Problem, programs: _Programs, works: dict[int, costs.Work]) -> choice.Choice:
-    options = problem.options
+def _choose(spec: LoopSpec, programs: _Programs, works: dict[int, costs.Work]) -> choice.Choice:
+    options = spec.options
     equations = sum(1 for program in (*programs.inner, *programs.watched) for _ in tracing.walk(program.body.jaxpr))
-    parts = choice.parts(problem.steps, equations, works, may_unroll=options.memory_budget is None)
+    parts = choice.parts(spec.steps, equations, works, may_unroll=options.memory_budget is None)
     # A folded velocity would be a second matrix to read at every step.
-    candidates = choice.schedules(problem.steps, parts, may_fold=not options.has_momentum)
+    candidates = choice.schedules(spec.steps, parts, may_fold=not options.has_momentum)
     if choose := watching.orders.value.choose:
         return choose(works, candidates)
     return choice.best(works, costs.local_prices(), candidates, every_leaf=options.method == "factored")
 
 
-def _describe(work: costs.Work, schedule: choice.Schedule, is_factored: bool) -> Way:
+def _describe(work: costs.Work, schedule: choice.Schedule, is_factored: bool) -> LeafMethod:
     rows, columns = work.sides[::-1] if work.stepping and work.stepping[0].flipped else work.sides
     if is_factored and schedule.fold_every:
         rank = schedule.fold_every * work.step_rank
-        return Way("factored", f"rank {rank} on {rows} x {columns}, folded every {schedule.fold_every} steps")
+        return LeafMethod("factored", f"rank {rank} on {rows} x {columns}, folded every {schedule.fold_every} steps")
     shape = f"rank {work.earlier_rank + work.steps * work.step_rank} on {rows} x {columns}"
-    return Way("factored", shape) if is_factored else Way("dense", f"{shape} does not pay")
+    return LeafMethod("factored", shape) if is_factored else LeafMethod("dense", f"{shape} does not pay")
 
 
 def _uses_by_leaf(programs: list[factored.Program]) -> dict[int, costs.Uses]:

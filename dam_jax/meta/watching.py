@@ -10,9 +10,9 @@ import jax
 from dam_jax.meta.choice import Choice, Schedule
 from dam_jax.meta.costs import Work
 from dam_jax.meta.fit import Fit
-from dam_jax.meta.problem import Way
+from dam_jax.meta.loop_spec import LeafMethod
 
-Report = Callable[[Fit, list[Way]], None]
+Report = Callable[[Fit, list[LeafMethod]], None]
 
 
 class Orders(NamedTuple):

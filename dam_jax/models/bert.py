@@ -33,7 +33,19 @@ class BertConfig:
 
 
 class Bert(nn.Module):
-    """`dropout` and `dtype` are as for `T5`. Every token belongs to the first segment."""
+    """BERT's encoder (Devlin et al. 2019). Calling it with `(tokens, mask)` gives the last layer's states.
+
+    Every token belongs to the first segment, and there is no pooler.
+
+    Attributes:
+        config: The sizes.
+        dropout: As for `T5`.
+        dtype: As for `T5`.
+
+    >>> model = models.load("bert-tiny")
+    >>> jax.jit(Bert(model.config).apply)({"params": model.params}, *model.tokenize(["hot soup"], 12)).shape
+    (1, 12, 64)
+    """
 
     config: BertConfig
     dropout: float = 0.0

@@ -31,6 +31,20 @@ class Shortlist(NamedTuple):
 
 @partial(jax.jit, static_argnums=0)
 def shortlisted(model: EncoderDecoder, params: Any, tokens: Int[Array, " kept"]) -> Shortlist:
+    """Cuts the output layer down to some tokens, for `beam_search(..., among=...)`.
+
+    Args:
+        model: A T5 or BART module.
+        params: Its weights.
+        tokens: Those to keep.
+
+    Returns:
+        The output layer's columns for them.
+
+    >>> t5 = models.load("t5-tiny")
+    >>> shortlisted(t5.network(), t5.params, jnp.array([1, 7, 9])).kernel.shape
+    (64, 3)
+    """
     # Every model's output layer is affine, so the unit vectors and zero read it off.
     probes = jnp.eye(model.config.width + 1, model.config.width)
     logits: Any = model.clone(dtype=None).apply({"params": params}, probes[None], method="logits")
@@ -44,7 +58,23 @@ def greedy(
     mask: Bool[Array, "batch source"],
     length: int,
 ) -> Int[Array, "batch length"]:
-    """The likeliest token at each position."""
+    """Writes the likeliest token at each position.
+
+    Args:
+        model: A T5 or BART module.
+        params: Its weights.
+        source: The tokens that the encoder reads.
+        mask: True for those that are not padding.
+        length: The most tokens to write.
+
+    Returns:
+        Each row's tokens, with padding after its end token.
+
+    >>> t5 = models.load("t5-tiny")
+    >>> source, mask = t5.tokenize(["hot soup"], length=12)
+    >>> greedy(t5.network(), t5.params, source, mask, length=5).shape
+    (1, 5)
+    """
     return beam_search(model, params, source, mask, length, 1).tokens[:, 0]
 
 
@@ -62,11 +92,28 @@ def beam_search(
     opening: tuple[int, ...] = (),
     among: Shortlist | None = None,
 ) -> Decoded:
-    """Keeps the `beams` likeliest prefixes, with no length penalty. A row ends at the end token or its own `stop`.
+    """Keeps the `beams` likeliest prefixes at each position, with no length penalty.
 
-    `limit` shortens `length` without a new compilation. `bias` is added to each token's log-probability in ranking
-    the prefixes, and left out of the result's. Every answer follows `opening`, which is neither scored nor returned.
-    With `among`, only its tokens exist: probabilities are normalised over them, and `bias` has a column for each.
+    Args:
+        model: A T5 or BART module.
+        params: Its weights.
+        source: The tokens that the encoder reads.
+        mask: True for those that are not padding.
+        length: The most tokens to write.
+        beams: How many answers to keep for each row.
+        stop: For each row, a token that ends an answer as the end token does.
+        limit: Shortens `length` without a new compilation.
+        bias: Added to each token's log-probability in ranking the prefixes, and left out of the result's.
+        opening: Tokens that every answer follows. They are neither scored nor returned.
+        among: Only its tokens exist: probabilities are normalised over them, and `bias` has a column for each.
+
+    Returns:
+        Each row's answers, best first.
+
+    >>> t5 = models.load("t5-tiny")
+    >>> source, mask = t5.tokenize(["hot soup"], length=12)
+    >>> beam_search(t5.network(), t5.params, source, mask, length=5, beams=3).tokens.shape
+    (1, 3, 5)
     """
     config, batch = model.config, len(source)
     run: Any = partial(model.apply, {"params": params})

@@ -5,14 +5,21 @@ None has a custom derivative rule, which would keep two losses from running stac
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from dam_kernels.shared_product import shared_product
+
+# Batches come from NumPy. The tests check their shapes either way, but mypy knows nothing of `jit`'s conversions.
+if TYPE_CHECKING:
+    AnyArray = Any
+else:
+    AnyArray = Array | np.ndarray
 
 _HIDDEN = -1e9  # added to an attention score; finite, so that a row of padding gives no NaN
 

@@ -12,6 +12,8 @@ from jaxtyping import Array, Float, Int
 
 @dataclass(frozen=True)
 class MogrifierConfig:
+    """The input and the state gate each other `rounds` times, through matrices of this `rank`."""
+
     vocab_size: int
     width: int = 128  # of the embedding too, which the output layer shares
     layers: int = 2
@@ -50,7 +52,19 @@ class _Layer(nn.Module):
 
 
 class Mogrifier(nn.Module):
-    """The state after each token: the sum of the layers' outputs. Padding goes at the end, where nothing reads it."""
+    """The Mogrifier LSTM (Melis et al. 2020). Calling it with `tokens` gives the state after each one.
+
+    A state is the sum of the layers' outputs. Padding goes at the end, where nothing reads it. For logits, multiply
+    the states by the transposed `params["embedding"]`.
+
+    Attributes:
+        config: The sizes.
+        dropout: Above 0, `apply` needs `rngs={"dropout": key}`.
+
+    >>> network, tokens = Mogrifier(MogrifierConfig(vocab_size=50, width=8, rank=2)), jnp.array([[3, 1, 4]])
+    >>> jax.jit(network.init_with_output)(jax.random.key(0), tokens)[0].shape
+    (1, 3, 8)
+    """
 
     config: MogrifierConfig
     dropout: float = 0.0

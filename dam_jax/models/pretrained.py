@@ -2,11 +2,12 @@
 
 import json
 import logging
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
+import numpy as np
 import tokenizers
 from etils import epath
 from tokenizers import Tokenizer
@@ -33,6 +34,7 @@ _FAMILIES = {
     "bert": _Family(bert.BertConfig, bert.Bert, bert.init, bert.from_hub, bert.config_to_hub, bert.places),
     "gpt2": _Family(gpt2.Gpt2Config, gpt2.Gpt2, gpt2.init, gpt2.from_hub, gpt2.config_to_hub, gpt2.places),
 }
+_MOST_BYTE_TOKENS = 1000
 _TINY = {
     "t5-tiny": t5.SIZES["t5-tiny"],
     "bart-tiny": bart.BartConfig(384, 64, 4, 128, 2, 2, 256, pad_id=0, begin_id=1, end_id=1, start_id=1),
@@ -42,6 +44,8 @@ _TINY = {
 
 
 class Pretrained(NamedTuple):
+    """A model's sizes, weights and tokenizer. `load` returns one."""
+
     config: Any
     params: dict[str, Any]
     tokenizer: Tokenizer
@@ -51,10 +55,30 @@ class Pretrained(NamedTuple):
         """One of t5, bart, bert and gpt2."""
         return _kind_of(self.config)
 
+    @property
+    def has_subwords(self) -> bool:
+        """False for a vocabulary of bytes, like the tiny models'."""
+        return self.config.vocab_size > _MOST_BYTE_TOKENS
+
+    def tokenize(self, texts: Sequence[str], length: int) -> tuple[np.ndarray, np.ndarray]:
+        """Tokens padded to `length`, and a mask that is true for the real ones. A longer text is refused."""
+        if isinstance(texts, str):
+            raise TypeError("tokenize takes a list of texts; wrap a single string in a list")
+        tokens = np.full((len(texts), length), getattr(self.config, "pad_id", 0), np.int32)
+        mask = np.zeros(tokens.shape, bool)
+        for row, encoded in enumerate(self.tokenizer.encode_batch(list(texts))):
+            if len(encoded.ids) > length:
+                raise InputError(f"text {row + 1} has {len(encoded.ids)} tokens, more than the length of {length}")
+            tokens[row, : len(encoded.ids)] = encoded.ids
+            mask[row, : len(encoded.ids)] = True
+        return tokens, mask
+
     def network(self, **options: Any) -> Any:
+        """The Flax module. The options are its fields, `dropout` and `dtype`."""
         return _FAMILIES[self.kind].network(self.config, **options)
 
     def with_random_weights(self, seed: int) -> "Pretrained":
+        """The same sizes and tokenizer, untrained."""
         return self._replace(params=_FAMILIES[self.kind].init(self.config, jax.random.key(seed)))
 
 
@@ -63,7 +87,25 @@ def _kind_of(config: Any) -> str:
 
 
 def load(name: str, seed: int = 0, *, kinds: Collection[str] = tuple(_FAMILIES)) -> Pretrained:
-    """`name` is a folder, a hub name, or a tiny model such as "t5-tiny", whose random weights come from `seed`."""
+    """Loads a T5, BART, BERT or GPT-2 with its tokenizer.
+
+    Args:
+        name: A folder, a name on the Hugging Face hub, or one of "t5-tiny", "bart-tiny", "bert-tiny" and "gpt2-tiny".
+            The tiny models have random weights, read bytes, and need no download.
+        seed: For a tiny model's weights.
+        kinds: The `model_type`s to accept. Another is refused before its weights are downloaded.
+
+    Returns:
+        The model, with float32 weights in NumPy arrays.
+
+    Raises:
+        InputError: If it cannot be found or is not supported.
+
+    >>> bert = load("bert-tiny")
+    >>> tokens, mask = bert.tokenize(["hot soup"], length=12)
+    >>> jax.jit(bert.network().apply)({"params": bert.params}, tokens, mask).shape
+    (1, 12, 64)
+    """
 
     def require(kind: Any) -> None:
         if kind not in tuple(kinds):
@@ -96,7 +138,20 @@ def load(name: str, seed: int = 0, *, kinds: Collection[str] = tuple(_FAMILIES))
 
 
 def load_or_warn(name: str | None, default: str, kind: str, otherwise: str) -> Pretrained | None:
-    """A model that was asked for must load. A default helper may be out of reach, since commands work offline."""
+    """Loads a helper model that a command can do without, so that it still works offline.
+
+    Args:
+        name: A model that the user asked for, which must load; or None.
+        default: The model to try without one.
+        kind: The `model_type` that it must have.
+        otherwise: The end of the warning "DEFAULT is not available, so ...".
+
+    Returns:
+        The model, or None if the default cannot be had.
+
+    >>> load_or_warn(None, "bert-tiny", "bert", "nothing is reranked").kind
+    'bert'
+    """
     try:
         return load(name or default, kinds=[kind])
     except InputError:
@@ -107,7 +162,19 @@ def load_or_warn(name: str | None, default: str, kind: str, otherwise: str) -> P
 
 
 def save(model: Pretrained, folder: epath.PathLike) -> None:
-    """Writes the three files that `load` reads, in the hub's layout."""
+    """Writes `config.json`, `model.safetensors` and `tokenizer.json`, with the hub's names and shapes.
+
+    Args:
+        model: To save trained weights, pass `model._replace(params=trained)`.
+        folder: It is made if need be.
+
+    Returns:
+        Nothing; `load(folder)` opens the model again.
+
+    >>> save(load("bert-tiny"), "my-bert")
+    >>> load("my-bert").config.layers
+    2
+    """
     family, folder = _FAMILIES[model.kind], epath.Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     stated = {"model_type": model.kind} | family.config_to_hub(model.config)

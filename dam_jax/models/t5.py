@@ -155,6 +155,21 @@ class _Stack(nn.Module):
 
 
 class T5(encoder_decoder.EncoderDecoder):
+    """The T5 encoder and decoder (Raffel et al. 2020).
+
+    Calling it with `(source, mask, fed)` gives the logits of the token after each one that the decoder is fed.
+
+    Attributes:
+        config: The sizes.
+        dropout: Above 0, `apply` needs `rngs={"dropout": key}`.
+        dtype: That of the products' operands, such as bfloat16. Weights and sums stay as they are.
+
+    >>> model = models.load("t5-tiny")
+    >>> tokens, mask = model.tokenize(["hot soup"], length=12)
+    >>> jax.jit(T5(model.config).apply)({"params": model.params}, tokens, mask, tokens).shape
+    (1, 12, 384)
+    """
+
     config: T5Config
 
     def setup(self) -> None:

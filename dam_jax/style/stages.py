@@ -1,143 +1,120 @@
-"""The steps of DAML-ATM's three stages, and the batches that feed them."""
+"""The kinds of training stage: what each descends, with which optimiser, and from which batches."""
 
-import math
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
-import numpy as np
 import optax
-from jax.sharding import Mesh
 
 from dam_jax import meta
-from dam_jax.data import sampling
-from dam_jax.style import systems
-from dam_jax.style.model import StyleModel
-from dam_jax.style.settings import Settings
-from dam_jax.style.systems.interface import Example, Losses
-from dam_jax.training import descent, machine
-from dam_jax.training.descent import State
-from dam_jax.training.loop import Stage
+from dam_jax.style import batches
+from dam_jax.style.batches import BatchAt, Domain
+from dam_jax.style.losses import Loss, Losses, summed
+from dam_jax.style.model import StyleModel, Weights
+from dam_jax.style.system_settings import MetaSettings, TrainingSettings
+from dam_jax.training import descent, loop, machine
 
 
-class Domain(NamedTuple):
-    examples: list[Example]
-    pool: sampling.Pool
-    number: int = 0
+class Objective(NamedTuple):
+    gradient: descent.Gradient
+    optimizer: descent.Optimizer
+    trains_critic: bool = False
 
 
-def daml_loss(losses: Losses, settings: Settings) -> Callable[..., Any]:
+class StageKind(NamedTuple):
+    name: str  # in run.json, metrics.jsonl and the checkpoints' folder
+    random_stream: int  # stored runs resume with this, so it must never change
+    objective: Callable[[StyleModel], Objective]
+    batches: Callable[[StyleModel, Sequence[Domain], tuple[int, int]], BatchAt] = batches.plain_batches
+    may_average: bool = True  # whether it may end with a mean of its recent weights
+
+
+class PlannedStage(NamedTuple):
+    """One stage of one run."""
+
+    kind: StageKind
+    steps: int
+    sources: Literal["apart", "pooled", "none"]  # how it reads the source domains
+    uses_shots: bool
+
+
+def steps_by_name(plan: Sequence[PlannedStage]) -> dict[str, int]:
+    """As run.json records a plan."""
+    return {stage.kind.name: stage.steps for stage in plan}
+
+
+def daml_loss(losses: Losses, settings: MetaSettings) -> Callable[..., Any]:
     return meta.daml(losses.rec, losses.style, settings.inner_lr, settings.inner_steps, method=settings.method)
 
 
-def daml_gradient(losses: Losses, settings: Settings, mesh: Mesh | None) -> Callable[..., Any]:
-    """(params, support, query, key, critic) -> (loss, gradient): one step of the DAML stage."""
-    return meta.value_and_grad(daml_loss(losses, settings), mesh=mesh, tasks_per_pass=settings.tasks_per_pass)
-
-
-def pretraining(model: StyleModel, domains: Sequence[Domain], steps: int, seed: int) -> tuple[Stage, State]:
-    """Stage 1: plain training of the model and the discriminator on the source domains."""
-    trained = {"params": model.backbone.params, "critic": model.critic}
-    gradient = _plain_gradient(systems.of(model.settings).losses(model).pretrain)
-    step, state = descent.start(gradient, trained, {}, _adam(model.settings.learning_rate, model.settings))
-    return Stage("pretrain", steps, step, _plain_batches(model, domains, (seed, 0))), state
-
-
-def meta_training(model: StyleModel, domains: Sequence[Domain], steps: int, seed: int) -> tuple[Stage, State]:
-    """Stage 2: DAML, with the discriminator frozen."""
-    settings = model.settings
-    daml = daml_gradient(systems.of(settings).losses(model), settings, machine.mesh())
-
-    def gradient(trained: Any, frozen: Any, batch: Any, key: jax.Array) -> tuple[jax.Array, Any]:
-        loss, grads = daml(trained["params"], *batch, key, frozen["critic"])
-        return loss, {"params": grads}
-
-    def batch_at(step: int) -> Any:
-        rng = np.random.default_rng((seed, 1, step))
-        bucket = sampling.draw_bucket([domain.pool for domain in domains], rng)
-        support, query = zip(*sampling.daml_domains(len(domains), settings.tasks, rng))
-        return (
-            _groups(model, [domains[i] for i in support], bucket, settings.support_sentences, rng, alike=True),
-            _groups(model, [domains[i] for i in query], bucket, settings.query_sentences, rng, alike=True),
-        )
-
-    trained, frozen = {"params": model.backbone.params}, {"critic": model.critic}
-    step, state = descent.start(gradient, trained, frozen, _adam(settings.meta_learning_rate, settings))
-    return Stage("meta", steps, step, batch_at), state
-
-
-def plain_training(
-    name: str, model: StyleModel, domains: Sequence[Domain], steps: int, seed: int
-) -> tuple[Stage, State]:
-    """rec + style by ordinary descent: the paper's Algorithm 3 as "adapt", or as "plain" a stage 2 without DAML.
-
-    As "inner" it takes the bare gradient steps that stage 2 was trained through.
-    """
-    settings = model.settings
-    losses = systems.of(settings).losses(model)
-    loss = losses.with_critic.get(name, lambda *arguments: losses.rec(*arguments) + losses.style(*arguments))
-    rule = descent.Rule(optax.sgd(settings.inner_lr)) if name == "inner" else _adam(settings.learning_rate, settings)
-    params, critic = {"params": model.backbone.params}, {"critic": model.critic}
-    trained, frozen = (params | critic, {}) if name in losses.with_critic else (params, critic)
-    step, state = descent.start(_plain_gradient(loss), trained, frozen, rule)
-    return Stage(name, steps, step, _plain_batches(model, domains, (seed, list(STAGES).index(name)))), state
-
-
-# A stage's place here picks its random numbers, so new ones go at the end.
-STAGES: dict[str, Callable[..., tuple[Stage, State]]] = {
-    "pretrain": pretraining,
-    "meta": meta_training,
-    **{name: partial(plain_training, name) for name in ("adapt", "plain", "inner")},
-}
-
-
-def start(name: str, model: StyleModel, domains: Sequence[Domain], steps: int, seed: int) -> tuple[Stage, Any]:
-    stage, state = STAGES[name](model, domains, steps, seed)
-    stage = stage._replace(step=jax.default_matmul_precision(model.settings.precision)(stage.step))
-    if name == "inner" or not systems.of(model.settings).schedule.averages:
-        return stage, state
-    step, averaged = descent.averaged(stage.step, state)
-    return stage._replace(step=step), averaged
-
-
-def pooled(domains: Sequence[Domain]) -> Domain:
-    pool = sampling.Pool.merged([domain.pool for domain in domains], [len(domain.examples) for domain in domains])
-    return Domain([example for domain in domains for example in domain.examples], pool)
-
-
-def with_weights(model: StyleModel, state: State | descent.Averaged) -> StyleModel:
-    weights = jax.device_get(state.trained | state.frozen)
-    return model._replace(backbone=model.backbone._replace(params=weights["params"]), critic=weights["critic"])
-
-
-def _adam(rate: float, settings: Settings) -> descent.Rule:
+def _adam(rate: float, settings: TrainingSettings) -> descent.Optimizer:
     return descent.adam(rate, settings.warmup_steps, settings.clip_norm)
 
 
-def _plain_gradient(loss: Callable[..., jax.Array]) -> descent.Gradient:
+def _gradient_of(loss: Loss) -> descent.Gradient:
     return descent.over_groups(lambda weights, group, key: loss(weights["params"], group, key, weights["critic"]))
 
 
-def _plain_batches(model: StyleModel, domains: Sequence[Domain], seed: tuple[int, int]) -> Callable[[int], Any]:
-    size = math.gcd(model.settings.batch_size, systems.of(model.settings).schedule.group)
-
-    def batch_at(step: int) -> Any:
-        rng = np.random.default_rng((*seed, step))
-        bucket = sampling.draw_bucket([domain.pool for domain in domains], rng)
-        turns = sampling.domains_in_turn(len(domains), model.settings.batch_size // size, rng)
-        return _groups(model, [domains[i] for i in turns], bucket, size, rng)
-
-    return batch_at
+def _pretraining(model: StyleModel) -> Objective:
+    settings = model.system_settings
+    gradient = _gradient_of(model.system.losses(model).pretrain)
+    return Objective(gradient, _adam(settings.learning_rate, settings), trains_critic=True)
 
 
-def _groups(
-    model: StyleModel, domains: Sequence[Domain], bucket: int, size: int, rng: np.random.Generator, alike: bool = False
-) -> Any:
-    """A batch of `size` sentences from each of `domains`, stacked."""
-    make = systems.of(model.settings).batch
-    drawn = [[domain.examples[i] for i in domain.pool.draw(bucket, size, rng)] for domain in domains]
-    batches = [
-        make(model, own, domain.number, model.buckets[bucket], rng, alike) for domain, own in zip(domains, drawn)
-    ]
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *batches)
+def _meta_training(model: StyleModel[MetaSettings, Any]) -> Objective:
+    settings = model.system_settings
+    task_loss = daml_loss(model.system.losses(model), settings)
+    mean_over_tasks = meta.value_and_grad(task_loss, mesh=machine.mesh(), tasks_per_pass=settings.tasks_per_pass)
+
+    def gradient(trained: Any, frozen: Any, batch: Any, key: jax.Array) -> tuple[jax.Array, Any]:
+        support, query = batch
+        loss, grads = mean_over_tasks(trained["params"], support, query, key, frozen["critic"])
+        return loss, {"params": grads}
+
+    return Objective(gradient, _adam(settings.meta_learning_rate, settings))
+
+
+def _plain_training(stage_name: str) -> Callable[[StyleModel], Objective]:
+    def objective(model: StyleModel) -> Objective:
+        settings, losses = model.system_settings, model.system.losses(model)
+        trains_critic = stage_name in losses.with_critic
+        loss = losses.with_critic[stage_name] if trains_critic else summed(losses.rec, losses.style)
+        return Objective(_gradient_of(loss), _adam(settings.learning_rate, settings), trains_critic)
+
+    return objective
+
+
+def _inner_steps(model: StyleModel[MetaSettings, Any]) -> Objective:
+    losses = model.system.losses(model)
+    bare_descent = descent.Optimizer(optax.sgd(model.system_settings.inner_lr))
+    return Objective(_gradient_of(summed(losses.rec, losses.style)), bare_descent)
+
+
+# Stage 1 trains the model and its critic on the source domains.
+PRETRAIN = StageKind("pretrain", 0, _pretraining)
+# Stage 2 either differentiates through inner steps, or is ordinary descent.
+META = StageKind("meta", 1, _meta_training, batches.task_batches)
+PLAIN = StageKind("plain", 3, _plain_training("plain"))
+# On the target come the bare steps that META was trained through, and then Adam (the paper's Algorithm 3).
+INNER = StageKind("inner", 4, _inner_steps, may_average=False)
+ADAPT = StageKind("adapt", 2, _plain_training("adapt"))
+
+
+def start(
+    kind: StageKind, model: StyleModel, domains: Sequence[Domain], steps: int, seed: int
+) -> tuple[loop.Stage, descent.State | descent.Averaged]:
+    """The stage as the training loop takes it, and its first state."""
+    objective, weights = kind.objective(model), model.state.weights
+    params, critic = {"params": weights.params}, {"critic": weights.critic}
+    trained, frozen = (params | critic, {}) if objective.trains_critic else (params, critic)
+
+    state: descent.State | descent.Averaged
+    step, state = descent.start(objective.gradient, trained, frozen, objective.optimizer)
+    step = jax.default_matmul_precision(model.system_settings.precision)(step)
+    if kind.may_average and model.system.schedule.averages:
+        step, state = descent.averaged(step, state)
+    return loop.Stage(kind.name, steps, step, kind.batches(model, domains, (seed, kind.random_stream))), state
+
+
+def weights_in(state: descent.State | descent.Averaged) -> Weights:
+    return Weights(**jax.device_get(state.trained | state.frozen))

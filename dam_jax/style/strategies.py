@@ -1,30 +1,39 @@
-"""The paper's six ways to use source domains and a target's shots, as one table."""
+"""The paper's six ways to use source domains and a target's shots, and the stages that each of them takes."""
 
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from dam_jax.errors import InputError
+from dam_jax.style import stages
+from dam_jax.style.settings import Settings
+from dam_jax.style.stages import PlannedStage
 
 
 class Strategy(NamedTuple):
-    second_stage: Literal["plain", "meta"]  # rec + style by ordinary descent, or through an inner step
+    second_stage: stages.StageKind
     # "throughout": the shots are one more domain in both stages. "last": they get their own, now or by `adapt`.
     target: Literal["throughout", "last", "never"]
-    least_sources: int = 1  # 0: it takes none
+    least_sources: int = 1  # 0 means that it takes none
     pooled: bool = False  # stage 2 draws from all the sources' rows as one domain
+
+    @property
+    def meta_learns(self) -> bool:
+        return self.second_stage is stages.META
 
 
 STRATEGIES = {
-    "in-domain": Strategy("plain", "throughout", least_sources=0),
-    "joint": Strategy("plain", "throughout"),
-    "fine-tuning": Strategy("plain", "last"),
-    "domain-shift": Strategy("plain", "never"),
-    "maml": Strategy("meta", "last", pooled=True),
-    "daml": Strategy("meta", "last", least_sources=2),
+    "in-domain": Strategy(stages.PLAIN, "throughout", least_sources=0),
+    "joint": Strategy(stages.PLAIN, "throughout"),
+    "fine-tuning": Strategy(stages.PLAIN, "last"),
+    "domain-shift": Strategy(stages.PLAIN, "never"),
+    "maml": Strategy(stages.META, "last", pooled=True),
+    "daml": Strategy(stages.META, "last", least_sources=2),
 }
 
 
-def check(name: str, sources: int, has_shots: bool) -> Strategy:
-    strategy = STRATEGIES[name]
+def checked(settings: Settings, sources: int, has_shots: bool) -> Strategy:
+    """The strategy that the settings name, if the system and the data allow it."""
+    name, strategy = settings.strategy, STRATEGIES[settings.strategy]
     if sources and not strategy.least_sources:
         raise InputError(f"{name} takes no source domain; name its one domain with --target")
     if sources < strategy.least_sources:
@@ -35,4 +44,32 @@ def check(name: str, sources: int, has_shots: bool) -> Strategy:
         )
     if strategy.target == "throughout" and not has_shots:
         raise InputError(f"{name} needs --target, and --shots above 0")
+    if strategy.meta_learns and not settings.find_system().meta_learns:
+        raise InputError(f"{settings.system} has no {name}, which needs one frozen classifier; controlgen has")
     return strategy
+
+
+def plan_training(strategy: Strategy, settings: Settings, shots: int | None) -> list[PlannedStage]:
+    """`shots` is None where there is no target."""
+    uses_shots = strategy.target == "throughout"
+    plan = [
+        PlannedStage(stages.PRETRAIN, settings.pretrain_steps, "apart", uses_shots),
+        PlannedStage(strategy.second_stage, settings.meta_steps, "pooled" if strategy.pooled else "apart", uses_shots),
+    ]
+    if shots is not None and strategy.target == "last":
+        plan += plan_adaptation(settings, shots, stages.steps_by_name(plan))
+    return plan
+
+
+def plan_adaptation(settings: Settings, shots: int, earlier_steps: Mapping[str, int]) -> list[PlannedStage]:
+    """The stages on the shots alone, after stages that took `earlier_steps`."""
+    if not shots:
+        return [PlannedStage(stages.ADAPT, 0, "none", uses_shots=True)]
+    steps = settings.adapt_steps
+    if steps is None:
+        steps = settings.find_system().schedule.adapt_steps(shots, settings.batch_size)
+    plan = [PlannedStage(stages.ADAPT, steps, "none", uses_shots=True)]
+    # Weights that come straight from meta-training first get the bare steps that they were trained to expect.
+    if earlier_steps.get(stages.META.name) and not earlier_steps.get(stages.ADAPT.name):
+        plan.insert(0, PlannedStage(stages.INNER, settings.inner_steps, "none", uses_shots=True))
+    return plan

@@ -1,221 +1,214 @@
-"""`train` and `adapt`: check the input, then take a run folder through its stages."""
+"""`train` and `adapt`: check the input, plan the stages, and take a run folder through them."""
 
 import dataclasses
 import json
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 from etils import epath
 
-from dam_jax.data import domains, sampling, words
-from dam_jax.data.corpora import Location
+from dam_jax.data import corpora, sampling
+from dam_jax.data.corpora import Data
 from dam_jax.data.domains import Row
 from dam_jax.errors import InputError
-from dam_jax.style import model as style_model
-from dam_jax.style import stages, strategies, systems
-from dam_jax.style.model import StyleModel
+from dam_jax.style import batches, run_folder, stages, strategies, training_data
+from dam_jax.style import settings as flat_settings
+from dam_jax.style.batches import Domain
+from dam_jax.style.model import ModelSpec, StyleModel
 from dam_jax.style.settings import Settings
-from dam_jax.style.systems.interface import TARGET, Example
+from dam_jax.style.stages import PlannedStage
+from dam_jax.style.systems.interface import TARGET
+from dam_jax.style.training_data import ShotCount, Shots, Source
 from dam_jax.training import loop, machine, runs, samples
 
 _log = logging.getLogger(__name__)
 
-# What the weights' shapes and meaning depend on.
-_FIXED = (
-    "system",
-    "loss",
-    "gumbel",
-    "reranker",
-    "vocabulary",
-    "embedding",
-    "hidden",
-    "style_width",
-    "filters",
-    "layers",
-)
-_HINT = "; --rename-label OLD=NEW makes them agree"
-_DEFAULTS = dataclasses.asdict(Settings())
-
-Shots = int | Literal["all"]
-
-
-class _Target(NamedTuple):
-    name: Any
-    shots: list[Row]
-    record: dict[str, Any]
-
 
 def train(
-    sources: Sequence[Location],
+    sources: Sequence[Data] | Mapping[str, Data],
     out: epath.PathLike,
     *,
     model: str | None = None,
     settings: Settings | None = None,
     seed: int = 0,
-    target: Location | None = None,
-    shots: Shots | None = None,
+    target: Data | None = None,
+    shots: ShotCount | None = None,
 ) -> None:
-    """Stage 1 and then `settings.strategy`, into the run folder `out`. Calling it again resumes it."""
+    """Trains a model on source domains, and writes it to a run folder. Calling it again resumes the run.
+
+    Args:
+        sources: The source domains, in a list or by name. Each is a path, `"tfds:NAME"`, a `Corpus`, or rows in
+            memory: `(text, label)` pairs, or dictionaries such as `{"text": ..., "label": ...}`.
+        out: The run folder.
+        model: A T5 or BART, as a hub name or a folder. The default is t5-small.
+        settings: The system, the strategy and the rest. The default is `Settings()`.
+        seed: Fixes every random choice.
+        target: The new domain, given as a source is. Most strategies can leave it to `adapt`.
+        shots: How many of the target's training rows to learn from, or `"all"`.
+
+    Returns:
+        Nothing; `load(out)` opens the model.
+
+    Raises:
+        InputError: If the data or the settings are wrong, or `out` holds another run.
+        Diverged: If a loss or a gradient is not finite.
+
+    >>> films = [("a dull plot", "negative"), ("a fine plot", "positive")]
+    >>> cafes = [("cold soup", "negative"), ("fine soup", "positive")]
+    >>> no_steps = Settings(pretrain_steps=0, meta_steps=0)  # the defaults train for real
+    >>> train({"films": films, "cafes": cafes}, "sources", model="t5-tiny", settings=no_steps)
+    >>> style.load("sources").labels
+    ['negative', 'positive']
+    """
     settings, folder = settings or Settings(), epath.Path(out)
     if (target is None) != (shots is None):
         raise InputError("--target and --shots go together")
-    corpora = [_read_training_rows(source) for source in sources]
-    strategy = strategies.check(settings.strategy, len(corpora), bool(shots))
-    if strategy.second_stage == "meta" and not systems.of(settings).meta_learns:
-        raise InputError(
-            f"{settings.system} has no {settings.strategy}, which needs one frozen classifier; controlgen has"
-        )
-    fingerprints = [domains.fingerprint(rows) for rows in corpora]
-    if len(set(fingerprints)) < len(corpora):
-        raise InputError("two of the source domains hold the same rows; they must differ")
-    labels = domains.labels_of(corpora[0] if corpora else _read_training_rows(target or ""))
-    for source, rows in zip(sources, corpora):
-        if (own := domains.labels_of(rows)) != labels:
-            raise InputError(f"{source} has the labels {_some(own)}, but {sources[0]} has {_some(labels)}{_HINT}")
+    source_data = [training_data.read_source(corpus) for corpus in corpora.each_of(sources)]
+    strategy = strategies.checked(settings, len(source_data), has_shots=bool(shots))
     if target is not None and strategy.target == "never":
-        _log.warning("%s uses no target data, so %s is not read", settings.strategy, target)
-    drawn = None if target is None or strategy.target == "never" else _draw(target, shots or 0, labels, seed)
+        _log.warning("%s uses no target data, so %s is not read", settings.strategy, corpora.at(target))
+        target = None
+    target_data = [] if target is None else [training_data.read_source(target)]
+    labels = training_data.common_labels(source_data or target_data)
+    drawn = training_data.draw_shots(target_data[0], shots or 0, labels, seed) if target_data else None
 
-    plan = {"pretrain": settings.pretrain_steps, strategy.second_stage: settings.meta_steps}
-    if drawn and strategy.target == "last":
-        plan |= _adaptation(len(drawn.shots), settings, plan)
-    data = {"sources": fingerprints} | ({"target": drawn.record} if drawn else {})
-    model = _model_name(model, settings)
-    run = runs.Run(style_model.KIND, settings.system, model, labels, seed, dataclasses.asdict(settings), plan, data)
-    if runs.is_finished(folder, run, _DEFAULTS):
+    plan = strategies.plan_training(strategy, settings, len(drawn.rows) if drawn else None)
+    record = runs.Run(
+        kind=run_folder.KIND,
+        system=settings.system,
+        model=_model_name(model, settings),
+        labels=labels,
+        seed=seed,
+        settings=flat_settings.to_record(settings),
+        stages=stages.steps_by_name(plan),
+        data={"sources": [source.fingerprint for source in source_data]},
+    )
+    if drawn:
+        record.data["target"] = drawn.as_record()
+    if runs.is_finished(folder, record, flat_settings.compared_defaults(settings)):
         return
-    start = StyleModel(labels, settings, None, {}, source_texts=style_model.sample_sources(corpora))
-    examples = [_examples(start, rows) for rows in corpora]
-    start = systems.of(settings).init(start, model, examples, seed)
-    own_data = [_domain(start, source, own, number) for number, (source, own) in enumerate(zip(sources, examples))]
-    met, shot_data = _meet(start, drawn)
-    if strategy.target == "throughout":
-        start, own_data = met, own_data + shot_data
-    second = [stages.pooled(own_data)] if strategy.pooled else own_data
-    feeds = {"pretrain": (start, own_data), strategy.second_stage: (start, second)}
-    shown = drawn.shots if drawn and drawn.shots else _few_of(corpora)
-    _run_stages([feeds.get(name, (met, shot_data)) for name in plan], run, folder, shown)
+    untrained, source_domains = _new_model(ModelSpec(labels, settings), record, source_data)
+    shown = drawn.rows if drawn and drawn.rows else _rows_to_show(source_data)
+    _run_stages(plan, _prepare(untrained, source_domains, drawn), record, folder, shown)
 
 
 def adapt(
     run: epath.PathLike,
-    target: Location,
+    target: Data,
     out: epath.PathLike,
     *,
-    shots: Shots,
+    shots: ShotCount,
     settings: Settings | None = None,
     seed: int = 0,
 ) -> None:
-    """Fine-tunes a run on `shots` rows of the target's train split, into `out`. Settings default to the run's."""
-    parent, inherited = style_model.describe(run)
-    settings, folder = settings or inherited, epath.Path(out)
-    for name in _FIXED:
-        if (was := getattr(inherited, name)) != getattr(settings, name):
-            raise InputError(f"{run} was trained with {name} = {json.dumps(was)}, which adapting cannot change")
-    drawn = _draw(target, shots, parent.labels, seed)
-    data = parent.data | {"parent": runs.fingerprint(parent), "target": drawn.record}
-    plan = _adaptation(len(drawn.shots), settings, parent.stages)
-    child = runs.Run(
-        parent.kind, parent.system, parent.model, parent.labels, seed, dataclasses.asdict(settings), plan, data
+    """Fine-tunes a finished run on a few rows of a new domain. Calling it again resumes the new run.
+
+    Args:
+        run: The run folder to start from, which is not changed.
+        target: The new domain, given as for `train`.
+        out: The new run folder.
+        shots: How many of the target's training rows to learn from, or `"all"`. They are balanced over the labels.
+        settings: The default is the run's own. Those that shape the weights cannot change.
+        seed: Fixes which rows are drawn, and every other random choice.
+
+    Returns:
+        Nothing; `load(out)` opens the model.
+
+    >>> adapt(style_run, [("tea is good", "up"), ("tea is bad", "down")], "adapted", shots=0)
+    >>> style.load("adapted").labels
+    ['down', 'up']
+    """
+    parent, spec = run_folder.describe(run)
+    settings, folder = settings or spec.settings, epath.Path(out)
+    before, now = spec.settings.read_values(), settings.read_values()
+    for name in ("system", "loss", *spec.system_settings.FIXED):
+        if before.get(name) != now.get(name):
+            raise InputError(
+                f"{run} was trained with {name} = {json.dumps(before[name])}, which adapting cannot change"
+            )
+    drawn = training_data.draw_shots(training_data.read_source(target), shots, parent.labels, seed)
+
+    plan = strategies.plan_adaptation(settings, len(drawn.rows), parent.stages)
+    record = dataclasses.replace(
+        parent,
+        seed=seed,
+        settings=flat_settings.to_record(settings),
+        stages=stages.steps_by_name(plan),
+        data=parent.data | {"parent": runs.fingerprint(parent), "target": drawn.as_record()},
+        finished=False,
+        version=runs.FORMAT_VERSION,
     )
-    if not runs.is_finished(folder, child, _DEFAULTS):
-        feed = _meet(style_model.load(run)._replace(settings=settings), drawn)
-        _run_stages([feed] * len(plan), child, folder, drawn.shots)
+    if not runs.is_finished(folder, record, flat_settings.compared_defaults(settings)):
+        trained = run_folder.load(run).with_settings(settings)
+        _run_stages(plan, _prepare(trained, [], drawn), record, folder, drawn.rows)
 
 
 def _model_name(given: str | None, settings: Settings) -> str:
-    if settings.system == "t5":
-        return given or ("t5-base" if settings.preset == "paper" else "t5-small")
+    """Empty for a system that starts from random weights."""
+    if default := settings.system_settings.DEFAULT_MODELS.get(settings.preset):
+        return given or default
     if given:
         _log.warning("%s starts from random weights, so the model %s is not read", settings.system, given)
     return ""
 
 
-def _few_of(corpora: Sequence[Sequence[Row]]) -> list[Row]:
-    return [rows[i] for rows in corpora for i in sampling.draw_shots(rows, max(2, samples.MOST // len(corpora)), 0)]
+def _rows_to_show(sources: Sequence[Source]) -> list[Row]:
+    count = max(2, samples.MOST // len(sources))
+    return [source.rows[number] for source in sources for number in sampling.draw_shots(source.rows, count, seed=0)]
 
 
-def _draw(target: Location, shots: Shots, labels: list[str], seed: int) -> _Target:
-    rows = _read_training_rows(target)
-    if unknown := sorted(set(domains.labels_of(rows)) - set(labels)):
-        raise InputError(f"{target} has the unknown label {unknown[0]!r}; the run's are {_some(labels)}{_HINT}")
-    count = len(rows) if shots == "all" else shots
-    if not 0 <= count <= len(rows):
-        raise InputError(f"cannot draw {count} shots: {target} has {len(rows)} training rows")
-    record = {"rows": domains.fingerprint(rows), "shots": count}
-    return _Target(target, [rows[i] for i in sampling.draw_shots(rows, count, seed)], record)
+def _new_model(spec: ModelSpec, record: runs.Run, sources: Sequence[Source]) -> tuple[StyleModel, list[Domain]]:
+    examples = [training_data.as_examples(spec, source.rows) for source in sources]
+    model = spec.system.init(spec, record.model, examples, record.seed)
+    model = model.with_source_texts(run_folder.sample_sources([source.rows for source in sources]))
+    return model, [
+        training_data.usable_domain(model, source.name, examples[number], number)
+        for number, source in enumerate(sources)
+    ]
 
 
-def _meet(model: StyleModel, target: _Target | None) -> tuple[StyleModel, list[stages.Domain]]:
-    """The model once it has seen the shots but taken no step, and the shots as training data."""
-    if target is None or not target.shots:
-        return model, []
-    examples = _examples(model, target.shots)
-    model = systems.of(model.settings).meet(model, examples)
-    return model, [_domain(model, target.name, examples, TARGET)]
+class _Prepared(NamedTuple):
+    """All that the stages need. It is made before the first step, so that a fault in the shots shows at once."""
+
+    before_shots: StyleModel
+    after_shots: StyleModel  # with what it learns from the shots without a gradient step
+    sources: list[Domain]
+    shots: list[Domain]  # one, or none
+
+    def model_for(self, stage: PlannedStage) -> StyleModel:
+        return self.after_shots if stage.uses_shots else self.before_shots
+
+    def domains_for(self, stage: PlannedStage) -> list[Domain]:
+        domains = [] if stage.sources == "none" else self.sources
+        if stage.sources == "pooled":
+            domains = [batches.pooled(domains)]
+        return domains + self.shots if stage.uses_shots else domains
 
 
-def _adaptation(shots: int, settings: Settings, before: Mapping[str, int]) -> dict[str, int]:
-    """The steps on the shots. Weights that come straight from meta-training first get the steps that they expect."""
-    if not shots:
-        return {"adapt": 0}
-    by_epochs = systems.of(settings).schedule.adapt_steps(shots, settings.batch_size)
-    inner = {"inner": settings.inner_steps} if before.get("meta") and not before.get("adapt") else {}
-    return inner | {"adapt": by_epochs if settings.adapt_steps is None else settings.adapt_steps}
-
-
-def _some(labels: Sequence[str]) -> str:
-    return ", ".join(labels[:6]) + ", ..." * (len(labels) > 6)
-
-
-def _read_training_rows(domain: Location) -> list[Row]:
-    rows = domains.read_split(domain, "train")
-    if len(domains.labels_of(rows)) < 2:
-        raise InputError(f"{domain} has only the label {rows[0].label!r}; a domain needs at least two")
-    return rows
-
-
-def _examples(model: StyleModel, rows: Sequence[Row]) -> list[Example]:
-    return [Example(words.keys(row.text), model.label_number(row.label)) for row in rows]
-
-
-def _domain(model: StyleModel, name: Any, examples: Sequence[Example], number: int) -> stages.Domain:
-    system, longest = systems.of(model.settings), model.buckets[-1]
-
-    def lengths(chosen: Sequence[Example]) -> list[int]:
-        return system.lengths(model, [example.words for example in chosen])
-
-    fitting = [example for example, length in zip(examples, lengths(examples)) if length <= longest]
-    usable = system.select(model, fitting)
-    labels = [example.label for example in usable]
-    if lost := {example.label for example in examples} - set(labels):
-        raise InputError(
-            f"{name} has no {model.labels[min(lost)]!r} sentence of words within {longest} tokens; "
-            "pass --sentences if its rows are whole reviews, or set longer buckets"
-        )
-    too_long = len(examples) - len(fitting)
-    machine.announce()
-    _log.info(
-        "%s: training on %d of %d rows (%d are over %d tokens)", name, len(usable), len(examples), too_long, longest
-    )
-    return stages.Domain(usable, sampling.Pool.of(lengths(usable), labels, model.buckets), number)
+def _prepare(model: StyleModel, sources: list[Domain], shots: Shots | None) -> _Prepared:
+    if shots is None or not shots.rows:
+        return _Prepared(model, model, sources, [])
+    examples = training_data.as_examples(model, shots.rows)
+    fitted = model.system.fit_shots(model, examples)
+    return _Prepared(model, fitted, sources, [training_data.usable_domain(fitted, shots.name, examples, TARGET)])
 
 
 def _run_stages(
-    feeds: Sequence[tuple[StyleModel, Sequence[stages.Domain]]], run: runs.Run, folder: epath.Path, shown: Sequence[Row]
+    plan: Sequence[PlannedStage], prepared: _Prepared, record: runs.Run, folder: epath.Path, shown: Sequence[Row]
 ) -> None:
-    """`feeds` has each stage's data, and its model but for the weights, which come from the stage before."""
-    model = feeds[0][0]
-    saving = loop.Saving(folder, list(run.stages), model.settings.checkpoint_every, model.settings.checkpoint_seconds)
-    with runs.writing(folder, run, _DEFAULTS):
-        for (name, steps), (own, data) in zip(run.stages.items(), feeds, strict=True):
-            model = own._replace(backbone=own.backbone._replace(params=model.backbone.params), critic=model.critic)
-            if steps:
-                stage, state = stages.start(name, model, data, steps, run.seed)
-                key = jax.random.fold_in(jax.random.key(run.seed), list(stages.STAGES).index(name))
-                model = stages.with_weights(model, loop.train(stage, state, key, saving))
+    model = prepared.before_shots
+    settings = model.system_settings
+    saving = loop.Saving(folder, list(record.stages), settings.checkpoint_every, settings.checkpoint_seconds)
+    with runs.writing(folder, record, flat_settings.compared_defaults(model.settings)):
+        for planned in plan:
+            model = prepared.model_for(planned).with_weights(model.state.weights)
+            if planned.steps:
+                domains = prepared.domains_for(planned)
+                stage, state = stages.start(planned.kind, model, domains, planned.steps, record.seed)
+                key = jax.random.fold_in(jax.random.key(record.seed), planned.kind.random_stream)
+                model = model.with_weights(stages.weights_in(loop.train(stage, state, key, saving)))
         if machine.is_writer():
-            style_model.save(model, folder)
+            run_folder.save(model, folder)
             samples.write(folder, [samples.Sample(row.text, row.label) for row in shown[: samples.MOST]])

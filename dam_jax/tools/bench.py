@@ -16,15 +16,14 @@ from dam_jax.errors import InputError
 from dam_jax.meta.options import METHODS
 from dam_jax.models import t5
 from dam_jax.style import stages
-from dam_jax.style.model import StyleModel
+from dam_jax.style.losses import AtmBatch, Loss, Losses, TokenPairs, atm_losses, init_discriminator
+from dam_jax.style.model import ModelSpec
 from dam_jax.style.settings import Settings
-from dam_jax.style.systems import controlgen, paper, word_level
-from dam_jax.style.systems.interface import Loss, Losses
-from dam_jax.style.systems.seq2seq import Pairs
+from dam_jax.style.systems import controlgen, word_level
 from dam_jax.tools import bench_models
 from dam_jax.training import machine
 
-_RECURRENT, _STREAM = "controlgen", "stream"
+_STREAM = "stream"
 COMPARED = {  # each field's title and unit
     "seconds_per_step": ("seconds a step", 1),
     "temp_bytes": ("temporary MB", 1e6),
@@ -41,27 +40,26 @@ class Workload(NamedTuple):
 
 
 def workload(model: str, settings: Settings, tokens: int, seed: int = 0) -> Workload:
-    if model == _RECURRENT:
-        return _recurrent_workload(settings, tokens, seed)
-    if model in (*bench_models.IMAGES, _STREAM):
-        return _own_workload(model, settings, tokens, seed)
-    if model not in t5.SIZES:
-        known = ", ".join([*t5.SIZES, _RECURRENT, *bench_models.IMAGES, _STREAM])
-        raise InputError(f"unknown model {model}; the built-in sizes are {known}")
+    if model not in _WORKLOADS:
+        raise InputError(f"unknown model {model}; the built-in sizes are {', '.join(_WORKLOADS)}")
+    return _WORKLOADS[model](model, settings, tokens, seed)
+
+
+def _t5_workload(model: str, settings: Settings, tokens: int, seed: int) -> Workload:
     config, rng = t5.SIZES[model], np.random.default_rng(seed)
 
-    def batch(sentences: int) -> paper.Batch:
+    def batch(sentences: int) -> AtmBatch:
         shape = (3, settings.tasks, sentences, tokens)
         kept, flipped, target = rng.integers(_FIRST_PLAIN_TOKEN, config.vocab_size, shape, np.int32)
         label = rng.integers(0, 2, shape[1:3], np.int32)
-        return paper.Batch(Pairs(kept, target), Pairs(flipped, target), label, 1 - label)
+        return AtmBatch(TokenPairs(kept, target), TokenPairs(flipped, target), label, 1 - label)
 
     keys = jax.random.split(jax.random.key(seed), 3)
     batches = batch(settings.support_sentences), batch(settings.query_sentences)
-    arguments = t5.init(config, keys[0]), *batches, keys[1], paper.init_discriminator(config.width, 2, keys[2])
+    arguments = t5.init(config, keys[0]), *batches, keys[1], init_discriminator(config.width, 2, keys[2])
     network = t5.T5(config, dtype=None if settings.dtype == "float32" else settings.dtype)
-    losses = paper.losses(network, settings)
-    return Workload(config, losses, arguments, stages.daml_loss(losses, settings))
+    losses = atm_losses(network)
+    return Workload(config, losses, arguments, stages.daml_loss(losses, settings.system_settings))
 
 
 def _own_workload(model: str, settings: Settings, tokens: int, seed: int) -> Workload:
@@ -75,10 +73,10 @@ def _own_workload(model: str, settings: Settings, tokens: int, seed: int) -> Wor
     return Workload(None, None, arguments, task_loss)
 
 
-def _recurrent_workload(settings: Settings, tokens: int, seed: int) -> Workload:
+def _recurrent_workload(model_name: str, settings: Settings, tokens: int, seed: int) -> Workload:
     """At the paper's sizes. As T5's has no dropout, its Gumbel noise is fixed, so that any way gives one result."""
     sizes, rng = Settings(system="controlgen", preset="paper"), np.random.default_rng(seed)
-    model = controlgen.SYSTEM.init(StyleModel(["a", "b"], sizes, None, {}), "", [], seed)
+    model = controlgen.SYSTEM.init(ModelSpec(["a", "b"], sizes), "", [], seed)
 
     def batch(sentences: int) -> word_level.Batch:
         clean, noisy = rng.integers(
@@ -90,13 +88,18 @@ def _recurrent_workload(settings: Settings, tokens: int, seed: int) -> Workload:
     def fixed(loss: Loss) -> Loss:
         return lambda params, batch, _, critic: loss(params, batch, jax.random.key(seed), critic)
 
-    losses, batches = (
-        controlgen.SYSTEM.losses(model),
-        (batch(settings.support_sentences), batch(settings.query_sentences)),
-    )
-    arguments = model.backbone.params, *batches, jax.random.key(seed), model.critic
+    losses = controlgen.SYSTEM.losses(model)
+    batches = batch(settings.support_sentences), batch(settings.query_sentences)
+    arguments = model.state.backbone.params, *batches, jax.random.key(seed), model.state.critic
     losses = losses._replace(style=fixed(losses.style))
-    return Workload(None, losses, arguments, stages.daml_loss(losses, settings))
+    return Workload(None, losses, arguments, stages.daml_loss(losses, settings.system_settings))
+
+
+_WORKLOADS: dict[str, Callable[[str, Settings, int, int], Workload]] = {
+    **dict.fromkeys(t5.SIZES, _t5_workload),
+    "controlgen": _recurrent_workload,
+    **dict.fromkeys((*bench_models.IMAGES, _STREAM), _own_workload),
+}
 
 
 def factored_share(task_loss: Any, params: Any, support: Any, query: Any, *rest: Any) -> float:

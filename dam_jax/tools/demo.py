@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dam_jax import style
+from dam_jax.style.scoring import evaluation
 
 SAMPLE = Path(__file__).parent / "sample"
 SOURCES, TARGET = ("films", "gadgets", "hotels"), "restaurants"
@@ -36,7 +37,7 @@ def run(model: str, steps: int | None, seed: int) -> list[Rewrite]:
         trained, adapted = Path(scratch, "sources"), Path(scratch, "adapted")
         style.train([SAMPLE / name for name in SOURCES], trained, model=model, settings=settings, seed=seed)
         style.adapt(trained, SAMPLE / TARGET, adapted, shots="all", seed=seed)
-        test = style.evaluation.read(SAMPLE / TARGET, "test")
+        test = evaluation.read(SAMPLE / TARGET, "test")
         rewriter = style.load(adapted)
     requests = [(row.text, rewriter.label_number(wanted)) for row, wanted in zip(test.rows, test.wanted)]
     outputs = style.rewriting.rewrite(rewriter, requests)

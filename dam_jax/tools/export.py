@@ -30,7 +30,7 @@ _HEAD = "head.safetensors"
 
 def write(run: epath.PathLike, out: epath.PathLike) -> None:
     source, folder = epath.Path(run), epath.Path(out)
-    is_style = runs.read(source).kind == style.model.KIND
+    is_style = runs.read(source).kind == style.run_folder.KIND
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise InputError(f"{folder} already holds something; export into a new or empty folder")
     (_style if is_style else _kyc)(source, folder)
@@ -38,9 +38,9 @@ def write(run: epath.PathLike, out: epath.PathLike) -> None:
 
 def _style(run: epath.Path, folder: epath.Path) -> None:
     model = style.load(run)
-    if model.settings.system != "t5":
+    if model.system.hub_model is None:
         raise InputError(f"{run} is a {model.settings.system} model, for which transformers has no class")
-    _save(model.backbone, folder)
+    _save(model.system.hub_model(model.state), folder)
     _log.info("wrote %s, for AutoModelForSeq2SeqLM. It is the model alone, without what chooses its edits", folder)
 
 

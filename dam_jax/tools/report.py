@@ -18,6 +18,7 @@ from dam_jax import kyc, style
 from dam_jax.data import Corpus, corpora
 from dam_jax.errors import InputError
 from dam_jax.kyc import clients, virtual
+from dam_jax.style.scoring import evaluation
 from dam_jax.training import history, runs, samples
 
 _POINTS = 400  # the most in a curve; each is a mean of neighbouring steps
@@ -48,7 +49,7 @@ def page(run: epath.PathLike, data: Sequence[Corpus] = (), split: Split = "test"
     by_stage = {name: [entry for entry in steps if entry["stage"] == name] for name in record.stages}
     tables = [_stages(record, by_stage)]
     if record.finished or data:
-        tables += (_style if record.kind == style.model.KIND else _kyc)(folder, data, split, limit)
+        tables += (_style if record.kind == style.run_folder.KIND else _kyc)(folder, data, split, limit)
     described = {"system": record.system, "model": record.model, "labels": ", ".join(record.labels)}
     settings = described | {"seed": record.seed} | record.settings
     template = resources.files(__package__).joinpath("report.html").read_text("utf-8")
@@ -98,10 +99,10 @@ def _caption(data: Sequence[Corpus], split: Split) -> str:
 def _style(run: epath.Path, data: Sequence[Corpus], split: Split, limit: int | None) -> Iterator[Table]:
     if len(data) > 1:
         raise InputError("a style run is evaluated on one domain; pass --data once")
-    labels = style.model.describe(run)[0].labels
+    labels = style.run_folder.describe(run)[0].labels
     if data:
         figures, outputs = style.evaluate(run, data[0], split=split, limit=limit)
-        rows = style.evaluation.read(data[0], split, limit, labels).rows
+        rows = evaluation.read(data[0], split, limit, labels).rows
         chosen = np.unique(np.linspace(0, len(rows) - 1, samples.MOST).astype(int))  # a file may be sorted by label
         shown, outputs = [samples.Sample(*rows[i][:2]) for i in chosen], [outputs[i] for i in chosen]
         judges = {name.removesuffix("_judge"): judge for name, judge in figures.items() if name.endswith("_judge")}

@@ -1,6 +1,5 @@
 """A frozen dataclass of settings, from flags or from `--config FILE.toml`, checked by pydantic."""
 
-import dataclasses
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -29,12 +28,14 @@ def checked(kind: type[Settings], values: Mapping[str, Any], source: object = "s
         raise InputError(f"{source}: {first['loc'][0]}: {cause}") from None
 
 
-def chosen(kind: type[Settings], config: Path | None, inherited: Any = None, **flags: Any) -> Settings:
+def chosen(
+    kind: type[Settings], config: Path | None, inherited: Mapping[str, Any] | None = None, **flags: Any
+) -> Settings:
     """A command's settings: flags that were given, over the file, over a run's `inherited` ones, over the defaults."""
     given = {name: value for name, value in flags.items() if value is not None}
     try:
         filed = {} if config is None else tomllib.loads(config.read_text("utf-8-sig"))
     except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
         raise InputError(f"cannot read {config}: {error}") from None
-    start = dataclasses.asdict(inherited) if inherited else {}
+    start = dict(inherited or {})
     return checked(kind, start | filed | given, "settings" if config is None else f"settings, with {config}")

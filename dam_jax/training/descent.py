@@ -21,26 +21,28 @@ class State(NamedTuple):
     optimizer: Any
 
 
-class Rule(NamedTuple):
-    optimizer: optax.GradientTransformation
+class Optimizer(NamedTuple):
+    """The clipping is kept apart, since the gradient's norm is also logged."""
+
+    transformation: optax.GradientTransformation
     clip_norm: float = math.inf
 
 
-def adam(rate: float, warmup_steps: int, clip_norm: float) -> Rule:
+def adam(rate: float, warmup_steps: int, clip_norm: float) -> Optimizer:
     """Warm-up and then a constant rate: no step depends on how many will follow."""
-    return Rule(optax.adam(optax.linear_schedule(rate / (warmup_steps + 1), rate, warmup_steps)), clip_norm)
+    return Optimizer(optax.adam(optax.linear_schedule(rate / (warmup_steps + 1), rate, warmup_steps)), clip_norm)
 
 
-def start(gradient: Gradient, trained: Any, frozen: Any, rule: Rule) -> tuple[Step, State]:
+def start(gradient: Gradient, trained: Any, frozen: Any, optimizer: Optimizer) -> tuple[Step, State]:
     def step(state: State, batch: Any, key: jax.Array) -> tuple[State, dict[str, jax.Array]]:
         loss, grads = gradient(state.trained, state.frozen, batch, key)
         norm = optax.tree.norm(grads)
-        clipped = optax.tree.scale(jnp.minimum(1, rule.clip_norm / norm), grads)
-        updates, optimizer_state = rule.optimizer.update(clipped, state.optimizer)
+        clipped = optax.tree.scale(jnp.minimum(1, optimizer.clip_norm / norm), grads)
+        updates, optimizer_state = optimizer.transformation.update(clipped, state.optimizer)
         state = state._replace(trained=optax.apply_updates(state.trained, updates), optimizer=optimizer_state)
         return state, {"loss": loss, "grad_norm": norm}
 
-    return step, State(trained, frozen, rule.optimizer.init(trained))
+    return step, State(trained, frozen, optimizer.transformation.init(trained))
 
 
 def over_groups(loss: Callable[[dict[str, Any], Any, jax.Array], jax.Array]) -> Gradient:

@@ -62,7 +62,8 @@ def read_finished(folder: epath.Path, kind: str) -> Run:
 def is_finished(folder: epath.Path, run: Run, defaults: dict[str, Any]) -> bool:
     """Whether `folder` already holds this run, complete. Refuses one that holds anything else, or is being written.
 
-    A setting that did not exist when the folder was written counts as its entry in `defaults`.
+    Only the settings in `defaults` are compared. One that did not exist when the folder was written counts as its
+    entry there.
     """
     found = _same_run(folder, run, defaults)
     if found and found.finished and found.stages == run.stages:
@@ -122,7 +123,7 @@ def _same_run(folder: epath.Path, run: Run, defaults: dict[str, Any]) -> Run | N
     found = read(folder)
 
     def fixed(record: Run) -> dict[str, Any]:
-        settings = {name: value for name, value in (defaults | record.settings).items() if name not in _FREE}
+        settings = {name: record.settings.get(name, value) for name, value in defaults.items() if name not in _FREE}
         return _as_json(dataclasses.replace(record, settings=settings, stages={}, finished=False, version=0))
 
     changes = list(_changes(fixed(found), fixed(run))) or [

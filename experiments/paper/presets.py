@@ -31,7 +31,9 @@ PRESETS = {
 
 def settings(cell: Cell, preset: Preset) -> style.Settings:
     # The product's own paper preset also picks the loss as written, which here is a row of its own.
-    whole = style.Settings(**{"loss": "infill", **cell.changes, **preset.changes})
+    for_any_system = {"loss": "infill", **cell.changes, **preset.changes}
+    read = style.Settings(**cell.changes).read_values()
+    whole = style.Settings(**{name: value for name, value in for_any_system.items() if name in read})
     steps = {name: math.ceil(_share(cell, preset) * getattr(whole, name)) for name in ("pretrain_steps", "meta_steps")}
     return dataclasses.replace(whole, **steps)
 

@@ -13,8 +13,8 @@ from etils import epath
 
 from dam_jax import style
 from dam_jax.data import domains, sampling, words
-from dam_jax.style import evaluation, systems
-from dam_jax.style import model as style_model
+from dam_jax.style import run_folder
+from dam_jax.style.scoring import evaluation
 from dam_jax.style.systems.interface import TARGET, Example
 from dam_jax.training import machine, runs
 from experiments import common
@@ -30,7 +30,7 @@ def result_path(out: Path, name: str) -> Path:
     return out / f"{name}.json"
 
 
-def test_rows(job: Job, target: str, count: int | None) -> evaluation.Split:
+def test_rows(job: Job, target: str, count: int | None) -> evaluation.ScoredRows:
     """A fixed draw with the labels balanced, since the files are sorted by label."""
     split = evaluation.read(job.data / target, "test")
     chosen = sorted(sampling.draw_shots(split.rows, count or len(split.rows), 0))
@@ -43,14 +43,15 @@ def examples() -> list[domains.Row]:
         return domains.read_split(folder, "test")[:_EXAMPLES]
 
 
-def style_loss(model: style_model.StyleModel, rows: Sequence[domains.Row]) -> float:
+def style_loss(model: style.StyleModel, rows: Sequence[domains.Row]) -> float:
     """The training loss of style, on the rows that fit. Unlike g it is the weights' alone: nothing is reranked."""
-    system, length = systems.of(model.settings), model.buckets[-1]
+    system, length = model.system, model.buckets[-1]
     every = [Example(words.keys(row.text), model.label_number(row.label)) for row in rows]
     lengths = system.lengths(model, [example.words for example in every])
     fitting = system.select(model, [example for example, own in zip(every, lengths) if own <= length])
     batch = system.batch(model, fitting, TARGET, length, np.random.default_rng(0), False)
-    return float(machine.jit(system.losses(model).style)(model.backbone.params, batch, jax.random.key(0), model.critic))
+    params, critic = model.state.weights
+    return float(machine.jit(system.losses(model).style)(params, batch, jax.random.key(0), critic))
 
 
 def _steps(record: runs.Run) -> list[int]:
@@ -86,7 +87,7 @@ class Scoring:
 
     def _train_judges(self, target: str, count: int | None) -> Callable[[Sequence[str]], dict[str, Any]]:
         corpora = [domains.read_split(source, "train") for source in common.sources_for(self._job.data, target)]
-        texts = [text for own in style_model.sample_sources(corpora).values() for text in own]
+        texts = [text for own in run_folder.sample_sources(corpora).values() for text in own]
         split = test_rows(self._job, target, count)
         return evaluation.scorer(split, texts, *self._job.preset.judges, shots=common.ONE_PERCENT[target])
 

@@ -11,6 +11,7 @@ from etils import epath
 
 from dam_jax import style
 from dam_jax.data import domains
+from dam_jax.style import settings as flat_settings
 from dam_jax.style import strategies
 from dam_jax.training import checkpoints, runs
 from experiments import common
@@ -62,7 +63,8 @@ def on_sources(job: Job, cell: Cell, settings: style.Settings) -> Path:
         settings = dataclasses.replace(settings, buckets=_TIMED_BUCKETS)
     digest = hashlib.sha256(repr((model, settings)).encode()).hexdigest()[:8]
     run = job.work / "sources" / f"{cell.target}.{settings.system}.{settings.strategy}.{digest}"
-    first = dataclasses.replace(settings, strategy="fine-tuning", method="auto", meta_steps=0)
+    but_for_method = {name: value for name, value in settings.chosen_values().items() if name != "method"}
+    first = style.Settings(**but_for_method | {"strategy": "fine-tuning", "meta_steps": 0})
     if settings != first and settings.pretrain_steps and not run.exists():
         _go_on_from(on_sources(job, cell, first), run, settings)
     style.train(sources, run, model=model, settings=settings)
@@ -74,7 +76,7 @@ def _go_on_from(stage_one: Path, run: Path, settings: style.Settings) -> None:
     record, draft = runs.read(epath.Path(stage_one)), epath.Path(run.with_name(f"{run.name}.draft"))
     stages = {"pretrain": settings.pretrain_steps}
     shutil.rmtree(draft, ignore_errors=True)
-    own = dataclasses.replace(record, settings=dataclasses.asdict(settings), stages=stages, finished=False)
+    own = dataclasses.replace(record, settings=flat_settings.to_record(settings), stages=stages, finished=False)
     with runs.writing(draft, own, {}):
         shutil.copytree(*(checkpoints.folder_of(epath.Path(each), "pretrain") for each in (stage_one, draft)))
         shutil.copy(stage_one / "metrics.jsonl", draft)
@@ -82,12 +84,12 @@ def _go_on_from(stage_one: Path, run: Path, settings: style.Settings) -> None:
 
 
 def _model(job: Job, cell: Cell, settings: style.Settings) -> str | None:
-    return job.preset.backbones[cell.backbone] if settings.system == "t5" else None
+    return job.preset.backbones[cell.backbone] if settings.system_settings.DEFAULT_MODELS else None
 
 
 def _equal_steps(job: Job, settings: style.Settings) -> int:
     """As many steps of stage 2 as fit in the time of DAML's, compilation aside."""
-    is_meta = strategies.STRATEGIES[settings.strategy].second_stage == "meta"
+    is_meta = strategies.STRATEGIES[settings.strategy].meta_learns
     own = {"strategy": settings.strategy} | ({} if settings.method == "auto" else {"method": settings.method})
     curve = next(title for title, changes in CURVES.items() if changes == own) if is_meta else "Fine-tuning"
     return max(1, round(settings.meta_steps * _step_seconds(job, "DAML") / _step_seconds(job, curve)))

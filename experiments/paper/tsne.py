@@ -22,12 +22,12 @@ _CELL = CELLS["yelp.1pct.daml-atm"]
 
 def _embedded(model: Any, texts: Sequence[str]) -> np.ndarray:
     """The mean of the encoder's last states."""
-    encoded, length = [each.ids for each in model.backbone.tokenizer.encode_batch(list(texts))], model.buckets[-1]
+    encoded, length = [each.ids for each in model.state.backbone.tokenizer.encode_batch(list(texts))], model.buckets[-1]
     tokens = np.array([(ids + [0] * length)[:length] for ids in encoded])
     mask = np.arange(length) < np.array([len(ids) for ids in encoded])[:, None]
-    apply = jax.jit(model.backbone.network().apply, static_argnames="method")
+    apply = jax.jit(model.state.backbone.network().apply, static_argnames="method")
     return np.asarray(
-        apply({"params": model.backbone.params}, tokens, mask, method="encoded").mean(1, where=mask[..., None])
+        apply({"params": model.state.backbone.params}, tokens, mask, method="encoded").mean(1, where=mask[..., None])
     )
 
 

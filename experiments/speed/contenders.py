@@ -40,7 +40,7 @@ def prepare(name: str, point: Point, rate: float = RATE) -> Contender:
     with jax.default_device(jax.devices("cpu")[0]):  # the same numbers for all, and none on the device yet
         if point.model == "mlp":
             losses, arguments = mlp.losses(jnp), mlp.arguments(point.tasks, point.sentences * point.tokens)
-            work = bench.Workload(None, losses, arguments, stages.daml_loss(losses, settings))
+            work = bench.Workload(None, losses, arguments, stages.daml_loss(losses, settings.system_settings))
         else:
             work = bench.workload(point.model, settings, point.tokens)
     if name.startswith("torch_"):

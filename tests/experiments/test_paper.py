@@ -49,7 +49,7 @@ def test_a_shared_first_stage_gives_the_weights_of_a_run_from_the_start(job):
     style.train(common.sources_for(job.data, "yelp"), job.work / "alone", settings=settings)
     assert len(list(shared.parent.iterdir())) == 2 and list(common.step_seconds(shared)) == ["pretrain", "plain"]
     jax.tree.map(
-        np.testing.assert_array_equal, *(style.load(run).backbone.params for run in (shared, job.work / "alone"))
+        np.testing.assert_array_equal, *(style.load(run).state.weights for run in (shared, job.work / "alone"))
     )
 
 

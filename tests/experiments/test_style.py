@@ -3,7 +3,7 @@ import json
 import pytest
 
 from dam_jax import cli, style
-from dam_jax.style import judges
+from dam_jax.style.scoring import judges
 from experiments import common, few_shots, reading_scale
 from tests.experiments.helpers import experiment, in_process, write_style_data
 

@@ -6,7 +6,7 @@ import pytest
 
 from dam_jax import meta
 from dam_jax.models import t5
-from dam_jax.style.systems import seq2seq
+from dam_jax.style.losses import TokenPairs, sequence_loss
 from tests.meta.cases import Case
 from tests.meta.helpers import KEY, check, normal
 
@@ -19,16 +19,13 @@ def test_t5_with_dropout(steps, gated):
     network = t5.T5(config, dropout=0.1 * gated)
     shapes = jax.eval_shape(lambda: t5.init(config, KEY))
     params = jax.tree.map(lambda leaf: normal(*leaf.shape), shapes)
-
-    def loss(params, pairs, key):
-        states = seq2seq.states(network, params, pairs, key)
-        return seq2seq.negative_log_likelihood(network, params, states, pairs.target)
+    loss = sequence_loss(network)
 
     layers = [
         f"{stack}/layers/{name}" for stack in ("encoder", "decoder") for name in ("self_qkv", "self_out", "up", "down")
     ]
     kernels = [*layers, "decoder/layers/cross_q", "decoder/layers/cross_out", "cross_kv", *["head"] * gated]
     factored = {"embedding", "encoder/position_bias", "decoder/position_bias", *(f"{k}/kernel" for k in kernels)}
-    support = seq2seq.Pairs(np.array([[3, 3, 1], [7, 1, 0]]), np.array([[4, 1], [1, 0]]))
-    query = seq2seq.Pairs(np.array([[3, 9, 1], [2, 1, 0]]), np.array([[3, 1], [4, 1]]))
+    support = TokenPairs(np.array([[3, 3, 1], [7, 1, 0]]), np.array([[4, 1], [1, 0]]))
+    query = TokenPairs(np.array([[3, 9, 1], [2, 1, 0]]), np.array([[3, 1], [4, 1]]))
     check(lambda method: meta.maml(loss, 0.1, steps, method=method), Case(loss, params, factored, support, query))

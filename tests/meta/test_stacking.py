@@ -10,9 +10,9 @@ from jax import lax
 
 from dam_jax import meta, style
 from dam_jax.models import t5
-from dam_jax.style.systems import infill, paper
+from dam_jax.style.losses import AtmBatch, TokenPairs, atm_losses, init_discriminator
+from dam_jax.style.systems import infill
 from dam_jax.style.systems.interface import Example
-from dam_jax.style.systems.seq2seq import Pairs
 from dam_kernels import factored
 from tests.meta.cases import CASES, STACK, TWO, W
 from tests.meta.helpers import KEY, normal, worst_error
@@ -27,14 +27,14 @@ def on_own_halves(first, second):
 
 
 def stacked_uses(losses, params, batch, *extra):
-    """How many of the first loss's uses of weights lie in the trunk, and how many it has."""
+    """How many of the first loss's uses of weights lie in the prefix, and how many it has."""
     leaves, structure = jax.tree.flatten(params)
     batch = jax.tree.map(jnp.asarray, batch)
     programs = [
         factored.trace(lambda own, f=f: f(structure.unflatten(own), batch, KEY, *extra), leaves) for f in losses
     ]
-    trunk = factored.together(programs).trunk
-    return sum(site[0] < trunk for site in programs[0].uses), len(programs[0].uses)
+    prefix = factored.together(programs).prefix_length
+    return sum(site[0] < prefix for site in programs[0].uses), len(programs[0].uses)
 
 
 def error(losses, params, support, query, *extra, steps=1, method="factored"):
@@ -61,10 +61,12 @@ def test_one_model_on_two_batches(name, steps):
 def test_t5_with_the_papers_losses():
     config = t5.T5Config(11, 6, 2, 2, 8, 1, 2, position_buckets=8)
     params = jax.tree.map(lambda leaf: normal(*leaf.shape), jax.eval_shape(lambda: t5.init(config, KEY)))
-    critic = jax.tree.map(lambda leaf: normal(*leaf.shape), paper.init_discriminator(6, 2, KEY))
+    critic = jax.tree.map(lambda leaf: normal(*leaf.shape), init_discriminator(6, 2, KEY))
     ids = np.random.default_rng(0).integers(0, 11, (2, 3, 2, 3))
-    support, query = (paper.Batch(Pairs(a, c), Pairs(b, c.copy()), np.arange(2), 1 - np.arange(2)) for a, b, c in ids)
-    losses = paper.losses(t5.T5(config), style.Settings())
+    support, query = (
+        AtmBatch(TokenPairs(a, c), TokenPairs(b, c.copy()), np.arange(2), 1 - np.arange(2)) for a, b, c in ids
+    )
+    losses = atm_losses(t5.T5(config))
     stacked, uses = stacked_uses((losses.rec, losses.style), params, support, critic)
     assert stacked == uses - 1  # all but the vocabulary head
     assert error((losses.rec, losses.style), params, support, query, critic) < 1e-9
@@ -95,7 +97,7 @@ def rooted_if_positive(h):
     ],
     ids=["same", "primitive", "literal", "constant", "custom_rule", "cond", "jitted_custom_rule"],
 )
-def test_the_trunk_ends_where_the_losses_differ(first, second, stacked):
+def test_the_prefix_ends_where_the_losses_differ(first, second, stacked):
     def network(activation, p, x, key):
         hidden = lax.scan(lambda h, w: (activation(h @ w), None), x @ p["w"], p["stack"])[0]
         return jnp.sin(hidden @ p["v"]).mean()
@@ -105,7 +107,7 @@ def test_the_trunk_ends_where_the_losses_differ(first, second, stacked):
     assert error(losses, params, *ROWS) < 1e-9
 
 
-def test_a_view_of_a_weight_stays_out_of_the_trunk():
+def test_a_view_of_a_weight_stays_out_of_the_prefix():
     def network(activation, p, x, key):
         hidden, turned = x @ p["w"], p["v"].T
         return jnp.sin(activation(hidden) @ turned).mean()
@@ -132,5 +134,5 @@ def test_the_default_style_losses_are_stacked_whole():
     examples = [Example(["pie", "is", "good"], 1), Example(["a", "bad", "egg"], 0)]
     batch = infill.SYSTEM.batch(model, examples, 0, 24, np.random.default_rng(0), True)
     losses = infill.SYSTEM.losses(model)
-    stacked, uses = stacked_uses((losses.rec, losses.style), model.backbone.params, batch, {})
+    stacked, uses = stacked_uses((losses.rec, losses.style), model.state.backbone.params, batch, {})
     assert stacked == uses

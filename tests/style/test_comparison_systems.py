@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 
 from dam_jax import meta, style
 from dam_jax.data import words
-from dam_jax.errors import InputError
-from dam_jax.style import Settings, stages, strategies, systems, vocabulary
-from dam_jax.style.systems import crossalign, fgim, word_level
+from dam_jax.style import Settings, stages, strategies, systems
+from dam_jax.style.model import ModelSpec
+from dam_jax.style.systems import crossalign, fgim, vocabulary, word_level
 from dam_jax.style.systems.interface import Example
-from dam_jax.training import configs, loop, machine
+from dam_jax.training import loop, machine
 from tests.cli.helpers import dam
 from tests.meta.helpers import worst_error
 from tests.style import toy
@@ -39,8 +39,13 @@ def data(tmp_path_factory):
         yield folder
 
 
+def small(system):
+    read = Settings(system=system).read_values()
+    return {name: value for name, value in SMALL.items() if name in read}
+
+
 def train(data, system, sources=(), out=None, **changes):
-    settings = Settings(system=system, **{"strategy": "joint" if sources else "in-domain"} | SMALL | changes)
+    settings = Settings(system=system, **{"strategy": "joint" if sources else "in-domain"} | small(system) | changes)
     out = out or data / system
     style.train([data / name for name in sources], out, settings=settings, target=data / "food", shots="all")
     return style.load(out)
@@ -51,7 +56,7 @@ def down(model, lines=LINES):
 
 
 def with_params(model, **changes):
-    return model._replace(backbone=model.backbone._replace(params=model.backbone.params | changes))
+    return model.with_weights(model.state.weights._replace(params=model.state.weights.params | changes))
 
 
 def batch_of(model, domain=0):
@@ -63,14 +68,14 @@ def test_controlgen_copies_until_its_frozen_classifier_scores_its_output(data):
     before = train(data, "controlgen", style_weight=0.1, meta_steps=0)
     after = train(data, "controlgen", style_weight=0.1)
     assert down(before) != FLIPPED == down(after)
-    np.testing.assert_equal(before.critic, after.critic)
+    np.testing.assert_equal(before.state.critic, after.state.critic)
     assert down(after, ["Quiche is good", "", "🍲 12", "a good pie! Tea is good"])[:3] == ["Quiche is bad", "", "🍲 12"]
 
 
 def test_catgen_knows_the_style_through_its_projector_alone(data):
     model = train(data, "catgen")
     assert down(model) == FLIPPED and list(style.transfer(model, FLIPPED, "up")) == LINES
-    blind = with_params(model, projector=optax.tree.zeros_like(model.backbone.params["projector"]))
+    blind = with_params(model, projector=optax.tree.zeros_like(model.state.backbone.params["projector"]))
     assert down(blind) == list(style.transfer(blind, LINES, "up"))
 
 
@@ -78,7 +83,7 @@ def test_dast_says_a_style_in_each_domains_own_words(data):
     own = (data / "food/train.jsonl").read_text().replace("good", "fine").replace("bad", "poor")
     (data / "diners.jsonl").write_text(own)
     model = train(data, "dast", ["diners.jsonl"], word_dropout=0.2, batch_size=64)
-    as_source = with_params(model, domains=model.backbone.params["domains"][::-1])
+    as_source = with_params(model, domains=model.state.backbone.params["domains"][::-1])
     assert down(model) == FLIPPED
     assert sum("poor" in line for line in down(as_source, [line.replace("good", "fine") for line in LINES])) == len(
         LINES
@@ -86,7 +91,9 @@ def test_dast_says_a_style_in_each_domains_own_words(data):
     assert down(as_source) != FLIPPED
 
     pretrain = systems.of(model.settings).losses(model).pretrain
-    grads = jax.jit(jax.grad(pretrain, 3))(model.backbone.params, batch_of(model, 0), jax.random.key(0), model.critic)
+    grads = jax.jit(jax.grad(pretrain, 3))(
+        model.state.backbone.params, batch_of(model, 0), jax.random.key(0), model.state.critic
+    )
     assert grads["embedding"][0].any() and not grads["embedding"][1].any()
 
 
@@ -97,24 +104,26 @@ def test_crossalign_fools_its_discriminators_only_while_they_are_good(data, monk
 
     def pull(critic):
         fooling = jax.grad(crossalign.SYSTEM.losses(model).style)
-        return optax.tree.norm(jax.jit(fooling)(model.backbone.params, batch_of(model), jax.random.key(0), critic))
+        return optax.tree.norm(
+            jax.jit(fooling)(model.state.backbone.params, batch_of(model), jax.random.key(0), critic)
+        )
 
-    assert pull(before.critic) == 0  # they are still guessing
+    assert pull(before.state.critic) == 0  # they are still guessing
     monkeypatch.setattr(crossalign, "_TRUSTED", np.inf)
-    assert pull(before.critic) > 0
+    assert pull(before.state.critic) > 0
 
 
 def test_fgim_changes_nothing_but_by_steps_on_the_code(data):
     model = train(data, "fgim", pretrain_steps=400, meta_steps=0, latent_step=0.25, latent_margin=2.0)
     assert down(model) == FLIPPED
-    assert down(model._replace(settings=dataclasses.replace(model.settings, latent_step=0))) == LINES
+    assert down(model.with_settings(dataclasses.replace(model.settings, latent_step=0))) == LINES
 
 
 @pytest.mark.parametrize(
     ("start", "expected"), [(5, 5), (0, 2), (-7, -7 + 2 * 4.0951), (-9, -9 + 3 * 3.439), (-99, -99 + 8 * 4.0951)]
 )
 def test_fgim_keeps_the_smallest_weight_that_reaches_the_target(start, expected):
-    settings = Settings(system="fgim", latent_step=1, latent_margin=1)
+    settings = fgim.FgimSettings(latent_step=1, latent_margin=1)
     found = fgim.edited(lambda z: z * np.arange(2), np.float32([start]), 1, settings)
     assert found == pytest.approx([expected])
 
@@ -124,7 +133,9 @@ def test_every_strategy_feeds_controlgen_the_right_domains(data, tmp_path, monke
     seen = {}
     monkeypatch.setattr(loop, "train", lambda stage, state, *_: seen.update({stage.name: stage}) or state)
     sources = () if strategy == "in-domain" else ("pets", "cars")
-    spelled = list(train(data, "controlgen", sources, tmp_path, strategy=strategy, vocabulary=64).backbone.numbers)
+    spelled = list(
+        train(data, "controlgen", sources, tmp_path, strategy=strategy, vocabulary=64).state.backbone.numbers
+    )
 
     def domains(stage):
         tokens = [leaf for step in range(8) for leaf in jax.tree.leaves(stage.batch_at(step)) if leaf.ndim == 3]
@@ -135,14 +146,17 @@ def test_every_strategy_feeds_controlgen_the_right_domains(data, tmp_path, monke
 
 
 def test_controlgen_takes_the_exact_daml_gradient(float64):
-    settings = Settings(system="controlgen", **SMALL)
+    settings = Settings(system="controlgen", **small("controlgen"))
     examples = [Example(words.keys(line), 0) for line in LINES + FLIPPED]
-    model = systems.of(settings).init(style.StyleModel(["down", "up"], settings, None, {}), "", [examples], 0)
-    params, critic = optax.tree.cast((model.backbone.params, model.critic), "float64")
+    model = systems.of(settings).init(ModelSpec(["down", "up"], settings), "", [examples], 0)
+    params, critic = optax.tree.cast((model.state.backbone.params, model.state.critic), "float64")
     batch = jax.tree.map(lambda leaf: leaf[7:9] if leaf.ndim else leaf, batch_of(model))
     arguments = params, batch, batch, jax.random.key(0), critic
     losses = systems.of(settings).losses(model)
-    fast, plain = (stages.daml_loss(losses, dataclasses.replace(settings, method=m)) for m in ("factored", "autodiff"))
+    fast, plain = (
+        stages.daml_loss(losses, dataclasses.replace(settings, method=m).system_settings)
+        for m in ("factored", "autodiff")
+    )
     assert meta.explain(fast, *arguments)["['decoder']['kernel']"][0] == "factored"
     assert worst_error(*(jax.jit(jax.grad(each))(*arguments) for each in (fast, plain))) < 1e-9
 
@@ -152,12 +166,15 @@ def test_the_commands_train_on_sources_and_adapt_on_four_devices(data, tmp_path,
     monkeypatch.setattr(
         machine, "mesh", functools.partial(jax.make_mesh, (4,), ("tasks",), (jax.sharding.AxisType.Auto,))
     )
-    settings = SMALL | {"meta_steps": 0, "adapt_steps": 200, "vocabulary": 40}
+    settings = small("controlgen") | {"meta_steps": 0, "adapt_steps": 200, "vocabulary": 40}
     (tmp_path / "small.toml").write_text("".join(f"{name} = {json.dumps(value)}\n" for name, value in settings.items()))
     assert dam(f"style train {data}/pets --system controlgen --config {tmp_path}/small.toml --out {tmp_path}/a") == 0
     assert dam(f"style adapt {tmp_path}/a {data}/food --shots all --out {tmp_path}/b") == 0
     before, after = (style.load(tmp_path / name) for name in "ab")
-    assert "pie" not in before.backbone.numbers and before.backbone.numbers.items() < after.backbone.numbers.items()
+    assert (
+        "pie" not in before.state.backbone.numbers
+        and before.state.backbone.numbers.items() < after.state.backbone.numbers.items()
+    )
     assert down(after) == FLIPPED
     capfd.readouterr()
     assert dam(f"export {tmp_path}/b {tmp_path}/c") == 2 and "no class" in capfd.readouterr().err
@@ -165,14 +182,6 @@ def test_the_commands_train_on_sources_and_adapt_on_four_devices(data, tmp_path,
 
 def test_a_stored_run_rewrites_as_it_did():
     assert down(style.load(STORED.with_name("controlgen_2"))) == FLIPPED
-
-
-def test_a_system_brings_its_defaults_and_what_is_given_wins():
-    assert (Settings().strategy, Settings(system="dast").strategy) == ("daml", "joint")
-    assert Settings(system="crossalign", preset="paper").hidden == 500
-    assert Settings(system="crossalign", preset="paper", hidden=9).hidden == 9
-    with pytest.raises(InputError, match="preset"):
-        configs.checked(Settings, {"preset": "huge"})
 
 
 @given(

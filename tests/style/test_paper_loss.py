@@ -18,4 +18,4 @@ def test_in_stage_one_the_discriminator_learns_without_moving_the_model():
 
 
 def test_what_the_tokenizer_drops_is_no_edit():
-    assert paper._differences(["a", "🍲", "was", "good"], ["a", "was", "bad"]) == [Edit(3, 4, "bad")]
+    assert paper.differences(["a", "🍲", "was", "good"], ["a", "was", "bad"]) == [Edit(3, 4, "bad")]

@@ -8,7 +8,7 @@ import pytest
 
 from dam_jax import cli
 from dam_jax.errors import InputError
-from dam_jax.style import ratings
+from dam_jax.style.scoring import ratings
 
 STORED = Path(__file__).parent / "stored" / "ratings_1"
 HEADER = "id,original,wanted style,rewrite,content (0-5),style (0-5),fluency (0-5)"

@@ -7,7 +7,7 @@ from sacrebleu import corpus_bleu
 from dam_jax import cli, style
 from dam_jax.data import domains
 from dam_jax.data.domains import Row
-from dam_jax.style import metrics
+from dam_jax.style.scoring import metrics
 from tests.style import toy
 
 TINY = {"judge": "bert-tiny", "fluency_model": "gpt2-tiny"}

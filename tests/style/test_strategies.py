@@ -10,8 +10,9 @@ import pytest
 
 from dam_jax import models, style
 from dam_jax.models import bart
-from dam_jax.style import Settings, stages, strategies, workflows
-from dam_jax.style.systems import SYSTEMS, paper
+from dam_jax.style import Settings, stages, strategies, training_data
+from dam_jax.style.losses import atm_losses
+from dam_jax.style.systems import SYSTEMS
 from dam_jax.tools import bench
 from dam_jax.training import configs, loop
 from tests.style import toy
@@ -46,7 +47,7 @@ def batches(monkeypatch):
 
 
 def domains_in(model, ids):
-    text = " ".join(model.backbone.tokenizer.decode_batch(ids.reshape(-1, ids.shape[-1]).tolist()))
+    text = " ".join(model.state.backbone.tokenizer.decode_batch(ids.reshape(-1, ids.shape[-1]).tolist()))
     return {domain for domain, nouns in toy.NOUNS.items() if set(nouns.split()) & set(text.split())}
 
 
@@ -58,7 +59,7 @@ def test_each_stage_reads_its_own_domains(data, tmp_path, batches, strategy):
         return np.concatenate([leaf.reshape(-1, 24) for leaf in jax.tree.leaves(batch) if leaf.shape[-1] == 24])
 
     assert {name: domains_in(model, sources(each)) for name, each in batches.items()} == toy.DOMAINS_BY_STAGE[strategy]
-    assert any(noun in model.markers.rows for noun in toy.NOUNS["food"].split()) == (strategy != "domain-shift")
+    assert any(noun in model.state.markers.rows for noun in toy.NOUNS["food"].split()) == (strategy != "domain-shift")
     if "meta" in batches:
         tasks = [pair for batch in batches["meta"] for pair in zip(*(half.style.source for half in batch))]
         apart = [len(domains_in(model, a)) <= 1 and not domains_in(model, a) & domains_in(model, b) for a, b in tasks]
@@ -67,16 +68,16 @@ def test_each_stage_reads_its_own_domains(data, tmp_path, batches, strategy):
 
 def test_the_inner_stage_takes_a_bare_gradient_step(data):
     model = style.load(STORED)
-    model, domains = workflows._meet(model, workflows._draw(data / "food", "all", model.labels, 0))
-    stage, state = stages.start("inner", model, domains, 1, 0)
+    examples = training_data.as_examples(model, training_data.read_source(data / "food").rows)
+    stage, state = stages.start(stages.INNER, model, [training_data.usable_domain(model, "food", examples, 0)], 1, 0)
     batch, key, losses = stage.batch_at(0), jax.random.key(0), SYSTEMS["infill"].losses(model)
 
     def loss(params):
         return jax.vmap(lambda group: losses.rec(params, group, key, {}) + losses.style(params, group, key, {}))(batch)
 
-    before = model.backbone.params
+    before = model.state.backbone.params
     expected = jax.jit(jax.grad(lambda params: -model.settings.inner_lr * loss(params).mean()))(before)
-    after = stages.with_weights(model, stage.step(state, batch, key)[0]).backbone.params
+    after = stages.weights_in(jax.jit(stage.step)(state, batch, key)[0]).params
     assert optax.tree.norm(optax.tree.sub(optax.tree.sub(after, before), expected)) < 0.02 * optax.tree.norm(expected)
 
 
@@ -85,7 +86,7 @@ def test_three_labels_of_the_users_own_with_a_reranker(tmp_path):
     toy.write(tmp_path, tones)
     train(tmp_path, tmp_path / "run", shots="all", strategy="in-domain", meta_steps=60, reranker="bert-tiny")
     model = style.load((tmp_path / "run").rename(tmp_path / "moved"))
-    assert model.reranker.head["weights"].shape[1] == 3
+    assert model.state.reranker.head["weights"].shape[1] == 3
     for label, word in tones.items():
         lines = [f"Pie is {other} !" for other in tones.values()]
         assert list(style.transfer(model, lines, label)) == [f"Pie is {word} !"] * 3
@@ -95,8 +96,8 @@ def test_without_pretraining_the_weights_are_new(data, tmp_path, batches):
     start = models.load(str(data / "model"))
     models.save(start.with_random_weights(5), data / "other")
     kept, fresh = (train(data, tmp_path / str(flag), "other", pretrained=flag) for flag in (True, False))
-    assert np.array_equal(fresh.backbone.params["embedding"], start.params["embedding"])  # both from seed 0
-    assert not np.allclose(kept.backbone.params["embedding"], start.params["embedding"])
+    assert np.array_equal(fresh.state.backbone.params["embedding"], start.params["embedding"])  # both from seed 0
+    assert not np.allclose(kept.state.backbone.params["embedding"], start.params["embedding"])
 
 
 def test_bart_learns_the_toy_task_in_domain(data, tmp_path):
@@ -115,7 +116,7 @@ def test_the_ablations_of_the_papers_loss():
     batch = jax.tree.map(lambda leaf: leaf[0], support)
 
     def losses(**changes):
-        return paper.losses(models.T5(work.config), Settings(loss="paper", **changes))
+        return atm_losses(models.T5(work.config), **changes)
 
     def values(each, key=key):
         return np.array(

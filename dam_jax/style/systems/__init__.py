@@ -1,8 +1,14 @@
-"""The ways to train and use a style model: T5 with either of its losses, and the five that it is compared with."""
+"""The table of style systems. docs/architecture.md says how to add one."""
 
-from dam_jax.style.settings import Settings
-from dam_jax.style.systems import catgen, controlgen, crossalign, dast, fgim, infill, paper
+from typing import TYPE_CHECKING
+
+from dam_jax.style.systems import catgen, controlgen, crossalign, dast, fgim, infill, paper, seq2seq
 from dam_jax.style.systems.interface import System
+
+if TYPE_CHECKING:
+    from dam_jax.style.settings import Settings
+
+__all__ = ["SYSTEMS", "System", "of"]
 
 SYSTEMS: dict[str, System] = {
     "infill": infill.SYSTEM,
@@ -14,8 +20,34 @@ SYSTEMS: dict[str, System] = {
     "fgim": fgim.SYSTEM,
 }
 
-__all__ = ["SYSTEMS", "System", "of"]
+DEFAULT_FAMILY = seq2seq.FAMILY
+DEFAULT_LOSSES = {"cpu": "infill", "paper": "paper"}  # by preset
 
 
-def of(settings: Settings) -> System:
-    return SYSTEMS[settings.loss if settings.system == "t5" else settings.system]
+def names() -> list[str]:
+    """What the setting `system` may be."""
+    return list(dict.fromkeys(system.family or name for name, system in SYSTEMS.items()))
+
+
+def members(family: str) -> list[str]:
+    """What the setting `loss` may then be. A system that stands alone has none."""
+    return [name for name, system in SYSTEMS.items() if system.family == family]
+
+
+def find(system: str, loss: str | None) -> System:
+    return SYSTEMS[system] if system in SYSTEMS else SYSTEMS[str(loss)]
+
+
+def of(settings: "Settings") -> System:
+    """Looks a system up.
+
+    Args:
+        settings: Its `system` is read, and for T5 its `loss` too.
+
+    Returns:
+        The entry of `SYSTEMS` that they pick.
+
+    >>> of(style.Settings(loss="paper")) is SYSTEMS["paper"]
+    True
+    """
+    return find(settings.system, settings.loss)

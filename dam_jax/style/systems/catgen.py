@@ -9,13 +9,22 @@ the content constraint are our ControlGen's. Its last step, a search over attrib
 is not style transfer and is left out.
 """
 
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
 import flax.linen as nn
 import jax
 from jax import Array
 
 from dam_jax.models.recurrent import Recurrent
-from dam_jax.style.model import StyleModel
-from dam_jax.style.systems import controlgen, word_level
+from dam_jax.style.model import ModelSpec, Weights
+from dam_jax.style.systems import controlgen, gru, word_level
+
+
+class CatGenSettings(controlgen.ControlGenSettings):
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "paper": {**gru.PAPER_PRESET, "embedding": 256, "hidden": 256, "style_width": 256}
+    }
 
 
 class Network(Recurrent):
@@ -30,12 +39,18 @@ class Network(Recurrent):
         return content + self.projector(jax.nn.one_hot(label, self.labels))
 
 
-def _network(model: StyleModel) -> Network:
-    return Network(word_level.recurrent_config(model, 0, attends=True), len(model.labels), model.settings.style_width)
+def _network(spec: ModelSpec[CatGenSettings]) -> Network:
+    settings = spec.system_settings
+    return Network(gru.config(settings, code_width=0, attends=True), len(spec.labels), settings.style_width)
+
+
+def _new_weights(spec: ModelSpec[CatGenSettings], domains: int, key: Array) -> Weights:
+    return Weights(gru.new_params(_network(spec), key), controlgen.new_classifier(spec, key))
 
 
 SYSTEM = word_level.system(
-    weights=lambda model, _, key: (word_level.new_params(_network(model), key), controlgen.new_classifier(model, key)),
+    CatGenSettings,
+    _new_weights,
     losses=lambda model: controlgen.guided_losses(model, _network(model)),
-    transfer=lambda model: word_level.greedy(_network(model)),
+    transfer=lambda model: gru.greedy_transfer(_network(model)),
 )

@@ -9,84 +9,99 @@ with some words hidden. Its Gumbel samples are straight-through, at a fixed temp
 a target's shots the classifier goes on learning, from real text alone.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from dam_jax.models.recurrent import Recurrent
 from dam_jax.models.text_cnn import WordCnn
-from dam_jax.style.model import StyleModel
-from dam_jax.style.systems import word_level
-from dam_jax.style.systems.interface import Losses, ablated
+from dam_jax.style.losses import Losses, ablated, summed
+from dam_jax.style.model import ModelSpec, Weights
+from dam_jax.style.system_settings import MetaSettings
+from dam_jax.style.systems import gru, word_level
 from dam_jax.style.systems.word_level import Batch
 
 
-class Network(Recurrent):
-    labels: int
+class GuidedSettings(gru.GruSettings):
+    """Of any system whose output a classifier scores."""
 
-    def setup(self) -> None:
-        super().setup()
-        self.styles = self.param("styles", nn.initializers.normal(0.5), (self.labels, self.config.code))
-
-    def first_state(self, content: Array, label: Array, domain: Array) -> Array:
-        return jnp.concatenate([jnp.take(self.styles, label, axis=0), content], -1)
+    pretrain_steps: NonNegativeInt = 2000
+    meta_steps: NonNegativeInt = 2000
+    content_weight: NonNegativeFloat = 0.4
 
 
-def network(model: StyleModel, attends: bool = True) -> Network:
-    return Network(word_level.recurrent_config(model, model.settings.style_width, attends), len(model.labels))
+class ControlGenSettings(GuidedSettings, MetaSettings):
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {"paper": gru.PAPER_PRESET}
+
+    meta_learning_rate: PositiveFloat = 1e-3
+    inner_lr: PositiveFloat = 0.1
+    support_sentences: PositiveInt = 8
+    query_sentences: PositiveInt = 8
 
 
-def classifier(model: StyleModel) -> WordCnn:
-    return WordCnn(model.settings.vocabulary, model.settings.filters, len(model.labels))
+def _classifier(spec: ModelSpec[GuidedSettings]) -> WordCnn:
+    return WordCnn(spec.system_settings.vocabulary, spec.system_settings.filters, len(spec.labels))
 
 
-def new_classifier(model: StyleModel, key: Array) -> dict[str, Any]:
-    return word_level.new_params(classifier(model), jax.random.fold_in(key, 1), jnp.ones((1, 1), int))
+def new_classifier(spec: ModelSpec[GuidedSettings], key: Array) -> dict[str, Any]:
+    return word_level.new_params(_classifier(spec), jax.random.fold_in(key, 1), jnp.ones((1, 1), int))
 
 
 def guided_losses(
-    model: StyleModel, generator: Recurrent, own: Callable[[Any, Array], Any] = lambda critic, domain: critic
+    spec: ModelSpec[GuidedSettings],
+    generator: Recurrent,
+    classifier_of: Callable[[Any, Array], Any] = lambda critic, domain: critic,
 ) -> Losses:
-    """For any generator. `own` picks from the critic the classifier of a batch's domain."""
-    settings, cnn = model.settings, classifier(model)
+    """For any generator. `classifier_of` picks from the critic the weights that judge a domain."""
+    settings, classifier = spec.system_settings, _classifier(spec)
 
-    def judged(critic: Any, domain: Array, written: Any, label: Array) -> Array:
-        logits: Any = cnn.apply({"params": own(critic, domain)}, written)
-        return word_level.classification(logits, label)
+    def classification_loss(critic: Any, domain: Array, written: Any, label: Array) -> Array:
+        logits: Any = classifier.apply({"params": classifier_of(critic, domain)}, written)
+        return word_level.classification_loss(logits, label)
 
     def rec(params: Any, batch: Batch, key: Array, critic: Any) -> Array:
-        net = generator.bind({"params": params})
-        reading = net.read(batch.noisy)
-        first = net.first_state(reading.last, batch.label, batch.domain)
-        return word_level.reconstruction(net.forced(reading, first, batch.tokens)[1], batch.tokens)
+        network = generator.bind({"params": params})
+        reading = network.read(batch.noisy)
+        first_state = network.first_state(reading.last, batch.label, batch.domain)
+        _, logits = network.forced(reading, first_state, batch.tokens)
+        return word_level.reconstruction_loss(logits, batch.tokens)
 
     def style(params: Any, batch: Batch, key: Array, critic: Any) -> Array:
-        net = generator.bind({"params": params})
-        reading = net.read(batch.tokens)
-        first = net.first_state(reading.last, batch.wanted, batch.domain)
-        sample = net.sampled(reading, first, key, settings.temperature, settings.candidates)
+        network = generator.bind({"params": params})
+        reading = network.read(batch.tokens)
+        first_state = network.first_state(reading.last, batch.wanted, batch.domain)
+        sample = network.sampled(reading, first_state, key, settings.temperature, settings.candidates)
         # Unopposed, the classifier has its favourite word written in every place.
-        written = lax.stop_gradient(jnp.take(net.embedding, sample.candidates, axis=0))
+        written = lax.stop_gradient(jnp.take(network.embedding, sample.candidates, axis=0))
         distances = optax.cosine_distance(written, lax.stop_gradient(reading.words)[:, :, None])
         drift = (sample.weights * distances).sum((1, 2), where=reading.mask[..., None]).mean()
-        verdict = judged(lax.stop_gradient(critic), batch.domain, sample, batch.wanted)
+        verdict = classification_loss(lax.stop_gradient(critic), batch.domain, sample, batch.wanted)
         return settings.style_weight * (verdict + settings.content_weight * drift)
 
-    first, second = ablated(rec, style, settings)
+    def classifier_loss(params: Any, batch: Batch, key: Array, critic: Any) -> Array:
+        return classification_loss(critic, batch.domain, batch.tokens, batch.label)
 
-    def pretrain(params: Any, batch: Batch, key: Array, critic: Any) -> Array:
-        return first(params, batch, key, critic) + judged(critic, batch.domain, batch.tokens, batch.label)
+    rec_loss, style_loss = ablated(rec, style, settings.reconstruction, settings.discriminator)
+    pretrain = summed(rec_loss, classifier_loss)
+    return Losses(pretrain, rec_loss, style_loss, with_critic={"adapt": summed(pretrain, style_loss)})
 
-    return Losses(pretrain, first, second, {"adapt": lambda *arguments: pretrain(*arguments) + second(*arguments)})
+
+def _network(spec: ModelSpec[ControlGenSettings]) -> Recurrent:
+    return gru.style_code_network(spec, attends=True)
+
+
+def _new_weights(spec: ModelSpec[ControlGenSettings], domains: int, key: Array) -> Weights:
+    return Weights(gru.new_params(_network(spec), key), new_classifier(spec, key))
 
 
 SYSTEM = word_level.system(
-    weights=lambda model, domains, key: (word_level.new_params(network(model), key), new_classifier(model, key)),
-    losses=lambda model: guided_losses(model, network(model)),
-    transfer=lambda model: word_level.greedy(network(model)),
+    ControlGenSettings,
+    _new_weights,
+    losses=lambda model: guided_losses(model, _network(model)),
+    transfer=lambda model: gru.greedy_transfer(_network(model)),
 )

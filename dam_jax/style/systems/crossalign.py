@@ -8,66 +8,106 @@ Departures: stage 1 is reconstruction alone. The encoder is not told the style. 
 together, at one rate, and not in turn. Gumbel samples are straight-through, over the likeliest words.
 """
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from dam_jax.models.recurrent import PAD
+from dam_jax.models.recurrent import PAD, Recurrent
 from dam_jax.models.text_cnn import TextCnn
-from dam_jax.style.model import StyleModel
-from dam_jax.style.systems import controlgen, word_level
-from dam_jax.style.systems.interface import Losses
+from dam_jax.style.losses import Losses
+from dam_jax.style.model import ModelSpec, Weights
+from dam_jax.style.systems import gru, word_level
 from dam_jax.style.systems.word_level import Batch
 
 _TRUSTED = 1.2  # a discriminator's loss on real states plus that on transferred ones; guessing gives 1.39
 
 
-def _weights(model: StyleModel, domains: int, key: Array) -> tuple[Any, Any]:
-    settings = model.settings
-    inputs = jnp.zeros((1, 1, settings.hidden + settings.style_width)), jnp.ones((1, 1), bool)
-    keys = jax.random.split(key, len(model.labels))
-    critic = jax.vmap(lambda own: word_level.new_params(TextCnn(settings.filters, 1), own, *inputs))(keys)
-    return word_level.new_params(controlgen.network(model, attends=False), key), critic
+class CrossAlignSettings(gru.GruSettings):
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "paper": {
+            **gru.PAPER_PRESET,
+            "pretrain_steps": 0,
+            "meta_steps": 140_000,
+            "word_shuffle": 3,
+            "style_weight": 0.1,
+        }
+    }
+
+    pretrain_steps: NonNegativeInt = 2500
+    meta_steps: NonNegativeInt = 2500
+    learning_rate: PositiveFloat = 1.5e-3
+    vocabulary: word_level.VocabularySize = 3000
+    word_shuffle: NonNegativeInt = 1
+    style_weight: NonNegativeFloat = 0.3
 
 
-def _losses(model: StyleModel) -> Losses:
-    settings, network = model.settings, controlgen.network(model, attends=False)
-    cnn = TextCnn(settings.filters, 1)
+class _Terms(NamedTuple):
+    reconstruction: Array
+    fooling: Array  # the generator's adversarial loss
+    discriminating: Array  # the discriminators' own
 
-    def surprise(critic: Any, states: Array, mask: Array, label: Array, is_real: bool) -> Array:
+
+def _network(spec: ModelSpec[CrossAlignSettings]) -> Recurrent:
+    return gru.style_code_network(spec, attends=False)
+
+
+def _new_weights(spec: ModelSpec[CrossAlignSettings], domains: int, key: Array) -> Weights:
+    settings = spec.system_settings
+    states, mask = jnp.zeros((1, 1, settings.hidden + settings.style_width)), jnp.ones((1, 1), bool)
+
+    def new_discriminator(own_key: Array) -> dict[str, Any]:
+        return word_level.new_params(TextCnn(settings.filters, 1), own_key, states, mask)
+
+    critic = jax.vmap(new_discriminator)(jax.random.split(key, len(spec.labels)))
+    return Weights(gru.new_params(_network(spec), key), critic)
+
+
+def _losses(spec: ModelSpec[CrossAlignSettings]) -> Losses:
+    settings = spec.system_settings
+    discriminator: Any = TextCnn(settings.filters, 1)
+
+    def loss_by_style(critic: Any, states: Array, mask: Array, label: Array, is_real: bool) -> Array:
         """Of each style's discriminator, over the sentences of that style."""
-        logits = jax.vmap(lambda own: jnp.ravel(cnn.apply({"params": own}, states, mask)))(critic)  # type: ignore[arg-type]
-        its = label == jnp.arange(len(model.labels))[:, None]
-        return (jax.nn.softplus(-logits if is_real else logits) * its).sum(1) / jnp.maximum(its.sum(1), 1)
+        logits = jax.vmap(lambda params: discriminator.apply({"params": params}, states, mask).ravel())(critic)
+        has_style = label == jnp.arange(len(spec.labels))[:, None]
+        losses = jax.nn.softplus(-logits if is_real else logits)
+        return (losses * has_style).sum(1) / jnp.maximum(has_style.sum(1), 1)
 
-    def terms(params: Any, batch: Batch, key: Array, critic: Any) -> tuple[Array, Array, Array]:
-        net = network.bind({"params": params})
-        reading = net.read(batch.noisy)
-        own, other = (net.first_state(reading.last, label, batch.domain) for label in (batch.label, batch.wanted))
-        real, logits = net.forced(reading, own, batch.tokens)
-        made = net.sampled(reading, other, key, settings.temperature, settings.candidates)
+    def terms(params: Any, batch: Batch, key: Array, critic: Any) -> _Terms:
+        network = _network(spec).bind({"params": params})
+        reading = network.read(batch.noisy)
+        own_start = network.first_state(reading.last, batch.label, batch.domain)
+        other_start = network.first_state(reading.last, batch.wanted, batch.domain)
+        real_states, logits = network.forced(reading, own_start, batch.tokens)
+        sample = network.sampled(reading, other_start, key, settings.temperature, settings.candidates)
         # The style units are left in. They are the same in both kinds of sequence, and so give nothing away.
-        telling = surprise(critic, lax.stop_gradient(real), batch.tokens != PAD, batch.label, True)
-        telling += surprise(critic, lax.stop_gradient(made.states), made.mask, batch.wanted, False)
-        fooling = surprise(lax.stop_gradient(critic), made.states, made.mask, batch.wanted, True).sum()
-        weight = settings.discriminator * settings.style_weight * (telling.max() < _TRUSTED)
-        return (
-            settings.reconstruction * word_level.reconstruction(logits, batch.tokens),
-            weight * fooling,
-            telling.sum(),
+        on_real = loss_by_style(critic, lax.stop_gradient(real_states), batch.tokens != PAD, batch.label, is_real=True)
+        on_sampled = loss_by_style(critic, lax.stop_gradient(sample.states), sample.mask, batch.wanted, is_real=False)
+        discriminating = on_real + on_sampled
+        fooling = loss_by_style(lax.stop_gradient(critic), sample.states, sample.mask, batch.wanted, is_real=True).sum()
+        fooling_weight = settings.discriminator * settings.style_weight * (discriminating.max() < _TRUSTED)
+        return _Terms(
+            reconstruction=settings.reconstruction * word_level.reconstruction_loss(logits, batch.tokens),
+            fooling=fooling_weight * fooling,
+            discriminating=discriminating.sum(),
         )
 
     def rec(*arguments: Any) -> Array:
-        return terms(*arguments)[0]
+        return terms(*arguments).reconstruction
 
-    def together(*arguments: Any) -> Array:
+    def style(*arguments: Any) -> Array:
+        return terms(*arguments).fooling
+
+    def total(*arguments: Any) -> Array:
         return jnp.stack(terms(*arguments)).sum()
 
-    return Losses(rec, rec, lambda *arguments: terms(*arguments)[1], {"plain": together, "adapt": together})
+    return Losses(pretrain=rec, rec=rec, style=style, with_critic={"plain": total, "adapt": total})
 
 
 SYSTEM = word_level.system(
-    _weights, _losses, lambda model: word_level.greedy(controlgen.network(model, attends=False)), meta_learns=False
+    CrossAlignSettings, _new_weights, _losses, lambda model: gru.greedy_transfer(_network(model))
 )

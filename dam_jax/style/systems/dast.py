@@ -6,7 +6,8 @@ the generator learns how each one says a style. Sources and target train togethe
 Departures: those of our ControlGen, and any number of sources, where the paper has one.
 """
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
@@ -14,11 +15,21 @@ import jax.numpy as jnp
 from jax import Array
 
 from dam_jax.models.recurrent import Recurrent
-from dam_jax.style.model import StyleModel
-from dam_jax.style.systems import controlgen, word_level
-from dam_jax.style.systems.interface import Losses
+from dam_jax.style.losses import Losses
+from dam_jax.style.model import ModelSpec, StyleModel, Weights
+from dam_jax.style.system_settings import StrategyName
+from dam_jax.style.systems import controlgen, gru, word_level
 
 _DOMAIN_WIDTH = 50
+
+
+class DastSettings(controlgen.GuidedSettings):
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {"paper": {**gru.PAPER_PRESET, "style_width": 150}}
+
+    strategy: StrategyName = "joint"
+
+
+Model = StyleModel[DastSettings, word_level.WordState]
 
 
 class Network(Recurrent):
@@ -28,28 +39,32 @@ class Network(Recurrent):
     def setup(self) -> None:
         super().setup()
         self.styles = self.param("styles", nn.initializers.normal(0.5), (self.labels, self.config.code - _DOMAIN_WIDTH))
-        self.places = self.param("domains", nn.initializers.normal(0.5), (self.domains, _DOMAIN_WIDTH))
+        self.domain_codes = self.param("domains", nn.initializers.normal(0.5), (self.domains, _DOMAIN_WIDTH))
 
     def first_state(self, content: Array, label: Array, domain: Array) -> Array:
-        place = jnp.broadcast_to(self.places[domain], (len(content), _DOMAIN_WIDTH))
-        return jnp.concatenate([jnp.take(self.styles, label, axis=0), place, content], -1)
+        domain_code = jnp.broadcast_to(self.domain_codes[domain], (len(content), _DOMAIN_WIDTH))
+        return jnp.concatenate([jnp.take(self.styles, label, axis=0), domain_code, content], -1)
 
 
-def _network(model: StyleModel, domains: int | None = None) -> Network:
-    config = word_level.recurrent_config(model, model.settings.style_width + _DOMAIN_WIDTH, attends=True)
-    return Network(config, len(model.labels), domains or len(model.backbone.params["domains"]))
+def _network(spec: ModelSpec[DastSettings], domains: int) -> Network:
+    settings = spec.system_settings
+    return Network(gru.config(settings, settings.style_width + _DOMAIN_WIDTH, attends=True), len(spec.labels), domains)
 
 
-def _weights(model: StyleModel, domains: int, key: Array) -> tuple[Any, Any]:
-    classifiers = jax.vmap(lambda own: controlgen.new_classifier(model, own))(jax.random.split(key, domains))
-    return word_level.new_params(_network(model, domains), key), classifiers
+def _network_of(model: Model) -> Network:
+    return _network(model, domains=len(model.state.backbone.params["domains"]))
 
 
-def _losses(model: StyleModel) -> Losses:
-    def own(classifiers: Any, domain: Array) -> Any:
+def _new_weights(spec: ModelSpec[DastSettings], domains: int, key: Array) -> Weights:
+    classifiers = jax.vmap(lambda own_key: controlgen.new_classifier(spec, own_key))(jax.random.split(key, domains))
+    return Weights(gru.new_params(_network(spec, domains), key), classifiers)
+
+
+def _losses(model: Model) -> Losses:
+    def classifier_of(classifiers: Any, domain: Array) -> Any:
         return jax.tree.map(lambda stacked: jnp.asarray(stacked)[domain], classifiers)
 
-    return controlgen.guided_losses(model, _network(model), own)
+    return controlgen.guided_losses(model, _network_of(model), classifier_of)
 
 
-SYSTEM = word_level.system(_weights, _losses, lambda model: word_level.greedy(_network(model)), meta_learns=False)
+SYSTEM = word_level.system(DastSettings, _new_weights, _losses, lambda model: gru.greedy_transfer(_network_of(model)))

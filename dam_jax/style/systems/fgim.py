@@ -10,57 +10,96 @@ a log-odds of `latent_margin`. The classifier reads the code with noise, which k
 that the decoder ignores.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from dam_jax.models.bottleneck import Bottleneck, BottleneckConfig
-from dam_jax.style.model import StyleModel
-from dam_jax.style.settings import Settings
+from dam_jax.style.losses import Losses
+from dam_jax.style.model import ModelSpec, Weights
+from dam_jax.style.system_settings import Probability
 from dam_jax.style.systems import word_level
-from dam_jax.style.systems.interface import Losses
 from dam_jax.style.systems.word_level import Batch
 
-_WEIGHTS, _STEPS, _DECAY = range(2, 9), 5, 0.9
+_STEP_WEIGHTS = range(2, 9)
+_STEPS, _STEP_DECAY = 5, 0.9
 _CLASSIFIER_NOISE = 2.0
 
 
-def _network(model: StyleModel) -> Bottleneck:
-    settings = model.settings
+class FgimSettings(word_level.WordSettings):
+    FIXED: ClassVar[tuple[str, ...]] = (*word_level.WordSettings.FIXED, "layers")
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "paper": {
+            "vocabulary": 10_000,
+            "embedding": 256,
+            "hidden": 256,
+            "batch_size": 128,
+            "latent_margin": 6.9,
+            "learning_rate": 1e-3,
+            "warmup_steps": 2000,
+            "pretrain_steps": 350_000,  # with stage 2, about 200 epochs of Yelp's 444,000 sentences
+            "meta_steps": 350_000,
+        }
+    }
+
+    pretrain_steps: NonNegativeInt = 5000
+    meta_steps: NonNegativeInt = 5000
+    vocabulary: word_level.VocabularySize = 3000
+    hidden: PositiveInt = 384
+    word_dropout: Probability = 0.0
+
+    layers: PositiveInt = 2
+    latent_step: NonNegativeFloat = 0.5
+    latent_margin: PositiveFloat = 2.0
+
+
+Spec = ModelSpec[FgimSettings]
+
+
+def _network(spec: Spec) -> Bottleneck:
+    settings = spec.system_settings
     return Bottleneck(BottleneckConfig(settings.vocabulary, settings.embedding, settings.hidden, settings.layers))
 
 
-def _classifier(model: StyleModel) -> Any:
-    return nn.Sequential([nn.Dense(100), nn.leaky_relu, nn.Dense(50), nn.leaky_relu, nn.Dense(len(model.labels))])
+def _classifier(spec: Spec) -> Any:
+    return nn.Sequential([nn.Dense(100), nn.leaky_relu, nn.Dense(50), nn.leaky_relu, nn.Dense(len(spec.labels))])
 
 
-def _weights(model: StyleModel, domains: int, key: Array) -> tuple[Any, Any]:
-    critic = word_level.new_params(_classifier(model), jax.random.fold_in(key, 1), jnp.zeros(model.settings.hidden))
-    return word_level.new_params(_network(model), key, jnp.ones((1, 1), int)), critic
+def _new_weights(spec: Spec, domains: int, key: Array) -> Weights:
+    tokens, latent = jnp.ones((1, 1), int), jnp.zeros(spec.system_settings.hidden)
+    critic = word_level.new_params(_classifier(spec), jax.random.fold_in(key, 1), latent)
+    return Weights(word_level.new_params(_network(spec), key, tokens), critic)
 
 
-def _losses(model: StyleModel) -> Losses:
+def _losses(spec: Spec) -> Losses:
+    settings = spec.system_settings
+
     def terms(params: Any, batch: Batch, key: Array, critic: Any) -> tuple[Array, Array]:
-        net = _network(model).bind({"params": params})
-        latent = net.encode(batch.noisy)
+        network = _network(spec).bind({"params": params})
+        latent = network.encode(batch.noisy)
         blurred = lax.stop_gradient(latent) + _CLASSIFIER_NOISE * jax.random.normal(key, latent.shape)
-        rec = word_level.reconstruction(net.forced(latent, batch.tokens), batch.tokens)
-        telling = word_level.classification(_classifier(model).apply({"params": critic}, blurred), batch.label)
-        return model.settings.reconstruction * rec, model.settings.discriminator * telling
+        reconstructing = word_level.reconstruction_loss(network.forced(latent, batch.tokens), batch.tokens)
+        classifying = word_level.classification_loss(_classifier(spec).apply({"params": critic}, blurred), batch.label)
+        return settings.reconstruction * reconstructing, settings.discriminator * classifying
 
-    def together(*arguments: Any) -> Array:
+    def total(*arguments: Any) -> Array:
         return jnp.add(*terms(*arguments))
 
-    rec, style = (lambda *arguments, i=i: terms(*arguments)[i] for i in range(2))
-    return Losses(together, rec, style, {"plain": together, "adapt": together})
+    return Losses(
+        pretrain=total,
+        rec=lambda *arguments: terms(*arguments)[0],
+        style=lambda *arguments: terms(*arguments)[1],
+        with_critic={"plain": total, "adapt": total},
+    )
 
 
-def edited(classify: Callable[[Array], Array], latent: Array, wanted: Array, settings: Settings) -> Array:
-    """One sentence's code. If no weight reaches the target, where the largest ends."""
+def edited(classify: Callable[[Array], Array], latent: Array, wanted: Array, settings: FgimSettings) -> Array:
+    """One sentence's new code. If no weight reaches the target, it is where the largest ends."""
 
     def margin(code: Array) -> Array:
         logits = classify(code)
@@ -70,24 +109,27 @@ def edited(classify: Callable[[Array], Array], latent: Array, wanted: Array, set
         code = latent
         for step in range(_STEPS):
             odds, slope = jax.value_and_grad(margin)(code)
-            length = settings.latent_step * weight * _DECAY**step * (odds < settings.latent_margin)
+            length = settings.latent_step * weight * _STEP_DECAY**step * (odds < settings.latent_margin)
             code += length * slope / (jnp.linalg.norm(slope) + 1e-12)
         return code, margin(code) >= settings.latent_margin
 
-    codes, reached = jax.vmap(attempt)(jnp.array(_WEIGHTS))
+    codes, reached = jax.vmap(attempt)(jnp.array(_STEP_WEIGHTS))
     return codes[reached.at[-1].set(True).argmax()]
 
 
-def _transfer(model: StyleModel) -> word_level.Transfer:
-    def transfer(params: Any, critic: Any, tokens: Array, wanted: Array, domain: Array, *limits: Any) -> Array:
-        net, classify = _network(model).bind({"params": params}), _classifier(model).apply
+def _transfer(spec: Spec) -> word_level.Transfer:
+    def transfer(weights: Weights, tokens: Array, wanted: Array, domain: Array, length: int, allowed: Array) -> Array:
+        network = _network(spec).bind({"params": weights.params})
+
+        def classify(code: Array) -> Array:
+            return _classifier(spec).apply({"params": weights.critic}, code)
 
         def edit(latent: Array, label: Array) -> Array:
-            return edited(lambda code: classify({"params": critic}, code), latent, label, model.settings)
+            return edited(classify, latent, label, spec.system_settings)
 
-        return net.greedy(jax.vmap(edit)(net.encode(tokens), wanted), *limits)
+        return network.greedy(jax.vmap(edit)(network.encode(tokens), wanted), length, allowed)
 
     return transfer
 
 
-SYSTEM = word_level.system(_weights, _losses, _transfer, meta_learns=False)
+SYSTEM = word_level.system(FgimSettings, _new_weights, _losses, _transfer)

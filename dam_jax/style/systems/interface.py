@@ -1,42 +1,33 @@
-"""What the stages and the commands need from a style system."""
+"""What a style system provides to the training stages and the commands."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
+from etils import epath
 
+from dam_jax import models
 from dam_jax.data.words import Edit
-from dam_jax.style.model import StyleModel
-from dam_jax.style.settings import Settings
+from dam_jax.models import tensor_files
+from dam_jax.style import released
+from dam_jax.style.losses import Losses
+from dam_jax.style.model import ModelSpec, State, StyleModel, Weights
+from dam_jax.style.system_settings import TrainingSettings
 
-Loss = Callable[[Any, Any, jax.Array, Any], jax.Array]  # (params, batch, key, critic) -> scalar
-TARGET = -1  # as a domain's number; the sources count from 0
+TARGET = -1  # the target's number among the domains; the sources count from 0
+_WEIGHTS_FILE = "weights.safetensors"
+
+SettingsT = TypeVar("SettingsT", bound=TrainingSettings)
+StateT = TypeVar("StateT", bound=State)
 
 
 class Example(NamedTuple):
-    words: list[str]
+    words: list[str]  # as `data.words.keys` spells them
     label: int  # in training its own, in rewriting the wanted one
 
 
-class Losses(NamedTuple):
-    pretrain: Loss  # stage 1, which trains the critic too
-    rec: Loss
-    style: Loss
-    # By the name of a later stage in which the critic is not frozen: what it descends, in place of rec + style.
-    with_critic: Mapping[str, Loss] = MappingProxyType({})
-
-
-def ablated(rec: Loss, style: Loss, settings: Settings) -> tuple[Loss, Loss]:
-    """The two losses, with zero in place of one that the settings turn off."""
-
-    def nothing(*_: Any) -> jax.Array:
-        return jnp.zeros(())
-
-    return rec if settings.reconstruction else nothing, style if settings.discriminator else nothing
+Rewriter = Callable[[Sequence[Example]], list[list[Edit]]]
 
 
 class Schedule(NamedTuple):
@@ -44,22 +35,58 @@ class Schedule(NamedTuple):
     adapt_epochs: int = 4
     least_adapt_steps: int = 10
     most_adapt_steps: int = 200
-    averages: bool = False  # a stage ends with a mean of its recent weights
+    averages: bool = False  # whether a stage ends with a mean of its recent weights
 
     def adapt_steps(self, shots: int, batch_size: int) -> int:
         by_epochs = math.ceil(self.adapt_epochs * shots / batch_size)
         return min(max(by_epochs, self.least_adapt_steps), self.most_adapt_steps)
 
 
-class System(NamedTuple):
-    # Gives a model its backbone and critic, from `--model`, the source domains and the seed.
-    init: Callable[[StyleModel, str, Sequence[Sequence[Example]], int], StyleModel]
-    meet: Callable[[StyleModel, Sequence[Example]], StyleModel]  # what it learns from the shots without gradients
-    lengths: Callable[[StyleModel, Sequence[Sequence[str]]], list[int]]  # of sentences, as `buckets` counts them
-    select: Callable[[StyleModel, Sequence[Example]], list[Example]]  # those worth training on
-    # Of the domain with that number, padded to a length. With the flag both losses' inputs have one shape, for DAML.
-    batch: Callable[[StyleModel, Sequence[Example], int, int, np.random.Generator, bool], Any]
-    losses: Callable[[StyleModel], Losses]
-    rewriter: Callable[[StyleModel], Callable[[Sequence[Example]], list[list[Edit]]]]  # made once, called by batch
+def _save_weights(state: Any, folder: epath.Path) -> None:
+    tensor_files.write(state.weights._asdict(), folder / _WEIGHTS_FILE)
+
+
+def _load_weights(folder: epath.Path) -> Any:
+    stored = tensor_files.read(folder / _WEIGHTS_FILE)
+    return Weights(stored["params"], stored.get("critic", {}))
+
+
+class System(NamedTuple, Generic[SettingsT, StateT]):
+    """One way to train a style model and to rewrite with it, as functions of its own settings and state."""
+
+    init: Callable[[ModelSpec[SettingsT], str, Sequence[Sequence[Example]], int], StyleModel[SettingsT, StateT]]
+    """`(spec, name of the pretrained model, each source domain's examples, seed)` gives an untrained model."""
+    fit_shots: Callable[[StyleModel[SettingsT, StateT], Sequence[Example]], StyleModel[SettingsT, StateT]]
+    """Adds what the model learns from the target's shots without a gradient step, such as new words."""
+    lengths: Callable[[StyleModel[SettingsT, StateT], Sequence[Sequence[str]]], list[int]]
+    """The lengths of sentences, in the units of the setting `buckets`."""
+    select: Callable[[StyleModel[SettingsT, StateT], Sequence[Example]], list[Example]]
+    """The examples that are worth training on."""
+    batch: Callable[[StyleModel[SettingsT, StateT], Sequence[Example], int, int, np.random.Generator, bool], Any]
+    """`(model, examples, their domain's number, padded length, rng, same_shapes)` gives the losses' input.
+
+    DAML sets `same_shapes`, because it can run the two losses as one if their inputs have the same shapes.
+    """
+    losses: Callable[[StyleModel[SettingsT, StateT]], Losses]
+    rewriter: Callable[[StyleModel[SettingsT, StateT]], Rewriter]
+    """Called once. The function that it returns gives each example's edits, for one batch after another."""
     schedule: Schedule = Schedule()
-    meta_learns: bool = True  # whether MAML and DAML apply, which keep one critic frozen for all domains
+    meta_learns: bool = True
+    """Whether MAML and DAML apply. They need one frozen critic for all domains, and settings with `MetaSettings`."""
+    settings_type: type[TrainingSettings] = TrainingSettings
+    save: Callable[[StateT, epath.Path], None] = _save_weights
+    """Writes the state into the run folder. The default serves a state that is just `Weights`."""
+    load: Callable[[epath.Path], StateT] = _load_weights
+    default_buckets: Callable[[StyleModel[SettingsT, StateT]], Sequence[int]] = lambda model: (16, 24, 32)
+    hub_model: Callable[[StateT], models.Pretrained] | None = None
+    """What `dam export` writes, if transformers has a class for it."""
+    family: str | None = None
+    """A name that several systems share as the setting `system`. The setting `loss` then picks among them."""
+
+
+released.alias_field(System, old="meet", new="fit_shots")
+
+
+def other_labels(labels: np.ndarray, label_count: int, rng: np.random.Generator) -> np.ndarray:
+    """For each label, one of the others at random."""
+    return (labels + rng.integers(1, label_count, len(labels), np.int32)) % label_count

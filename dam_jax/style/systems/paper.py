@@ -1,125 +1,126 @@
-"""ATM as Li et al. (2022) wrote it: copy the sentence, and make a frozen discriminator see the other style.
+"""The system of Li et al. (2022) as they wrote it: copy the sentence, and make a discriminator see another style.
 
 The discriminator reads the decoder's states, not its tokens, so the model can satisfy it while still copying its
 input. That is why this is not the default. The paper leaves the pooling and the hidden width open: here they are
-the mean over tokens, and the model's width.
-
-With the `gumbel` ablation it reads token embeddings instead: the sentence's own in stage 1, and afterwards a
-Gumbel-softmax sample at each teacher-forced position.
+the mean over tokens, and the model's width. The losses themselves are `style.losses.atm_losses`.
 """
 
 import difflib
 import functools
-import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
-from jax import lax
+from etils import epath
 
+from dam_jax import models
 from dam_jax.data import words
-from dam_jax.models.encoder_decoder import EncoderDecoder
-from dam_jax.style.model import StyleModel
-from dam_jax.style.settings import Settings
+from dam_jax.models import tensor_files
+from dam_jax.style import losses
+from dam_jax.style.losses import AtmBatch, TokenPairs
+from dam_jax.style.model import ModelSpec, StyleModel, Weights
 from dam_jax.style.systems import seq2seq
-from dam_jax.style.systems.interface import Example, Losses, System, ablated
-from dam_jax.style.systems.seq2seq import Pairs
+from dam_jax.style.systems.interface import Example, System, other_labels
 
-_LAYERS = 4
-_GUMBEL_TEMPERATURE = 0.5
-
-
-class Batch(NamedTuple):
-    kept: Pairs  # under the prefix of the sentence's own label
-    flipped: Pairs  # under another's
-    label: np.ndarray
-    wanted: np.ndarray
+_CRITIC_FILE = "discriminator.safetensors"
+_ROOM_TO_GROW = 8  # tokens by which a rewrite may pass the longest bucket
 
 
-def init_discriminator(width: int, labels: int, key: jax.Array) -> dict[str, jax.Array]:
-    critic = {}
-    for layer, shape in enumerate(itertools.pairwise([width] * _LAYERS + [labels])):
-        critic[f"kernel_{layer}"] = jax.nn.initializers.he_normal()(jax.random.fold_in(key, layer), shape, jnp.float32)
-        critic[f"bias_{layer}"] = jnp.zeros(shape[1], jnp.float32)
-    return critic
+class PaperSettings(seq2seq.Seq2SeqSettings):
+    FIXED: ClassVar[tuple[str, ...]] = ("gumbel",)
+
+    gumbel: bool = False
 
 
-def losses(net: EncoderDecoder, settings: Settings) -> Losses:
-    def classify(critic: Any, states: jax.Array, target: Any, label: Any) -> jax.Array:
-        hidden = states.mean(1, where=(target != net.config.pad_id)[..., None])
-        for layer in range(_LAYERS):
-            hidden = (jax.nn.relu(hidden) if layer else hidden) @ critic[f"kernel_{layer}"] + critic[f"bias_{layer}"]
-        return optax.softmax_cross_entropy_with_integer_labels(hidden, label).mean()
+class PaperState(NamedTuple):
+    backbone: models.Pretrained
+    critic: dict[str, Any]  # the discriminator, which is frozen after stage 1
 
-    def pretrain(params: Any, batch: Batch, key: jax.Array, critic: Any) -> jax.Array:
-        states, target = seq2seq.states(net, params, batch.kept, key), batch.kept.target
-        copying = seq2seq.negative_log_likelihood(net, params, states, target)
-        read = jnp.take(params["embedding"], target, axis=0) if settings.gumbel else states
-        telling = classify(critic, lax.stop_gradient(read), target, batch.label)
-        return settings.reconstruction * copying + settings.discriminator * telling
+    @property
+    def weights(self) -> Weights:
+        return Weights(self.backbone.params, self.critic)
 
-    def rec(params: Any, batch: Batch, key: jax.Array, critic: Any) -> jax.Array:
-        states = seq2seq.states(net, params, batch.kept, key)
-        return seq2seq.negative_log_likelihood(net, params, states, batch.kept.target)
-
-    def style(params: Any, batch: Batch, key: jax.Array, critic: Any) -> jax.Array:
-        read = seq2seq.states(net, params, batch.flipped, key)
-        if settings.gumbel:
-            logits: Any = net.apply({"params": params}, read, method="logits")
-            noisy = logits + jax.random.gumbel(key, logits.shape, logits.dtype)
-            read = jax.nn.softmax(noisy / _GUMBEL_TEMPERATURE) @ params["embedding"]
-        return classify(critic, read, batch.flipped.target, batch.wanted)
-
-    return Losses(pretrain, *ablated(rec, style, settings))
+    def with_weights(self, weights: Weights) -> "PaperState":
+        return PaperState(self.backbone._replace(params=weights.params), weights.critic)
 
 
-def _init(model: StyleModel, backbone: str, domains: Sequence[Sequence[Example]], seed: int) -> StyleModel:
-    model = seq2seq.with_backbone(model, backbone, seed)
-    return model._replace(
-        critic=init_discriminator(model.backbone.config.width, len(model.labels), jax.random.key(seed))
-    )
+Model = StyleModel[PaperSettings, PaperState]
+
+
+def _init(spec: ModelSpec[PaperSettings], name: str, sources: Sequence[Sequence[Example]], seed: int) -> Model:
+    backbone = seq2seq.new_backbone(spec.system_settings, name, seed)
+    critic = losses.init_discriminator(backbone.config.width, len(spec.labels), jax.random.key(seed))
+    return spec.with_state(PaperState(backbone, critic))
+
+
+def _save(state: PaperState, run: epath.Path) -> None:
+    seq2seq.save_backbone(state.backbone, run)
+    tensor_files.write(state.critic, run / _CRITIC_FILE)
+
+
+def _load(run: epath.Path) -> PaperState:
+    return PaperState(seq2seq.load_backbone(run), tensor_files.read(run / _CRITIC_FILE))
 
 
 def _batch(
-    model: StyleModel, examples: Sequence[Example], domain: int, length: int, rng: np.random.Generator, alike: bool
-) -> Batch:
+    model: Model, examples: Sequence[Example], domain: int, length: int, rng: np.random.Generator, same_shapes: bool
+) -> AtmBatch:
     bodies = [seq2seq.tokens(model, example.words) for example in examples]
     label = np.array([example.label for example in examples], np.int32)
-    wanted = (label + rng.integers(1, len(model.labels), len(label), np.int32)) % len(model.labels)
-    target = seq2seq.pad(model, [[*body, model.backbone.config.end_id] for body in bodies], length)
+    wanted = other_labels(label, len(model.labels), rng)
+    target = seq2seq.pad(model, [[*body, model.state.backbone.config.end_id] for body in bodies], length)
 
-    def under(labels: np.ndarray) -> Pairs:
-        return Pairs(seq2seq.pad(model, [seq2seq.source(model, *pair) for pair in zip(labels, bodies)], length), target)
+    def pairs_under(labels: np.ndarray) -> TokenPairs:
+        sources = [seq2seq.source(model, number, body) for number, body in zip(labels, bodies)]
+        return TokenPairs(seq2seq.pad(model, sources, length), target)
 
-    return Batch(under(label), under(wanted), label, wanted)
-
-
-def _rewrite(model: StyleModel, examples: Sequence[Example]) -> list[list[words.Edit]]:
-    end, length = model.backbone.config.end_id, model.buckets[-1] + 8
-    sources = [seq2seq.source(model, label, seq2seq.tokens(model, keys)) for keys, label in examples]
-    decoded = seq2seq.decode(model, [seq2seq.Request(source, end, length) for source in sources], length)
-    texts = [model.backbone.tokenizer.decode(found[0].tokens) if found else None for found in decoded]
-    return [_differences(example.words, words.keys(text)) if text else [] for example, text in zip(examples, texts)]
+    return AtmBatch(pairs_under(label), pairs_under(wanted), label, wanted)
 
 
-def _differences(before: list[str], after: list[str]) -> list[words.Edit]:
+def _losses(model: Model) -> losses.Losses:
+    settings = model.system_settings
+    return losses.atm_losses(
+        seq2seq.network(model, training=True),
+        reconstruction=settings.reconstruction,
+        discriminator=settings.discriminator,
+        gumbel=settings.gumbel,
+    )
+
+
+def _rewrite(model: Model, examples: Sequence[Example]) -> list[list[words.Edit]]:
+    backbone, length = model.state.backbone, model.buckets[-1] + _ROOM_TO_GROW
+    sources = [seq2seq.source(model, example.label, seq2seq.tokens(model, example.words)) for example in examples]
+    requests = [seq2seq.Request(source, backbone.config.end_id, length) for source in sources]
+    edits = []
+    for example, hypotheses in zip(examples, seq2seq.decode(model, requests, length)):
+        text = backbone.tokenizer.decode(hypotheses[0].tokens) if hypotheses else ""
+        edits.append(differences(example.words, words.keys(text)) if text else [])
+    return edits
+
+
+def differences(before: list[str], after: list[str]) -> list[words.Edit]:
     """Only those to real words: the tokenizer drops or respells much else, which must not count as a rewrite."""
+    changes = difflib.SequenceMatcher(None, before, after, autojunk=False).get_opcodes()
     return [
         words.Edit(first, end, " ".join(after[new_first:new_end]))
-        for kind, first, end, new_first, new_end in difflib.SequenceMatcher(None, before, after, False).get_opcodes()
+        for kind, first, end, new_first, new_end in changes
         if kind != "equal" and all(map(words.is_lexical, before[first:end]))
     ]
 
 
-SYSTEM = System(
+SYSTEM = System[PaperSettings, PaperState](
+    family=seq2seq.FAMILY,
+    settings_type=PaperSettings,
     init=_init,
-    meet=lambda model, shots: model,
+    save=_save,
+    load=_load,
+    fit_shots=lambda model, shots: model,
+    default_buckets=seq2seq.default_buckets,
     lengths=seq2seq.lengths,
     select=lambda model, examples: list(examples),
     batch=_batch,
-    losses=lambda model: losses(seq2seq.network(model, training=True), model.settings),
+    losses=_losses,
     rewriter=lambda model: functools.partial(_rewrite, model),
+    hub_model=lambda state: state.backbone,
 )

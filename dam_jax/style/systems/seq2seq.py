@@ -1,29 +1,121 @@
-"""What both T5 and BART systems share: words to tokens, padded pairs, their likelihood, and batched decoding."""
+"""What the systems on T5 or BART share: their settings, words as tokens, and batched decoding."""
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from etils import epath
+from jaxtyping import Int
+from pydantic import Field
 from tokenizers import Tokenizer
 
 from dam_jax import models
-from dam_jax.models import decoding, layers
+from dam_jax.models import decoding
 from dam_jax.models.encoder_decoder import EncoderDecoder
-from dam_jax.style.model import BACKBONES, StyleModel
+from dam_jax.style.model import State, StyleModel
+from dam_jax.style.system_settings import AblationSettings, MetaSettings, Probability, StrategyName
+
+FAMILY = "t5"
+_KINDS = ("t5", "bart")
+_FOLDER = "model"
+# Two sizes of batch: there are few compilations, and a single line does not pay for many.
+_SMALL_BATCH, _LARGE_BATCH = 4, 24
 
 Tokens = list[int]
 
-_DECODE_BATCHES = (4, 24)  # two sizes: few compilations, and a single line does not pay for many
+
+class Seq2SeqSettings(AblationSettings, MetaSettings):
+    DEFAULT_MODELS: ClassVar[Mapping[str, str]] = {"cpu": "t5-small", "paper": "t5-base"}
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "paper": {
+            "learning_rate": 1e-5,
+            "meta_learning_rate": 1e-5,
+            "inner_lr": 1e-4,
+            "pretrain_steps": 100_000,
+            "meta_steps": 100_000,
+            "checkpoint_every": 5000,
+        }
+    }
+
+    strategy: StrategyName = "daml"
+    dropout: Probability = 0.0
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    beams: Annotated[int, Field(ge=1, le=64)] = 4
+    pretrained: bool = True  # False keeps the model's shape and tokenizer, with random weights
 
 
-class Pairs(NamedTuple):
-    source: Int[np.ndarray, "batch source"]
-    target: Int[np.ndarray, "batch target"]
+class HasBackbone(State, Protocol):
+    @property
+    def backbone(self) -> models.Pretrained: ...
+
+
+Model = StyleModel[Seq2SeqSettings, HasBackbone]
+
+
+def new_backbone(settings: Seq2SeqSettings, name: str, seed: int) -> models.Pretrained:
+    backbone = models.load(name, seed, kinds=_KINDS)
+    return backbone if settings.pretrained else backbone.with_random_weights(seed)
+
+
+def save_backbone(backbone: models.Pretrained, run: epath.Path) -> None:
+    models.save(backbone, run / _FOLDER)
+
+
+def load_backbone(run: epath.Path) -> models.Pretrained:
+    if not (run / _FOLDER).is_dir():  # or the path would be taken for a name on the hub
+        raise FileNotFoundError(f"its {_FOLDER} folder is missing")
+    return models.load(str(run / _FOLDER), kinds=_KINDS)
+
+
+def default_buckets(model: Model) -> tuple[int, ...]:
+    return (16, 24, 32) if model.state.backbone.has_subwords else (128,)
+
+
+def network(model: Model, training: bool) -> EncoderDecoder:
+    settings = model.system_settings
+    operand_dtype = None if settings.dtype == "float32" else jnp.dtype(settings.dtype)
+    return model.state.backbone.network(dropout=settings.dropout if training else 0.0, dtype=operand_dtype)
+
+
+@functools.lru_cache(maxsize=2**17)
+def _word_tokens(tokenizer: Tokenizer, word: str, needs_space: bool) -> Tokens:
+    # The models were trained on "good." and never on "good .", so closing punctuation loses the space before it.
+    is_closing = word in ".,!?;:)"
+    spelled = " " + word if needs_space and not is_closing else word
+    ids = tokenizer.encode(spelled, add_special_tokens=False).ids
+    drops_space = is_closing and len(ids) > 1 and not tokenizer.decode(ids[:1]).strip()
+    return ids[1:] if drops_space else ids
+
+
+def tokens(model: Model, words: Sequence[str]) -> Tokens:
+    """Word by word, so that text which spells a special token stays text."""
+    backbone = model.state.backbone
+    needs_space = backbone.kind == "bart"  # T5's tokenizer adds its own
+    return [token for word in words for token in _word_tokens(backbone.tokenizer, word, needs_space)]
+
+
+def source(model: Model, label: int, body: Tokens) -> Tokens:
+    """What the encoder reads: the label's name, a colon, and the body."""
+    backbone = model.state.backbone
+    opening = [backbone.config.begin_id] if backbone.kind == "bart" else []
+    return [*opening, *tokens(model, [model.labels[label], ":"]), *body, backbone.config.end_id]
+
+
+def lengths(model: Model, sentences: Sequence[Sequence[str]]) -> list[int]:
+    """In tokens, with the most that `source` adds."""
+    added = max(len(source(model, label, [])) for label in range(len(model.labels)))
+    return [added + len(tokens(model, sentence)) for sentence in sentences]
+
+
+def pad(model: Model, rows: Sequence[Tokens], length: int) -> Int[np.ndarray, "batch length"]:
+    padded = np.full((len(rows), length), model.state.backbone.config.pad_id, np.int32)
+    for row, values in zip(padded, rows):
+        row[: len(values)] = values
+    return padded
 
 
 class Request(NamedTuple):
@@ -37,70 +129,8 @@ class Hypothesis(NamedTuple):
     log_probability: float
 
 
-def with_backbone(model: StyleModel, name: str, seed: int) -> StyleModel:
-    backbone = models.load(name, seed, kinds=BACKBONES)
-    return model._replace(backbone=backbone if model.settings.pretrained else backbone.with_random_weights(seed))
-
-
-def network(model: StyleModel, training: bool) -> EncoderDecoder:
-    narrow = None if model.settings.dtype == "float32" else jnp.dtype(model.settings.dtype)
-    return model.backbone.network(dropout=model.settings.dropout if training else 0.0, dtype=narrow)
-
-
-@functools.lru_cache(maxsize=2**17)
-def _word_tokens(tokenizer: Tokenizer, word: str, needs_space: bool) -> Tokens:
-    # The models were trained on "good." and never on "good .", so closing punctuation loses the space before it.
-    closes = word in ".,!?;:)"
-    ids = tokenizer.encode(" " * (needs_space and not closes) + word, add_special_tokens=False).ids
-    return ids[1:] if closes and len(ids) > 1 and not tokenizer.decode(ids[:1]).strip() else ids
-
-
-def tokens(model: StyleModel, words: Sequence[str]) -> Tokens:
-    """Word by word, so that text which spells a special token stays text."""
-    needs_space = model.backbone.kind == "bart"  # T5's tokenizer adds its own
-    return [token for word in words for token in _word_tokens(model.backbone.tokenizer, word, needs_space)]
-
-
-def prefix(model: StyleModel, label: int) -> Tokens:
-    return tokens(model, [model.labels[label], ":"])
-
-
-def source(model: StyleModel, label: int, body: Tokens) -> Tokens:
-    config = model.backbone.config
-    opening = [config.begin_id] if model.backbone.kind == "bart" else []
-    return [*opening, *prefix(model, label), *body, config.end_id]
-
-
-def lengths(model: StyleModel, sentences: Sequence[Sequence[str]]) -> list[int]:
-    """With the most tokens that `source` adds."""
-    frame = max(len(source(model, label, [])) for label in range(len(model.labels)))
-    return [frame + len(tokens(model, sentence)) for sentence in sentences]
-
-
-def pad(model: StyleModel, rows: Sequence[Tokens], length: int) -> Int[np.ndarray, "batch length"]:
-    padded = np.full((len(rows), length), model.backbone.config.pad_id, np.int32)
-    for row, values in zip(padded, rows):
-        row[: len(values)] = values
-    return padded
-
-
-def states(net: EncoderDecoder, params: Any, pairs: Pairs, key: Array) -> Float[Array, "batch target width"]:
-    """The decoder's last states under teacher forcing."""
-    fed = jnp.pad(pairs.target[:, :-1], ((0, 0), (1, 0)), constant_values=net.config.start_id)
-    mask = pairs.source != net.config.pad_id
-    result: Any = net.apply({"params": params}, pairs.source, mask, fed, method="states", rngs={"dropout": key})
-    return result
-
-
-def negative_log_likelihood(net: EncoderDecoder, params: Any, hidden: Array, target: Any) -> Float[Array, ""]:
-    """Per token of `target`, given the states that `states` returned for it."""
-    logits: Any = net.apply({"params": params}, hidden, method="logits")
-    real = target != net.config.pad_id
-    return jnp.where(real, layers.cross_entropy(logits, target), 0).sum() / real.sum().astype(logits.dtype)
-
-
 def decode(
-    model: StyleModel,
+    model: Model,
     requests: Sequence[Request],
     length: int,
     opening: tuple[int, ...] = (),
@@ -108,25 +138,41 @@ def decode(
     among: decoding.Shortlist | None = None,
 ) -> list[list[Hypothesis]]:
     """Each request's finished hypotheses, best first. `steering` gives the search's bias for some request numbers."""
-    config, net, beams = model.backbone.config, network(model, training=False), model.settings.beams
-    search = functools.partial(decoding.beam_search, net, model.backbone.params, opening=opening, among=among)
-    found: list[list[Hypothesis]] = [[] for _ in requests]
+    backbone, beams = model.state.backbone, model.system_settings.beams
+    search = functools.partial(
+        decoding.beam_search, network(model, training=False), backbone.params, opening=opening, among=among
+    )
+    hypotheses: list[list[Hypothesis]] = [[] for _ in requests]
+    for numbers, size in _decoding_batches(requests):
+        longest, repeated = requests[numbers[0]], np.resize(numbers, size).tolist()
+        width = next(bucket for bucket in model.buckets if bucket >= len(longest.source))
+        sources = pad(model, [requests[i].source for i in repeated], width)
+        stops = np.array([requests[i].stop for i in repeated], np.int32)
+        bias = steering(repeated) if steering else None
+        mask = sources != backbone.config.pad_id
+        decoded = jax.device_get(search(sources, mask, length, beams, stops, np.int32(longest.limit), bias))
+        for row, number in enumerate(numbers):
+            hypotheses[number] = _finished(decoded, row, ends=(backbone.config.end_id, requests[number].stop))
+    return hypotheses
+
+
+def _decoding_batches(requests: Sequence[Request]) -> list[tuple[list[int], int]]:
+    """Each batch's request numbers, longest source first, and the size to pad it to."""
     order = sorted(range(len(requests)), key=lambda i: (requests[i].limit, -len(requests[i].source)))
+    batches = []
     # A batch shares its limit, so that no answer depends on what else is in it.
-    for limit, group in itertools.groupby(order, lambda i: requests[i].limit):
-        rows = list(group)
-        while rows:
-            size = _DECODE_BATCHES[len(rows) > 2 * _DECODE_BATCHES[0]]
-            chosen, rows = rows[:size], rows[size:]
-            filled = np.resize(chosen, size).tolist()
-            width = next(bucket for bucket in model.buckets if bucket >= len(requests[chosen[0]].source))
-            ids = pad(model, [requests[i].source for i in filled], width)
-            stops = np.array([requests[i].stop for i in filled], np.int32)
-            bias = steering(filled) if steering else None
-            decoded = search(ids, ids != config.pad_id, length, beams, stops, np.int32(limit), bias)
-            for i, *beam in zip(chosen, *jax.device_get(decoded)):
-                for row, score, finished in zip(*beam):
-                    if finished and np.isfinite(score):
-                        end = np.isin(row, (config.end_id, requests[i].stop)).argmax()
-                        found[i].append(Hypothesis(row[:end].tolist(), float(score)))
-    return found
+    for _, group in itertools.groupby(order, lambda i: requests[i].limit):
+        waiting = list(group)
+        while waiting:
+            size = _LARGE_BATCH if len(waiting) > 2 * _SMALL_BATCH else _SMALL_BATCH
+            batches.append((waiting[:size], size))
+            waiting = waiting[size:]
+    return batches
+
+
+def _finished(decoded: decoding.Decoded, row: int, ends: tuple[int, int]) -> list[Hypothesis]:
+    hypotheses = []
+    for beam, score, finished in zip(decoded.tokens[row], decoded.log_probability[row], decoded.finished[row]):
+        if finished and np.isfinite(score):
+            hypotheses.append(Hypothesis(beam[: np.isin(beam, ends).argmax()].tolist(), float(score)))
+    return hypotheses

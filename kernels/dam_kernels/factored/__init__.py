@@ -12,7 +12,7 @@ leaf's factors from step to step.
 from dam_kernels.factored.analysis import Program, Use, obstacles, trace
 from dam_kernels.factored.bases import Basis
 from dam_kernels.factored.evaluation import Gradients, Point, as_constants, evaluate, gradients
-from dam_kernels.factored.trunks import Losses, together
+from dam_kernels.factored.prefixes import LossGroup, together
 from dam_kernels.factored.updates import Update, join_entries, reserve, squared_norm, write
 from dam_kernels.factored.views import Cut
 
@@ -20,7 +20,7 @@ __all__ = [
     "Basis",
     "Cut",
     "Gradients",
-    "Losses",
+    "LossGroup",
     "Point",
     "Program",
     "Update",

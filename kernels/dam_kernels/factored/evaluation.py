@@ -11,10 +11,10 @@ from jax import lax
 from dam_kernels import equations as eq
 from dam_kernels import tracing
 from dam_kernels.equations import Site
-from dam_kernels.factored import trunks, updates, uses, views
+from dam_kernels.factored import prefixes, updates, uses, views
 from dam_kernels.factored.analysis import Program, Use
 from dam_kernels.factored.interpreter import Interpreter, Leaf, Record, Taps, Weight
-from dam_kernels.factored.trunks import Losses
+from dam_kernels.factored.prefixes import LossGroup
 from dam_kernels.factored.updates import Coefficients, Update
 
 
@@ -30,13 +30,13 @@ class Gradients(NamedTuple):
     factors: dict[int, tuple[Update, ...]]  # by leaf; each row names its term
 
 
-def evaluate(losses: Losses, points: Sequence[Point], *inputs: Any) -> list[Any]:
+def evaluate(losses: LossGroup, points: Sequence[Point], *inputs: Any) -> list[Any]:
     """Each loss at its own point. The points share their `Weight`s, but not the coefficients."""
     untapped: list[Taps] = [{}] * (len(points) + 1)
     return _run(losses, points, inputs, untapped)[0]
 
 
-def gradients(losses: Losses, point: Point, *inputs: Any, apart: bool) -> tuple[list[Any], Gradients]:
+def gradients(losses: LossGroup, point: Point, *inputs: Any, apart: bool) -> tuple[list[Any], Gradients]:
     """Each loss's (value, aux) at `point`, and the gradient of their sum as term 1; or with `apart`, a term for each.
 
     The result can be differentiated in everything, to any order.
@@ -44,11 +44,13 @@ def gradients(losses: Losses, point: Point, *inputs: Any, apart: bool) -> tuple[
     count = len(losses.programs)
     dense = {index: leaf for index, leaf in enumerate(point.leaves) if not isinstance(leaf, Weight)}
 
-    def tapped_uses(number: int, in_trunk: bool) -> dict[Site, Use]:
+    def tapped_uses(number: int, in_prefix: bool) -> dict[Site, Use]:
         found = losses.programs[number].uses.items()
-        return {site: use for site, use in found if use.leaf not in dense and (site[0] < losses.trunk) == in_trunk}
+        return {
+            site: use for site, use in found if use.leaf not in dense and (site[0] < losses.prefix_length) == in_prefix
+        }
 
-    # The trunk and then each loss's tail: its uses, and the losses that pass through it.
+    # The shared prefix and then each loss's tail: its uses, and the losses that pass through it.
     parts = [(tapped_uses(0, True), range(count)), *((tapped_uses(i, False), range(i, i + 1)) for i in range(count))]
     taps = [{site: _zero_tap(use, len(numbers)) for site, use in found.items()} for found, numbers in parts]
 
@@ -73,7 +75,7 @@ def gradients(losses: Losses, point: Point, *inputs: Any, apart: bool) -> tuple[
     return results, Gradients(dense_grads, {leaf: updates.join(steps[leaf]) for leaf in point.coefficients})
 
 
-def as_constants(losses: Losses) -> Losses:
+def as_constants(losses: LossGroup) -> LossGroup:
     """The same losses, through whose closed-over values no derivative passes."""
     closed_over = {id(value): value for program in losses.programs for value in program.body.consts}
     stopped = {name: lax.stop_gradient(value) for name, value in closed_over.items()}
@@ -91,15 +93,15 @@ def _zero_tap(use: Use, losses: int) -> jax.Array:
 
 
 def _run(
-    losses: Losses, points: Sequence[Point], inputs: Sequence[Any], taps: list[Taps]
+    losses: LossGroup, points: Sequence[Point], inputs: Sequence[Any], taps: list[Taps]
 ) -> tuple[list[Any], list[Record]]:
-    """Each loss's result. Taps and records are the trunk's, then each tail's, with a losses axis before tokens."""
+    """Each loss's result. Taps and records are the shared prefix's, then each tail's, with a losses axis before tokens."""
     data = jax.tree.leaves(inputs)
     values = [eq.Values(program.body, [*point.leaves, *data]) for program, point in zip(losses.programs, points)]
-    records = [_run_trunk(losses, values, points, taps[0]) if losses.trunk else {}]
+    records = [_run_prefix(losses, values, points, taps[0]) if losses.prefix_length else {}]
     results = []
     for program, point, own, own_taps in zip(losses.programs, points, values, taps[1:]):
-        tail = list(enumerate(program.body.jaxpr.eqns))[losses.trunk :]
+        tail = list(enumerate(program.body.jaxpr.eqns))[losses.prefix_length :]
         alone = {site: tap.squeeze(-3) for site, tap in own_taps.items()}
         record = Interpreter(program, point.coefficients).advance(own, tail, (), alone)
         records.append(jax.tree.map(lambda seen: jnp.expand_dims(seen, -3), record))
@@ -107,16 +109,16 @@ def _run(
     return results, records
 
 
-def _run_trunk(losses: Losses, values: list[eq.Values], points: Sequence[Point], taps: Taps) -> Record:
-    """Adds the trunk's results to each loss's `values`. What the losses have in common is not stacked."""
-    program, outputs = losses.programs[0], trunks.outputs(losses)
-    given = {names[0]: [own[name] for own, name in zip(values, names)] for names in trunks.inputs(losses)}
+def _run_prefix(losses: LossGroup, values: list[eq.Values], points: Sequence[Point], taps: Taps) -> Record:
+    """Adds the shared prefix's results to each loss's `values`. What the losses have in common is not stacked."""
+    program, outputs = losses.programs[0], prefixes.outputs(losses)
+    given = {names[0]: [own[name] for own, name in zip(values, names)] for names in prefixes.inputs(losses)}
     differing = [name for name, each in given.items() if any(value is not each[0] for value in each)]
 
-    def trunk(stacked: list[jax.Array], coefficients: Any, taps: Taps) -> tuple[list[Any], Record]:
+    def prefix(stacked: list[jax.Array], coefficients: Any, taps: Taps) -> tuple[list[Any], Record]:
         own = eq.Values(program.body, values[0].read(program.body.jaxpr.invars))
         own.update(zip(differing, stacked))
-        eqns = enumerate(program.body.jaxpr.eqns[: losses.trunk])
+        eqns = enumerate(program.body.jaxpr.eqns[: losses.prefix_length])
         record = Interpreter(program, coefficients).advance(own, eqns, (), taps)
         return [own[names[0]] for names in outputs], record
 
@@ -124,7 +126,7 @@ def _run_trunk(losses: Losses, values: list[eq.Values], points: Sequence[Point],
     coefficients, axis = points[0].coefficients, None
     if any(point.coefficients is not coefficients for point in points):
         coefficients, axis = jax.tree.map(lambda *each: jnp.stack(each), *(p.coefficients for p in points)), 0
-    results, record = jax.vmap(trunk, (0, axis, -3), (0, -3), axis_size=len(points))(stacked, coefficients, taps)
+    results, record = jax.vmap(prefix, (0, axis, -3), (0, -3), axis_size=len(points))(stacked, coefficients, taps)
     for names, result in zip(outputs, results):
         for own, name, part in zip(values, names, result):
             own[name] = part

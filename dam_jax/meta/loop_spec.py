@@ -18,7 +18,7 @@ BoundLoss = Callable[[Leaves, Any, Any, PyTree], Result]  # of (leaves, state, c
 EACH_STEPS_OWN = object()  # in place of a batch
 
 
-class Problem(NamedTuple):
+class LoopSpec(NamedTuple):
     """MAML has one inner loss and one final loss. DAML has two of each."""
 
     options: Options
@@ -33,7 +33,7 @@ class Problem(NamedTuple):
         """Each step's count and batch. NumPy keeps a known count known under `jit`."""
         return fit.count + np.arange(self.steps, dtype=np.int32), self.batches
 
-    def part(self, start: int, stop: int) -> "Problem":
+    def part(self, start: int, stop: int) -> "LoopSpec":
         if (start, stop) == (0, self.steps):
             return self
         batches = jax.tree.map(lambda leaf: leaf[start:stop], self.batches)
@@ -67,8 +67,8 @@ class Record(NamedTuple):
         return cls([(value, aux) for value, (_, aux) in results], watched)
 
     @classmethod
-    def of_no_steps(cls, problem: Problem) -> "Record":
-        return cls([(jnp.zeros(0), None) for _ in problem.inner], problem.watched and jnp.zeros(0))
+    def of_no_steps(cls, spec: LoopSpec) -> "Record":
+        return cls([(jnp.zeros(0), None) for _ in spec.inner], spec.watched and jnp.zeros(0))
 
 
 class Outcome(NamedTuple):
@@ -77,7 +77,7 @@ class Outcome(NamedTuple):
     final: list[Result]
 
 
-class Way(NamedTuple):
+class LeafMethod(NamedTuple):
     """How one leaf is stepped."""
 
     name: str  # "factored" or "dense"

@@ -1,6 +1,6 @@
 """Finds how far several losses compute the same thing on different data, as DAML's two do before their heads.
 
-That trunk can run once, on the losses' inputs stacked: each weight is read once, and compiled once.
+That shared prefix can run once, on the losses' inputs stacked: each weight is read once, and compiled once.
 """
 
 from collections.abc import Sequence
@@ -14,16 +14,16 @@ from dam_kernels import mapping, tracing
 from dam_kernels.factored.analysis import Program
 
 
-class Losses(NamedTuple):
-    """Programs of the same leaves and inputs, whose first `trunk` equations differ only in their data."""
+class LossGroup(NamedTuple):
+    """Programs of the same leaves and inputs, whose first `prefix_length` equations differ only in their data."""
 
     programs: Sequence[Program]
-    trunk: int = 0
+    prefix_length: int = 0
 
 
-def together(programs: Sequence[Program]) -> Losses:
+def together(programs: Sequence[Program]) -> LossGroup:
     if len(programs) < 2:
-        return Losses(programs)
+        return LossGroup(programs)
     length = 0
     spellings = [mapping.spellings(program.body.jaxpr, program.leaf_count) for program in programs]
     for _, first, *others in zip(programs[0].body.jaxpr.eqns, *spellings):
@@ -31,16 +31,16 @@ def together(programs: Sequence[Program]) -> Losses:
             break
         length += 1
     while any(site[0] < length for site in programs[0].uses):
-        rows = outputs(Losses(programs, length))
+        rows = outputs(LossGroup(programs, length))
         unfit = set().union(*(_unfit(p, length, [row[i] for row in rows]) for i, p in enumerate(programs)))
         if not unfit:
-            return Losses(programs, length)
+            return LossGroup(programs, length)
         length = min(i for p in programs for i, eqn in enumerate(p.body.jaxpr.eqns) if unfit.intersection(eqn.outvars))
-    return Losses(programs)
+    return LossGroup(programs)
 
 
 def _unfit(program: Program, length: int, results: list[core.Var]) -> set[core.Var]:
-    """Those of the trunk's results that must not leave it stacked.
+    """Those of the shared prefix's results that must not leave it stacked.
 
     A view of a weight would be stacked like an activation. And where plain JAX sends no cotangent back, a stack
     would send zeros, which become NaN on meeting a NaN that the loss never used.
@@ -68,17 +68,19 @@ def _unfit(program: Program, length: int, results: list[core.Var]) -> set[core.V
     return {var for var, is_zero in zip(moving, tracing.known_zeros(backward.body.jaxpr)) if is_zero}
 
 
-def inputs(losses: Losses) -> list[tuple[core.Var, ...]]:
-    """What the trunk reads: each entry has every program's own name for one value."""
-    made = set(_results(losses.programs[0], losses.trunk))
-    operands = [[atom for eqn in p.body.jaxpr.eqns[: losses.trunk] for atom in eqn.invars] for p in losses.programs]
+def inputs(losses: LossGroup) -> list[tuple[core.Var, ...]]:
+    """What the shared prefix reads: each entry has every program's own name for one value."""
+    made = set(_results(losses.programs[0], losses.prefix_length))
+    operands = [
+        [atom for eqn in p.body.jaxpr.eqns[: losses.prefix_length] for atom in eqn.invars] for p in losses.programs
+    ]
     return list(dict.fromkeys(row for row in zip(*operands) if isinstance(row[0], core.Var) and row[0] not in made))
 
 
-def outputs(losses: Losses) -> list[tuple[core.Var, ...]]:
-    """Likewise, the trunk's results that any program goes on to use."""
-    needed = {var for program in losses.programs for var in _needed_later(program, losses.trunk)}
-    results = zip(*(_results(program, losses.trunk) for program in losses.programs))
+def outputs(losses: LossGroup) -> list[tuple[core.Var, ...]]:
+    """Likewise, the shared prefix's results that any program goes on to use."""
+    needed = {var for program in losses.programs for var in _needed_later(program, losses.prefix_length)}
+    results = zip(*(_results(program, losses.prefix_length) for program in losses.programs))
     return [row for row in results if needed.intersection(row)]
 
 

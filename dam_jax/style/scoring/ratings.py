@@ -14,7 +14,7 @@ import pydantic
 
 from dam_jax.data import stored
 from dam_jax.errors import InputError
-from dam_jax.style import metrics
+from dam_jax.style.scoring import metrics
 
 FORMAT_VERSION = 1
 CRITERIA, BEST = ("content", "style", "fluency"), 5
@@ -98,10 +98,8 @@ def read(path: Path, key: Mapping[str, Item]) -> Ratings:
     except csv.Error as error:
         raise InputError(f"cannot read {path} as CSV: {error}") from None
     for line, row in rows:
-        name, given = (
-            row.get("id", "").lower(),
-            {criterion: row[criterion] for criterion in CRITERIA if row.get(criterion)},
-        )
+        name = row.get("id", "").lower()
+        given = {criterion: row[criterion] for criterion in CRITERIA if row.get(criterion)}
         if not given:
             continue
         if name not in key or name in ratings:

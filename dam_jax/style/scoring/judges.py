@@ -55,20 +55,23 @@ def _classifier(encoder: Encoder, groups: Sequence[Texts], labels: Sequence[Any]
     def features(texts: Texts) -> np.ndarray:
         return np.array(texts, object) if encoder.pooled is None else np.hstack(encoder.pooled(texts))
 
-    counts = TfidfVectorizer(tokenizer=words.keys, token_pattern=None, ngram_range=(1, 2), sublinear_tf=True)
-    first, strength = (counts, 10) if encoder.pooled is None else (StandardScaler(), 0.01)
-    head = make_pipeline(first, LogisticRegression(C=strength, class_weight="balanced", max_iter=1000))
+    if encoder.pooled is None:
+        scaling = TfidfVectorizer(tokenizer=words.keys, token_pattern=None, ngram_range=(1, 2), sublinear_tf=True)
+        inverse_penalty = 10.0
+    else:
+        scaling, inverse_penalty = StandardScaler(), 0.01
+    head = make_pipeline(scaling, LogisticRegression(C=inverse_penalty, class_weight="balanced", max_iter=1000))
     head.fit(np.concatenate([features(texts) for texts in groups]), labels)
     return lambda texts: head.predict(features(texts))
 
 
-def style(encoder: Encoder, training: Sequence[Row], which: str, wanted: Sequence[str]) -> Judge:
-    """Whether each output has its wanted label. `which` describes the training rows."""
+def style(encoder: Encoder, training: Sequence[Row], description: str, wanted: Sequence[str]) -> Judge:
+    """Whether each output has its wanted label. `description` says which training rows these are."""
     labels = [row.label for row in training]
     if len(set(labels)) < 2 or not set(wanted) <= set(labels):
         return Judge("none: the domain has no training rows of every label, apart from those being scored")
     predict = _classifier(encoder, [tuple(row.text for row in training)], labels)
-    name = f"logistic regression on {encoder.name}, from {len(training)} training rows {which}"
+    name = f"logistic regression on {encoder.name}, from {len(training)} training rows {description}"
     return Judge(name, lambda outputs: predict(outputs) == np.array(wanted))
 
 

@@ -14,15 +14,16 @@ import numpy as np
 from scipy import sparse
 
 from dam_jax.data import words
-from dam_jax.style import regression
+from dam_jax.style.systems.infill import regression
 
-Sentence = Sequence[str]  # word keys
+Sentence = Sequence[str]  # words, as `data.words.keys` spells them
 
-_PRIOR_VARIANCE, _LEAST_RATIO = 0.5, 0.1
+_PRIOR_VARIANCE = 0.5
+_LEAST_LOG_RATIO = 0.1  # leaves some variance to a feature that is equally common under every label
 _ROWS_FOR_PRUNING = 2000  # with more, a feature seen once is left out
 _LEAST_CLAIM = 0.1  # of a word to its pair's weight, relative to that weight
-_COMMON = 5  # a word in so many pairs counts half in `spread`
-_BIAS = ""
+_COMMON_WORD_PAIRS = 5  # a word in so many pairs counts half in `spread`
+_BIAS = ""  # the feature that every sentence has; in a pair, it stands for the sentence's edge
 
 
 class Markers(NamedTuple):
@@ -30,6 +31,7 @@ class Markers(NamedTuple):
     weights: np.ndarray  # [features, labels]
 
     def of(self, features: Sequence[str]) -> np.ndarray:
+        """A row of weights for each feature, with zeros for an unknown one."""
         rows = np.array([self.rows.get(feature, -1) for feature in features], int)
         return np.where(rows[:, None] >= 0, self.weights[rows], 0)
 
@@ -54,11 +56,19 @@ class Markers(NamedTuple):
 
         A pair's weight goes mostly to the word that leans its way: in "a bad" to "bad", and in "not good" to "not".
         """
-        own, pairs = (each[:, label] - each[:, against] for each in (self.of(sentence), self.of(_pairs(sentence))))
-        inner = pairs[1:-1]
-        left, right = ((np.sign(inner) * side).clip(0) + _LEAST_CLAIM * np.abs(inner) for side in (own[:-1], own[1:]))
-        to_left = inner * left / np.maximum(left + right, 1e-12)
-        shares = own + np.r_[pairs[0] / 2, inner - to_left] + np.r_[to_left, pairs[-1] / 2]
+        word_weights, pair_weights = self.of(sentence), self.of(_pairs(sentence))
+        own = word_weights[:, label] - word_weights[:, against]
+        pairs = pair_weights[:, label] - pair_weights[:, against]
+        opening, inner, closing = pairs[0], pairs[1:-1], pairs[-1]
+
+        def claim(word_strength: np.ndarray) -> np.ndarray:
+            return (np.sign(inner) * word_strength).clip(0) + _LEAST_CLAIM * np.abs(inner)
+
+        left_claim, right_claim = claim(own[:-1]), claim(own[1:])
+        to_left = inner * left_claim / np.maximum(left_claim + right_claim, 1e-12)
+        from_pair_before = np.r_[opening / 2, inner - to_left]  # half of an edge's pair stays with the edge
+        from_pair_after = np.r_[to_left, closing / 2]
+        shares = own + from_pair_before + from_pair_after
         return np.where([words.is_lexical(key) for key in sentence], shares, -np.inf)
 
 
@@ -76,7 +86,7 @@ def empty(labels: int) -> Markers:
 
 def fit(sentences: Sequence[Sentence], labels: Sequence[int], prior: Markers) -> Markers:
     """The most probable weights under a Gaussian centred on `prior`. Every label counts equally."""
-    least = 1 + (len(sentences) > _ROWS_FOR_PRUNING)
+    least = 2 if len(sentences) > _ROWS_FOR_PRUNING else 1
     counts = Counter(itertools.chain.from_iterable(map(_features, sentences)))
     names = [feature for feature, count in counts.items() if count >= least or feature in prior.rows]
     column = {feature: i for i, feature in enumerate(names)}
@@ -89,14 +99,16 @@ def fit(sentences: Sequence[Sentence], labels: Sequence[int], prior: Markers) ->
 
     centre = prior.of(names)
     # As in Wang and Manning (2012), a feature whose counts differ little between labels is held closer to the prior.
-    seen = present.T @ regression.balanced(labels, centre.shape[1]) + 1
-    variance = _PRIOR_VARIANCE * (np.log(seen.max(1) / seen.min(1)) + _LEAST_RATIO)[:, None]
-    return _combine([prior, Markers(column, regression.shift(present, labels, centre, variance))], 1)
+    counts_by_label = present.T @ regression.balanced(labels, centre.shape[1]) + 1
+    log_ratio = np.log(counts_by_label.max(1) / counts_by_label.min(1))
+    variance = _PRIOR_VARIANCE * (log_ratio + _LEAST_LOG_RATIO)[:, None]
+    change = Markers(column, regression.shift(present, labels, centre, variance))
+    return _scaled_sum([prior, change], 1)
 
 
 def agreed(parts: Sequence[Markers]) -> Markers:
     """The sum over √n: words of style agree between domains and gain weight; those of one domain's topics lose it."""
-    return _combine(parts, len(parts) ** -0.5)
+    return _scaled_sum(parts, len(parts) ** -0.5)
 
 
 def spread(markers: Markers, lexicon: Sequence[str], vectors: np.ndarray) -> Markers:
@@ -107,12 +119,14 @@ def spread(markers: Markers, lexicon: Sequence[str], vectors: np.ndarray) -> Mar
     """
     # The table keeps no counts, but a common word is in many of its pairs.
     pairs = Counter(word for feature in markers.rows if " " in feature for word in feature.split(" "))
-    seen = np.array([pairs[word] for word in lexicon], np.float32)
-    weighted = vectors.T * (seen / (seen + _COMMON))
+    pair_counts = np.array([pairs[word] for word in lexicon], np.float32)
+    weighted = vectors.T * (pair_counts / (pair_counts + _COMMON_WORD_PAIRS))
     slopes = np.linalg.solve(weighted @ vectors + np.eye(len(weighted)), weighted @ markers.of(lexicon))
-    return _combine([markers, Markers({word: i for i, word in enumerate(lexicon)}, vectors @ slopes)], 1)
+    predicted = Markers({word: row for row, word in enumerate(lexicon)}, vectors @ slopes)
+    return _scaled_sum([markers, predicted], 1)
 
 
-def _combine(parts: Sequence[Markers], factor: float) -> Markers:
+def _scaled_sum(parts: Sequence[Markers], factor: float) -> Markers:
     names = list(dict.fromkeys(feature for part in parts for feature in part.rows))
-    return Markers({feature: i for i, feature in enumerate(names)}, factor * np.sum([p.of(names) for p in parts], 0))
+    total = np.sum([part.of(names) for part in parts], 0)
+    return Markers({feature: row for row, feature in enumerate(names)}, factor * total)

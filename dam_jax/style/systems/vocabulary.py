@@ -18,7 +18,7 @@ _WORDS, _WEIGHTS = "vocabulary.json", "weights.safetensors"
 class WordModel(NamedTuple):
     numbers: dict[str, int]  # by word; the weights have rows to spare, for a target's own words
     params: dict[str, Any]
-    has_target: bool = False  # whether it has met a target's shots
+    has_target: bool = False  # whether it has been given a target's shots
 
     def extended(self, sentences: Iterable[Sequence[str]], size: int) -> "WordModel":
         """With the commonest new words, up to `size` in all. The known ones keep their numbers."""

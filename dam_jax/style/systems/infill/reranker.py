@@ -11,8 +11,8 @@ from etils import epath
 
 from dam_jax import models
 from dam_jax.models import reading, tensor_files
-from dam_jax.style import regression
-from dam_jax.style.markers import Sentence
+from dam_jax.style.systems.infill import regression
+from dam_jax.style.systems.infill.markers import Sentence
 
 # Tuned on retrieval and entailment, on no sentiment data; and not the encoder that judges rewrites.
 DEFAULT, NONE = "intfloat/e5-small-v2", "none"
@@ -27,8 +27,8 @@ class Reranker(NamedTuple):
     def margins(self, sentences: Sequence[Sentence], labels: Sequence[int]) -> np.ndarray:
         """The log-odds of each sentence's label against its likeliest rival."""
         logits = _standardised(self.head, _encode(self, sentences)) @ self.head["weights"]
-        own = np.eye(logits.shape[1], dtype=bool)[np.asarray(labels)]
-        return logits[own] - np.where(own, -np.inf, logits).max(1)
+        is_own = np.eye(logits.shape[1], dtype=bool)[np.asarray(labels)]
+        return logits[is_own] - np.where(is_own, -np.inf, logits).max(1)
 
 
 def _encode(reranker: Reranker, sentences: Sequence[Sentence]) -> np.ndarray:

@@ -1,0 +1,170 @@
+"""Scores rewrites of a domain's split: a run's own, or any system's."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from etils import epath
+
+from dam_jax.data import corpora, domains, sampling
+from dam_jax.data.corpora import Data
+from dam_jax.data.domains import Row
+from dam_jax.errors import InputError
+from dam_jax.style import rewriting, run_folder
+from dam_jax.style.model import label_number
+from dam_jax.style.scoring import judges, metrics
+from dam_jax.training import machine, runs
+
+_ENCODER_ROWS, _WORD_COUNT_ROWS = 8000, 50_000  # the most that a judge learns from
+
+
+class Evaluation(NamedTuple):
+    metrics: dict[str, Any]
+    outputs: list[str]  # one per row, each a single line
+
+
+class ScoredRows(NamedTuple):
+    """The rows of a split, the label that each is rewritten to, and the rows that judges may learn from."""
+
+    split: str
+    rows: list[Row]
+    wanted: list[str]
+    training: list[Row]
+
+
+def evaluate(
+    run: epath.PathLike,
+    target: Data,
+    *,
+    split: str = "test",
+    limit: int | None = None,
+    sources: Sequence[Data] = (),
+    judge: str | None = None,
+    fluency_model: str | None = None,
+) -> Evaluation:
+    """Rewrites each row of a domain to the next label (with two, the other), and scores the rewrites.
+
+    Args:
+        run: A finished run folder.
+        target: The domain, given as for `train`. The style judge learns from its `train` split.
+        split: The split to rewrite.
+        limit: Only this many of its first rows are rewritten.
+        sources: Source domains for the domain judge. The default is the sample that the run keeps.
+        judge: A BERT's name or folder, or `"tfidf"`. The default is all-MiniLM-L6-v2.
+        fluency_model: A GPT-2's name or folder, or `"none"`. The default is DistilGPT2.
+
+    Returns:
+        `(metrics, outputs)`: the figures that docs/evaluation.md describes, and a rewrite for each row.
+
+    >>> rows = [("pie is good", "up"), ("pie is bad", "down")]
+    >>> evaluate(style_run, {"train": rows, "test": rows}, judge="tfidf", fluency_model="none").outputs
+    ['pie is bad', 'pie is good']
+    """
+    record, _ = run_folder.describe(run)
+    scored = read(target, split, limit, record.labels)
+    model, fingerprint = run_folder.load(run), domains.fingerprint(scored.training)
+    kept_texts = [text for source, texts in model.source_texts.items() if source != fingerprint for text in texts]
+    shots = _shots_seen(record, fingerprint, len(scored.training))
+    measure = scorer(scored, _source_texts(sources) or kept_texts, judge, fluency_model, shots, record.seed)
+    lines = (" ".join(row.text.splitlines()) for row in scored.rows)
+    outputs = list(rewriting.rewrite(model, zip(lines, map(model.label_number, scored.wanted))))
+    return Evaluation(measure(outputs), outputs)
+
+
+def score(
+    target: Data,
+    outputs: Sequence[str],
+    *,
+    split: str = "test",
+    limit: int | None = None,
+    sources: Sequence[Data] = (),
+    judge: str | None = None,
+    fluency_model: str | None = None,
+) -> dict[str, Any]:
+    """Scores any system's rewrites of a domain's rows.
+
+    Args:
+        target: The domain, given as for `train`.
+        outputs: A rewrite for each row of the split, in order.
+        split: The split that was rewritten.
+        limit: Only this many of its first rows are scored.
+        sources: Source domains for the domain judge. Without them `d_acc` is None.
+        judge: As for `evaluate`.
+        fluency_model: As for `evaluate`.
+
+    Returns:
+        The figures that docs/evaluation.md describes, by name.
+
+    >>> rows = [("pie is good", "up"), ("pie is bad", "down")]
+    >>> score({"train": rows, "test": rows}, ["pie is bad"] * 2, judge="tfidf", fluency_model="none")["s_acc"]
+    50.0
+    """
+    if isinstance(outputs, str | Path):
+        raise TypeError("score takes the outputs themselves, as a list of lines")
+    scored = read(target, split, limit)
+    aligned = domains.one_per_row(outputs, len(scored.rows), "the outputs", limited=limit is not None)
+    return scorer(scored, _source_texts(sources), judge, fluency_model)(aligned)
+
+
+def next_label(labels: list[str], label: str) -> str:
+    return labels[(label_number(labels, label) + 1) % len(labels)]
+
+
+def read(target: Data, split: str, limit: int | None = None, labels: list[str] | None = None) -> ScoredRows:
+    if limit is not None and limit < 1:
+        raise InputError(f"the limit must be 1 or more; got {limit}")
+    corpus = corpora.at(target)
+    rows = domains.read_split(corpus, split)
+    has_other_rows = split != "train" and not corpus.is_one_file and corpora.find_split(corpus, "train")
+    training = domains.read_split(corpus, "train") if has_other_rows else []
+    labels = labels or domains.labels_of([*rows, *training])
+    if len(labels) < 2:
+        raise InputError(f"{corpus} has only the label {labels[0]!r}, so there is no other to rewrite to")
+    return ScoredRows(split, rows[:limit], [next_label(labels, row.label) for row in rows[:limit]], training)
+
+
+def scorer(
+    scored: ScoredRows,
+    sources: Sequence[str],
+    judge: str | None,
+    fluency_model: str | None,
+    shots: int = 0,
+    seed: int = 0,
+) -> Callable[[Sequence[str]], dict[str, Any]]:
+    """Trains the judges once, on rows outside the `shots` that `seed` draws, for any number of systems."""
+    encoder, inputs = judges.encoder(judge), tuple(row.text for row in scored.rows)
+    machine.announce()
+    most = _WORD_COUNT_ROWS if encoder.pooled is None else _ENCODER_ROWS
+    drawn = [scored.training[number] for number in sampling.draw_shots(scored.training, shots + most, seed)]
+    training, description = drawn[shots:], "outside the shots" if shots else "of the domain"
+    if domains.labels_of(training) != domains.labels_of(drawn):
+        training, description = drawn[:most], "that the run has seen too"
+    judge_by_metric = {
+        "fluency": judges.fluency(fluency_model, inputs),
+        "s_acc": judges.style(encoder, training, description, scored.wanted),
+        "d_acc": judges.domain(encoder, training, tuple(sources)),
+        "similarity": judges.similarity(encoder, inputs),
+    }
+
+    def measure(outputs: Sequence[str]) -> dict[str, Any]:
+        verdicts = {
+            metric: own.verdicts(tuple(outputs)) if own.verdicts else None for metric, own in judge_by_metric.items()
+        }
+        names = {f"{metric}_judge": own.name for metric, own in judge_by_metric.items()}
+        figures = metrics.summarise(scored.rows, outputs, verdicts)
+        return {"rows": len(scored.rows), "split": scored.split} | figures | names
+
+    return measure
+
+
+def _shots_seen(record: runs.Run, fingerprint: str, rows: int) -> int:
+    """How many of the training rows with this fingerprint the run has learned from."""
+    if fingerprint in record.data["sources"]:
+        return rows
+    target = record.data.get("target", {})
+    return target["shots"] if target.get("rows") == fingerprint else 0
+
+
+def _source_texts(sources: Sequence[Data]) -> list[str]:
+    rows = [domains.read_split(source, "train") for source in sources]
+    return [text for texts in run_folder.sample_sources(rows).values() for text in texts]

@@ -1,0 +1,70 @@
+"""The settings that the training stages read. Each system's own settings extend these."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import pydantic
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+StrategyName = Literal["in-domain", "joint", "fine-tuning", "domain-shift", "maml", "daml"]
+BatchSize = Annotated[int, Field(gt=0, multiple_of=4)]
+Buckets = Annotated[tuple[Annotated[int, Field(ge=8)], ...], Field(min_length=1)]
+Probability = Annotated[float, Field(ge=0, lt=1)]
+
+
+class TrainingSettings(pydantic.BaseModel):
+    """What every system reads. A subclass adds its own fields, and may give these other defaults."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    # By preset, the values that replace the defaults.
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    # By preset, the pretrained model to start from. A system that starts from random weights has none.
+    DEFAULT_MODELS: ClassVar[Mapping[str, str]] = {}
+    # The settings that give the weights their shape or meaning, which adapting therefore cannot change.
+    FIXED: ClassVar[tuple[str, ...]] = ()
+
+    strategy: StrategyName = "fine-tuning"
+    pretrain_steps: NonNegativeInt = 120
+    meta_steps: NonNegativeInt = 60  # of stage 2, whether or not it is meta-learning
+    adapt_steps: NonNegativeInt | None = None  # None lets the system choose from the number of shots
+    batch_size: BatchSize = 32
+    learning_rate: PositiveFloat = 6e-4
+    warmup_steps: NonNegativeInt = 15
+    clip_norm: PositiveFloat = 1.0
+    buckets: Buckets | None = None  # None lets the system choose from the model
+    precision: Literal["highest", "high", "default"] = "highest"  # of float32 products on an accelerator
+    checkpoint_every: PositiveInt = 100
+    checkpoint_seconds: PositiveFloat = 300
+
+    @classmethod
+    def with_preset(cls, preset: str, chosen: Mapping[str, Any]) -> Self:
+        """Chosen values win over the preset's, and those over the defaults."""
+        return cls(**{**cls.PRESETS.get(preset, {}), **chosen})
+
+
+class MetaSettings(TrainingSettings):
+    """What a system reads if MAML and DAML can train it."""
+
+    meta_learning_rate: PositiveFloat = 1e-4
+    tasks: PositiveInt = 4
+    support_sentences: PositiveInt = 2
+    query_sentences: PositiveInt = 2
+    inner_steps: PositiveInt = 1
+    inner_lr: PositiveFloat = 1e-2
+    method: Literal["auto", "factored", "autodiff", "first_order"] = "auto"
+    tasks_per_pass: PositiveInt | None = None
+
+
+class AblationSettings(TrainingSettings):
+    """Switches that each remove one of a system's two losses."""
+
+    reconstruction: bool = True
+    discriminator: bool = True
+
+    @pydantic.field_validator("discriminator")
+    @classmethod
+    def _leaves_a_loss(cls, discriminator: bool, info: pydantic.ValidationInfo) -> bool:
+        if not (discriminator or info.data.get("reconstruction")):
+            raise ValueError("without it and reconstruction, no loss is left")
+        return discriminator

@@ -1,0 +1,101 @@
+"""Reads and checks the source domains and the target's shots, and turns their rows into a model's examples."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from dam_jax.data import corpora, domains, sampling, words
+from dam_jax.data.corpora import Data
+from dam_jax.data.domains import Row
+from dam_jax.errors import InputError
+from dam_jax.style.batches import Domain
+from dam_jax.style.model import ModelSpec, StyleModel
+from dam_jax.style.systems.interface import Example
+from dam_jax.training import machine
+
+_log = logging.getLogger(__name__)
+
+ShotCount = int | Literal["all"]
+
+_RENAME_HINT = "; --rename-label OLD=NEW makes them agree"
+_LABELS_IN_A_MESSAGE = 6
+
+
+class Source(NamedTuple):
+    name: str
+    rows: list[Row]
+    fingerprint: str
+
+
+class Shots(NamedTuple):
+    """The rows that were drawn from a target."""
+
+    name: str
+    rows: list[Row]
+    target_fingerprint: str  # of all the rows that they were drawn from
+
+    def as_record(self) -> dict[str, Any]:
+        return {"rows": self.target_fingerprint, "shots": len(self.rows)}
+
+
+def read_source(domain: Data) -> Source:
+    corpus = corpora.at(domain)
+    rows = domains.read_split(corpus, "train")
+    if len(domains.labels_of(rows)) < 2:
+        raise InputError(f"{corpus} has only the label {rows[0].label!r}; a domain needs at least two")
+    return Source(str(corpus), rows, domains.fingerprint(rows))
+
+
+def common_labels(sources: Sequence[Source]) -> list[str]:
+    """Also refuses a source that is given twice."""
+    if len({source.fingerprint for source in sources}) < len(sources):
+        raise InputError("two of the source domains hold the same rows; they must differ")
+    first, labels = sources[0], domains.labels_of(sources[0].rows)
+    for source in sources:
+        if (own_labels := domains.labels_of(source.rows)) != labels:
+            difference = f"has the labels {_listed(own_labels)}, but {first.name} has {_listed(labels)}"
+            raise InputError(f"{source.name} {difference}{_RENAME_HINT}")
+    return labels
+
+
+def draw_shots(target: Source, count: ShotCount, labels: list[str], seed: int) -> Shots:
+    if unknown := sorted(set(domains.labels_of(target.rows)) - set(labels)):
+        known = f"the run's are {_listed(labels)}{_RENAME_HINT}"
+        raise InputError(f"{target.name} has the unknown label {unknown[0]!r}; {known}")
+    wanted = len(target.rows) if count == "all" else count
+    if not 0 <= wanted <= len(target.rows):
+        raise InputError(f"cannot draw {wanted} shots: {target.name} has {len(target.rows)} training rows")
+    drawn = [target.rows[number] for number in sampling.draw_shots(target.rows, wanted, seed)]
+    return Shots(target.name, drawn, target.fingerprint)
+
+
+def _listed(labels: Sequence[str]) -> str:
+    shown = ", ".join(labels[:_LABELS_IN_A_MESSAGE])
+    return shown + ", ..." if len(labels) > _LABELS_IN_A_MESSAGE else shown
+
+
+def as_examples(spec: ModelSpec, rows: Sequence[Row]) -> list[Example]:
+    return [Example(words.keys(row.text), spec.label_number(row.label)) for row in rows]
+
+
+def usable_domain(model: StyleModel, name: str, examples: Sequence[Example], number: int) -> Domain:
+    """Leaves out the examples that are too long, and those that the system would not learn from."""
+    longest = model.buckets[-1]
+
+    def lengths(chosen: Sequence[Example]) -> list[int]:
+        return model.system.lengths(model, [example.words for example in chosen])
+
+    fitting = [example for example, length in zip(examples, lengths(examples)) if length <= longest]
+    usable = model.system.select(model, fitting)
+    labels = [example.label for example in usable]
+    if lost_labels := {example.label for example in examples} - set(labels):
+        raise InputError(
+            f"{name} has no {model.labels[min(lost_labels)]!r} sentence of words within {longest} tokens; "
+            "pass --sentences if its rows are whole reviews, or set longer buckets"
+        )
+    too_long = len(examples) - len(fitting)
+    machine.announce()
+    _log.info(
+        "%s: training on %d of %d rows (%d are over %d tokens)", name, len(usable), len(examples), too_long, longest
+    )
+    return Domain(usable, sampling.Pool.of(lengths(usable), labels, model.buckets), number)
