@@ -32,12 +32,12 @@ def kyc_logits(run: Path, folder: str, ids: torch.Tensor) -> tuple[np.ndarray, t
     """As log-probabilities. PyTorch's side is the recipe in docs/runs.md."""
     model, tokens = kyc.load(run), ids.numpy()
     x = trunks.states(model.trunk.network(), model.trunk.pooled, model.trunk.params, tokens, tokens >= 0)[0]
-    ours = heads.log_probabilities(heads.PLAIN, model.task, model.weights, standardised(model, x), x[0], x)
+    ours = heads.get(heads.PLAIN).log_probabilities(model.weights[heads.PLAIN], standardised(model, x), np.zeros(1))
     if transformers.AutoConfig.from_pretrained(folder).architectures == ["BertForTokenClassification"]:
         return ours, transformers.AutoModelForTokenClassification.from_pretrained(folder)(ids).logits[0].log_softmax(-1)
     head = safetensors.torch.load_file(f"{folder}/head.safetensors")
     y = transformers.AutoModel.from_pretrained(folder)(ids).last_hidden_state[0]
-    if model.task == "classify":
+    if model.trunk.pooled:
         y = torch.cat([y.mean(0), y.amax(0)])[None]
     if "hidden.weight" in head:
         y = torch.cat([y, (y @ head["hidden.weight"].T + head["hidden.bias"]).relu()], -1)

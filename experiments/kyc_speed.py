@@ -26,8 +26,8 @@ from scipy import sparse
 from dam_jax import kyc
 from dam_jax.cli.shared import start_jax
 from dam_jax.data import corpora, documents
-from dam_jax.data.registry import Digest, Registry
 from dam_jax.kyc import inference
+from dam_jax.kyc.service.registry import Digest, Registry
 from dam_kernels import sparse_counts
 from experiments import common
 

@@ -3,8 +3,11 @@
 With DAM_TEST_ACCELERATOR=1 the tests run on the machine's GPUs or TPUs instead.
 """
 
+import atexit
 import logging
 import os
+import shutil
+import tempfile
 from importlib import metadata
 from pathlib import Path
 
@@ -15,7 +18,10 @@ else:
     os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["JAX_NUM_CPU_DEVICES"] = "4"
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-os.environ["JAX_COMPILATION_CACHE_DIR"] = ""
+if "PYTEST_XDIST_WORKER" not in os.environ:  # tests and their subprocesses compile many of the same programs
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="dam-tests-")
+    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_CACHE"] = str(Path(__file__).parent / "no_models")  # nor what the machine has downloaded
 if metadata.version("jaxlib").startswith("0.10."):  # three times as quick to compile; later versions drop the flag
@@ -23,7 +29,11 @@ if metadata.version("jaxlib").startswith("0.10."):  # three times as quick to co
 
 import hypothesis
 import jax
+import jaxtyping
 import pytest
+
+# From here on, each call in these modules checks the shapes that its signature states.
+jaxtyping.install_import_hook(["dam_jax.models", "dam_jax.style.losses", "dam_jax.kyc.heads"], "beartype.beartype")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -17,7 +17,7 @@ _Id = Annotated[str, typer.Argument(metavar="ID")]
 @app.command("list")
 def listing(db: Database) -> None:
     """A JSON line for each client."""
-    from dam_jax.data.registry import Registry
+    from dam_jax.kyc.service.registry import Registry
 
     for client in Registry(db).listing():
         print(json.dumps(client))
@@ -27,7 +27,7 @@ def listing(db: Database) -> None:
 def add(sketch: Annotated[Path, typer.Argument(metavar="SKETCH.json")], db: Database) -> None:
     """Register a client, and print its id and token."""
     from dam_jax.data import counting
-    from dam_jax.data.registry import Registry
+    from dam_jax.kyc.service.registry import Registry
 
     counted = counting.read(sketch)
     print(json.dumps(Registry(db, create=True).add(counted)))
@@ -36,7 +36,7 @@ def add(sketch: Annotated[Path, typer.Argument(metavar="SKETCH.json")], db: Data
 @app.command()
 def rotate(client: _Id, db: Database) -> None:
     """Print a new token. The old one stops working."""
-    from dam_jax.data.registry import Registry
+    from dam_jax.kyc.service.registry import Registry
 
     if (token := Registry(db).rotate(client)) is None:
         raise InputError(f"{db} has no client {client}")
@@ -46,7 +46,7 @@ def rotate(client: _Id, db: Database) -> None:
 @app.command()
 def remove(client: _Id, db: Database) -> None:
     """Erase a client and its sketch."""
-    from dam_jax.data.registry import Registry
+    from dam_jax.kyc.service.registry import Registry
 
     if not Registry(db).remove(client):
         raise InputError(f"{db} has no client {client}")

@@ -20,7 +20,7 @@ _Clients = Annotated[
 
 @app.command()
 def train(
-    task: Annotated[Literal["ner", "classify", "lm"], typer.Argument()],
+    task: Annotated[str, typer.Argument(help="ner, classify or lm.")],
     clients: _Clients,
     out: shared.Out,
     hold_out: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Leave out a client; repeatable.")] = None,
@@ -90,8 +90,9 @@ def predict(
     with shared.lines_of(file) as (lines, typed):
         shared.start_jax()
         from dam_jax import kyc
+        from dam_jax.kyc import inference
 
-        batch = 1 if typed else kyc.inference.TEXTS_PER_BATCH
+        batch = 1 if typed else inference.TEXTS_PER_BATCH
         for prediction in kyc.predict(kyc.load(run), lines, counted, batch=batch):
             print(json.dumps(prediction), flush=True)
 

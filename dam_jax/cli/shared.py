@@ -49,8 +49,10 @@ def start_jax(
 
     import jax
 
+    from dam_jax.cli import devices
     from dam_jax.training import machine
 
+    machine.ANNOUNCERS.add(devices.announce)
     machine.keep_freed_memory()
     machine.cache_compilations()
     if distributed or coordinator:

@@ -1,35 +1,53 @@
 """Each client's score with its sketch and without."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 from dam_jax.data import corpora
-from dam_jax.data.corpora import Location
+from dam_jax.data.corpora import Clients
 from dam_jax.errors import InputError
 from dam_jax.kyc import clients, features, inference, virtual
 from dam_jax.kyc.model import KycModel
-from dam_jax.kyc.tasks import TASKS, Prediction
+from dam_jax.kyc.tasks.interface import Prediction
 from dam_jax.training import machine
 
 
 def evaluate(
     model: KycModel,
-    folder: Location | Sequence[Location],
+    folder: Clients,
     *,
     split: Literal["dev", "test"] = "test",
     limit: int | None = None,
     seed: int = 0,
 ) -> dict[str, Any]:
-    """On every client in `folder` that has the split. `limit` scores that many rows of each, drawn by the seed."""
+    """Scores each client with its own sketch and without one.
+
+    A client's `train` split is sketched. Without one, half of the rows are sketched and the rest are scored.
+
+    Args:
+        model: What `load` returned.
+        folder: The clients, given as for `train`. Those that lack the split are left out.
+        split: The split to score.
+        limit: Only this many rows of each client are scored.
+        seed: Chooses those rows, and the halves.
+
+    Returns:
+        The name of the `metric`, and under `clients` each one's `with_sketch`, `without_sketch`, `rows`, and whether
+        it was `seen` in training.
+
+    >>> rows = [("bax is joy", "up"), ("bax is woe", "down")]
+    >>> evaluate(kyc.load(kyc_run), {"new": {"train": rows, "test": rows}})["clients"]["new"]["without_sketch"]
+    100.0
+    """
     found = corpora.clients_in(folder)
     paths = {name: path for name, client in found.items() if (path := corpora.find_split(client, split))}
     if not paths:
         raise InputError(f"no client has a {split} file")
-    task, scores = TASKS[model.task], {}
+    task, scores = model.task_definition, {}
     data = {name: clients.for_scoring(path, model.task, seed) for name, path in paths.items()}
     machine.announce()
-    for name, (sketched, every) in data.items():
-        rows, client = every[:limit], inference.register(model, virtual.sketch_for(model, [d.text for d in sketched]))
+    for name, (sketched, scored) in data.items():
+        rows = scored[:limit]
+        client = inference.register(model, virtual.sketch_for(model, [row.text for row in sketched]))
         fitted: list[Prediction] = []
         plain: list[Prediction] = []
         for first in range(0, len(rows), inference.TEXTS_PER_BATCH):

@@ -10,53 +10,53 @@ import numpy as np
 
 from dam_jax.kyc import trunks
 from dam_jax.kyc.model import KycModel
-from dam_jax.kyc.tasks import TASKS
-from dam_jax.kyc.windows import Cut
+from dam_jax.kyc.trunks import TokenizedText
 from dam_jax.training import machine
 
 
 class Encoded(NamedTuple):
-    cut: Cut
+    text: TokenizedText
     features: np.ndarray  # [units, width]
 
 
-def cut(model: KycModel, texts: Sequence[str]) -> list[Cut]:
-    return [TASKS[model.task].cut(model.trunk, model.vocabulary, text) for text in texts]
+def tokenize(model: KycModel, texts: Sequence[str]) -> list[TokenizedText]:
+    return [model.task_definition.encoder.tokenize(model.trunk, model.vocabulary, text) for text in texts]
 
 
 def encode(model: KycModel, texts: Sequence[str], shapes: trunks.Shapes = trunks.BULK) -> list[Encoded]:
-    cuts = cut(model, texts)
-    return _by_text(cuts, _computed(model.trunk, cuts, shapes))
+    tokenized = tokenize(model, texts)
+    return _by_text(tokenized, _all_features(model.trunk, tokenized, shapes))
 
 
-def encode_once(model: KycModel, corpora: Sequence[Sequence[str]]) -> list[list[Encoded]]:
-    """As `encode` on each corpus, through the cache. Its key is the trunk's weights and the very tokens."""
-    trunk, found = model.trunk, []
+def encode_cached(model: KycModel, collections: Sequence[Sequence[str]]) -> list[list[Encoded]]:
+    """As `encode` on each collection of texts, through the cache. Its key is the trunk's weights and the tokens."""
+    trunk, encoded = model.trunk, []
     weights, folder = trunks.fingerprint(trunk.params), machine.cache_folder() / "features"
     folder.mkdir(parents=True, exist_ok=True)
-    for texts in corpora:
-        cuts = cut(model, texts)
-        key = json.dumps([weights, repr(trunk.config), trunk.pooled, [each.windows for each in cuts]])
+    for texts in collections:
+        tokenized = tokenize(model, texts)
+        key = json.dumps([weights, repr(trunk.config), trunk.pooled, [text.windows for text in tokenized]])
         path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npy"
         if not path.exists():
             draft = path.with_suffix(f".{os.getpid()}.npy")
-            np.save(draft, _computed(trunk, cuts, trunks.BULK))
+            np.save(draft, _all_features(trunk, tokenized, trunks.BULK))
             draft.replace(path)
-        found.append(_by_text(cuts, np.asarray(np.load(path, mmap_mode="r"))))
-    return found
+        encoded.append(_by_text(tokenized, np.asarray(np.load(path, mmap_mode="r"))))
+    return encoded
 
 
-def _computed(trunk: trunks.Trunk, cuts: Sequence[Cut], shapes: trunks.Shapes) -> np.ndarray:
-    windows = [window for each in cuts for window in each.windows]
-    starts = np.cumsum([0, *(len(window.at) for window in windows)])
-    found = np.empty((starts[-1], trunk.width), np.float32)
+def _all_features(trunk: trunks.Trunk, texts: Sequence[TokenizedText], shapes: trunks.Shapes) -> np.ndarray:
+    windows = [window for text in texts for window in text.windows]
+    starts = np.cumsum([0, *(len(window.unit_places) for window in windows)])
+    features = np.empty((starts[-1], trunk.width), np.float32)
     for number, rows in trunks.features(trunk, windows, shapes):
-        found[starts[number] : starts[number + 1]] = rows
-    return found
+        features[starts[number] : starts[number + 1]] = rows
+    return features
 
 
-def _by_text(cuts: Sequence[Cut], features: np.ndarray) -> list[Encoded]:
-    return list(map(Encoded, cuts, np.split(features, np.cumsum([each.units for each in cuts], dtype=int))))
+def _by_text(texts: Sequence[TokenizedText], features: np.ndarray) -> list[Encoded]:
+    ends = np.cumsum([text.units for text in texts], dtype=int)
+    return list(map(Encoded, texts, np.split(features, ends)))
 
 
 def standardised(model: KycModel, features: np.ndarray) -> np.ndarray:

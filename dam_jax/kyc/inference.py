@@ -12,18 +12,18 @@ import numpy as np
 import safetensors.numpy
 
 from dam_jax.data.counting import Sketch
-from dam_jax.kyc import corrections, features, heads, sketches, trunks
-from dam_jax.kyc.corrections import WordTable
+from dam_jax.kyc import features, heads, sketches, trunks, word_tables
 from dam_jax.kyc.features import Encoded
 from dam_jax.kyc.model import KycModel
-from dam_jax.kyc.tasks import TASKS, Prediction
-from dam_jax.kyc.vocabulary import Tally
+from dam_jax.kyc.tasks.interface import Prediction
+from dam_jax.kyc.vocabulary import WordCounts
+from dam_jax.kyc.word_tables import WordTable
 from dam_jax.training import machine
 from dam_kernels import sparse_counts
 
 NO_KNOWN_WORD = "the sketch has no word that the model knows, stop words aside, so predictions ignore it"
 TEXTS_PER_BATCH = 256
-_UNITS = (1, 16, 64, 256)  # that a head takes at once; each is compiled once
+_HEAD_BATCHES = (1, 16, 64, 256)  # how many units a head takes at once; each is compiled once
 
 
 class Client(NamedTuple):
@@ -45,21 +45,35 @@ class Client(NamedTuple):
         return cls(arrays.pop("digest"), WordTable(**arrays))
 
 
-ANONYMOUS = Client(np.zeros(0, np.float16), corrections.NO_WORDS)
-
-_digest = partial(jax.jit, static_argnums=(0, 1))(heads.digest)
+ANONYMOUS = Client(np.zeros(0, np.float16), word_tables.EMPTY)
 
 
-def client_of(model: KycModel, tally: Tally) -> Client:
-    if not tally.counts @ model.vocabulary.is_content:
+@partial(jax.jit, static_argnums=0)
+def _digest(head: heads.Head, params: Any, evidence: Any) -> jax.Array:
+    return head.digest(params, evidence)
+
+
+def client_of(model: KycModel, counts: WordCounts) -> Client:
+    if not counts.by_column @ model.vocabulary.is_content:
         return ANONYMOUS
-    digest = _digest(model.settings.head, model.task, model.weights, sketches.evidence(model, tally))
-    return Client(np.asarray(digest).astype(np.float16), sketches.word_table(model, tally))
+    digest = _digest(model.head(), model.weights[model.settings.head], sketches.evidence(model, counts))
+    return Client(np.asarray(digest).astype(np.float16), sketches.word_table(model, counts))
 
 
 def register(model: KycModel, sketch: Sketch) -> Client:
-    """Fits the model to a client, with no training."""
-    client = client_of(model, model.vocabulary.tally(sketch))
+    """Fits the model to a client, with no training.
+
+    Args:
+        model: What `load` returned.
+        sketch: The client's word counts. If the model knows none of its words, there is a warning.
+
+    Returns:
+        What `predict` needs of the client.
+
+    >>> register(kyc.load(kyc_run), kyc.sketch(["joy and more joy"])).is_anonymous
+    False
+    """
+    client = client_of(model, model.vocabulary.count(sketch))
     if client.is_anonymous:
         logging.getLogger(__name__).warning(NO_KNOWN_WORD)
     return client
@@ -68,42 +82,64 @@ def register(model: KycModel, sketch: Sketch) -> Client:
 def predict(
     model: KycModel, texts: Iterable[str], client: Client | Sketch | None = None, *, batch: int = TEXTS_PER_BATCH
 ) -> Iterator[Prediction]:
-    """One for each text. Reads `batch` texts ahead. With no client, the head that reads no sketch answers."""
+    """Answers for each of one client's texts.
+
+    Args:
+        model: What `load` returned.
+        texts: They are read `batch` at a time, so the iterable may be endless.
+        client: What `register` returned, or a sketch to register first. Without one, the plain head answers.
+        batch: How many texts are read ahead.
+
+    Returns:
+        An iterator with a dictionary for each text. docs/kyc.md lists its keys for each task.
+
+    >>> [answer["label"] for answer in predict(kyc.load(kyc_run), ["bax is joy", "bax is woe"])]
+    ['up', 'down']
+    """
     if isinstance(texts, str):
         raise TypeError("predict takes an iterable of texts; wrap a single string in a list")
     machine.announce()
-    known, remaining = register(model, client) if isinstance(client, Sketch) else client or ANONYMOUS, iter(texts)
-    chunks = iter(lambda: list(itertools.islice(remaining, batch)), [])
-    return (each for chunk in chunks for each in decide(model, features.encode(model, chunk, trunks.QUICK), known))
+    registered = register(model, client) if isinstance(client, Sketch) else client or ANONYMOUS
+    return _predictions(model, iter(texts), registered, batch)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _head(name: str, task: str, weights: Any, x: Any, digest: Any, cues: Any, words: Any) -> jax.Array:
-    log_p = heads.log_probabilities(name, task, weights, x, digest.astype(x.dtype), cues)
-    return jnp.take_along_axis(log_p, words[:, None], 1)[:, 0] if task == "lm" else log_p
+def _predictions(model: KycModel, texts: Iterator[str], client: Client, batch: int) -> Iterator[Prediction]:
+    while chunk := list(itertools.islice(texts, batch)):
+        yield from decide(model, features.encode(model, chunk, trunks.QUICK), client)
 
 
 def decide(model: KycModel, texts: Sequence[Encoded], client: Client) -> list[Prediction]:
     """For one client's texts, of which there is at least one."""
-    by_text = zip(texts, scores(model, texts, client))
-    return [TASKS[model.task].predict(model.labels, each.cut, own) for each, own in by_text]
+    predict_one = model.task_definition.predict
+    return [predict_one(model.labels, each.text, own) for each, own in zip(texts, scores(model, texts, client))]
+
+
+@partial(jax.jit, static_argnums=0)
+def _head_scores(
+    head: heads.Head, params: Any, plain: Any, digest: Any, unit_features: Any, word_features: Any, classes: Any
+) -> jax.Array:
+    """With `classes`, only that one of each unit: a whole vocabulary's scores would be slow to fetch."""
+    log_p = head.log_probabilities(params, unit_features, digest.astype(unit_features.dtype), plain, word_features)
+    return log_p if classes is None else jnp.take_along_axis(log_p, classes[:, None], 1)[:, 0]
 
 
 def scores(model: KycModel, texts: Sequence[Encoded], client: Client) -> list[np.ndarray]:
     """Each text's log-probabilities, as `Task.predict` takes them."""
     name = heads.PLAIN if client.is_anonymous else model.settings.head
-    x = features.standardised(model, np.concatenate([each.features for each in texts]))
-    words = [word for each in texts for word in each.cut.words]
-    cues = corrections.cues(client.table, model.vocabulary, words, len(x))
-    columns = model.vocabulary.look_up(words) if model.task == "lm" else np.zeros(len(x), np.int32)
-    found = []
-    for part, size in trunks.batches(len(x), _UNITS):
-        rows = np.arange(len(x))[part]
-        at = np.resize(rows, size)
-        log_p = _head(name, model.task, model.weights, x[at], client.digest, cues[at], columns[at])
-        found.append(np.asarray(log_p)[: len(rows)])
-    ends = np.cumsum([each.cut.units for each in texts])
-    return np.split(np.concatenate(found or [np.zeros((0, len(model.labels)))]), ends[:-1])
+    score = partial(_head_scores, model.head(name), model.weights[name], model.weights[heads.PLAIN], client.digest)
+    unit_features = features.standardised(model, np.concatenate([each.features for each in texts]))
+    units, words = len(unit_features), [word for each in texts for word in each.text.words]
+    word_features = word_tables.word_features(client.table, model.vocabulary, words, units)
+    own_words = model.vocabulary.look_up(words) if model.predicts_words else None
+
+    by_batch = []
+    for part, size in trunks.batches(units, _HEAD_BATCHES):
+        rows = np.arange(units)[part]
+        padded = np.resize(rows, size)
+        log_p = score(unit_features[padded], word_features[padded], None if own_words is None else own_words[padded])
+        by_batch.append(np.asarray(log_p)[: len(rows)])
+    ends = np.cumsum([each.text.units for each in texts])
+    return np.split(np.concatenate(by_batch or [np.zeros((0, len(model.labels)))]), ends[:-1])
 
 
 def warm_up(model: KycModel) -> None:
@@ -115,7 +151,7 @@ def warm_up(model: KycModel) -> None:
     for power in range((len(known) // sparse_counts.BLOCK).bit_length() + 1):
         counts = dict.fromkeys(known[: (sparse_counts.BLOCK << power) - 1], 1)
         sketch = Sketch(texts=1, words=len(counts), counts=counts, summary=["a"])
-        client = client_of(model, model.vocabulary.tally(sketch))
-    word = features.encode(model, ["a"], trunks.QUICK)
-    for size, each in itertools.product(_UNITS, (client, ANONYMOUS)):
-        decide(model, word * size, each)
+        client = client_of(model, model.vocabulary.count(sketch))
+    one_word = features.encode(model, ["a"], trunks.QUICK)
+    for size, each in itertools.product(_HEAD_BATCHES, (client, ANONYMOUS)):
+        decide(model, one_word * size, each)

@@ -8,9 +8,10 @@ import jax
 from etils import epath
 
 from dam_jax.errors import InputError
-from dam_jax.kyc import shares, trunks
-from dam_jax.kyc.dense_layers import Params
+from dam_jax.kyc import heads, tasks, trunks
+from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.settings import Settings
+from dam_jax.kyc.tasks.interface import Estimator, Task
 from dam_jax.kyc.vocabulary import Vocabulary
 from dam_jax.models import tensor_files
 from dam_jax.training import configs, runs
@@ -30,7 +31,24 @@ class KycModel(NamedTuple):
     trunk: trunks.Trunk
     weights: Params  # the heads', by name
     scale: dict[str, Any]  # the "centre" and "spread" that standardise a frozen encoder's features; else empty
-    estimator: shares.Estimator  # a classifier's counts head has one; else empty
+    estimator: Estimator  # what the task fitted for the counts head without gradient steps; may be empty
+
+    @property
+    def task_definition(self) -> Task:
+        return tasks.find(self.task)
+
+    @property
+    def predicts_words(self) -> bool:
+        """Whether the classes are the vocabulary's words, and not labels."""
+        return self.task_definition.labels is None
+
+    @property
+    def reads_each_word(self) -> bool:
+        return self.head().reads == "counts" and self.task_definition.sketch_reading.reads_each_word
+
+    def head(self, name: str | None = None) -> heads.Head:
+        """By default the one that the settings chose."""
+        return heads.get(name or self.settings.head, self.task_definition.sketch_reading.correction)
 
     def learned(self) -> dict[str, Any]:
         return {"weights": self.weights, "scale": self.scale, "estimator": self.estimator}
@@ -42,24 +60,33 @@ class KycModel(NamedTuple):
 
 
 def save(model: KycModel, folder: epath.Path) -> None:
-    trunks.save(model.trunk, folder / _TRUNK)
+    model.task_definition.encoder.save(model.trunk, folder / _TRUNK)
     tensor_files.write(model.learned(), folder / _HEADS)
     (folder / _VOCABULARY).write_text(json.dumps(dataclasses.asdict(model.vocabulary)))
 
 
 def load(run: epath.PathLike) -> KycModel:
-    """Opens a finished run folder. It needs no network, and runs no code from the folder."""
+    """Opens a finished run. It needs no network, and runs no code from the folder.
+
+    Args:
+        run: The folder that `train` wrote.
+
+    Returns:
+        The model, for `register`, `predict` and `evaluate`.
+
+    Raises:
+        InputError: If the folder is not a finished KYC run, or is damaged.
+
+    >>> load(kyc_run).labels
+    ['down', 'up']
+    """
     folder = epath.Path(run)
     record = runs.read_finished(folder, KIND)
     task, settings = record.system, configs.checked(Settings, record.settings, folder)
     try:
-        assert settings.window is not None
         if not (folder / _TRUNK).is_dir():
             raise ValueError(f"its {_TRUNK} folder is missing")
-        if task == "lm":
-            trunk = trunks.load_lstm(folder / _TRUNK, settings.window)
-        else:
-            trunk = trunks.bert(str(folder / _TRUNK), task == "classify", settings.window)
+        trunk = tasks.find(task).encoder.load(folder / _TRUNK, settings)
         learned: dict[str, Any] = {"scale": {}, "estimator": {}} | tensor_files.read(folder / _HEADS)
         vocabulary = Vocabulary(**json.loads((folder / _VOCABULARY).read_bytes()))
         model = KycModel(task, record.labels, list(record.data["clients"]), settings, vocabulary, trunk, **learned)

@@ -6,56 +6,76 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dam_jax.errors import InputError
-from dam_jax.kyc import corrections, features, heads, trunks
+from dam_jax.kyc import features, trunks, word_tables
 from dam_jax.kyc.model import KycModel
-from dam_jax.kyc.vocabulary import Tally
+from dam_jax.kyc.vocabulary import WordCounts
 from dam_kernels import sparse_counts
 
 
-class Kind(NamedTuple):
+class SketchKind(NamedTuple):
     size: Callable[[KycModel], int]
-    of: Callable[[KycModel, Tally], Any]  # a vector, or `sparse_counts.Sketches` of one client
+    vector: Callable[[KycModel, WordCounts], Any]  # an array, or `sparse_counts.Sketches` of one client
 
 
-def _content_counts(model: KycModel, tally: Tally) -> sparse_counts.Counts:
-    """Padded to a power of two, so that a few compilations serve all clients."""
-    columns = np.flatnonzero(tally.counts * model.vocabulary.is_content)
+def _content_counts(model: KycModel, counts: WordCounts) -> sparse_counts.Counts:
+    """Without stop words. Padded to a power of two, so that a few compilations serve all clients."""
+    columns = np.flatnonzero(counts.by_column * model.vocabulary.is_content)
     blocks = 1 << (len(columns) // sparse_counts.BLOCK).bit_length()
     padded = np.resize(columns, blocks * sparse_counts.BLOCK)
-    return sparse_counts.from_csr(tally.counts[padded], padded, np.array([0, len(columns)]), blocks)
+    return sparse_counts.from_csr(counts.by_column[padded], padded, np.array([0, len(columns)]), blocks)
 
 
-def _summary(model: KycModel, tally: Tally) -> np.ndarray:
-    read = [each.features for each in features.encode(model, tally.sketch.summary, trunks.QUICK) if each.cut.units]
-    if not read:
-        raise InputError("this model reads a summary, and the sketch has none; make it with dam kyc sketch --summary")
-    mean = features.standardised(model, np.concatenate(read)).mean(0)
-    return mean / max(np.linalg.norm(mean), 1e-9)
-
-
-def _words(model: KycModel) -> int:
+def _vocabulary_size(model: KycModel) -> int:
     return len(model.vocabulary.words)
 
 
+def _saliency(model: KycModel, counts: WordCounts) -> sparse_counts.Sketches:
+    return sparse_counts.saliency(_content_counts(model, counts), model.vocabulary.content_rates)
+
+
+def _tf_idf(model: KycModel, counts: WordCounts) -> sparse_counts.Sketches:
+    return sparse_counts.tf_idf(_content_counts(model, counts), model.vocabulary.idf)
+
+
+def _binary(model: KycModel, counts: WordCounts) -> sparse_counts.Sketches:
+    return sparse_counts.binary(_content_counts(model, counts), _vocabulary_size(model))
+
+
+def _mean_length(model: KycModel, counts: WordCounts) -> np.ndarray:
+    words_per_text = counts.sketch.words / max(counts.sketch.texts, 1)
+    return np.log1p([words_per_text]) / 4
+
+
+def _summary(model: KycModel, counts: WordCounts) -> np.ndarray:
+    """The direction of the trunk's mean features of the summary's sentences."""
+    encoded = features.encode(model, counts.sketch.summary, trunks.QUICK)
+    by_sentence = [sentence.features for sentence in encoded if sentence.text.units]
+    if not by_sentence:
+        raise InputError("this model reads a summary, and the sketch has none; make it with dam kyc sketch --summary")
+    mean = features.standardised(model, np.concatenate(by_sentence)).mean(0)
+    return mean / max(np.linalg.norm(mean), 1e-9)
+
+
 KINDS = {
-    "saliency": Kind(_words, lambda m, t: sparse_counts.saliency(_content_counts(m, t), m.vocabulary.content_rates)),
-    "tfidf": Kind(_words, lambda m, t: sparse_counts.tf_idf(_content_counts(m, t), m.vocabulary.idf)),
-    "binary": Kind(_words, lambda m, t: sparse_counts.binary(_content_counts(m, t), _words(m))),
-    "length": Kind(lambda m: 1, lambda m, t: np.log1p([t.sketch.words / max(t.sketch.texts, 1)]) / 4),
-    "summary": Kind(lambda m: m.trunk.width, _summary),
+    "saliency": SketchKind(_vocabulary_size, _saliency),
+    "tfidf": SketchKind(_vocabulary_size, _tf_idf),
+    "binary": SketchKind(_vocabulary_size, _binary),
+    "length": SketchKind(lambda model: 1, _mean_length),
+    "summary": SketchKind(lambda model: model.trunk.width, _summary),
 }
 
 
-def evidence(model: KycModel, tally: Tally) -> Any:
-    reads = heads.reads(model.settings.head)
-    if reads == "counts":
-        return corrections.CORRECTIONS[model.task].evidence(model.vocabulary, model.estimator, tally).astype(np.float32)
-    return KINDS[model.settings.sketch].of(model, tally) if reads == "sketch" else np.zeros(1, np.float32)
+def evidence(model: KycModel, counts: WordCounts) -> Any:
+    """What the model's head digests."""
+    match model.head().reads:
+        case "sketch":
+            return KINDS[model.settings.sketch].vector(model, counts)
+        case "counts":
+            evidence_of = model.task_definition.sketch_reading.evidence
+            return evidence_of(model.vocabulary, model.estimator, counts).astype(np.float32)
+        case "nothing":
+            return np.zeros(1, np.float32)
 
 
-def reads_each_word(model: KycModel) -> bool:
-    return model.task == "ner" and model.settings.head == heads.COUNTS
-
-
-def word_table(model: KycModel, tally: Tally) -> corrections.WordTable:
-    return corrections.word_table(tally) if reads_each_word(model) else corrections.NO_WORDS
+def word_table(model: KycModel, counts: WordCounts) -> word_tables.WordTable:
+    return word_tables.build(counts) if model.reads_each_word else word_tables.EMPTY

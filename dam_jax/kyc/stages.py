@@ -4,142 +4,161 @@ Each group of a batch is one virtual client. The plain head learns beside the ch
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from dam_jax.kyc import corrections, features, heads, sketches, trunks
-from dam_jax.kyc.dense_layers import Params
+from dam_jax.kyc import features, heads, sketches, trunks, word_tables
 from dam_jax.kyc.features import Encoded
+from dam_jax.kyc.heads import HeadBatch, layers
+from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.model import KycModel
-from dam_jax.kyc.tasks import TASKS
-from dam_jax.kyc.virtual import Corpus, Virtual
-from dam_jax.kyc.windows import Cut
+from dam_jax.kyc.trunks import TokenizedText
+from dam_jax.kyc.virtual import TrainingSet
 from dam_jax.training import descent
 from dam_jax.training.loop import Stage
 from dam_kernels import sparse_counts
 
+_TRUNK_STREAM, _HEAD_STREAM = 0, 1  # of random numbers; stored runs resume with these
 
-class Lessons(NamedTuple):
-    corpora: Sequence[Corpus]
-    clients: Sequence[Virtual]
+DrawGroup = Callable[[int, np.random.Generator], Any]  # from a virtual client's number, its part of a batch
 
 
 def new_weights(model: KycModel, key: jax.Array, plain: Params | None = None) -> Params:
+    """The plain head, unless it is given, and the chosen head."""
     settings = model.settings
-    classes, sketch = len(model.labels or model.vocabulary.words), sketches.KINDS[settings.sketch].size(model)
-    widths = model.trunk.width, settings.hidden or 0
     sizes = heads.Sizes(
-        model.task, *widths, classes, len(model.clients), sketch, settings.sketch_hidden, settings.digest
+        features=model.trunk.width,
+        classes=len(model.vocabulary.words if model.predicts_words else model.labels),
+        sketch=sketches.KINDS[settings.sketch].size(model),
+        sketch_hidden=settings.sketch_hidden,
+        digest=settings.digest,
+        hidden=settings.hidden or 0,
+        experts=len(model.clients),
+        expert_kernels=not model.predicts_words,
     )
-    plain = plain or heads.init(heads.PLAIN, sizes, jax.random.fold_in(key, 0))
-    return {settings.head: heads.init(settings.head, sizes, jax.random.fold_in(key, 1), plain), heads.PLAIN: plain}
+    plain = plain or model.head(heads.PLAIN).init(jax.random.fold_in(key, 0), sizes)
+    chosen = model.head(settings.head).init(jax.random.fold_in(key, 1), sizes, plain)
+    return {settings.head: chosen, heads.PLAIN: plain}
 
 
-def tied(trunk_params: Params, plain: Params) -> Params:
-    """A language model's output layer is its embedding, for as long as the trunk trains."""
-    return {"out": {"kernel": trunk_params["embedding"].T, "bias": plain["out"]["bias"]}}
+def heads_with_ties(model: KycModel, trained: Params) -> Params:
+    """The heads among a trunk stage's weights, with the trunk's share of a tied output layer filled in."""
+    if (tied := model.task_definition.encoder.tied_output) is None:
+        return trained["heads"]
+    return trained["heads"] | {heads.PLAIN: tied.tie(trained["trunk"], trained["heads"][heads.PLAIN])}
 
 
-def trunk_stage(model: KycModel, lessons: Lessons, seed: int) -> tuple[Stage, descent.Averaged]:
-    """The trunk with whichever heads `model.weights` has."""
+def trunk_stage(model: KycModel, data: TrainingSet, seed: int) -> tuple[Stage, descent.Averaged]:
+    """Trains the trunk with whichever heads `model.weights` has."""
     settings, trunk = model.settings, model.trunk
-    cuts = [features.cut(model, [row.text for row in corpus.scored]) for corpus in lessons.corpora]
-    targets, evidence = _targets(model, lessons, cuts), _evidence(model, lessons)
-    network, places = trunk.network(settings.dropout), 1 if trunk.pooled else trunk.window
-    # A row is drawn as often as it has windows.
-    windows = [[(row, w) for row in v.rows for w in range(len(cuts[v.corpus][row].windows))] for v in lessons.clients]
+    texts = [features.tokenize(model, [row.text for row in pool.scored]) for pool in data.pools]
+    targets, evidence = _targets(model, data, texts), _evidence(model, data)
+    network, places_per_window = trunk.network(settings.dropout), 1 if trunk.pooled else trunk.window
+    # Each client's (row, window) pairs, so that a row is drawn as often as it has windows.
+    windows_by_client = [
+        [(row, window) for row in client.rows for window in range(len(texts[client.pool][row].windows))]
+        for client in data.clients
+    ]
 
-    def group(number: int, rng: np.random.Generator) -> Any:
-        corpus, chosen = lessons.clients[number].corpus, []
-        wanted = np.full((settings.trunk_rows, places), -1, np.int32)
-        for own, i in zip(wanted, rng.integers(len(windows[number]), size=settings.trunk_rows)):
-            row, w = windows[number][i]
-            *before, window = cuts[corpus][row].windows[: w + 1]
-            own[window.at] = targets[corpus][row][sum(len(each.at) for each in before) :][: len(window.at)]
-            chosen.append(window)
-        units = heads.Units(wanted.ravel(), None, evidence[number], lessons.corpora[corpus].owner)
-        return *trunks.padded(chosen, trunk.window), units
+    def draw_group(number: int, rng: np.random.Generator) -> Any:
+        pool, available = data.clients[number].pool, windows_by_client[number]
+        windows, wanted = [], np.full((settings.trunk_rows, places_per_window), -1, np.int32)
+        for window_targets, drawn in zip(wanted, rng.integers(len(available), size=settings.trunk_rows)):
+            row, window_number = available[drawn]
+            *earlier, window = texts[pool][row].windows[: window_number + 1]
+            first_unit = sum(len(each.unit_places) for each in earlier)
+            window_targets[window.unit_places] = targets[pool][row][first_unit : first_unit + len(window.unit_places)]
+            windows.append(window)
+        tokens, mask = trunks.padded(windows, trunk.window)
+        return tokens, mask, HeadBatch(wanted.ravel(), evidence[number], data.pools[pool].owner)
 
-    def loss(weights: Params, batch: Any, key: jax.Array) -> jax.Array:
-        tokens, mask, units = batch
-        x = trunks.states(network, trunk.pooled, weights["trunk"], tokens, mask, key).reshape(-1, trunk.width)
-        own = {heads.PLAIN: tied(weights["trunk"], weights["heads"][heads.PLAIN])} if model.task == "lm" else {}
-        return _loss(model.task, weights["heads"] | own, x, units)
+    def loss(weights: Params, group: Any, key: jax.Array) -> jax.Array:
+        tokens, mask, batch = group
+        states = trunks.states(network, trunk.pooled, weights["trunk"], tokens, mask, key)
+        return _heads_loss(model, heads_with_ties(model, weights), states.reshape(-1, trunk.width), batch)
 
-    start = {"trunk": trunk.params, "heads": model.weights}
-    batch_at = _batches(model, group, [len(each) for each in windows], (seed, 0))
-    return _stage("trunk", model, loss, start, batch_at, settings.trunk_steps, settings.trunk_rate)
+    batch_at = _batches(model, draw_group, list(map(len, windows_by_client)), (seed, _TRUNK_STREAM))
+    step, state = _start(model, loss, {"trunk": trunk.params, "heads": model.weights}, settings.trunk_rate)
+    return Stage("trunk", settings.trunk_steps or 0, step, batch_at), state
 
 
 def head_stage(
-    name: str, model: KycModel, lessons: Lessons, encoded: Sequence[Sequence[Encoded]], seed: int
+    name: str, model: KycModel, data: TrainingSet, encoded: Sequence[Sequence[Encoded]], seed: int
 ) -> tuple[Stage, descent.Averaged]:
-    settings, cuts = model.settings, [[each.cut for each in texts] for texts in encoded]
-    targets, evidence = _targets(model, lessons, cuts), _evidence(model, lessons)
-    tables = [sketches.word_table(model, each.tally) for each in lessons.clients]
-    ends = [np.cumsum([cuts[v.corpus][row].units for row in v.rows]) for v in lessons.clients]
+    """Trains the heads on the features that the trunk gave each pool's rows."""
+    settings, texts = model.settings, [[row.text for row in rows] for rows in encoded]
+    targets, evidence = _targets(model, data, texts), _evidence(model, data)
+    tables = [sketches.word_table(model, client.counts) for client in data.clients]
+    # With a client's rows laid end to end, the unit at which each of them ends.
+    row_ends = [np.cumsum([texts[client.pool][row].units for row in client.rows]) for client in data.clients]
+    all_units = sum(text.units for pool_texts in texts for text in pool_texts)
+    penalty = (settings.weight_penalty or 0) * model.trunk.width / all_units
 
-    penalty = (settings.weight_penalty or 0) * model.trunk.width / sum(each.units for own in cuts for each in own)
+    def draw_group(number: int, rng: np.random.Generator) -> Any:
+        client, ends = data.clients[number], row_ends[number]
+        drawn = rng.integers(ends[-1], size=settings.head_units)
+        in_rows = np.searchsorted(ends, drawn, side="right")
+        # Each unit's row, and its place as a negative index.
+        units = list(zip(client.rows[in_rows].tolist(), (drawn - ends[in_rows]).tolist()))
+        unit_features = np.stack([encoded[client.pool][row].features[place] for row, place in units])
+        wanted = np.array([targets[client.pool][row][place] for row, place in units], np.int32)
+        words = [texts[client.pool][row].words[place] for row, place in units] if model.reads_each_word else []
+        word_features = word_tables.word_features(tables[number], model.vocabulary, words, len(units))
+        batch = HeadBatch(wanted, evidence[number], data.pools[client.pool].owner, word_features)
+        return features.standardised(model, unit_features), batch
 
-    def group(number: int, rng: np.random.Generator) -> Any:
-        corpus, _, rows, _ = lessons.clients[number]
-        drawn = rng.integers(ends[number][-1], size=settings.head_units)
-        inside = np.searchsorted(ends[number], drawn, side="right")
-        places = list(zip(rows[inside].tolist(), (drawn - ends[number][inside]).tolist()))  # counted from a row's end
-        x = np.stack([encoded[corpus][row].features[at] for row, at in places])
-        words = [cuts[corpus][row].words[at] for row, at in places] if sketches.reads_each_word(model) else []
-        cues = corrections.cues(tables[number], model.vocabulary, words, len(x))
-        wanted = np.array([targets[corpus][row][at] for row, at in places], np.int32)
-        return features.standardised(model, x), heads.Units(
-            wanted, cues, evidence[number], lessons.corpora[corpus].owner
-        )
+    def loss(weights: Params, group: Any, key: jax.Array) -> jax.Array:
+        total = _heads_loss(model, weights, *group)
+        return total + penalty * layers.squared_output_weights(weights) if penalty else total
 
-    def loss(weights: Params, batch: Any, key: jax.Array) -> jax.Array:
-        return _loss(model.task, weights, *batch) + (penalty and penalty * heads.squared_outputs(weights))
-
-    batch_at = _batches(model, group, [each[-1] for each in ends], (seed, 1))
-    return _stage(name, model, loss, model.weights, batch_at, settings.head_steps, settings.head_rate)
-
-
-def _loss(task: str, weights: Params, x: jax.Array, units: heads.Units) -> Any:
-    return sum(heads.loss(name, task, weights, x, units) for name in weights)
+    batch_at = _batches(model, draw_group, [ends[-1] for ends in row_ends], (seed, _HEAD_STREAM))
+    step, state = _start(model, loss, model.weights, settings.head_rate)
+    return Stage(name, settings.head_steps or 0, step, batch_at), state
 
 
-def _stage(
-    name: str, model: KycModel, loss: Any, start: Params, batch_at: Callable[[int], Any], steps: Any, rate: Any
-) -> tuple[Stage, descent.Averaged]:
-    rule = descent.adam(rate, model.settings.warmup_steps, model.settings.clip_norm)
-    # Copied, since the loop donates its state and heads may share arrays.
-    step, state = descent.averaged(*descent.start(descent.over_groups(loss), jax.tree.map(np.array, start), {}, rule))
-    return Stage(name, steps, step, batch_at), state
+def _heads_loss(model: KycModel, weights: Params, unit_features: jax.Array, batch: HeadBatch) -> Any:
+    plain = weights[heads.PLAIN]
+    return sum(model.head(name).loss(params, unit_features, batch, plain) for name, params in weights.items())
+
+
+def _start(model: KycModel, loss: Any, weights: Params, rate: Any) -> tuple[Any, descent.Averaged]:
+    optimizer = descent.adam(rate, model.settings.warmup_steps, model.settings.clip_norm)
+    copied = jax.tree.map(np.array, weights)  # the loop donates its state, and heads may share arrays
+    return descent.averaged(*descent.start(descent.over_groups(loss), copied, {}, optimizer))
 
 
 def _batches(
-    model: KycModel, group: Callable[[int, np.random.Generator], Any], sizes: Sequence[int], seed: tuple[int, int]
+    model: KycModel, draw_group: DrawGroup, client_sizes: Sequence[int], seed: tuple[int, int]
 ) -> Callable[[int], Any]:
-    chances = np.array(sizes) / sum(sizes)
+    """A virtual client is drawn in proportion to its size."""
+    chances = np.array(client_sizes) / sum(client_sizes)
 
     def batch_at(step: int) -> Any:
         rng = np.random.default_rng((*seed, step))
-        groups = [group(number, rng) for number in rng.choice(len(sizes), model.settings.groups, p=chances)]
+        groups = [draw_group(number, rng) for number in rng.choice(len(chances), model.settings.groups, p=chances)]
         return jax.tree.map(lambda *leaves: np.stack(leaves), *groups)
 
     return batch_at
 
 
-def _targets(model: KycModel, lessons: Lessons, cuts: Sequence[Sequence[Cut]]) -> list[list[np.ndarray]]:
-    targets = TASKS[model.task].targets
+def _targets(model: KycModel, data: TrainingSet, texts: Sequence[Sequence[TokenizedText]]) -> list[list[np.ndarray]]:
+    """By pool and row."""
+    targets_of = model.task_definition.targets
     return [
-        [targets(model.labels, model.vocabulary, *pair) for pair in zip(corpus.scored, own)]
-        for corpus, own in zip(lessons.corpora, cuts)
+        [targets_of(model.labels, model.vocabulary, row, text) for row, text in zip(pool.scored, pool_texts)]
+        for pool, pool_texts in zip(data.pools, texts)
     ]
 
 
-def _evidence(model: KycModel, lessons: Lessons) -> list[np.ndarray]:
+def _evidence(model: KycModel, data: TrainingSet) -> list[np.ndarray]:
     """As vectors: a batch has few clients, and one product of their rows beats scattering each one's gradient."""
     if set(model.weights) == {heads.PLAIN}:
-        return [np.zeros(1)] * len(lessons.clients)
-    found = (sketches.evidence(model, each.tally) for each in lessons.clients)
-    return [np.asarray(sparse_counts.dense(e)[0] if isinstance(e, sparse_counts.Sketches) else e) for e in found]
+        return [np.zeros(1)] * len(data.clients)
+
+    def as_vector(evidence: Any) -> np.ndarray:
+        is_sparse = isinstance(evidence, sparse_counts.Sketches)
+        return np.asarray(sparse_counts.dense(evidence)[0] if is_sparse else evidence)
+
+    return [as_vector(sketches.evidence(model, client.counts)) for client in data.clients]

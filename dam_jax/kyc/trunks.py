@@ -1,30 +1,33 @@
-"""The network that all clients share, M(x): BERT or the Mogrifier. It turns windows of tokens into features."""
+"""The network that all clients share, such as BERT. It turns windows of tokens into features."""
 
-import dataclasses
 import hashlib
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from etils import epath
 from tokenizers import Tokenizer
-
-from dam_jax import models
-from dam_jax.errors import InputError
-from dam_jax.models import mogrifier, tensor_files
-from dam_jax.models.model_files import CONFIG, WEIGHTS
-from dam_jax.models.mogrifier import Mogrifier, MogrifierConfig
-
-LSTMS = {"lstm-tiny": {"width": 16, "rank": 4}, "lstm": {"width": 128}, "lstm-large": {"width": 512}}
 
 
 class Window(NamedTuple):
+    """As many tokens as the trunk reads at once."""
+
     tokens: list[int]
-    at: list[int]  # where the features of its units are; a unit is whatever gets one label
+    unit_places: list[int]  # where the features of its units are; a unit is whatever gets one label
+
+
+class TokenizedText(NamedTuple):
+    """The windows' units, in order, are the text's."""
+
+    windows: list[Window]
+    words: list[str]  # one for each unit, or none where the whole text is the unit
+    spans: list[tuple[int, int]]  # the words' offsets in the text, for a task that reports them
+
+    @property
+    def units(self) -> int:
+        return sum(len(window.unit_places) for window in self.windows)
 
 
 class Shapes(NamedTuple):
@@ -47,53 +50,19 @@ QUICK = Shapes((16, 32, 64, 128), (1, 4))  # few compilations, and one text does
 
 
 class Trunk(NamedTuple):
+    module: Callable[..., Any]  # a Flax module's class, made from (config, dropout) and called on (tokens, mask)
     config: Any
     params: dict[str, Any]
-    tokenizer: Tokenizer | None  # the LSTM reads the vocabulary's words
+    tokenizer: Tokenizer | None  # None for a trunk that reads the vocabulary's words
     pooled: bool  # a window is one unit
     window: int  # in tokens
 
     @property
     def width(self) -> int:
-        return self.config.width * (1 + self.pooled)
+        return 2 * self.config.width if self.pooled else self.config.width
 
     def network(self, dropout: float = 0.0) -> Any:
-        return (Mogrifier if self.tokenizer is None else models.Bert)(self.config, dropout)
-
-
-def new_lstm(name: str, vocabulary: int, window: int, seed: int) -> Trunk:
-    if name not in LSTMS:
-        raise InputError(f"unknown model {name}: a language model is one of {', '.join(LSTMS)}, or a finished lm run")
-    config = MogrifierConfig(vocabulary, **LSTMS[name])
-    return Trunk(config, mogrifier.init(config, jax.random.key(seed)), None, False, window)
-
-
-def bert(name: str, pooled: bool, window: int, seed: int = 0) -> Trunk:
-    config, params, tokenizer = models.load(name, seed, kinds=["bert"])
-    return Trunk(config, params, tokenizer, pooled, min(window, config.max_length))
-
-
-def first_layers(trunk: Trunk, count: int) -> Trunk:
-    if count > trunk.config.layers:
-        raise InputError(f"encoder_layers is {count}, but the model has {trunk.config.layers}")
-    layers = jax.tree.map(lambda stacked: stacked[:count], trunk.params["layers"])
-    return trunk._replace(
-        config=dataclasses.replace(trunk.config, layers=count), params=trunk.params | {"layers": layers}
-    )
-
-
-def save(trunk: Trunk, folder: epath.Path) -> None:
-    if trunk.tokenizer is not None:
-        models.save(models.Pretrained(trunk.config, trunk.params, trunk.tokenizer), folder)
-        return
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / CONFIG).write_text(json.dumps(dataclasses.asdict(trunk.config), indent=2))
-    tensor_files.write(trunk.params, folder / WEIGHTS)
-
-
-def load_lstm(folder: epath.Path, window: int) -> Trunk:
-    config = MogrifierConfig(**json.loads((folder / CONFIG).read_bytes()))
-    return Trunk(config, tensor_files.read(folder / WEIGHTS), None, False, window)
+        return self.module(self.config, dropout)
 
 
 def fingerprint(tree: Any) -> str:
@@ -124,8 +93,9 @@ def batches(count: int, sizes: Sequence[int]) -> Iterator[tuple[slice, int]]:
     """Cuts `count` items into batches, each with the size to pad it to. At most half of a batch is padding."""
     first = 0
     while first < count:
-        size = max((size for size in sizes if size <= 2 * (count - first)), default=sizes[0])
-        size = min((smaller for smaller in sizes if count - first <= smaller < size), default=size)
+        remaining = count - first
+        largest = max((size for size in sizes if size <= 2 * remaining), default=sizes[0])
+        size = min((size for size in sizes if remaining <= size < largest), default=largest)
         yield slice(first, first + size), size
         first += size
 
@@ -142,4 +112,4 @@ def features(trunk: Trunk, windows: Sequence[Window], shapes: Shapes) -> Iterato
         for part, size in batches(len(chosen), shapes.rows_for(length)):
             inputs = padded([windows[i] for i in np.resize(chosen[part], size).tolist()], length)
             found = np.asarray(_compiled_states(trunk.network(), trunk.pooled, params, *inputs))
-            yield from ((i, row[windows[i].at]) for i, row in zip(chosen[part], found))
+            yield from ((i, row[windows[i].unit_places]) for i, row in zip(chosen[part], found))

@@ -13,87 +13,110 @@ import numpy as np
 from dam_jax.data import counting, summary
 from dam_jax.data.documents import Document
 from dam_jax.kyc.model import KycModel
-from dam_jax.kyc.vocabulary import Tally
+from dam_jax.kyc.vocabulary import WordCounts
 
 _FEWEST_SKETCHED = 20  # rows
-_SKEWED, _PRUNED = 0.75, 0.15  # of virtual clients have other label shares, and leave rare words out of the sketch
+_SKEW_CHANCE = 0.75  # that a virtual client has other label shares
+_PRUNE_CHANCE, _PRUNE_COUNTS = 0.15, (2, 6)  # that its sketch leaves out rare words, and the range of `min_count`
+_RECASED_RATIO = 4  # a recased copy gets this many times fewer virtual clients
 _CASINGS: tuple[Callable[[str], str], ...] = (str.lower, str.upper, str.lower, str.title)
 
 
-class Corpus(NamedTuple):
-    """A training client's rows, or a recased copy of some."""
+class RowPool(NamedTuple):
+    """What virtual clients are drawn from: a training client's rows, or a recased copy of some."""
 
-    owner: int
+    owner: int  # the real client's number
     scored: list[Document]
     sketched: list[Document]  # if empty, sketches count some of `scored`, which are then not scored
-    recased: bool = False
+    is_recased: bool = False
 
 
-class Virtual(NamedTuple):
-    corpus: int
-    tally: Tally
-    rows: np.ndarray  # to score; a row may repeat
-    shares: np.ndarray  # of a classifier's labels, among the rows sketched
+class VirtualClient(NamedTuple):
+    pool: int  # its number
+    counts: WordCounts
+    rows: np.ndarray  # the numbers of the pool's `scored` rows that it is scored on; a row may repeat
+    label_shares: np.ndarray  # among the rows that were sketched
+
+
+class TrainingSet(NamedTuple):
+    pools: Sequence[RowPool]
+    clients: Sequence[VirtualClient]
+
+
+def training_set(model: KycModel, pools: Sequence[RowPool], seed: int) -> TrainingSet:
+    """`virtual_clients` for each pool; or with none, as in the paper, each pool as it is."""
+    settings, clients = model.settings, []
+    if not settings.virtual_clients:
+        for number, pool in enumerate(pools):
+            counts = _count(model, pool.sketched or pool.scored)
+            clients.append(VirtualClient(number, counts, np.arange(len(pool.scored)), np.zeros(0)))
+        return TrainingSet(pools, clients)
+    if model.task_definition.sketch_reading.varies_case:
+        pools = [*pools, *_recased_copies(pools, settings.recased)]
+    for number, pool in enumerate(pools):
+        count = max(1, settings.virtual_clients // _RECASED_RATIO) if pool.is_recased else settings.virtual_clients
+        clients += [_resample(model, number, pool, np.random.default_rng((seed, number, i))) for i in range(count)]
+    return TrainingSet(pools, clients)
 
 
 def recased(rows: Sequence[Document], change: Callable[[str], str]) -> list[Document]:
+    """Without the rows whose length would change, since their entities' offsets would move."""
     changed = ((row, change(row.text)) for row in rows)
-    return [row._replace(text=text) for row, text in changed if len(text) == len(row.text)]  # or offsets would move
+    return [row._replace(text=text) for row, text in changed if len(text) == len(row.text)]
 
 
-def with_recased(corpora: Sequence[Corpus], share: float) -> list[Corpus]:
-    """Adds for each a copy of that `share` of its rows, in lower, upper or title case."""
-    copies = [
-        Corpus(owner, recased(scored[: round(share * len(scored))], change), recased(sketched, change), recased=True)
-        for (owner, scored, sketched, _), change in zip(corpora, itertools.cycle(_CASINGS))
-    ]
-    return [*corpora, *(copy for copy in copies if copy.scored)]
+def _recased_copies(pools: Sequence[RowPool], share: float) -> list[RowPool]:
+    copies = []
+    for pool, change in zip(pools, itertools.cycle(_CASINGS)):
+        if scored := recased(pool.scored[: round(share * len(pool.scored))], change):
+            copies.append(RowPool(pool.owner, scored, recased(pool.sketched, change), is_recased=True))
+    return copies
 
 
-def draw(model: KycModel, corpora: Sequence[Corpus], seed: int) -> list[Virtual]:
-    """`virtual_clients` for each corpus; or with none, as in the paper, each corpus as it is."""
-    if not model.settings.virtual_clients:
-        return [
-            Virtual(i, _tally(model, each.sketched or each.scored), np.arange(len(each.scored)), np.zeros(0))
-            for i, each in enumerate(corpora)
-        ]
-    return [
-        _resample(model, i, corpus, np.random.default_rng((seed, i, number)))
-        for i, corpus in enumerate(corpora)
-        for number in range(max(1, model.settings.virtual_clients // (4 if corpus.recased else 1)))
-    ]
+def _resample(model: KycModel, number: int, pool: RowPool, rng: np.random.Generator) -> VirtualClient:
+    sketchable = pool.sketched or pool.scored
+    most = len(sketchable) if pool.sketched else max(1, 2 * len(sketchable) // 3)
+    smallest_share = min(_FEWEST_SKETCHED, most) / most
+    size = round(most * smallest_share ** (rng.random() ** 2))  # mostly large
 
-
-def _resample(model: KycModel, number: int, corpus: Corpus, rng: np.random.Generator) -> Virtual:
-    pool = corpus.sketched or corpus.scored
-    most = len(pool) if corpus.sketched else max(1, 2 * len(pool) // 3)
-    size = round(most * (min(_FEWEST_SKETCHED, most) / most) ** rng.random() ** 2)  # mostly large
-    skewed = model.task == "classify" and rng.random() < _SKEWED
-    usual = _shares(model, pool)
-    wanted = rng.dirichlet(len(usual) * usual + 0.01) + 1e-3 if skewed else usual
+    is_skewed = model.task_definition.sketch_reading.varies_label_shares and rng.random() < _SKEW_CHANCE
+    label_weights = _skewing_weights(model, sketchable, rng) if is_skewed else {}
 
     def chances(rows: Sequence[Document]) -> np.ndarray:
-        by_label = dict(zip(model.labels, wanted / (usual + 1e-3))) if skewed else {}
-        weights = np.array([by_label.get(str(row.label), 1.0) for row in rows])
+        weights = np.array([label_weights.get(str(row.label), 1.0) for row in rows])
         return weights / weights.sum()
 
     # Drawing more than this without replacement would use up the commonest label, and undo the skew.
-    size = min(size, max(1, round(0.7 / chances(pool).max())))
-    counted = rng.choice(len(pool), size, replace=False, p=chances(pool))
-    rows = np.arange(len(corpus.scored))
-    if not corpus.sketched and len(rows) > size:
-        rows = np.setdiff1d(rows, counted)
-    rows = rng.choice(rows, len(rows), p=chances([corpus.scored[i] for i in rows])) if skewed else rng.permutation(rows)
-    sketched, least = [pool[i] for i in counted], int(rng.integers(2, 6)) if rng.random() < _PRUNED else 1
-    return Virtual(number, _tally(model, sketched, least), rows, _shares(model, sketched))
+    size = min(size, max(1, round(0.7 / chances(sketchable).max())))
+    sketched_numbers = rng.choice(len(sketchable), size, replace=False, p=chances(sketchable))
+
+    scored_numbers = np.arange(len(pool.scored))
+    if not pool.sketched and len(scored_numbers) > size:
+        scored_numbers = np.setdiff1d(scored_numbers, sketched_numbers)
+    if is_skewed:
+        scorable = [pool.scored[i] for i in scored_numbers]
+        scored_numbers = rng.choice(scored_numbers, len(scored_numbers), p=chances(scorable))
+    else:
+        scored_numbers = rng.permutation(scored_numbers)
+
+    min_count = int(rng.integers(*_PRUNE_COUNTS)) if rng.random() < _PRUNE_CHANCE else 1
+    sketched = [sketchable[i] for i in sketched_numbers]
+    return VirtualClient(number, _count(model, sketched, min_count), scored_numbers, _label_shares(model, sketched))
 
 
-def _shares(model: KycModel, rows: Sequence[Document]) -> np.ndarray:
+def _skewing_weights(model: KycModel, rows: Sequence[Document], rng: np.random.Generator) -> dict[str, float]:
+    """By label, how much likelier its rows must be drawn to reach new shares, which are random around the usual."""
+    usual = _label_shares(model, rows)
+    wanted = rng.dirichlet(len(usual) * usual + 0.01) + 1e-3
+    return dict(zip(model.labels, wanted / (usual + 1e-3)))
+
+
+def _label_shares(model: KycModel, rows: Sequence[Document]) -> np.ndarray:
     return np.array([sum(row.label == label for row in rows) for label in model.labels]) / len(rows)
 
 
-def _tally(model: KycModel, rows: Sequence[Document], min_count: int = 1) -> Tally:
-    return model.vocabulary.tally(sketch_for(model, [row.text for row in rows], min_count))
+def _count(model: KycModel, rows: Sequence[Document], min_count: int = 1) -> WordCounts:
+    return model.vocabulary.count(sketch_for(model, [row.text for row in rows], min_count))
 
 
 def sketch_for(model: KycModel, texts: Sequence[str], min_count: int = 1) -> counting.Sketch:

@@ -17,12 +17,12 @@ from dam_jax.data.counting import Sketch
 UNKNOWN = 0  # the column that stands for all other words
 
 
-class Tally(NamedTuple):
+class WordCounts(NamedTuple):
     """A sketch as a model reads it."""
 
     sketch: Sketch
-    cased: Counter[str]
-    counts: np.ndarray  # by column
+    cased: Counter[str]  # by each word as the client spells it
+    by_column: np.ndarray  # of the vocabulary
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,10 +58,10 @@ class Vocabulary:
     def look_up(self, words: Sequence[str]) -> np.ndarray:
         return np.array([self.columns.get(word.lower(), UNKNOWN) for word in words], np.int32)
 
-    def tally(self, sketch: Sketch) -> Tally:
+    def count(self, sketch: Sketch) -> WordCounts:
         cased = counting.word_counts(sketch)
-        counts = np.bincount(self.look_up(list(cased)), np.array(list(cased.values()), float), len(self.words))
-        return Tally(sketch, cased, counts)
+        by_column = np.bincount(self.look_up(list(cased)), np.array(list(cased.values()), float), len(self.words))
+        return WordCounts(sketch, cased, by_column)
 
 
 def build(sketches: Sequence[Sketch], size: int) -> Vocabulary:
@@ -73,7 +73,8 @@ def build(sketches: Sequence[Sketch], size: int) -> Vocabulary:
             totals[word.lower()] += count
         spread.update({word.lower() for word in sketch.counts})
     # A word seen once stays unknown, so that a language model learns how often to expect unknown words.
-    words = ["", *sorted((word for word in totals if totals[word] > 1), key=lambda word: (-totals[word], word))][:size]
+    repeated = [word for word in totals if totals[word] > 1]
+    words = ["", *sorted(repeated, key=lambda word: (-totals[word], word))][:size]
     counts = [totals[word] for word in words]
     counts[UNKNOWN] = totals.total() - sum(counts)
     stops = [column for column, word in enumerate(words) if word in ENGLISH_STOP_WORDS]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,27 +10,30 @@ import numpy as np
 from etils import epath
 
 from dam_jax.data import counting, documents
-from dam_jax.data.corpora import Location
+from dam_jax.data.corpora import Clients
 from dam_jax.errors import InputError
-from dam_jax.kyc import clients, features, heads, shares, stages, trunks, trust, virtual, vocabulary
+from dam_jax.kyc import clients, features, heads, stages, tasks, trust, virtual, vocabulary
 from dam_jax.kyc import model as kyc_model
-from dam_jax.kyc import settings as kyc_settings
+from dam_jax.kyc.clients import DividedRows
+from dam_jax.kyc.features import Encoded
 from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.settings import Settings
-from dam_jax.kyc.stages import Lessons
-from dam_jax.kyc.tasks import TASKS
+from dam_jax.kyc.tasks.interface import Task
+from dam_jax.kyc.virtual import RowPool, TrainingSet
 from dam_jax.training import descent, loop, machine, runs, samples
 
 _log = logging.getLogger(__name__)
 
-_DEFAULTS = dataclasses.asdict(Settings())
+_COMPARED_DEFAULTS = dataclasses.asdict(Settings())
 _PARTS = 3  # of the training clients; each fold holds one out
-_TAGGER_DEPTH = 0.75  # a frozen BERT's last layers serve its pretraining task, and tag worse
+_VIRTUAL_CLIENTS = 16  # of each real one, for a head that needs them
+_FROM_THE_PARENT = ("hidden", "window", "vocabulary", "encoder_layers")  # settings, where its trunk is taken over
+_SCALE_ROWS = 100  # of each pool, from which the features' centre and spread are estimated
 
 
 def train(
     task: str,
-    folder: Location | Sequence[Location],
+    folder: Clients,
     out: epath.PathLike,
     *,
     model: str | None = None,
@@ -38,49 +41,72 @@ def train(
     settings: Settings | None = None,
     seed: int = 0,
 ) -> None:
-    """Trains on the clients in `folder`, into the run folder `out`. Calling it again resumes it.
+    """Trains one model on many clients, and writes it to a run folder. Calling it again resumes the run.
 
-    `model` may be a finished run whose trunk was trained. Then only new heads are.
+    Args:
+        task: "classify", "ner" or "lm".
+        folder: A folder of clients, a list of clients' paths, or a dictionary from each client's name to its path or
+            its rows in memory. A row is `(text, label)` for "classify", `(words, tags)` for "ner" and a text for
+            "lm"; or a dictionary with a table's columns.
+        out: The run folder.
+        model: A BERT's name or folder, or a size of LSTM; the task has a default. It may also be a finished run whose
+            trunk was trained, and then only new heads are.
+        hold_out: The names of clients not to train on.
+        settings: The head and the rest. The default is `Settings()`.
+        seed: Fixes every random choice.
+
+    Returns:
+        Nothing; `load(out)` opens the model.
+
+    Raises:
+        InputError: If the data or the settings are wrong, or `out` holds another run.
+        Diverged: If a loss or a gradient is not finite.
+
+    >>> texts = {"cooks": ["stir the soup"] * 9, "sailors": ["raise the sail"] * 9}
+    >>> no_steps = Settings(trunk_steps=0, head_steps=0, folds=0, window=16)  # the defaults train for real
+    >>> train("lm", texts, "run", model="lstm-tiny", settings=no_steps)
+    >>> kyc.load("run").clients
+    ['cooks', 'sailors']
     """
-    if task not in TASKS:
-        raise InputError(f"unknown task {task}; it is one of {', '.join(TASKS)}")
-    parent = _parent(epath.Path(model), task) if model and runs.exists(epath.Path(model)) else None
-    accelerator = jax.default_backend() != "cpu"
-    settings = kyc_settings.resolved(settings or Settings(), task, accelerator, parent and parent.settings)
-    trained = bool(settings.fine_tune or parent)
-    rows = clients.for_training(folder, task, hold_out, settings.rows_per_client, frozen=not trained)
-    labels = TASKS[task].labels([row for each in rows.values() for row in each.train + each.reserve])
-    if task != "lm" and len(labels) < 2:
-        raise InputError(f"the training clients have only the label {labels[0]!r}; {task} needs at least two")
+    definition, run_folder = tasks.find(task), epath.Path(out)
+    parent = _load_parent(epath.Path(model), task) if model and runs.exists(epath.Path(model)) else None
+    settings = _with_defaults(settings or Settings(), definition, parent)
+    has_trained_trunk = bool(settings.fine_tune or parent)
+    rows = clients.for_training(folder, task, hold_out, settings.rows_per_client, frozen=not has_trained_trunk)
+    labels = _labels(task, rows)
     if parent and (parent.labels, parent.clients) != (labels, list(rows)):
         raise InputError(f"{model} was trained on other clients or labels; new heads need the same")
 
-    folds = min(settings.folds or 0, len(rows)) if settings.head == heads.COUNTS and len(rows) > 1 else 0
-    plan = {"trunk": settings.trunk_steps or 0} if settings.fine_tune else {}
-    plan |= dict.fromkeys((*(f"fold_{i}" for i in range(folds)), "head"), settings.head_steps or 0)
-    data: dict[str, Any] = {"clients": {name: documents.fingerprint(a + b) for name, (a, b) in rows.items()}}
-    data |= {"parent": parent.fingerprint()} if parent else {}
-    name, target = model or kyc_settings.default_model(task, trained), epath.Path(out)
-    run = runs.Run(kyc_model.KIND, task, name, labels, seed, dataclasses.asdict(settings), plan, data)
-    if runs.is_finished(target, run, _DEFAULTS):
+    record = runs.Run(
+        kind=kyc_model.KIND,
+        system=task,
+        model=model or definition.encoder.default_model(has_trained_trunk),
+        labels=labels,
+        seed=seed,
+        settings=dataclasses.asdict(settings),
+        stages=_steps_by_stage(settings, len(rows)),
+        data={"clients": {name: documents.fingerprint(own.main + own.for_heads) for name, own in rows.items()}},
+    )
+    if parent:
+        record.data["parent"] = parent.fingerprint()
+    if runs.is_finished(run_folder, record, _COMPARED_DEFAULTS):
         return
-    start = parent._replace(settings=settings) if parent else _untrained(run, settings, rows)
-    with runs.writing(target, run, _DEFAULTS):
+    if parent:
+        learned = parent._replace(settings=settings, weights={heads.PLAIN: parent.weights[heads.PLAIN]})
+    else:
+        learned = _new_model(record, settings, rows)
+    with runs.writing(run_folder, record, _COMPARED_DEFAULTS):
         _log.info("training on %d clients", len(rows))
         if settings.fine_tune:
-            whole = [virtual.Corpus(i, each.train, []) for i, each in enumerate(rows.values())]
-            start = _train_trunk(start, whole, run, target)
-        elif parent:
-            start = start._replace(weights={heads.PLAIN: parent.weights[heads.PLAIN]})
-        corpora = [virtual.Corpus(i, b, a) if b else virtual.Corpus(i, a, []) for i, (a, b) in enumerate(rows.values())]
-        finished = _train_heads(start, corpora, run, target)
+            learned = _train_trunk(learned, list(rows.values()), record, run_folder)
+        learned = _train_heads(learned, list(rows.values()), record, run_folder)
         if machine.is_writer():
-            kyc_model.save(finished, target)
-            shown = [row for turn in zip(*(each.train[: samples.MOST] for each in rows.values())) for row in turn]
-            samples.write(target, [samples.Sample(row.text, row.label) for row in shown])
+            kyc_model.save(learned, run_folder)
+            turns = zip(*(own.main[: samples.MOST] for own in rows.values()))
+            samples.write(run_folder, [samples.Sample(row.text, row.label) for turn in turns for row in turn])
 
 
-def _parent(folder: epath.Path, task: str) -> KycModel:
+def _load_parent(folder: epath.Path, task: str) -> KycModel:
     parent = kyc_model.load(folder)
     if parent.task != task:
         raise InputError(f"{folder} was trained for {parent.task}, not for {task}")
@@ -89,70 +115,129 @@ def _parent(folder: epath.Path, task: str) -> KycModel:
     return parent
 
 
-def _untrained(run: runs.Run, settings: Settings, rows: dict[str, clients.Rows]) -> KycModel:
-    known = vocabulary.build(
-        [counting.sketch(row.text for row in each.train) for each in rows.values()], settings.vocabulary
+def _with_defaults(settings: Settings, task: Task, parent: KycModel | None) -> Settings:
+    """With the task's defaults in place of None."""
+    task.check_settings(settings, parent is not None)
+    if parent is not None:
+        inherited = {name: getattr(parent.settings, name) for name in _FROM_THE_PARENT}
+        settings = dataclasses.replace(settings, fine_tune=False, **inherited)
+    defaults: dict[str, Any] = {
+        "fine_tune": jax.default_backend() != "cpu",
+        "virtual_clients": _VIRTUAL_CLIENTS if heads.get(settings.head).corrects_plain else 0,
+        "hidden": 0,
+        "weight_penalty": 0.0,
+        **task.defaults,
+    }
+    fine_tune = defaults["fine_tune"] if settings.fine_tune is None else settings.fine_tune
+    if not (fine_tune or parent):
+        defaults |= task.frozen_defaults
+    unset = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
+    return dataclasses.replace(settings, **unset)
+
+
+def _labels(task: str, rows: Mapping[str, DividedRows]) -> list[str]:
+    if (labels_of := tasks.find(task).labels) is None:
+        return []
+    labels = labels_of([row for own in rows.values() for row in own.main + own.for_heads])
+    if len(labels) < 2:
+        raise InputError(f"the training clients have only the label {labels[0]!r}; {task} needs at least two")
+    return labels
+
+
+def _fold_names(settings: Settings, client_count: int) -> list[str]:
+    """The stages that each hold some clients out, to choose how far the correction is trusted."""
+    if not heads.get(settings.head).corrects_plain or client_count < 2:
+        return []
+    return [f"fold_{number}" for number in range(min(settings.folds or 0, client_count))]
+
+
+def _steps_by_stage(settings: Settings, client_count: int) -> dict[str, int]:
+    trunk = {"trunk": settings.trunk_steps or 0} if settings.fine_tune else {}
+    return trunk | dict.fromkeys([*_fold_names(settings, client_count), "head"], settings.head_steps or 0)
+
+
+def _new_model(record: runs.Run, settings: Settings, rows: Mapping[str, DividedRows]) -> KycModel:
+    client_sketches = [counting.sketch(row.text for row in own.main) for own in rows.values()]
+    known = vocabulary.build(client_sketches, settings.vocabulary)
+    trunk = tasks.find(record.system).encoder.create(record.model, settings, known, record.seed)
+    return KycModel(
+        record.system, record.labels, list(rows), settings, known, trunk, weights={}, scale={}, estimator={}
     )
-    assert settings.window is not None
-    if run.system == "lm":
-        trunk = trunks.new_lstm(run.model, len(known.words), settings.window, run.seed)
-    else:
-        trunk = trunks.bert(run.model, run.system == "classify", settings.window)
-        share = _TAGGER_DEPTH if run.system == "ner" and not settings.fine_tune else 1
-        trunk = trunks.first_layers(trunk, settings.encoder_layers or max(1, round(share * trunk.config.layers)))
-    return KycModel(run.system, run.labels, list(rows), settings, known, trunk, {}, {}, {})
 
 
-def _lessons(model: KycModel, corpora: Sequence[virtual.Corpus], seed: int) -> Lessons:
-    if model.task == "ner" and model.settings.virtual_clients:
-        corpora = virtual.with_recased(corpora, model.settings.recased)
-    return Lessons(corpora, virtual.draw(model, corpora, seed))
-
-
-def _descend(stage: loop.Stage, state: descent.Averaged, model: KycModel, run: runs.Run, folder: epath.Path) -> Any:
-    key = jax.random.fold_in(jax.random.key(run.seed), list(run.stages).index(stage.name) + 2)
-    saving = loop.Saving(folder, list(run.stages), model.settings.checkpoint_every, model.settings.checkpoint_seconds)
+def _run_stage(
+    stage: loop.Stage, state: descent.Averaged, model: KycModel, record: runs.Run, folder: epath.Path
+) -> Any:
+    """Returns the trained weights."""
+    names, settings = list(record.stages), model.settings
+    key = jax.random.fold_in(jax.random.key(record.seed), names.index(stage.name) + 2)  # 0 and 1 make the heads
+    saving = loop.Saving(folder, names, settings.checkpoint_every, settings.checkpoint_seconds)
     return jax.device_get(loop.train(stage, state, key, saving).trained)
 
 
-def _train_trunk(model: KycModel, corpora: Sequence[virtual.Corpus], run: runs.Run, folder: epath.Path) -> KycModel:
-    weights = stages.new_weights(model, jax.random.key(run.seed))
-    if model.task == "lm":
-        weights = {heads.PLAIN: {"out": {"bias": np.log(model.vocabulary.rates).astype(np.float32)}}}
-    elif model.settings.head == heads.COUNTS:  # it never moves the trunk, so it can wait
+def _train_trunk(model: KycModel, rows: Sequence[DividedRows], record: runs.Run, folder: epath.Path) -> KycModel:
+    weights = stages.new_weights(model, jax.random.key(record.seed))
+    if tied := model.task_definition.encoder.tied_output:
+        weights = {heads.PLAIN: tied.init(model.vocabulary)}
+    elif model.head().corrects_plain:  # it never moves the trunk, so it can wait
         weights = {heads.PLAIN: weights[heads.PLAIN]}
     model = model._replace(weights=weights)
-    learned = _descend(*stages.trunk_stage(model, _lessons(model, corpora, run.seed), run.seed), model, run, folder)
-    own = {heads.PLAIN: stages.tied(learned["trunk"], learned["heads"][heads.PLAIN])} if model.task == "lm" else {}
-    return model._replace(trunk=model.trunk._replace(params=learned["trunk"]), weights=learned["heads"] | own)
+
+    pools = [RowPool(owner, scored=own.main, sketched=[]) for owner, own in enumerate(rows)]
+    stage, state = stages.trunk_stage(model, virtual.training_set(model, pools, record.seed), record.seed)
+    trained = _run_stage(stage, state, model, record, folder)
+    trunk = model.trunk._replace(params=trained["trunk"])
+    return model._replace(trunk=trunk, weights=stages.heads_with_ties(model, trained))
 
 
-def _train_heads(model: KycModel, corpora: Sequence[virtual.Corpus], run: runs.Run, folder: epath.Path) -> KycModel:
+def _pool_for_heads(owner: int, rows: DividedRows) -> RowPool:
+    if rows.for_heads:
+        return RowPool(owner, scored=rows.for_heads, sketched=rows.main)
+    return RowPool(owner, scored=rows.main, sketched=[])
+
+
+def _scale_of(encoded: Sequence[Sequence[Encoded]]) -> dict[str, np.ndarray]:
+    sample = np.concatenate([row.features for rows in encoded for row in rows[:_SCALE_ROWS]])
+    return {"centre": sample.mean(0), "spread": sample.std(0) + 1e-3 * sample.std()}
+
+
+def _divide_for_fold(data: TrainingSet, fold: int) -> tuple[TrainingSet, TrainingSet]:
+    """The virtual clients to learn from, and those whose real clients the fold holds out."""
+    is_held = [pool.owner % _PARTS == fold for pool in data.pools]
+    learning = [client for client in data.clients if not is_held[client.pool]]
+    held_out = [client for client in data.clients if is_held[client.pool]]
+    return data._replace(clients=learning), data._replace(clients=held_out)
+
+
+def _with_estimator(model: KycModel, data: TrainingSet) -> KycModel:
+    fit_estimator = model.task_definition.sketch_reading.fit_estimator
+    if fit_estimator is None or model.head().reads != "counts":
+        return model
+    counts, label_shares = [each.counts for each in data.clients], [each.label_shares for each in data.clients]
+    return model._replace(estimator=fit_estimator(counts, np.stack(label_shares), [each.pool for each in data.clients]))
+
+
+def _train_heads(model: KycModel, rows: Sequence[DividedRows], record: runs.Run, folder: epath.Path) -> KycModel:
     """`model.weights` has the heads that were trained with the trunk, if any were."""
-    lessons = _lessons(model, corpora, run.seed)
-    _log.info("reading %d rows with the trunk, unless they are cached", sum(len(c.scored) for c in lessons.corpora))
-    encoded = features.encode_once(model, [[row.text for row in corpus.scored] for corpus in lessons.corpora])
+    data = virtual.training_set(model, [_pool_for_heads(owner, own) for owner, own in enumerate(rows)], record.seed)
+    _log.info("reading %d rows with the trunk, unless they are cached", sum(len(pool.scored) for pool in data.pools))
+    encoded = features.encode_cached(model, [[row.text for row in pool.scored] for pool in data.pools])
     if not model.weights:
-        sample = np.concatenate([each.features for texts in encoded for each in texts[:100]])
-        model = model._replace(scale={"centre": sample.mean(0), "spread": sample.std(0) + 1e-3 * sample.std()})
-    fresh = stages.new_weights(model, jax.random.key(run.seed), model.weights.get(heads.PLAIN))
+        model = model._replace(scale=_scale_of(encoded))
+    fresh = stages.new_weights(model, jax.random.key(record.seed), model.weights.get(heads.PLAIN))
     start = model._replace(weights=fresh | model.weights)
 
-    def fit(name: str, chosen: Sequence[virtual.Virtual]) -> KycModel:
-        fitted = start
-        if (model.task, model.settings.head) == ("classify", heads.COUNTS):
-            tallies, owners = [each.tally for each in chosen], [each.corpus for each in chosen]
-            fitted = start._replace(estimator=shares.fit(tallies, np.stack([each.shares for each in chosen]), owners))
-        stage = stages.head_stage(name, fitted, lessons._replace(clients=chosen), encoded, run.seed)
-        return fitted._replace(weights=_descend(*stage, model, run, folder))
+    def fit(stage_name: str, learning: TrainingSet) -> KycModel:
+        fitted = _with_estimator(start, learning)
+        stage, state = stages.head_stage(stage_name, fitted, learning, encoded, record.seed)
+        return fitted._replace(weights=_run_stage(stage, state, model, record, folder))
 
     gains = []
-    for part, name in enumerate(name for name in run.stages if name.startswith("fold")):
-        held = [lessons.corpora[each.corpus].owner % _PARTS == part for each in lessons.clients]
-        inside, outside = ([c for c, out in zip(lessons.clients, held) if out == side] for side in (False, True))
-        gains += trust.gains(fit(name, inside), lessons._replace(clients=outside), encoded)
+    for fold, stage_name in enumerate(_fold_names(model.settings, len(rows))):
+        learning, held_out = _divide_for_fold(data, fold)
+        gains += trust.gains(fit(stage_name, learning), held_out, encoded)
     if not gains:
-        return fit("head", lessons.clients)
+        return fit("head", data)
     level, means = trust.choose(gains), ", ".join(f"{gain:+.2f}" for gain in np.mean(gains, 0))
     _log.info("trusting sketches by %g: at %s, held-out clients gained %s", level, trust.LEVELS, means)
-    return trust.with_level(fit("head", lessons.clients), level)
+    return trust.with_level(fit("head", data), level)

@@ -144,6 +144,14 @@ def daml(
     The paper's Eq. 7 starts newₖ from oldₖ₋₁, which would drop the latest reconstruction step. Both losses get
     the same keys. Each has its own clipping, momentum and optimiser state; weight decay comes once, with `rec`.
 
+    Args:
+        rec: The first loss, `(params, batch, key, *extra) -> scalar`. In the paper it is reconstruction.
+        style: The second, of the same form.
+        inner_lr: As for `maml`, as are `steps` and the keywords.
+
+    Returns:
+        A task loss, as `maml` gives.
+
     >>> rec, style = (lambda w, batch, key: (w - batch) ** 2), (lambda w, batch, key: w**2)
     >>> float(daml(rec, style, inner_lr=0.25)(1.0, 3.0, 0.0, jax.random.key(0)))
     6.25
@@ -183,6 +191,16 @@ def adapt(
     """The parameters after the inner steps that `maml` takes with these options, as an ordinary pytree.
 
     For DAML's `new`, pass the sum of its two losses.
+
+    Args:
+        loss: `(params, batch, key, *extra) -> scalar`.
+        params: Where the steps start.
+        support: The batch that they are taken on.
+        key: Step k gets `fold_in(key, k)`.
+        *extra: Further arguments of the loss. The keywords are those of `maml`.
+
+    Returns:
+        The adapted parameters, in the structure of `params`.
 
     >>> float(adapt(lambda w, target, key: (w - target) ** 2, 0.0, 2.0, jax.random.key(0), inner_lr=0.25, steps=2))
     1.5

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from dam_jax.errors import InputError
 from dam_jax.models import blocks, hub_layout
 from dam_jax.models.hub_layout import Place, Tensors, biased
-from dam_jax.models.layers import padding_bias
+from dam_jax.models.layers import AnyArray, padding_bias
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Bert(nn.Module):
 
     @nn.compact
     def __call__(
-        self, tokens: Int[Array, "batch length"], mask: Bool[Array, "batch length"]
+        self, tokens: Int[AnyArray, "batch length"], mask: Bool[AnyArray, "batch length"]
     ) -> Float[Array, "batch length width"]:
         config = self.config
         sizes = {"embedding": config.vocab_size, "positions": config.max_length, "segments": config.segments}

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from dam_jax.models.encoder_decoder import Cache, EncoderDecoder
+from dam_jax.models.layers import AnyArray
 
 __all__ = ["Decoded", "Shortlist", "beam_search", "greedy", "shortlisted"]
 
@@ -16,21 +17,21 @@ __all__ = ["Decoded", "Shortlist", "beam_search", "greedy", "shortlisted"]
 class Decoded(NamedTuple):
     """Best first. After a row's last token comes padding."""
 
-    tokens: Int[Array, "batch beams length"]
+    tokens: Int[AnyArray, "batch beams length"]
     log_probability: Float[Array, "batch beams"]
-    finished: Bool[Array, "batch beams"]  # False if `length` ran out first
+    finished: Bool[AnyArray, "batch beams"]  # False if `length` ran out first
 
 
 class Shortlist(NamedTuple):
     """The output layer's columns for a part of the vocabulary. The whole layer is a third of decoding's time."""
 
-    tokens: Int[Array, " kept"]
+    tokens: Int[AnyArray, " kept"]
     kernel: Float[Array, "width kept"]
     offset: Float[Array, " kept"]
 
 
 @partial(jax.jit, static_argnums=0)
-def shortlisted(model: EncoderDecoder, params: Any, tokens: Int[Array, " kept"]) -> Shortlist:
+def shortlisted(model: EncoderDecoder, params: Any, tokens: Int[AnyArray, " kept"]) -> Shortlist:
     """Cuts the output layer down to some tokens, for `beam_search(..., among=...)`.
 
     Args:
@@ -54,10 +55,10 @@ def shortlisted(model: EncoderDecoder, params: Any, tokens: Int[Array, " kept"])
 def greedy(
     model: EncoderDecoder,
     params: Any,
-    source: Int[Array, "batch source"],
-    mask: Bool[Array, "batch source"],
+    source: Int[AnyArray, "batch source"],
+    mask: Bool[AnyArray, "batch source"],
     length: int,
-) -> Int[Array, "batch length"]:
+) -> Int[AnyArray, "batch length"]:
     """Writes the likeliest token at each position.
 
     Args:
@@ -82,12 +83,12 @@ def greedy(
 def beam_search(
     model: EncoderDecoder,
     params: Any,
-    source: Int[Array, "batch source"],
-    mask: Bool[Array, "batch source"],
+    source: Int[AnyArray, "batch source"],
+    mask: Bool[AnyArray, "batch source"],
     length: int,
     beams: int,
-    stop: Int[Array, " batch"] | None = None,
-    limit: Int[Array, ""] | None = None,
+    stop: Int[AnyArray, " batch"] | None = None,
+    limit: Int[AnyArray, ""] | None = None,
     bias: Float[Array, "batch vocab"] | None = None,
     opening: tuple[int, ...] = (),
     among: Shortlist | None = None,

@@ -7,13 +7,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from dam_jax.models.layers import AnyArray
+
 
 class Cache(NamedTuple):
     """Keys and values for decoding one token at a time. The `beams` of a sentence share its memory."""
 
     own: Float[Array, "layers batch*beams length 2*inner"]
     memory: Float[Array, "layers batch source 2*inner"]
-    memory_mask: Bool[Array, "batch source"]
+    memory_mask: Bool[AnyArray, "batch source"]
 
 
 class EncoderDecoder(nn.Module):
@@ -28,29 +30,35 @@ class EncoderDecoder(nn.Module):
     dtype: Any = None
 
     def __call__(
-        self, source: Int[Array, "batch source"], mask: Bool[Array, "batch source"], fed: Int[Array, "batch length"]
+        self,
+        source: Int[AnyArray, "batch source"],
+        mask: Bool[AnyArray, "batch source"],
+        fed: Int[AnyArray, "batch length"],
     ) -> Float[Array, "batch length vocab"]:
         """Logits for the token after each one that the decoder is `fed`."""
         return self.logits(self.states(source, mask, fed))
 
     def states(
-        self, source: Int[Array, "batch source"], mask: Bool[Array, "batch source"], fed: Int[Array, "batch length"]
+        self,
+        source: Int[AnyArray, "batch source"],
+        mask: Bool[AnyArray, "batch source"],
+        fed: Int[AnyArray, "batch length"],
     ) -> Float[Array, "batch length width"]:
         return self.decoder(self._embed(fed), mask, self._memory(source, mask))[0]
 
     def encoded(
-        self, source: Int[Array, "batch source"], mask: Bool[Array, "batch source"]
+        self, source: Int[AnyArray, "batch source"], mask: Bool[AnyArray, "batch source"]
     ) -> Float[Array, "batch source width"]:
         return self.encoder(self._embed(source), mask)[0]
 
-    def start(self, source: Int[Array, "batch source"], mask: Bool[Array, "batch source"], length: int) -> Cache:
+    def start(self, source: Int[AnyArray, "batch source"], mask: Bool[AnyArray, "batch source"], length: int) -> Cache:
         """Encodes the source, and makes room for `length` tokens in one beam."""
         memory = self._memory(source, mask)
         layers, batch, _, width = memory.shape
         return Cache(jnp.zeros((layers, batch, length, width), memory.dtype), memory, mask)
 
     def next_state(
-        self, tokens: Int[Array, "rows new"], at: Int[Array, ""], cache: Cache
+        self, tokens: Int[AnyArray, "rows new"], at: Int[AnyArray, ""], cache: Cache
     ) -> tuple[Float[Array, "rows width"], Cache]:
         """After the last of `tokens`, whose first has the place `at`. Several at once need a single beam."""
         states, own = self.decoder(self._embed(tokens), cache.memory_mask, cache.memory, cache.own, at)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from dam_jax.errors import InputError
 from dam_jax.models import blocks, hub_layout
 from dam_jax.models.hub_layout import Place, Tensors, biased
-from dam_jax.models.layers import causal_bias, project
+from dam_jax.models.layers import AnyArray, causal_bias, project
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Gpt2(nn.Module):
     config: Gpt2Config
 
     @nn.compact
-    def __call__(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length vocab"]:
+    def __call__(self, tokens: Int[AnyArray, "batch length"]) -> Float[Array, "batch length vocab"]:
         """Logits for the token after each one. Padding at the end changes none before it."""
         config, length = self.config, tokens.shape[1]
         words = self.param("embedding", blocks.INIT, (config.vocab_size, config.width))

@@ -44,7 +44,7 @@ def project(x: Array, matrix: Array, axis: int, dtype: Any) -> Array:
     return shared_product(x.astype(operands), matrix.astype(operands), axis, None, matrix.dtype, matrix.ndim - 2)
 
 
-def padding_bias(mask: Bool[Array, "batch key"], dtype: Any) -> Float[Array, "batch 1 1 key"]:
+def padding_bias(mask: Bool[AnyArray, "batch key"], dtype: Any) -> Float[Array, "batch 1 1 key"]:
     return jnp.where(mask, 0, _HIDDEN).astype(dtype)[:, None, None, :]
 
 
@@ -75,7 +75,7 @@ def _softmax(scores: Array) -> Array:
     return weights * (1 / weights.sum(-1, keepdims=True))
 
 
-def cross_entropy(logits: Float[Array, "*batch classes"], right: Int[Array, " *batch"]) -> Float[Array, " *batch"]:
+def cross_entropy(logits: Float[Array, "*batch classes"], right: Int[AnyArray, " *batch"]) -> Float[Array, " *batch"]:
     shifted = logits - lax.stop_gradient(logits).max(-1, keepdims=True)
     # A comparison in place of a gather: its derivative fuses with the softmax's, where a scatter would not.
     chosen = jnp.where(right[..., None] == jnp.arange(logits.shape[-1]), shifted, 0).sum(-1)

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from dam_jax.models.layers import AnyArray
+
 
 @dataclass(frozen=True)
 class MogrifierConfig:
@@ -70,7 +72,7 @@ class Mogrifier(nn.Module):
     dropout: float = 0.0
 
     @nn.compact
-    def __call__(self, tokens: Int[Array, "batch length"], mask: Any = None) -> Float[Array, "batch length width"]:
+    def __call__(self, tokens: Int[AnyArray, "batch length"], mask: Any = None) -> Float[Array, "batch length width"]:
         config, drop = self.config, nn.Dropout(self.dropout, deterministic=False)
         scale = config.width**0.5
         embedding = self.param("embedding", nn.initializers.normal(1 / scale), (config.vocab_size, config.width))

@@ -22,6 +22,8 @@ class _Selection(pydantic.BaseModel):
     preset: Literal["cpu", "paper"] = "cpu"
     loss: str | None = None  # picks among the systems of a family
 
+    resolution: None = None  # the one key of `Settings` that is no setting
+
     @pydantic.field_validator("system")
     @classmethod
     def _is_a_system(cls, name: str) -> str:
@@ -196,8 +198,8 @@ def _chosen_values(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
     Those last are mostly the old system's defaults, which must not be mistaken for choices.
     """
-    if arguments.get("resolution") is None:
-        return {name: value for name, value in arguments.items() if name != "resolution"}
+    if not isinstance(arguments.get("resolution"), _Resolution):
+        return dict(arguments)
     names = list(arguments)
     changes = {name: arguments[name] for name in names[: names.index("resolution")]}
     return arguments["resolution"].chosen | changes

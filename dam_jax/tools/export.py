@@ -53,8 +53,8 @@ def _kyc(run: epath.Path, folder: epath.Path) -> None:
     head = plain_head(model)
     tensor_files.write(head, folder / _HEAD)
     changes: dict[str, Any] = {"id2label": dict(enumerate(model.labels))}
-    if model.task == "ner" and "hidden.weight" not in head:  # just what transformers puts on a BERT
-        changes["architectures"] = ["BertForTokenClassification"]
+    if (architecture := model.task_definition.hub_architecture) and "hidden.weight" not in head:
+        changes["architectures"] = [architecture]
         tensors = {f"bert.{name}": each for name, each in tensor_files.read(folder / model_files.WEIGHTS).items()}
         tensors |= {f"classifier.{part}": head[f"out.{part}"] for part in ("weight", "bias")}
         tensor_files.write(tensors, folder / model_files.WEIGHTS)

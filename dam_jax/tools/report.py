@@ -137,7 +137,7 @@ def _kyc(run: epath.Path, data: Sequence[Corpus], split: Split, limit: int | Non
     if not data:
         shown = samples.read(run)
         answers = kyc.predict(model, [each.text for each in shown])
-        rows = [[each.text, each.label or "", _said(each.text, answer)] for each, answer in zip(shown, answers)]
+        rows = [[each.text, each.label or "", _said(model, each.text, answer)] for each, answer in zip(shown, answers)]
         yield Table("Predictions", _caption(data, split), ("Text", "Label", "Without a sketch"), rows)
         return
     result = kyc.evaluate(model, data, split=split, limit=limit)
@@ -155,14 +155,12 @@ def _kyc(run: epath.Path, data: Sequence[Corpus], split: Split, limit: int | Non
         texts = [row.text[: samples.LONGEST] for row in scored]
         sketch = virtual.sketch_for(model, [row.text for row in sketched])
         for row, text, *both in zip(scored, texts, kyc.predict(model, texts), kyc.predict(model, texts, sketch)):
-            rows.append([name, text, row.label or "", *(_said(text, answer) for answer in both)])
+            rows.append([name, text, row.label or "", *(_said(model, text, answer) for answer in both)])
     yield Table("Predictions", _caption(data, split), ("Client", "Text", "Label", *ways), rows)
 
 
-def _said(text: str, prediction: dict[str, Any]) -> Cell:
-    if "label" in prediction:
-        return f"{prediction['label']} ({prediction['probability']:.0%})"
-    if "words" in prediction:
-        return f"log-probability {prediction['log_probability']:.1f} over {prediction['words']} words"
-    marked = [Piece(text[each["start"] : each["end"]], True, each["label"]) for each in prediction["entities"]]
-    return [piece for entity in marked for piece in (entity, Piece(" "))] or "no entity"
+def _said(model: kyc.KycModel, text: str, prediction: dict[str, Any]) -> Cell:
+    described = model.task_definition.describe(text, prediction)
+    if isinstance(described, str):
+        return described
+    return [piece for excerpt, label in described for piece in (Piece(excerpt, True, label), Piece(" "))]

@@ -1,12 +1,9 @@
 """The training loop. It knows no loss and no optimiser."""
 
-import contextlib
 import logging
 import math
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +12,7 @@ from rich import progress
 from rich.console import Console
 
 from dam_jax.errors import Diverged
-from dam_jax.training import checkpoints, history, machine
+from dam_jax.training import checkpoints, history, machine, signals
 
 _log = logging.getLogger(__name__)
 
@@ -50,7 +47,7 @@ def train(stage: Stage, state: Any, key: jax.Array, saving: Saving) -> Any:
         _log.info("resuming %s after step %d", stage.name, done)
     log = _go_on_from(stage.name, done, saving)
     step, batch, saved_at = machine.jit(stage.step, donate_argnums=0), stage.batch_at(done), time.monotonic()
-    with _signals_held() as signals, _progress_bar() as bar:
+    with signals.held() as received, _progress_bar() as bar:
         line = bar.add_task(stage.name, total=stage.steps, completed=done, loss="")
         unread: list[tuple[int, dict[str, jax.Array]]] = []  # the metrics of steps that may still be running
         last_finished = time.perf_counter()
@@ -67,7 +64,7 @@ def train(stage: Stage, state: Any, key: jax.Array, saving: Saving) -> Any:
                 bar.update(line, completed=finished, loss=f"loss {metrics['loss']:.3f}")
 
         def wishes() -> tuple[int, bool]:
-            return max(signals, default=0), time.monotonic() - saved_at > saving.every_seconds
+            return max(received, default=0), time.monotonic() - saved_at > saving.every_seconds
 
         for number in range(done + 1, stage.steps + 1):
             decision = machine.vote(wishes)
@@ -84,7 +81,7 @@ def train(stage: Stage, state: Any, key: jax.Array, saving: Saving) -> Any:
                 saved_at, last_finished = time.monotonic(), time.perf_counter()
             if stop:
                 break
-    if stop := machine.highest(max(signals, default=0))[0]:
+    if stop := machine.highest(max(received, default=0))[0]:
         _log.warning("stopped, with step %d of %s saved; the same command resumes it", number, stage.name)
         raise SystemExit(128 + stop)
     return state
@@ -101,20 +98,6 @@ def _go_on_from(stage: str, done: int, saving: Saving) -> history.Writer | None:
         log = history.Writer(saving.folder, saving.stages[:place], stage, done)
     machine.wait_for_all("after tidying")
     return log
-
-
-@contextlib.contextmanager
-def _signals_held() -> Iterator[list[int]]:
-    """Notes SIGTERM and SIGINT for the loop to act on. Python gives signals to the main thread alone."""
-    received: list[int] = []
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()
-    before = {number: signal.signal(number, lambda caught, _: received.append(caught)) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)
 
 
 def _require_finite(metrics: dict[str, float], stage: str, step: int, folder: epath.Path) -> None:

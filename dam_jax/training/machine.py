@@ -1,12 +1,8 @@
 """The devices and processes of a run, and the settings that make them fast."""
 
 import ctypes
-import functools
-import logging
 import os
 import platform
-import shutil
-import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,8 +11,6 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-
-_log = logging.getLogger(__name__)
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 
@@ -109,21 +103,11 @@ def describe() -> str:
     return jax.devices()[0].device_kind + (f" x {count}" if count > 1 else "")
 
 
-@functools.cache
+# What to call when work starts on the devices. The command line adds one; the library itself probes and prints nothing.
+ANNOUNCERS: set[Callable[[], None]] = set()
+
+
 def announce() -> None:
-    """Once a process. Work calls it when its input has been checked, so that a mistake still gets a single line."""
-    _log.info("devices: %s", describe())
-    if jax.default_backend() == "cpu" and _has_gpu():
-        hidden = [name for name in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES") if name in os.environ]
-        advice = "".join(f"check {name}, or " for name in hidden) + "install dam-jax with its cuda12 or cuda13 extra"
-        _log.warning("warning: this machine has a GPU, but JAX cannot see it; %s", advice)
-
-
-def _has_gpu() -> bool:
-    if any(Path("/dev").glob("nvidia[0-9]*")):
-        return True
-    try:  # under WSL there are no such files
-        tool = shutil.which("nvidia-smi")
-        return tool is not None and subprocess.run([tool, "-L"], capture_output=True, timeout=10).returncode == 0
-    except (OSError, subprocess.TimeoutExpired):
-        return False
+    """Work calls this once its input has been checked, so that a mistake still gets a single line."""
+    for announcer in ANNOUNCERS:
+        announcer()

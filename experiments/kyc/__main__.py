@@ -24,7 +24,7 @@ def cells(preset: Preset) -> Iterator[tuple[str, int, str, int, dict[str, Any]]]
         for fold in range(len(plan.folds)):
             for variants, seeds in (
                 (presets.MAIN, preset.seeds),
-                (presets.ABLATIONS, preset.ablation_seeds * (task == "ner")),
+                (presets.ABLATIONS, preset.ablation_seeds if plan.has_ablations else 0),
             ):
                 yield from ((task, fold, name, seed, variants[name]) for name in variants for seed in range(seeds))
 

@@ -32,10 +32,10 @@ def unigrams(model: kyc.KycModel, folder: Path, given: dict[str, Case]) -> dict[
     """Each client gets the mix that is best on its own scored text, which flatters this rival."""
     found = {}
     for name, case in given.items():
-        (texts,) = features.encode_once(model, [[row.text for row in case.scored]])
+        (texts,) = features.encode_cached(model, [[row.text for row in case.scored]])
         plain = np.exp(np.concatenate(inference.scores(model, texts, inference.ANONYMOUS)))
-        counts = model.vocabulary.tally(kyc.sketch(row.text for row in case.sketched)).counts
-        own = counts[model.vocabulary.look_up([word for each in texts for word in each.cut.words])] / counts.sum()
+        counts = model.vocabulary.count(kyc.sketch(row.text for row in case.sketched)).by_column
+        own = counts[model.vocabulary.look_up([word for each in texts for word in each.text.words])] / counts.sum()
         found[name] = round(min(np.exp(-np.log((1 - mix) * plain + mix * own).mean()) for mix in _MIXES), 3)
     return found
 

@@ -11,7 +11,6 @@ from dam_jax import kyc
 from dam_jax.data import corpora, counting
 from dam_jax.data.documents import Document
 from dam_jax.kyc import clients, features, inference, virtual
-from dam_jax.kyc.tasks import TASKS
 
 SIZES = (500, 5000)  # words in a smaller sketch
 SHARES = (0.1, 0.8, 0.9)  # of a classifier's last label, which for sentiment is "positive"
@@ -38,7 +37,7 @@ def _label_counts(predictions: Sequence[dict[str, Any]]) -> dict[str, int]:
 
 def scores(model: kyc.KycModel, given: dict[str, Case], thorough: bool) -> dict[str, Any]:
     """`thorough` adds, for unseen clients, smaller sketches, another client's, other label shares and lower case."""
-    encoded = features.encode_once(model, [[row.text for row in case.scored] for case in given.values()])
+    encoded = features.encode_cached(model, [[row.text for row in case.scored] for case in given.values()])
     unseen, found = [name for name in given if name not in model.clients], {}
     for (name, case), texts in zip(given.items(), encoded):
         fitted, plain = _predict(model, texts, case.sketched), _predict(model, texts, [])
@@ -54,7 +53,7 @@ def scores(model: kyc.KycModel, given: dict[str, Case], thorough: bool) -> dict[
             },
             "mean_words": round(np.mean([len(counting.words(row.text)) for row in case.scored]), 1),
         }
-        if name in unseen and model.task == "classify":
+        if name in unseen and model.task_definition.sketch_reading.varies_label_shares:
             found[name]["shares"] = {str(share): _at_share(model, case, texts, plain, share) for share in SHARES}
         if name in unseen and thorough:
             others = unseen if len(unseen) > 1 else list(given)
@@ -63,12 +62,12 @@ def scores(model: kyc.KycModel, given: dict[str, Case], thorough: bool) -> dict[
 
 
 def _predict(model: kyc.KycModel, texts: Sequence[features.Encoded], sketched: Sequence[Document]) -> list[Any]:
-    tally = sketched and model.vocabulary.tally(virtual.sketch_for(model, [row.text for row in sketched]))
-    return inference.decide(model, texts, inference.client_of(model, tally) if tally else inference.ANONYMOUS)
+    counts = sketched and model.vocabulary.count(virtual.sketch_for(model, [row.text for row in sketched]))
+    return inference.decide(model, texts, inference.client_of(model, counts) if counts else inference.ANONYMOUS)
 
 
 def _measure(model: kyc.KycModel, rows: Sequence[Document], predictions: Sequence[Any]) -> float:
-    return round(TASKS[model.task].measure(rows, predictions), 3)
+    return round(model.task_definition.measure(rows, predictions), 3)
 
 
 def _first_words(rows: Sequence[Document], count: int) -> list[Document]:
@@ -82,9 +81,9 @@ def _controls(model: kyc.KycModel, case: Case, texts: Sequence[features.Encoded]
             name: _measure(model, case.scored, _predict(model, texts, rows)) for name, rows in sketches.items()
         }
     }
-    if model.task == "ner":
+    if model.task_definition.sketch_reading.varies_case:
         sketched, scored = (virtual.recased(rows, str.lower) for rows in (case.sketched, case.scored[:150]))
-        (lower,) = features.encode_once(model, [[row.text for row in scored]])
+        (lower,) = features.encode_cached(model, [[row.text for row in scored]])
         sides = {"with_sketch": sketched, "without_sketch": []}
         found["lower_case"] = {
             side: _measure(model, scored, _predict(model, lower, rows)) for side, rows in sides.items()

@@ -19,6 +19,7 @@ class Plan(NamedTuple):
     model: str | None = None
     seen_rows: int | None = None  # scored, of each training client
     shares_trunk: bool = False  # between all heads and seeds, where it is trained
+    has_ablations: bool = False
 
 
 class Preset(NamedTuple):
@@ -46,7 +47,7 @@ PRESETS = {
                 seen_rows=15,
                 shares_trunk=True,
             ),
-            "ner": Plan(_folds(_NER), _CPU, seen_rows=150),
+            "ner": Plan(_folds(_NER), _CPU, seen_rows=150, has_ablations=True),
         }
     ),
     "paper": Preset(
@@ -83,6 +84,7 @@ PRESETS = {
                     "web_reviews web_weblog",
                 ),
                 {"fine_tune": True},
+                has_ablations=True,
             ),
         },
         ablation_seeds=3,

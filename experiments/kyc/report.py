@@ -117,11 +117,14 @@ def _ner_extras(result: dict[str, Any]) -> list[str]:
     ]
 
 
+_FURTHER_TABLES = {"classify": lambda result: [_shares(result)], "ner": _ner_extras}
+
+
 def tables(result: dict[str, Any]) -> str:
     tasks = [task for task in _TITLES if _records(result, task, OURS)]
     parts = [*(_main(result, task) for task in tasks), _sketch_sizes(result, tasks)]
-    parts += [_shares(result)] if "classify" in tasks else []
-    return "\n\n".join(parts + (_ner_extras(result) if "ner" in tasks else []))
+    parts += [table for task in tasks if task in _FURTHER_TABLES for table in _FURTHER_TABLES[task](result)]
+    return "\n\n".join(parts)
 
 
 def plot(result: dict[str, Any], path: Path) -> None:

@@ -40,9 +40,19 @@ class Sketches(NamedTuple):
 
 
 def from_csr(values: ArrayLike, columns: ArrayLike, starts: ArrayLike, blocks: int | None = None) -> Counts:
-    """From the `data`, `indices` and `indptr` of a SciPy CSR matrix without duplicates.
+    """Packs a clients × vocabulary matrix of counts, given as a SciPy CSR matrix without duplicates holds it.
 
-    `blocks` pads to a fixed shape, so that one compilation serves many matrices.
+    Args:
+        values: Its `data`.
+        columns: Its `indices`.
+        starts: Its `indptr`.
+        blocks: Pads to a fixed shape, so that one compilation serves many matrices.
+
+    Returns:
+        The counts, for the sketches below.
+
+    >>> from_csr([3, 4, 1], [0, 2, 1], [0, 2, 3]).clients
+    2
     """
     needed = int((-(-np.diff(np.asarray(starts)) // BLOCK)).sum())
     if blocks is not None and blocks < needed:
@@ -81,9 +91,20 @@ def _unit_rows(counts: Counts, values: jax.Array, vocabulary: int) -> Sketches:
 
 @jax.jit
 def saliency(counts: Counts, rates: jax.Array) -> Sketches:
-    """S = normalise(−n·log p − (N − n)·log(1 − p)), for background `rates` p strictly between 0 and 1.
+    """The KYC paper's sketch: how surprising each word's count is, S = normalise(−n·log p − (N − n)·log(1 − p)).
 
     That is n·a + N·b with a = log(1 − p) − log p and b = −log(1 − p), so the words that a client lacks need no work.
+
+    Args:
+        counts: Each client's count n of each word. N is its total.
+        rates: Each word's usual rate p, strictly between 0 and 1.
+
+    Returns:
+        A vector of length 1 for each client, or of zeros for a client with no word.
+
+    >>> counts = from_csr([3, 4], [0, 2], [0, 2])
+    >>> int(dense(saliency(counts, jnp.array([0.01, 0.3, 0.69]))).argmax())  # the rare word stands out
+    0
     """
     b = -jnp.log1p(-rates)
     total = _row_sums(counts, counts.values)
@@ -96,20 +117,56 @@ def saliency(counts: Counts, rates: jax.Array) -> Sketches:
 
 @jax.jit
 def tf_idf(counts: Counts, idf: jax.Array) -> Sketches:
-    """normalise(n · idf)."""
+    """The sketch normalise(n · idf).
+
+    Args:
+        counts: Each client's count n of each word.
+        idf: Each word's inverse document frequency.
+
+    Returns:
+        As `saliency` does.
+
+    >>> counts = from_csr([3, 4], [0, 2], [0, 2])
+    >>> [round(value, 2) for value in dense(tf_idf(counts, jnp.ones(3)))[0].tolist()]
+    [0.6, 0.0, 0.8]
+    """
     shares = counts.values * _inverse(_row_sums(counts, counts.values))[counts.owners, None]
     return _unit_rows(counts, shares * _at(idf, counts), len(idf))
 
 
 @partial(jax.jit, static_argnums=1)
 def binary(counts: Counts, vocabulary: int) -> Sketches:
-    """normalise(n > 0)."""
+    """The sketch normalise(n > 0), which says only whether a client uses each word.
+
+    Args:
+        counts: Each client's count n of each word.
+        vocabulary: The number of words.
+
+    Returns:
+        As `saliency` does.
+
+    >>> counts = from_csr([3, 4], [0, 2], [0, 2])
+    >>> [round(value, 2) for value in dense(binary(counts, 3))[0].tolist()]
+    [0.71, 0.0, 0.71]
+    """
     return _unit_rows(counts, (counts.values > 0).astype(counts.values.dtype), vocabulary)
 
 
 @jax.jit
 def project(sketches: Sketches, matrix: jax.Array) -> jax.Array:
-    """Sketches times a `[vocabulary, width]` matrix."""
+    """Multiplies sketches by a matrix, without forming them.
+
+    Args:
+        sketches: Of any number of clients.
+        matrix: `[vocabulary, width]`.
+
+    Returns:
+        `[clients, width]`.
+
+    >>> counts = from_csr([3, 4], [0, 2], [0, 2])
+    >>> project(binary(counts, 3), jnp.ones((3, 5))).shape
+    (1, 5)
+    """
     own = sketches.own
     size = max(1, _GATHERED // (BLOCK * matrix.shape[1]))
     blocks = lax.map(lambda block: block[0] @ matrix[block[1]], (own.values, own.words), batch_size=size)
@@ -118,6 +175,17 @@ def project(sketches: Sketches, matrix: jax.Array) -> jax.Array:
 
 
 def dense(sketches: Sketches) -> jax.Array:
-    """The whole `[clients, vocabulary]` matrix, for looking at a few clients."""
+    """Forms the sketches, for looking at a few clients.
+
+    Args:
+        sketches: What `saliency`, `tf_idf` or `binary` returned.
+
+    Returns:
+        `[clients, vocabulary]`.
+
+    >>> counts = from_csr([3, 4], [0, 2], [0, 2])
+    >>> dense(binary(counts, 3)).shape
+    (1, 3)
+    """
     own = sketches.own
     return (sketches.scale[:, None] * sketches.shared).at[own.owners[:, None], own.words].add(own.values)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from dam_jax.data.registry import Registry
+from dam_jax.kyc.service.registry import Registry
 from tests.cli.helpers import assert_refused, dam
 from tests.kyc import toy
 from tests.kyc.test_stored import EXPECTED, STORED, flat
@@ -54,6 +54,12 @@ def test_one_word_rule_serves_every_format_without_jax(workspace):
             "words": 15,
             "counts": counts,
         }
+
+
+def test_the_operators_commands_do_not_import_jax():
+    code = "import sys; from dam_jax import cli; sys.exit(cli.run(sys.argv[1:]) or 'jax' in sys.modules)"
+    listed = subprocess.check_output([sys.executable, "-c", code, "kyc", "clients", "list", "--db", "clients_1.db"])
+    assert json.loads(listed)["id"] == EXPECTED["client"]["id"]
 
 
 def test_the_operator_adds_lists_rotates_and_removes(workspace, capfd):

@@ -1,7 +1,8 @@
-"""These scripts need the `peers` extra. Without it, tests/models compares with PyTorch's stored outputs."""
+"""These need the `peers` extra, which `.ci/run` installs. Without it, tests/models has PyTorch's stored outputs."""
 
 import json
 
+import numpy as np
 import pytest
 
 from tests.experiments.helpers import experiment
@@ -10,6 +11,7 @@ from tests.style import toy
 
 pytest.importorskip("transformers")
 pytest.importorskip("torch")
+pytestmark = pytest.mark.slow
 
 
 def test_a_model_agrees_with_pytorch(tmp_path):
@@ -23,3 +25,17 @@ def test_an_exported_run_agrees_with_pytorch(tmp_path):
     experiment("export_parity", STORED / "classify_2", STORED / "ner_2", "--out", tmp_path)
     found = json.loads((tmp_path / "export_parity.json").read_text())["runs"]
     assert len(found) == 2 and all(run["same_tokens"] and run["difference"] < 1e-3 for run in found)
+
+
+@pytest.mark.parametrize(("model", "steps"), [("t5-tiny", 2), ("conv4", 1), ("stream", 2)])
+def test_the_pytorch_peers_compute_our_gradient(model, steps):
+    from experiments.speed import agreement
+    from experiments.speed.points import Point
+
+    point = Point(model, tasks=2, sentences=1, tokens=4, inner_steps=steps)
+    ours, (peers,) = (
+        agreement.gradient("factored", point),
+        [own for at, own in agreement.PEERS.items() if at.model == model],
+    )
+    for peer in (name for name in peers if name.startswith("torch_")):
+        assert np.linalg.norm(agreement.gradient(peer, point) - ours) < 5e-3 * np.linalg.norm(ours), peer

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from scipy import special
 
 from dam_jax import kyc
-from dam_jax.kyc import heads, tasks, trunks, vocabulary, windows
+from dam_jax.kyc import heads, tasks, vocabulary
+from dam_jax.kyc.tasks import classify, lm, ner
+from dam_jax.kyc.tasks.bert import load_trunk
 from dam_jax.models import mogrifier
 
 VOCABULARY = vocabulary.build([kyc.sketch(["a b c"] * 2)], 10)
@@ -19,37 +21,40 @@ TEXTS = st.lists(st.sampled_from(["a", "Bb", "c" * 40, "é,", "e\u0301", "🍲",
 
 @pytest.fixture(scope="module")
 def bert():
-    return trunks.bert("bert-tiny", False, 32)
+    return load_trunk("bert-tiny", False, 32)
 
 
 @given(TEXTS)
 def test_the_tagger_reads_every_word_once_at_its_first_piece(bert, text):
-    cut = windows.for_tagger(bert, VOCABULARY, text)
+    cut = ner.tokenize(bert, VOCABULARY, text)
     assert "".join(text[a:b] for a, b in cut.spans) == "".join(text.split())
     assert all(len(window.tokens) <= 32 for window in cut.windows)
-    read = [window.tokens[at] for window in cut.windows for at in window.at]
+    read = [window.tokens[at] for window in cut.windows for at in window.unit_places]
     assert read == [bert.tokenizer.encode(word).ids[0] for word in cut.words]
 
 
 @given(TEXTS)
 def test_the_language_model_is_fed_the_word_before_each(bert, text):
-    cut = windows.for_language_model(bert._replace(window=16), VOCABULARY, text)
-    fed = [window.tokens[at] for window in cut.windows for at in window.at]
+    cut = lm.tokenize(bert._replace(window=16), VOCABULARY, text)
+    fed = [window.tokens[at] for window in cut.windows for at in window.unit_places]
     assert fed == [0, *VOCABULARY.look_up(cut.words)][:-1] and all(len(each.tokens) <= 16 for each in cut.windows)
 
 
 @pytest.mark.parametrize("task", tasks.TASKS.values(), ids=tasks.TASKS)
 def test_an_accent_saved_apart_from_its_letter_changes_no_token(bert, task):
-    assert task.cut(bert, VOCABULARY, "Zoe\u0308 a")[:2] == task.cut(bert, VOCABULARY, "Zoë a")[:2]
+    assert (
+        task.encoder.tokenize(bert, VOCABULARY, "Zoe\u0308 a")[:2]
+        == task.encoder.tokenize(bert, VOCABULARY, "Zoë a")[:2]
+    )
 
 
 def test_a_sketch_written_under_another_word_rule_is_cut_again():
-    tally = VOCABULARY.tally(kyc.Sketch(texts=1, words=9, counts={"a-b": 2, "A": 1, "": 3, "c": 0}))
-    assert tally.cased == {"a": 2, "b": 2, "A": 1} and tally.counts.tolist() == [0, 3, 2, 0]
+    counts = VOCABULARY.count(kyc.Sketch(texts=1, words=9, counts={"a-b": 2, "A": 1, "": 3, "c": 0}))
+    assert counts.cased == {"a": 2, "b": 2, "A": 1} and counts.by_column.tolist() == [0, 3, 2, 0]
 
 
 def test_the_classifier_keeps_a_long_texts_opening_and_ending(bert):
-    (window,) = windows.for_classifier(bert, VOCABULARY, "abcdefghij " + "x " * 99 + "end").windows
+    (window,) = classify.tokenize(bert, VOCABULARY, "abcdefghij " + "x " * 99 + "end").windows
     assert bert.tokenizer.decode(window.tokens) == " abcdefg" + " x" * 10 + " end"
 
 
@@ -62,13 +67,14 @@ def test_the_tags_are_the_best_valid_sequence(seed, length):
         for path in itertools.product(range(5), repeat=length)
         if all(b not in (2, 4) or a in (b - 1, b) for a, b in itertools.pairwise((0, *path)))
     ]
-    assert tasks.best_tags(tags, scores) == max(valid, key=lambda path: scores[range(length), path].sum())
+    assert ner.best_tags(tags, scores) == max(valid, key=lambda path: scores[range(length), path].sum())
 
 
-@pytest.mark.parametrize(("name", "task"), [("moe", "ner"), ("moe", "lm"), ("moe-g", "classify")])
-def test_a_mixture_and_its_loss_are_as_defined(name, task, float64):
+@pytest.mark.parametrize(("name", "kernels"), [("moe", True), ("moe", False), ("moe-g", True)])
+def test_a_mixture_and_its_loss_are_as_defined(name, kernels, float64):
     rng = np.random.default_rng(0)
-    shapes = heads.init(name, heads.Sizes(task, 4, 0, 5, 3, 2, 8, 3), jax.random.key(0))
+    head = heads.get(name)
+    shapes = head.init(jax.random.key(0), heads.Sizes(4, 5, 2, 8, 3, experts=3, expert_kernels=kernels))
     params, x = jax.tree.map(lambda leaf: rng.normal(size=leaf.shape), shapes), rng.normal(size=(6, 4))
     own = np.einsum("ud,edk->uek", x, params["experts"].get("kernel", np.zeros((3, 4, 5)))) + params["experts"]["bias"]
     experts = special.softmax((x @ params["out"]["kernel"] + params["out"]["bias"])[:, None] + own, -1)
@@ -77,13 +83,13 @@ def test_a_mixture_and_its_loss_are_as_defined(name, task, float64):
         hidden = (sketch @ params["first"]["kernel"] + params["first"]["bias"]).clip(0)
         read = np.tile(hidden @ params["second"]["kernel"] + params["second"]["bias"], (6, 1))
     gate = read @ params["gate"]["kernel"] + params["gate"]["bias"]
-    found = heads.log_probabilities(name, task, {name: params}, x, read[0], None)
+    found = head.log_probabilities(params, x, read[0])
     np.testing.assert_allclose(np.exp(found), np.einsum("ue,uek->uk", special.softmax(gate, -1), experts), rtol=1e-9)
 
     right, others = experts[np.arange(5), :, np.arange(5)], special.softmax(gate[:5, 1:], -1)
     loss = -np.log(right[:, 0]) - 0.8 * np.log((others * right[:, 1:]).sum(1)) + 0.1 * special.entr(others).sum(1)
-    units = heads.Units(np.array([0, 1, 2, 3, 4, -1]), None, sketch, 0)
-    np.testing.assert_allclose(heads.loss(name, task, {name: params}, x, units), loss.mean(), rtol=1e-9)
+    batch = heads.HeadBatch(np.array([0, 1, 2, 3, 4, -1]), sketch, client=0)
+    np.testing.assert_allclose(head.loss(params, x, batch), loss.mean(), rtol=1e-9)
 
 
 def test_the_mogrifier_follows_its_equations(float64):

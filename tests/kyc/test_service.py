@@ -19,9 +19,9 @@ import pytest
 
 from dam_jax import kyc
 from dam_jax.data import counting
-from dam_jax.data.registry import Registry
 from dam_jax.kyc import inference
 from dam_jax.kyc.service import batching, limits, routes
+from dam_jax.kyc.service.registry import Registry
 from tests.kyc.test_stored import EXPECTED, SKETCH, STORED, flat
 
 TEXTS = EXPECTED["texts"]

@@ -12,8 +12,8 @@ import pytest
 
 from dam_jax import kyc
 from dam_jax.data import counting
-from dam_jax.data.registry import Registry
 from dam_jax.errors import InputError
+from dam_jax.kyc.service.registry import Registry
 
 STORED = Path(__file__).parent / "stored"
 EXPECTED = json.loads((STORED / "expected.json").read_text())

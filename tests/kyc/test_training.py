@@ -124,10 +124,10 @@ def test_the_smallest_clients_train(tmp_path, task):
 def test_a_virtual_client_is_not_scored_on_what_it_sketched(trained):
     model = trained("classify")[1]
     rows = [clients.Document(f"row{i}", ("up", "down")[i % 2]) for i in range(300)]
-    drawn = virtual.draw(model, [virtual.Corpus(0, rows, [])], 0)
+    drawn = virtual.training_set(model, [virtual.RowPool(0, rows, [])], 0).clients
     for each in drawn:
-        assert not set(each.tally.cased) & {rows[i].text for i in each.rows}
-    sketched, scored = [each.shares[1] for each in drawn], [np.mean(each.rows % 2 == 0) for each in drawn]
+        assert not set(each.counts.cased) & {rows[i].text for i in each.rows}
+    sketched, scored = [each.label_shares[1] for each in drawn], [np.mean(each.rows % 2 == 0) for each in drawn]
     assert np.ptp(sketched) > 0.5 and np.corrcoef(sketched, scored)[0, 1] > 0.8
 
 

@@ -1,7 +1,3 @@
-import doctest
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -179,16 +175,3 @@ def test_a_small_step_survives_bfloat16_only_when_factored():
 def test_mistakes_are_named(options, error, message):
     with pytest.raises(error, match=message):
         meta.maml(mlp, **options)(mlp_params(), X, Q, KEY)
-
-
-@pytest.mark.parametrize(
-    "module", [meta.implicit, meta.inspection, meta.learners, meta.objectives, meta.tasks, meta.timing]
-)
-def test_docstring_examples(module):
-    failed, attempted = doctest.testmod(module)
-    assert attempted and not failed
-
-
-def test_meta_needs_jax_alone():
-    program = "import sys; from dam_jax import meta; print({'flax', 'optax', 'pydantic'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"

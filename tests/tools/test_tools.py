@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 
 from dam_jax import cli
+from dam_jax.cli import devices
 from dam_jax.data import domains, words
 from dam_jax.tools import demo
-from dam_jax.training import machine
+from tests.style import toy
+from tests.style.test_stored_run import STORED
 
 
 def test_bench_methods_agree(capfd):
@@ -35,10 +37,20 @@ def test_bench_compares_the_methods_and_draws_them(capfd, tmp_path):
     assert "must end in .png" in capfd.readouterr().err
 
 
-def test_the_demo_shows_twenty_pairs(capfd):
-    assert cli.run(["demo", "--model", "t5-tiny", "--steps", "0"]) == 0
-    out = capfd.readouterr().out
-    assert out.count("-> positive") == out.count("-> negative") == 10
+def test_the_demo_shows_twenty_pairs():
+    test = domains.read_split(demo.SAMPLE / demo.TARGET, "test")
+    assert [row.label for row in test].count("positive") == 10 and len(test) == 20
+
+
+def test_the_demo_prints_each_sentence_and_its_rewrite(tmp_path, monkeypatch, capfd):
+    """On the toy task, from a model that has learned it: the bundled sample needs the real T5."""
+    toy.write(tmp_path)
+    monkeypatch.setattr(demo, "SAMPLE", tmp_path)
+    monkeypatch.setattr(demo, "SOURCES", ("pets", "cars"))
+    monkeypatch.setattr(demo, "TARGET", "food")
+    assert cli.run(["demo", "--model", str(STORED / "model"), "--steps", "0"]) == 0
+    expected = "up {0} is good ! -> down {0} is bad ! down {0} is bad ! -> up {0} is good !"
+    assert capfd.readouterr().out.split() == " ".join(map(expected.format, toy.NOUNS["food"].split())).split()
 
 
 def test_the_demos_test_sentences_share_no_four_words_with_its_training_text():
@@ -64,5 +76,5 @@ def test_a_gpu_that_jax_cannot_see_gets_a_warning(tmp_path, monkeypatch, caplog,
     (tmp_path / "nvidia-smi").chmod(0o700)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(Path, "glob", lambda *_: [])  # whatever this machine has in /dev
-    machine.announce.__wrapped__()
+    devices.announce.__wrapped__()
     assert ("JAX cannot see it" in caplog.text) == warns

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from dam_jax.kyc import features, inference, trunks
 from dam_jax.kyc.model import KycModel
-from dam_jax.kyc.tasks import Prediction
+from dam_jax.kyc.tasks.interface import Prediction
 
 _CHARACTERS, _TEXTS = 8192, 64  # in a batch, unless one text is longer
 

@@ -12,13 +12,13 @@ from fastapi.responses import JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import Field
 
-from dam_jax.data import counting, registry
+from dam_jax.data import counting
 from dam_jax.data.counting import Sketch
-from dam_jax.data.registry import Digest, Registry
 from dam_jax.errors import InputError
 from dam_jax.kyc import inference
 from dam_jax.kyc.model import KycModel
-from dam_jax.kyc.service import batching, limits
+from dam_jax.kyc.service import batching, limits, registry
+from dam_jax.kyc.service.registry import Digest, Registry
 
 _log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def application(model: KycModel, clients: Registry, operator_key: str | None = N
 
     def digest_of(sketch: Sketch) -> tuple[Digest, dict[str, str]]:
         try:
-            client = inference.client_of(model, model.vocabulary.tally(sketch))
+            client = inference.client_of(model, model.vocabulary.count(sketch))
         except InputError as error:
             raise HTTPException(422, str(error)) from None
         warning = {"warning": inference.NO_KNOWN_WORD} if client.is_anonymous else {}

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import uvicorn
 
-from dam_jax.data.registry import Registry
 from dam_jax.errors import InputError
 from dam_jax.kyc import inference
 from dam_jax.kyc import model as kyc_model
 from dam_jax.kyc.service import routes
+from dam_jax.kyc.service.registry import Registry
 from dam_jax.training import machine
 
 _log = logging.getLogger(__name__)

@@ -95,7 +95,7 @@ def _zero_tap(use: Use, losses: int) -> jax.Array:
 def _run(
     losses: LossGroup, points: Sequence[Point], inputs: Sequence[Any], taps: list[Taps]
 ) -> tuple[list[Any], list[Record]]:
-    """Each loss's result. Taps and records are the shared prefix's, then each tail's, with a losses axis before tokens."""
+    """Each loss's result. Taps and records are the prefix's, then each tail's, with a losses axis before tokens."""
     data = jax.tree.leaves(inputs)
     values = [eq.Values(program.body, [*point.leaves, *data]) for program, point in zip(losses.programs, points)]
     records = [_run_prefix(losses, values, points, taps[0]) if losses.prefix_length else {}]

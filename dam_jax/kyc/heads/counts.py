@@ -1,0 +1,53 @@
+"""The counts head: the plain head's logits, plus a correction that each task works out from the client's counts."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from dam_jax.kyc.heads.interface import Head, Sizes, likelihood_loss
+from dam_jax.kyc.heads.layers import Params, linear, with_hidden_layer
+from dam_jax.models.layers import AnyArray
+
+
+class Correction(NamedTuple):
+    """What the counts head adds to the plain head's logits, as pure functions."""
+
+    shift: Callable[[Params, Array, Array, Array, Any], Any]
+    """`(params, features, plain logits, digest, word_features)` gives what is added."""
+    init: Callable[[Array, Sizes], Params] = lambda key, sizes: {}
+    """`(key, sizes) -> params`."""
+    digest: Callable[[Params, Array], Array] = lambda params, evidence: evidence
+    """`(params, evidence)` gives what is kept of a client."""
+    least_trust: Callable[[Array], Any] = lambda digest: 0.0
+    """The shift is scaled by `params["trust"]`, or by this function of the digest where that is more."""
+
+
+NO_CORRECTION = Correction(shift=lambda params, features, logits, digest, word_features: 0.0)
+
+
+def head(correction: Correction) -> Head:
+    def init(key: Array, sizes: Sizes, plain: Params | None = None) -> Params:
+        own_key = jax.random.split(key, 4)[1]  # as in the paper's heads
+        return correction.init(own_key, sizes) | {"trust": jnp.ones(())}
+
+    def log_probabilities(
+        params: Params,
+        features: Float[AnyArray, "units features"],
+        digest: Float[AnyArray, " digest"],
+        plain: Params | None = None,
+        word_features: Any = None,
+    ) -> Float[Array, "units classes"]:
+        if plain is None:
+            raise ValueError("the counts head corrects the plain one, so it needs that head's params as `plain`")
+        x = with_hidden_layer(plain, features)
+        # The plain head learns as if alone, so that it is the fair comparison and what a trust of 0 gives back.
+        x, logits, trust = lax.stop_gradient((x, linear(plain["out"], x), params["trust"]))
+        trust = jnp.maximum(trust, correction.least_trust(digest))
+        return jax.nn.log_softmax(logits + trust * correction.shift(params, x, logits, digest, word_features))
+
+    loss = likelihood_loss(correction.digest, log_probabilities)
+    return Head(init, correction.digest, log_probabilities, loss, reads="counts", corrects_plain=True)

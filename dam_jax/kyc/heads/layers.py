@@ -1,0 +1,43 @@
+"""The layers that the heads are made of."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from dam_jax.models.layers import AnyArray
+
+Params = dict[str, Any]
+
+_MLP_WIDTH = 32
+
+
+def new_linear(key: Array, inputs: int, outputs: int, scale: float = 1.0) -> Params:
+    return {"kernel": jax.random.normal(key, (inputs, outputs)) * scale / inputs**0.5, "bias": jnp.zeros(outputs)}
+
+
+def linear(params: Params, x: Float[AnyArray, "*units inputs"]) -> Float[AnyArray, "*units outputs"]:
+    return x @ params["kernel"] + params["bias"]
+
+
+def new_mlp(key: Array, inputs: int, outputs: int) -> Params:
+    """A small network whose output starts at zero."""
+    return {"first": new_linear(key, inputs, _MLP_WIDTH), "last": new_linear(key, _MLP_WIDTH, outputs, scale=0.0)}
+
+
+def mlp(params: Params, x: Float[AnyArray, "*units inputs"]) -> Float[AnyArray, "*units outputs"]:
+    return linear(params["last"], jnp.tanh(linear(params["first"], x)))
+
+
+def with_hidden_layer(params: Params, features: Float[AnyArray, "units features"]) -> Float[AnyArray, "units inputs"]:
+    """The features, and after them those of the head's own hidden layer if it has one."""
+    if "hidden" not in params:
+        return features
+    return jnp.concatenate([features, jax.nn.relu(linear(params["hidden"], features))], -1)
+
+
+def squared_output_weights(params_by_head: Params) -> Any:
+    """The sum of squares of the matrices that turn features into logits."""
+    layers = [head[name] for head in params_by_head.values() for name in ("out", "other", "experts") if name in head]
+    return sum((layer["kernel"] ** 2).sum() for layer in layers if "kernel" in layer)

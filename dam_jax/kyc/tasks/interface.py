@@ -1,0 +1,85 @@
+"""What a task provides to training, prediction and the service."""
+
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+from etils import epath
+
+from dam_jax.data.documents import Document
+from dam_jax.kyc.heads import NO_CORRECTION, Correction
+from dam_jax.kyc.heads.layers import Params
+from dam_jax.kyc.settings import Settings
+from dam_jax.kyc.trunks import TokenizedText, Trunk
+from dam_jax.kyc.vocabulary import Vocabulary, WordCounts
+
+Prediction = dict[str, Any]  # as JSON shows it
+Estimator = dict[str, np.ndarray]  # what a task fits to virtual clients without gradient steps
+
+
+class TiedOutput(NamedTuple):
+    """For a trunk whose own weights are the plain head's output layer, for as long as the trunk trains."""
+
+    init: Callable[[Vocabulary], Params]  # the part of the plain head that is its own
+    tie: Callable[[Params, Params], Params]  # (the trunk's params, that part) -> the whole plain head
+
+
+class Encoder(NamedTuple):
+    """How a task makes, stores and feeds its trunk."""
+
+    default_model: Callable[[bool], str]  # given whether the trunk will be trained
+    create: Callable[[str, Settings, Vocabulary, int], Trunk]  # (model's name, settings, vocabulary, seed)
+    save: Callable[[Trunk, epath.Path], None]
+    load: Callable[[epath.Path, Settings], Trunk]
+    tokenize: Callable[[Trunk, Vocabulary, str], TokenizedText]
+    tied_output: TiedOutput | None = None
+
+
+class SketchReading(NamedTuple):
+    """What the counts head does for a task."""
+
+    correction: Correction = NO_CORRECTION
+    # From a client's counts, the array that the correction digests.
+    evidence: Callable[[Vocabulary, Estimator, WordCounts], np.ndarray] = lambda *_: np.zeros(1)
+    # From each virtual client's counts, its label shares, and the number of the rows that it was drawn from.
+    fit_estimator: Callable[[Sequence[WordCounts], np.ndarray, Sequence[int]], Estimator] | None = None
+    reads_each_word: bool = False  # whether the correction gets `word_tables.word_features`
+    varies_label_shares: bool = False  # whether virtual clients get other label shares than their real one's
+    varies_case: bool = False  # whether some virtual clients write in lower, upper or title case
+
+
+class Task(NamedTuple):
+    encoder: Encoder
+    defaults: Mapping[str, Any]  # for the settings that are None
+
+    # Learning from rows
+    is_usable: Callable[[Document], bool]  # others are left out
+    has_answer: Callable[[Document], bool]  # a file with a row that lacks one is refused
+    needs: str  # ends that message, "...; it needs ___"
+    labels: Callable[[Sequence[Document]], list[str]] | None  # None where the classes are the vocabulary's words
+    targets: Callable[[list[str], Vocabulary, Document, TokenizedText], np.ndarray]  # a class for each unit
+
+    # Answering. The scores are each unit's log-probabilities: of every label, or without labels of its own word.
+    predict: Callable[[list[str], TokenizedText, np.ndarray], Prediction]
+    describe: Callable[[str, Prediction], str | list[tuple[str, str]]]  # for a report: words, or labelled excerpts
+    metric: str
+    measure: Callable[[Sequence[Document], Sequence[Prediction]], float]
+    gain: Callable[[float, float], float] = lambda before, after: after - before
+
+    reads_labels: bool = True  # False where the answers are in the text itself, so that files need no labels
+    sketch_reading: SketchReading = SketchReading()
+    frozen_defaults: Mapping[str, Any] = MappingProxyType({})  # further defaults where the trunk is never trained
+    frozen_rows: int | None = None  # the most rows, over all clients, that such a trunk reads by default
+    # Refuses settings that the task cannot work with, given whether the trunk comes from another run.
+    check_settings: Callable[[Settings, bool], None] = lambda settings, has_parent: None
+    hub_architecture: str | None = None  # transformers' class that is just the trunk and a linear plain head
+
+
+def has_text(document: Document) -> bool:
+    return bool(document.text.strip())
+
+
+def rounded(value: Any) -> float:
+    """For a prediction: further digits would depend on the batch's shape."""
+    return round(float(value), 5)

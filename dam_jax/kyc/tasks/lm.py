@@ -1,0 +1,166 @@
+"""A word-level language model on a Mogrifier LSTM. A sketch tells which words the client uses more than is usual."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+
+from dam_jax.data import counting
+from dam_jax.data.documents import Document
+from dam_jax.errors import InputError
+from dam_jax.kyc.heads import Correction, Sizes, layers
+from dam_jax.kyc.heads.layers import Params
+from dam_jax.kyc.settings import Settings
+from dam_jax.kyc.tasks.interface import Encoder, Estimator, Prediction, SketchReading, Task, TiedOutput, rounded
+from dam_jax.kyc.trunks import TokenizedText, Trunk, Window
+from dam_jax.kyc.vocabulary import UNKNOWN, Vocabulary, WordCounts
+from dam_jax.models import mogrifier, tensor_files
+from dam_jax.models.model_files import CONFIG, WEIGHTS
+from dam_jax.models.mogrifier import Mogrifier, MogrifierConfig
+
+_SIZES = {"lstm-tiny": {"width": 16, "rank": 4}, "lstm": {"width": 128}, "lstm-large": {"width": 512}}
+
+_LIGHT_PRIOR, _HEAVY_PRIOR = 2e3, 2e4  # words of usual text that a client's counts are smoothed with
+_EVIDENCE_COLUMNS = 5
+# The correction's few weights may learn faster than the output layer, so they are stored this much smaller.
+_WORD_RATE_FACTOR, _GATE_RATE_FACTOR = 40, 10
+
+
+def _trunk(config: MogrifierConfig, params: Params, settings: Settings) -> Trunk:
+    assert settings.window is not None
+    return Trunk(Mogrifier, config, params, tokenizer=None, pooled=False, window=settings.window)
+
+
+def _create(name: str, settings: Settings, vocabulary: Vocabulary, seed: int) -> Trunk:
+    if name not in _SIZES:
+        raise InputError(f"unknown model {name}: a language model is one of {', '.join(_SIZES)}, or a finished lm run")
+    config = MogrifierConfig(len(vocabulary.words), **_SIZES[name])
+    return _trunk(config, mogrifier.init(config, jax.random.key(seed)), settings)
+
+
+def _save(trunk: Trunk, folder: epath.Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / CONFIG).write_text(json.dumps(dataclasses.asdict(trunk.config), indent=2))
+    tensor_files.write(trunk.params, folder / WEIGHTS)
+
+
+def _load(folder: epath.Path, settings: Settings) -> Trunk:
+    config = MogrifierConfig(**json.loads((folder / CONFIG).read_bytes()))
+    return _trunk(config, tensor_files.read(folder / WEIGHTS), settings)
+
+
+def tokenize(trunk: Trunk, vocabulary: Vocabulary, text: str) -> TokenizedText:
+    """Each word is predicted from those before it. A later window first reads the end of the one before."""
+    words = counting.words(text)
+    fed, context = [UNKNOWN, *vocabulary.look_up(words[:-1]).tolist()], trunk.window // 5
+    windows, first = [], 0
+    while first < len(words):
+        left = max(0, first - context)
+        end = min(len(words), left + trunk.window)
+        windows.append(Window(fed[left:end], unit_places=list(range(first - left, end - left))))
+        first = end
+    return TokenizedText(windows, words, spans=[])
+
+
+def _output_bias(vocabulary: Vocabulary) -> Params:
+    return {"out": {"bias": np.log(vocabulary.rates).astype(np.float32)}}
+
+
+def _tied_to_the_embedding(trunk_params: Params, plain: Params) -> Params:
+    return {"out": {"kernel": trunk_params["embedding"].T, "bias": plain["out"]["bias"]}}
+
+
+def _check_settings(settings: Settings, has_parent: bool) -> None:
+    if settings.hidden or (settings.fine_tune is False and not has_parent):
+        raise InputError("a language model needs fine_tune = true and hidden = 0: it starts from nothing, and is tied")
+
+
+def _predict(labels: list[str], text: TokenizedText, scores: np.ndarray) -> Prediction:
+    return {"log_probability": rounded(scores.sum(dtype=float)), "words": len(scores)}
+
+
+def _describe(text: str, predicted: Prediction) -> str:
+    return f"log-probability {predicted['log_probability']:.1f} over {predicted['words']} words"
+
+
+def _perplexity(truth: Sequence[Document], predictions: Sequence[Prediction]) -> float:
+    words = sum(predicted["words"] for predicted in predictions)
+    return math.exp(-sum(predicted["log_probability"] for predicted in predictions) / max(words, 1))
+
+
+def _word_evidence(vocabulary: Vocabulary, estimator: Estimator, counts: WordCounts) -> np.ndarray:
+    """`[vocabulary, 5]`. The words that a sketch left out are taken to follow the usual rates."""
+    rates, seen = vocabulary.rates, counts.by_column
+    total = max(counts.sketch.words, seen.sum())
+
+    def log_ratio_to_usual(prior: float) -> np.ndarray:
+        return np.log((seen / rates + prior + total - seen.sum()) / (total + prior))
+
+    def on_a_log_scale(count: np.ndarray) -> np.ndarray:
+        return np.log1p(count).clip(max=9) / 3
+
+    columns = [
+        log_ratio_to_usual(_LIGHT_PRIOR),
+        log_ratio_to_usual(_HEAVY_PRIOR),
+        on_a_log_scale(seen),
+        on_a_log_scale(total * rates),  # the count that the usual rate predicts
+        np.log(rates * len(rates)) / 3,
+    ]
+    return np.stack(columns, 1)
+
+
+def _new_correction(key: jax.Array, sizes: Sizes) -> Params:
+    word_network = jax.tree.map(lambda leaf: leaf / _WORD_RATE_FACTOR, layers.new_mlp(key, _EVIDENCE_COLUMNS, 1))
+    return {"words": word_network, "gate": layers.new_linear(key, sizes.inputs, 1, scale=0.0)}
+
+
+def _word_biases(params: Params, evidence: jax.Array) -> jax.Array:
+    """They start as half of the heavily smoothed log-ratio."""
+    word_network = jax.tree.map(lambda leaf: _WORD_RATE_FACTOR * leaf, params["words"])
+    return evidence[:, 1] / 2 + layers.mlp(word_network, evidence)[:, 0]
+
+
+def _gated_by_context(
+    params: Params, features: jax.Array, logits: jax.Array, biases: jax.Array, word_features: Any
+) -> jax.Array:
+    return 2 * jax.nn.sigmoid(_GATE_RATE_FACTOR * layers.linear(params["gate"], features)) * biases
+
+
+TASK = Task(
+    encoder=Encoder(
+        default_model=lambda is_trained: "lstm",
+        create=_create,
+        save=_save,
+        load=_load,
+        tokenize=tokenize,
+        tied_output=TiedOutput(_output_bias, _tied_to_the_embedding),
+    ),
+    defaults={
+        "fine_tune": True,
+        "window": 80,
+        "trunk_steps": 1500,
+        "trunk_rate": 5e-3,
+        "head_steps": 150,
+        "head_rate": 2e-4,
+        "head_units": 64,
+        "folds": 1,
+    },
+    check_settings=_check_settings,
+    is_usable=lambda document: bool(counting.WORD.search(document.text)),
+    has_answer=lambda document: True,
+    needs="text",
+    reads_labels=False,
+    labels=None,
+    targets=lambda labels, vocabulary, document, text: vocabulary.look_up(text.words),
+    predict=_predict,
+    describe=_describe,
+    metric="perplexity",
+    measure=_perplexity,
+    gain=lambda before, after: 100 * (1 - after / before),
+    sketch_reading=SketchReading(Correction(_gated_by_context, _new_correction, _word_biases), _word_evidence),
+)

@@ -1,0 +1,146 @@
+"""Named-entity recognition. A sketch tells how often the client writes each word, and how often with a capital."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dam_jax.data import conll, counting
+from dam_jax.data.documents import Document
+from dam_jax.kyc.heads import Correction, Sizes, layers
+from dam_jax.kyc.heads.layers import Params
+from dam_jax.kyc.tasks import bert
+from dam_jax.kyc.tasks.interface import Estimator, Prediction, SketchReading, Task, has_text, rounded
+from dam_jax.kyc.trunks import TokenizedText, Trunk, Window
+from dam_jax.kyc.vocabulary import Vocabulary, WordCounts
+from dam_jax.kyc.word_tables import WORD_FEATURES
+
+_FROZEN_DEPTH = 0.75  # a frozen BERT's last layers serve its pretraining task, and tag worse
+_FEW_CAPITALS, _MANY_CAPITALS = 0.04, 0.4  # ordinary text has a share of capitalised words between these
+_PRIOR_CAPITALS, _PRIOR_WORDS = 3, 20  # so that a tiny sketch counts as ordinary
+_CASING_SIGNS = 2
+
+
+def tokenize(trunk: Trunk, vocabulary: Vocabulary, text: str) -> TokenizedText:
+    """A word's first piece stands for it. Windows overlap, so that a word near an edge is read with its context."""
+    matches = list(bert.WORD_OR_MARK.finditer(text))
+    words = [counting.composed(match[0]) for match in matches]
+    opening, by_word, closing, room = bert.pieces(trunk, words)
+    by_word, context = [pieces[: room // 4] for pieces in by_word], trunk.window // 8
+    body = list(itertools.chain(*by_word))
+    starts = list(itertools.accumulate(map(len, by_word), initial=0))
+    windows, first_word = [], 0
+    while first_word < len(words):
+        left = max(0, starts[first_word] - context)
+        is_last = len(body) - left <= room
+        end_word = len(words) if is_last else bisect.bisect_right(starts, left + room - context) - 1
+        places = [len(opening) + start - left for start in starts[first_word:end_word]]
+        windows.append(Window(opening + body[left : left + room] + closing, places))
+        first_word = end_word
+    return TokenizedText(windows, words, [match.span() for match in matches])
+
+
+def _tags(documents: Sequence[Document]) -> list[str]:
+    kinds = sorted({entity.label for document in documents for entity in document.entities or ()})
+    return ["O", *(f"{place}-{kind}" for kind in kinds for place in "BI")]
+
+
+def _targets(tags: list[str], vocabulary: Vocabulary, document: Document, text: TokenizedText) -> np.ndarray:
+    numbers, word_starts = np.zeros(len(text.spans), np.int32), [start for start, _ in text.spans]
+    for entity in document.entities or ():
+        first, end = np.searchsorted(word_starts, (entity.start, entity.end))
+        if f"B-{entity.label}" in tags and end > first:
+            numbers[first] = tags.index(f"B-{entity.label}")
+            numbers[first + 1 : end] = tags.index(f"I-{entity.label}")
+    return numbers
+
+
+def best_tags(tags: Sequence[str], scores: np.ndarray) -> list[int]:
+    """The likeliest sequence in which every I- continues an entity of its kind (Viterbi)."""
+    may_follow = np.array([[tag[0] != "I" or before[2:] == tag[2:] for tag in tags] for before in tags])
+    penalties = np.where(may_follow, 0, -np.inf)
+    totals = np.where(np.arange(len(tags)) == 0, 0, -np.inf)  # as if an O came before the text
+    best_before = []
+    for word_scores in scores:
+        transitions = totals[:, None] + penalties
+        best_before.append(transitions.argmax(0))
+        totals = transitions.max(0) + word_scores
+    backwards = [int(totals.argmax())]
+    for before in reversed(best_before):
+        backwards.append(int(before[backwards[-1]]))
+    return backwards[-2::-1]  # without that O
+
+
+def _predict(tags: list[str], text: TokenizedText, scores: np.ndarray) -> Prediction:
+    path = best_tags(tags, scores)
+    probabilities, entities = np.exp(scores[np.arange(len(path)), path]), []
+    for first, last, label in conll.chunks([tags[number] for number in path]):
+        score = rounded(probabilities[first : last + 1].mean())
+        entities.append({"start": text.spans[first][0], "end": text.spans[last][1], "label": label, "score": score})
+    return {"entities": entities}
+
+
+def _describe(text: str, predicted: Prediction) -> str | list[tuple[str, str]]:
+    return [(text[entity["start"] : entity["end"]], entity["label"]) for entity in predicted["entities"]] or "no entity"
+
+
+def _f1(truth: Sequence[Document], predictions: Sequence[Prediction]) -> float:
+    right = total = 0
+    for document, predicted in zip(truth, predictions, strict=True):
+        found = {(entity["start"], entity["end"], entity["label"]) for entity in predicted["entities"]}
+        wanted = set(document.entities or ())
+        right += len(found & wanted)
+        total += len(found) + len(wanted)
+    return 200 * right / total if total else 100.0
+
+
+def _casing_signs(vocabulary: Vocabulary, estimator: Estimator, counts: WordCounts) -> np.ndarray:
+    """Signs that capitals mean little here: hardly a word has one, or most do. Both are 0 for ordinary text."""
+    capitalised = sum(count for word, count in counts.cased.items() if word[0].isupper())
+    share = (capitalised + _PRIOR_CAPITALS) / (counts.cased.total() + _PRIOR_WORDS)
+    return np.array([1 - share / _FEW_CAPITALS, share / _MANY_CAPITALS - 1]).clip(0, 1)
+
+
+def _new_correction(key: jax.Array, sizes: Sizes) -> Params:
+    return layers.new_mlp(key, sizes.classes + WORD_FEATURES + _CASING_SIGNS, sizes.classes)
+
+
+def _shift(
+    params: Params, features: jax.Array, logits: jax.Array, casing: jax.Array, word_features: jax.Array
+) -> jax.Array:
+    # It sees the plain head's opinion and not the features, which would let it learn who the training clients are.
+    casing_by_word = jnp.broadcast_to(casing, (len(logits), _CASING_SIGNS))
+    return layers.mlp(params, jnp.concatenate([jax.nn.softmax(logits), word_features, casing_by_word], -1))
+
+
+TASK = Task(
+    encoder=bert.encoder(
+        tokenize,
+        frozen_model="bert-base-cased",
+        tuned_model="bert-base-cased",
+        pooled=False,
+        frozen_depth=_FROZEN_DEPTH,
+    ),
+    defaults=bert.DEFAULTS | {"window": 128, "head_steps": 600, "head_units": 128},
+    frozen_defaults={"hidden": 256},  # a tagger has units enough to train a layer of its own
+    is_usable=has_text,
+    has_answer=lambda document: document.entities is not None,
+    needs="a .conll file, with a tag for each word",
+    labels=_tags,
+    targets=_targets,
+    predict=_predict,
+    describe=_describe,
+    metric="f1",
+    measure=_f1,
+    sketch_reading=SketchReading(
+        # Trust is chosen on ordinary text, and says nothing of text that has lost its case.
+        correction=Correction(_shift, _new_correction, least_trust=jnp.max),
+        evidence=_casing_signs,
+        reads_each_word=True,
+        varies_case=True,
+    ),
+    hub_architecture="BertForTokenClassification",
+)
