@@ -15,6 +15,7 @@ from typing import Any
 from dam_jax.data.domains import Row, read_split
 
 RESULTS = Path(__file__).parent / "results"
+SCORER = Path(__file__).parent / "score.py"
 ONE_PERCENT = {"yelp": 4440, "imdb": 3410, "amazon": 5540, "yahoo": 50}  # of the DAML-ATM paper's training sets
 
 
@@ -54,11 +55,11 @@ def new_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def style_parser(description: str | None, needs_scorer: bool = True) -> argparse.ArgumentParser:
+def style_parser(description: str | None, default_scorer: Path | None = SCORER) -> argparse.ArgumentParser:
     parser = new_parser(description)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--scorer", type=Path, required=needs_scorer)
+    parser.add_argument("--scorer", type=Path, default=default_scorer, help="A script like experiments/score.py.")
     return parser
 
 
@@ -97,7 +98,7 @@ def rewrite(run: Path, domain: Path, split: str) -> Path:
 
 
 def score(scorer: Path, test: Path, outputs: Sequence[Path]) -> list[dict[str, float]]:
-    """Runs an outside script that prints, for each output file, a name and then pairs of metric and value."""
+    """Runs a script that prints, for each output file, a name and then pairs of metric and value."""
     printed = subprocess.run([sys.executable, scorer, test, *outputs], check=True, stdout=subprocess.PIPE, text=True)
     lines = [line.split()[1:] for line in printed.stdout.splitlines()]
     return [dict(zip(pairs[::2], map(float, pairs[1::2]))) for pairs in lines]

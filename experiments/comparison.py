@@ -1,6 +1,6 @@
 """The five comparison systems on all of Yelp with their default settings, beside their authors' outputs. Resumable.
 
-    python -m experiments.comparison DATA WORK --scorer SCRIPT --published FOLDER [--only SYSTEM...]
+    python -m experiments.comparison DATA WORK --published FOLDER [--only SYSTEM...]
 
 The arguments are as for `experiments.style_headline`. FOLDER has the released outputs on Yelp, as SYSTEM.txt.
 """

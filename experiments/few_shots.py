@@ -1,6 +1,6 @@
 """DAML beside plain fine-tuning at few shots, on Yelp dev, at equal training time and equal tuning. Resumable.
 
-    python -m experiments.few_shots DATA WORK --scorer SCRIPT
+    python -m experiments.few_shots DATA WORK
 
 The arguments are as for `experiments.style_headline`. Both share stage 1 and then try as many values of their own
 rate. Plain stage 2 takes as many steps as fit in the time that DAML's took, compilation aside. Stage 1 takes

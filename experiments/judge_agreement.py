@@ -1,8 +1,6 @@
 """Our S-Acc beside an independent scorer's accuracy, on the outputs that other systems' authors released.
 
-    python -m experiments.judge_agreement DOMAIN OUTPUTS... --scorer SCRIPT
-
-SCRIPT is as for `experiments.style_headline`.
+python -m experiments.judge_agreement DOMAIN OUTPUTS...
 """
 
 import json
@@ -20,7 +18,7 @@ def main() -> None:
     parser = common.new_parser(__doc__)
     parser.add_argument("domain", type=Path)
     parser.add_argument("outputs", type=Path, nargs="+")
-    parser.add_argument("--scorer", type=Path, required=True)
+    parser.add_argument("--scorer", type=Path, default=common.SCORER)
     options = parser.parse_args()
     split = evaluation.read(options.domain, "test")
     scored = common.score(options.scorer, options.domain / "test.jsonl", options.outputs)

@@ -1,9 +1,8 @@
 """The README's three commands with default settings, timed and scored, and the speed of `transfer`. Resumable.
 
-    python -m experiments.style_headline DATA WORK --scorer SCRIPT --target yelp
+    python -m experiments.style_headline DATA WORK --target yelp
 
-DATA holds the domains amazon, imdb, yahoo and yelp; WORK gets the runs. SCRIPT takes a test file and output
-files, and prints for each a name followed by pairs of metric and value.
+DATA holds the domains amazon, imdb, yahoo and yelp; WORK gets the runs. `experiments.score` gives the figures.
 """
 
 import json

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from dam_jax.errors import InputError
 from dam_jax.models import blocks, encoder_decoder, hub_layout
 from dam_jax.models.hub_layout import Place, Tensors, biased
-from dam_jax.models.layers import causal_bias, padding_bias, project
+from dam_jax.models.layers import AnyArray, causal_bias, padding_bias, project
 
 _FIRST_POSITION = 2  # the table's first rows are never read
 
@@ -46,7 +46,7 @@ class _Stack(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Array, mask: Array, memory: Array | None = None, cache: Array | None = None, at: Any = None
+        self, x: Array, mask: AnyArray, memory: Array | None = None, cache: Array | None = None, at: Any = None
     ) -> tuple[Array, Array | None]:
         """The encoder, or with `memory` the decoder. Either way `mask` marks the source's real tokens."""
         config, padding = self.config, padding_bias(mask, x.dtype)

@@ -1,18 +1,19 @@
 """The Transformer layers of BERT, BART and GPT-2: biases, layer norms and learned positions. T5 has its own."""
 
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from dam_jax.models.layers import ACTIVATIONS, attend, project, recomputed
+from dam_jax.models.layers import ACTIVATIONS, AnyArray, attend, project, recomputed
 
 INIT = nn.initializers.normal(0.02)
 
 
+@runtime_checkable
 class Shape(Protocol):
     """What a layer reads from a model's configuration."""
 
@@ -44,7 +45,7 @@ class Norm(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "batch length width"]) -> Float[Array, "batch length width"]:
         @recomputed
-        def normalise(x: Array, scale: Array) -> Array:
+        def normalise(x: Array, scale: AnyArray) -> Array:
             centred = x - x.mean(-1, keepdims=True)
             return centred * lax.rsqrt(jnp.mean(centred * centred, -1, keepdims=True) + self.epsilon) * scale
 

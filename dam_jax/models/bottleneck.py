@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from dam_jax.models.layers import AnyArray
 from dam_jax.models.recurrent import END, PAD
 
 HEADS = 4
@@ -45,10 +46,10 @@ class Bottleneck(nn.Module):
         self.encoder_norm, self.decoder_norm = nn.LayerNorm(), nn.LayerNorm()
         self.to_latent = nn.Dense(config.latent)
 
-    def __call__(self, tokens: Int[Array, "batch length"]) -> Array:
+    def __call__(self, tokens: Int[AnyArray, "batch length"]) -> Array:
         return self.forced(self.encode(tokens), tokens)
 
-    def encode(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch latent"]:
+    def encode(self, tokens: Int[AnyArray, "batch length"]) -> Float[Array, "batch latent"]:
         """The sum of the words' sigmoid states, centred and scaled to a spread of about 1."""
         x, real = self._placed(tokens), tokens != PAD
         for layer in self.encoder:
@@ -56,25 +57,25 @@ class Bottleneck(nn.Module):
         states = jax.nn.sigmoid(self.to_latent(self.encoder_norm(x))) - 0.5
         return states.sum(1, where=real[..., None]) * 4 * _TYPICAL_LENGTH**-0.5
 
-    def forced(self, latent: Array, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length word"]:
+    def forced(self, latent: Array, tokens: Int[AnyArray, "batch length"]) -> Float[Array, "batch length word"]:
         return self._logits(self._decoded(latent, tokens))
 
-    def greedy(self, latent: Array, length: int, allowed: Bool[Array, " word"]) -> Int[Array, "batch length"]:
+    def greedy(self, latent: Array, length: int, allowed: Bool[AnyArray, " word"]) -> Int[AnyArray, "batch length"]:
         """Sentences are short, so each step reads the whole of one again."""
 
-        def step(place: Array, tokens: Array) -> Array:
+        def step(place: Array, tokens: AnyArray) -> Array:
             logits = self.apply(self.variables, latent, tokens, place, method=_logits_at)
             return tokens.at[:, place].set(jnp.where(allowed, logits, -jnp.inf).argmax(-1))  # type: ignore[arg-type]
 
         return lax.fori_loop(0, length, step, jnp.zeros((len(latent), length), int))
 
-    def _placed(self, tokens: Array) -> Array:
+    def _placed(self, tokens: AnyArray) -> Array:
         width = self.config.width
         angles = np.arange(tokens.shape[1])[:, None] * np.geomspace(2, 0.02, width // 2)
         places = np.hstack([np.sin(angles), np.cos(angles)]).astype(np.float32)
         return jnp.take(self.embedding, tokens, axis=0) * width**0.5 + places
 
-    def _decoded(self, latent: Array, tokens: Array) -> Array:
+    def _decoded(self, latent: Array, tokens: AnyArray) -> Array:
         x = self._placed(jnp.pad(tokens[:, :-1], ((0, 0), (1, 0)), constant_values=END))
         for layer in self.decoder:
             x = layer(x, jnp.tri(tokens.shape[1], dtype=bool)[None, None], latent)
@@ -84,5 +85,5 @@ class Bottleneck(nn.Module):
         return jnp.einsum("...d,vd->...v", states, self.embedding) + self.word_bias
 
 
-def _logits_at(network: Bottleneck, latent: Array, tokens: Array, place: Array) -> Array:
+def _logits_at(network: Bottleneck, latent: Array, tokens: AnyArray, place: Array) -> Array:
     return network._logits(network._decoded(latent, tokens)[:, place])

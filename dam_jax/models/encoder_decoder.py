@@ -58,16 +58,16 @@ class EncoderDecoder(nn.Module):
         return Cache(jnp.zeros((layers, batch, length, width), memory.dtype), memory, mask)
 
     def next_state(
-        self, tokens: Int[AnyArray, "rows new"], at: Int[AnyArray, ""], cache: Cache
+        self, tokens: Int[AnyArray, "rows new"], at: Int[AnyArray, ""] | int, cache: Cache
     ) -> tuple[Float[Array, "rows width"], Cache]:
         """After the last of `tokens`, whose first has the place `at`. Several at once need a single beam."""
         states, own = self.decoder(self._embed(tokens), cache.memory_mask, cache.memory, cache.own, at)
         return states[:, -1], cache._replace(own=own)
 
-    def _embed(self, tokens: Array) -> Array:
+    def _embed(self, tokens: AnyArray) -> Array:
         return jnp.take(self.embedding, tokens, axis=0)
 
-    def _memory(self, source: Array, mask: Array) -> Array:
+    def _memory(self, source: AnyArray, mask: AnyArray) -> Array:
         projected = self.cross_kv(self.encoded(source, mask))
         return jnp.moveaxis(projected.reshape(*source.shape, self.config.decoder_layers, -1), 2, 0)
 

@@ -38,7 +38,7 @@ def recomputed(function: Callable[..., Array]) -> Callable[..., Array]:
     return jax.checkpoint(jax.checkpoint(function, prevent_cse=False), prevent_cse=False)
 
 
-def project(x: Array, matrix: Array, axis: int, dtype: Any) -> Array:
+def project(x: Array, matrix: AnyArray, axis: int, dtype: Any) -> Array:
     """x's last axis times `axis` of a matrix, or of each in a stack. A narrow `dtype` rounds only the operands."""
     operands = matrix.dtype if dtype is None else dtype
     return shared_product(x.astype(operands), matrix.astype(operands), axis, None, matrix.dtype, matrix.ndim - 2)

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from dam_jax.models.layers import AnyArray
+
 PAD, END = 0, 1
 _HIDDEN = -1e9
 _REACH = 8  # attention has a learned bias for each distance up to this
@@ -29,17 +31,17 @@ class RecurrentConfig:
 class Reading(NamedTuple):
     states: Float[Array, "batch source hidden"]
     words: Float[Array, "batch source embedding"]
-    mask: Bool[Array, "batch source"]
+    mask: Bool[AnyArray, "batch source"]
     last: Float[Array, "batch hidden"]
 
 
 class Sample(NamedTuple):
     """Each place holds one word, but its gradient is that of a softmax over its candidates."""
 
-    candidates: Int[Array, "batch length candidate"]
+    candidates: Int[AnyArray, "batch length candidate"]
     weights: Float[Array, "batch length candidate"]
     states: Float[Array, "batch length state"]
-    mask: Bool[Array, "batch length"]  # up to and with the end token
+    mask: Bool[AnyArray, "batch length"]  # up to and with the end token
 
     def embedded(self, table: Float[Array, "word width"]) -> Float[Array, "batch length width"]:
         return _mixed(self.weights, jnp.take(table, self.candidates, axis=0))
@@ -119,21 +121,21 @@ class Recurrent(nn.Module):
         self.from_first = Linear(width, 3 * width)
         self.output = Attention(config) if config.attends else Linear(width, config.embedding)
 
-    def first_state(self, content: Float[Array, "batch hidden"], label: Array, domain: Array) -> Array:
+    def first_state(self, content: Float[Array, "batch hidden"], label: AnyArray, domain: AnyArray) -> Array:
         raise NotImplementedError
 
-    def __call__(self, tokens: Int[Array, "batch length"], label: Array, domain: Array) -> Array:
+    def __call__(self, tokens: Int[AnyArray, "batch length"], label: AnyArray, domain: AnyArray) -> Array:
         """The logits of reconstructing `tokens`."""
         reading = self.read(tokens)
         return self.forced(reading, self.first_state(reading.last, label, domain), tokens)[1]
 
-    def read(self, tokens: Int[Array, "batch length"]) -> Reading:
+    def read(self, tokens: Int[AnyArray, "batch length"]) -> Reading:
         words, mask = self._words(tokens), tokens != PAD
         states = self.encoder(jnp.zeros((len(tokens), self.config.hidden), words.dtype), self.to_encoder(words))
         is_last = jnp.arange(mask.shape[1]) == mask.sum(1, keepdims=True) - 1
         return Reading(states, words, mask, jnp.where(is_last[..., None], states, 0).sum(1))
 
-    def forced(self, reading: Reading, first: Array, tokens: Int[Array, "batch length"]) -> tuple[Array, Array]:
+    def forced(self, reading: Reading, first: Array, tokens: Int[AnyArray, "batch length"]) -> tuple[Array, Array]:
         """The decoder's states and logits under teacher forcing."""
         fed = self._words(jnp.pad(tokens[:, :-1], ((0, 0), (1, 0)), constant_values=END))
         states = self.decoder(first, self.to_decoder(fed) + self.from_first(first)[:, None])
@@ -162,7 +164,7 @@ class Recurrent(nn.Module):
         ids, weights, states, ends = (each.swapaxes(0, 1) for each in found)
         return Sample(ids, weights, states, ends.cumsum(1) - ends == 0)
 
-    def greedy(self, reading: Reading, first: Array, length: int, allowed: Bool[Array, " word"]) -> Array:
+    def greedy(self, reading: Reading, first: Array, length: int, allowed: Bool[AnyArray, " word"]) -> Array:
         constant = self.from_first(first)
 
         def step(carry: tuple[Array, Array], place: Array) -> tuple[tuple[Array, Array], Array]:
@@ -172,7 +174,7 @@ class Recurrent(nn.Module):
 
         return lax.scan(step, (first, self._opening(first)), jnp.arange(length))[1].T
 
-    def _words(self, tokens: Array) -> Array:
+    def _words(self, tokens: AnyArray) -> Array:
         return jnp.take(self.embedding, tokens, axis=0) * self.config.embedding**0.5
 
     def _opening(self, first: Array) -> Array:

@@ -17,7 +17,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from dam_jax.models import encoder_decoder
-from dam_jax.models.layers import ACTIVATIONS, attend, causal_bias, padding_bias, project, recomputed
+from dam_jax.models.layers import ACTIVATIONS, AnyArray, attend, causal_bias, padding_bias, project, recomputed
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class _Stack(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Array, mask: Array, memory: Array | None = None, cache: Array | None = None, at: Any = None
+        self, x: Array, mask: AnyArray, memory: Array | None = None, cache: Array | None = None, at: Any = None
     ) -> tuple[Array, Array | None]:
         """The encoder, or with `memory` the decoder. Either way `mask` marks the source's real tokens."""
         config, causal = self.config, memory is not None

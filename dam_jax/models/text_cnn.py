@@ -4,6 +4,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from dam_jax.models.layers import AnyArray
 from dam_jax.models.recurrent import PAD, Sample
 
 _SPANS = (1, 2, 3)
@@ -15,7 +16,7 @@ class TextCnn(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "batch length width"], mask: Bool[Array, "batch length"]
+        self, x: Float[Array, "batch length width"], mask: Bool[AnyArray, "batch length"]
     ) -> Float[Array, "batch outputs"]:
         real, length = mask[..., None], x.shape[1]
         padded = jnp.pad(jnp.where(real, x, 0), ((0, 0), (0, max(_SPANS) - 1), (0, 0)))
@@ -31,7 +32,7 @@ class WordCnn(nn.Module):
     labels: int
 
     @nn.compact
-    def __call__(self, words: Int[Array, "batch length"] | Sample) -> Float[Array, "batch labels"]:
+    def __call__(self, words: Int[AnyArray, "batch length"] | Sample) -> Float[Array, "batch labels"]:
         # Small at first, so that a word which it has hardly seen says nothing.
         table = self.param("embedding", nn.initializers.normal(0.05), (self.vocab_size, self.filters))
         cnn = TextCnn(self.filters, self.labels)

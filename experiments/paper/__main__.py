@@ -2,7 +2,8 @@
 
     python -m experiments.paper DATA WORK --table yelp-1pct [--only CELL...] [--scorer SCRIPT] [--published FOLDER]
 
-DATA and SCRIPT are as for `experiments.style_headline`. WORK gets the runs, and every cell's rewrites.
+DATA is as for `experiments.style_headline`. SCRIPT, such as experiments/score.py, adds the figure g to each result.
+ WORK gets the runs, and every cell's rewrites.
 FOLDER has released outputs to score, as TARGET/SYSTEM.txt. Results go to experiments/results/paper_PRESET; to run
 cells again, name an empty --out.
 """
@@ -18,7 +19,7 @@ from experiments.paper.training import Job
 
 
 def main() -> None:
-    parser = common.style_parser(__doc__, needs_scorer=False)
+    parser = common.style_parser(__doc__, default_scorer=None)
     parser.add_argument("--table", nargs="+", choices=[*TABLES, "tsne"], default=[])
     parser.add_argument("--only", nargs="+", metavar="CELL", default=[], help="--list gives their names.")
     parser.add_argument("--list", action="store_true", help="Print the cells that would run, and run none.")

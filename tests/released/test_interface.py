@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from dam_jax import style
+from dam_jax import meta, style
 from dam_jax.style import systems
 from dam_jax.style.systems.interface import Example
 from tests.kyc.test_stored import STORED as KYC
@@ -18,6 +18,8 @@ from tests.style.test_stored_run import STORED
 RELEASED = json.loads((Path(__file__).parent / "interface_0_1_0.json").read_text())
 # Each of these has an alias, which a test below uses.
 RENAMED = {"dam_jax.style.systems.System": {"meet": "fit_shots"}}
+# This one now hands any arguments on, the released ones among them. A test below calls it by their names.
+FORWARDING = {"dam_jax.meta.explain"}
 
 
 def released(part):
@@ -59,6 +61,8 @@ def test_names_and_signatures():
     now = interface.names()
     for name, old in released("names").items():
         assert name in now
+        if name in FORWARDING:
+            continue
         assert not list(breaks(old.get("parameters", []), now[name].get("parameters", []), RENAMED.get(name, {}))), name
         assert set(old.get("members", [])) <= set(now[name].get("members", [])), name
 
@@ -75,6 +79,12 @@ def test_commands_and_flags():
 
 def test_routes():
     assert released("routes").items() <= interface.routes(KYC / "lm_2").items()
+
+
+def test_explain_takes_its_released_keywords_whatever_the_task_loss_calls_them():
+    task_loss, x = meta.maml(lambda w, x, key: (x @ w).sum() ** 2, 0.1, method="factored"), np.ones((1, 2), "float32")
+    ways = meta.explain(lambda p, s, q, k: task_loss(p, s, q, k), x.T, key=jax.random.key(0), query=x, support=x)
+    assert [way for way, _ in ways.values()] == ["factored"]
 
 
 def test_a_style_model_is_still_a_tuple_of_its_parts():

@@ -121,7 +121,7 @@ def test_the_second_round_blanks_every_marker_a_wider_span_and_a_gap(model, word
     roomy = model.with_settings(style.Settings(buckets=(64,)))
     example = wanting(UP, "pie bad egg awful")
     ((first, end),) = next(refill.strongest_marker(roomy, words, example))
-    every, wider = refill.wider_blanks(roomy, words, example)
+    every, wider, *_ = refill.wider_blanks(roomy, words, example)
     assert every == [(1, 2), (3, 4)] and (first, end) in every and any(a <= first - 1 and end <= b for a, b in wider)
     assert [(2, 2)] in refill.wider_blanks(roomy, words, wanting(DOWN, "jam is good"))  # room for "not"
 
@@ -134,8 +134,8 @@ def test_only_a_sentence_that_is_not_yet_turned_gets_a_second_round(model, monke
         return decode(model, requests, **options)
 
     monkeypatch.setattr(seq2seq, "decode", counting)
-    rewrite = refill.rewriter(model)
+    rewrite = refill.rewriter(model.with_settings(style.Settings(buckets=(64,))))
     assert rewrite([wanting(UP, "pie is bad"), wanting(UP, "good tea")]) == [[Edit(2, 3, "good")], []]
     assert rounds == [1, 0]
-    rewrite([wanting(UP, "awful bad tea")])
+    rewrite([wanting(UP, "bad pie bad tea")])
     assert rounds[2] == 1 and rounds[3] > 0
