@@ -1,1 +1,1 @@
-"""Scripts behind BENCHMARKS.md. Run each from the repository root as `python -m experiments.NAME`."""
+"""Scripts behind every figure in the docs. Run each from the repository root as `python -m experiments.NAME`."""

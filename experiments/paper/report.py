@@ -1,6 +1,6 @@
 """Makes the tables and plots from the cells' results, and puts the tables in a Markdown page.
 
-    python -m experiments.paper.report [--out FOLDER] [--into BENCHMARKS.md]
+    python -m experiments.paper.report [--out FOLDER] [--into docs/results-style.md]
 
 In the page, a table replaces what stands between `<!-- NAME -->` and `<!-- end -->`.
 """
@@ -21,7 +21,7 @@ from experiments.paper.plots import Curve
 Figure = Callable[[dict[str, Any]], float]  # of a cell's result
 
 NOT_RUN = "Not run"
-_HEADER = ("Steps", "S-Acc", "BLEU", "G-score", "D-Acc", "J", "Unchanged", "g")
+_HEADER = ("Steps", "S-Acc", "BLEU", "G-score", "D-Acc", "J", "Unchanged")
 _SHOWN = ("ControlGen, joint", "ControlGen, fine-tuning", "ControlGen, domain-shift", "ControlGen, maml", "DAML-ATM")
 
 
@@ -30,17 +30,16 @@ def _row(title: str, result: dict[str, Any]) -> list[str]:
         value, low, high = result["figures"].get(name, (None,) * 3)
         return "-" if value is None else f"{value:.1f} ± {(high - low) / 2:.1f}"
 
-    steps, g = " + ".join(map(str, result.get("steps", "-"))), result["scorer"].get("g")
-    return [title, steps, *map(figure, scoring.FIGURES), "-" if g is None else f"{g:.1f}"]
+    return [title, " + ".join(map(str, result.get("steps", "-"))), *map(figure, scoring.FIGURES)]
 
 
 def _table(results: dict[str, dict[str, Any]]) -> str:
     rows = [_row(title, result) for title, result in results.items() if result]
     if not rows:
         return f"{NOT_RUN}."
-    missing = "; ".join(title for title, result in results.items() if not result)
+    missing = f"\n\nAnother {len(results) - len(rows)} rows were not run; `--list` names them."
     tested = max(result["rows"] for result in results.values() if result)
-    return common.table((f"{tested:,} test rows", *_HEADER), rows) + f"\n\n{NOT_RUN}: {missing}." * bool(missing)
+    return common.table((f"{tested:,} test rows", *_HEADER), rows) + (missing if len(rows) < len(results) else "")
 
 
 def _against_daml(own: Curve, daml: Curve, figure: Figure, digits: int) -> str:

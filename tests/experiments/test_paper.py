@@ -81,7 +81,7 @@ def test_a_cell_stands_beside_released_outputs_and_the_rest_are_not_run(job, pap
     inputs = [json.loads(line)["text"] for line in (job.data / "yelp/test.jsonl").read_text().splitlines()]
     (job.data / "published/yelp/copy.txt").write_text("\n".join(inputs))
     printed = paper(f"--table yelp-1pct --only yelp.1pct.fgim --published {job.data}/published")
-    assert "| FGIM | 2 + 2 + 6 |" in printed and "Not run: CrossAlign; DAST;" in printed
+    assert "| FGIM | 2 + 2 + 6 |" in printed and "Another 12 rows were not run" in printed
     assert "| copy | - | 0.0 ± 0.0 | 100.0 ± 0.0 | 0.0 ± 0.0 |" in report.sections(job.out)["yelp-published"]
     assert not list((job.work / "cells").iterdir())
 
@@ -97,6 +97,7 @@ def test_the_tsne_figure_has_every_sentence(job, paper, monkeypatch):
 
 
 def test_the_benchmarks_page_shows_the_stored_results():
-    page = (ROOT / "BENCHMARKS.md").read_text("utf-8")
+    page = (ROOT / "docs/results-style.md").read_text("utf-8")
     assert report.filled(page, common.RESULTS / "paper_cpu") == page
-    assert all(f"<!-- {name} -->" in page for name in report.sections(common.RESULTS / "paper_cpu"))
+    shown = {cell.name for name, table in cells.TABLES.items() if f"<!-- {name} -->" in page for cell in table.values()}
+    assert {path.stem for path in (common.RESULTS / "paper_cpu").glob("*.json")} & cells.CELLS.keys() <= shown

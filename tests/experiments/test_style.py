@@ -68,7 +68,7 @@ def test_fine_tuning_gets_as_much_time_as_daml(data, flags, monkeypatch, capsys)
 
 def test_stored_results_need_no_runs_and_are_those_of_the_benchmarks_page(tmp_path, capsys):
     in_process("few_shots", f"{tmp_path} {tmp_path} --scorer none")
-    assert capsys.readouterr().out in (common.RESULTS.parents[1] / "BENCHMARKS.md").read_text("utf-8")
+    assert capsys.readouterr().out in (common.RESULTS.parents[1] / "docs/results-style.md").read_text("utf-8")
 
 
 def test_the_judges_are_set_against_the_scorer(data, monkeypatch):
