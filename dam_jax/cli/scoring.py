@@ -35,9 +35,11 @@ def evaluate(
     label_column: shared.LabelColumn = None,
     rename_label: shared.RenameLabel = None,
     sentences: shared.Sentences = False,
+    target_column: shared.TargetColumn = None,
+    min_score: shared.MinScore = None,
 ) -> None:
     """Rewrite a domain's rows to the other label, and score them."""
-    corpus = shared.reader(text_column, label_column, rename_label, sentences)
+    corpus = shared.reader(text_column, label_column, rename_label, sentences, target_column)
     domain, others = corpus(target), [corpus(each) for each in sources or ()]
     if outputs is not None:
         shared.require_writable(outputs, corpora.need_split(domain, split).paths)
@@ -45,7 +47,14 @@ def evaluate(
     from dam_jax import style
 
     result = style.evaluate(
-        run, domain, split=split, limit=limit, sources=others, judge=judge, fluency_model=fluency_model
+        run,
+        domain,
+        split=split,
+        limit=limit,
+        sources=others,
+        judge=judge,
+        fluency_model=fluency_model,
+        min_score=min_score,
     )
     if outputs is not None:
         outputs.write_text("".join(line + "\n" for line in result.outputs), "utf-8")
@@ -66,9 +75,10 @@ def score(
     label_column: shared.LabelColumn = None,
     rename_label: shared.RenameLabel = None,
     sentences: shared.Sentences = False,
+    target_column: shared.TargetColumn = None,
 ) -> None:
     """Score any system's rewrites of a domain's rows."""
-    corpus = shared.reader(text_column, label_column, rename_label, sentences)
+    corpus = shared.reader(text_column, label_column, rename_label, sentences, target_column)
     lines, others = list(files.lines(file)), [corpus(each) for each in sources or ()]
     start_jax()
     from dam_jax import style

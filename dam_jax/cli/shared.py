@@ -17,6 +17,7 @@ Run = Annotated[str, typer.Argument(metavar="RUN", help="A finished run folder."
 Target = Annotated[str, typer.Argument(metavar="TARGET", help="A folder of splits, one file, or tfds:NAME.")]
 TextColumn = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Or its number from 1. Repeatable.")]
 LabelColumn = TextColumn
+TargetColumn = Annotated[list[str] | None, typer.Option(metavar="NAME", help="For pairs: the rewrites' column.")]
 RenameLabel = Annotated[list[str] | None, typer.Option(metavar="OLD=NEW", help="In every file. Repeatable.")]
 Sentences = Annotated[bool, typer.Option("--sentences", help="Rows are whole reviews: cut them into sentences.")]
 Lines = Annotated[Path | None, typer.Argument(metavar="[FILE]", help="UTF-8 text; standard input by default.")]
@@ -26,6 +27,9 @@ Out = Annotated[str, typer.Option(metavar="RUN", help="The run folder to write, 
 Steps = Annotated[int | None, typer.Option(min=0, help="Steps of each stage.")]
 Config = Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Further settings.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+MinScore = Annotated[
+    float | None, typer.Option(min=0, max=1, help="Keep the input where its rewrite scores less; 0 turns this off.")
+]
 Distributed = Annotated[
     bool, typer.Option("--distributed", help="Join the other processes of a Slurm, MPI or TPU job.")
 ]
@@ -65,13 +69,17 @@ def start_jax(
 
 
 def reader(
-    text: list[str] | None, label: list[str] | None = None, renamed: list[str] | None = None, sentences: bool = False
+    text: list[str] | None,
+    label: list[str] | None = None,
+    renamed: list[str] | None = None,
+    sentences: bool = False,
+    target: list[str] | None = None,
 ) -> Callable[[object], Corpus]:
     """Gives each location the flags that say how to read it."""
     pairs = {old: new for old, _, new in (pair.partition("=") for pair in renamed or ())}
     if not all(old and new for old, new in pairs.items()):
         raise InputError("--rename-label takes OLD=NEW")
-    return lambda location: Corpus(str(location), Columns(text or (), label or (), pairs), sentences)
+    return lambda location: Corpus(str(location), Columns(text or (), label or (), pairs, target or ()), sentences)
 
 
 def require_writable(file: Path, inputs: Iterable[Path] = ()) -> None:

@@ -1,5 +1,7 @@
 """`dam style train`, `adapt` and `transfer`."""
 
+import json
+import logging
 import sys
 from typing import Annotated, Literal
 
@@ -11,6 +13,7 @@ from dam_jax.cli.shared import (
     Distributed,
     LabelColumn,
     Lines,
+    MinScore,
     Out,
     Processes,
     ProcessId,
@@ -20,6 +23,7 @@ from dam_jax.cli.shared import (
     Sentences,
     Steps,
     Target,
+    TargetColumn,
     TextColumn,
     lines_of,
     reader,
@@ -39,7 +43,9 @@ def _count(shots: str) -> int | Literal["all"]:
 @app.command()
 def train(
     out: Out,
-    sources: Annotated[list[str] | None, typer.Argument(metavar="SOURCE...", help="For DAML, two or more.")] = None,
+    sources: Annotated[
+        list[str] | None, typer.Argument(metavar="SOURCE...", help="Files or folders; for DAML, two or more.")
+    ] = None,
     system: Annotated[
         str | None, typer.Option(help="t5 (the default), crossalign, controlgen, dast, catgen or fgim.")
     ] = None,
@@ -52,7 +58,9 @@ def train(
     ] = None,
     target: Annotated[str | None, typer.Option(help="The new domain. joint and in-domain need it.")] = None,
     shots: Annotated[str | None, typer.Option(metavar="N", help="With --target: a number, or all.")] = None,
-    loss: Annotated[str | None, typer.Option(help="infill (the default), or paper.")] = None,
+    loss: Annotated[
+        str | None, typer.Option(help="infill, pairs or paper. By default pairs if the data has them, else infill.")
+    ] = None,
     steps: Steps = None,
     seed: Seed = 0,
     config: Config = None,
@@ -60,6 +68,7 @@ def train(
     label_column: LabelColumn = None,
     rename_label: RenameLabel = None,
     sentences: Sentences = False,
+    target_column: TargetColumn = None,
     distributed: Distributed = False,
     coordinator: Coordinator = None,
     processes: Processes = None,
@@ -67,7 +76,7 @@ def train(
 ) -> None:
     """Train on the source domains: stage 1, then the strategy."""
     count = None if shots is None else _count(shots)
-    corpus = reader(text_column, label_column, rename_label, sentences)
+    corpus = reader(text_column, label_column, rename_label, sentences, target_column)
     start_jax(distributed, coordinator, processes, process_id)
     from dam_jax import style
     from dam_jax.training import configs
@@ -93,6 +102,7 @@ def adapt(
     label_column: LabelColumn = None,
     rename_label: RenameLabel = None,
     sentences: Sentences = False,
+    target_column: TargetColumn = None,
     distributed: Distributed = False,
     coordinator: Coordinator = None,
     processes: Processes = None,
@@ -100,7 +110,7 @@ def adapt(
 ) -> None:
     """Adapt a run to a new domain from a few of its sentences."""
     count = _count(shots)
-    corpus = reader(text_column, label_column, rename_label, sentences)
+    corpus = reader(text_column, label_column, rename_label, sentences, target_column)
     start_jax(distributed, coordinator, processes, process_id)
     from dam_jax import style
     from dam_jax.training import configs
@@ -113,8 +123,13 @@ def adapt(
 @app.command()
 def transfer(
     run: Run,
-    to: Annotated[str, typer.Option(metavar="LABEL", help="The style to rewrite into.")],
+    to: Annotated[
+        str | None, typer.Option(metavar="LABEL", help="The style to rewrite into, unless the run knows only one.")
+    ] = None,
     file: Lines = None,
+    as_json: Annotated[bool, typer.Option("--json", help="A JSON line for each: its text, status and score.")] = False,
+    alternatives: Annotated[int, typer.Option(min=0, metavar="N", help="Further rewrites; it implies --json.")] = 0,
+    min_score: MinScore = None,
 ) -> None:
     """Rewrite text: a line in, a line out."""
     with lines_of(file) as (lines, typed):
@@ -122,8 +137,22 @@ def transfer(
         from dam_jax import style
 
         _, spec = style.run_folder.describe(run)
-        spec.label_number(to)  # refuses an unknown label before the weights are read
-        batch = 1 if typed else style.rewriting.LINES_PER_BATCH
-        for line in style.transfer(style.load(run), lines, to, batch=batch):
+        if to is not None:
+            spec.label_number(to)  # refuses an unknown label before the weights are read
+        batch, count, failed = 1 if typed else style.rewriting.LINES_PER_BATCH, 0, 0
+        records = style.rewrites(
+            style.load(run), lines, to, batch=batch, min_score=min_score, alternatives=alternatives
+        )
+        for record in records:
+            fields: dict[str, object] = {"text": record.text, "status": record.status, "score": record.score}
+            if alternatives:
+                fields["alternatives"] = [each._asdict() for each in record.alternatives]
+            line = json.dumps(fields, ensure_ascii=False) if as_json or alternatives else record.text
             sys.stdout.buffer.write(line.encode() + b"\n")
             sys.stdout.buffer.flush()
+            count += 1
+            failed += record.status == "failed"
+    if failed:
+        logging.getLogger(__name__).warning(
+            "%d of %d lines had no good rewrite, and came back unchanged", failed, count
+        )

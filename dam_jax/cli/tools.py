@@ -14,12 +14,13 @@ def demo(
     model: Annotated[str, typer.Option(help="A hub name, a folder, or t5-tiny.")] = "t5-small",
     steps: Annotated[int | None, typer.Option(min=0, help="Steps of each stage.")] = None,
     seed: Seed = 0,
+    out: Annotated[str | None, typer.Option(metavar="RUN", help="Keep the run here, for `dam style transfer`.")] = None,
 ) -> None:
     """Run the whole method on a small bundled sample, and show 20 rewrites."""
     start_jax()
     from dam_jax.tools import demo
 
-    for rewrite in demo.run(model, steps, seed):
+    for rewrite in demo.run(model, steps, seed, out):
         print(f"{rewrite.label:>11}  {rewrite.before}\n{'-> ' + rewrite.wanted:>11}  {rewrite.after}\n")
 
 

@@ -12,6 +12,8 @@ _USUAL = {
     "text": ["text", "sentence", "review", "reviewtext", "reviewbody", "content", "body", "comment", "tweet"],
     "label": ["label", "sentiment", "class", "category", "polarity", "style", "target", "rating", "stars", "score"],
 }
+# The names of a text's column and of its rewrite's, in a table of pairs.
+_PAIRS = [("source", "target"), ("src", "tgt"), ("input", "output"), ("original", "rewrite"), ("before", "after")]
 _WHOLE = re.compile(r"([+-]?\d+)[.,]0+")
 
 
@@ -23,6 +25,7 @@ class Columns:
         text: Names of the text's column, or its number from 1. A file uses the first that it has.
         label: The same for the label.
         renamed: New names for labels, by their old ones.
+        target: For a table of pairs, names of the column that holds each text's rewrite.
 
     >>> Columns(label=["stars"], renamed={"1": "negative"}).label_of(1.0)
     'negative'
@@ -31,6 +34,7 @@ class Columns:
     text: Sequence[str] = ()
     label: Sequence[str] = ()
     renamed: Mapping[str, str] = field(default_factory=dict)  # labels
+    target: Sequence[str] = ()
 
     def numbers(self, role: str) -> list[int]:
         """From 0."""
@@ -44,8 +48,21 @@ class Columns:
                 return found
         return []
 
+    def pair(self, header: Sequence[str]) -> tuple[int, int] | None:
+        """The columns of a text and of its rewrite, if the table is one of pairs."""
+        if self.target:
+            text, target = self._candidates("text", header), self._candidates("target", header)
+            return (text[0], target[0]) if len(text) == len(target) == 1 else None
+        if self.text or self.label or self.matches("text", header):
+            return None
+        names = [_plain(name).removesuffix("text") for name in header]
+        return next(((names.index(a), names.index(b)) for a, b in _PAIRS if a in names and b in names), None)
+
+    def _candidates(self, role: str, header: Sequence[str]) -> list[int]:
+        return self.matches(role, header) or [i for i in self.numbers(role) if i < len(header)][:1]
+
     def find(self, role: str, header: Sequence[str], place: object) -> int:
-        found = self.matches(role, header) or [i for i in self.numbers(role) if i < len(header)][:1]
+        found = self._candidates(role, header)
         if len(found) > 1:
             first, second = (f"{header[i]!r} (column {i + 1})" for i in found[:2])
             raise InputError(f"{place}: both {first} and {second} could be the {role}; choose with --{role}-column")

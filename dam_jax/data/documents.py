@@ -27,6 +27,7 @@ class Document(NamedTuple):
     label: str | None = None
     entities: tuple[Entity, ...] | None = None
     references: tuple[str, ...] = ()
+    to: str | None = None  # the references' label, in a pair
 
 
 def stream(split: corpora.Split, labelled: bool = False) -> Iterator[Document]:
@@ -79,7 +80,7 @@ def _checked(rows: Iterable[Cells], split: corpora.Split, labelled: bool) -> Ite
     def refusal(place: str, cause: str) -> InputError:
         return InputError(f"{split}, {place}: {cause}")
 
-    for place, text, cell, references in rows:
+    for place, text, cell, references, wanted_cell in rows:
         text = "" if text is None else str(text) if isinstance(text, int | float) else text
         label = split.corpus.columns.label_of(cell)
         if not isinstance(text, str):
@@ -91,11 +92,16 @@ def _checked(rows: Iterable[Cells], split: corpora.Split, labelled: bool) -> Ite
         references = [references] if references and isinstance(references, str) else references or []
         if not isinstance(references, list) or not all(isinstance(each, str) for each in references):
             raise refusal(place, '"references" must be a list of strings')
-        if not all(map(files.is_unicode, (text, label or "", *references))):
+        wanted = split.corpus.columns.label_of(wanted_cell)
+        if wanted is not None:
+            references = [each.strip() for each in references if each.strip()]
+            if not (text or references):
+                continue
+        if not all(map(files.is_unicode, (text, label or "", wanted or "", *references))):
             raise refusal(place, "holds half of a surrogate pair")
         if label is not None and (first := spellings.setdefault(label.casefold(), label)) != label:
             raise refusal(place, f"the labels {first!r} and {label!r} differ only in case; see --rename-label")
-        yield Document(text, label and first, None, tuple(references))
+        yield Document(text, label and first, None, tuple(references), wanted)
 
 
 def hashed(rows: Iterable[Any]) -> str:

@@ -13,13 +13,40 @@ class Row(NamedTuple):
     references: tuple[str, ...] = ()
 
 
+class Pair(Row):
+    """A row whose references are rewrites to learn from. It is still a tuple of three, as every row is."""
+
+    to: str  # their label
+
+    @classmethod
+    def of(cls, text: str, label: str, references: tuple[str, ...], to: str) -> "Pair":
+        pair = cls(text, label, references)
+        pair.to = to
+        return pair
+
+
+def sides(rows: Sequence[Row]) -> list[Row]:
+    """Each pair as two labelled texts: its own, and its first rewrite."""
+    found = []
+    for row in rows:
+        found += [Row(row.text, row.label), Row(row.references[0], row.to)] if isinstance(row, Pair) else [row]
+    return found
+
+
 def read_split(domain: corpora.Data, split: str) -> list[Row]:
     found = corpora.need_split(domain, split)
-    is_whole, rows = found.corpus.sentences or found.corpus.dataset, []
-    for text, label, _, references in documents.stream(found, labelled=True):
+    is_whole, rows = found.corpus.sentences or found.corpus.dataset, list[Row]()
+    for text, label, _, references, to in documents.stream(found, labelled=True):
         if label is None:
             raise InputError(f"{found} has a tag for each word, but a style domain needs a label for each sentence")
-        rows += [Row(each, label) for each in _sentences(text)] if is_whole else [Row(text, label, references)]
+        if to is not None and not (text and references):
+            raise InputError(f"{found}: the pair with {(text or references[0])[:40]!r} has an empty side")
+        if to is not None:
+            rows.append(Pair.of(text, label, references, to))
+        elif is_whole:
+            rows += [Row(sentence, label) for sentence in _sentences(text)]
+        else:
+            rows.append(Row(text, label, references))
     if not rows:
         raise InputError(f"{found} has no rows")
     return rows
@@ -41,8 +68,8 @@ def one_per_row(lines: Sequence[str], rows: int, name: object, limited: bool = F
 
 
 def labels_of(rows: Sequence[Row]) -> list[str]:
-    return sorted({row.label for row in rows})
+    return sorted({row.label for row in rows} | {row.to for row in rows if isinstance(row, Pair)})
 
 
 def fingerprint(rows: Sequence[Row]) -> str:
-    return documents.hashed((row.text, row.label) for row in rows)
+    return documents.hashed((*row, row.to) if isinstance(row, Pair) else (row.text, row.label) for row in rows)

@@ -52,13 +52,13 @@ def cells(rows: Sequence[Any], name: object, columns: Columns, labelled: bool) -
         if isinstance(row, Mapping):
             values = keys.cells(row, f"{name}, row {number}")
         elif isinstance(row, tuple | list) and 2 <= len(row) <= 3:
-            values = list(row)
+            values = [*row, row.to] if hasattr(row, "to") else list(row)  # as `domains.read_split` gives pairs
         elif isinstance(row, str):
             values = [row]
         else:
             raise InputError(f"{name}, row {number}: needs a text, a (text, label) pair or a dictionary")
         found = Cells(f"row {number}", *map(_plain, values))
-        yield found if labelled else found._replace(label=None)
+        yield found if labelled else found._replace(label=None, to=None)
 
 
 def _plain(value: Any) -> Any:

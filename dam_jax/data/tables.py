@@ -16,7 +16,7 @@ from dam_jax.errors import InputError
 _SEPARATORS = ",;\t|"
 _ONE_COLUMN = "\0"  # a separator that no line has
 _TITLE_LINES = 50  # the most above a header
-_REFERENCES = "references"
+_REFERENCES, _TO = "references", "to"
 
 
 class Cells(NamedTuple):
@@ -24,12 +24,41 @@ class Cells(NamedTuple):
     text: Any
     label: Any = None
     references: Any = None
+    to: Any = None  # the label of the references
 
 
-def _wanted(header: Sequence[str], columns: Columns, labelled: bool, place: object) -> list[int | None]:
-    """The columns of the text, the label and the references."""
-    references = next((i for i, name in enumerate(header) if name.strip().lower() == _REFERENCES), None)
-    return [columns.find("text", header, place), columns.find("label", header, place) if labelled else None, references]
+class _Layout(NamedTuple):
+    """Where a table has each of a row's cells."""
+
+    columns: list[int | None]  # of the text, the label, the references and their label
+    constants: tuple[Any, ...] = (None,) * 4  # for those that have no column
+
+    def cells(self, row: Sequence[Any]) -> list[Any]:
+        """A row may end early."""
+        return [
+            constant if column is None else row[column] if column < len(row) else None
+            for column, constant in zip(self.columns, self.constants)
+        ]
+
+
+def _wanted(header: Sequence[str], columns: Columns, labelled: bool, place: object) -> _Layout:
+    names = [name.strip().lower() for name in header]
+    references, to = (names.index(name) if name in names else None for name in (_REFERENCES, _TO))
+    if (pair := columns.pair(header)) is None:
+        text = columns.find("text", header, place)
+        if columns.target:
+            columns.find("target", header, place)  # names what is wrong with it
+        label = columns.find("label", header, place) if labelled else None
+        return _Layout([text, label, references, to if labelled and references is not None else None])
+    source, target = pair
+    if not labelled:
+        return _Layout([source, None, None, None])
+    # Unless two more columns give each row's own, the labels are the names of these two.
+    # Columns that were chosen by number may have no header.
+    own_label, wanted_label = ("source", "target") if columns.numbers("target") else (names[source], names[target])
+    others = ["" if column in pair else name for column, name in enumerate(header)]
+    label = None if to is None else columns.find("label", others, place)
+    return _Layout([source, label, target, to], (None, own_label, None, wanted_label))
 
 
 class KeyFinder:
@@ -37,13 +66,12 @@ class KeyFinder:
 
     def __init__(self, columns: Columns, labelled: bool) -> None:
         self._columns, self._labelled = columns, labelled
-        self._chosen: dict[tuple[Any, ...], list[Any]] = {}
+        self._chosen: dict[tuple[Any, ...], _Layout] = {}
 
     def cells(self, fields: Mapping[Any, Any], place: str) -> list[Any]:
         if (keys := tuple(fields)) not in self._chosen:
-            numbers = _wanted(list(map(str, keys)), self._columns, self._labelled, place)
-            self._chosen[keys] = [None if number is None else keys[number] for number in numbers]
-        return [None if key is None else fields[key] for key in self._chosen[keys]]
+            self._chosen[keys] = _wanted(list(map(str, keys)), self._columns, self._labelled, place)
+        return self._chosen[keys].cells(list(fields.values()))
 
 
 def json_lines(path: Path, columns: Columns, labelled: bool) -> Iterator[Cells]:
@@ -71,19 +99,20 @@ def parquet(path: Path, columns: Columns, labelled: bool) -> Iterator[Cells]:
             groups = map(table.metadata.row_group, range(table.num_row_groups))
             files.require_size(sum(group.total_byte_size for group in groups), path)
             header = table.schema_arrow.names
-            names = [None if i is None else header[i] for i in _wanted(header, columns, labelled, path)]
-            batches = table.iter_batches(1024, columns=[name for name in dict.fromkeys(names) if name])
+            layout = _wanted(header, columns, labelled, path)
+            names = [header[column] for column in dict.fromkeys(layout.columns) if column is not None]
+            batches = table.iter_batches(1024, columns=names)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
                 if any(cell is not None for cell in row.values()):
-                    yield Cells(f"row {number}", *map(row.get, names))
+                    yield Cells(f"row {number}", *layout.cells([row.get(name) for name in header]))
         except pyarrow.ArrowException as error:
             raise InputError(f"cannot read {path} as Parquet: {error}") from None
 
 
 def delimited(path: Path, columns: Columns, labelled: bool) -> Iterator[Cells]:
     """The header tells the separator, so neither the file's suffix nor its saver's country matters."""
-    separator, skipped, header, is_header = _layout(path, columns, labelled)
-    text, label, references = _wanted(header, columns, labelled, f"{path}, line {skipped + 1}")
+    separator, skipped, header, is_header = _find_header(path, columns, labelled)
+    layout = _wanted(header, columns, labelled, f"{path}, line {skipped + 1}")
     read = functools.partial(_rows, path, separator, skipped)
     # Spreadsheets quote in tab-separated files, but most corpora do not, and then a quote is only a character.
     is_quoted = separator in ",;" or _is_well_formed(read(True))
@@ -95,8 +124,7 @@ def delimited(path: Path, columns: Columns, labelled: bool) -> Iterator[Cells]:
                 f"{path}, line {number}: {len(cells)} cells for {len(header)} columns; "
                 f"a text with {separator!r} in it needs double quotes around it"
             )
-        row = dict[int | None, str](enumerate(cells))
-        yield Cells(f"line {number}", row.get(text, ""), row.get(label), row.get(references))
+        yield Cells(f"line {number}", *layout.cells(cells))
 
 
 def _reader(lines: Iterable[str], separator: str, is_quoted: bool = True, strict: bool = True) -> Any:
@@ -127,7 +155,7 @@ def _is_well_formed(rows: Iterable[Any]) -> bool:
     return False
 
 
-def _layout(path: Path, columns: Columns, labelled: bool) -> tuple[str, int, list[str], bool]:
+def _find_header(path: Path, columns: Columns, labelled: bool) -> tuple[str, int, list[str], bool]:
     """The separator, the lines to skip, the next one's cells, and whether they are a header."""
     head = [(i, line) for i, line in enumerate(itertools.islice(files.lines(path), _TITLE_LINES)) if line.strip()]
     if not head:
@@ -139,6 +167,8 @@ def _layout(path: Path, columns: Columns, labelled: bool) -> tuple[str, int, lis
     ]
 
     def named(cells: list[str]) -> int:
+        if columns.pair(cells) and not columns.numbers("target"):
+            return 3
         return 2 * bool(columns.matches("text", cells)) + bool(columns.matches("label", cells))
 
     # A title may be a column's name too, such as "Reviews", but then the header below it names more.

@@ -5,10 +5,10 @@ The pure loss functions are in `dam_jax.style.losses`.
 """
 
 from dam_jax.style.model import StyleModel
-from dam_jax.style.rewriting import transfer
+from dam_jax.style.rewriting import Rewrite, rewrites, transfer
 from dam_jax.style.run_folder import load
 from dam_jax.style.scoring.evaluation import evaluate, score
 from dam_jax.style.settings import Settings
 from dam_jax.style.workflows import adapt, train
 
-__all__ = ["Settings", "StyleModel", "adapt", "evaluate", "load", "score", "train", "transfer"]
+__all__ = ["Rewrite", "Settings", "StyleModel", "adapt", "evaluate", "load", "rewrites", "score", "train", "transfer"]

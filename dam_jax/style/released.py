@@ -1,5 +1,6 @@
 """Keeps programs working that were written against release 0.1.0. New code needs nothing from here."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -70,6 +71,7 @@ def alias_field(record: Any, old: str, new: str) -> None:
     """Lets the named tuple `record` be read, built and replaced with the old name of a field."""
 
     def translating(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
         def translated(*arguments: Any, **named: Any) -> Any:
             return function(*arguments, **{new if name == old else name: value for name, value in named.items()})
 

@@ -2,13 +2,17 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 
-from dam_jax.data import words
+from dam_jax.data import typesetting, words
 from dam_jax.data.words import Edit, Word
+from dam_jax.errors import InputError
 from dam_jax.style.model import StyleModel
-from dam_jax.style.systems.interface import Example, Rewriter
+from dam_jax.style.protection import MaskedLine
+from dam_jax.style.systems import interface
+from dam_jax.style.systems.interface import Example, Outcome, Proposal, Status
 from dam_jax.training import machine
 
 LINES_PER_BATCH = 512
@@ -16,66 +20,182 @@ LINES_PER_BATCH = 512
 Request = tuple[str, int]  # a line, and the number of the label that is wanted for it
 
 
-def transfer(model: StyleModel, lines: Iterable[str], to: str, *, batch: int = LINES_PER_BATCH) -> Iterator[str]:
-    """Rewrites each line into another style, sentence by sentence.
+class Alternative(NamedTuple):
+    text: str
+    score: float | None
+
+
+class Rewrite(NamedTuple):
+    """What became of one line."""
+
+    text: str
+    """The rewrite, or the line itself unless the status is "rewritten"."""
+    status: Status
+    """"rewritten"; "already" in the wanted style; "no_style" to change; or "failed" to find a good enough rewrite."""
+    score: float | None
+    """From 0 to 1, how sure the system is of its best rewrite of the line's worst sentence.
+
+    It is None for a line that needed no rewrite, and from a system that cannot tell.
+    """
+    alternatives: tuple[Alternative, ...] = ()
+    """Other rewrites, whatever their score. After a failure, the first is the one that was refused."""
+
+
+def transfer(
+    model: StyleModel,
+    lines: Iterable[str],
+    to: str | None = None,
+    *,
+    batch: int = LINES_PER_BATCH,
+    min_score: float | None = None,
+) -> Iterator[str]:
+    """Rewrites each line into another style. `rewrites` also says what became of each.
 
     Args:
         model: What `load` returned.
         lines: The texts. They are read `batch` at a time, so the iterable may be endless.
-        to: The wanted label, one of `model.labels`.
+        to: The wanted label, one of `model.labels`. It can be left out if the model learned to write only one.
         batch: How many lines are read ahead.
+        min_score: A line whose rewrite scores less comes back as it is. The default is the system's own.
 
     Returns:
-        An iterator with one rewrite for each line. What no edit touches keeps its case and spacing.
+        An iterator with one text for each line. What no edit touches keeps its case and spacing.
 
     >>> list(transfer(style.load(style_run), ["Pie is GOOD"], to="down"))
     ['Pie is BAD']
     """
+    return (record.text for record in rewrites(model, lines, to, batch=batch, min_score=min_score))
+
+
+def rewrites(
+    model: StyleModel,
+    lines: Iterable[str],
+    to: str | None = None,
+    *,
+    batch: int = LINES_PER_BATCH,
+    min_score: float | None = None,
+    alternatives: int = 0,
+) -> Iterator[Rewrite]:
+    """Rewrites each line into another style, and says whether that worked.
+
+    Args:
+        model: As for `transfer`, as are `lines`, `to`, `batch` and `min_score`.
+        alternatives: The most further rewrites to give for each line. The setting `beams` limits how many there are.
+
+    Returns:
+        An iterator with one `Rewrite` for each line.
+
+    >>> [each.status for each in rewrites(style.load(style_run), ["pie is good", "pie is bad", "12"], to="down")]
+    ['rewritten', 'already', 'no_style']
+    """
     if isinstance(lines, str):
-        raise TypeError("transfer takes an iterable of lines; wrap a single string in a list")
-    label = model.label_number(to)
-    return rewrite(model, ((line, label) for line in lines), batch)
+        raise TypeError("lines must be an iterable of texts; wrap a single string in a list")
+    if min_score is not None and not 0 <= min_score <= 1:
+        raise InputError(f"the least score must be from 0 to 1; got {min_score}")
+    if alternatives < 0:
+        raise InputError(f"the number of alternatives cannot be negative; got {alternatives}")
+    label = _wanted_label(model, to)
+    return _records(model, ((line, label) for line in lines), batch, min_score, alternatives)
 
 
-def rewrite(model: StyleModel, requests: Iterable[Request], batch: int = LINES_PER_BATCH) -> Iterator[str]:
+def rewrite(model: StyleModel, requests: Iterable[Request], min_score: float | None = None) -> Iterator[str]:
     """As `transfer`, with a label for each line."""
+    return (record.text for record in _records(model, requests, LINES_PER_BATCH, min_score, alternatives=0))
+
+
+def _wanted_label(model: StyleModel, to: str | None) -> int:
+    writable = model.system.writable_labels(model)
+    names = ", ".join(model.labels[label] for label in writable)
+    if to is None and len(writable) > 1:
+        raise InputError(f"name the wanted style with --to: one of {names}")
+    if to is not None and model.label_number(to) not in writable:
+        raise InputError(f"none of this run's pairs led to {to!r}; it has learned to write {names}")
+    return writable[0] if to is None else model.label_number(to)
+
+
+def _records(
+    model: StyleModel, requests: Iterable[Request], batch: int, min_score: float | None, alternatives: int
+) -> Iterator[Rewrite]:
     model = model.with_weights(jax.device_put(model.state.weights))
-    rewriter, remaining = model.system.rewriter(model), iter(requests)
+    propose, remaining = interface.proposer_of(model), iter(requests)
+    least = model.system.min_score if min_score is None else min_score
     while chunk := list(itertools.islice(remaining, batch)):
         machine.announce()
-        yield from _rewrite_chunk(model, rewriter, chunk)
+        lines = [_Line(model, text) for text, _ in chunk]
+        examples = [Example(line.keys(piece), label) for line, (_, label) in zip(lines, chunk) for piece in line.pieces]
+        outcomes = iter(propose(examples))
+        for line in lines:
+            yield line.record(list(itertools.islice(outcomes, len(line.pieces))), least, alternatives)
 
 
-def _rewrite_chunk(model: StyleModel, rewriter: Rewriter, requests: Sequence[Request]) -> Iterator[str]:
-    words_by_line = [words.split(line) for line, _ in requests]
-    examples, places = [], []
-    for number, (line_words, (_, label)) in enumerate(zip(words_by_line, requests)):
-        for piece in _pieces(model, line_words):
-            examples.append(Example([line_words[i].key for i in piece], label))
-            places.append((number, piece.start))
+class _Line:
+    """One line, in pieces that the model can read."""
 
-    edits_by_line: list[list[Edit]] = [[] for _ in requests]
-    for (number, offset), edits in zip(places, rewriter(examples)):
-        edits_by_line[number] += [Edit(offset + edit.first, offset + edit.end, edit.text) for edit in edits]
-    for (line, _), line_words, edits in zip(requests, words_by_line, edits_by_line):
-        yield words.splice(line, line_words, edits)
+    def __init__(self, model: StyleModel, text: str) -> None:
+        self._text, self._masked = text, MaskedLine(text)
+        self._moves_words = model.system.learns_from_pairs
+        self.pieces = list(_pieces(model, self._masked.words))
+
+    def keys(self, piece: range) -> list[str]:
+        return [self._masked.words[position].key for position in piece]
+
+    def record(self, outcomes: Sequence[Outcome], min_score: float, alternatives: int) -> Rewrite:
+        # For each piece that needs a rewrite, those that leave its names and links alone.
+        options = {
+            piece: [proposal for proposal in outcome.proposals if self._masked.survives(piece, proposal.edits)]
+            for piece, outcome in zip(self.pieces, outcomes)
+            if outcome.status in ("rewritten", "failed")
+        }
+        if not options:
+            is_already = any(outcome.status == "already" for outcome in outcomes)
+            return Rewrite(self._text, "already" if is_already else "no_style", None)
+        ranks = range(min(alternatives + 1, max(map(len, options.values()))))
+        versions = [self._version(options, rank) for rank in ranks]
+        if not versions:
+            return Rewrite(self._text, "failed", 0.0)
+        best, *others = versions
+        if best.score is not None and best.score < min_score:
+            return Rewrite(self._text, "failed", best.score, tuple(versions[:alternatives]))
+        return Rewrite(best.text, "rewritten", best.score, tuple(others))
+
+    def _version(self, options: dict[range, list[Proposal]], rank: int) -> Alternative:
+        """With each piece's proposal of that rank, or its best if it has too few. One with none scores 0."""
+        edits, scores = [], []
+        for piece, proposals in options.items():
+            proposal = proposals[rank if rank < len(proposals) else 0] if proposals else Proposal([], 0.0)
+            edits += [Edit(piece.start + edit.first, piece.start + edit.end, edit.text) for edit in proposal.edits]
+            scores += [] if proposal.score is None else [round(proposal.score, 4)]
+        if self._moves_words:
+            text = typesetting.apply(self._text, self._masked.words, edits, self._masked.spellings)
+        else:
+            text = words.splice(self._text, self._masked.words, edits)
+        return Alternative(text, min(scores, default=None))
 
 
 def _pieces(model: StyleModel, line: Sequence[Word]) -> Iterator[range]:
-    """Sentences, cut further where they pass the longest bucket. A word too long for any is passed over."""
+    """As many sentences as the system reads at once, cut further where they pass the longest bucket."""
     empty_length, *lengths_alone = model.system.lengths(model, [[], *([word.key] for word in line)])
-    room = model.buckets[-1] - empty_length
-    for sentence in words.sentences(line):
-        first, used = sentence.start, 0
-        for i in sentence:
-            size = max(1, lengths_alone[i] - empty_length)
-            if used + size > room:
-                if i > first:
-                    yield range(first, i)
-                first, used = i, 0
-            if size > room:
-                first = i + 1
-            else:
-                used += size
-        if first < sentence.stop:
-            yield range(first, sentence.stop)
+    sizes = [max(1, length - empty_length) for length in lengths_alone]
+    room, at_once = model.buckets[-1] - empty_length, model.system.sentences_at_once(model)
+    sentences = words.sentences(line)
+    while sentences:
+        joined = range(sentences[0].start, sentences[:at_once][-1].stop)
+        count = at_once if sum(sizes[joined.start : joined.stop]) <= room else 1
+        yield from _cut_to_fit(range(sentences[0].start, sentences[:count][-1].stop), sizes, room)
+        del sentences[:count]
+
+
+def _cut_to_fit(span: range, sizes: Sequence[int], room: int) -> Iterator[range]:
+    """A word too long for any piece is passed over."""
+    first, used = span.start, 0
+    for position in span:
+        if used + sizes[position] > room:
+            if position > first:
+                yield range(first, position)
+            first, used = position, 0
+        if sizes[position] > room:
+            first = position + 1
+        else:
+            used += sizes[position]
+    if first < span.stop:
+        yield range(first, span.stop)

@@ -1,10 +1,12 @@
 """The paper's six ways to use source domains and a target's shots, and the stages that each of them takes."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from dam_jax.data.domains import Pair, Row
 from dam_jax.errors import InputError
-from dam_jax.style import stages
+from dam_jax.style import stages, systems
 from dam_jax.style.settings import Settings
 from dam_jax.style.stages import PlannedStage
 
@@ -29,6 +31,20 @@ STRATEGIES = {
     "maml": Strategy(stages.META, "last", pooled=True),
     "daml": Strategy(stages.META, "last", least_sources=2),
 }
+
+
+def for_the_data(settings: Settings, sources: int, has_shots: bool, rows: Sequence[Row]) -> Settings:
+    """Fills in, from the training `rows`, the choices that the caller left open."""
+    chosen = settings.chosen_values()
+    if "loss" not in chosen and any(isinstance(row, Pair) for row in rows):
+        for_pairs = [name for name in systems.members(settings.system) if systems.SYSTEMS[name].learns_from_pairs]
+        settings = dataclasses.replace(settings, loss=for_pairs[0]) if for_pairs else settings
+    if "strategy" not in chosen and sources < STRATEGIES[settings.strategy].least_sources and (sources or has_shots):
+        settings = dataclasses.replace(settings, strategy="fine-tuning" if sources else "in-domain")
+    steps_for = settings.find_system().schedule.pretrain_steps
+    if "pretrain_steps" not in chosen and steps_for and settings.preset == "cpu":
+        settings = dataclasses.replace(settings, pretrain_steps=steps_for(len(rows), settings.batch_size))
+    return settings
 
 
 def checked(settings: Settings, sources: int, has_shots: bool) -> Strategy:

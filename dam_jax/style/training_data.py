@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from dam_jax.data import corpora, domains, sampling, words
 from dam_jax.data.corpora import Data
-from dam_jax.data.domains import Row
+from dam_jax.data.domains import Pair, Row
 from dam_jax.errors import InputError
 from dam_jax.style.batches import Domain
 from dam_jax.style.model import ModelSpec, StyleModel
@@ -75,7 +75,16 @@ def _listed(labels: Sequence[str]) -> str:
 
 
 def as_examples(spec: ModelSpec, rows: Sequence[Row]) -> list[Example]:
-    return [Example(words.keys(row.text), spec.label_number(row.label)) for row in rows]
+    """A system that does not learn from pairs takes each side of one as a sentence of its own."""
+    if not spec.system.learns_from_pairs:
+        return [Example(words.keys(row.text), spec.label_number(row.label)) for row in domains.sides(rows)]
+    examples = []
+    for row in rows:
+        # A row that is no pair shows a text that needs nothing to have its own label.
+        wanted, targets = (row.to, row.references) if isinstance(row, Pair) else (row.label, (row.text,))
+        labels = spec.label_number(wanted), spec.label_number(row.label)
+        examples += [Example(words.keys(row.text), labels[0], words.keys(text), labels[1]) for text in targets]
+    return examples
 
 
 def usable_domain(model: StyleModel, name: str, examples: Sequence[Example], number: int) -> Domain:
@@ -83,7 +92,10 @@ def usable_domain(model: StyleModel, name: str, examples: Sequence[Example], num
     longest = model.buckets[-1]
 
     def lengths(chosen: Sequence[Example]) -> list[int]:
-        return model.system.lengths(model, [example.words for example in chosen])
+        by_words = model.system.lengths(model, [example.words for example in chosen])
+        if not model.system.learns_from_pairs:
+            return by_words
+        return list(map(max, by_words, model.system.lengths(model, [example.target for example in chosen])))
 
     fitting = [example for example, length in zip(examples, lengths(examples)) if length <= longest]
     usable = model.system.select(model, fitting)
@@ -96,6 +108,6 @@ def usable_domain(model: StyleModel, name: str, examples: Sequence[Example], num
     too_long = len(examples) - len(fitting)
     machine.announce()
     _log.info(
-        "%s: training on %d of %d rows (%d are over %d tokens)", name, len(usable), len(examples), too_long, longest
+        "%s: training on %d of %d examples (%d are over %d tokens)", name, len(usable), len(examples), too_long, longest
     )
     return Domain(usable, sampling.Pool.of(lengths(usable), labels, model.buckets), number)

@@ -40,7 +40,8 @@ def train(
 
     Args:
         sources: The source domains, in a list or by name. Each is a path, `"tfds:NAME"`, a `Corpus`, or rows in
-            memory: `(text, label)` pairs, or dictionaries such as `{"text": ..., "label": ...}`.
+            memory: `(text, label)` pairs, or dictionaries such as `{"text": ..., "label": ...}`. If some
+            rows come with their rewrites, as in `{"source": ..., "target": ...}`, the model learns to write those.
         out: The run folder.
         model: A T5 or BART, as a hub name or a folder. The default is t5-small.
         settings: The system, the strategy and the rest. The default is `Settings()`.
@@ -66,13 +67,17 @@ def train(
     if (target is None) != (shots is None):
         raise InputError("--target and --shots go together")
     source_data = [training_data.read_source(corpus) for corpus in corpora.each_of(sources)]
-    strategy = strategies.checked(settings, len(source_data), has_shots=bool(shots))
-    if target is not None and strategy.target == "never":
+    if target is not None and strategies.STRATEGIES[settings.strategy].target == "never":
         _log.warning("%s uses no target data, so %s is not read", settings.strategy, corpora.at(target))
         target = None
     target_data = [] if target is None else [training_data.read_source(target)]
+    if not source_data + target_data:
+        raise InputError(f"{settings.strategy} needs a source domain to learn from, or --target with --shots")
     labels = training_data.common_labels(source_data or target_data)
     drawn = training_data.draw_shots(target_data[0], shots or 0, labels, seed) if target_data else None
+    rows = [row for source in source_data for row in source.rows] + (drawn.rows if drawn else [])
+    settings = strategies.for_the_data(settings, len(source_data), bool(shots), rows)
+    strategy = strategies.checked(settings, len(source_data), has_shots=bool(shots))
 
     plan = strategies.plan_training(strategy, settings, len(drawn.rows) if drawn else None)
     record = runs.Run(

@@ -5,8 +5,11 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from etils import epath
+
 from dam_jax import style
 from dam_jax.style.scoring import evaluation
+from dam_jax.training import runs
 
 SAMPLE = Path(__file__).parent / "sample"
 SOURCES, TARGET = ("films", "gadgets", "hotels"), "restaurants"
@@ -21,8 +24,8 @@ class Rewrite(NamedTuple):
     after: str
 
 
-def run(model: str, steps: int | None, seed: int) -> list[Rewrite]:
-    """Trains in a temporary folder, and rewrites the target's test sentences."""
+def run(model: str, steps: int | None, seed: int, out: str | None = None) -> list[Rewrite]:
+    """Trains, and rewrites the target's test sentences. The adapted run is kept only if `out` names its folder."""
     pretrain, meta, adapt = (32, 5, 8) if steps is None else (steps,) * 3
     settings = style.Settings(
         pretrain_steps=pretrain,
@@ -32,9 +35,11 @@ def run(model: str, steps: int | None, seed: int) -> list[Rewrite]:
         warmup_steps=5,
         buckets=(96,) if model == "t5-tiny" else (24,),  # one length, so that each stage compiles once
     )
+    if out is not None:
+        runs.require_empty_or_a_run(epath.Path(out))  # before the minutes of training on the sources
     _log.info("A model-written sample: learning from %s, then adapting to %s.", ", ".join(SOURCES), TARGET)
     with tempfile.TemporaryDirectory(prefix="dam-demo-") as scratch:
-        trained, adapted = Path(scratch, "sources"), Path(scratch, "adapted")
+        trained, adapted = Path(scratch, "sources"), out or Path(scratch, "adapted")
         style.train([SAMPLE / name for name in SOURCES], trained, model=model, settings=settings, seed=seed)
         style.adapt(trained, SAMPLE / TARGET, adapted, shots="all", seed=seed)
         test = evaluation.read(SAMPLE / TARGET, "test")

@@ -41,7 +41,20 @@ def _style(run: epath.Path, folder: epath.Path) -> None:
     if model.system.hub_model is None:
         raise InputError(f"{run} is a {model.settings.system} model, for which transformers has no class")
     _save(model.system.hub_model(model.state), folder)
-    _log.info("wrote %s, for AutoModelForSeq2SeqLM. It is the model alone, without what chooses its edits", folder)
+    if not model.system.learns_from_pairs:
+        _log.info("wrote %s, for AutoModelForSeq2SeqLM. It is the model alone, without what chooses its edits", folder)
+        return
+    config, prefix = model.system.hub_model(model.state).config, model.labels[model.system.writable_labels(model)[0]]
+    generation = {
+        "decoder_start_token_id": config.start_id,
+        "eos_token_id": config.end_id,
+        "pad_token_id": config.pad_id,
+        "num_beams": model.settings.beams,
+        "length_penalty": 0.0,  # as in our own search
+        "max_new_tokens": 2 * model.buckets[-1],
+    }
+    (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
+    _log.info('wrote %s, for AutoModelForSeq2SeqLM. Give its generate() a text such as "%s: TEXT"', folder, prefix)
 
 
 def _kyc(run: epath.Path, folder: epath.Path) -> None:

@@ -15,7 +15,7 @@ from dam_jax.data import stored
 from dam_jax.errors import InputError
 from dam_jax.training import machine, storage
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _FILE, _LOCK = "run.json", "run.lock"
 # Settings that a repeated command may change. Steps are compared through `stages`, and may only grow.
 _FREE = (
@@ -113,13 +113,18 @@ def _write(folder: epath.Path, run: Run) -> None:
     machine.wait_for_all("after run.json")
 
 
+def require_empty_or_a_run(folder: epath.Path) -> None:
+    before_record = (_LOCK, _FILE + storage.DRAFT)
+    is_empty = not folder.exists() or (folder.is_dir() and all(path.name in before_record for path in folder.iterdir()))
+    if not (is_empty or exists(folder)):
+        raise InputError(f"{folder} already holds something that is not a run; choose another --out")
+
+
 def _same_run(folder: epath.Path, run: Run, defaults: dict[str, Any]) -> Run | None:
     """The folder's record, if `run` can go on from it. None for a folder that holds nothing yet."""
-    before_record = (_LOCK, _FILE + storage.DRAFT)
-    if not folder.exists() or (folder.is_dir() and all(path.name in before_record for path in folder.iterdir())):
-        return None
+    require_empty_or_a_run(folder)
     if not exists(folder):
-        raise InputError(f"{folder} already holds something that is not a run; choose another --out")
+        return None
     found = read(folder)
 
     def fixed(record: Run) -> dict[str, Any]:

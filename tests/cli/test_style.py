@@ -136,7 +136,7 @@ def test_a_diverging_run_stops_with_one_line(workspace, capfd):
     [
         ("style train pets nowhere --out new", "nowhere: no such file"),
         ("style train pets cars --model no/such-model --out new", "unknown model no/such-model"),
-        ("style train pets --out new", "at least two source domains"),
+        ("style train pets --strategy daml --out new", "at least two source domains"),
         ("style train pets pets --out new", "same rows"),
         ("style train pets one.jsonl --out new", "only the label 'up'"),
         ("style train pets other.jsonl --out new", "has the labels flat, up"),

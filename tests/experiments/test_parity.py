@@ -5,9 +5,11 @@ import json
 import numpy as np
 import pytest
 
+from tests.cli.helpers import dam
 from tests.experiments.helpers import experiment
 from tests.kyc.test_stored import STORED
 from tests.style import toy
+from tests.style.test_pairs import RUN as PAIR_RUN
 
 pytest.importorskip("transformers")
 pytest.importorskip("torch")
@@ -39,3 +41,14 @@ def test_the_pytorch_peers_compute_our_gradient(model, steps):
     )
     for peer in (name for name in peers if name.startswith("torch_")):
         assert np.linalg.norm(agreement.gradient(peer, point) - ours) < 5e-3 * np.linalg.norm(ours), peer
+
+
+def test_an_exported_run_of_pairs_rewrites_in_transformers_alone(tmp_path):
+    import transformers
+
+    assert dam(f"export {PAIR_RUN} {tmp_path}") == 0
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path)
+    # The toy's tokenizer, unlike T5's own, adds no end token.
+    written = model.generate(**tokenizer("target: Bah, pie is OK</s>", return_tensors="pt"))
+    assert tokenizer.decode(written[0], skip_special_tokens=True).strip() == "ok is pie"

@@ -6,6 +6,7 @@ from dam_jax import cli, style
 from dam_jax.style.scoring import judges
 from experiments import common, few_shots, reading_scale
 from tests.experiments.helpers import experiment, in_process, write_style_data
+from tests.style import test_pairs
 
 SHORT = {"pretrain_steps": 2, "meta_steps": 2, "batch_size": 4, "buckets": [24], "tasks": 2, "beams": 2}
 
@@ -69,6 +70,26 @@ def test_fine_tuning_gets_as_much_time_as_daml(data, flags, monkeypatch, capsys)
 def test_stored_results_need_no_runs_and_are_those_of_the_benchmarks_page(tmp_path, capsys):
     in_process("few_shots", f"{tmp_path} {tmp_path} --scorer none")
     assert capsys.readouterr().out in (common.RESULTS.parents[1] / "docs/results-style.md").read_text("utf-8")
+
+
+def test_pairs_are_measured_through_the_commands(data, monkeypatch, capfd):
+    def dam(*arguments):
+        capfd.readouterr()
+        assert cli.run([*map(str, arguments)]) == 0
+        return 2.0, capfd.readouterr().out
+
+    monkeypatch.setattr(common, "dam", dam)
+    rows = [
+        {"text": text, "label": "source", "to": "target", "references": [target]} for text, target in test_pairs.PAIRS
+    ]
+    (data / "toy").mkdir()
+    for split in ("train", "test"):
+        (data / f"toy/{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (data / "short.toml").write_text("buckets = [32]\nbatch_size = 8\nlearning_rate = 1e-6")
+    training = f"--model {test_pairs.RUN}/model --steps 1 --config {data}/short.toml"
+    in_process("pairs", f"{data}/toy {data}/work --pairs 6 --scorer {data}/scorer.py --out {data}/out {training}")
+    found = result(data, "pairs_toy_test")["runs"]["6"]
+    assert (found["s_acc"], found["failed"], found["lines_per_second"]) == (100, 0, 3)
 
 
 def test_the_judges_are_set_against_the_scorer(data, monkeypatch):

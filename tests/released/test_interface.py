@@ -71,7 +71,9 @@ def test_commands_and_flags():
     now = interface.commands()
     for command, old in released("commands").items():
         assert now[command]["arguments"] == old["arguments"], command
-        assert {flag: now[command]["flags"].get(flag) for flag in old["flags"]} == old["flags"], command
+        for flag, (was_required, default) in old["flags"].items():
+            assert flag in now[command]["flags"], (command, flag)
+            assert was_required or now[command]["flags"][flag] == [False, default], (command, flag)
         assert not [
             flag for flag, (required, _) in now[command]["flags"].items() if required and flag not in old["flags"]
         ]

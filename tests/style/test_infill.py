@@ -134,7 +134,7 @@ def test_only_a_sentence_that_is_not_yet_turned_gets_a_second_round(model, monke
         return decode(model, requests, **options)
 
     monkeypatch.setattr(seq2seq, "decode", counting)
-    rewrite = refill.rewriter(model.with_settings(style.Settings(buckets=(64,))))
+    rewrite = model.system.rewriter(model.with_settings(style.Settings(buckets=(64,))))
     assert rewrite([wanting(UP, "pie is bad"), wanting(UP, "good tea")]) == [[Edit(2, 3, "good")], []]
     assert rounds == [1, 0]
     rewrite([wanting(UP, "bad pie bad tea")])

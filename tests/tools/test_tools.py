@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from dam_jax import cli
+from dam_jax import cli, style
 from dam_jax.cli import devices
 from dam_jax.data import domains, words
 from dam_jax.tools import demo
@@ -48,7 +48,8 @@ def test_the_demo_prints_each_sentence_and_its_rewrite(tmp_path, monkeypatch, ca
     monkeypatch.setattr(demo, "SAMPLE", tmp_path)
     monkeypatch.setattr(demo, "SOURCES", ("pets", "cars"))
     monkeypatch.setattr(demo, "TARGET", "food")
-    assert cli.run(["demo", "--model", str(STORED / "model"), "--steps", "0"]) == 0
+    assert cli.run(["demo", "--model", str(STORED / "model"), "--steps", "0", "--out", str(tmp_path / "kept")]) == 0
+    assert style.load(tmp_path / "kept").labels == ["down", "up"]
     expected = "up {0} is good ! -> down {0} is bad ! down {0} is bad ! -> up {0} is good !"
     assert capfd.readouterr().out.split() == " ".join(map(expected.format, toy.NOUNS["food"].split())).split()
 

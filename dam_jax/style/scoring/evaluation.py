@@ -8,7 +8,7 @@ from etils import epath
 
 from dam_jax.data import corpora, domains, sampling
 from dam_jax.data.corpora import Data
-from dam_jax.data.domains import Row
+from dam_jax.data.domains import Pair, Row
 from dam_jax.errors import InputError
 from dam_jax.style import rewriting, run_folder
 from dam_jax.style.model import label_number
@@ -41,8 +41,9 @@ def evaluate(
     sources: Sequence[Data] = (),
     judge: str | None = None,
     fluency_model: str | None = None,
+    min_score: float | None = None,
 ) -> Evaluation:
-    """Rewrites each row of a domain to the next label (with two, the other), and scores the rewrites.
+    """Rewrites each row of a domain to its `to`, or else to the next label, and scores the rewrites.
 
     Args:
         run: A finished run folder.
@@ -52,6 +53,7 @@ def evaluate(
         sources: Source domains for the domain judge. The default is the sample that the run keeps.
         judge: A BERT's name or folder, or `"tfidf"`. The default is all-MiniLM-L6-v2.
         fluency_model: A GPT-2's name or folder, or `"none"`. The default is DistilGPT2.
+        min_score: As for `transfer`.
 
     Returns:
         `(metrics, outputs)`: the figures that docs/evaluation.md describes, and a rewrite for each row.
@@ -67,7 +69,7 @@ def evaluate(
     shots = _shots_seen(record, fingerprint, len(scored.training))
     measure = scorer(scored, _source_texts(sources) or kept_texts, judge, fluency_model, shots, record.seed)
     lines = (" ".join(row.text.splitlines()) for row in scored.rows)
-    outputs = list(rewriting.rewrite(model, zip(lines, map(model.label_number, scored.wanted))))
+    outputs = list(rewriting.rewrite(model, zip(lines, map(model.label_number, scored.wanted)), min_score))
     return Evaluation(measure(outputs), outputs)
 
 
@@ -106,8 +108,11 @@ def score(
     return scorer(scored, _source_texts(sources), judge, fluency_model)(aligned)
 
 
-def next_label(labels: list[str], label: str) -> str:
-    return labels[(label_number(labels, label) + 1) % len(labels)]
+def wanted_label(labels: list[str], row: Row) -> str:
+    """A pair names it. For another row it is the next."""
+    if isinstance(row, Pair):
+        return labels[label_number(labels, row.to)]
+    return labels[(label_number(labels, row.label) + 1) % len(labels)]
 
 
 def read(target: Data, split: str, limit: int | None = None, labels: list[str] | None = None) -> ScoredRows:
@@ -120,7 +125,7 @@ def read(target: Data, split: str, limit: int | None = None, labels: list[str] |
     labels = labels or domains.labels_of([*rows, *training])
     if len(labels) < 2:
         raise InputError(f"{corpus} has only the label {labels[0]!r}, so there is no other to rewrite to")
-    return ScoredRows(split, rows[:limit], [next_label(labels, row.label) for row in rows[:limit]], training)
+    return ScoredRows(split, rows[:limit], [wanted_label(labels, row) for row in rows[:limit]], training)
 
 
 def scorer(
@@ -141,7 +146,7 @@ def scorer(
         training, description = drawn[:most], "that the run has seen too"
     judge_by_metric = {
         "fluency": judges.fluency(fluency_model, inputs),
-        "s_acc": judges.style(encoder, training, description, scored.wanted),
+        "s_acc": judges.style(encoder, domains.sides(training)[:most], description, scored.wanted),
         "d_acc": judges.domain(encoder, training, tuple(sources)),
         "similarity": judges.similarity(encoder, inputs),
     }

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from dam_jax.style.systems import catgen, controlgen, crossalign, dast, fgim, infill, paper, seq2seq
+from dam_jax.style.systems import catgen, controlgen, crossalign, dast, fgim, infill, pairs, paper, seq2seq
 from dam_jax.style.systems.interface import System
 
 if TYPE_CHECKING:
@@ -12,6 +12,7 @@ __all__ = ["SYSTEMS", "System", "of"]
 
 SYSTEMS: dict[str, System] = {
     "infill": infill.SYSTEM,
+    "pairs": pairs.SYSTEM,
     "paper": paper.SYSTEM,
     "crossalign": crossalign.SYSTEM,
     "controlgen": controlgen.SYSTEM,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from etils import epath
@@ -25,9 +25,26 @@ StateT = TypeVar("StateT", bound=State)
 class Example(NamedTuple):
     words: list[str]  # as `data.words.keys` spells them
     label: int  # in training its own, in rewriting the wanted one
+    # A system that learns from pairs trains on the wanted label too. It also gets these two.
+    target: Sequence[str] = ()  # the words to write
+    own_label: int | None = None
+
+
+Status = Literal["rewritten", "already", "no_style", "failed"]
+
+
+class Proposal(NamedTuple):
+    edits: list[Edit]
+    score: float | None = None  # from 0 to 1
+
+
+class Outcome(NamedTuple):
+    status: Status
+    proposals: Sequence[Proposal] = ()  # best first
 
 
 Rewriter = Callable[[Sequence[Example]], list[list[Edit]]]
+Proposer = Callable[[Sequence[Example]], list[Outcome]]
 
 
 class Schedule(NamedTuple):
@@ -36,6 +53,7 @@ class Schedule(NamedTuple):
     least_adapt_steps: int = 10
     most_adapt_steps: int = 200
     averages: bool = False  # whether a stage ends with a mean of its recent weights
+    pretrain_steps: Callable[[int, int], int] | None = None  # from the rows and the batch size, unless they were set
 
     def adapt_steps(self, shots: int, batch_size: int) -> int:
         by_epochs = math.ceil(self.adapt_epochs * shots / batch_size)
@@ -82,9 +100,31 @@ class System(NamedTuple, Generic[SettingsT, StateT]):
     """What `dam export` writes, if transformers has a class for it."""
     family: str | None = None
     """A name that several systems share as the setting `system`. The setting `loss` then picks among them."""
+    learns_from_pairs: bool = False
+    """Whether its examples have a `target`. It then writes whole texts, and may move words and change punctuation."""
+    proposer: Callable[[StyleModel[SettingsT, StateT]], Proposer] | None = None
+    """As `rewriter`, and used in its place, for a system that scores its rewrites and knows when none is needed."""
+    min_score: float = 0.0
+    """The default of `--min-score`."""
+    writable_labels: Callable[[StyleModel[SettingsT, StateT]], Sequence[int]] = lambda model: range(len(model.labels))
+    sentences_at_once: Callable[[StyleModel[SettingsT, StateT]], int] = lambda model: 1
 
 
 released.alias_field(System, old="meet", new="fit_shots")
+
+
+def proposer_of(model: StyleModel) -> Proposer:
+    """A system without one has failed wherever it has no edit."""
+    if model.system.proposer:
+        return model.system.proposer(model)
+    rewriter = model.system.rewriter(model)
+    return lambda examples: [
+        Outcome("rewritten", [Proposal(edits)]) if edits else Outcome("failed") for edits in rewriter(examples)
+    ]
+
+
+def best_edits(proposer: Proposer) -> Rewriter:
+    return lambda examples: [outcome.proposals[0].edits if outcome.proposals else [] for outcome in proposer(examples)]
 
 
 def other_labels(labels: np.ndarray, label_count: int, rng: np.random.Generator) -> np.ndarray:

@@ -5,12 +5,14 @@ target's, so a handful of shots corrects it without replacing it.
 """
 
 import itertools
+import json
 from array import array
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from etils import epath
 from scipy import sparse
 
 from dam_jax.data import words
@@ -20,6 +22,7 @@ Sentence = Sequence[str]  # words, as `data.words.keys` spells them
 
 _PRIOR_VARIANCE = 0.5
 _LEAST_LOG_RATIO = 0.1  # leaves some variance to a feature that is equally common under every label
+_FILE = "markers.json"
 _ROWS_FOR_PRUNING = 2000  # with more, a feature seen once is left out
 _LEAST_CLAIM = 0.1  # of a word to its pair's weight, relative to that weight
 _COMMON_WORD_PAIRS = 5  # a word in so many pairs counts half in `spread`
@@ -124,6 +127,16 @@ def spread(markers: Markers, lexicon: Sequence[str], vectors: np.ndarray) -> Mar
     slopes = np.linalg.solve(weighted @ vectors + np.eye(len(weighted)), weighted @ markers.of(lexicon))
     predicted = Markers({word: row for row, word in enumerate(lexicon)}, vectors @ slopes)
     return _scaled_sum([markers, predicted], 1)
+
+
+def save(markers: Markers, run: epath.Path) -> None:
+    (run / _FILE).write_text(json.dumps(dict(zip(markers.rows, markers.weights.round(5).tolist()))))
+
+
+def load(run: epath.Path) -> Markers:
+    weights_by_feature = dict(json.loads((run / _FILE).read_bytes()))
+    rows = {feature: row for row, feature in enumerate(weights_by_feature)}
+    return Markers(rows, np.array(list(weights_by_feature.values())))
 
 
 def _scaled_sum(parts: Sequence[Markers], factor: float) -> Markers:

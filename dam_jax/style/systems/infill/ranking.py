@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from dam_jax.data import words
 from dam_jax.data.words import Edit
@@ -18,6 +19,7 @@ from dam_jax.style.systems.interface import Example
 
 _CONTENT_STRENGTH = 0.75  # a weaker word is content, and a stronger one carries style
 _UNRELATED_COSINE = 0.3  # at which a new word's similarity to the old counts for nothing
+_DOUBTFUL_SCORE = -4.0  # a rewrite with this score has a confidence of one half
 # With a reranker, the margin is a weighted sum of the two classifiers'.
 _MARKERS_WEIGHT, _RERANKER_WEIGHT = 0.25, 1.5
 
@@ -83,6 +85,11 @@ class Scored(NamedTuple):
     edits: list[Edit]
     words: list[str]  # after the edits
     terms: Terms
+
+
+def confidence(rewrite: Scored) -> float:
+    """From 0 to 1, in the order of the scores."""
+    return float(special.expit(rewrite.score - _DOUBTFUL_SCORE))
 
 
 def by_markers(lexicon: Lexicon, example: Example, candidates: Sequence[Candidate]) -> list[Scored]:

@@ -22,7 +22,7 @@ from dam_jax.style.systems.infill.blanks import Span
 from dam_jax.style.systems.infill.lexicon import Lexicon
 from dam_jax.style.systems.infill.ranking import Candidate, Scored
 from dam_jax.style.systems.infill.state import Model
-from dam_jax.style.systems.interface import Example, Rewriter
+from dam_jax.style.systems.interface import Example, Outcome, Proposal, Proposer
 
 _LEAST_STYLE = 0.9  # the least norm of a sentence's unwanted strengths; below it, the sentence carries no style
 _ALREADY_MARGIN = 1.5  # at which a sentence has the wanted style as it is
@@ -87,18 +87,28 @@ def wider_blanks(model: Model, lexicon: Lexicon, example: Example) -> Iterator[l
 _ROUNDS = (_Round(strongest_marker, finalists=2), _Round(wider_blanks, finalists=6))
 
 
-def rewriter(model: Model) -> Rewriter:
-    return functools.partial(_rewrite, model, Lexicon(model))
+def proposer(model: Model) -> Proposer:
+    return functools.partial(_propose, model, Lexicon(model))
 
 
-def _rewrite(model: Model, lexicon: Lexicon, examples: Sequence[Example]) -> list[list[Edit]]:
+def _propose(model: Model, lexicon: Lexicon, examples: Sequence[Example]) -> list[Outcome]:
     searches = [_Search(example) for example in examples]
     unfinished = [search for search in searches if needs_rewriting(lexicon, search.example)]
     for this_round in _ROUNDS:
         _add_candidates(model, lexicon, unfinished, this_round)
         _add_finalists(model, lexicon, unfinished, this_round)
         unfinished = [search for search in unfinished if not search.is_done]
-    return [max(search.finalists).edits if search.finalists else [] for search in searches]
+    return [_outcome(lexicon, search) for search in searches]
+
+
+def _outcome(lexicon: Lexicon, search: _Search) -> Outcome:
+    if search.finalists:
+        ranked = sorted(search.finalists, reverse=True)
+        return Outcome("rewritten", [Proposal(each.edits, ranking.confidence(each)) for each in ranked])
+    if needs_rewriting(lexicon, search.example):
+        return Outcome("failed")
+    is_already = lexicon.markers.margin(search.example.words, search.example.label) >= _ALREADY_MARGIN
+    return Outcome("already" if is_already else "no_style")
 
 
 def needs_rewriting(lexicon: Lexicon, example: Example) -> bool:

@@ -1,19 +1,18 @@
 """The infill system's settings, what it learns, and the files that hold it."""
 
-import json
 from typing import ClassVar, NamedTuple
 
-import numpy as np
 import pydantic
 from etils import epath
 
 from dam_jax import models
 from dam_jax.style.model import StyleModel, Weights
 from dam_jax.style.systems import seq2seq
+from dam_jax.style.systems.infill import markers
 from dam_jax.style.systems.infill import reranker as rerankers
 from dam_jax.style.systems.infill.markers import Markers
 
-_MARKERS_FILE, _RERANKER_FOLDER = "markers.json", "reranker"
+_RERANKER_FOLDER = "reranker"
 
 
 class InfillSettings(seq2seq.Seq2SeqSettings):
@@ -48,15 +47,12 @@ Model = StyleModel[InfillSettings, InfillState]
 
 def save(state: InfillState, run: epath.Path) -> None:
     seq2seq.save_backbone(state.backbone, run)
-    weights_by_feature = dict(zip(state.markers.rows, state.markers.weights.round(5).tolist()))
-    (run / _MARKERS_FILE).write_text(json.dumps(weights_by_feature))
+    markers.save(state.markers, run)
     if state.reranker and state.reranker.head:
         rerankers.save(state.reranker, run / _RERANKER_FOLDER)
 
 
 def load(run: epath.Path) -> InfillState:
     backbone = seq2seq.load_backbone(run)
-    weights_by_feature = dict(json.loads((run / _MARKERS_FILE).read_bytes()))
-    rows = {feature: row for row, feature in enumerate(weights_by_feature)}
     reranker = rerankers.load(run / _RERANKER_FOLDER) if (run / _RERANKER_FOLDER).exists() else None
-    return InfillState(backbone, Markers(rows, np.array(list(weights_by_feature.values()))), reranker)
+    return InfillState(backbone, markers.load(run), reranker)

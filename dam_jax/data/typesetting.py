@@ -1,0 +1,87 @@
+"""Applies edits that may move words or change punctuation, and spaces and cases the result as the text itself does."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from dam_jax.data import words
+from dam_jax.data.words import Edit, Word
+
+_CLOSING, _OPENING = frozenset(".,!?;:)%"), frozenset("($")
+_SENTENCE_ENDS = frozenset(".!?")
+_SPACED_MARK = re.compile(r" [.,!?](?:\s|$)")  # as in a tokenised corpus
+
+
+class _Placed(NamedTuple):
+    key: str
+    position: int | None  # in the original, or None for a new word
+
+
+def apply(text: str, old: Sequence[Word], edits: Sequence[Edit], spellings: Mapping[str, str]) -> str:
+    """Words that were neighbours and still are keep what was between them. `spellings` fixes some words' form."""
+    if not edits:
+        return text
+    placed = [_Placed(word.key, position) for position, word in enumerate(old)]
+    for edit in sorted(edits, reverse=True):
+        placed[edit.first : edit.end] = [_Placed(key, None) for key in words.keys(edit.text)]
+    if not placed:
+        return ""
+    spell, spaces_marks = _Speller(text, old, spellings), bool(_SPACED_MARK.search(text))
+    parts = [text[: old[0].start]]
+    for before, word in zip([None, *placed], placed):
+        if before is not None:
+            parts.append(_gap(text, old, before, word, spaces_marks))
+        parts.append(spell(word, before))
+    return "".join(parts) + text[old[-1].end :]
+
+
+def _gap(text: str, old: Sequence[Word], before: _Placed, word: _Placed, spaces_marks: bool) -> str:
+    gap_after = gap_before = None  # as the original has them, beside those of the two words that it has
+    if before.position is not None and before.position + 1 < len(old):
+        gap_after = text[old[before.position].end : old[before.position + 1].start]
+    if word.position:
+        gap_before = text[old[word.position - 1].end : old[word.position].start]
+    if before.position is not None and word.position == before.position + 1:
+        return gap_before or ""
+    is_mark, follows_mark = not word.key[0].isalnum(), not before.key[0].isalnum()
+    if is_mark and gap_before is not None:
+        return gap_before
+    if word.key in _CLOSING or before.key in _OPENING:
+        return " " if spaces_marks else ""
+    if follows_mark and gap_after is not None and before.key not in _CLOSING:
+        return gap_after
+    return gap_before or gap_after or " "
+
+
+class _Speller:
+    def __init__(self, text: str, old: Sequence[Word], spellings: Mapping[str, str]) -> None:
+        self._fixed, self._written = spellings, [text[word.start : word.end] for word in old]
+        self._is_shouted = text.isupper()
+        self._starts = {sentence.start for sentence in words.sentences(old)}
+        self._capitalises = any(self._written[start][0].isupper() for start in self._starts)
+        # A word that moves keeps its spelling, unless its capital was only that of a sentence's start.
+        self._moved = {word.key: self._inside_a_sentence(position) for position, word in enumerate(old)}
+
+    def _inside_a_sentence(self, position: int) -> str:
+        written = self._written[position]
+        only_starts = position in self._starts and written[1:] == written[1:].lower() and not _is_pronoun(written)
+        return written.lower() if only_starts else written
+
+    def __call__(self, word: _Placed, before: _Placed | None) -> str:
+        if word.key in self._fixed:
+            return self._fixed[word.key]
+        follows_as_before = (before.position if before else -1) == (word.position or 0) - 1
+        if word.position is not None and follows_as_before:
+            return self._written[word.position]
+        spelled = (
+            self._moved.get(word.key, word.key) if word.position is None else self._inside_a_sentence(word.position)
+        )
+        if self._is_shouted:
+            return spelled.upper()
+        starts = before is None or before.key in _SENTENCE_ENDS
+        needs_capital = self._capitalises and (starts or _is_pronoun(spelled))
+        return spelled[0].upper() + spelled[1:] if needs_capital else spelled
+
+
+def _is_pronoun(word: str) -> bool:
+    return word.lower().replace("’", "'").partition("'")[0] == "i"

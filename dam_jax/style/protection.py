@@ -1,0 +1,80 @@
+"""Names, addresses, links, handles and hashtags are not style. No system sees them, so none can rewrite them.
+
+Each is hidden behind a placeholder such as "x1", which is no lexical word, and is put back afterwards.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from dam_jax.data import words
+from dam_jax.data.words import Edit, Word
+
+# The bounds keep the search linear in a line without spaces.
+_ADDRESS = re.compile(
+    r"""(?<![\w.+-])(?:
+        (?:[a-z]{2,9}://|www\.)\S*[^\s.,;:!?)"'’”]                                    # a link
+      | [\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63}){1,8}                               # an e-mail address
+      | (?:[\w-]{1,63}\.){1,8}(?:com|org|net|edu|gov|io)\b(?:/\S*[^\s.,;:!?)"'’”])?   # a bare domain
+    ) | (?<![\w@\#*$%!&])[@\#]\w+                                                     # a handle or a hashtag""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_OPENS_A_CLAUSE = frozenset(':"“‘(-–—!?')  # a capital after one of these need not be a name
+_TITLE_CASE_SHARE, _SHORTEST_TITLE = 0.8, 2  # with so many capitals, they say nothing of names
+
+
+class MaskedLine:
+    """A line's words, with a single placeholder word for each stretch that must stay as it is."""
+
+    def __init__(self, line: str) -> None:
+        self.words: list[Word] = []
+        self._hidden: dict[str, str] = {}  # by placeholder
+        plain = words.split(line)
+        kept = {*_in_addresses(line, plain), *_in_names(line, plain)}
+        own_keys = {word.key for word in plain}
+        unused = (key for number in range(1, 2 * len(plain) + 1) if (key := f"x{number}") not in own_keys)
+        for position, word in enumerate(plain):
+            if position not in kept:
+                self.words.append(word)
+            elif position - 1 in kept:
+                self.words[-1] = self.words[-1]._replace(end=word.end)
+            else:
+                self.words.append(word._replace(key=next(unused)))
+        for word in self.words:
+            if word.key not in own_keys:
+                self._hidden[word.key] = line[word.start : word.end]
+
+    @property
+    def spellings(self) -> dict[str, str]:
+        """What each placeholder stands for."""
+        return dict(self._hidden)
+
+    def survives(self, piece: range, edits: Sequence[Edit]) -> bool:
+        """Whether edits to the words of `piece`, counted from its start, leave each of its placeholders there once."""
+        before = [self.words[position].key for position in piece]
+        after = words.edited(before, edits)
+        return sorted(filter(self._hidden.__contains__, before)) == sorted(filter(self._hidden.__contains__, after))
+
+
+def _in_addresses(line: str, plain: Sequence[Word]) -> Iterator[int]:
+    spans = (found.span() for found in _ADDRESS.finditer(line))
+    span = next(spans, None)
+    for position, word in enumerate(plain):
+        while span and span[1] <= word.start:
+            span = next(spans, None)
+        if span and span[0] < word.end:
+            yield position
+
+
+def _in_names(line: str, plain: Sequence[Word]) -> Iterator[int]:
+    """Capitalised words inside a sentence, where capitals are the exception. Capitals alone are shouting."""
+    for sentence in words.sentences(plain):
+        lexical = [position for position in sentence if words.is_lexical(plain[position].key)]
+        spellings = {position: line[plain[position].start : plain[position].end] for position in lexical}
+        capitalised = [position for position in lexical if spellings[position][0].isupper()]
+        if len(lexical) >= _SHORTEST_TITLE and len(capitalised) >= _TITLE_CASE_SHARE * len(lexical):
+            continue
+        for position in capitalised:
+            opens = position == lexical[0] or plain[position - 1].key in _OPENS_A_CLAUSE
+            is_pronoun = plain[position].key.partition("'")[0] == "i"
+            if not (opens or is_pronoun or spellings[position].isupper()):
+                yield position

@@ -1,0 +1,32 @@
+"""The system for data that has pairs: T5 reads a whole text, and writes its rewrite.
+
+    style loss:  "neutral: shut up , this is a damn mess"   ->  "this is a mess"
+    rec loss:    "neutral: this is a mess"                  ->  "this is a mess"     it needs nothing, so it stays
+
+`state` holds what it learns, `training` makes its batches and losses, and `writing` decodes and ranks rewrites.
+"""
+
+from dam_jax.style.systems import interface, seq2seq
+from dam_jax.style.systems.pairs import state, training, writing
+
+SYSTEM = interface.System[state.PairSettings, state.PairState](
+    family=seq2seq.FAMILY,
+    settings_type=state.PairSettings,
+    learns_from_pairs=True,
+    init=training.init,
+    save=state.save,
+    load=state.load,
+    fit_shots=training.fit_shots,
+    default_buckets=lambda model: (16, 24, 32, 48) if model.state.backbone.has_subwords else (128,),
+    lengths=seq2seq.lengths,
+    select=lambda model, examples: list(examples),
+    batch=training.batch,
+    losses=training.losses,
+    schedule=training.SCHEDULE,
+    proposer=writing.proposer,
+    rewriter=lambda model: interface.best_edits(writing.proposer(model)),
+    min_score=writing.MIN_SCORE,
+    writable_labels=lambda model: model.state.seen.wanted_labels,
+    sentences_at_once=lambda model: model.state.seen.sentences,
+    hub_model=state.for_transformers,
+)

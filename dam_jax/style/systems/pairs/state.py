@@ -1,0 +1,62 @@
+"""The pair system's settings, what it learns, and the files that hold it."""
+
+import json
+from typing import NamedTuple
+
+from etils import epath
+from pydantic import PositiveFloat
+from tokenizers import Tokenizer, normalizers
+
+from dam_jax import models
+from dam_jax.style.model import StyleModel, Weights
+from dam_jax.style.systems import seq2seq
+from dam_jax.style.systems.infill import markers
+from dam_jax.style.systems.infill.markers import Markers
+
+_SEEN_FILE = "pairs.json"
+
+
+class PairSettings(seq2seq.Seq2SeqSettings):
+    learning_rate: PositiveFloat = 5e-4
+
+
+class SeenPairs(NamedTuple):
+    """What the training pairs were like."""
+
+    wanted_labels: list[int]  # those that some pair led to
+    sentences: int  # the most that a usual text had
+
+
+class PairState(NamedTuple):
+    backbone: models.Pretrained
+    markers: Markers  # they tell whether a rewrite has reached the wanted style
+    seen: SeenPairs
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(self.backbone.params, critic={})
+
+    def with_weights(self, weights: Weights) -> "PairState":
+        return self._replace(backbone=self.backbone._replace(params=weights.params))
+
+
+Model = StyleModel[PairSettings, PairState]
+
+
+def save(state: PairState, run: epath.Path) -> None:
+    seq2seq.save_backbone(state.backbone, run)
+    markers.save(state.markers, run)
+    (run / _SEEN_FILE).write_text(json.dumps(state.seen._asdict()))
+
+
+def load(run: epath.Path) -> PairState:
+    seen = SeenPairs(**json.loads((run / _SEEN_FILE).read_bytes()))
+    return PairState(seq2seq.load_backbone(run), markers.load(run), seen)
+
+
+def for_transformers(state: PairState) -> models.Pretrained:
+    """With a tokenizer that spells text as training did: in lower case, with straight apostrophes."""
+    tokenizer = Tokenizer.from_str(state.backbone.tokenizer.to_str())
+    own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), normalizers.Replace("’", "'"), *own])
+    return state.backbone._replace(tokenizer=tokenizer)

@@ -1,0 +1,85 @@
+"""How the pair system learns: T5 writes each pair's target, and markers learn to tell the two sides apart."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from dam_jax.data import words
+from dam_jax.errors import InputError
+from dam_jax.style.losses import Losses, TokenPairs, ablated, sequence_loss, summed
+from dam_jax.style.model import ModelSpec
+from dam_jax.style.systems import seq2seq
+from dam_jax.style.systems.infill import markers
+from dam_jax.style.systems.interface import Example, Schedule
+from dam_jax.style.systems.pairs.state import Model, PairSettings, PairState, SeenPairs
+
+_GROUP = 8  # sentences; in a plain step, one of them also enters the rec loss
+_REC_SHARE = 1 / _GROUP  # and this is that loss's weight
+_USUAL_SHARE = 0.95  # of the training texts have at most as many sentences as are rewritten at once
+_MARKER_EXAMPLES = 50_000  # the most that the markers read
+
+
+def _pretrain_steps(rows: int, batch_size: int) -> int:
+    """One pass over the rows, within what two CPU cores do in an hour."""
+    return min(max(math.ceil(rows / batch_size), 30), 1200)
+
+
+SCHEDULE = Schedule(group=_GROUP, averages=True, pretrain_steps=_pretrain_steps)
+
+
+class Batch(NamedTuple):
+    rec: TokenPairs
+    style: TokenPairs
+
+
+def init(spec: ModelSpec[PairSettings], name: str, sources: Sequence[Sequence[Example]], seed: int) -> Model:
+    backbone = seq2seq.new_backbone(spec.system_settings, name, seed)
+    model = spec.with_state(PairState(backbone, markers.empty(len(spec.labels)), SeenPairs([], sentences=1)))
+    return fit_shots(model, [example for examples in sources for example in examples]) if sources else model
+
+
+def fit_shots(model: Model, examples: Sequence[Example]) -> Model:
+    """What the model knew is the markers' prior."""
+    pairs = [example for example in examples if example.own_label != example.label]
+    if not pairs:
+        raise InputError('loss = "pairs" needs pairs: rows with "to" and "references", or source and target columns')
+    chosen = [examples[i] for i in np.random.default_rng(0).permutation(len(examples))[:_MARKER_EXAMPLES]]
+    sides = [(each.words, each.own_label) for each in chosen] + [(each.target, each.label) for each in chosen]
+    sentences, labels = zip(*dict.fromkeys((tuple(sentence), label) for sentence, label in sides))
+    sentence_counts = [len(words.sentences(words.split(" ".join(pair.words)))) for pair in pairs]
+    seen = SeenPairs(
+        wanted_labels=sorted({*model.state.seen.wanted_labels, *(pair.label for pair in pairs)}),
+        sentences=max(model.state.seen.sentences, int(np.quantile(sentence_counts, _USUAL_SHARE))),
+    )
+    return model.with_state(PairState(model.state.backbone, markers.fit(sentences, labels, model.state.markers), seen))
+
+
+def _token_pairs(model: Model, examples: Sequence[Example], length: int) -> TokenPairs:
+    end = model.state.backbone.config.end_id
+    sources = [seq2seq.source(model, each.label, seq2seq.tokens(model, each.words)) for each in examples]
+    targets = [[*seq2seq.tokens(model, each.target), end] for each in examples]
+    return TokenPairs(seq2seq.pad(model, sources, length), seq2seq.pad(model, targets, length))
+
+
+def batch(
+    model: Model, examples: Sequence[Example], domain: int, length: int, rng: np.random.Generator, same_shapes: bool
+) -> Batch:
+    copied = examples if same_shapes else examples[: math.ceil(_REC_SHARE * len(examples))]
+    already_rewritten = [example._replace(words=list(example.target)) for example in copied]
+    return Batch(rec=_token_pairs(model, already_rewritten, length), style=_token_pairs(model, examples, length))
+
+
+def losses(model: Model) -> Losses:
+    settings, writing_loss = model.system_settings, sequence_loss(seq2seq.network(model, training=True))
+
+    def rec(params: Any, batch: Batch, key: jax.Array, critic: Any) -> jax.Array:
+        return _REC_SHARE * writing_loss(params, batch.rec, key)
+
+    def style(params: Any, batch: Batch, key: jax.Array, critic: Any) -> jax.Array:
+        return writing_loss(params, batch.style, key)
+
+    rec_loss, style_loss = ablated(rec, style, settings.reconstruction, settings.discriminator)
+    return Losses(pretrain=summed(rec_loss, style_loss), rec=rec_loss, style=style_loss)
