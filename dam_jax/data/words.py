@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from dam_jax.data.counting import LETTERS, composed
@@ -66,8 +66,11 @@ def edited(keys_: Sequence[str], edits: Sequence[Edit]) -> list[str]:
     return result
 
 
-def splice(text: str, words: Sequence[Word], edits: Sequence[Edit]) -> str:
-    """Applies edits that do not overlap. New words take the case of those that they replace."""
+def splice(text: str, words: Sequence[Word], edits: Sequence[Edit], fixed: Collection[str] = ()) -> str:
+    """Applies edits that do not overlap. New words take the case of those that they replace.
+
+    A word whose key is in `fixed` keeps its case even if it comes to open the text.
+    """
     for edit in sorted(edits, reverse=True):
         if edit.first == edit.end:
             at = words[edit.first - 1].end if edit.first else words[0].start
@@ -79,7 +82,8 @@ def splice(text: str, words: Sequence[Word], edits: Sequence[Edit]) -> str:
             start -= 1
         elif not new:
             rest = text[end:].lstrip()
-            text = text[:end] + _cased_like(text[start], rest)
+            is_fixed = edit.end < len(words) and words[edit.end].key in fixed
+            text = text[:end] + (rest if is_fixed else _cased_like(text[start], rest))
         text = _joined(_joined(text[:start], new), text[end:])
     return text
 

@@ -1,5 +1,6 @@
 """Lines in, lines out: cuts text into pieces that the model can read, and puts its edits back."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from dam_jax.data.words import Edit, Word
 from dam_jax.errors import InputError
 from dam_jax.style.model import StyleModel
 from dam_jax.style.protection import MaskedLine
-from dam_jax.style.systems import interface
+from dam_jax.style.systems import interface, seq2seq
 from dam_jax.style.systems.interface import Example, Outcome, Proposal, Status
 from dam_jax.training import machine
 
@@ -80,7 +81,7 @@ def rewrites(
 
     Args:
         model: As for `transfer`, as are `lines`, `to`, `batch` and `min_score`.
-        alternatives: The most further rewrites to give for each line. The setting `beams` limits how many there are.
+        alternatives: The most further rewrites to give for each line. The search may find fewer.
 
     Returns:
         An iterator with one `Rewrite` for each line.
@@ -95,6 +96,9 @@ def rewrites(
     if alternatives < 0:
         raise InputError(f"the number of alternatives cannot be negative; got {alternatives}")
     label = _wanted_label(model, to)
+    if model.system.learns_from_pairs and alternatives:  # each is a beam, beside the best and perhaps a mere copy
+        beams = min(max(model.settings.beams, alternatives + 2), seq2seq.MOST_BEAMS)
+        model = model.with_settings(dataclasses.replace(model.settings, beams=beams))
     return _records(model, ((line, label) for line in lines), batch, min_score, alternatives)
 
 
@@ -168,7 +172,7 @@ class _Line:
         if self._moves_words:
             text = typesetting.apply(self._text, self._masked.words, edits, self._masked.spellings)
         else:
-            text = words.splice(self._text, self._masked.words, edits)
+            text = words.splice(self._text, self._masked.words, edits, self._masked.spellings)
         return Alternative(text, min(scores, default=None))
 
 

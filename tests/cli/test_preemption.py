@@ -17,6 +17,8 @@ from tests.cli.helpers import dam
 from tests.kyc import toy as kyc_toy
 from tests.style import toy
 
+pytestmark = pytest.mark.slow
+
 STEPS = 40
 COMMANDS = {
     "style": "style train pets --strategy fine-tuning --model model --config config.toml",

@@ -90,6 +90,7 @@ def test_zero_shots_keep_the_weights(workspace):
         assert (workspace / "zero" / name).read_bytes() == (STORED / name).read_bytes()
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_four_devices_do(workspace, trained):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -113,6 +114,7 @@ def test_two_processes_train_as_four_devices_do(workspace, trained):
         np.testing.assert_allclose([e[name] for e in logged[:2]], [e[name] for e in metrics(trained)[:2]], rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_papers_loss_learns_to_copy(workspace, capfd):
     assert dam(f"{TRAIN} --loss paper --out paper") == 0
     losses = [entry["loss"] for entry in metrics(workspace / "paper")]

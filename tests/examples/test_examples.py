@@ -1,6 +1,7 @@
 """Each example runs at its quick size, on the public interface alone."""
 
 import ast
+import importlib
 import re
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from dam_jax import meta
+from docs import build_reference
 from examples import few_shot_images, learn_while_reading, trace_data, write_memory
 from experiments.meta import plain
 from tests.examples import data
@@ -34,10 +35,13 @@ def run(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_an_example_uses_only_the_public_interface(path):
     nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
-    imports = [ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
-    assert [line for line in imports if re.search("dam_|experiments|examples", line)] == ["from dam_jax import meta"]
-    used = {node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "meta"}
-    assert used and used <= set(meta.__all__)
+    imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+    ours = [node for node in imports if re.search("dam_|experiments|examples", ast.unparse(node))]
+    modules = {alias.name: f"{node.module}.{alias.name}" for node in ours for alias in node.names}
+    assert modules and set(modules.values()) <= set(build_reference.MODULES)
+    for name, module in modules.items():
+        used = {node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) == name}
+        assert used and used <= set(importlib.import_module(module).__all__)
 
 
 def test_the_gradient_predicts_retraining_and_finds_flipped_labels(run, tmp_path):
@@ -46,6 +50,7 @@ def test_the_gradient_predicts_retraining_and_finds_flipped_labels(run, tmp_path
     assert printed["cleaning by exact"] > 2 * trace_data.FLIPPED_SHARE  # which is what chance finds
 
 
+@pytest.mark.slow
 def test_every_few_shot_arm_beats_chance(run, tmp_path):
     printed = run(few_shot_images, data.characters(tmp_path))
     assert list(printed) == ["nearest pixels", *few_shot_images.ARMS]
@@ -59,6 +64,7 @@ def test_the_dev_alphabet_is_held_out_and_a_shared_one_counts_once(tmp_path):
     assert not trained_on & {image.tobytes() for image in loaded["dev"].support.reshape(-1, 28, 28)}
 
 
+@pytest.mark.slow
 def test_exact_gradients_learn_to_write_a_memory(run):
     printed = run(write_memory)
     assert list(printed) == list(write_memory.ARMS)
@@ -93,6 +99,7 @@ def test_the_plain_loop_that_is_timed_gives_our_gradient():
 
 
 @pytest.mark.parametrize("name", ["few_shot_images", "learn_while_reading", "write_memory"])
+@pytest.mark.slow
 def test_as_a_script_an_example_sets_its_devices_before_jax_starts(name):
     printed = subprocess.check_output([sys.executable, ROOT / f"examples/{name}.py", "--help"], text=True)
     assert f"python examples/{name}.py" in printed

@@ -8,6 +8,7 @@ from tests.kyc import toy
 from tests.kyc.test_stored import STORED
 
 
+@pytest.mark.slow
 def test_the_tables_agree_with_evaluate(tmp_path):
     for task, name in (("classify", "sentiment"), ("lm", "lm")):
         toy.write(tmp_path, task)
@@ -19,6 +20,7 @@ def test_the_tables_agree_with_evaluate(tmp_path):
     assert f"| new | {cell['without_sketch']:.1f} |" in printed and (tmp_path / "kyc_tiny_test.png").exists()
 
 
+@pytest.mark.slow
 def test_the_speed_benchmark_runs(tmp_path):
     toy.write(tmp_path, "lm")
     experiment("kyc_speed", STORED / "lm_2", tmp_path / "clients/a", "--tiny", "--out", tmp_path)

@@ -22,6 +22,7 @@ def test_a_model_is_chosen_on_dev_within_the_limit_and_never_a_diverged_one():
     assert compare.best_on_dev(study.merit, points, limit=3)["test"] == 9
 
 
+@pytest.mark.slow
 def test_the_scripts_measure_resume_and_report(tmp_path, capsys):
     arguments = "meta.compare", "learn_while_reading", data.posts(tmp_path / "posts"), "--quick", "--out", tmp_path
     assert "seed 2" in experiment(*arguments)

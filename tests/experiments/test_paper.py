@@ -42,6 +42,7 @@ def test_the_headline_cell_is_the_readmes_commands():
     assert presets.settings(cell, cpu) == style.Settings() and presets.adapt_steps(cell, cpu, 4440) == 200
 
 
+@pytest.mark.slow
 def test_a_shared_first_stage_gives_the_weights_of_a_run_from_the_start(job):
     cell = cells.CELLS["yelp.1pct.fgim"]
     settings = presets.settings(cell, job.preset)
@@ -53,6 +54,7 @@ def test_a_shared_first_stage_gives_the_weights_of_a_run_from_the_start(job):
     )
 
 
+@pytest.mark.slow
 def test_a_quicker_step_is_taken_more_often_and_the_curve_is_drawn(job, paper):
     common.save(job.out / "step_seconds.json", {"DAML": 3, "Fine-tuning": 1})
     assert "shots.in-domain.1024.0\n" in paper("--table shots --list")
@@ -76,6 +78,7 @@ def test_curves_are_compared_draw_by_draw(tmp_path):
     assert printed.count("| +0.200 ± 0.248 |") == 1
 
 
+@pytest.mark.slow
 def test_a_cell_stands_beside_released_outputs_and_the_rest_are_not_run(job, paper):
     (job.data / "published/yelp").mkdir(parents=True)
     inputs = [json.loads(line)["text"] for line in (job.data / "yelp/test.jsonl").read_text().splitlines()]
@@ -86,6 +89,7 @@ def test_a_cell_stands_beside_released_outputs_and_the_rest_are_not_run(job, pap
     assert not list((job.work / "cells").iterdir())
 
 
+@pytest.mark.slow
 def test_the_tsne_figure_has_every_sentence(job, paper, monkeypatch):
     untrained = dataclasses.replace(
         presets.settings(cells.CELLS["yelp.1pct.daml-atm"], job.preset), pretrain_steps=0, meta_steps=0

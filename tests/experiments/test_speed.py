@@ -12,6 +12,7 @@ from tests.experiments.helpers import experiment, in_process
 from tests.meta import helpers
 
 
+@pytest.mark.slow
 def test_the_sweep_writes_its_json_its_plot_and_its_table(tmp_path):
     printed = experiment("speed", "--preset", "tiny", "--out", tmp_path)
     ((name, point),) = json.loads((tmp_path / "speed_tiny.json").read_text())["points"].items()
@@ -54,6 +55,7 @@ def test_a_rival_is_compared_with_our_time_in_its_own_rounds():
     assert report.slowdown({"seconds": [6, 8, 70], "auto_seconds": [2, 4, 5]}) == 2
 
 
+@pytest.mark.slow
 def test_bfloat16_is_set_against_float32(tmp_path, monkeypatch):
     quick_to_compile = [("float32", "first_order"), ("bfloat16", "first_order")]
     monkeypatch.setattr(bfloat16, "WAYS", quick_to_compile)

@@ -26,6 +26,7 @@ def result(data, name):
     return json.loads((data / "out" / f"{name}.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_comparison_system_stands_beside_its_authors_outputs(data, flags):
     (data / "controlgen_100pct.txt").write_text("bad\n" * 77)
     printed = experiment("comparison", *f"{flags} --published {data} --only controlgen --steps 1".split())
@@ -34,6 +35,7 @@ def test_a_comparison_system_stands_beside_its_authors_outputs(data, flags):
     assert "| controlgen | 1 + 1 |" in printed and printed.endswith("| 77.0 | 77.0 | 77.0 |\n")
 
 
+@pytest.mark.slow
 def test_the_headline_scores_what_evaluate_wrote_and_trains_once(data, flags, monkeypatch, capfd):
     # First order, since a second-order step takes long to compile.
     settings = SHORT | {"method": "first_order", "adapt_steps": 1}
@@ -57,6 +59,7 @@ def test_the_headline_scores_what_evaluate_wrote_and_trains_once(data, flags, mo
     assert found["train"]["stages"]["meta"]["steps"] == 2 and found["transfer"]["per_second"] == 8 / 4
 
 
+@pytest.mark.slow
 def test_fine_tuning_gets_as_much_time_as_daml(data, flags, monkeypatch, capsys):
     monkeypatch.setattr(few_shots, "BASE", style.Settings(**SHORT, method="first_order", adapt_steps=1))
     monkeypatch.setattr(few_shots, "SHOTS", (2,))
@@ -72,6 +75,7 @@ def test_stored_results_need_no_runs_and_are_those_of_the_benchmarks_page(tmp_pa
     assert capsys.readouterr().out in (common.RESULTS.parents[1] / "docs/results-style.md").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_pairs_are_measured_through_the_commands(data, monkeypatch, capfd):
     def dam(*arguments):
         capfd.readouterr()
@@ -105,6 +109,7 @@ def test_the_judges_are_set_against_the_scorer(data, monkeypatch):
     assert found[judges.WORD_COUNTS]["pearson"] == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_the_commands_are_timed_by_method(data, monkeypatch):
     def dam(*arguments):
         if arguments[0] == "bench":  # tests/tools runs it
@@ -120,6 +125,7 @@ def test_the_commands_are_timed_by_method(data, monkeypatch):
     assert all(own["outside"] == round(1000 - sum(own["steps"]), 1) < 1000 for own in found["train"].values())
 
 
+@pytest.mark.slow
 def test_reading_is_measured_at_both_sizes(data):
     experiment("reading_scale", data / "yelp", data / "work", "--model", data / "model", "--out", data / "out")
     sizes = result(data, "reading_scale")["rows"]

@@ -181,6 +181,7 @@ def running(database):
             process.kill()
 
 
+@pytest.mark.slow
 def test_every_acknowledged_client_survives_a_kill_under_load(tmp_path):
     acknowledged = []
 

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.usefixtures("float64")
 
 
 @pytest.mark.parametrize(("steps", "gated"), [(1, True), (3, False)])
+@pytest.mark.slow
 def test_t5_with_dropout(steps, gated):
     config = t5.T5Config(11, 6, 2, 2, 8, 2, 2, "gelu_new", gated, tied=not gated, position_buckets=8)
     network = t5.T5(config, dropout=0.1 * gated)

@@ -72,6 +72,7 @@ def test_controlgen_copies_until_its_frozen_classifier_scores_its_output(data):
     assert down(after, ["Quiche is good", "", "🍲 12", "a good pie! Tea is good"])[:3] == ["Quiche is bad", "", "🍲 12"]
 
 
+@pytest.mark.slow
 def test_catgen_knows_the_style_through_its_projector_alone(data):
     model = train(data, "catgen")
     assert down(model) == FLIPPED and list(style.transfer(model, FLIPPED, "up")) == LINES
@@ -79,6 +80,7 @@ def test_catgen_knows_the_style_through_its_projector_alone(data):
     assert down(blind) == list(style.transfer(blind, LINES, "up"))
 
 
+@pytest.mark.slow
 def test_dast_says_a_style_in_each_domains_own_words(data):
     own = (data / "food/train.jsonl").read_text().replace("good", "fine").replace("bad", "poor")
     (data / "diners.jsonl").write_text(own)
@@ -97,6 +99,7 @@ def test_dast_says_a_style_in_each_domains_own_words(data):
     assert grads["embedding"][0].any() and not grads["embedding"][1].any()
 
 
+@pytest.mark.slow
 def test_crossalign_fools_its_discriminators_only_while_they_are_good(data, monkeypatch):
     before = train(data, "crossalign", meta_steps=0)
     model = train(data, "crossalign", meta_steps=300)
@@ -113,6 +116,7 @@ def test_crossalign_fools_its_discriminators_only_while_they_are_good(data, monk
     assert pull(before.state.critic) > 0
 
 
+@pytest.mark.slow
 def test_fgim_changes_nothing_but_by_steps_on_the_code(data):
     model = train(data, "fgim", pretrain_steps=400, meta_steps=0, latent_step=0.25, latent_margin=2.0)
     assert down(model) == FLIPPED
@@ -162,6 +166,7 @@ def test_controlgen_takes_the_exact_daml_gradient(float64):
 
 
 @pytest.mark.four_devices
+@pytest.mark.slow
 def test_the_commands_train_on_sources_and_adapt_on_four_devices(data, tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(
         machine, "mesh", functools.partial(jax.make_mesh, (4,), ("tasks",), (jax.sharding.AxisType.Auto,))

@@ -39,6 +39,12 @@ def test_a_placeholder_is_never_one_of_the_lines_own_words_and_must_survive_once
     assert [line.survives(range(6), edits) for edits in verdicts] == [True, True, False, False]
 
 
+def test_an_address_that_comes_to_open_a_line_keeps_its_case():
+    line = MaskedLine("Ugh bad@a.com")
+    assert words.splice("Ugh bad@a.com", line.words, [Edit(0, 1, "")], line.spellings) == "bad@a.com"
+    assert typesetting.apply("Ugh bad@a.com", line.words, [Edit(0, 1, "")], line.spellings) == "bad@a.com"
+
+
 def test_a_marker_inside_a_name_or_an_address_is_not_rewritten():
     lines = ["pie at Good Cat", "good@a.com #good", "a good Good Cat"]
     assert list(style.transfer(style.load(STORED), lines, "down")) == [*lines[:2], "a bad Good Cat"]

@@ -100,6 +100,7 @@ def test_without_pretraining_the_weights_are_new(data, tmp_path, batches):
     assert not np.allclose(kept.state.backbone.params["embedding"], start.params["embedding"])
 
 
+@pytest.mark.slow
 def test_bart_learns_the_toy_task_in_domain(data, tmp_path):
     config = bart.BartConfig(384, 32, 2, 32, 1, 1, 32, pad_id=0, begin_id=1, end_id=1, start_id=1)
     models.save(models.load("bart-tiny")._replace(config=config).with_random_weights(0), data / "bart")

@@ -14,6 +14,7 @@ from tests.style import toy
 from tests.style.test_stored_run import STORED
 
 
+@pytest.mark.slow
 def test_bench_methods_agree(capfd):
     def bench(method):
         shape = "--model t5-tiny --tasks 2 --sentences 1 --tokens 4 --inner-lr 0.01 --repeats 1 --json"

@@ -20,12 +20,14 @@ from dam_jax.style.model import State, StyleModel
 from dam_jax.style.system_settings import AblationSettings, MetaSettings, Probability, StrategyName
 
 FAMILY = "t5"
+MOST_BEAMS = 64
 _KINDS = ("t5", "bart")
 _FOLDER = "model"
 # Two sizes of batch: there are few compilations, and a single line does not pay for many.
 _SMALL_BATCH, _LARGE_BATCH = 4, 24
 
 Tokens = list[int]
+Beams = Annotated[int, Field(ge=1, le=MOST_BEAMS)]
 
 
 class Seq2SeqSettings(AblationSettings, MetaSettings):
@@ -44,7 +46,7 @@ class Seq2SeqSettings(AblationSettings, MetaSettings):
     strategy: StrategyName = "daml"
     dropout: Probability = 0.0
     dtype: Literal["float32", "bfloat16"] = "float32"
-    beams: Annotated[int, Field(ge=1, le=64)] = 4
+    beams: Beams = 4
     pretrained: bool = True  # False keeps the model's shape and tokenizer, with random weights
 
 
