@@ -16,6 +16,7 @@ from tokenizers import Tokenizer
 from dam_jax import models
 from dam_jax.models import decoding
 from dam_jax.models.encoder_decoder import EncoderDecoder
+from dam_jax.style.losses import Losses, TokenPairs, ablated, sequence_loss, summed
 from dam_jax.style.model import State, StyleModel
 from dam_jax.style.system_settings import AblationSettings, MetaSettings, Probability, StrategyName
 
@@ -81,6 +82,25 @@ def network(model: Model, training: bool) -> EncoderDecoder:
     settings = model.system_settings
     operand_dtype = None if settings.dtype == "float32" else jnp.dtype(settings.dtype)
     return model.state.backbone.network(dropout=settings.dropout if training else 0.0, dtype=operand_dtype)
+
+
+class Batch(NamedTuple):
+    rec: TokenPairs
+    style: TokenPairs
+
+
+def likelihood_losses(model: Model, rec_weight: float) -> Losses:
+    """For a system whose two losses are each the likelihood of their own half of a `Batch`."""
+    settings, loss = model.system_settings, sequence_loss(network(model, training=True))
+
+    def rec(params: Any, batch: Batch, key: jax.Array, critic: Any) -> jax.Array:
+        return rec_weight * loss(params, batch.rec, key)
+
+    def style(params: Any, batch: Batch, key: jax.Array, critic: Any) -> jax.Array:
+        return loss(params, batch.style, key)
+
+    rec_loss, style_loss = ablated(rec, style, settings.reconstruction, settings.discriminator)
+    return Losses(pretrain=summed(rec_loss, style_loss), rec=rec_loss, style=style_loss)
 
 
 @functools.lru_cache(maxsize=2**17)

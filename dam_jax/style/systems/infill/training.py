@@ -8,20 +8,19 @@ Both are likelihoods of real tokens, so the style cannot hide in the decoder's s
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from dam_jax import models
 from dam_jax.data import words
-from dam_jax.style.losses import Losses, TokenPairs, ablated, sequence_loss, summed
+from dam_jax.style.losses import Losses, TokenPairs
 from dam_jax.style.model import ModelSpec
 from dam_jax.style.systems import seq2seq
 from dam_jax.style.systems.infill import blanks, markers, reranker
 from dam_jax.style.systems.infill.blanks import Span
 from dam_jax.style.systems.infill.state import InfillSettings, InfillState, Model
 from dam_jax.style.systems.interface import Example
+from dam_jax.style.systems.seq2seq import Batch
 
 # The most rows that each classifier reads.
 _MARKER_ROWS_PER_SOURCE, _MARKER_SHOTS = 20_000, 200_000
@@ -35,11 +34,6 @@ _CUT_RANGE = (0.2, 0.8)  # words this strong, relative to the sentence's stronge
 _WIDEN_CHANCE = 0.25  # that a blank takes a neighbour too, so that the model learns to write phrases
 _LEFT_AND_RIGHT = (0.7, 0.3)  # the chances of which neighbour that is
 _GAP_CHANCE = 0.15  # that one more blank hides nothing, so that the model learns when a word can simply go
-
-
-class Batch(NamedTuple):
-    rec: TokenPairs
-    style: TokenPairs
 
 
 def init(spec: ModelSpec[InfillSettings], name: str, sources: Sequence[Sequence[Example]], seed: int) -> Model:
@@ -154,13 +148,4 @@ def batch(
 
 
 def losses(model: Model) -> Losses:
-    settings, filling_loss = model.system_settings, sequence_loss(seq2seq.network(model, training=True))
-
-    def rec(params: Any, batch: Batch, key: jax.Array, critic: Any) -> jax.Array:
-        return _REC_SHARE * filling_loss(params, batch.rec, key)
-
-    def style(params: Any, batch: Batch, key: jax.Array, critic: Any) -> jax.Array:
-        return filling_loss(params, batch.style, key)
-
-    rec_loss, style_loss = ablated(rec, style, settings.reconstruction, settings.discriminator)
-    return Losses(pretrain=summed(rec_loss, style_loss), rec=rec_loss, style=style_loss)
+    return seq2seq.likelihood_losses(model, rec_weight=_REC_SHARE)

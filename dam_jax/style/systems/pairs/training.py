@@ -2,19 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from dam_jax.data import words
 from dam_jax.errors import InputError
-from dam_jax.style.losses import Losses, TokenPairs, ablated, sequence_loss, summed
+from dam_jax.style.losses import Losses, TokenPairs
 from dam_jax.style.model import ModelSpec
 from dam_jax.style.systems import seq2seq
 from dam_jax.style.systems.infill import markers
 from dam_jax.style.systems.interface import Example, Schedule
 from dam_jax.style.systems.pairs.state import Model, PairSettings, PairState, SeenPairs
+from dam_jax.style.systems.seq2seq import Batch
 
 _GROUP = 8  # sentences; in a plain step, one of them also enters the rec loss
 _REC_SHARE = 1 / _GROUP  # and this is that loss's weight
@@ -28,11 +27,6 @@ def _pretrain_steps(rows: int, batch_size: int) -> int:
 
 
 SCHEDULE = Schedule(group=_GROUP, averages=True, pretrain_steps=_pretrain_steps)
-
-
-class Batch(NamedTuple):
-    rec: TokenPairs
-    style: TokenPairs
 
 
 def init(spec: ModelSpec[PairSettings], name: str, sources: Sequence[Sequence[Example]], seed: int) -> Model:
@@ -73,13 +67,4 @@ def batch(
 
 
 def losses(model: Model) -> Losses:
-    settings, writing_loss = model.system_settings, sequence_loss(seq2seq.network(model, training=True))
-
-    def rec(params: Any, batch: Batch, key: jax.Array, critic: Any) -> jax.Array:
-        return _REC_SHARE * writing_loss(params, batch.rec, key)
-
-    def style(params: Any, batch: Batch, key: jax.Array, critic: Any) -> jax.Array:
-        return writing_loss(params, batch.style, key)
-
-    rec_loss, style_loss = ablated(rec, style, settings.reconstruction, settings.discriminator)
-    return Losses(pretrain=summed(rec_loss, style_loss), rec=rec_loss, style=style_loss)
+    return seq2seq.likelihood_losses(model, rec_weight=_REC_SHARE)
