@@ -28,7 +28,6 @@ _FOLDER = "model"
 _SMALL_BATCH, _LARGE_BATCH = 4, 24
 
 Tokens = list[int]
-Beams = Annotated[int, Field(ge=1, le=MOST_BEAMS)]
 
 
 class Seq2SeqSettings(AblationSettings, MetaSettings):
@@ -47,7 +46,7 @@ class Seq2SeqSettings(AblationSettings, MetaSettings):
     strategy: StrategyName = "daml"
     dropout: Probability = 0.0
     dtype: Literal["float32", "bfloat16"] = "float32"
-    beams: Beams = 4
+    beams: Annotated[int, Field(ge=1, le=MOST_BEAMS)] = 4
     pretrained: bool = True  # False keeps the model's shape and tokenizer, with random weights
 
 

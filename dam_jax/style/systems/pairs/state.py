@@ -18,7 +18,6 @@ _SEEN_FILE = "pairs.json"
 
 class PairSettings(seq2seq.Seq2SeqSettings):
     learning_rate: PositiveFloat = 5e-4
-    beams: seq2seq.Beams = 2
 
 
 class SeenPairs(NamedTuple):
