@@ -4,7 +4,7 @@ import pytest
 
 from dam_jax import cli, style
 from dam_jax.style.scoring import judges
-from experiments import common, few_shots, reading_scale
+from experiments import common, few_shots, pairs, reading_scale
 from tests.experiments.helpers import experiment, in_process, write_style_data
 from tests.style import test_pairs
 
@@ -94,6 +94,18 @@ def test_pairs_are_measured_through_the_commands(data, monkeypatch, capfd):
     in_process("pairs", f"{data}/toy {data}/work --pairs 6 --scorer {data}/scorer.py --out {data}/out {training}")
     found = result(data, "pairs_toy_test")["runs"]["6"]
     assert (found["s_acc"], found["failed"], found["lines_per_second"]) == (100, 0, 3)
+
+
+def test_every_everyday_sentence_is_shown_with_its_status(capsys):
+    in_process("everyday", str(test_pairs.STORED))
+    shown = [line.split("\t") for line in capsys.readouterr().out.splitlines() if "\t" in line]
+    assert len(shown) == 200  # the toy's labels are none of the file's, so each sentence goes both ways
+    assert all((status == "rewritten") == (before != after) for _, _, status, _, before, after in shown)
+
+
+def test_the_benchmarks_page_shows_the_stored_results_on_pairs():
+    stored = pairs.table(common.load(common.RESULTS / "pairs_detox_test.json"))
+    assert stored in (common.RESULTS.parents[1] / "BENCHMARKS.md").read_text("utf-8")
 
 
 def test_the_judges_are_set_against_the_scorer(data, monkeypatch):
