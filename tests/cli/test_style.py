@@ -188,6 +188,7 @@ def test_a_mistake_exits_with_2_and_one_line_and_writes_nothing(workspace, capfd
     assert_refused(command, cause, workspace, capfd)
 
 
+@pytest.mark.slow
 def test_a_hub_that_is_down_gets_one_line_after_all_its_retries(tmp_path):
     impatient = "import time; time.sleep = lambda _: None; from dam_jax.cli import main; main()"
     with socket.socket() as hub:  # ours, and not listening

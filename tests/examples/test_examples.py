@@ -44,6 +44,7 @@ def test_an_example_uses_only_the_public_interface(path):
         assert used and used <= set(importlib.import_module(module).__all__)
 
 
+@pytest.mark.slow
 def test_the_gradient_predicts_retraining_and_finds_flipped_labels(run, tmp_path):
     printed = run(trace_data, data.reviews(tmp_path))
     assert printed["without 5% of the rows, exact"] > 0.9
@@ -71,6 +72,7 @@ def test_exact_gradients_learn_to_write_a_memory(run):
     assert printed["exact"] > 25  # chance is 3
 
 
+@pytest.mark.slow
 def test_steps_while_reading_lower_the_perplexity(run, tmp_path):
     printed = run(learn_while_reading, data.posts(tmp_path))
     frozen = printed.pop("plain, frozen")

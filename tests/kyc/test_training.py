@@ -84,6 +84,7 @@ def test_features_are_computed_once_and_a_run_resumes(trained, monkeypatch):
 @pytest.mark.parametrize(
     ("head", "sketch"), [("concat", "saliency"), ("deep", "tfidf"), ("decompose", "summary"), ("concat", "binary")]
 )
+@pytest.mark.slow
 def test_the_papers_heads_learn_on_another_runs_trunk(trained, head, sketch):
     folder, parent = trained("lm")
     settings = changed("lm", head=head, sketch=sketch, virtual_clients=0, head_steps=60, head_rate=2e-2)
@@ -97,6 +98,7 @@ def test_the_papers_heads_learn_on_another_runs_trunk(trained, head, sketch):
     assert own > other
 
 
+@pytest.mark.slow
 def test_fine_tuning_moves_the_encoder(trained):
     folder, frozen = trained("classify")
     settings = changed("classify", head="moe", fine_tune=True, trunk_steps=60, trunk_rate=3e-3, head_steps=5)
@@ -109,6 +111,7 @@ def test_fine_tuning_moves_the_encoder(trained):
 
 
 @pytest.mark.parametrize("task", ["classify", "ner", "lm"])
+@pytest.mark.slow
 def test_the_smallest_clients_train(tmp_path, task):
     rows = {"conll": "Ann\tB-PER\n\n!\tO\n", "jsonl": '{"text": "ok", "label": 0}\n{"text": "🍲", "label": 1}\n'}
     suffix = "conll" if task == "ner" else "jsonl"

@@ -60,6 +60,7 @@ def test_learned_rates_and_closed_over_tracers(steps):
 
 @pytest.mark.parametrize("mapped", [jax.vmap, pytest.param(jax.pmap, marks=pytest.mark.four_devices)])
 @pytest.mark.parametrize("name", ["dropout", "tied_with_repeated_ids", "scan_over_layers"])
+@pytest.mark.slow
 def test_under_vmap_and_pmap(name, mapped):
     case = CASES[name]
     support, query = (np.stack([batch, batch[::-1] // 2]) for batch in (case.support, case.query))

@@ -92,6 +92,7 @@ BETWEEN = [
     st.integers(1, 2),
     st.booleans(),
 )
+@pytest.mark.slow
 def test_pairs_of_losses_with_rules_keys_and_values_that_one_ignores(layers, between, impl, ignored, steps, jitted):
     def network(params, h, divisor, key):
         for layer, wrap, leaf in layers:

@@ -84,6 +84,7 @@ def test_the_definition_is_optaxs():
 
 @pytest.mark.parametrize("forward", [False, True])
 @pytest.mark.parametrize(("steps", "budget"), [(9, None), (9, 60_000), (9, 0), (23, 0)])
+@pytest.mark.slow
 def test_every_way_to_keep_or_recompute_steps(steps, budget, forward):
     compare(OPTIONS, steps, "factored", forward, memory_budget=budget)
 
@@ -100,6 +101,7 @@ def test_clipping_is_both_active_and_idle_in_these_tests():
 @pytest.mark.parametrize(
     "name", ["tied_with_repeated_ids", "ids_filled", "ids_unchecked", "einsums", "reshapes", "layers_within_time"]
 )
+@pytest.mark.slow
 def test_norms_decay_and_folding_for_every_kind_of_use(name):
     case, options = CASES[name], OPTIONS | {"clip_norm": 0.02}
 
@@ -190,6 +192,7 @@ def stateful(params, state, x, key):
 
 
 @pytest.mark.parametrize(("steps", "start"), [(3, normal(6)), (6, normal(6)), (6, 0.5)], ids=["short", "long", "grows"])
+@pytest.mark.slow
 def test_state_aux_and_the_query_after_each_step(steps, start):
     def ours(params, state, batches):
         learner = meta.learner(stateful, 0.2, method="factored", has_state=True, has_aux=True)

@@ -29,6 +29,7 @@ def laid_out(schedule):
         ("scan_over_layers", 4, Schedule(2)),
     ],
 )
+@pytest.mark.slow
 def test_daml_over_tasks(name, steps, schedule):
     case = CASES[name]
     losses = (lambda p, x, key: case.loss(p, x, key)), (lambda p, x, key: case.loss(p, x[::-1] // 2, key) ** 2)
@@ -49,6 +50,7 @@ def test_daml_over_tasks(name, steps, schedule):
 
 
 @pytest.mark.parametrize("schedule", [Schedule(1), Schedule(1, fold_every=2)])
+@pytest.mark.slow
 def test_third_order_with_the_query_after_each_step(schedule):
     def curvature(method):
         def value(params):

@@ -58,6 +58,7 @@ def test_one_model_on_two_batches(name, steps):
     assert error(losses, case.params, support, query, steps=steps) < 1e-9
 
 
+@pytest.mark.slow
 def test_t5_with_the_papers_losses():
     config = t5.T5Config(11, 6, 2, 2, 8, 1, 2, position_buckets=8)
     params = jax.tree.map(lambda leaf: normal(*leaf.shape), jax.eval_shape(lambda: t5.init(config, KEY)))

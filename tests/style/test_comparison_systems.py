@@ -64,6 +64,7 @@ def batch_of(model, domain=0):
     return systems.of(model.settings).batch(model, examples, domain, 8, np.random.default_rng(0), False)
 
 
+@pytest.mark.slow
 def test_controlgen_copies_until_its_frozen_classifier_scores_its_output(data):
     before = train(data, "controlgen", style_weight=0.1, meta_steps=0)
     after = train(data, "controlgen", style_weight=0.1)
@@ -149,6 +150,7 @@ def test_every_strategy_feeds_controlgen_the_right_domains(data, tmp_path, monke
     assert {name: domains(stage) for name, stage in seen.items()} == toy.DOMAINS_BY_STAGE[strategy]
 
 
+@pytest.mark.slow
 def test_controlgen_takes_the_exact_daml_gradient(float64):
     settings = Settings(system="controlgen", **small("controlgen"))
     examples = [Example(words.keys(line), 0) for line in LINES + FLIPPED]

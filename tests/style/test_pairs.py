@@ -36,6 +36,7 @@ def trained(tmp_path_factory):
     return folder / "run"
 
 
+@pytest.mark.slow
 def test_one_file_of_pairs_trains_a_model_that_reorders_and_deletes(trained):
     model = style.load(trained)
     assert (model.labels, model.settings.loss, model.settings.strategy) == (

@@ -13,6 +13,7 @@ from tests.style.test_stored_run import STORED
 
 
 @pytest.mark.parametrize("precision", ["highest", "high"])
+@pytest.mark.slow
 def test_every_product_of_a_training_step_has_the_settings_precision(precision):
     model = style.load(STORED)
     model = model.with_settings(dataclasses.replace(model.settings, precision=precision))

@@ -66,6 +66,7 @@ def test_each_stage_reads_its_own_domains(data, tmp_path, batches, strategy):
         assert all(apart) == (strategy == "daml")
 
 
+@pytest.mark.slow
 def test_the_inner_stage_takes_a_bare_gradient_step(data):
     model = style.load(STORED)
     examples = training_data.as_examples(model, training_data.read_source(data / "food").rows)
@@ -81,6 +82,7 @@ def test_the_inner_stage_takes_a_bare_gradient_step(data):
     assert optax.tree.norm(optax.tree.sub(optax.tree.sub(after, before), expected)) < 0.02 * optax.tree.norm(expected)
 
 
+@pytest.mark.slow
 def test_three_labels_of_the_users_own_with_a_reranker(tmp_path):
     tones = {"formal": "fine", "casual": "cool", "rude": "lame"}
     toy.write(tmp_path, tones)
@@ -111,6 +113,7 @@ def test_bart_learns_the_toy_task_in_domain(data, tmp_path):
     assert json.loads((tmp_path / "model/config.json").read_text())["model_type"] == "bart"
 
 
+@pytest.mark.slow
 def test_the_ablations_of_the_papers_loss():
     work = bench.workload("t5-tiny", Settings(tasks=1), tokens=4)
     params, support, _, key, critic = work.arguments

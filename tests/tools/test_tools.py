@@ -27,6 +27,7 @@ def test_bench_methods_agree(capfd):
     assert [auto["loss"], auto["grad_norm"]] == pytest.approx([plain["loss"], plain["grad_norm"]], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_bench_compares_the_methods_and_draws_them(capfd, tmp_path):
     shape = "--model stream --tasks 1 --tokens 2 --inner-steps 2 --inner-lr 30 --repeats 1 --json --compare"
     assert cli.run(["bench", *shape.split(), "--plot", str(tmp_path / "bench.png")]) == 0
