@@ -19,6 +19,7 @@ from jax.interpreters import ad, batching, mlir
 from dam_kernels.equations import varying_axes
 
 _FEW_ROWS = 32
+_LARGE_SIDE = 32  # a product of bfloat16 matrices with no shorter side is left to the CPU's own bfloat16 arithmetic
 
 
 def shared_product(
@@ -63,7 +64,12 @@ def _bilinear(
     name: str, plain: Any, on_cpu: Any, shape: Any, cotangents: tuple[Any, Any], batched: Callable[..., Any]
 ) -> Primitive:
     def widened(a: jax.Array, b: jax.Array, **params: Any) -> jax.Array:
-        # Some of XLA's CPU products cannot sum bfloat16 operands in float32. Widening them changes no value.
+        # XLA's CPU library sums large plain products of bfloat16 in float32, but some of its other paths cannot.
+        # Widening their operands changes no value.
+        sides = [side for x in (a, b) for side in (math.prod(x.shape[:-1]), x.shape[-1])]
+        is_large = not params["stacked"] and min(sides) >= _LARGE_SIDE
+        if is_large and a.dtype == b.dtype == jnp.bfloat16 and params["dtype"] == jnp.float32:
+            return on_cpu(*lax.optimization_barrier((a, b)), **params)
         wide = max(a.dtype, params["dtype"], key=lambda dtype: dtype.itemsize)
         return on_cpu(a.astype(wide), b.astype(wide), **params)
 
@@ -140,7 +146,7 @@ def _plain_gradient(a: jax.Array, b: jax.Array, **params: Any) -> jax.Array:
 
 def _gradient_on_cpu(a: jax.Array, b: jax.Array, *, stacked: int, **params: Any) -> jax.Array:
     # In JAX 0.10 the fast CPU library takes no transposed left operand, and the other is slow on many small matrices.
-    if not stacked:
+    if not stacked and a.dtype != jnp.bfloat16:
         return _plain_gradient(a, b, stacked=stacked, **params)
     rows, a_width, b_width = math.prod(a.shape[stacked:-1]), a.shape[-1], b.shape[-1]
     if rows * b_width + a_width * b_width < rows * a_width:  # less to transpose: b, and then the result
