@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from dam_jax.models.layers import ACTIVATIONS, AnyArray, attend, project, recomputed
+from dam_jax.models.layers import ACTIVATIONS, AnyArray, attend, project, recomputed, with_cached
 
 INIT = nn.initializers.normal(0.02)
 
@@ -65,6 +65,7 @@ class _Layer(nn.Module):
     ) -> tuple[Array, Array | None]:
         config, linear = self.config, partial(Linear, dtype=self.dtype)
         drop = nn.Dropout(self.dropout, deterministic=False)
+        to_cache = None  # the new tokens' keys and values
 
         def attention(queries: Array, keys_and_values: Array, bias: Any) -> Array:
             keys, values = jnp.split(keys_and_values, 2, -1)
@@ -76,10 +77,10 @@ class _Layer(nn.Module):
             return x + drop(branch(norm(x))) if self.norm_first else norm(x + drop(branch(x)))
 
         def own_attention(x: Array) -> Array:
-            nonlocal cache
+            nonlocal to_cache
             queries, seen = jnp.split(linear(3 * config.width, name="self_qkv")(x), [config.width], -1)
             if cache is not None:
-                seen = cache = lax.dynamic_update_slice_in_dim(cache, seen, at, 1)
+                to_cache, seen = seen, with_cached(seen, cache, at)
             return linear(config.width, name="self_out")(attention(queries, seen, bias))
 
         def cross_attention(x: Array) -> Array:
@@ -93,7 +94,7 @@ class _Layer(nn.Module):
 
         x = residual("self", x, own_attention)
         x = x if memory is None else residual("cross", x, cross_attention)
-        return residual("feed", x, feed_forward), cache
+        return residual("feed", x, feed_forward), to_cache
 
 
 def layers(config: Shape, depth: int, dtype: Any, dropout: float, norm_first: bool = False) -> nn.Module:

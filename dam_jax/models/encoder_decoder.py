@@ -61,8 +61,8 @@ class EncoderDecoder(nn.Module):
         self, tokens: Int[AnyArray, "rows new"], at: Int[AnyArray, ""] | int, cache: Cache
     ) -> tuple[Float[Array, "rows width"], Cache]:
         """After the last of `tokens`, whose first has the place `at`. Several at once need a single beam."""
-        states, own = self.decoder(self._embed(tokens), cache.memory_mask, cache.memory, cache.own, at)
-        return states[:, -1], cache._replace(own=own)
+        states, new = self.decoder(self._embed(tokens), cache.memory_mask, cache.memory, cache.own, at)
+        return states[:, -1], cache._replace(own=jax.lax.dynamic_update_slice_in_dim(cache.own, new, at, 2))
 
     def _embed(self, tokens: AnyArray) -> Array:
         return jnp.take(self.embedding, tokens, axis=0)

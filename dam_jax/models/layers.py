@@ -70,6 +70,13 @@ def attend(
     return project(weights, v, 0, dtype).swapaxes(1, 2).reshape(queries.shape)
 
 
+def with_cached(new: Float[Array, "rows new inner"], cache: Float[Array, "rows length inner"], at: Any) -> Array:
+    """The cache with `new` at the place `at`. A layer only reads this: to return it would copy the whole cache."""
+    if new.shape[1] > 1:
+        return lax.dynamic_update_slice_in_dim(cache, new, at, 1)
+    return jnp.where((jnp.arange(cache.shape[1]) == at)[:, None], new, cache)  # which fuses with what reads it
+
+
 def _softmax(scores: Array) -> Array:
     weights = jnp.exp(scores - lax.stop_gradient(scores).max(-1, keepdims=True))
     return weights * (1 / weights.sum(-1, keepdims=True))

@@ -17,7 +17,16 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from dam_jax.models import encoder_decoder
-from dam_jax.models.layers import ACTIVATIONS, AnyArray, attend, causal_bias, padding_bias, project, recomputed
+from dam_jax.models.layers import (
+    ACTIVATIONS,
+    AnyArray,
+    attend,
+    causal_bias,
+    padding_bias,
+    project,
+    recomputed,
+    with_cached,
+)
 
 
 @dataclass(frozen=True)
@@ -99,9 +108,9 @@ class _Layer(nn.Module):
         with jax.named_scope("self_attention"):
             projected = linear(3 * inner, scale=config.head_width**-0.25, name="self_qkv")(norm(name="self_norm")(x))
             queries, keys, values = jnp.split(projected, 3, -1)
+            to_cache = None if cache is None else projected[..., inner:]
             if cache is not None:
-                cache = lax.dynamic_update_slice_in_dim(cache, projected[..., inner:], at, 1)
-                keys, values = jnp.split(cache, 2, -1)
+                keys, values = jnp.split(with_cached(projected[..., inner:], cache, at), 2, -1)
             x += drop(linear(config.width, name="self_out")(attention(queries, keys, values, bias)))
 
         if memory is not None:
@@ -117,7 +126,7 @@ class _Layer(nn.Module):
                 hidden *= ACTIVATIONS[config.activation](gate)
             else:
                 hidden = ACTIVATIONS[config.activation](hidden)
-            return x + drop(linear(config.width, name="down")(drop(hidden))), cache
+            return x + drop(linear(config.width, name="down")(drop(hidden))), to_cache
 
 
 class _Stack(nn.Module):
@@ -150,8 +159,8 @@ class _Stack(nn.Module):
             check_constancy_invariants=False,
         )
         drop = nn.Dropout(self.dropout, deterministic=False)
-        x, cache = layers(config, self.dtype, self.dropout, name="layers")(drop(x), memory, cache, bias, padding, at)
-        return drop(_Norm(config.epsilon, name="norm")(x)), cache
+        x, to_cache = layers(config, self.dtype, self.dropout, name="layers")(drop(x), memory, cache, bias, padding, at)
+        return drop(_Norm(config.epsilon, name="norm")(x)), to_cache
 
 
 class T5(encoder_decoder.EncoderDecoder):
