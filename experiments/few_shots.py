@@ -19,7 +19,7 @@ from experiments import common
 
 SHOTS, DEV_ROWS = (16, 128), 500
 RATES = {"daml": ("inner_lr", (1e-4, 1e-2, 1e-1)), "fine-tuning": ("learning_rate", (3e-5, 1.5e-4, 6e-4))}
-BASE = style.Settings(buckets=(24,))  # one length, so that a step's time is one number
+BASE = style.Settings(loss="infill", buckets=(24,))  # one length, so that a step's time is one number
 
 
 def write_dev(yelp: Path, path: Path) -> None:

@@ -2,7 +2,8 @@
 
     python -m experiments.pairs CORPUS WORK [--pairs all 100] [--split dev]
 
-CORPUS is a folder whose splits have rows with `to` and `references`. WORK gets the runs, and a stopped one resumes.
+CORPUS is a folder whose dev and test rows have `to` and `references`. If its training rows have none, the model
+makes its own pairs. WORK gets the runs, and a stopped one resumes. Further flags go to `dam style train`.
 """
 
 import json
@@ -10,15 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from dam_jax.data import domains
+from dam_jax.training import runs
 from experiments import common
 
 
 def measure(corpus: Path, run: Path, pairs: str, split: str, scorer: Path, flags: list[str]) -> dict[str, Any]:
     data = [corpus] if pairs == "all" else ["--target", corpus, "--shots", pairs]
-    common.dam("style", "train", *data, "--out", run, *flags)
+    training_seconds, _ = common.dam("style", "train", *data, "--out", run, *flags)
     rows, inputs, outputs = domains.read_split(corpus, split), run.with_suffix(".in"), run.with_suffix(f".{split}")
     inputs.write_text("".join(row.text + "\n" for row in rows), "utf-8")
-    seconds, printed = common.dam("style", "transfer", run, inputs, "--json")
+    (wanted,) = {row.to for row in rows}
+    seconds, printed = common.dam("style", "transfer", run, inputs, "--json", "--to", wanted)
     records = [json.loads(line) for line in printed.splitlines()]
     outputs.write_text("".join(record["text"] + "\n" for record in records), "utf-8")
     judged = common.dam("style", "score", corpus, outputs, "--split", split, "--fluency-model", "none", "--json")[1]
@@ -26,6 +29,8 @@ def measure(corpus: Path, run: Path, pairs: str, split: str, scorer: Path, flags
     return {
         "steps": {stage: len(each) for stage, each in steps.items()},
         "minutes": round(sum(map(sum, steps.values())) / 60, 1),
+        "command_minutes": round(training_seconds / 60, 1),  # with making pairs; of a resumed run, only the rest
+        "dtype": runs.read(run).settings["dtype"],
         "scorer": common.score(scorer, corpus / f"{split}.jsonl", [outputs])[0],
         "s_acc": json.loads(judged)["s_acc"],
         "failed": 100 * sum(record["status"] == "failed" for record in records) / len(rows),

@@ -40,7 +40,7 @@ def measure(corpus: Path, out: Path, model: str) -> dict[str, float]:
         found["peak_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
         return state
 
-    settings = dataclasses.replace(style.Settings(), strategy="in-domain", meta_steps=0, reranker="none")
+    settings = dataclasses.replace(style.Settings(loss="infill"), strategy="in-domain", meta_steps=0, reranker="none")
     shutil.rmtree(out, ignore_errors=True)
     started = time.perf_counter()
     with mock.patch.object(loop, "train", draw_only):

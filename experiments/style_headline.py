@@ -1,6 +1,6 @@
-"""The README's three commands with default settings, timed and scored, and the speed of `transfer`. Resumable.
+"""The README's three commands timed and scored, and the speed of `transfer`. Resumable.
 
-    python -m experiments.style_headline DATA WORK --target yelp
+    python -m experiments.style_headline DATA WORK --target yelp [--loss infill] [--config FILE.toml]
 
 DATA holds the domains amazon, imdb, yahoo and yelp; WORK gets the runs. `experiments.score` gives the figures.
 """
@@ -31,9 +31,10 @@ def transfer_speed(run: Path, target: Path, work: Path) -> dict[str, Any]:
 def main() -> None:
     parser = common.style_parser(__doc__)
     parser.add_argument("--target", choices=("yelp", "amazon"), default="yelp")
-    options = parser.parse_args()
-    name, target, work = options.target, options.data / options.target, options.work / options.target
-    path = options.out / f"style_{name}.json"
+    parser.add_argument("--loss", choices=("made-pairs", "infill"), default="made-pairs")
+    options, training_flags = parser.parse_known_args()
+    name, target, work = options.target, options.data / options.target, options.work / options.target / options.loss
+    path = options.out / f"style_{name}_{options.loss}.json"
     result = common.load(path) | {"machine": common.machine(), "seed": 0}
 
     def once(run: Path, command: str, *arguments: object) -> None:
@@ -43,11 +44,12 @@ def main() -> None:
             result[command] = {"seconds": round(before + seconds, 1), "stages": time_in_steps(run)}
             common.save(path, result)
 
-    once(work / "sources", "train", *common.sources_for(options.data, name))
+    once(work / "sources", "train", *common.sources_for(options.data, name), "--loss", options.loss, *training_flags)
     once(work / "adapted", "adapt", work / "sources", target, "--shots", common.ONE_PERCENT[name])
     outputs = work / "outputs.txt"
     seconds, printed = common.dam("style", "evaluate", work / "adapted", target, "--json", "--outputs", outputs)
     (scores,) = common.score(options.scorer, target / "test.jsonl", [outputs])
+    result["settings"] = runs.read(work / "adapted").settings
     result["evaluate"] = {"seconds": seconds, "scorer": scores, "own": json.loads(printed)}
     common.save(path, result)
     if name == "yelp":

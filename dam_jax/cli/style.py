@@ -59,7 +59,7 @@ def train(
     target: Annotated[str | None, typer.Option(help="The new domain. joint and in-domain need it.")] = None,
     shots: Annotated[str | None, typer.Option(metavar="N", help="With --target: a number, or all.")] = None,
     loss: Annotated[
-        str | None, typer.Option(help="infill, pairs or paper. By default pairs if the data has them, else infill.")
+        str | None, typer.Option(help="pairs, made-pairs, infill or paper. By default it suits the data.")
     ] = None,
     steps: Steps = None,
     seed: Seed = 0,

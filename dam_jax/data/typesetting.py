@@ -15,6 +15,7 @@ _SPACED_MARK = re.compile(r" [.,!?](?:\s|$)")  # as in a tokenised corpus
 class _Placed(NamedTuple):
     key: str
     position: int | None  # in the original, or None for a new word
+    is_shouted: bool = False  # it is new, and stands for words in capitals
 
 
 def apply(text: str, old: Sequence[Word], edits: Sequence[Edit], spellings: Mapping[str, str]) -> str:
@@ -23,7 +24,11 @@ def apply(text: str, old: Sequence[Word], edits: Sequence[Edit], spellings: Mapp
         return text
     placed = [_Placed(word.key, position) for position, word in enumerate(old)]
     for edit in sorted(edits, reverse=True):
-        placed[edit.first : edit.end] = [_Placed(key, None) for key in words.keys(edit.text)]
+        replaced = "".join(
+            text[word.start : word.end] for word in old[edit.first : edit.end] if word.key not in spellings
+        )
+        is_shouted = replaced.isupper() and len(replaced) > 1
+        placed[edit.first : edit.end] = [_Placed(key, None, is_shouted) for key in words.keys(edit.text)]
     if not placed:
         return ""
     spell, spaces_marks = _Speller(text, old, spellings), bool(_SPACED_MARK.search(text))
@@ -64,7 +69,7 @@ class _Speller:
 
     def _inside_a_sentence(self, position: int) -> str:
         written = self._written[position]
-        only_starts = position in self._starts and written[1:] == written[1:].lower() and not _is_pronoun(written)
+        only_starts = position in self._starts and written[1:] == written[1:].lower() and not is_pronoun(written)
         return written.lower() if only_starts else written
 
     def __call__(self, word: _Placed, before: _Placed | None) -> str:
@@ -76,12 +81,12 @@ class _Speller:
         spelled = (
             self._moved.get(word.key, word.key) if word.position is None else self._inside_a_sentence(word.position)
         )
-        if self._is_shouted:
+        if self._is_shouted or word.is_shouted:
             return spelled.upper()
         starts = before is None or before.key in _SENTENCE_ENDS
-        needs_capital = self._capitalises and (starts or _is_pronoun(spelled))
+        needs_capital = self._capitalises and (starts or is_pronoun(spelled))
         return spelled[0].upper() + spelled[1:] if needs_capital else spelled
 
 
-def _is_pronoun(word: str) -> bool:
+def is_pronoun(word: str) -> bool:
     return word.lower().replace("’", "'").partition("'")[0] == "i"

@@ -33,6 +33,7 @@ class Gpt2Config:
 
 class Gpt2(nn.Module):
     config: Gpt2Config
+    dtype: Any = None
 
     @nn.compact
     def __call__(self, tokens: Int[AnyArray, "batch length"]) -> Float[Array, "batch length vocab"]:
@@ -41,9 +42,9 @@ class Gpt2(nn.Module):
         words = self.param("embedding", blocks.INIT, (config.vocab_size, config.width))
         positions = self.param("positions", blocks.INIT, (config.max_length, config.width))
         x = jnp.take(words, tokens, axis=0) + positions[:length]
-        layers = blocks.layers(config, config.layers, None, 0.0, norm_first=True)
+        layers = blocks.layers(config, config.layers, self.dtype, 0.0, norm_first=True)
         x, _ = layers(x, None, None, causal_bias(length, x.dtype), None, None)
-        return project(blocks.Norm(config.epsilon, name="norm")(x), words, 1, None)
+        return project(blocks.Norm(config.epsilon, name="norm")(x), words, 1, self.dtype)
 
 
 def init(config: Gpt2Config, key: Array) -> dict[str, Any]:

@@ -77,6 +77,10 @@ class Pretrained(NamedTuple):
         """The Flax module. The options are its fields, `dropout` and `dtype`."""
         return _FAMILIES[self.kind].network(self.config, **options)
 
+    def on_device(self) -> "Pretrained":
+        """With weights that need not be copied again for each call."""
+        return self._replace(params=jax.device_put(self.params))
+
     def with_random_weights(self, seed: int) -> "Pretrained":
         """The same sizes and tokenizer, untrained."""
         return self._replace(params=_FAMILIES[self.kind].init(self.config, jax.random.key(seed)))
@@ -84,6 +88,11 @@ class Pretrained(NamedTuple):
 
 def _kind_of(config: Any) -> str:
     return next(kind for kind, family in _FAMILIES.items() if isinstance(config, family.config))
+
+
+def is_built_in(name: str) -> bool:
+    """Whether it names a tiny model with random weights."""
+    return name in _TINY
 
 
 def load(name: str, seed: int = 0, *, kinds: Collection[str] = tuple(_FAMILIES)) -> Pretrained:
@@ -111,7 +120,7 @@ def load(name: str, seed: int = 0, *, kinds: Collection[str] = tuple(_FAMILIES))
         if kind not in tuple(kinds):
             raise InputError(f"the model {name} is of type {kind}; only {' or '.join(kinds)} is supported here")
 
-    if name in _TINY:
+    if is_built_in(name):
         require(_kind_of(_TINY[name]))
         return Pretrained(_TINY[name], {}, _byte_tokenizer()).with_random_weights(seed)
     files = Files(name)

@@ -12,7 +12,7 @@ import numpy as np
 from dam_jax.models.layers import cross_entropy
 from dam_jax.models.pretrained import Pretrained
 
-_LENGTHS = (12, 16, 22, 32, 64, 128)  # each is compiled once
+_LENGTHS = (7, 12, 16, 22, 32, 64, 128)  # each is compiled once
 _TOKENS_PER_BATCH = 768
 
 
@@ -23,20 +23,25 @@ class Pooled(NamedTuple):
     peak: np.ndarray
 
 
-def pooled(bert: Pretrained, texts: Sequence[str]) -> Pooled:
+def pooled(bert: Pretrained, texts: Sequence[str], dtype: Any = None) -> Pooled:
     # The tokenizer frames every text, so two of a piece's places are taken.
     room, frame = _longest(bert) - 2, bert.tokenizer.encode("").ids
     pieces = [[frame[:1] + piece + frame[1:] for piece in cut] for cut in _pieces(bert, texts, room)]
-    starts, (sums, peaks, counts) = _read(partial(_pool, bert.network()), bert, pieces)
+    starts, (sums, peaks, counts) = _read(partial(_pool, bert.network(dtype=dtype)), bert, pieces)
     mean = np.add.reduceat(sums, starts) / np.maximum(np.add.reduceat(counts, starts), 1)
     return Pooled(mean, np.maximum.reduceat(peaks, starts))
 
 
+def surprise(gpt2: Pretrained, texts: Sequence[str], dtype: Any = None) -> tuple[np.ndarray, np.ndarray]:
+    """Each text's nats, and its number of tokens."""
+    pieces = [[[gpt2.config.start_id, *piece] for piece in cut] for cut in _pieces(gpt2, texts, _longest(gpt2) - 1)]
+    starts, (nats, counts) = _read(partial(_surprise, gpt2.network(dtype=dtype)), gpt2, pieces)
+    return np.add.reduceat(nats, starts), np.add.reduceat(counts, starts)
+
+
 def log_perplexities(gpt2: Pretrained, texts: Sequence[str]) -> np.ndarray:
     """Nats per token. An empty text has no token to be sure of, and gets infinity."""
-    pieces = [[[gpt2.config.start_id, *piece] for piece in cut] for cut in _pieces(gpt2, texts, _longest(gpt2) - 1)]
-    starts, parts = _read(partial(_surprise, gpt2.network()), gpt2, pieces)
-    nats, counts = (np.add.reduceat(part, starts) for part in parts)
+    nats, counts = surprise(gpt2, texts)
     return np.where(counts > 0, nats / np.maximum(counts, 1), np.inf)
 
 

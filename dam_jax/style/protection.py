@@ -6,7 +6,7 @@ Each is hidden behind a placeholder such as "x1", which is no lexical word, and 
 import re
 from collections.abc import Iterator, Sequence
 
-from dam_jax.data import words
+from dam_jax.data import typesetting, words
 from dam_jax.data.words import Edit, Word
 
 # The bounds keep the search linear in a line without spaces.
@@ -27,7 +27,7 @@ class MaskedLine:
 
     def __init__(self, line: str) -> None:
         self.words: list[Word] = []
-        self._hidden: dict[str, str] = {}  # by placeholder
+        self.spellings: dict[str, str] = {}  # what each placeholder stands for
         plain = words.split(line)
         kept = {*_in_addresses(line, plain), *_in_names(line, plain)}
         own_keys = {word.key for word in plain}
@@ -41,18 +41,13 @@ class MaskedLine:
                 self.words.append(word._replace(key=next(unused)))
         for word in self.words:
             if word.key not in own_keys:
-                self._hidden[word.key] = line[word.start : word.end]
-
-    @property
-    def spellings(self) -> dict[str, str]:
-        """What each placeholder stands for."""
-        return dict(self._hidden)
+                self.spellings[word.key] = line[word.start : word.end]
 
     def survives(self, piece: range, edits: Sequence[Edit]) -> bool:
         """Whether edits to the words of `piece`, counted from its start, leave each of its placeholders there once."""
         before = [self.words[position].key for position in piece]
         after = words.edited(before, edits)
-        return sorted(filter(self._hidden.__contains__, before)) == sorted(filter(self._hidden.__contains__, after))
+        return sorted(filter(self.spellings.__contains__, before)) == sorted(filter(self.spellings.__contains__, after))
 
 
 def _in_addresses(line: str, plain: Sequence[Word]) -> Iterator[int]:
@@ -75,6 +70,5 @@ def _in_names(line: str, plain: Sequence[Word]) -> Iterator[int]:
             continue
         for position in capitalised:
             opens = position == lexical[0] or plain[position - 1].key in _OPENS_A_CLAUSE
-            is_pronoun = plain[position].key.partition("'")[0] == "i"
-            if not (opens or is_pronoun or spellings[position].isupper()):
+            if not (opens or typesetting.is_pronoun(spellings[position]) or spellings[position].isupper()):
                 yield position

@@ -6,9 +6,12 @@ from typing import Literal, NamedTuple
 
 from dam_jax.data.domains import Pair, Row
 from dam_jax.errors import InputError
+from dam_jax.models import pretrained
 from dam_jax.style import stages, systems
 from dam_jax.style.settings import Settings
 from dam_jax.style.stages import PlannedStage
+
+_ROWS_TO_MAKE_PAIRS = 1000
 
 
 class Strategy(NamedTuple):
@@ -33,12 +36,20 @@ STRATEGIES = {
 }
 
 
+def default_loss(settings: Settings, model: str, rows: Sequence[Row]) -> str:
+    """Pairs are learned from if the data has them, and made if it has enough sentences for that."""
+    if any(isinstance(row, Pair) for row in rows):
+        return systems.FOR_PAIRS
+    # A model that writes whole sentences must know how to copy, which it cannot without pretraining or without steps.
+    can_write = settings.pretrained and settings.pretrain_steps > 0 and not pretrained.is_built_in(model)
+    if settings.preset == "cpu" and can_write and len(rows) >= _ROWS_TO_MAKE_PAIRS:
+        return systems.FOR_MANY_SENTENCES
+    return settings.loss
+
+
 def for_the_data(settings: Settings, sources: int, has_shots: bool, rows: Sequence[Row]) -> Settings:
-    """Fills in, from the training `rows`, the choices that the caller left open."""
+    """Fills in, from the training `rows`, the strategy and the steps if the caller left them open."""
     chosen = settings.chosen_values()
-    if "loss" not in chosen and any(isinstance(row, Pair) for row in rows):
-        for_pairs = [name for name in systems.members(settings.system) if systems.SYSTEMS[name].learns_from_pairs]
-        settings = dataclasses.replace(settings, loss=for_pairs[0]) if for_pairs else settings
     if "strategy" not in chosen and sources < STRATEGIES[settings.strategy].least_sources and (sources or has_shots):
         settings = dataclasses.replace(settings, strategy="fine-tuning" if sources else "in-domain")
     steps_for = settings.find_system().schedule.pretrain_steps

@@ -76,7 +76,7 @@ def _listed(labels: Sequence[str]) -> str:
 
 def as_examples(spec: ModelSpec, rows: Sequence[Row]) -> list[Example]:
     """A system that does not learn from pairs takes each side of one as a sentence of its own."""
-    if not spec.system.learns_from_pairs:
+    if not spec.system.learns_from_pairs or spec.system.make_pairs:
         return [Example(words.keys(row.text), spec.label_number(row.label)) for row in domains.sides(rows)]
     examples = []
     for row in rows:
@@ -87,20 +87,33 @@ def as_examples(spec: ModelSpec, rows: Sequence[Row]) -> list[Example]:
     return examples
 
 
+def _lengths(model: StyleModel, examples: Sequence[Example]) -> list[int]:
+    by_words = model.system.lengths(model, [example.words for example in examples])
+    if not model.system.learns_from_pairs:
+        return by_words
+    return list(map(max, by_words, model.system.lengths(model, [example.target for example in examples])))
+
+
+def _fitting(model: StyleModel, examples: Sequence[Example]) -> list[Example]:
+    longest = model.buckets[-1]
+    return [example for example, length in zip(examples, _lengths(model, examples)) if length <= longest]
+
+
+def _domain(model: StyleModel, examples: list[Example], number: int) -> Domain:
+    labels = [example.label for example in examples]
+    return Domain(examples, sampling.Pool.of(_lengths(model, examples), labels, model.buckets), number)
+
+
+def fitting_domain(model: StyleModel, examples: Sequence[Example], number: int) -> Domain:
+    """Leaves out the examples that are too long, without a word."""
+    return _domain(model, _fitting(model, examples), number)
+
+
 def usable_domain(model: StyleModel, name: str, examples: Sequence[Example], number: int) -> Domain:
     """Leaves out the examples that are too long, and those that the system would not learn from."""
-    longest = model.buckets[-1]
-
-    def lengths(chosen: Sequence[Example]) -> list[int]:
-        by_words = model.system.lengths(model, [example.words for example in chosen])
-        if not model.system.learns_from_pairs:
-            return by_words
-        return list(map(max, by_words, model.system.lengths(model, [example.target for example in chosen])))
-
-    fitting = [example for example, length in zip(examples, lengths(examples)) if length <= longest]
+    longest, fitting = model.buckets[-1], _fitting(model, examples)
     usable = model.system.select(model, fitting)
-    labels = [example.label for example in usable]
-    if lost_labels := {example.label for example in examples} - set(labels):
+    if lost_labels := {example.label for example in examples} - {example.label for example in usable}:
         raise InputError(
             f"{name} has no {model.labels[min(lost_labels)]!r} sentence of words within {longest} tokens; "
             "pass --sentences if its rows are whole reviews, or set longer buckets"
@@ -110,4 +123,4 @@ def usable_domain(model: StyleModel, name: str, examples: Sequence[Example], num
     _log.info(
         "%s: training on %d of %d examples (%d are over %d tokens)", name, len(usable), len(examples), too_long, longest
     )
-    return Domain(usable, sampling.Pool.of(lengths(usable), labels, model.buckets), number)
+    return _domain(model, usable, number)

@@ -13,10 +13,11 @@ from dam_jax.data import corpora, sampling
 from dam_jax.data.corpora import Data
 from dam_jax.data.domains import Row
 from dam_jax.errors import InputError
-from dam_jax.style import batches, run_folder, stages, strategies, training_data
+from dam_jax.style import batches, run_folder, stages, strategies, systems, training_data
 from dam_jax.style import settings as flat_settings
 from dam_jax.style.batches import Domain
 from dam_jax.style.model import ModelSpec, StyleModel
+from dam_jax.style.pair_rounds import PairRounds
 from dam_jax.style.settings import Settings
 from dam_jax.style.stages import PlannedStage
 from dam_jax.style.systems.interface import TARGET
@@ -76,6 +77,7 @@ def train(
     labels = training_data.common_labels(source_data or target_data)
     drawn = training_data.draw_shots(target_data[0], shots or 0, labels, seed) if target_data else None
     rows = [row for source in source_data for row in source.rows] + (drawn.rows if drawn else [])
+    settings = _with_a_loss(settings, model, rows, folder)
     settings = strategies.for_the_data(settings, len(source_data), bool(shots), rows)
     strategy = strategies.checked(settings, len(source_data), has_shots=bool(shots))
 
@@ -150,6 +152,17 @@ def adapt(
         _run_stages(plan, _prepare(trained, [], drawn), record, folder, drawn.rows)
 
 
+def _with_a_loss(settings: Settings, model: str | None, rows: Sequence[Row], folder: epath.Path) -> Settings:
+    """Unless the caller chose one. A run that has begun keeps its own, though the default may have changed since."""
+    losses = systems.members(settings.system)
+    if not losses or "loss" in settings.chosen_values():
+        return settings
+    loss = strategies.default_loss(settings, model or "", rows)
+    if loss == systems.FOR_MANY_SENTENCES and runs.exists(folder):
+        loss = settings.loss if runs.read(folder).settings.get("loss") == settings.loss else loss
+    return dataclasses.replace(settings, loss=loss)
+
+
 def _model_name(given: str | None, settings: Settings) -> str:
     """Empty for a system that starts from random weights."""
     if default := settings.system_settings.DEFAULT_MODELS.get(settings.preset):
@@ -186,10 +199,7 @@ class _Prepared(NamedTuple):
         return self.after_shots if stage.uses_shots else self.before_shots
 
     def domains_for(self, stage: PlannedStage) -> list[Domain]:
-        domains = [] if stage.sources == "none" else self.sources
-        if stage.sources == "pooled":
-            domains = [batches.pooled(domains)]
-        return domains + self.shots if stage.uses_shots else domains
+        return ([] if stage.sources == "none" else self.sources) + (self.shots if stage.uses_shots else [])
 
 
 def _prepare(model: StyleModel, sources: list[Domain], shots: Shots | None) -> _Prepared:
@@ -207,13 +217,26 @@ def _run_stages(
     settings = model.system_settings
     saving = loop.Saving(folder, list(record.stages), settings.checkpoint_every, settings.checkpoint_seconds)
     with runs.writing(folder, record, flat_settings.compared_defaults(model.settings)):
-        for planned in plan:
+        rounds, steps_so_far = PairRounds(folder, record.seed, is_trained="parent" in record.data), 0
+        for earlier, planned in zip([None, *plan], plan):
             model = prepared.model_for(planned).with_weights(model.state.weights)
-            if planned.steps:
-                domains = prepared.domains_for(planned)
-                stage, state = stages.start(planned.kind, model, domains, planned.steps, record.seed)
-                key = jax.random.fold_in(jax.random.key(record.seed), planned.kind.random_stream)
-                model = model.with_weights(stages.weights_in(loop.train(stage, state, key, saving)))
+            domains = prepared.domains_for(planned) if planned.steps else []
+            if domains and model.system.make_pairs:
+                if not (earlier and earlier.kind is stages.INNER):  # adapting goes on with that stage's pairs
+                    rounds.add(model, domains, steps_so_far)
+                domains = rounds.in_place_of(model, domains)
+            if domains:
+                model = _train_stage(planned, model, domains, record.seed, saving)
+            steps_so_far += planned.steps
         if machine.is_writer():
             run_folder.save(model, folder)
             samples.write(folder, [samples.Sample(row.text, row.label) for row in shown[: samples.MOST]])
+
+
+def _train_stage(
+    planned: PlannedStage, model: StyleModel, domains: Sequence[Domain], seed: int, saving: loop.Saving
+) -> StyleModel:
+    drawn_from = [batches.pooled(domains)] if planned.sources == "pooled" else domains
+    stage, state = stages.start(planned.kind, model, drawn_from, planned.steps, seed)
+    key = jax.random.fold_in(jax.random.key(seed), planned.kind.random_stream)
+    return model.with_weights(stages.weights_in(loop.train(stage, state, key, saving)))

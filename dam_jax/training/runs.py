@@ -15,7 +15,7 @@ from dam_jax.data import stored
 from dam_jax.errors import InputError
 from dam_jax.training import machine, storage
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _FILE, _LOCK = "run.json", "run.lock"
 # Settings that a repeated command may change. Steps are compared through `stages`, and may only grow.
 _FREE = (

@@ -52,10 +52,10 @@ def test_the_headline_scores_what_evaluate_wrote_and_trains_once(data, flags, mo
     monkeypatch.setattr(common, "dam", dam)
     monkeypatch.setitem(common.ONE_PERCENT, "yelp", 4)
     for _ in range(2):
-        in_process("style_headline", flags)
-    found = result(data, "style_yelp")
+        in_process("style_headline", f"{flags} --loss infill")
+    found = result(data, "style_yelp_infill")
     assert commands == ["train", "adapt", *["evaluate", "transfer", "transfer"] * 2]
-    assert found["evaluate"]["scorer"]["g"] == (data / "work/yelp/outputs.txt").read_text().count("bad")
+    assert found["evaluate"]["scorer"]["g"] == (data / "work/yelp/infill/outputs.txt").read_text().count("bad")
     assert found["train"]["stages"]["meta"]["steps"] == 2 and found["transfer"]["per_second"] == 8 / 4
 
 

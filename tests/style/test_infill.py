@@ -30,7 +30,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def words(model):
-    return lexicon.Lexicon(model)
+    return lexicon.Lexicon(model, model.state.markers)
 
 
 def wanting(label, text):
@@ -39,7 +39,7 @@ def wanting(label, text):
 
 def test_the_lexicon_is_on_one_scale_however_strong_the_markers_are(model, words):
     louder = model.state.markers._replace(weights=50 * model.state.markers.weights)
-    rescaled = lexicon.Lexicon(model.with_state(model.state._replace(markers=louder)))
+    rescaled = lexicon.Lexicon(model, louder)
     vocabulary = sorted({word for sentence in WORDS for word in sentence})
     np.testing.assert_allclose(rescaled.markers.of(vocabulary), words.markers.of(vocabulary), atol=1e-4)
     assert np.ptp(words.markers.of(vocabulary), axis=1).max() == pytest.approx(lexicon.STRONGEST)

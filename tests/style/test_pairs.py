@@ -12,7 +12,7 @@ from dam_jax.errors import InputError
 from dam_jax.style import training_data
 from dam_jax.style.model import ModelSpec
 from dam_jax.style.systems.interface import Example
-from dam_jax.style.systems.pairs import writing
+from dam_jax.style.systems.pairs import choosing, writing
 from dam_jax.style.systems.seq2seq import Hypothesis, tokens
 from dam_jax.training import machine
 from tests.cli.helpers import dam
@@ -92,7 +92,8 @@ def test_evaluate_rewrites_each_pair_to_its_own_label():
 def test_a_changed_number_or_a_copy_is_no_rewrite(written, status):
     model, example = style.load(RUN), Example(["bah", ",", "7", "pie", "is", "ok"], 1)
     hypotheses = [Hypothesis(tokens(model, text.split()), -1.0) for text in written]
-    assert writing._outcome(model, example, range(6), hypotheses).status == status
+    drafts = writing._drafts(model, example.words, range(6), hypotheses)
+    assert choosing._outcome(model, example, drafts).status == status
 
 
 def test_an_export_has_what_generate_needs(tmp_path):

@@ -59,6 +59,7 @@ def test_a_marker_inside_a_name_or_an_address_is_not_rewritten():
         ("Hot, the soup was.", [(0, 2, ""), (5, 5, "hot")], "The soup was hot."),
         ("u r late", [(0, 2, "you are")], "you are late"),
         ("Me was late", [(0, 1, "sorry , i")], "Sorry, I was late"),
+        ("It was SO BAD, I left", [(2, 4, "great")], "It was GREAT, I left"),
         ("SHUT UP NOW", [(0, 2, "be quiet")], "BE QUIET NOW"),
         ('He said "damn good" 🍲', [(3, 4, "")], 'He said "good" 🍲'),
         ("Idiot. Go away.", [(0, 2, "")], "Go away."),

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from dam_jax.style.systems import catgen, controlgen, crossalign, dast, fgim, infill, pairs, paper, seq2seq
+from dam_jax.style.systems import catgen, controlgen, crossalign, dast, fgim, infill, made_pairs, pairs, paper, seq2seq
 from dam_jax.style.systems.interface import System
 
 if TYPE_CHECKING:
@@ -13,6 +13,7 @@ __all__ = ["SYSTEMS", "System", "of"]
 SYSTEMS: dict[str, System] = {
     "infill": infill.SYSTEM,
     "pairs": pairs.SYSTEM,
+    "made-pairs": made_pairs.SYSTEM,
     "paper": paper.SYSTEM,
     "crossalign": crossalign.SYSTEM,
     "controlgen": controlgen.SYSTEM,
@@ -23,6 +24,7 @@ SYSTEMS: dict[str, System] = {
 
 DEFAULT_FAMILY = seq2seq.FAMILY
 DEFAULT_LOSSES = {"cpu": "infill", "paper": "paper"}  # by preset
+FOR_PAIRS, FOR_MANY_SENTENCES = "pairs", "made-pairs"  # the losses that `train` picks for such data
 
 
 def names() -> list[str]:

@@ -30,6 +30,13 @@ class Example(NamedTuple):
     own_label: int | None = None
 
 
+class PairOrder(NamedTuple):
+    """One domain, as a system that makes its own pairs gets it."""
+
+    sentences: Sequence[Example]
+    pairs: Sequence[Example]  # those of earlier rounds
+
+
 Status = Literal["rewritten", "already", "no_style", "failed"]
 
 
@@ -108,6 +115,14 @@ class System(NamedTuple, Generic[SettingsT, StateT]):
     """The default of `--min-score`."""
     writable_labels: Callable[[StyleModel[SettingsT, StateT]], Sequence[int]] = lambda model: range(len(model.labels))
     sentences_at_once: Callable[[StyleModel[SettingsT, StateT]], int] = lambda model: 1
+    make_pairs: (
+        Callable[[StyleModel[SettingsT, StateT], Sequence[PairOrder], bool, np.random.Generator], list[list[Example]]]
+        | None
+    ) = None
+    """`(model, a stage's domains, whether the model has been trained, rng)` gives more pairs for each domain.
+
+    A system that has it is given labelled sentences, and trains on the pairs that it makes before each stage.
+    """
 
 
 released.alias_field(System, old="meet", new="fit_shots")

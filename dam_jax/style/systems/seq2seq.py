@@ -11,7 +11,7 @@ import numpy as np
 from etils import epath
 from jaxtyping import Int
 from pydantic import Field
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, normalizers
 
 from dam_jax import models
 from dam_jax.models import decoding
@@ -22,10 +22,11 @@ from dam_jax.style.system_settings import AblationSettings, MetaSettings, Probab
 
 FAMILY = "t5"
 MOST_BEAMS = 64
-_KINDS = ("t5", "bart")
+KINDS = ("t5", "bart")
 _FOLDER = "model"
-# Two sizes of batch: there are few compilations, and a single line does not pay for many.
-_SMALL_BATCH, _LARGE_BATCH = 4, 24
+# By how many requests must be waiting for it. With few sizes there are few compilations, and yet a single line does
+# not pay for many.
+_BATCH_SIZES = {256: 64, 9: 24, 0: 4}
 
 Tokens = list[int]
 
@@ -59,7 +60,7 @@ Model = StyleModel[Seq2SeqSettings, HasBackbone]
 
 
 def new_backbone(settings: Seq2SeqSettings, name: str, seed: int) -> models.Pretrained:
-    backbone = models.load(name, seed, kinds=_KINDS)
+    backbone = models.load(name, seed, kinds=KINDS)
     return backbone if settings.pretrained else backbone.with_random_weights(seed)
 
 
@@ -70,17 +71,29 @@ def save_backbone(backbone: models.Pretrained, run: epath.Path) -> None:
 def load_backbone(run: epath.Path) -> models.Pretrained:
     if not (run / _FOLDER).is_dir():  # or the path would be taken for a name on the hub
         raise FileNotFoundError(f"its {_FOLDER} folder is missing")
-    return models.load(str(run / _FOLDER), kinds=_KINDS)
+    return models.load(str(run / _FOLDER), kinds=KINDS)
+
+
+def with_lower_casing(backbone: models.Pretrained) -> models.Pretrained:
+    """With a tokenizer that spells text as training did: in lower case, with straight apostrophes."""
+    tokenizer = Tokenizer.from_str(backbone.tokenizer.to_str())
+    own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), normalizers.Replace("’", "'"), *own])
+    return backbone._replace(tokenizer=tokenizer)
 
 
 def default_buckets(model: Model) -> tuple[int, ...]:
     return (16, 24, 32) if model.state.backbone.has_subwords else (128,)
 
 
+def operand_dtype(model: Model) -> Any:
+    dtype = model.system_settings.dtype
+    return None if dtype == "float32" else jnp.dtype(dtype)
+
+
 def network(model: Model, training: bool) -> EncoderDecoder:
-    settings = model.system_settings
-    operand_dtype = None if settings.dtype == "float32" else jnp.dtype(settings.dtype)
-    return model.state.backbone.network(dropout=settings.dropout if training else 0.0, dtype=operand_dtype)
+    dropout = model.system_settings.dropout if training else 0.0
+    return model.state.backbone.network(dropout=dropout, dtype=operand_dtype(model))
 
 
 class Batch(NamedTuple):
@@ -185,7 +198,7 @@ def _decoding_batches(requests: Sequence[Request]) -> list[tuple[list[int], int]
     for _, group in itertools.groupby(order, lambda i: requests[i].limit):
         waiting = list(group)
         while waiting:
-            size = _LARGE_BATCH if len(waiting) > 2 * _SMALL_BATCH else _SMALL_BATCH
+            size = next(size for least, size in _BATCH_SIZES.items() if len(waiting) >= least)
             batches.append((waiting[:size], size))
             waiting = waiting[size:]
     return batches

@@ -50,7 +50,7 @@ def strongest(strengths: np.ndarray, cut: float) -> list[int]:
     return [best, *(position for position in others if strengths[position] >= least > 0)]
 
 
-def _runs(positions: Sequence[int]) -> list[Span]:
+def runs(positions: Sequence[int]) -> list[Span]:
     """Neighbouring positions share a span."""
     firsts = sorted(position for position in set(positions) if position - 1 not in positions)
     ends = sorted(position + 1 for position in set(positions) if position + 1 not in positions)
@@ -61,7 +61,7 @@ def spans_over(model: Model, words: list[str], positions: Sequence[int], room: i
     """Blanks over as many of `positions`, in that order, as fills of `room` tokens can spell; at least the first."""
     spans: list[Span] = []
     for count in range(1, len(positions) + 1):
-        wider = _runs(positions[:count])
+        wider = runs(positions[:count])
         if spans and (len(wider) > MOST or len(fills(model, words, wider)) > room):
             break
         spans = wider

@@ -10,7 +10,7 @@ from dam_jax.data import words
 from dam_jax.models import decoding
 from dam_jax.style.systems import seq2seq
 from dam_jax.style.systems.infill import blanks, markers
-from dam_jax.style.systems.infill.state import Model
+from dam_jax.style.systems.infill.markers import Markers
 from dam_jax.style.systems.interface import Example
 
 STRONGEST = 10.0  # the strongest word's strength, however much text the markers came from
@@ -24,15 +24,15 @@ class Lexicon:
     """Tables made once from a model's markers, tokenizer and embedding.
 
     Attributes:
-        markers: The model's, spread to words that they had hardly seen, and scaled to `STRONGEST`.
+        markers: `counted`, spread to words that they had hardly seen, and scaled to `STRONGEST`.
         shortlist: The tokens that fills are made of. The next three have an entry for each.
         penalties: 0 for a lower-case word or a sentinel, and a prohibitive score for any other token.
         token_styles: `[labels, shortlist]`, how far a token speaks for each label.
         token_directions: `[shortlist, width]`, unit vectors.
     """
 
-    def __init__(self, model: Model) -> None:
-        self._model, backbone = model, model.state.backbone
+    def __init__(self, model: seq2seq.Model, counted: Markers) -> None:
+        self._model, self._counted, backbone = model, counted, model.state.backbone
         embedding = np.asarray(backbone.params["embedding"])
         self._directions = _unit(embedding - embedding.mean(0))  # by token
         spellings = backbone.tokenizer.decode_batch([[token] for token in range(len(embedding))], False)
@@ -72,19 +72,18 @@ class Lexicon:
     def _known_words(self, token_spellings: Sequence[str]) -> list[str]:
         """The markers' words, and those that are a single token."""
         single_tokens = [word for word in token_spellings if len(seq2seq.tokens(self._model, [word])) == 1]
-        return list(filter(words.is_lexical, dict.fromkeys([*self._model.state.markers.rows, *single_tokens])))
+        return list(filter(words.is_lexical, dict.fromkeys([*self._counted.rows, *single_tokens])))
 
     def _spread_markers(self, known_words: Sequence[str]) -> markers.Markers:
         vectors = np.stack([self.direction([word]) for word in known_words])
-        spread = markers.spread(self._model.state.markers, known_words, vectors)
+        spread = markers.spread(self._counted, known_words, vectors)
         strongest = np.ptp(spread.of(known_words), axis=1).max()
         return spread._replace(weights=STRONGEST / max(strongest, 1e-9) * spread.weights)
 
     def _fill_tokens(self) -> np.ndarray:
-        state = self._model.state
         common = range(min(_COMMON_TOKENS, len(self._directions)))
-        in_training = seq2seq.tokens(self._model, [feature for feature in state.markers.rows if " " not in feature])
-        return np.unique([*common, *in_training, *blanks.sentinels(state.backbone)]).astype(np.int32)
+        in_training = seq2seq.tokens(self._model, [feature for feature in self._counted.rows if " " not in feature])
+        return np.unique([*common, *in_training, *blanks.sentinels(self._model.state.backbone)]).astype(np.int32)
 
     def _token_styles(self, known_words: Sequence[str]) -> np.ndarray:
         """A token has the style of its own word, or else the mean style of the words that start with it."""

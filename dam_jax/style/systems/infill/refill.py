@@ -88,7 +88,7 @@ _ROUNDS = (_Round(strongest_marker, finalists=2), _Round(wider_blanks, finalists
 
 
 def proposer(model: Model) -> Proposer:
-    return functools.partial(_propose, model, Lexicon(model))
+    return functools.partial(_propose, model, Lexicon(model, model.state.markers))
 
 
 def _propose(model: Model, lexicon: Lexicon, examples: Sequence[Example]) -> list[Outcome]:
@@ -122,8 +122,8 @@ def _add_candidates(model: Model, lexicon: Lexicon, searches: Sequence[_Search],
         untried = set(map(tuple, this_round.choose_blanks(model, lexicon, search.example))) - search.tried
         search.tried |= untried
         owners += [search] * len(untried)
-        attempts += [_Attempt(search.example, spans) for spans in sorted(untried)]
-    for search, candidates in zip(owners, _fill(model, lexicon, attempts)):
+        attempts += [Attempt(search.example, spans) for spans in sorted(untried)]
+    for search, candidates in zip(owners, fill(model, lexicon, attempts)):
         search.candidates += candidates
 
 
@@ -153,7 +153,7 @@ def _best_gap(lexicon: Lexicon, example: Example) -> int | None:
     return max(gains, key=gains.__getitem__, default=None)
 
 
-class _Attempt(NamedTuple):
+class Attempt(NamedTuple):
     example: Example
     spans: Sequence[Span]
 
@@ -162,7 +162,7 @@ class _Attempt(NamedTuple):
         return [word for first, end in self.spans for word in self.example.words[first:end]]
 
 
-def _steering(lexicon: Lexicon, attempts: Sequence[_Attempt]) -> np.ndarray:
+def _steering(lexicon: Lexicon, attempts: Sequence[Attempt]) -> np.ndarray:
     """What the search adds to each token's score, for each attempt."""
     styles = lexicon.token_styles[[attempt.example.label for attempt in attempts]]
     old_directions = np.stack([lexicon.direction(attempt.blanked_words) for attempt in attempts])
@@ -170,13 +170,13 @@ def _steering(lexicon: Lexicon, attempts: Sequence[_Attempt]) -> np.ndarray:
     return lexicon.penalties + _STYLE_BONUS * styles + _NEARNESS_BONUS * nearness * (styles / _FULLY_STYLED).clip(0, 1)
 
 
-def _token_limit(model: Model, blank_count: int) -> int:
+def _token_limit(model: seq2seq.Model, blank_count: int) -> int:
     if model.state.backbone.has_subwords:
         return _TOKENS_PER_BLANK * blank_count + 1
     return blanks.fill_room(model.buckets[-1]) + 1  # where tokens are bytes, one word may take all the room there is
 
 
-def _fill(model: Model, lexicon: Lexicon, attempts: Sequence[_Attempt]) -> list[list[Candidate]]:
+def fill(model: seq2seq.Model, lexicon: Lexicon, attempts: Sequence[Attempt]) -> list[list[Candidate]]:
     sentinels = blanks.sentinels(model.state.backbone)
     requests = [
         seq2seq.Request(blanks.blanked(model, example, spans), sentinels[len(spans)], _token_limit(model, len(spans)))

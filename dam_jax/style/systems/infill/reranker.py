@@ -4,7 +4,7 @@ Unlike the markers, it reads words in context, so it notices "not as bad" and a 
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
@@ -17,22 +17,36 @@ from dam_jax.style.systems.infill.markers import Sentence
 # Tuned on retrieval and entailment, on no sentiment data; and not the encoder that judges rewrites.
 DEFAULT, NONE = "intfloat/e5-small-v2", "none"
 _PRIOR_VARIANCE = 0.005
-_HEAD = "head.safetensors"
+_FOLDER, _HEAD = "reranker", "head.safetensors"
 
 
 class Reranker(NamedTuple):
     encoder: models.Pretrained
     head: dict[str, np.ndarray]  # empty until it is fitted
 
+    def logits(self, features: np.ndarray) -> np.ndarray:
+        return _standardised(self.head, features) @ self.head["weights"]
+
     def margins(self, sentences: Sequence[Sentence], labels: Sequence[int]) -> np.ndarray:
-        """The log-odds of each sentence's label against its likeliest rival."""
-        logits = _standardised(self.head, _encode(self, sentences)) @ self.head["weights"]
-        is_own = np.eye(logits.shape[1], dtype=bool)[np.asarray(labels)]
-        return logits[is_own] - np.where(is_own, -np.inf, logits).max(1)
+        return margins_of(self.logits(encode(self, sentences)), labels)
 
 
-def _encode(reranker: Reranker, sentences: Sequence[Sentence]) -> np.ndarray:
-    return reading.pooled(reranker.encoder, [" ".join(sentence) for sentence in sentences]).mean
+def new(name: str | None, backbone: models.Pretrained) -> Reranker | None:
+    """As the setting `reranker` asks. A model of bytes gets none unless one is named."""
+    if name == NONE or not (name or backbone.has_subwords):
+        return None
+    encoder = models.load_or_warn(name, DEFAULT, "bert", "the markers alone will choose among rewrites")
+    return None if encoder is None else Reranker(encoder, head={})
+
+
+def margins_of(logits: np.ndarray, labels: Sequence[int]) -> np.ndarray:
+    """The log-odds of each row's label against its likeliest rival."""
+    is_own = np.eye(logits.shape[1], dtype=bool)[np.asarray(labels, int)]
+    return logits[is_own] - np.where(is_own, -np.inf, logits).max(1)
+
+
+def encode(reranker: Reranker, sentences: Sequence[Sentence], dtype: Any = None) -> np.ndarray:
+    return reading.pooled(reranker.encoder, [" ".join(sentence) for sentence in sentences], dtype).mean
 
 
 def _standardised(head: dict[str, np.ndarray], features: np.ndarray) -> np.ndarray:
@@ -40,21 +54,29 @@ def _standardised(head: dict[str, np.ndarray], features: np.ndarray) -> np.ndarr
 
 
 def fit(reranker: Reranker, sentences: Sequence[Sentence], labels: Sequence[int], classes: int) -> Reranker:
+    return fit_features(reranker, encode(reranker, sentences), labels, classes, _PRIOR_VARIANCE)
+
+
+def fit_features(
+    reranker: Reranker, features: np.ndarray, labels: Sequence[int], classes: int, variance: float
+) -> Reranker:
     """What it has already learned is the prior, as for the markers."""
-    features = _encode(reranker, sentences)
     head = reranker.head or {
         "centre": features.mean(0),
         "spread": features.std(0) + 1e-6,
         "weights": np.zeros((features.shape[1] + 1, classes)),
     }
-    shift = regression.shift(_standardised(head, features), labels, head["weights"], _PRIOR_VARIANCE)
+    shift = regression.shift(_standardised(head, features), labels, head["weights"], variance)
     return reranker._replace(head=head | {"weights": head["weights"] + shift})
 
 
-def save(reranker: Reranker, folder: epath.Path) -> None:
-    models.save(reranker.encoder, folder)
-    tensor_files.write(reranker.head, folder / _HEAD)
+def save_in_run(reranker: Reranker | None, run: epath.Path) -> None:
+    if reranker and reranker.head:
+        models.save(reranker.encoder, run / _FOLDER)
+        tensor_files.write(reranker.head, run / _FOLDER / _HEAD)
 
 
-def load(folder: epath.Path) -> Reranker:
-    return Reranker(models.load(str(folder), kinds=["bert"]), tensor_files.read(folder / _HEAD))
+def load_from_run(run: epath.Path) -> Reranker | None:
+    if not (run / _FOLDER).exists():
+        return None
+    return Reranker(models.load(str(run / _FOLDER), kinds=["bert"]), tensor_files.read(run / _FOLDER / _HEAD))

@@ -12,8 +12,6 @@ from dam_jax.style.systems.infill import markers
 from dam_jax.style.systems.infill import reranker as rerankers
 from dam_jax.style.systems.infill.markers import Markers
 
-_RERANKER_FOLDER = "reranker"
-
 
 class InfillSettings(seq2seq.Seq2SeqSettings):
     FIXED: ClassVar[tuple[str, ...]] = ("reranker",)
@@ -48,11 +46,8 @@ Model = StyleModel[InfillSettings, InfillState]
 def save(state: InfillState, run: epath.Path) -> None:
     seq2seq.save_backbone(state.backbone, run)
     markers.save(state.markers, run)
-    if state.reranker and state.reranker.head:
-        rerankers.save(state.reranker, run / _RERANKER_FOLDER)
+    rerankers.save_in_run(state.reranker, run)
 
 
 def load(run: epath.Path) -> InfillState:
-    backbone = seq2seq.load_backbone(run)
-    reranker = rerankers.load(run / _RERANKER_FOLDER) if (run / _RERANKER_FOLDER).exists() else None
-    return InfillState(backbone, markers.load(run), reranker)
+    return InfillState(seq2seq.load_backbone(run), markers.load(run), rerankers.load_from_run(run))

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from dam_jax import models
 from dam_jax.data import words
 from dam_jax.style.losses import Losses, TokenPairs
 from dam_jax.style.model import ModelSpec
@@ -37,29 +36,28 @@ _GAP_CHANCE = 0.15  # that one more blank hides nothing, so that the model learn
 
 
 def init(spec: ModelSpec[InfillSettings], name: str, sources: Sequence[Sequence[Example]], seed: int) -> Model:
-    settings, no_markers = spec.system_settings, markers.empty(len(spec.labels))
+    settings = spec.system_settings
     backbone = seq2seq.new_backbone(settings, name, seed)
     blanks.sentinels(backbone)  # refuses a tokenizer without them, before the slow work
-    by_source = [_fit_markers(_sample(examples, _MARKER_ROWS_PER_SOURCE), no_markers) for examples in sources]
-    state = InfillState(
-        backbone, markers.agreed(by_source) if by_source else no_markers, _new_reranker(settings, backbone)
-    )
-    sampled = [example for examples in sources for example in _sample(examples, _RERANKER_SOURCE_ROWS // len(sources))]
+    state = InfillState(backbone, source_markers(sources, len(spec.labels)), reranker.new(settings.reranker, backbone))
+    sampled = [example for examples in sources for example in sample(examples, _RERANKER_SOURCE_ROWS // len(sources))]
     return _fit_reranker(spec.with_state(state), sampled)
 
 
 def fit_shots(model: Model, shots: Sequence[Example]) -> Model:
     """Both classifiers learn from the shots, with what they knew as their prior."""
-    refitted = _fit_markers(_sample(shots, _MARKER_SHOTS), model.state.markers)
-    return _fit_reranker(model.with_state(model.state._replace(markers=refitted)), _sample(shots, _RERANKER_SHOTS))
+    refitted = shot_markers(shots, model.state.markers)
+    return _fit_reranker(model.with_state(model.state._replace(markers=refitted)), sample(shots, _RERANKER_SHOTS))
 
 
-def _new_reranker(settings: InfillSettings, backbone: models.Pretrained) -> reranker.Reranker | None:
-    if settings.reranker == reranker.NONE or not (settings.reranker or backbone.has_subwords):
-        return None
-    otherwise = "the markers alone will choose among rewrites"
-    encoder = models.load_or_warn(settings.reranker, reranker.DEFAULT, "bert", otherwise)
-    return None if encoder is None else reranker.Reranker(encoder, head={})
+def source_markers(sources: Sequence[Sequence[Example]], label_count: int) -> markers.Markers:
+    no_markers = markers.empty(label_count)
+    by_source = [_fit_markers(sample(examples, _MARKER_ROWS_PER_SOURCE), no_markers) for examples in sources]
+    return markers.agreed(by_source) if by_source else no_markers
+
+
+def shot_markers(shots: Sequence[Example], prior: markers.Markers) -> markers.Markers:
+    return _fit_markers(sample(shots, _MARKER_SHOTS), prior)
 
 
 def _fit_markers(examples: Sequence[Example], prior: markers.Markers) -> markers.Markers:
@@ -74,7 +72,7 @@ def _fit_reranker(model: Model, examples: Sequence[Example]) -> Model:
     return model.with_state(model.state._replace(reranker=fitted))
 
 
-def _sample(examples: Sequence[Example], most: int) -> list[Example]:
+def sample(examples: Sequence[Example], most: int) -> list[Example]:
     """At random: a stride would find one label only in a file where they alternate."""
     numbers = np.random.default_rng(0).permutation(len(examples))[:most]
     return [examples[number] for number in np.sort(numbers)]

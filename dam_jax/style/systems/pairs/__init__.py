@@ -3,11 +3,11 @@
     style loss:  "neutral: shut up , this is a damn mess"   ->  "this is a mess"
     rec loss:    "neutral: this is a mess"                  ->  "this is a mess"     it needs nothing, so it stays
 
-`state` holds what it learns, `training` makes its batches and losses, and `writing` decodes and ranks rewrites.
+`state` holds what it learns, `training` makes its batches and losses, `writing` decodes, and `choosing` ranks.
 """
 
 from dam_jax.style.systems import interface, seq2seq
-from dam_jax.style.systems.pairs import state, training, writing
+from dam_jax.style.systems.pairs import choosing, state, training
 
 SYSTEM = interface.System[state.PairSettings, state.PairState](
     family=seq2seq.FAMILY,
@@ -17,16 +17,16 @@ SYSTEM = interface.System[state.PairSettings, state.PairState](
     save=state.save,
     load=state.load,
     fit_shots=training.fit_shots,
-    default_buckets=lambda model: (16, 24, 32, 48) if model.state.backbone.has_subwords else (128,),
+    default_buckets=training.default_buckets,
     lengths=seq2seq.lengths,
     select=lambda model, examples: list(examples),
     batch=training.batch,
     losses=training.losses,
     schedule=training.SCHEDULE,
-    proposer=writing.proposer,
-    rewriter=lambda model: interface.best_edits(writing.proposer(model)),
-    min_score=writing.MIN_SCORE,
+    proposer=choosing.proposer,
+    rewriter=lambda model: interface.best_edits(choosing.proposer(model)),
+    min_score=choosing.MIN_SCORE,
     writable_labels=lambda model: model.state.seen.wanted_labels,
     sentences_at_once=lambda model: model.state.seen.sentences,
-    hub_model=state.for_transformers,
+    hub_model=lambda learned: seq2seq.with_lower_casing(learned.backbone),
 )

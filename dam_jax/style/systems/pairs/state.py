@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from etils import epath
 from pydantic import PositiveFloat
-from tokenizers import Tokenizer, normalizers
 
 from dam_jax import models
 from dam_jax.style.model import StyleModel, Weights
@@ -52,11 +51,3 @@ def save(state: PairState, run: epath.Path) -> None:
 def load(run: epath.Path) -> PairState:
     seen = SeenPairs(**json.loads((run / _SEEN_FILE).read_bytes()))
     return PairState(seq2seq.load_backbone(run), markers.load(run), seen)
-
-
-def for_transformers(state: PairState) -> models.Pretrained:
-    """With a tokenizer that spells text as training did: in lower case, with straight apostrophes."""
-    tokenizer = Tokenizer.from_str(state.backbone.tokenizer.to_str())
-    own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
-    tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), normalizers.Replace("’", "'"), *own])
-    return state.backbone._replace(tokenizer=tokenizer)

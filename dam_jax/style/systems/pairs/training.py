@@ -51,7 +51,11 @@ def fit_shots(model: Model, examples: Sequence[Example]) -> Model:
     return model.with_state(PairState(model.state.backbone, markers.fit(sentences, labels, model.state.markers), seen))
 
 
-def _token_pairs(model: Model, examples: Sequence[Example], length: int) -> TokenPairs:
+def default_buckets(model: seq2seq.Model) -> tuple[int, ...]:
+    return (16, 24, 32, 48) if model.state.backbone.has_subwords else (128,)
+
+
+def _token_pairs(model: seq2seq.Model, examples: Sequence[Example], length: int) -> TokenPairs:
     end = model.state.backbone.config.end_id
     sources = [seq2seq.source(model, each.label, seq2seq.tokens(model, each.words)) for each in examples]
     targets = [[*seq2seq.tokens(model, each.target), end] for each in examples]
@@ -59,12 +63,17 @@ def _token_pairs(model: Model, examples: Sequence[Example], length: int) -> Toke
 
 
 def batch(
-    model: Model, examples: Sequence[Example], domain: int, length: int, rng: np.random.Generator, same_shapes: bool
+    model: seq2seq.Model,
+    examples: Sequence[Example],
+    domain: int,
+    length: int,
+    rng: np.random.Generator,
+    same_shapes: bool,
 ) -> Batch:
     copied = examples if same_shapes else examples[: math.ceil(_REC_SHARE * len(examples))]
     already_rewritten = [example._replace(words=list(example.target)) for example in copied]
     return Batch(rec=_token_pairs(model, already_rewritten, length), style=_token_pairs(model, examples, length))
 
 
-def losses(model: Model) -> Losses:
+def losses(model: seq2seq.Model) -> Losses:
     return seq2seq.likelihood_losses(model, rec_weight=_REC_SHARE)

@@ -1,0 +1,29 @@
+"""Chooses among the texts that the model wrote, with the markers' help."""
+
+import math
+from collections.abc import Sequence
+
+from dam_jax.style.systems.interface import Example, Outcome, Proposal, Proposer
+from dam_jax.style.systems.pairs import writing
+from dam_jax.style.systems.pairs.state import Model
+
+MIN_SCORE = 0.1
+_STYLE_WEIGHT = 2.0  # of the markers' log-probability of the wanted label, beside the model's of the text
+# Where the model prefers to copy, the markers' probability of the wanted label says why.
+_HAS_OTHER_STYLE, _HAS_WANTED_STYLE = 0.1, 0.7
+
+
+def proposer(model: Model) -> Proposer:
+    writer = writing.Writer(model, model.state.markers)
+    return lambda examples: [_outcome(model, each, own) for each, own in zip(examples, writer.drafts(examples))]
+
+
+def _outcome(model: Model, example: Example, drafts: Sequence[writing.Draft]) -> Outcome:
+    if not writing.has_words(example):
+        return Outcome("no_style")
+    styled = [(draft, model.state.markers.log_probabilities(draft.words)[example.label]) for draft in drafts]
+    ranked = sorted(styled, key=lambda each: -each[0].log_probability - _STYLE_WEIGHT * each[1])
+    if ranked and not ranked[0][0].edits and (chance := math.exp(ranked[0][1])) > _HAS_OTHER_STYLE:
+        return Outcome("already" if chance >= _HAS_WANTED_STYLE else "no_style")
+    proposals = [Proposal(draft.edits, math.exp(style + draft.per_token)) for draft, style in ranked if draft.edits]
+    return Outcome("rewritten" if proposals else "failed", proposals)
