@@ -19,13 +19,18 @@ def time_in_steps(run: Path) -> dict[str, Any]:
     return {stage: {"steps": len(each), "seconds": round(sum(each), 1)} for stage, each in seconds.items()}
 
 
-def transfer_speed(run: Path, target: Path, work: Path) -> dict[str, Any]:
-    """The whole command, start-up included, on test sentences that all have the other label."""
-    rows, seconds = domains.read_split(target, "test"), 0.0
+def transferred(run: Path, target: Path, work: Path, scorer: Path) -> dict[str, Any]:
+    """The whole command, with its start-up and the default `--min-score`, on test sentences of the other label."""
+    rows, seconds, rewritten = domains.read_split(target, "test"), 0.0, {}
     for label in domains.labels_of(rows):
-        (work / "lines.txt").write_text("".join(row.text + "\n" for row in rows if row.label != label), "utf-8")
-        seconds += common.dam("style", "transfer", run, work / "lines.txt", "--to", label)[0]
-    return {"sentences": len(rows), "seconds": round(seconds, 1), "per_second": round(len(rows) / seconds, 1)}
+        texts = [row.text for row in rows if row.label != label]
+        (work / "lines.txt").write_text("".join(text + "\n" for text in texts), "utf-8")
+        own_seconds, printed = common.dam("style", "transfer", run, work / "lines.txt", "--to", label)
+        seconds, rewritten = seconds + own_seconds, rewritten | dict(zip(texts, printed.splitlines()))
+    (work / "transferred.txt").write_text("".join(rewritten[row.text] + "\n" for row in rows), "utf-8")
+    (scores,) = common.score(scorer, target / "test.jsonl", [work / "transferred.txt"])
+    speed = {"sentences": len(rows), "seconds": round(seconds, 1), "per_second": round(len(rows) / seconds, 1)}
+    return speed | {"scorer": scores}
 
 
 def main() -> None:
@@ -47,13 +52,15 @@ def main() -> None:
     once(work / "sources", "train", *common.sources_for(options.data, name), "--loss", options.loss, *training_flags)
     once(work / "adapted", "adapt", work / "sources", target, "--shots", common.ONE_PERCENT[name])
     outputs = work / "outputs.txt"
-    seconds, printed = common.dam("style", "evaluate", work / "adapted", target, "--json", "--outputs", outputs)
+    flags = ("--min-score", 0, "--json", "--outputs", outputs)
+    seconds, printed = common.dam("style", "evaluate", work / "adapted", target, *flags)
     (scores,) = common.score(options.scorer, target / "test.jsonl", [outputs])
     result["settings"] = runs.read(work / "adapted").settings
+    result["steps"] = time_in_steps(work / "sources") | time_in_steps(work / "adapted")
     result["evaluate"] = {"seconds": seconds, "scorer": scores, "own": json.loads(printed)}
     common.save(path, result)
     if name == "yelp":
-        common.save(path, result | {"transfer": transfer_speed(work / "adapted", target, work)})
+        common.save(path, result | {"transfer": transferred(work / "adapted", target, work, options.scorer)})
 
 
 if __name__ == "__main__":

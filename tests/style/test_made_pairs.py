@@ -1,6 +1,7 @@
 """Making pairs from labelled sentences. The filler is the stored toy run that fills blanks with "good" and "bad"."""
 
 import contextlib
+import dataclasses
 import json
 import shutil
 
@@ -9,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dam_jax import style
+from dam_jax import models, style
 from dam_jax.data.domains import Row
 from dam_jax.data.words import Edit
 from dam_jax.errors import InputError
@@ -229,12 +230,20 @@ HALF, WHOLE = Draft(["b"], [Edit(0, 1, "b")], -1.0, -0.5), Draft(["c"], [Edit(0,
         ([COPY, WHOLE], [-1.5, 1.0], "rewritten", ["c"]),
         ([COPY], [-1.5], "failed", []),
         ([HALF, WHOLE], [-0.2, 1.0], "rewritten", ["c", "b"]),
+        ([HALF, WHOLE], [0.7, 2.0], "rewritten", ["c", "b"]),
+        ([COPY._replace(words=["not", "c"]), HALF, WHOLE], [0.0, 0.5, 1.5], "rewritten", ["c"]),
+        ([Draft(["fine", "fine"], [Edit(0, 1, "fine")], -1.0, -0.5), WHOLE], [2.0, 2.0], "rewritten", ["c", "fine"]),
         ([], [], "failed", []),
     ],
 )
 def test_choosing_among_drafts(drafts, leanings, status, texts):
-    outcome = choosing.outcome(drafts, np.array(leanings))
+    outcome = choosing.outcome(drafts, leanings)
     assert (outcome.status, [each.edits[0].text for each in outcome.proposals]) == (status, texts)
+
+
+def test_a_rewrite_that_the_model_would_not_have_chosen_scores_less():
+    chosen, forced = choosing.outcome([WHOLE], [1.0]), choosing.outcome([COPY, WHOLE], [-1.5, 1.0])
+    assert forced.proposals[0].score < chosen.proposals[0].score / 2
 
 
 @pytest.mark.parametrize(
@@ -258,3 +267,17 @@ def test_a_run_from_when_infill_was_the_default_is_still_its_commands_run(tmp_pa
     with caplog.at_level("INFO", "dam_jax"):
         style.train([rows], tmp_path, model=FILLER, settings=style.Settings(**steps))
     assert "already trained" in caplog.text
+
+
+def test_its_keys_get_a_warning_only_once_another_loss_is_settled(caplog):
+    settings = style.Settings(drafts=5)
+    assert not caplog.text and dataclasses.replace(settings, loss="made-pairs").drafts == 5
+    dataclasses.replace(settings, loss="infill")
+    assert "does not read drafts" in caplog.text
+
+
+def test_a_stored_run_is_exported_and_reported(tmp_path):
+    assert dam(f"export {RUN} {tmp_path}/model") == 0 and dam(f"report {RUN} --out {tmp_path}/run.html") == 0
+    tokenizer = models.load(str(tmp_path / "model")).tokenizer
+    assert tokenizer.encode("Pie").ids == tokenizer.encode("pie").ids
+    assert "Rewrites" in (tmp_path / "run.html").read_text("utf-8")

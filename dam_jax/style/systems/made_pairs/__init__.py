@@ -9,11 +9,11 @@ from dam_jax.style.systems.made_pairs import choosing, leanings, rounds, state
 from dam_jax.style.systems.pairs import training
 
 _EPOCHS = 3  # over the sentences, which is about two over their pairs
+_MOST_STEPS = 220  # of a stage: more sentences than `drafts` give no more pairs
 
 
 def _pretrain_steps(rows: int, batch_size: int) -> int:
-    """More sentences than `drafts` give no more pairs, so they need no more steps."""
-    return min(max(_EPOCHS * rows // batch_size, 60), 220)
+    return min(max(_EPOCHS * rows // batch_size, 60), _MOST_STEPS)
 
 
 SYSTEM = interface.System[state.MadePairSettings, state.MadePairState](
@@ -30,7 +30,9 @@ SYSTEM = interface.System[state.MadePairSettings, state.MadePairState](
     select=lambda model, examples: list(examples),
     batch=training.batch,
     losses=training.losses,
-    schedule=training.SCHEDULE._replace(adapt_epochs=_EPOCHS, most_adapt_steps=300, pretrain_steps=_pretrain_steps),
+    schedule=training.SCHEDULE._replace(
+        adapt_epochs=_EPOCHS, most_adapt_steps=_MOST_STEPS, pretrain_steps=_pretrain_steps
+    ),
     proposer=choosing.proposer,
     rewriter=lambda model: interface.best_edits(choosing.proposer(model)),
     min_score=choosing.MIN_SCORE,

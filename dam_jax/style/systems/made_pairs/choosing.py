@@ -5,20 +5,24 @@ import itertools
 import math
 from collections.abc import Sequence
 
-import numpy as np
 from scipy import special
 
 from dam_jax.style.systems.interface import Example, Outcome, Proposal, Proposer
-from dam_jax.style.systems.made_pairs import leanings
+from dam_jax.style.systems.made_pairs import leanings, negation
 from dam_jax.style.systems.made_pairs.state import Model
 from dam_jax.style.systems.pairs import writing
+from dam_jax.style.systems.pairs.writing import Draft
 
 MIN_SCORE = 0.1
+_UNLIKELY = 5.0  # nats below the likeliest draft; the classifier does not read one that is further down
 # The chance that a rewrite has the wanted style is one half at this leaning, and rises this steeply.
 _DOUBTFUL_LEANING, _STEEPNESS = 0.3, 4.0
 _STYLE_WEIGHT = 1.5  # of the logarithm of that chance, beside the model's log-probability of the text
+_WHOLE_LEANING = 2.0  # up to here a leaning counts as it is too, since a sentence that is half turned leans less
+_REPEAT_COST = 1.5  # for each new word that the text then has twice
 # Where the model prefers to copy, the sentence's own leaning says why.
-_HAS_OTHER_STYLE, _HAS_WANTED_STYLE = -0.8, 0.6
+_HAS_OTHER_STYLE, _HAS_WANTED_STYLE = -0.6, 0.6
+_CLEAR_WITHOUT_NEGATION = 1.0
 
 
 def proposer(model: Model) -> Proposer:
@@ -26,24 +30,52 @@ def proposer(model: Model) -> Proposer:
 
 
 def _propose(model: Model, writer: writing.Writer, examples: Sequence[Example]) -> list[Outcome]:
-    drafts = writer.drafts(examples)
+    drafts = [
+        [draft for draft in own if draft.log_probability >= own[0].log_probability - _UNLIKELY]
+        for own in writer.drafts(examples)
+    ]
     texts = [Example(draft.words, example.label) for example, own in zip(examples, drafts) for draft in own]
     leaning = iter(leanings.of_sentences(model, texts))
-    return [
-        outcome(own, np.fromiter(itertools.islice(leaning, len(own)), float))
-        if writing.has_words(example)
-        else Outcome("no_style")
-        for example, own in zip(examples, drafts)
-    ]
+    outcomes = [outcome(own, list(itertools.islice(leaning, len(own)))) for own in drafts]
+    return [found if writing.has_words(each) else Outcome("no_style") for each, found in zip(examples, outcomes)]
 
 
-def outcome(drafts: Sequence[writing.Draft], leaning: np.ndarray) -> Outcome:
+def outcome(drafts: Sequence[Draft], leaning: Sequence[float]) -> Outcome:
     """`drafts` are in the model's order, and each has its `leaning` to the wanted label."""
-    if drafts and not drafts[0].edits and leaning[0] > _HAS_OTHER_STYLE:
-        return Outcome("already" if leaning[0] >= _HAS_WANTED_STYLE else "no_style")
-    log_styles = special.log_expit(_STEEPNESS * (leaning - _DOUBTFUL_LEANING))
-    ranked = sorted(zip(drafts, log_styles), key=lambda each: -each[0].log_probability - _STYLE_WEIGHT * each[1])
-    proposals = [
-        Proposal(draft.edits, math.exp(log_style + draft.per_token)) for draft, log_style in ranked if draft.edits
+    rewrites = [(draft, own) for draft, own in zip(drafts, leaning) if draft.edits]
+    if not drafts or drafts[0].edits:
+        return _ranked(rewrites)
+    copy, own_leaning = drafts[0], leaning[0]
+    if own_leaning >= _HAS_WANTED_STYLE:
+        return Outcome("already")
+    # The model and the classifier both take "we didn't have to wait" for a mild complaint. Its opposite settles it.
+    affirmed = [
+        each for each in rewrites if _negations(each[0]) < _negations(copy) and each[1] >= _CLEAR_WITHOUT_NEGATION
     ]
+    if affirmed:
+        return _ranked(affirmed)
+    return Outcome("no_style") if own_leaning > _HAS_OTHER_STYLE else _ranked(rewrites, overruled=copy)
+
+
+def _negations(draft: Draft) -> int:
+    return sum(map(negation.is_negation, draft.words))
+
+
+def _log_style(leaning: float) -> float:
+    return float(special.log_expit(_STEEPNESS * (leaning - _DOUBTFUL_LEANING)))
+
+
+def _rank(draft: Draft, leaning: float) -> float:
+    new_words = {word for edit in draft.edits for word in edit.text.split() if len(word) > len("and")}
+    repeats = sum(draft.words.count(word) > 1 for word in new_words)
+    style = _STYLE_WEIGHT * _log_style(leaning) + min(leaning, _WHOLE_LEANING)
+    return draft.log_probability + style - _REPEAT_COST * repeats
+
+
+def _ranked(rewrites: Sequence[tuple[Draft, float]], overruled: Draft | None = None) -> Outcome:
+    """A rewrite scores less by how much the model would rather have written the `overruled` copy."""
+    proposals = []
+    for draft, leaning in sorted(rewrites, key=lambda each: -_rank(*each)):
+        reluctance = (overruled.log_probability - draft.log_probability) / 2 if overruled else 0
+        proposals.append(Proposal(draft.edits, math.exp(_log_style(leaning) + draft.per_token - reluctance)))
     return Outcome("rewritten" if proposals else "failed", proposals)
