@@ -29,7 +29,7 @@ def test_the_defaults_in_the_signature_are_the_default_systems():
     [
         ({"preset": "huge"}, "preset: "),
         ({"system": "infill"}, "system: must be one of t5, crossalign"),
-        ({"loss": "fgim"}, "loss: must be one of infill, pairs, paper"),
+        ({"loss": "fgim"}, "loss: must be one of infill, pairs, made-pairs, paper"),
         ({"system": "fgim", "layers": 0}, "layers: .* greater than 0"),
         ({"reconstruction": False, "discriminator": False}, "no loss is left"),
         ({"beam": 3}, "beam: no such setting"),
