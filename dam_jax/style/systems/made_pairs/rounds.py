@@ -1,5 +1,6 @@
 """One round of making pairs: choose sentences, draft their rewrites, vet those, and turn them into lessons."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -33,7 +34,7 @@ def make_pairs(
 ) -> list[list[Example]]:
     """The filler drafts for a domain that has no pairs yet, and a trained model for sentences that still lack one."""
     settings = model.system_settings
-    share = -(-settings.drafts // len(orders))
+    share = math.ceil(settings.drafts / len(orders))
     own_share = settings.own_drafts // len(orders)
     unpaired = [
         _unpaired(model, order, domain, own_share if order.pairs else _READ_PER_DRAFT * share + own_share, rng)

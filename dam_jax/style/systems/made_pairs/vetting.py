@@ -54,9 +54,8 @@ def best_drafts(
         unread = [number for number in styled if number not in source_surprise]
         source_surprise |= zip(unread, _surprise(model, proofreader, [examples[number].words for number in unread]))
         for number, surprise in zip(styled, _surprise(model, proofreader, [each.words for each in styled.values()])):
-            if not proofreader or surprise <= source_surprise[number] + _allowed_surprise(
-                examples[number].words, styled[number].words
-            ):
+            allowed = source_surprise[number] + _allowed_surprise(examples[number].words, styled[number].words)
+            if proofreader is None or surprise <= allowed:
                 best[number] = styled[number]
     return best
 
