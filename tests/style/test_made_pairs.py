@@ -218,6 +218,13 @@ def test_every_lesson_ends_wholly_in_its_wanted_style(seed):
     assert ["here"] not in [lesson.words for lesson in made]
 
 
+def test_a_style_that_only_drops_words_keeps_a_contrast():
+    vetted = [lessons.Vetted(["damn", "a" * n], DOWN, ["a" * n], UP, 1) for n in range(1, 60)]
+    made = lessons.from_pairs(vetted, [], {"and", "but"}, np.random.default_rng(0))
+    contrasts = [lesson for lesson in made if "but" in lesson.words]
+    assert contrasts and all("but" in lesson.target for lesson in contrasts)
+
+
 COPY = Draft(["a"], [], -0.1, -0.05)
 HALF, WHOLE = Draft(["b"], [Edit(0, 1, "b")], -1.0, -0.5), Draft(["c"], [Edit(0, 1, "c")], -2.0, -1.0)
 

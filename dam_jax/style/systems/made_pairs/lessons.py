@@ -64,13 +64,15 @@ def _joined(pairs: Sequence[Example], plain: Sequence[list[str]], rng: np.random
         return choices[int(rng.integers(len(choices)))]
 
     for (own_label, label), clauses in by_direction.items():
+        # "Good but slow" becomes "good and fast". A style that only adds or drops words leaves a contrast standing.
+        turns_meaning = np.mean([not (set(old) < set(new) or set(new) < set(old)) for old, new in clauses]) > 0.5
         for _ in range(min(int(_JOINED_SHARE * len(pairs) / len(by_direction)), len(clauses) ** 2 // 4)):
             (first, new_first), (second, new_second) = (clauses[n] for n in rng.choice(len(clauses), 2, replace=False))
             joint = new_joint = one_of(_ANDS)
             chance = rng.random()
             if chance < _CONTRAST_CHANCE:
                 first, joint = new_first, one_of(_BUTS)
-                new_joint = [*joint[:-1], "and"]
+                new_joint = [*joint[:-1], "and"] if turns_meaning else joint
             elif chance < _CONTRAST_CHANCE + _PLAIN_CLAUSE_CHANCE and plain_clauses:
                 first = new_first = one_of(plain_clauses)
             yield Example([*first, *joint, *second, "."], label, [*new_first, *new_joint, *new_second, "."], own_label)
