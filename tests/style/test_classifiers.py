@@ -46,6 +46,8 @@ def test_the_reranker_learns_is_saved_and_keeps_its_past_as_a_prior(tmp_path):
     fitted = reranker.fit(reranker.Reranker(models.load("bert-tiny"), {}), SENTENCES * 30, LABELS * 30, 3)
     margins = fitted.margins(SENTENCES, LABELS)
     assert (margins > 0).all() and (fitted.margins(SENTENCES, np.roll(LABELS, 1))[:4] < 0).all()
-    reranker.save(fitted, epath.Path(tmp_path))
-    np.testing.assert_allclose(reranker.load(epath.Path(tmp_path)).margins(SENTENCES, LABELS), margins, atol=1e-4)
+    reranker.save_in_run(fitted, epath.Path(tmp_path))
+    np.testing.assert_allclose(
+        reranker.load_from_run(epath.Path(tmp_path)).margins(SENTENCES, LABELS), margins, atol=1e-4
+    )
     assert (reranker.fit(fitted, [["tasty"], ["bland"]], [0, 1], 3).margins(SENTENCES, LABELS) > 0).all()
