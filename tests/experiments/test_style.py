@@ -4,9 +4,11 @@ import pytest
 
 from dam_jax import cli, style
 from dam_jax.style.scoring import judges
-from experiments import common, few_shots, pairs, reading_scale
+from dam_jax.training import machine
+from experiments import common, pairs, reading_scale
+from experiments.few_shots import __main__ as few_shots
 from tests.experiments.helpers import experiment, in_process, write_style_data
-from tests.style import test_pairs
+from tests.style import test_made_pairs, test_pairs
 
 SHORT = {"pretrain_steps": 2, "meta_steps": 2, "batch_size": 4, "buckets": [24], "tasks": 2, "beams": 2}
 
@@ -60,18 +62,28 @@ def test_the_headline_scores_what_evaluate_wrote_and_trains_once(data, flags, mo
 
 
 @pytest.mark.slow
-def test_fine_tuning_gets_as_much_time_as_daml(data, flags, monkeypatch, capsys):
-    monkeypatch.setattr(few_shots, "BASE", style.Settings(**SHORT, method="first_order", adapt_steps=1))
+def test_the_strategies_get_equal_time_and_their_best_trial(data, flags, monkeypatch, capsys):
+    small = {"filler": test_made_pairs.FILLER, "dtype": "float32", "buckets": (24,), "batch_size": 4, "tasks": 2}
+    monkeypatch.setattr(few_shots, "SETTINGS", few_shots.SETTINGS | small | {"pretrain_steps": 1, "meta_steps": 4})
     monkeypatch.setattr(few_shots, "SHOTS", (2,))
-    monkeypatch.setattr(few_shots, "RATES", {"daml": ("inner_lr", (0.1,)), "fine-tuning": ("learning_rate", (6e-4,))})
-    monkeypatch.setattr(common, "step_seconds", lambda run: {"pretrain": [9, 1, 1], "meta": [9, 3, 3]})
-    in_process("few_shots", f"{flags} --model {data}/model")
-    bad = (data / "work/fine-tuning_0.0006_2.dev").read_text().count("bad")
-    assert capsys.readouterr().out.endswith(f"| fine-tuning | 6 | 0.0006 | {bad:.1f} | {bad:.1f} |\n")
+    monkeypatch.setattr(few_shots, "DRAWS", 1)
+    rates = [{"strategy": "fine-tuning", "learning_rate": rate} for rate in (100.0, 6e-4)]
+    monkeypatch.setattr(few_shots, "CANDIDATES", {"DAML": [{"strategy": "daml"}], "Fine-tuning": rates})
+    monkeypatch.setattr(machine, "mesh", lambda: None)
+    rows = map(json.loads, (data / "yelp/test.jsonl").read_text().splitlines())
+    (data / "yelp/test.jsonl").write_text("".join(json.dumps(row | {"references": ["so so"]}) + "\n" for row in rows))
+    in_process("few_shots.__main__", f"{flags} --model {test_made_pairs.RUN}/model")
+    found = result(data, "few_shots")
+    seconds, (wild, mild) = found["step_seconds"], found["trials"]["Fine-tuning"]
+    assert found["steps"] == {"DAML": 4, "Fine-tuning": round(4 * seconds["DAML"] / seconds["Fine-tuning"])}
+    assert mild["dev_loss"] < wild["dev_loss"]
+    assert found["cells"]["Fine-tuning"]["0.0"]["loss"] == pytest.approx(found["cells"]["DAML"]["0.0"]["loss"], rel=0.2)
+    bad = (data / "work/daml.2.0.txt").read_text().count("bad")
+    assert f"{bad:.1f} ({bad:.1f} to {bad:.1f}) |" in capsys.readouterr().out.splitlines()[2]
 
 
 def test_stored_results_need_no_runs_and_are_those_of_the_benchmarks_page(tmp_path, capsys):
-    in_process("few_shots", f"{tmp_path} {tmp_path} --scorer none")
+    in_process("few_shots.__main__", f"{tmp_path} {tmp_path} --scorer none")
     assert capsys.readouterr().out in (common.RESULTS.parents[1] / "docs/results-style.md").read_text("utf-8")
 
 
