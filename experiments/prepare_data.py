@@ -58,8 +58,10 @@ def _shuffled(rows: Sequence[Row], without: Sequence[Row] = ()) -> list[Row]:
 
 
 def _standard(downloads: Downloads, name: str, pool: Sequence[Row], more_references: Sequence[str] = ()) -> Splits:
-    """With Li et al.'s dev and test rows, in their order, which the published outputs follow."""
-    dev, test = (_pair(downloads, f"{_LI}/{name}/{stem}") for stem in ("sentiment.dev", "reference"))
+    """With Li et al.'s dev and test rows, in the order of sentiment.test.*, which the published outputs follow."""
+    stems = ("sentiment.dev", "sentiment.test", "reference")
+    dev, sentences, referenced = (_pair(downloads, f"{_LI}/{name}/{stem}") for stem in stems)
+    test = releases.in_the_order_of(referenced, sentences)
     for stem in more_references:
         more = [line for number in (0, 1) for line in downloads.lines(f"{stem}.{number}")]
         if len(more) != len(test):

@@ -10,7 +10,6 @@ its own process, which takes the path of `dam style train --strategy in-domain -
 import dataclasses
 import json
 import multiprocessing
-import resource
 import shutil
 import time
 from pathlib import Path
@@ -37,7 +36,7 @@ def measure(corpus: Path, out: Path, model: str) -> dict[str, float]:
         for step in range(BATCHES):
             stage.batch_at(step)
         found["batch_seconds"] = time.perf_counter() - started - found["ready_seconds"]
-        found["peak_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+        found["peak_gb"] = common.peak_resident_bytes() / 1e9
         return state
 
     settings = dataclasses.replace(style.Settings(loss="infill"), strategy="in-domain", meta_steps=0, reranker="none")

@@ -1,23 +1,26 @@
 """Where each public release keeps its files, and how they are laid out."""
 
+import difflib
 import itertools
 import json
 import re
 import shutil
 import tarfile
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dam_jax.data import conll, files
+from dam_jax.data import files, label_files
 from dam_jax.data.domains import Row
+from dam_jax.data.tags import chunks
 from dam_jax.errors import InputError
 
 LABELS = ("negative", "positive")  # by their number in the style corpora
 NEWSGROUPS = "20news-bydate.tar.gz"
 _NEWSGROUPS_URL = "https://ndownloader.figshare.com/files/5975967"  # the copy that scikit-learn uses
 _ENTITIES = ("PER", "ORG", "LOC")
+_ALIKE = 0.8
 
 Sentence = list[tuple[str, str]]  # words and their BIO tags
 
@@ -61,6 +64,21 @@ def by_label(downloads: Downloads, *names: str) -> list[Row]:
     return [Row(text, label, tuple(references)) for (text, *references), label in cut if text.strip()]
 
 
+def in_the_order_of(rows: Sequence[Row], order: Sequence[Row]) -> list[Row]:
+    """The same sentences, joined by label and text. The few that two files spell differently go by likeness."""
+    waiting: dict[str, list[Row]] = {}
+    for row in rows:
+        waiting.setdefault(row.label + label_files.join_key(row.text), []).append(row)
+    keys = [row.label + label_files.join_key(row.text) for row in order]
+    joined = [waiting[key].pop(0) if waiting.get(key) else None for key in keys]
+    for number, key in enumerate(keys):
+        if joined[number] is None:
+            if not (alike := difflib.get_close_matches(key, [own for own in waiting if waiting[own]], 1, _ALIKE)):
+                raise InputError(f"no reference file has the test sentence {order[number].text!r}")
+            joined[number] = waiting[alike[0]].pop(0)
+    return list(filter(None, joined))
+
+
 def dast(downloads: Downloads, name: str) -> list[Row]:
     """JSON Lines. IMDB's rows have the sentence's label and its review's, and are kept where the two agree."""
     records = map(json.loads, filter(str.strip, downloads.lines(name)))
@@ -84,7 +102,7 @@ def tagged(downloads: Downloads, name: str, word: int = 0, tag: int = -1, genre:
         rows = [line.split() for line in lines if not line.startswith("#" if genre else "-DOCSTART-")]
         rows = [cells for cells in rows if len(cells) > 1]  # some tweets have a tag with no word
         tags = ["O"] * len(rows)
-        for first, last, label in conll.chunks([cells[tag] for cells in rows]):
+        for first, last, label in chunks([cells[tag] for cells in rows]):
             if label in _ENTITIES:
                 tags[first : last + 1] = [f"B-{label}", *[f"I-{label}"] * (last - first)]
         sentences += [[(cells[word], own) for cells, own in zip(rows, tags)]] if rows else []

@@ -1,49 +1,31 @@
-"""The `dam` command. Each command imports what it needs, so that `dam --help` does not load JAX."""
+"""The `dam` command. This file imports next to nothing, so that Ctrl-C is handled from the first moment."""
 
 import logging
 import os
+import signal
 import sys
 import warnings
-from typing import Annotated
-
-import typer
-
-from dam_jax.cli import clients, kyc, scoring, style, tools
-from dam_jax.errors import Diverged, InputError
+from types import FrameType
+from typing import Any
 
 __all__ = ["main"]
 
-app = typer.Typer(
-    help="Exact, fast meta-gradients; few-shot style transfer; and a served model that fits each client.",
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-style.app.add_typer(scoring.app)
-app.add_typer(style.app, name="style")
-kyc.app.add_typer(clients.app, name="clients")
-app.add_typer(kyc.app, name="kyc")
-app.command()(tools.demo)
-app.command()(tools.bench)
-app.command()(tools.export)
-app.command()(tools.report)
+_INTERRUPTED = 128 + signal.SIGINT
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib import metadata
+def __getattr__(name: str) -> Any:
+    if name == "app":
+        from dam_jax.cli import commands
 
-        print("dam", metadata.version("dam-jax"))
-        raise typer.Exit
+        return commands.app
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    pass
+def run(arguments: list[str]) -> int:
+    """Runs one command and returns its exit status: 2 after a user's mistake, with one line that names it."""
+    from dam_jax.cli import commands
+
+    return commands.run(arguments)
 
 
 def main() -> None:
@@ -54,38 +36,35 @@ def main() -> None:
     # Orbax and the hub's client log, with tracebacks and for every retry, the failures that they then raise.
     logging.getLogger("absl").addFilter(lambda record: False)
     os.environ.setdefault("HF_HUB_VERBOSITY", "critical")
-    sys.unraisablehook = _unless_a_late_write
-    status = run(sys.argv[1:])
+    sys.unraisablehook = _on_an_unraisable_error
+    status = _unless_interrupted(sys.argv[1:])
     logging.disable()
     warnings.simplefilter("ignore")
     sys.exit(status)
 
 
-def _unless_a_late_write(error: "sys.UnraisableHookArgs") -> None:
-    """When a checkpoint cannot be written, TensorStore's other writes report to a loop that Orbax has closed."""
+def _unless_interrupted(arguments: list[str]) -> int:
+    """An import that Ctrl-C breaks off may raise anything, or be caught, so the signal itself is remembered."""
+    was_interrupted = False
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        nonlocal was_interrupted
+        was_interrupted = True
+        raise KeyboardInterrupt
+
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a shell has its background jobs ignore it
+        signal.signal(signal.SIGINT, interrupt)
+    try:
+        return run(arguments)
+    except BaseException:
+        if was_interrupted:
+            return _INTERRUPTED
+        raise
+
+
+def _on_an_unraisable_error(error: "sys.UnraisableHookArgs") -> None:
+    if isinstance(error.exc_value, KeyboardInterrupt):  # it came during a finaliser, and Python would go on
+        os._exit(_INTERRUPTED)
+    # When a checkpoint cannot be written, TensorStore's other writes report to a loop that Orbax has closed.
     if str(error.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(error)
-
-
-def run(arguments: list[str]) -> int:
-    """Runs one command and returns its exit status: 2 after a user's mistake, with one line that names it."""
-    try:
-        return app(arguments or ["--help"], prog_name="dam", standalone_mode=False) or 0
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
-    except typer.Abort:
-        return 130
-    except Diverged as error:
-        return _fail(str(error), 1)
-    except InputError as error:
-        return _fail(str(error), 2)
-    except OSError as error:
-        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 2)
-    except typer.TyperException as error:
-        return _fail(error.format_message(), 2)
-
-
-def _fail(message: str, status: int) -> int:
-    print("dam:", " ".join(message.split()), file=sys.stderr)
-    return status

@@ -40,9 +40,10 @@ def train(
     coordinator: shared.Coordinator = None,
     processes: shared.Processes = None,
     process_id: shared.ProcessId = None,
+    encoding: shared.Encoding = "utf-8",
 ) -> None:
     """Train on many clients' files."""
-    given = list(map(shared.reader(text_column, label_column, rename_label), clients))
+    given = list(map(shared.reader(text_column, label_column, rename_label, encoding=encoding), clients))
     shared.start_jax(distributed, coordinator, processes, process_id)
     from dam_jax import kyc
     from dam_jax.training import configs
@@ -60,12 +61,13 @@ def sketch(
     min_count: Annotated[int, typer.Option(min=1, help="Leave out words seen fewer times.")] = 1,
     summary: Annotated[bool, typer.Option("--summary", help="Add ten whole sentences of the text.")] = False,
     text_column: shared.TextColumn = None,
+    encoding: shared.Encoding = "utf-8",
 ) -> None:
     """Count a client's words. It needs no model."""
     from dam_jax.data import corpora, counting, documents
     from dam_jax.data import summary as summaries
 
-    splits = [corpora.need_split(shared.reader(text_column)(file), "train") for file in files]
+    splits = [corpora.need_split(shared.reader(text_column, encoding=encoding)(file), "train") for file in files]
 
     def texts() -> Iterator[str]:
         return (document.text for split in splits for document in documents.stream(split))
@@ -82,12 +84,13 @@ def predict(
     run: shared.Run,
     file: shared.Lines = None,
     sketch: Annotated[Path | None, typer.Option(metavar="SKETCH.json", help="The client's.")] = None,
+    encoding: shared.Encoding = "utf-8",
 ) -> None:
     """A line in, a JSON line out."""
     from dam_jax.data import counting
 
     counted = counting.read(sketch) if sketch else None
-    with shared.lines_of(file) as (lines, typed):
+    with shared.lines_of(file, encoding) as (lines, typed):
         shared.start_jax()
         from dam_jax import kyc
         from dam_jax.kyc import inference
@@ -108,9 +111,10 @@ def evaluate(
     text_column: shared.TextColumn = None,
     label_column: shared.LabelColumn = None,
     rename_label: shared.RenameLabel = None,
+    encoding: shared.Encoding = "utf-8",
 ) -> None:
     """Score each client, with its sketch and without."""
-    given = list(map(shared.reader(text_column, label_column, rename_label), clients))
+    given = list(map(shared.reader(text_column, label_column, rename_label, encoding=encoding), clients))
     shared.start_jax()
     from dam_jax import kyc
 

@@ -37,9 +37,10 @@ def evaluate(
     sentences: shared.Sentences = False,
     target_column: shared.TargetColumn = None,
     min_score: shared.MinScore = None,
+    encoding: shared.Encoding = "utf-8",
 ) -> None:
     """Rewrite a domain's rows to the other label, and score them."""
-    corpus = shared.reader(text_column, label_column, rename_label, sentences, target_column)
+    corpus = shared.reader(text_column, label_column, rename_label, sentences, target_column, encoding=encoding)
     domain, others = corpus(target), [corpus(each) for each in sources or ()]
     if outputs is not None:
         shared.require_writable(outputs, corpora.need_split(domain, split).paths)
@@ -76,9 +77,10 @@ def score(
     rename_label: shared.RenameLabel = None,
     sentences: shared.Sentences = False,
     target_column: shared.TargetColumn = None,
+    encoding: shared.Encoding = "utf-8",
 ) -> None:
     """Score any system's rewrites of a domain's rows."""
-    corpus = shared.reader(text_column, label_column, rename_label, sentences, target_column)
+    corpus = shared.reader(text_column, label_column, rename_label, sentences, target_column, encoding=encoding)
     lines, others = list(files.lines(file)), [corpus(each) for each in sources or ()]
     start_jax()
     from dam_jax import style
@@ -100,6 +102,7 @@ def sheet(
     text_column: shared.TextColumn = None,
     label_column: shared.LabelColumn = None,
     rename_label: shared.RenameLabel = None,
+    encoding: shared.Encoding = "utf-8",
 ) -> None:
     """Write a blinded, shuffled sheet on which people rate rewrites."""
     from dam_jax.data import domains
@@ -107,7 +110,7 @@ def sheet(
 
     if out.is_dir():
         raise InputError(f"--out must name a file; {out} is a folder")
-    domain = shared.reader(text_column, label_column, rename_label)(target)
+    domain = shared.reader(text_column, label_column, rename_label, encoding=encoding)(target)
     chosen, key = evaluation.read(domain, split), out.with_suffix(".key.json")
     by_stem = len({file.stem for file in rewrites}) == len(rewrites)
     outputs = {

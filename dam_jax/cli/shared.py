@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -20,7 +21,8 @@ LabelColumn = TextColumn
 TargetColumn = Annotated[list[str] | None, typer.Option(metavar="NAME", help="For pairs: the rewrites' column.")]
 RenameLabel = Annotated[list[str] | None, typer.Option(metavar="OLD=NEW", help="In every file. Repeatable.")]
 Sentences = Annotated[bool, typer.Option("--sentences", help="Rows are whole reviews: cut them into sentences.")]
-Lines = Annotated[Path | None, typer.Argument(metavar="[FILE]", help="UTF-8 text; standard input by default.")]
+Encoding = Annotated[str, typer.Option(metavar="NAME", help="Of the text files, such as cp1252 or utf-16.")]
+Lines = Annotated[Path | None, typer.Argument(metavar="[FILE]", help="A text on each line; standard input by default.")]
 Database = Annotated[Path, typer.Option(metavar="FILE", help="The service's SQLite file.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Fixes every random choice.")]
 Out = Annotated[str, typer.Option(metavar="RUN", help="The run folder to write, or to resume.")]
@@ -50,8 +52,8 @@ def start_jax(
         raise InputError("--coordinator, --processes and --process-id go together")
     if processes is not None and process_id is not None and process_id >= processes:
         raise InputError(f"--process-id must be below --processes, which is {processes}")
-
-    import jax
+    if coordinator is not None and not _is_an_address(coordinator):
+        raise InputError(f"--coordinator takes HOST:PORT, such as 10.0.0.2:8476; got {coordinator}")
 
     from dam_jax.cli import devices
     from dam_jax.training import machine
@@ -60,12 +62,26 @@ def start_jax(
     machine.keep_freed_memory()
     machine.cache_compilations()
     if distributed or coordinator:
-        try:
-            jax.distributed.initialize(*by_hand)
-        except ValueError as error:
-            raise InputError(
-                f"found no job to join ({error}); pass --coordinator, --processes and --process-id"
-            ) from None
+        _join(coordinator, processes, process_id)
+
+
+def _is_an_address(text: str) -> bool:
+    host, _, port = text.rpartition(":")
+    return bool(host) and "/" not in host and port.isascii() and port.isdecimal() and 0 < int(port[:6]) < 2**16
+
+
+def _join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    import jax
+
+    # That service takes SIGTERM for itself and only notes it, so a job that is preempted while loading would run on.
+    jax.config.update("jax_enable_preemption_service", False)
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's would not run until the others had joined
+    try:
+        jax.distributed.initialize(coordinator, processes, process_id)
+    except ValueError as error:
+        raise InputError(f"found no job to join ({error}); pass --coordinator, --processes and --process-id") from None
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def reader(
@@ -74,12 +90,14 @@ def reader(
     renamed: list[str] | None = None,
     sentences: bool = False,
     target: list[str] | None = None,
+    encoding: str = files.UTF8,
 ) -> Callable[[object], Corpus]:
     """Gives each location the flags that say how to read it."""
     pairs = {old: new for old, _, new in (pair.partition("=") for pair in renamed or ())}
     if not all(old and new for old, new in pairs.items()):
         raise InputError("--rename-label takes OLD=NEW")
-    return lambda location: Corpus(str(location), Columns(text or (), label or (), pairs, target or ()), sentences)
+    columns = Columns(text or (), label or (), pairs, target or ())
+    return lambda location: Corpus(str(location), columns, sentences, encoding)
 
 
 def require_writable(file: Path, inputs: Iterable[Path] = ()) -> None:
@@ -91,10 +109,10 @@ def require_writable(file: Path, inputs: Iterable[Path] = ()) -> None:
 
 
 @contextlib.contextmanager
-def lines_of(file: Path | None) -> Iterator[tuple[Iterator[str], bool]]:
+def lines_of(file: Path | None, encoding: str) -> Iterator[tuple[Iterator[str], bool]]:
     """Also whether a person types them, and so waits for each answer."""
     with contextlib.nullcontext(sys.stdin.buffer) if file is None else file.open("rb") as stream:
-        yield files.lines_in(stream, file or "standard input"), stream.isatty()
+        yield files.lines_in(stream, file or "standard input", encoding), stream.isatty()
 
 
 def report(result: dict[str, Any], as_json: bool) -> None:

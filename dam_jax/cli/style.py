@@ -11,6 +11,7 @@ from dam_jax.cli.shared import (
     Config,
     Coordinator,
     Distributed,
+    Encoding,
     LabelColumn,
     Lines,
     MinScore,
@@ -73,10 +74,11 @@ def train(
     coordinator: Coordinator = None,
     processes: Processes = None,
     process_id: ProcessId = None,
+    encoding: Encoding = "utf-8",
 ) -> None:
     """Train on the source domains: stage 1, then the strategy."""
     count = None if shots is None else _count(shots)
-    corpus = reader(text_column, label_column, rename_label, sentences, target_column)
+    corpus = reader(text_column, label_column, rename_label, sentences, target_column, encoding=encoding)
     start_jax(distributed, coordinator, processes, process_id)
     from dam_jax import style
     from dam_jax.training import configs
@@ -107,10 +109,11 @@ def adapt(
     coordinator: Coordinator = None,
     processes: Processes = None,
     process_id: ProcessId = None,
+    encoding: Encoding = "utf-8",
 ) -> None:
     """Adapt a run to a new domain from a few of its sentences."""
     count = _count(shots)
-    corpus = reader(text_column, label_column, rename_label, sentences, target_column)
+    corpus = reader(text_column, label_column, rename_label, sentences, target_column, encoding=encoding)
     start_jax(distributed, coordinator, processes, process_id)
     from dam_jax import style
     from dam_jax.training import configs
@@ -130,9 +133,10 @@ def transfer(
     as_json: Annotated[bool, typer.Option("--json", help="A JSON line for each: its text, status and score.")] = False,
     alternatives: Annotated[int, typer.Option(min=0, metavar="N", help="Further rewrites; it implies --json.")] = 0,
     min_score: MinScore = None,
+    encoding: Encoding = "utf-8",
 ) -> None:
     """Rewrite text: a line in, a line out."""
-    with lines_of(file) as (lines, typed):
+    with lines_of(file, encoding) as (lines, typed):
         start_jax()
         from dam_jax import style
 

@@ -93,9 +93,10 @@ def report(
     label_column: shared.LabelColumn = None,
     rename_label: shared.RenameLabel = None,
     sentences: shared.Sentences = False,
+    encoding: shared.Encoding = "utf-8",
 ) -> None:
     """Write loss curves, metrics and samples as one HTML page."""
-    given = list(map(shared.reader(text_column, label_column, rename_label, sentences), data or ()))
+    given = list(map(shared.reader(text_column, label_column, rename_label, sentences, encoding=encoding), data or ()))
     shared.require_writable(out, Path(run).glob("*"))
     start_jax()
     from dam_jax.tools import report

@@ -7,14 +7,29 @@ from typing import Any
 
 from dam_jax.errors import InputError
 
-# The first name of each wins over the others; two of the others are ambiguous.
+# The names of an earlier list win over those of a later one; two of the same list are ambiguous.
 _USUAL = {
-    "text": ["text", "sentence", "review", "reviewtext", "reviewbody", "content", "body", "comment", "tweet"],
-    "label": ["label", "sentiment", "class", "category", "polarity", "style", "target", "rating", "stars", "score"],
+    "text": [["text"], ["sentence", "review", "reviewtext", "reviewbody", "content", "body", "comment", "tweet"]],
+    "label": [
+        ["label"],
+        ["sentiment", "class", "category", "polarity", "style", "target", "rating", "stars", "score"],
+        ["entities", "span"],
+    ],
+    "tags": [["nertags"], ["tags", "ner", "label"]],
 }
+_HINTS = {
+    "text": ("text", "sentence", "review"),
+    "label": ("label", "sentiment", "class"),
+    "tags": ("ner_tags", "tags"),
+}
+_WORDS = ("tokens", "words")
 # The names of a text's column and of its rewrite's, in a table of pairs.
 _PAIRS = [("source", "target"), ("src", "tgt"), ("input", "output"), ("original", "rewrite"), ("before", "after")]
 _WHOLE = re.compile(r"([+-]?\d+)[.,]0+")
+
+
+class NoSuchColumn(InputError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -36,14 +51,17 @@ class Columns:
     renamed: Mapping[str, str] = field(default_factory=dict)  # labels
     target: Sequence[str] = ()
 
+    def _asked(self, role: str) -> Sequence[str]:
+        return getattr(self, _flag(role))
+
     def numbers(self, role: str) -> list[int]:
         """From 0."""
-        return [int(name) - 1 for name in getattr(self, role) if name.isdecimal() and int(name)]
+        return [int(name) - 1 for name in self._asked(role) if name.isdecimal() and int(name)]
 
     def matches(self, role: str, header: Sequence[str]) -> list[int]:
         """The columns that may hold the text, or the label."""
-        names, asked = [_plain(name) for name in header], [_plain(name) for name in getattr(self, role)]
-        for wanted in [[name] for name in asked if not name.isdecimal()] if asked else (_USUAL[role][:1], _USUAL[role]):
+        names, asked = [_plain(name) for name in header], [_plain(name) for name in self._asked(role)]
+        for wanted in [[name] for name in asked if not name.isdecimal()] if asked else _USUAL[role]:
             if found := [i for i, name in enumerate(names) if name in wanted or name.removesuffix("s") in wanted]:
                 return found
         return []
@@ -58,20 +76,33 @@ class Columns:
         names = [_plain(name).removesuffix("text") for name in header]
         return next(((names.index(a), names.index(b)) for a, b in _PAIRS if a in names and b in names), None)
 
+    def words(self, header: Sequence[str]) -> int | None:
+        """The column that lists a text's words, if the table is one of tagged text. Beside a text it may be a count."""
+        names = [_plain(name) for name in header]
+        column = next((names.index(name) for name in _WORDS if name in names), None)
+        if self.text:
+            is_asked_for = self._candidates("text", header) == [column]
+            return column if is_asked_for and self._candidates("tags", header) and not self.target else None
+        has_tags = "nertags" in names or (bool(self.matches("tags", header)) and not self.matches("label", header))
+        return column if has_tags or not self.matches("text", header) else None
+
+    def has_a_word_a_row(self, header: Sequence[str]) -> bool:
+        names = set(map(_plain, header))
+        return bool(not self.text and names & {"word", "token"} and names & {"tag", "nertag", "ner"})
+
     def _candidates(self, role: str, header: Sequence[str]) -> list[int]:
         return self.matches(role, header) or [i for i in self.numbers(role) if i < len(header)][:1]
 
     def find(self, role: str, header: Sequence[str], place: object) -> int:
-        found = self._candidates(role, header)
+        found, flag = self._candidates(role, header), f"--{_flag(role)}-column"
         if len(found) > 1:
             first, second = (f"{header[i]!r} (column {i + 1})" for i in found[:2])
-            raise InputError(f"{place}: both {first} and {second} could be the {role}; choose with --{role}-column")
+            raise InputError(f"{place}: both {first} and {second} could be the {role}; choose with {flag}")
         if not found:
-            wanted = " or ".join(f'"{name}"' for name in getattr(self, role) or _USUAL[role][:3])
+            wanted = " or ".join(f'"{name}"' for name in self._asked(role) or _HINTS[role])
             present = ", ".join(repr(name[:30]) for name in header[:8])
-            raise InputError(
-                f"{place}: needs a column {wanted}, but has {present}; "
-                f"give its name, or its number from 1, with --{role}-column"
+            raise NoSuchColumn(
+                f"{place}: needs a column {wanted}, but has {present}; give its name, or its number from 1, with {flag}"
             )
         return found[0]
 
@@ -84,6 +115,10 @@ class Columns:
         elif label.lower() in ("true", "false"):
             label = label.capitalize()
         return self.renamed.get(label, label)
+
+
+def _flag(role: str) -> str:
+    return "label" if role == "tags" else role
 
 
 def _plain(name: str) -> str:

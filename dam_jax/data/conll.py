@@ -2,102 +2,190 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from dam_jax.data import files
-from dam_jax.data.columns import Columns
+from dam_jax.data import files, tags
+from dam_jax.data.cells import Cells
+from dam_jax.data.reading import Notes, Reading
 from dam_jax.errors import InputError
 
-Rows = list[tuple[int, list[str]]]  # a sentence's cells, with their line numbers
-
-_TAG = re.compile(r"O|[BIESLU]-.+")
 _BRACKETS = re.compile(r"(?:\(([^()*]+))?(\*?)(\)?)")  # (ORG*, *, *) and (ORG)
 _COMMENT = re.compile(r"-DOCSTART-|#(?:begin|end) document|# (?:\S+ =|newdoc|newpar)")
-_ONTONOTES_WORD, _ONTONOTES_ENTITY = 3, 10
-_SAMPLE = 20  # sentences that tell the columns
+_HEADER = re.compile(r"(?:\S+\s+)*?(?:word|token|form)s?(?:\s+\S+)*\s+(?:\w*_)?(?:tag|label|ner)s?\s*", re.IGNORECASE)
+_WORD_NUMBER = re.compile(r"\d+(?:-(\d+)|(\.\d+))?")  # CoNLL-U has 2-3 for a contraction, and 2.1 for an implied word
+_ENTITY_FEATURE = re.compile(r"(?:^|\|)(?:NER?|name)=([^|]+)", re.IGNORECASE)  # in CoNLL-U's last column
+_PHRASES = frozenset(("NP", "VP", "PP", "ADJP", "ADVP", "SBAR", "PRT", "CONJP", "INTJ", "LST", "UCP", "NC", "VC", "PC"))
+_ONTONOTES_WORD, _ONTONOTES_ENTITY, _CONLLU_WIDTH = 3, 10, 10
+_SAMPLE = 50  # sentences that tell the columns
+_LEAST_OUTSIDE = 0.25  # of the words have the tag O, in a column of IO tags
 
 
-def sentences(path: Path, columns: Columns, tagged: bool) -> Iterator[tuple[list[str], list[str]]]:
-    """Each one's words, and if `tagged` their tags."""
-    every = _rows(files.lines(path))
+class _Line(NamedTuple):
+    number: int
+    cells: list[str]
+    has_tabs: bool
+
+
+Sentence = list[_Line]
+
+
+def sentences(path: Path, reading: Reading) -> Iterator[Cells]:
+    every = _sentences(files.lines(path, reading.encoding), reading.notes)
     sample = list(itertools.islice(every, _SAMPLE))
-    word, tag = _columns(sample)
-    word, tag = [*columns.numbers("text"), word][0], [*columns.numbers("label"), tag][0]
-    is_bracketed = _is_bracketed(sample, tag)
-    for rows in itertools.chain(sample, every):
-        for number, cells in rows:
-            if len(cells) <= word or (tagged and not (is_bracketed or _has(cells, tag, _TAG))):
+    lines = list(itertools.chain(*sample))
+    if not lines:
+        return
+    word, tag = _chosen_columns(lines, path, reading)
+    is_bracketed = tag is not None and _is_bracketed(lines, tag)
+    usual_width = Counter(len(line.cells) for line in lines).most_common(1)[0][0]
+    varies = _is_bracketed(lines, _ONTONOTES_ENTITY)  # it has a further column for each verb of a sentence
+    reading.notes.format, reading.notes.columns["words"] = "CoNLL", f"column {word + 1}"
+    if tag is not None:
+        reading.notes.columns["tags"] = f"column {tag % usual_width + 1}"
+
+    for sentence in itertools.chain(sample, every):
+        for number, cells, has_tabs in sentence:
+            if len(cells) <= max(word, 0 if tag is None else max(tag, 1)):
                 raise InputError(f"{path}, line {number}: needs a word and then a tag such as O, B-PER or I-PER")
-        tags = [] if not tagged else _unbracketed(rows, tag, path) if is_bracketed else [row[tag] for _, row in rows]
-        yield [cells[word] for _, cells in rows], tags
+            if len(cells) > usual_width and not (has_tabs or varies):
+                raise InputError(
+                    f"{path}, line {number}: {len(cells)} cells, where other lines have {usual_width}; "
+                    "if a word or a tag holds a space, put tabs between the columns"
+                )
+        own_tags = None if tag is None else [line.cells[tag] for line in sentence]
+        if own_tags and is_bracketed:
+            own_tags = _unbracketed(sentence, own_tags, path)
+        words, places = [line.cells[word] for line in sentence], [f"line {line.number}" for line in sentence]
+        yield Cells(places[0], words, own_tags, word_places=places)
 
 
-def looks_like(lines: Iterable[str]) -> bool:
-    """For a file whose suffix does not tell. No prose has a tag on every line."""
-    sample = list(_rows(lines))
-    tag = _columns(sample)[1]
-    return _is_bracketed(sample, tag) or _all_have(sample, tag, _TAG)
+def looks_like(first_lines: Iterable[str]) -> bool:
+    """For a file whose suffix does not tell. Neither prose nor a table of texts has a word and a tag on most lines."""
+    lines = list(itertools.chain(*_sentences(first_lines, Notes())))
+    if not lines or _is_bracketed(lines, _ONTONOTES_ENTITY) or _is_bracketed(lines, -1):
+        return bool(lines)
+    is_conllu = _is_numbered(lines) and all(line.has_tabs and len(line.cells) == _CONLLU_WIDTH for line in lines)
+    has_single_words = _share(" " not in line.cells[_word_column(lines)] for line in lines) > 0.5
+    return has_single_words and bool(
+        is_conllu or _tag_columns(lines) or _share(map(tags.is_tag, _column(lines, -1))) > 0.5
+    )
 
 
-def is_tag(text: str) -> bool:
-    return bool(_TAG.fullmatch(text))
+def _share(truths: Iterable[bool]) -> float:
+    counts = Counter(truths)
+    return counts[True] / max(counts.total(), 1)
 
 
-def chunks(tags: Sequence[str]) -> list[tuple[int, int, str]]:
-    """Each entity's first word, last word and label, from BIO, IOB1, BIOES or BILOU tags."""
-    found: list[tuple[int, int, str]] = []
-    for i, (before, tag) in enumerate(itertools.pairwise(["O", *tags])):
-        if tag[0] in "IEL" and before[0] in "BI" and before[2:] == tag[2:]:
-            found[-1] = (found[-1][0], i, tag[2:])
-        elif tag != "O":
-            found.append((i, i, tag[2:]))
-    return found
+def _cells(text: str) -> list[str]:
+    """Where there are tabs, a word or a tag may hold a space."""
+    parts = text.split("\t") if "\t" in text.strip() else text.replace("\t", " ").split(" ")
+    cells = [cell for part in parts if (cell := part.strip())]
+    if len(cells) == _CONLLU_WIDTH and (found := _ENTITY_FEATURE.search(cells[-1])):
+        cells[-1] = found[1]
+    return cells
 
 
-def _cells(line: str) -> list[str]:
-    """Where there are tabs, a word may hold a space."""
-    parts = line.split("\t") if "\t" in line.strip() else line.replace("\t", " ").split(" ")
-    return [] if _COMMENT.match(line) else [cell for part in parts if (cell := part.strip())]
+def _opens_with_a_comment(cells: Sequence[str]) -> bool:
+    """The word # is followed by a tag."""
+    has_tag = any(map(tags.is_tag, cells[1:])) or (len(cells) == 2 and cells[1].isupper())
+    return (cells[0] == "#" and not has_tag) or cells[0].startswith("# ")
 
 
-def _rows(lines: Iterable[str]) -> Iterator[Rows]:
-    groups = itertools.groupby(enumerate(map(_cells, lines), 1), lambda row: bool(row[1]))
-    return (list(rows) for is_sentence, rows in groups if is_sentence)
+def _sentences(texts: Iterable[str], notes: Notes) -> Iterator[Sentence]:
+    sentence: Sentence = []
+    is_first = True
+    for number, text in enumerate(itertools.chain(texts, [""]), 1):
+        cells = _cells(text)
+        if not cells or _COMMENT.match(text) or (not sentence and _opens_with_a_comment(cells)):
+            notes.skipped["comments"] += bool(cells)
+            if sentence:
+                yield _as_written(sentence, notes)
+            sentence = []
+        elif is_first and len(cells) <= _CONLLU_WIDTH and _HEADER.fullmatch(" ".join(cells)):
+            notes.skipped["headers"] += 1
+        else:
+            sentence.append(_Line(number, cells, "\t" in text.strip()))
+            is_first = False
 
 
-def _has(cells: Sequence[str], column: int, pattern: re.Pattern[str]) -> bool:
-    return len(cells) > max(column, 1) and bool(pattern.fullmatch(cells[column]))
+def _is_numbered(lines: Sequence[_Line]) -> bool:
+    return all(len(line.cells) > 2 and _WORD_NUMBER.fullmatch(line.cells[0]) for line in lines)
 
 
-def _all_have(sample: Sequence[Rows], column: int, pattern: re.Pattern[str]) -> bool:
-    return bool(sample) and all(_has(cells, column, pattern) for rows in sample for _, cells in rows)
+def _as_written(sentence: Sentence, notes: Notes) -> Sentence:
+    """CoNLL-U lists a contraction such as "del", and then its parts. It stays, with the tags of its first part."""
+    if not all(len(line.cells) == _CONLLU_WIDTH for line in sentence) or not _is_numbered(sentence):
+        return sentence
+    written, last_part = [], -1
+    for line, following in zip(sentence, [*sentence[1:], sentence[-1]]):
+        number, _, last = line.cells[0].partition("-")
+        if last:
+            written.append(line._replace(cells=[*line.cells[:2], *following.cells[2:]]))
+            last_part = int(last)
+        elif number.isdecimal() and int(number) > last_part:
+            written.append(line)
+    notes.skipped["parts of contractions, and implied words"] += len(sentence) - len(written)
+    return written or sentence
 
 
-def _is_bracketed(sample: Sequence[Rows], column: int) -> bool:
-    return _all_have([rows[:1] for rows in sample[:1]], column, _BRACKETS)
+def _word_column(lines: Sequence[_Line]) -> int:
+    return _ONTONOTES_WORD if _is_bracketed(lines, _ONTONOTES_ENTITY) else int(_is_numbered(lines))
 
 
-def _columns(sample: Sequence[Rows]) -> tuple[int, int]:
-    """The word's and the tag's: the first that does not number the words, and the last that holds tags."""
-    width = min((len(cells) for rows in sample for _, cells in rows), default=0)
-    if _is_bracketed(sample, _ONTONOTES_ENTITY):
-        return _ONTONOTES_WORD, _ONTONOTES_ENTITY
-    is_numbered = width > 2 and all(cells[0].isdecimal() for rows in sample for _, cells in rows)
-    candidates = (-1, *range(width - 1, 0, -1))
-    # By the first line alone, so that a bad tag further down is reported, and no other column taken instead.
-    first = [rows[:1] for rows in sample[:1]]
-    return int(is_numbered), next((column for column in candidates if _all_have(first, column, _TAG)), -1)
+def _column(lines: Sequence[_Line], column: int) -> list[str]:
+    return [line.cells[column] if len(line.cells) > max(column, 1) else "" for line in lines]
 
 
-def _unbracketed(rows: Rows, column: int, path: Path) -> list[str]:
-    tags, inside = [], None
-    for number, cells in rows:
-        found = _BRACKETS.fullmatch(cells[column]) if len(cells) > column else None
+def _is_bracketed(lines: Sequence[_Line], column: int) -> bool:
+    return _share(bool(cell and _BRACKETS.fullmatch(cell)) for cell in _column(lines, column)) > 0.5
+
+
+def _tag_columns(lines: Sequence[_Line]) -> list[int]:
+    """Those that may hold the entities. Phrases such as B-NP are none."""
+    width = Counter(len(line.cells) for line in lines).most_common(1)[0][0]
+    columns = {column: _column(lines, column) for column in range(_word_column(lines) + 1, width)}
+    tagged = [
+        column
+        for column, cells in columns.items()
+        if _share(map(tags.is_tag, cells)) > 0.5 or _share(cell == tags.OUTSIDE for cell in cells) >= _LEAST_OUTSIDE
+    ]
+    phrases = [column for column in tagged if _share(cell[2:] in _PHRASES for cell in columns[column]) > 0.5]
+    return [column for column in tagged if column not in phrases]
+
+
+def _chosen_columns(lines: Sequence[_Line], path: Path, reading: Reading) -> tuple[int, int | None]:
+    """The word's and the tag's. The last column is -1, which also holds where a line leaves a middle cell empty."""
+    word = [*reading.columns.numbers("text"), _word_column(lines)][0]
+    if not reading.labelled:
+        return word, None
+    if asked := reading.columns.numbers("label"):
+        return word, asked[0]
+    if _is_bracketed(lines, _ONTONOTES_ENTITY):
+        return word, _ONTONOTES_ENTITY
+    candidates = _tag_columns(lines)
+    if len(candidates) > 1:
+        first, second = (f"column {column + 1} ({_example(lines, column)})" for column in candidates[:2])
+        raise InputError(f"{path}: both {first} and {second} hold tags; choose one with --label-column")
+    return word, candidates[0] if candidates and candidates[0] + 1 < len(lines[0].cells) else -1
+
+
+def _example(lines: Sequence[_Line], column: int) -> str:
+    return next((cell for cell in _column(lines, column) if cell not in ("", tags.OUTSIDE)), tags.OUTSIDE)
+
+
+def _unbracketed(sentence: Sentence, cells: Sequence[str], path: Path) -> list[str]:
+    found_tags, inside = [], None
+    for line, cell in zip(sentence, cells):
+        found = _BRACKETS.fullmatch(cell)
         if not found or (found[1] and inside) or (found[3] and not (found[1] or inside)):
-            raise InputError(f"{path}, line {number}: needs entity brackets that pair up, such as (ORG*, * and *)")
-        tags.append(f"B-{found[1]}" if found[1] else f"I-{inside}" if inside else "O")
+            raise InputError(f"{path}, line {line.number}: needs entity brackets that pair up, such as (ORG*, * and *)")
+        found_tags.append(f"B-{found[1]}" if found[1] else f"I-{inside}" if inside else tags.OUTSIDE)
         inside = None if found[3] else found[1] or inside
     if inside:
-        raise InputError(f"{path}, line {rows[-1][0]}: the sentence ends before the bracket of ({inside}* closes")
-    return tags
+        raise InputError(
+            f"{path}, line {sentence[-1].number}: the sentence ends before the bracket of ({inside}* closes"
+        )
+    return found_tags

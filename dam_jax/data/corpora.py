@@ -2,27 +2,13 @@
 
 import dataclasses
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dam_jax.data import catalog, files, memory
+from dam_jax.data import catalog, files, folders, memory
 from dam_jax.data.columns import Columns
 from dam_jax.errors import InputError
-
-TABLES = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
-_CONLL = re.compile(r"\.(?:\w+_)?(?:conll\w*|iob[12]?|bio(?:es)?)")
-_FOREIGN = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".bz2", ".xz", ".zst", ".pdf", ".docx", ".pkl", ".arrow")
-_LEFTOVERS = (".bak", ".old", ".orig", ".tmp", ".lock", ".md")
-_SPLIT_NAMES = {"dev": ("dev", "valid", "validation", "val")}
-
-
-def format_of(path: Path) -> str | None:
-    """None where only the content can tell."""
-    if (suffix := files.suffix_of(path)) in _FOREIGN:
-        raise InputError(f"{path}: cannot read {suffix} files; save it as CSV, TSV, JSON Lines, Parquet or text")
-    return "conll" if _CONLL.fullmatch(suffix) else TABLES.get(suffix)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +19,7 @@ class Corpus:
         location: A folder of splits, one file, or `"tfds:NAME"`.
         columns: Which columns hold the text and the label, and how labels are renamed.
         sentences: For style, each row is a whole review, to be cut into sentences.
+        encoding: That of its text files, by any name that Python knows.
 
     >>> str(Corpus("reviews.csv", Columns(text=["body"], label=["stars"]), sentences=True))
     'reviews.csv'
@@ -41,6 +28,7 @@ class Corpus:
     location: str
     columns: Columns = dataclasses.field(default_factory=Columns)
     sentences: bool = False  # a domain's rows are whole reviews, to be cut up; those of tensorflow-datasets always are
+    encoding: str = files.UTF8
 
     def __str__(self) -> str:
         return self.location
@@ -98,44 +86,31 @@ def each_of(domains: Iterable[Data] | Mapping[str, Data]) -> list[Corpus]:
 class Split(NamedTuple):
     corpus: Corpus
     name: str
-    paths: Sequence[Path] = ()  # none in tensorflow-datasets
-    labels: Sequence[str] = ()  # where each label has a file
+    parts: Sequence[folders.Part] = ()  # none in tensorflow-datasets
+    passed_over: Sequence[Path] = ()  # beside them
     rows: Sequence[Any] | None = None  # where they are in memory
+
+    @property
+    def paths(self) -> list[Path]:
+        return [path for part in self.parts for path in dict.fromkeys((part.path, *part.references))]
 
     def __str__(self) -> str:
         return str(self.paths[0]) if len(self.paths) == 1 else f"{self.corpus} ({self.name})"
 
 
 def find_split(location: Data, split: str) -> Split | None:
-    corpus, names = at(location), _SPLIT_NAMES.get(split, (split,))
+    corpus, names = at(location), folders.names_of(split)
     if isinstance(corpus, _InMemory):
         held = next((name for name in (*names, _ANY_SPLIT) if name in corpus.splits), None)
         return None if held is None else Split(corpus, split, rows=corpus.splits[held])
     if corpus.dataset is not None:
         return next((Split(corpus, name) for name in names if name in catalog.splits(corpus.dataset)), None)
-    if not (folder := Path(corpus.location)).exists():
-        raise InputError(f"{folder}: no such file or folder")
+    if not (path := Path(corpus.location)).exists():
+        raise InputError(f"{path}: no such file or folder")
     if corpus.is_one_file:
-        return Split(corpus, split, [folder])
-    # train.csv, train.txt.gz; train.pos, train.0.txt, sentiment.train.1
-    named = re.compile(rf"(?:[^.]+\.)?(?:{'|'.join(map(re.escape, names))})(?:\.([^.]+))??(?:\.txt)?(?:\.gz)?", re.I)
-    whole, foreign, by_label = [], [], []
-    for path in sorted(folder.iterdir()):
-        if (found := named.fullmatch(path.name)) and path.is_file() and not path.name.endswith(("~", *_LEFTOVERS)):
-            if files.suffix_of(path) in _FOREIGN:
-                foreign.append(path)
-            elif found[1] and not format_of(path):
-                by_label.append((found[1], path))
-            else:
-                whole.append(path)
-    if len(rivals := whole + [path for _, path in by_label[:1]]) > 1:
-        raise InputError(f"{folder} has both {rivals[0].name} and {rivals[1].name}; keep one")
-    if by_label:
-        labels, paths = zip(*by_label)
-        if twice := [path.name for label, path in by_label if labels.count(label) > 1]:
-            raise InputError(f"{folder} has both {twice[0]} and {twice[1]}; keep one")
-        return Split(corpus, split, paths, labels)
-    return Split(corpus, split, (whole or foreign)[:1]) if whole or foreign else None
+        return Split(corpus, split, [folders.Part(path)])
+    found = folders.find(path, split) or (folders.by_label(path) if split == "train" else None)
+    return Split(corpus, split, *found) if found else None
 
 
 def need_split(location: Data, split: str) -> Split:
@@ -167,20 +142,23 @@ def clients_in(locations: Clients) -> dict[str, Corpus]:
     return found
 
 
-def _has_splits(corpus: Corpus) -> bool:
-    return bool(find_split(corpus, "train") or find_split(corpus, "test"))
+def is_one_corpus(corpus: Corpus) -> bool:
+    """As opposed to a folder of clients. A folder that has no split by name is taken for one of clients."""
+    if corpus.dataset is not None or not Path(corpus.location).is_dir():
+        return True
+    return any(folders.find(Path(corpus.location), split) for split in ("train", "test"))
 
 
 def _clients_at(corpus: Corpus) -> list[Corpus]:
     if corpus.dataset is None and not Path(corpus.location).exists():
         raise InputError(f"{corpus}: no such folder or file")
-    if _has_splits(corpus):
+    if is_one_corpus(corpus):
         return [corpus]
-    visible = sorted(Path(corpus.location).glob("[!.]*")) if corpus.dataset is None else []
-    inside = {path: dataclasses.replace(corpus, location=str(path)) for path in visible}
-    folders = [client for path, client in inside.items() if path.is_dir() and _has_splits(client)]
+    inside = {path: dataclasses.replace(corpus, location=str(path)) for path in folders.contents(Path(corpus.location))}
+    with_splits = [client for path, client in inside.items() if path.is_dir() and is_one_corpus(client)]
     # Beside clients' folders, a file is more likely a note or a sketch than one more client.
-    loose = [path for path in inside if path.is_file() and not path.name.lower().startswith(("readme", "licen"))]
-    if not (clients := folders or [inside[path] for path in loose if files.suffix_of(path) not in _LEFTOVERS]):
+    loose = [client for path, client in inside.items() if path.is_file()]
+    by_label = (client for path, client in inside.items() if path.is_dir() and folders.by_label(path))
+    if not (clients := with_splits or loose or list(by_label)):
         raise InputError(f"{corpus} has no client: a folder with a train or test file, or a file of its own")
     return clients

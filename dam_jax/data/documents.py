@@ -5,103 +5,78 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from dam_jax.data import catalog, conll, corpora, files, memory, tables
-from dam_jax.data.columns import Columns
-from dam_jax.data.tables import Cells
+from dam_jax.data import arrow, catalog, conll, corpora, files, folders, label_files, memory, records, tables
+from dam_jax.data.cells import Cells
+from dam_jax.data.checking import Document, RowChecker
+from dam_jax.data.folders import Part
+from dam_jax.data.reading import Notes, Reading
 from dam_jax.errors import InputError
 
-_TABLES = {"json": tables.json_lines, "csv": tables.delimited, "parquet": tables.parquet}
-_TELLING_LINES = 100
+_READERS = {
+    "json": records.rows,
+    "csv": tables.delimited,
+    "arrow": arrow.rows,
+    "conll": conll.sentences,
+    "text": label_files.lines,
+}
+_TELLING_CHARACTERS = 2**14
 
 
-class Entity(NamedTuple):
-    start: int  # in code points
-    end: int
-    label: str
+def stream(split: corpora.Split, labelled: bool = False, notes: Notes | None = None) -> Iterator[Document]:
+    """Without `labelled`, labels and tags are neither needed nor read. `notes` is told how the split was read."""
+    reading = Reading(split.corpus.columns, split.corpus.encoding, labelled, notes or Notes())
+    checker = RowChecker(reading)
+    reading.notes.skipped["other files and folders"] += len(split.passed_over)
+    for name, rows in _sources(split, reading):
+        yield from checker.documents(rows, name)
+    checker.finish(split)
 
 
-class Document(NamedTuple):
-    text: str
-    label: str | None = None
-    entities: tuple[Entity, ...] | None = None
-    references: tuple[str, ...] = ()
-    to: str | None = None  # the references' label, in a pair
-
-
-def stream(split: corpora.Split, labelled: bool = False) -> Iterator[Document]:
-    """Without `labelled`, labels and tags are neither needed nor read."""
-    columns = split.corpus.columns
+def _sources(split: corpora.Split, reading: Reading) -> Iterator[tuple[object, Iterable[Cells]]]:
+    """The rows of each file, with what messages call it."""
     if split.rows is not None:
-        if memory.is_tagged(split.rows):
-            return itertools.starmap(_tagged, memory.sentences(split.rows, split, labelled))
-        return _checked(memory.cells(split.rows, split, columns, labelled), split, labelled)
-    if (dataset := split.corpus.dataset) is not None:
-        if catalog.is_tagged(dataset, split.name):
-            return itertools.starmap(_tagged, catalog.sentences(dataset, split.name, columns, labelled))
-        return _checked(catalog.cells(dataset, split.name, columns, labelled), split, labelled)
-    if split.labels:
-        labels = [columns.label_of(label) if labelled else None for label in split.labels]
-        return (Document(text, label) for path, label in zip(split.paths, labels) for text in _texts(path))
-    (path,) = split.paths
-    kind = corpora.format_of(path) or _format_by_content(path, columns, labelled)
-    if kind == "conll":
-        return itertools.starmap(_tagged, conll.sentences(path, columns, labelled))
-    if kind == "text":
-        return map(Document, _texts(path))
-    return _checked(_TABLES[kind](path, columns, labelled), split, labelled)
+        yield split, memory.cells(split.rows, split, reading)
+    elif (dataset := split.corpus.dataset) is not None:
+        yield split, catalog.rows(dataset, split.name, reading)
+    elif label_files.are_columns(split.parts, reading):
+        yield split, label_files.side_by_side(split.parts, reading, split)
+    else:
+        yield from ((part.path, _rows_of(part, split.name, reading)) for part in split.parts)
 
 
-def _format_by_content(path: Path, columns: Columns, labelled: bool) -> str:
-    """Corpora of every kind are published as .txt."""
+def _rows_of(part: Part, split: str, reading: Reading) -> Iterable[Cells]:
+    path = part.path
+    if part.label is not None:
+        if path.is_file() and (kind := _format_by_content(path, reading)):
+            raise InputError(
+                f"{path} looks like {kind.upper()}, but its name makes it plain text with the label {part.label!r}; "
+                "give that one file instead of its folder"
+            )
+        return label_files.rows(part, reading)
+    if (kind := files.format_of(path)) == "spreadsheet":
+        return tables.spreadsheet(path, reading, lambda sheet: sheet.strip().lower() in folders.names_of(split))
     if path.exists() and not path.is_file():  # a pipe can be read only once
-        return "json" if labelled else "text"
-    head = list(itertools.islice(files.lines(path), _TELLING_LINES))
-    if "".join(head).lstrip().replace(" ", "").startswith('{"'):
+        kind = kind or ("json" if reading.labelled else "text")
+    elif kind == "csv":
+        kind = "conll" if _format_by_content(path, reading) == "conll" else kind
+    elif kind is None:  # corpora of every kind are published as .txt
+        kind = _format_by_content(path, reading) or ("csv" if reading.labelled or reading.columns.text else "text")
+    return _READERS[kind](path, reading)
+
+
+def _format_by_content(path: Path, reading: Reading) -> str | None:
+    """None unless its first lines show a structure."""
+    opening = files.text(path, reading.encoding, _TELLING_CHARACTERS)
+    lines = opening.split("\n")
+    if len(opening) >= _TELLING_CHARACTERS - 1:
+        lines.pop()  # it was cut short
+    if records.looks_like(opening):
         return "json"
-    return "conll" if conll.looks_like(head) else "csv" if labelled or columns.text else "text"
-
-
-def _texts(path: Path) -> Iterator[str]:
-    return filter(None, map(str.strip, files.lines(path)))
-
-
-def _tagged(words: Sequence[str], tags: Sequence[str]) -> Document:
-    """The words are joined by spaces."""
-    starts = list(itertools.accumulate((len(word) + 1 for word in words), initial=0))
-    found = [Entity(starts[first], starts[last + 1] - 1, label) for first, last, label in conll.chunks(tags)]
-    return Document(" ".join(words), entities=tuple(found))
-
-
-def _checked(rows: Iterable[Cells], split: corpora.Split, labelled: bool) -> Iterator[Document]:
-    spellings: dict[str, str] = {}
-
-    def refusal(place: str, cause: str) -> InputError:
-        return InputError(f"{split}, {place}: {cause}")
-
-    for place, text, cell, references, wanted_cell in rows:
-        text = "" if text is None else str(text) if isinstance(text, int | float) else text
-        label = split.corpus.columns.label_of(cell)
-        if not isinstance(text, str):
-            raise refusal(place, 'needs a string as its "text"')
-        if not (text := text.strip()) and label is None:
-            continue
-        if labelled and label is None:
-            raise refusal(place, 'needs a name or a number as its "label"')
-        references = [references] if references and isinstance(references, str) else references or []
-        if not isinstance(references, list) or not all(isinstance(each, str) for each in references):
-            raise refusal(place, '"references" must be a list of strings')
-        wanted = split.corpus.columns.label_of(wanted_cell)
-        if wanted is not None:
-            references = [each.strip() for each in references if each.strip()]
-            if not (text or references):
-                continue
-        if not all(map(files.is_unicode, (text, label or "", wanted or "", *references))):
-            raise refusal(place, "holds half of a surrogate pair")
-        if label is not None and (first := spellings.setdefault(label.casefold(), label)) != label:
-            raise refusal(place, f"the labels {first!r} and {label!r} differ only in case; see --rename-label")
-        yield Document(text, label and first, None, tuple(references), wanted)
+    if conll.looks_like(lines):
+        return "conll"
+    return "csv" if lines and tables.names_text_and_label(lines[0], reading) else None
 
 
 def hashed(rows: Iterable[Any]) -> str:

@@ -1,9 +1,10 @@
 """A style domain's labelled sentences."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from dam_jax.data import corpora, documents, words
+from dam_jax.data import corpora, documents, sentences, words
+from dam_jax.data.reading import Notes
 from dam_jax.errors import InputError
 
 
@@ -33,18 +34,20 @@ def sides(rows: Sequence[Row]) -> list[Row]:
     return found
 
 
-def read_split(domain: corpora.Data, split: str) -> list[Row]:
+def read_split(domain: corpora.Data, split: str, notes: Notes | None = None) -> list[Row]:
+    """`notes` is told how the split was read."""
     found = corpora.need_split(domain, split)
     is_whole, rows = found.corpus.sentences or found.corpus.dataset, list[Row]()
-    for text, label, _, references, to in documents.stream(found, labelled=True):
+    for text, label, entities, references, to in documents.stream(found, labelled=True, notes=notes):
         if label is None:
-            raise InputError(f"{found} has a tag for each word, but a style domain needs a label for each sentence")
+            has = "tags its words" if entities else f"has no label for {text[:40]!r}"
+            raise InputError(f"{found} {has}, but a style domain needs a label for each sentence")
         if to is not None and not (text and references):
             raise InputError(f"{found}: the pair with {(text or references[0])[:40]!r} has an empty side")
         if to is not None:
             rows.append(Pair.of(text, label, references, to))
         elif is_whole:
-            rows += [Row(sentence, label) for sentence in _sentences(text)]
+            rows += [Row(sentence, label) for sentence in worded_sentences(text)]
         else:
             rows.append(Row(text, label, references))
     if not rows:
@@ -52,12 +55,8 @@ def read_split(domain: corpora.Data, split: str) -> list[Row]:
     return rows
 
 
-def _sentences(review: str) -> Iterator[str]:
-    for line in review.splitlines():
-        split = words.split(line)
-        for sentence in words.sentences(split):
-            if any(words.is_lexical(split[i].key) for i in sentence):
-                yield line[split[sentence[0]].start : split[sentence[-1]].end]
+def worded_sentences(review: str) -> list[str]:
+    return [sentence for sentence in sentences.split(review) if any(map(words.is_lexical, words.keys(sentence)))]
 
 
 def one_per_row(lines: Sequence[str], rows: int, name: object, limited: bool = False) -> list[str]:

@@ -1,9 +1,10 @@
-"""A file's bytes and lines, gzipped or not, within the limits on their size."""
+"""A file's format by its name, and its bytes and lines, gzipped or not, within the limits on their size."""
 
 import contextlib
 import gzip
 import io
 import itertools
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,11 +15,28 @@ from dam_jax.errors import InputError
 MOST_BYTES = 4 * 2**30  # unpacked
 LONGEST_LINE = 2**24  # in characters; a line may be a whole book
 _BEST_PACKING = 1032  # DEFLATE's
+UTF8 = "utf-8"
+
+FOREIGN = (".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".pdf", ".docx", ".pkl")
+_CONLL = re.compile(r"\.(?:\w+_)?(?:conll\w*|iob[12]?|bio(?:es)?|bmes)")
+_FORMATS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
+    **dict.fromkeys((".parquet", ".arrow"), "arrow"),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "spreadsheet"),
+}
 
 
 def suffix_of(path: Path) -> str:
     """Looks through .gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def format_of(path: Path) -> str | None:
+    """None where only the content can tell."""
+    if (suffix := suffix_of(path)) in FOREIGN:
+        raise InputError(f"{path}: cannot read {suffix} files; unpack it, or save it as a table, JSON Lines or text")
+    return "conll" if _CONLL.fullmatch(suffix) else _FORMATS.get(suffix)
 
 
 def require_size(size: int, name: object) -> None:
@@ -41,22 +59,53 @@ def opened(path: Path) -> Iterator[Any]:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def lines_in(stream: IO[bytes], name: object) -> Iterator[str]:
+@contextlib.contextmanager
+def _decoded(stream: IO[bytes], name: object, encoding: str) -> Iterator[IO[str]]:
+    """A bad byte is let through, for `_checked` to find: a strict reader would not know its line."""
+    try:
+        decoded = io.TextIOWrapper(stream, encoding, "surrogateescape")
+    except LookupError:
+        raise InputError(f"there is no encoding {encoding!r}; some are utf-8, utf-16, cp1252 and gb18030") from None
+    try:
+        with decoded:
+            yield decoded
+    except UnicodeError:
+        raise _wrong_encoding(name, encoding) from None
+
+
+def _wrong_encoding(place: object, encoding: str) -> InputError:
+    advice = "save the file as UTF-8, or name its encoding with --encoding, such as cp1252 or utf-16"
+    return InputError(f"{place}: not {encoding.upper()} text; {advice}")
+
+
+def _checked(text: str, name: object, first_line: int, encoding: str) -> str:
+    if "\0" in text or not is_unicode(text):
+        before = re.split("[\0\ud800-\udfff]", text, maxsplit=1)[0]
+        line = first_line + before.count("\n")
+        raise _wrong_encoding(f"{name}, line {line}", encoding)
+    return text.removeprefix("\ufeff")  # files that were joined have a byte-order mark at each seam
+
+
+def lines_in(stream: IO[bytes], name: object, encoding: str = UTF8) -> Iterator[str]:
     """Without their endings. `name` is for messages."""
-    with io.TextIOWrapper(stream, "utf-8", "surrogateescape") as text:  # a strict reader would not know the line
+    with _decoded(stream, name, encoding) as decoded:
         for number in itertools.count(1):
-            if not (line := text.readline(LONGEST_LINE + 1)):
+            if not (line := decoded.readline(LONGEST_LINE + 1)):
                 return
             if len(line := line.removesuffix("\n")) > LONGEST_LINE:
                 raise InputError(f"{name}, line {number}: over {LONGEST_LINE:,} characters, the limit for a line")
-            if "\0" in line or not is_unicode(line):
-                raise InputError(f"{name}, line {number}: not UTF-8 text; save the file as UTF-8")
-            yield line.removeprefix("\ufeff")  # files that were joined have a byte-order mark at each seam
+            yield _checked(line, name, number, encoding)
 
 
-def lines(path: Path) -> Iterator[str]:
+def lines(path: Path, encoding: str = UTF8) -> Iterator[str]:
     with opened(path) as file:
-        yield from lines_in(file, path)
+        yield from lines_in(file, path, encoding)
+
+
+def text(path: Path, encoding: str, most: int = -1) -> str:
+    """The whole file, or its first `most` characters."""
+    with opened(path) as file, _decoded(file, path, encoding) as decoded:
+        return _checked(decoded.read(most), path, 1, encoding)
 
 
 def is_unicode(text: str) -> bool:

@@ -25,6 +25,14 @@ def read(path: Path | epath.Path, shape: type[Record], newest: int, what: str) -
     raise InputError(f"{path} has format version {fields['version']}; upgrade dam-jax to open it")
 
 
+def validated(path: Path | epath.Path, shape: type[Record]) -> Record:
+    """For a file that has no version of its own, since it is part of a run."""
+    try:
+        return pydantic.TypeAdapter(shape).validate_json(path.read_bytes())
+    except pydantic.ValidationError as error:
+        raise ValueError(f"{path.name}: {first_cause(error)}") from None
+
+
 def first_cause(error: pydantic.ValidationError) -> str:
     first = error.errors()[0]
     place = ".".join(str(part)[:40] for part in first["loc"])

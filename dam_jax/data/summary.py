@@ -1,17 +1,16 @@
 """A corpus's most central sentences, by TextRank (Mihalcea and Tarau 2004) on TF-IDF cosines."""
 
 import heapq
-import re
 import zlib
 from collections.abc import Iterable
 
 import numpy as np
 
 from dam_jax.data.counting import LONGEST_SENTENCE, SUMMARY_SENTENCES, WORD, Sketch
+from dam_jax.data.sentences import split
 
 _CANDIDATES = 500  # the graph's size
 _DAMPING = 0.85
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+")
 
 
 def added(sketch: Sketch, texts: Iterable[str]) -> Sketch:
@@ -22,7 +21,7 @@ def sentences(texts: Iterable[str]) -> list[str]:
     """Reads the texts once, and ranks a sample of their sentences."""
     from sklearn.feature_extraction.text import TfidfVectorizer
 
-    every = (part for text in texts for part in _SENTENCE_END.split(text))
+    every = (part for text in texts for part in split(text))
     usable = (part for part in every if len(part) <= LONGEST_SENTENCE and WORD.search(part))
     sample = list(dict.fromkeys(heapq.nsmallest(_CANDIDATES, usable, key=lambda part: zlib.crc32(part.encode()))))
     if len(sample) <= SUMMARY_SENTENCES:

@@ -62,7 +62,7 @@ class _Speller:
     def __init__(self, text: str, old: Sequence[Word], spellings: Mapping[str, str]) -> None:
         self._fixed, self._written = spellings, [text[word.start : word.end] for word in old]
         self._is_shouted = text.isupper()
-        self._starts = {sentence.start for sentence in words.sentences(old)}
+        self._starts = {sentence.start for sentence in words.sentences(text, old)}
         self._capitalises = any(self._written[start][0].isupper() for start in self._starts)
         # A word that moves keeps its spelling, unless its capital was only that of a sentence's start.
         self._moved = {word.key: self._inside_a_sentence(position) for position, word in enumerate(old)}

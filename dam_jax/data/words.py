@@ -1,5 +1,6 @@
 """Words of a sentence, and edits to them that leave every other character as it was."""
 
+import bisect
 import functools
 import itertools
 import re
@@ -7,12 +8,10 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from dam_jax.data.counting import LETTERS, composed
+from dam_jax.data.sentences import starts as sentence_starts
 
 # A word keeps its clitic even where a corpus has split it off ("did n't", "it 's"), so that an edit takes both.
 _WORD = re.compile(rf"{LETTERS}(?: ?n['’]t\b| ?['’](?:s|m|d|ll|re|ve)\b|['’-]{LETTERS})*|\S", re.IGNORECASE)
-_SENTENCE_ENDS = frozenset(".!?")
-_TITLES = frozenset(("mr", "mrs", "ms", "dr", "prof", "vs"))  # their dot ends no sentence
-_CLOSERS = _SENTENCE_ENDS | frozenset("\"”’')")
 
 
 class Word(NamedTuple):
@@ -47,16 +46,14 @@ def is_lexical(key: str) -> bool:
     return key.replace("'", "").replace("-", "").isalpha()
 
 
-def sentences(words: Sequence[Word]) -> list[range]:
-    """Cuts after a run of . ! or ? that a space follows."""
-    cuts, ended = [0], False
-    for i, (word, following) in enumerate(itertools.pairwise(words)):
-        ended = word.key in _SENTENCE_ENDS or (ended and word.key in _CLOSERS)
-        if i and word.key == "." and words[i - 1].key in _TITLES and words[i - 1].end == word.start:
-            ended = False
-        if ended and following.start > word.end and following.key not in _SENTENCE_ENDS:
-            cuts.append(i + 1)
-    return [range(first, end) for first, end in zip(cuts, [*cuts[1:], len(words)]) if end > first]
+def sentences(text: str, words: Sequence[Word]) -> list[range]:
+    """The places of each sentence's words. Only a space can part two sentences that are written with spaces."""
+    word_starts = [word.start for word in words]
+    firsts = sorted({bisect.bisect_left(word_starts, start) for start in sentence_starts(text)} - {0, len(words)})
+    cuts = [
+        first for first in firsts if words[first - 1].end < words[first].start or not words[first - 1].key.isascii()
+    ]
+    return [range(first, end) for first, end in itertools.pairwise([0, *cuts, len(words)]) if end > first]
 
 
 def edited(keys_: Sequence[str], edits: Sequence[Edit]) -> list[str]:

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dam_jax.data import corpora, documents
+from dam_jax.data import corpora, documents, inspection
+from dam_jax.data.checking import Document
 from dam_jax.data.corpora import Clients, Split
-from dam_jax.data.documents import Document
+from dam_jax.data.reading import Notes
 from dam_jax.errors import InputError
 from dam_jax.kyc import tasks
 
@@ -19,11 +20,12 @@ class DividedRows(NamedTuple):
 
     main: list[Document]  # what the trunk trains on, if it trains, and what sketches count
     for_heads: list[Document]  # if empty, the heads learn from `main` too
+    how_read: str = ""  # in one line
 
 
-def read(split: Split, task_name: str) -> list[Document]:
+def read(split: Split, task_name: str, notes: Notes | None = None) -> list[Document]:
     task = tasks.find(task_name)
-    rows = list(documents.stream(split, labelled=task.reads_labels))
+    rows = list(documents.stream(split, labelled=task.reads_labels, notes=notes))
     if not all(map(task.has_answer, rows)):
         raise InputError(f"{split} has nothing for {task_name} to learn from or be scored on; it needs {task.needs}")
     usable = list(filter(task.is_usable, rows))
@@ -49,21 +51,24 @@ def for_training(
         raise InputError("there is no client to train on: each is held out, or has no train file")
     if most is None and frozen and (in_all := tasks.find(task_name).frozen_rows):
         most = max(2, in_all // len(training))
-    divide = _for_a_frozen_trunk if frozen else _for_a_trained_trunk
-    return {name: divide(split, task_name, most) for name, split in training.items()}
+    divided = {}
+    for name, split in training.items():
+        notes = Notes()
+        rows = shuffled(read(split, task_name, notes))
+        own = _for_a_frozen_trunk(rows, most) if frozen else _for_a_trained_trunk(rows, split, task_name, most)
+        divided[name] = own._replace(how_read=inspection.short_form(name, inspection.summary(split, rows, notes)))
+    return divided
 
 
-def _for_a_frozen_trunk(train: Split, task_name: str, most: int | None) -> DividedRows:
+def _for_a_frozen_trunk(rows: list[Document], most: int | None) -> DividedRows:
     """Counting is cheap, so the rows that the trunk does not read can serve the sketches."""
-    rows = shuffled(read(train, task_name))
     if most and len(rows) >= 2 * most:
         return DividedRows(main=rows[most:], for_heads=rows[:most])
     return DividedRows(main=rows[:most], for_heads=[])
 
 
-def _for_a_trained_trunk(train: Split, task_name: str, most: int | None) -> DividedRows:
+def _for_a_trained_trunk(rows: list[Document], train: Split, task_name: str, most: int | None) -> DividedRows:
     """A trunk knows its own training rows too well for the heads to learn from them."""
-    rows = shuffled(read(train, task_name))
     if not train.corpus.is_one_file and (dev := corpora.find_split(train.corpus, "dev")):
         return DividedRows(main=rows[:most], for_heads=shuffled(read(dev, task_name))[:most])
     reserved = max(1, round(_RESERVED_SHARE * len(rows[:most])))

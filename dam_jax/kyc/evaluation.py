@@ -5,7 +5,7 @@ from typing import Any, Literal
 from dam_jax.data import corpora
 from dam_jax.data.corpora import Clients
 from dam_jax.errors import InputError
-from dam_jax.kyc import clients, features, inference, virtual
+from dam_jax.kyc import clients, features, inference, labels, virtual
 from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.tasks.interface import Prediction
 from dam_jax.training import machine
@@ -32,7 +32,7 @@ def evaluate(
 
     Returns:
         The name of the `metric`, and under `clients` each one's `with_sketch`, `without_sketch`, `rows`, and whether
-        it was `seen` in training.
+        it was `seen` in training. A client with labels that the model lacks also has `unknown_labels`.
 
     >>> rows = [("bax is joy", "up"), ("bax is woe", "down")]
     >>> evaluate(kyc.load(kyc_run), {"new": {"train": rows, "test": rows}})["clients"]["new"]["without_sketch"]
@@ -60,4 +60,6 @@ def evaluate(
             "without_sketch": task.measure(rows, plain),
             "rows": len(rows),
         }
+        if unknown := labels.unknown(task, model.labels, name, rows):
+            scores[name]["unknown_labels"] = unknown
     return {"metric": task.metric, "clients": scores}

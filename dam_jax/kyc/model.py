@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from etils import epath
 
-from dam_jax.errors import InputError
+from dam_jax.data import stored
 from dam_jax.kyc import heads, tasks, trunks
 from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.settings import Settings
@@ -83,14 +83,12 @@ def load(run: epath.PathLike) -> KycModel:
     folder = epath.Path(run)
     record = runs.read_finished(folder, KIND)
     task, settings = record.system, configs.checked(Settings, record.settings, folder)
-    try:
+    with runs.opening(folder, record):
         if not (folder / _TRUNK).is_dir():
             raise ValueError(f"its {_TRUNK} folder is missing")
         trunk = tasks.find(task).encoder.load(folder / _TRUNK, settings)
         learned: dict[str, Any] = {"scale": {}, "estimator": {}} | tensor_files.read(folder / _HEADS)
-        vocabulary = Vocabulary(**json.loads((folder / _VOCABULARY).read_bytes()))
+        vocabulary = stored.validated(folder / _VOCABULARY, Vocabulary)
         model = KycModel(task, record.labels, list(record.data["clients"]), settings, vocabulary, trunk, **learned)
-    except (OSError, ValueError, TypeError, KeyError) as error:
-        raise InputError(f"{folder} is damaged: {error}") from error
     params, weights = jax.device_put((trunk.params, model.weights))
     return model._replace(trunk=trunk._replace(params=params), weights=weights)

@@ -13,6 +13,7 @@ from dam_jax.data import counting, documents
 from dam_jax.data.corpora import Clients
 from dam_jax.errors import InputError
 from dam_jax.kyc import clients, features, heads, stages, tasks, trust, virtual, vocabulary
+from dam_jax.kyc import labels as client_labels
 from dam_jax.kyc import model as kyc_model
 from dam_jax.kyc.clients import DividedRows
 from dam_jax.kyc.features import Encoded
@@ -73,7 +74,8 @@ def train(
     settings = _with_defaults(settings or Settings(), definition, parent)
     has_trained_trunk = bool(settings.fine_tune or parent)
     rows = clients.for_training(folder, task, hold_out, settings.rows_per_client, frozen=not has_trained_trunk)
-    labels = _labels(task, rows)
+    every_row = {name: own.main + own.for_heads for name, own in rows.items()}
+    labels = client_labels.of_clients(definition, every_row)
     if parent and (parent.labels, parent.clients) != (labels, list(rows)):
         raise InputError(f"{model} was trained on other clients or labels; new heads need the same")
 
@@ -85,18 +87,19 @@ def train(
         seed=seed,
         settings=dataclasses.asdict(settings),
         stages=_steps_by_stage(settings, len(rows)),
-        data={"clients": {name: documents.fingerprint(own.main + own.for_heads) for name, own in rows.items()}},
+        data={"clients": {name: documents.fingerprint(own) for name, own in every_row.items()}},
     )
     if parent:
         record.data["parent"] = parent.fingerprint()
-    if runs.is_finished(run_folder, record, _COMPARED_DEFAULTS):
+    if runs.is_finished(run_folder, record, _COMPARED_DEFAULTS, kyc_model.load):
         return
     if parent:
         learned = parent._replace(settings=settings, weights={heads.PLAIN: parent.weights[heads.PLAIN]})
     else:
         learned = _new_model(record, settings, rows)
     with runs.writing(run_folder, record, _COMPARED_DEFAULTS):
-        _log.info("training on %d clients", len(rows))
+        _log.info("training on %d clients:\n%s", len(rows), "\n".join(own.how_read for own in rows.values()))
+        client_labels.warn_if_they_differ(every_row)
         if settings.fine_tune:
             learned = _train_trunk(learned, list(rows.values()), record, run_folder)
         learned = _train_heads(learned, list(rows.values()), record, run_folder)
@@ -133,15 +136,6 @@ def _with_defaults(settings: Settings, task: Task, parent: KycModel | None) -> S
         defaults |= task.frozen_defaults
     unset = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
     return dataclasses.replace(settings, **unset)
-
-
-def _labels(task: str, rows: Mapping[str, DividedRows]) -> list[str]:
-    if (labels_of := tasks.find(task).labels) is None:
-        return []
-    labels = labels_of([row for own in rows.values() for row in own.main + own.for_heads])
-    if len(labels) < 2:
-        raise InputError(f"the training clients have only the label {labels[0]!r}; {task} needs at least two")
-    return labels
 
 
 def _fold_names(settings: Settings, client_count: int) -> list[str]:

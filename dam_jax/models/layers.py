@@ -26,7 +26,8 @@ _HIDDEN = -1e9  # added to an attention score; finite, so that a row of padding 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": lambda x: jnp.where(x > 0, x, 0),
     "gelu": partial(jax.nn.gelu, approximate=False),
-    "gelu_new": partial(jax.nn.gelu, approximate=True),
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), partial(jax.nn.gelu, approximate=True)),
+    **dict.fromkeys(("silu", "swish"), lambda x: x * lax.logistic(x)),
 }
 
 

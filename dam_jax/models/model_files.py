@@ -22,18 +22,18 @@ class Files(NamedTuple):
     name: str  # a folder, or else a name on the hub
 
     def need(self, file: str) -> epath.Path:
-        if (path := self._find(file)) is None:
+        if (path := self.find(file)) is None:
             raise InputError(f"the model {self.name} has no {file}")
         return path
 
     def tensors(self) -> dict[str, Any]:
         """From one file, or from its shards."""
-        if whole := self._find(WEIGHTS):
+        if whole := self.find(WEIGHTS):
             return tensor_files.read(whole)
-        if index := self._find(_INDEX):
+        if index := self.find(_INDEX):
             shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
             return {name: tensor for shard in shards for name, tensor in tensor_files.read(self.need(shard)).items()}
-        if self._is_folder and not any(map(self._find, _PICKLED)):
+        if self._is_folder and not any(map(self.find, _PICKLED)):
             raise InputError(f"the model {self.name} has no {WEIGHTS}")
         raise InputError(
             f"the model {self.name} has no {WEIGHTS}, and pickled weights are never opened, since they can run code; "
@@ -44,7 +44,7 @@ class Files(NamedTuple):
     def _is_folder(self) -> bool:
         return epath.Path(self.name).is_dir()
 
-    def _find(self, file: str) -> epath.Path | None:
+    def find(self, file: str) -> epath.Path | None:
         if not self._is_folder:
             return _download(self.name, file)
         return path if (path := epath.Path(self.name, file)).is_file() else None

@@ -13,7 +13,7 @@ from etils import epath
 from tokenizers import Tokenizer
 
 from dam_jax.errors import InputError
-from dam_jax.models import bart, bert, gpt2, hub_layout, t5, t5_weights, tensor_files
+from dam_jax.models import bart, bert, gpt2, hub_layout, t5, t5_weights, tensor_files, tokenizer_files
 from dam_jax.models.layers import ACTIVATIONS
 from dam_jax.models.model_files import CONFIG, TOKENIZER, WEIGHTS, Files
 
@@ -102,7 +102,8 @@ def load(name: str, seed: int = 0, *, kinds: Collection[str] = tuple(_FAMILIES))
         name: A folder, a name on the Hugging Face hub, or one of "t5-tiny", "bart-tiny", "bert-tiny" and "gpt2-tiny".
             The tiny models have random weights, read bytes, and need no download.
         seed: For a tiny model's weights.
-        kinds: The `model_type`s to accept. Another is refused before its weights are downloaded.
+        kinds: The `model_type`s to accept. Another is refused before its weights are downloaded, as is any model
+            whose configuration or tokenizer is not supported.
 
     Returns:
         The model, with float32 weights in NumPy arrays.
@@ -126,20 +127,21 @@ def load(name: str, seed: int = 0, *, kinds: Collection[str] = tuple(_FAMILIES))
     files = Files(name)
     try:
         stated = dict(json.loads(files.need(CONFIG).read_bytes()))
-        require(stated.get("model_type"))  # before the weights are downloaded
-        tensors, tokenizer = files.tensors(), Tokenizer.from_str(files.need(TOKENIZER).read_text())
+        require(stated.get("model_type"))
+        family = _FAMILIES[stated["model_type"]]
+        # All that can be refused without the weights is, before they are downloaded.
+        if (activation := family.from_hub(stated, {})[0].activation) not in ACTIVATIONS:
+            raise InputError(f"the model {name} uses the activation {activation}, which is not supported")
+        if stated.get("quantization_config"):
+            raise InputError(f"the model {name} is quantised, which is not supported")
+        tokenizer = tokenizer_files.read(files, stated["model_type"])
+        tensors = files.tensors()
     except InputError:
         raise
     except Exception as error:  # tokenizers raises a bare Exception
         raise InputError(f"cannot read the model {name}: {error}") from error
-    # A tokenizer file may ask for both, and would then cut text silently.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    family = _FAMILIES[stated["model_type"]]
     try:
         config, renamed = family.from_hub(stated, tensors)
-        if config.activation not in ACTIVATIONS:
-            raise InputError(f"the model {name} uses the activation {config.activation}, which is not supported")
         shapes = jax.eval_shape(lambda: family.init(config, jax.random.key(0)))
         return Pretrained(config, hub_layout.from_hub(shapes, family.places(config), renamed), tokenizer)
     except KeyError as error:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dam_jax.errors import InputError
 from dam_jax.models import hub_layout
 from dam_jax.models.hub_layout import Place, Tensors
 from dam_jax.models.t5 import T5Config
@@ -24,6 +25,7 @@ _CONFIG_NAMES = {
     "end_id": "eos_token_id",
     "start_id": "decoder_start_token_id",
 }
+_EMBEDDING_NAMES = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 
 
 def from_hub(stated: Mapping[str, Any], tensors: Tensors) -> tuple[T5Config, Tensors]:
@@ -31,19 +33,28 @@ def from_hub(stated: Mapping[str, Any], tensors: Tensors) -> tuple[T5Config, Ten
     fields.setdefault("decoder_layers", fields.get("encoder_layers", T5Config.encoder_layers))
     projection = stated.get("feed_forward_proj", "relu")
     activation = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
-    # transformers 5 writes tie_word_embeddings=true for every T5, so only the weights tell.
-    tied = "lm_head.weight" not in tensors or np.array_equal(tensors["lm_head.weight"], tensors["shared.weight"])
-    scale_states = stated.get("scale_decoder_outputs", stated.get("tie_word_embeddings", True))
-    config = T5Config(
-        **fields, activation=activation, gated=projection.startswith("gated-"), tied=tied, scale_states=scale_states
+    # Where a file has these two, they win over `feed_forward_proj`.
+    activation, gated = (
+        stated.get("dense_act_fn", activation),
+        stated.get("is_gated_act", projection.startswith("gated-")),
     )
-    return config, tensors
+    # safetensors keeps a tied weight once, under any of its names.
+    embeddings = [tensors[name] for name in (*_EMBEDDING_NAMES, "lm_head.weight") if name in tensors]
+    if not all(np.array_equal(embeddings[0], tensors[name]) for name in _EMBEDDING_NAMES if name in tensors):
+        raise InputError("a T5 whose encoder and decoder have different embeddings is not supported")
+    # transformers 5 writes tie_word_embeddings=true for every T5, so only the weights tell.
+    tied = "lm_head.weight" not in tensors or np.array_equal(tensors["lm_head.weight"], embeddings[0])
+    scale_states = stated.get("scale_decoder_outputs", stated.get("tie_word_embeddings", True))
+    config = T5Config(**fields, activation=activation, gated=gated, tied=tied, scale_states=scale_states)
+    return config, {**tensors, "shared.weight": embeddings[0]} if embeddings else tensors
 
 
 def config_to_hub(config: T5Config) -> dict[str, Any]:
     return {theirs: getattr(config, ours) for ours, theirs in _CONFIG_NAMES.items()} | {
         "architectures": ["T5ForConditionalGeneration"],
         "feed_forward_proj": "gated-" * config.gated + config.activation,
+        "dense_act_fn": config.activation,
+        "is_gated_act": config.gated,
         "tie_word_embeddings": config.tied,
         "scale_decoder_outputs": config.scale_states,
     }

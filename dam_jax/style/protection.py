@@ -62,7 +62,7 @@ def _in_addresses(line: str, plain: Sequence[Word]) -> Iterator[int]:
 
 def _in_names(line: str, plain: Sequence[Word]) -> Iterator[int]:
     """Capitalised words inside a sentence, where capitals are the exception. Capitals alone are shouting."""
-    for sentence in words.sentences(plain):
+    for sentence in words.sentences(line, plain):
         lexical = [position for position in sentence if words.is_lexical(plain[position].key)]
         spellings = {position: line[plain[position].start : plain[position].end] for position in lexical}
         capitalised = [position for position in lexical if spellings[position][0].isupper()]

@@ -138,7 +138,7 @@ class _Line:
     def __init__(self, model: StyleModel, text: str) -> None:
         self._text, self._masked = text, MaskedLine(text)
         self._moves_words = model.system.learns_from_pairs
-        self.pieces = list(_pieces(model, self._masked.words))
+        self.pieces = list(_pieces(model, text, self._masked.words))
 
     def keys(self, piece: range) -> list[str]:
         return [self._masked.words[position].key for position in piece]
@@ -176,12 +176,12 @@ class _Line:
         return Alternative(text, min(scores, default=None))
 
 
-def _pieces(model: StyleModel, line: Sequence[Word]) -> Iterator[range]:
+def _pieces(model: StyleModel, text: str, line: Sequence[Word]) -> Iterator[range]:
     """As many sentences as the system reads at once, cut further where they pass the longest bucket."""
     empty_length, *lengths_alone = model.system.lengths(model, [[], *([word.key] for word in line)])
     sizes = [max(1, length - empty_length) for length in lengths_alone]
     room, at_once = model.buckets[-1] - empty_length, model.system.sentences_at_once(model)
-    sentences = words.sentences(line)
+    sentences = words.sentences(text, line)
     while sentences:
         joined = range(sentences[0].start, sentences[:at_once][-1].stop)
         count = at_once if sum(sizes[joined.start : joined.stop]) <= room else 1

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from etils import epath
 
-from dam_jax.data import domains, sampling
-from dam_jax.errors import InputError
+from dam_jax.data import domains, sampling, stored
 from dam_jax.style import settings as flat_settings
 from dam_jax.style.model import ModelSpec, StyleModel
 from dam_jax.training import runs
@@ -53,11 +52,9 @@ def load(run: epath.PathLike) -> StyleModel:
     ['down', 'up']
     """
     folder = epath.Path(run)
-    _, spec = describe(folder)
+    record, spec = describe(folder)
     sources_file = folder / _SOURCES_FILE
-    try:
+    with runs.opening(folder, record):
         state = spec.system.load(folder)
-        source_texts = json.loads(sources_file.read_bytes()) if sources_file.exists() else {}
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{folder} is damaged: {error}") from error
+        source_texts = stored.validated(sources_file, dict[str, list[str]]) if sources_file.exists() else {}
     return spec.with_state(state).with_source_texts(source_texts)

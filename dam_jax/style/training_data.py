@@ -4,9 +4,10 @@ import logging
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from dam_jax.data import corpora, domains, sampling, words
+from dam_jax.data import corpora, domains, inspection, sampling, words
 from dam_jax.data.corpora import Data
 from dam_jax.data.domains import Pair, Row
+from dam_jax.data.reading import Notes
 from dam_jax.errors import InputError
 from dam_jax.style.batches import Domain
 from dam_jax.style.model import ModelSpec, StyleModel
@@ -25,6 +26,7 @@ class Source(NamedTuple):
     name: str
     rows: list[Row]
     fingerprint: str
+    how_read: str  # in one line
 
 
 class Shots(NamedTuple):
@@ -33,17 +35,19 @@ class Shots(NamedTuple):
     name: str
     rows: list[Row]
     target_fingerprint: str  # of all the rows that they were drawn from
+    how_read: str
 
     def as_record(self) -> dict[str, Any]:
         return {"rows": self.target_fingerprint, "shots": len(self.rows)}
 
 
 def read_source(domain: Data) -> Source:
-    corpus = corpora.at(domain)
-    rows = domains.read_split(corpus, "train")
+    corpus, notes = corpora.at(domain), Notes()
+    rows = domains.read_split(corpus, "train", notes)
     if len(domains.labels_of(rows)) < 2:
         raise InputError(f"{corpus} has only the label {rows[0].label!r}; a domain needs at least two")
-    return Source(str(corpus), rows, domains.fingerprint(rows))
+    summary = inspection.of_style_rows(corpora.need_split(corpus, "train"), rows, notes)
+    return Source(str(corpus), rows, domains.fingerprint(rows), inspection.short_form(str(corpus), summary))
 
 
 def common_labels(sources: Sequence[Source]) -> list[str]:
@@ -66,7 +70,7 @@ def draw_shots(target: Source, count: ShotCount, labels: list[str], seed: int) -
     if not 0 <= wanted <= len(target.rows):
         raise InputError(f"cannot draw {wanted} shots: {target.name} has {len(target.rows)} training rows")
     drawn = [target.rows[number] for number in sampling.draw_shots(target.rows, wanted, seed)]
-    return Shots(target.name, drawn, target.fingerprint)
+    return Shots(target.name, drawn, target.fingerprint, target.how_read)
 
 
 def _listed(labels: Sequence[str]) -> str:
@@ -109,18 +113,19 @@ def fitting_domain(model: StyleModel, examples: Sequence[Example], number: int) 
     return _domain(model, _fitting(model, examples), number)
 
 
-def usable_domain(model: StyleModel, name: str, examples: Sequence[Example], number: int) -> Domain:
+def usable_domain(model: StyleModel, data: Source | Shots, examples: Sequence[Example], number: int) -> Domain:
     """Leaves out the examples that are too long, and those that the system would not learn from."""
     longest, fitting = model.buckets[-1], _fitting(model, examples)
     usable = model.system.select(model, fitting)
     if lost_labels := {example.label for example in examples} - {example.label for example in usable}:
         raise InputError(
-            f"{name} has no {model.labels[min(lost_labels)]!r} sentence of words within {longest} tokens; "
+            f"{data.name} has no {model.labels[min(lost_labels)]!r} sentence of words within {longest} tokens; "
             "pass --sentences if its rows are whole reviews, or set longer buckets"
         )
     too_long = len(examples) - len(fitting)
     machine.announce()
+    _log.info("%s", data.how_read)
     _log.info(
-        "%s: training on %d of %d examples (%d are over %d tokens)", name, len(usable), len(examples), too_long, longest
+        "%s: using %d of %d examples (%d are over %d tokens)", data.name, len(usable), len(examples), too_long, longest
     )
     return _domain(model, usable, number)

@@ -94,7 +94,7 @@ def train(
     )
     if drawn:
         record.data["target"] = drawn.as_record()
-    if runs.is_finished(folder, record, flat_settings.compared_defaults(settings)):
+    if runs.is_finished(folder, record, flat_settings.compared_defaults(settings), run_folder.load):
         return
     untrained, source_domains = _new_model(ModelSpec(labels, settings), record, source_data)
     shown = drawn.rows if drawn and drawn.rows else _rows_to_show(source_data)
@@ -147,7 +147,7 @@ def adapt(
         finished=False,
         version=runs.FORMAT_VERSION,
     )
-    if not runs.is_finished(folder, record, flat_settings.compared_defaults(settings)):
+    if not runs.is_finished(folder, record, flat_settings.compared_defaults(settings), run_folder.load):
         trained = run_folder.load(run).with_settings(settings)
         _run_stages(plan, _prepare(trained, [], drawn), record, folder, drawn.rows)
 
@@ -182,8 +182,7 @@ def _new_model(spec: ModelSpec, record: runs.Run, sources: Sequence[Source]) -> 
     model = spec.system.init(spec, record.model, examples, record.seed)
     model = model.with_source_texts(run_folder.sample_sources([source.rows for source in sources]))
     return model, [
-        training_data.usable_domain(model, source.name, examples[number], number)
-        for number, source in enumerate(sources)
+        training_data.usable_domain(model, source, examples[number], number) for number, source in enumerate(sources)
     ]
 
 
@@ -207,7 +206,7 @@ def _prepare(model: StyleModel, sources: list[Domain], shots: Shots | None) -> _
         return _Prepared(model, model, sources, [])
     examples = training_data.as_examples(model, shots.rows)
     fitted = model.system.fit_shots(model, examples)
-    return _Prepared(model, fitted, sources, [training_data.usable_domain(fitted, shots.name, examples, TARGET)])
+    return _Prepared(model, fitted, sources, [training_data.usable_domain(fitted, shots, examples, TARGET)])
 
 
 def _run_stages(

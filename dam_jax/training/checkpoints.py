@@ -9,21 +9,36 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from dam_jax.training import machine
+from dam_jax.training import machine, storage
 
 _log = logging.getLogger(__name__)
 
 _KEPT = 2
+_COMMIT_FILE = "commit_success.txt"  # Orbax's
 
 
 def folder_of(run: epath.Path, stage: str) -> epath.Path:
-    return (run / "checkpoints" / stage).resolve()
+    """Orbax wants an absolute path, and resolving a bucket's would put it on the local disk."""
+    folder = run / "checkpoints" / stage
+    return folder.resolve() if storage.is_local(run) else folder
+
+
+def _saves_in(folder: epath.Path) -> list[epath.Path]:
+    storage.forget_listings(folder)
+    return list(folder.iterdir()) if folder.exists() else []
+
+
+def _is_draft(path: epath.Path) -> bool:
+    """On a disk a step is renamed once it is whole. A bucket cannot do that, and there it gets a last file."""
+    if storage.is_local(path):
+        return ".orbax-checkpoint-tmp" in path.name
+    return path.name.isdecimal() and not (path / _COMMIT_FILE).exists()
 
 
 def steps_in(folder: epath.Path) -> list[int]:
     """Latest first."""
-    names = [path.name for path in folder.iterdir()] if folder.exists() else []
-    return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+    whole = [path for path in _saves_in(folder) if path.name.isdecimal() and not _is_draft(path)]
+    return sorted((int(path.name) for path in whole), reverse=True)
 
 
 def what_is_kept(folder: epath.Path) -> str:
@@ -67,12 +82,14 @@ def save(folder: epath.Path, step: int, state: Any) -> None:
 
 def clear_drafts(folder: epath.Path) -> None:
     """What a save that was cut short has left."""
-    for draft in list(folder.glob("*.orbax-checkpoint-tmp*")):
+    for draft in filter(_is_draft, _saves_in(folder)):
         discard(draft)
 
 
 def discard(path: epath.Path) -> None:
+    storage.forget_listings(path)
     if path.exists():
+        (path / _COMMIT_FILE).unlink(missing_ok=True)  # first, so that what a kill leaves of it is no whole step
         path.rmtree()
 
 

@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+import pydantic
 from etils import epath
 
 from dam_jax.training import storage
@@ -12,11 +13,19 @@ from dam_jax.training import storage
 _FILE = "metrics.jsonl"
 
 
+class _Step(pydantic.BaseModel):
+    stage: str
+    step: int
+    loss: float
+    seconds: float
+
+
 def read(run: epath.Path) -> list[dict[str, Any]]:
-    """Without a line that a crash cut short."""
+    """Without a line that a crash cut short, or that is no step for another reason."""
     entries = []
     for line in (run / _FILE).read_bytes().splitlines() if (run / _FILE).exists() else ():
         with contextlib.suppress(ValueError):
+            _Step.model_validate_json(line, strict=True)
             entries.append(json.loads(line))
     return entries
 

@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import filelock
@@ -13,9 +13,11 @@ from etils import epath
 
 from dam_jax.data import stored
 from dam_jax.errors import InputError
-from dam_jax.training import machine, storage
+from dam_jax.training import integrity, machine, storage
 
-FORMAT_VERSION = 5
+_log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 6
 _FILE, _LOCK = "run.json", "run.lock"
 # Settings that a repeated command may change. Steps are compared through `stages`, and may only grow.
 _FREE = (
@@ -36,6 +38,7 @@ class Run:
     data: dict[str, Any]  # fingerprints
     finished: bool = False
     version: int = FORMAT_VERSION
+    checksums: dict[str, int] = dataclasses.field(default_factory=dict)  # of a finished run's files, from version 6
 
 
 def exists(folder: epath.Path) -> bool:
@@ -59,16 +62,40 @@ def read_finished(folder: epath.Path, kind: str) -> Run:
     return run
 
 
-def is_finished(folder: epath.Path, run: Run, defaults: dict[str, Any]) -> bool:
-    """Whether `folder` already holds this run, complete. Refuses one that holds anything else, or is being written.
+@contextlib.contextmanager
+def opening(folder: epath.Path, run: Run) -> Iterator[None]:
+    """Around the reading of a finished run's files. Whatever is wrong with them becomes one message."""
+    try:
+        if damage := integrity.first_damage(folder, run.checksums):
+            raise ValueError(damage)
+        yield
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise Damaged(folder, error) from error
+
+
+class Damaged(InputError):
+    def __init__(self, folder: epath.Path, cause: object) -> None:
+        super().__init__(f"{folder} is damaged: {cause}; repeating the command that trained it mends it")
+        self.cause = cause
+
+
+def is_finished(folder: epath.Path, run: Run, defaults: dict[str, Any], load: Callable[[epath.Path], object]) -> bool:
+    """Whether `folder` already holds this run, whole. Refuses one that holds anything else, or is being written.
 
     Only the settings in `defaults` are compared. One that did not exist when the folder was written counts as its
     entry there.
     """
     found = _same_run(folder, run, defaults)
     if found and found.finished and found.stages == run.stages:
-        logging.getLogger(__name__).info("%s is already trained", folder)
-        return True
+        try:
+            load(folder)
+        except Damaged as error:
+            _log.warning(
+                "%s is damaged (%s); going on from its checkpoints, or without them from the start", folder, error.cause
+            )
+        else:
+            _log.info("%s is already trained", folder)
+            return True
     if (folder / _LOCK).exists():
         with _locked(folder):  # to say so now, and not after the models have loaded
             pass
@@ -83,15 +110,18 @@ def writing(folder: epath.Path, run: Run, defaults: dict[str, Any]) -> Iterator[
     with _locked(folder):
         _same_run(folder, run, defaults)  # another command may have come and gone meanwhile
         machine.announce()
-        _write(folder, run)
+        _write(folder, dataclasses.replace(run, checksums={}))
         yield
         if machine.is_writer():
             storage.flush_all(folder)
-        _write(folder, dataclasses.replace(run, finished=True))
+            run = dataclasses.replace(run, finished=True, checksums=integrity.checksums(folder))
+        _write(folder, run)
 
 
 def fingerprint(run: Run) -> str:
-    return hashlib.sha256(json.dumps(_as_json(run), sort_keys=True).encode()).hexdigest()[:16]
+    """Without the checksums, so that it is the same for a run that was mended."""
+    described = {name: value for name, value in _as_json(run).items() if name != "checksums"}
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
 
 
 @contextlib.contextmanager
@@ -129,7 +159,9 @@ def _same_run(folder: epath.Path, run: Run, defaults: dict[str, Any]) -> Run | N
 
     def fixed(record: Run) -> dict[str, Any]:
         settings = {name: record.settings.get(name, value) for name, value in defaults.items() if name not in _FREE}
-        return _as_json(dataclasses.replace(record, settings=settings, stages={}, finished=False, version=0))
+        return _as_json(
+            dataclasses.replace(record, settings=settings, stages={}, finished=False, version=0, checksums={})
+        )
 
     changes = list(_changes(fixed(found), fixed(run))) or [
         f"{stage} had {steps} steps, now {run.stages.get(stage, 0)}, and steps can only be added"

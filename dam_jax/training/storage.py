@@ -1,8 +1,10 @@
 """Writing to a disk or a bucket so that losing the machine leaves either the old content or the new."""
 
+import contextlib
 import os
 from pathlib import Path
 
+import fsspec
 from etils import epath
 
 DRAFT = ".draft"
@@ -12,9 +14,24 @@ def is_local(path: epath.Path) -> bool:
     return "://" not in str(path)
 
 
+def forget_listings(path: epath.Path) -> None:
+    """A bucket's client remembers what it has listed, but TensorStore and other machines write there too."""
+    if not is_local(path):
+        fsspec.url_to_fs(str(path), finalize_on_close=True)[0].invalidate_cache()
+
+
 def flush(path: epath.Path | Path) -> None:
     """A file, or a folder's list of names, from the system's memory to the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+    if path.is_dir():
+        with contextlib.suppress(OSError):  # Windows opens no folder, and some mounted file systems sync none
+            _sync(path, os.O_RDONLY)
+    else:
+        with contextlib.suppress(PermissionError):  # a read-only file is none of ours
+            _sync(path, os.O_RDWR)  # Windows syncs only what is open for writing
+
+
+def _sync(path: epath.Path | Path, mode: int) -> None:
+    descriptor = os.open(path, mode)
     try:
         os.fsync(descriptor)
     finally:

@@ -9,7 +9,7 @@ import numpy as np
 
 from dam_jax import kyc
 from dam_jax.data import corpora, counting
-from dam_jax.data.documents import Document
+from dam_jax.data.checking import Document
 from dam_jax.kyc import clients, features, inference, virtual
 
 SIZES = (500, 5000)  # words in a smaller sketch

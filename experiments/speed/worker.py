@@ -9,6 +9,7 @@ from typing import Any
 
 import psutil
 
+from experiments import common
 from experiments.speed.points import Point
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "resource_exhausted", "bad_alloc")
@@ -80,4 +81,4 @@ class _Runner:
         return {"kernels": kernels.profile(self.contender.step)}
 
     def finish(self) -> dict[str, Any]:
-        return {"peak_resident_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}
+        return {"peak_resident_bytes": common.peak_resident_bytes()}

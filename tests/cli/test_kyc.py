@@ -85,7 +85,7 @@ def test_the_operator_adds_lists_rotates_and_removes(workspace, capfd):
         ("train classify clients --head best --out new", "head"),
         ("train classify clients --model t5-tiny --out new", "only bert"),
         ("train classify clients --model lm_2 --out new", "trained for lm"),
-        ("train ner clients --out new", "needs a .conll file"),
+        ("train ner clients --out new", "needs a tag for each word"),
         ("train lm clients --model bert --out new", "unknown model bert"),
         ("sketch nowhere.txt --out new", "nowhere.txt: no such file"),
         ("sketch in.txt --out in.txt", "would overwrite"),

@@ -1,14 +1,25 @@
-"""`tfds:NAME` through the real library. The catalogue's own builders run, on generated files in their layouts."""
+"""`tfds:NAME` through the real library: its builders download generated archives from a server on loopback."""
 
+import functools
+import http.server
+import io
 import json
+import socket
 import sys
+import tarfile
+import threading
+import zipfile
 
 import pytest
 import tensorflow_datasets as tfds
+from tensorflow_datasets.datasets.imdb_reviews import imdb_reviews_dataset_builder
+from tensorflow_datasets.text import yelp_polarity
+from tensorflow_datasets.text.conll2003 import conll2003
 
 from dam_jax.data import catalog, corpora, documents, domains
-from dam_jax.data.documents import Document, Entity
+from dam_jax.data.checking import Document
 from dam_jax.data.domains import Row
+from dam_jax.data.tags import Entity
 from dam_jax.errors import InputError
 from tests.cli.helpers import dam
 
@@ -17,26 +28,63 @@ CONLL = "-DOCSTART- -X- -X- O\n\nAnn NNP B-NP B-PER\nLee NNP I-NP I-PER\nleft VB
 IMDB = {"neg/0_1.txt": "Dull.<br /><br />Too long.", "pos/0_9.txt": "Fine film."}
 
 
+def write_tar(path, texts):
+    with tarfile.open(path, "w:gz") as archive:
+        for name, text in texts.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(text)
+            archive.addfile(member, io.BytesIO(text.encode()))
+
+
+class LocalConll(conll2003.Conll2003):
+    """The catalogue's own has its address inside this method. Like many, this one opens a file through `tf`."""
+
+    url = None
+
+    def _split_generators(self, dl_manager):
+        from tensorflow_datasets.core.utils.lazy_imports_utils import tensorflow as tf
+
+        path = dl_manager.download_and_extract(self.url)
+        with tf.io.gfile.GFile(path / "splits.txt") as file:
+            return {split: self._generate_examples(path / f"{split}.txt") for split in file.read().split()}
+
+
+class Quiet(http.server.SimpleHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+
 @pytest.fixture(scope="module", autouse=True)
-def downloads(tmp_path_factory):
-    """Stands in for the download alone."""
+def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tfds")
-    texts = {f"yelp_review_polarity_csv/{split}.csv": YELP for split in ("train", "test")}
-    texts |= {f"{split}.txt": CONLL for split in ("train", "valid", "test")}
-    texts |= {f"aclImdb/{split}/{name}": text for split in ("train", "test") for name, text in IMDB.items()}
-    texts |= {"aclImdb/train/unsup/0_0.txt": "So so."}
-    for name, text in texts.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    with pytest.MonkeyPatch.context() as patch:
+    write_tar(folder / "yelp.tgz", {f"yelp_review_polarity_csv/{split}.csv": YELP for split in ("train", "test")})
+    reviews = {f"aclImdb/{split}/{name}": text for split in ("train", "test") for name, text in IMDB.items()}
+    write_tar(folder / "imdb.tar.gz", reviews | {"aclImdb/train/unsup/0_0.txt": "So so."})
+    with zipfile.ZipFile(folder / "conll.zip", "w") as archive:
+        for name, text in {"splits": "train dev", "train": CONLL, "dev": CONLL}.items():
+            archive.writestr(f"{name}.txt", text)
+    handler = functools.partial(Quiet, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as served, pytest.MonkeyPatch.context() as patch:
+        threading.Thread(target=served.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{served.server_port}"
         patch.setenv("TFDS_DATA_DIR", str(folder / "prepared"))
-        patch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
-        manager = tfds.download.DownloadManager
-        for method in ("download", "download_and_extract"):
-            patch.setattr(manager, method, lambda self, url: tfds.core.Path(folder))
-        patch.setattr(manager, "iter_archive", lambda *_: ((name, (folder / name).open("rb")) for name in texts))
-        yield
+        patch.setenv("no_proxy", "127.0.0.1")
+        patch.setattr(yelp_polarity, "_DOWNLOAD_URL", f"{address}/yelp.tgz")
+        patch.setattr(imdb_reviews_dataset_builder, "_DOWNLOAD_URL", f"{address}/imdb.tar.gz")
+        patch.setattr(LocalConll, "url", f"{address}/conll.zip")
+        yield address
+        served.shutdown()
     catalog.splits.cache_clear()
+
+
+def test_a_server_that_cannot_be_reached_is_named_and_the_library_is_left_as_it_was(monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setattr(LocalConll, "url", url := f"http://127.0.0.1:{closed.getsockname()[1]}/conll.zip")
+        with pytest.raises(InputError, match=f"{url} cannot be reached; check the network"):
+            catalog.splits("local_conll")
+    assert tfds.core.download.downloader.MAX_RETRIES == 10
+    assert "_module" not in vars(tfds.core.utils.lazy_imports_utils.tensorflow)
 
 
 def test_reviews_become_sentences_with_one_pair_of_labels():
@@ -54,9 +102,9 @@ def test_reviews_become_sentences_with_one_pair_of_labels():
 
 
 def test_a_dataset_is_a_client(tmp_path, capfd):
-    ((name, client),) = corpora.clients_in("tfds:conll2003").items()
+    ((name, client),) = corpora.clients_in("tfds:local_conll").items()
     found = list(documents.stream(corpora.need_split(client, "dev"), labelled=True))
-    assert name == "conll2003" and found == [Document("Ann Lee left", entities=(Entity(0, 7, "PER"),))]
+    assert name == "local_conll" and found == [Document("Ann Lee left", entities=(Entity(0, 7, "PER"),))]
     assert dam(f"kyc sketch tfds:imdb_reviews --out {tmp_path}/a.json") == 0
     assert json.loads((tmp_path / "a.json").read_text())["words"] == 5 and not capfd.readouterr().out
 

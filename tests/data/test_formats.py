@@ -6,6 +6,7 @@ import hashlib
 import io
 import json
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -13,8 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dam_jax.data import Columns, Corpus, corpora, documents, domains, files
-from dam_jax.data.documents import Document, Entity
+from dam_jax.data.checking import Document
 from dam_jax.data.domains import Row
+from dam_jax.data.tags import Entity
 from dam_jax.errors import InputError
 
 ROWS = [Row('"Café", he said;\u2028no', "0"), Row("two\nlines", "1")]
@@ -30,6 +32,17 @@ def parquet():
     return file.getvalue()
 
 
+def workbook(**sheets):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(file)
+    return file.getvalue()
+
+
+TABLE = [["Text", "Label"], *([row.text, int(row.label)] for row in ROWS)]
 SAME = {
     "json": ("train.jsonl", JSON),
     "json from windows": ("Train.JSON", "\ufeff" + JSON.replace("\n", "\r\n\r\n")),
@@ -43,6 +56,13 @@ SAME = {
     "index": ("train.csv", f',text, label\n0, {QUOTED}, 0\n1, "two\nlines", 1'),
     "tsv": ("train.tsv", f'text\tlabel\n{QUOTED}\t0\n"two\nlines"\t1\n'),
     "parquet": ("train.parquet", parquet()),
+    "json array": ("train.json", json.dumps([row._asdict() for row in ROWS], indent=1)),
+    "json array in an object": ("train.json", json.dumps({"data": [row._asdict() for row in ROWS]})),
+    "doccano": ("train.jsonl", "\n".join(json.dumps({"text": row.text, "label": [row.label]}) for row in ROWS)),
+    "counts of words": ("train.csv", f'text,words,tags,label\n{QUOTED},3,food,0\n"two\nlines",2,,1\n'),
+    "unknown suffix": ("train.dat", CSV),
+    "spreadsheet": ("train.xlsx", workbook(Notes=[["Ask Ann"]], Rows=[["Reviews"], [], *TABLE])),
+    "a sheet for each split": ("train.xlsx", workbook(Train=TABLE, dev=TABLE[:2], test=TABLE)),
 }
 
 
@@ -96,10 +116,52 @@ def test_columns_named_by_a_flag(tmp_path, content, columns):
     assert domains.read_split(Corpus(str(saved(tmp_path, "a.csv", content)), columns), "train") == [Row("fine", "1")]
 
 
+NUMBERED = Columns(["1"], ["2"])
+
+
+@pytest.mark.parametrize("header", ["", "0,1\n", "1,2\n", "Kommentar,Note\n"])
+def test_with_numbered_columns_a_header_is_no_row(tmp_path, header):
+    path = saved(tmp_path, "a.csv", header + "gut,5\nkalt,1\n")
+    assert domains.read_split(Corpus(str(path), NUMBERED), "train") == [Row("gut", "5"), Row("kalt", "1")]
+
+
+def test_a_first_row_whose_label_never_comes_again_could_be_a_header(tmp_path):
+    rows = "gut,pos\nkalt,neg\nfein,pos\n"
+    assert len(domains.read_split(Corpus(str(saved(tmp_path, "a.csv", rows)), NUMBERED), "train")) == 3
+    with pytest.raises(InputError, match="'Kommentar', 'Urteil' could be a header or a row"):
+        domains.read_split(Corpus(str(saved(tmp_path, "a.csv", "Kommentar,Urteil\n" + rows)), NUMBERED), "train")
+
+
+def test_references_in_numbered_columns(tmp_path):
+    path = saved(tmp_path, "a.csv", "text,label,ref0,ref1\na,1,b,c\nd,0,e,\n")
+    assert domains.read_split(path, "test") == [Row("a", "1", ("b", "c")), Row("d", "0", ("e",))]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "gb18030"])
+@pytest.mark.parametrize("content", ["text,label\r\ncafé,1\r\n", '[{"text": "café", "label": 1}]'])
+def test_another_encoding_is_read_only_if_it_is_named(tmp_path, encoding, content):
+    path = saved(tmp_path, "a.txt", content.encode(encoding))
+    assert domains.read_split(Corpus(str(path), encoding=encoding), "train") == [Row("café", "1")]
+    with pytest.raises(InputError, match="--encoding"):
+        domains.read_split(path, "train")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "message"), [("klingon", "no encoding"), ("hex", "no encoding"), ("utf-16", "not UTF-16")]
+)
+def test_a_wrong_encoding_is_named(tmp_path, encoding, message):
+    with pytest.raises(InputError, match=message):
+        domains.read_split(Corpus(str(saved(tmp_path, "a.csv", CSV)), encoding=encoding), "train")
+
+
 def test_whole_reviews_are_cut_into_sentences(tmp_path):
-    path = saved(tmp_path, "a.csv", 'review,stars\n"Dr. Lee took 2.5 hours! Why?\n***\nNever again",1')
+    path = saved(
+        tmp_path,
+        "a.csv",
+        'review,stars\n"Dr. Lee took 2.5 hours! Why?<br /><BR>***\nSt. Ives shuts at 5 p.m. daily.",1',
+    )
     found = domains.read_split(Corpus(str(path), sentences=True), "train")
-    assert found == [Row(text, "1") for text in ("Dr. Lee took 2.5 hours!", "Why?", "Never again")]
+    assert found == [Row(text, "1") for text in ("Dr. Lee took 2.5 hours!", "Why?", "St. Ives shuts at 5 p.m. daily.")]
 
 
 @pytest.mark.parametrize(
@@ -110,18 +172,26 @@ def test_whole_reviews_are_cut_into_sentences(tmp_path):
         ("a.jsonl", "text,label\n", "line 1: not JSON"),
         ("a.jsonl", JSON + '{"text": "x"}', 'line 3: needs .* "label"'),
         ("a.jsonl", '["x", "a"]', 'line 1: needs .* "text"'),
+        ("a.json", '[{"text": "x", "label": 1},\n 7]', 'item 2: needs .* "text"'),
+        ("a.json", '[{"text": "x", "label": 1},\n\n {"text"}]', "line 3: not JSON"),
+        ("a.jsonl", '{"text": "x", "label": ["a", "b"]}', "labels 'a' and 'b'"),
+        ("a.csv", "Sentence #,Word,POS,Tag\nSentence: 1,Ann,NNP,B-per\n", "a word on each row"),
+        ("a.csv", "tokens,ner_tags\n['Ann'],['O']\n", "line 2: needs a list of words"),
+        ("a.tsv", "fine\t1\nreview\t0\nbad\t0\n", "line 1: .*--text-column"),
+        ("a.zip", "PK", "cannot read .zip"),
         ("a.jsonl", "[" * 10**5, "line 1: not JSON"),
         ("a.jsonl", '{"text": "\\ud83d", "label": "a"}', "surrogate"),
         ("a.jsonl", JSON.encode("utf-16"), "line 1: not UTF-8"),
-        ("a.csv", b"text,label\na,1\ncaf\xe9,1", "line 3: not UTF-8"),
+        ("a.csv", b"text,label\na,1\ncaf\xe9,1", "line 3: not UTF-8.*--encoding"),
         ("a.csv", CSV + "good, cheap,1", "line 5: 3 cells for 2 columns"),
         ("a.csv", CSV + '"open,1\nnext,0', "line 5: a quote is not closed"),
         ("a.csv", CSV + "no label", 'line 5: needs .* "label"'),
         ("a.csv", "review,comment,label\na,b,1", "line 1: both 'review' .* and 'comment'"),
         ("a.csv", "text,label\na,Good\nb,good", "line 3: .* differ only in case"),
         ("a.tsv", "fine\t1\n", "line 1: .*--text-column"),
+        ("a.xlsx", workbook(May=TABLE, June=TABLE), "both the sheets 'May' and 'June'"),
         ("a.parquet", CSV, "as Parquet"),
-        ("a.xlsx", "PK", "cannot read .xlsx"),
+        ("a.xlsx", "PK", "as a spreadsheet"),
         ("a.conll", "Ann B-PER", "a label for each sentence"),
     ],
     ids=lambda value: str(value)[:20],
@@ -145,7 +215,7 @@ BIO = "B-LOC I-LOC B-LOC O B-PER"
 ONTONOTES = "bc/a 0 {i} {word} NNP (NP*) - - - Speaker {tag} (ARG0*) (3)"
 
 
-@pytest.mark.parametrize("name", ["train.conll", "train.txt.gz", "train.v4_gold_conll"])
+@pytest.mark.parametrize("name", ["train.conll", "train.txt.gz", "train.v4_gold_conll", "train.tsv", "train.en"])
 @pytest.mark.parametrize(
     ("before", "line", "tags"),
     [
@@ -155,8 +225,12 @@ ONTONOTES = "bc/a 0 {i} {word} NNP (NP*) - - - Speaker {tag} (ARG0*) (3)"
         ("", "{word} {tag}", "B-LOC L-LOC U-LOC O U-PER"),
         ("# sent_id = 1\n", "{i}\t{word}\t{tag}\t-\t-", BIO),
         ("#begin document (bc/a); part 000\n", ONTONOTES, "(LOC* *) (LOC) * (PER)"),
+        ("", "{word} {tag}", "LOC-B LOC-I LOC-B O PER-B"),
+        ("# id 0a1b\tdomain=en\n", "{word} _ _ {tag}", BIO),
+        ("# from the first file\n", "{word} {tag}", BIO),
+        ("# text = New York\n", "{i}\t{word}\t_\tPROPN\t_\t_\t0\troot\t_\tSpaceAfter=No|NER={tag}", BIO),
     ],
-    ids=["bio", "iob1", "bioes", "bilou", "numbered", "ontonotes"],
+    ids=["bio", "iob1", "bioes", "bilou", "numbered", "ontonotes", "suffixed", "id", "comment", "conllu"],
 )
 def test_every_kind_of_conll(tmp_path, name, before, line, tags):
     lines = [line.format(i=i, word=word, tag=tag) + "\n" for i, (word, tag) in enumerate(zip(WORDS, tags.split()))]
@@ -169,8 +243,11 @@ def test_every_kind_of_conll(tmp_path, name, before, line, tags):
 @pytest.mark.parametrize(
     "lines",
     [
-        ["a B-NP O", "b B-NP PER"],
+        ["a B-NP B-LOC", "b B-NP PER"],
         ["a O", "b"],
+        ["a O", "b 3"],
+        ["a O", "cook B-Job Title", "c O"],
+        ["a O", "New York B-LOC", "c O"],
         [ONTONOTES.format(i=0, word="a", tag=tag) for tag in ("(ORG*", "*")],
         [ONTONOTES.format(i=0, word="a", tag=tag) for tag in ("*", "*)")],
     ],

@@ -59,7 +59,7 @@ def test_tagged_words_become_entities(row):
     [
         (["no label"], 'row 1: needs a name or a number as its "label"'),
         ([PAIRS[0], 7], "row 2: needs a text"),
-        ([{"words": "a"}], 'row 1: needs a column "text"'),
+        ([{"prose": "a"}], 'row 1: needs a column "text"'),
         ({"text": ["a"], "label": [0]}, "has no split train"),
         ({"text": "a"}, "expected a list of rows"),
         ([(["Ann"], [1])], "for each a tag"),

@@ -28,17 +28,17 @@ def test_splice_changes_only_what_it_must(text, edits, expected):
 
 
 def test_sentences():
-    split = words.split('It costs 3.50. "Really?!" Yes ... no')
-    assert [" ".join(split[i].key for i in s) for s in words.sentences(split)] == [
+    text = 'It costs 3.50. "Really?!" Yes ... St. Ives at 5 p.m. no'
+    split = words.split(text)
+    assert [" ".join(split[i].key for i in s) for s in words.sentences(text, split)] == [
         "it costs 3 . 50 .",
         '" really ? ! "',
-        "yes . . .",
-        "no",
+        "yes . . . st . ives at 5 p . m . no",
     ]
 
 
 @given(st.text())
 def test_sentences_hold_every_visible_character_once(text):
     split = words.split(text)
-    found = "".join(text[split[i].start : split[i].end] for sentence in words.sentences(split) for i in sentence)
+    found = "".join(text[split[i].start : split[i].end] for sentence in words.sentences(text, split) for i in sentence)
     assert "".join(found.split()) == "".join(text.split())

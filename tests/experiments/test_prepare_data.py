@@ -32,6 +32,8 @@ def standard(name):
     dev = {f"{LI}/{name}/sentiment.dev.{number}": text for number, text in enumerate(("stale bun .\n", "warm bun .\n"))}
     return dev | {
         f"{LI}/{name}/reference.0": b"cold tea .\tHot tea.\xa8\r\n",
+        f"{LI}/{name}/sentiment.test.0": "cold tea . \n",
+        f"{LI}/{name}/sentiment.test.1": "fine\n",
         f"{LI}/{name}/reference.1": "fine\tpoor\n",
     }
 
@@ -70,6 +72,14 @@ def test_amazon_takes_the_selection_or_the_papers_pool(build):
     assert {row.text for row in rows if row.label == "negative"} == {"lexicala", "semantica"} and len(rows) == 4
     rows = domains.read_split(build("amazon", {}, paper_pools=True) / "style/amazon", "train")
     assert set(rows) == {Row("a", "negative"), Row("b", "positive")}
+
+
+def test_test_rows_follow_the_file_that_released_outputs_follow():
+    referenced = [Row(text, "negative", (text.upper(),)) for text in ("cold tea .", "a stale café bun", "slow bar")]
+    order = [Row(text, "negative") for text in ("slow bar", "a stale caf bun", "cold  tea")]
+    assert releases.in_the_order_of(referenced, order) == referenced[::-1]
+    with pytest.raises(InputError, match="no reference file has the test sentence 'kind cook'"):
+        releases.in_the_order_of(referenced, [Row("kind cook", "negative")])
 
 
 @pytest.mark.parametrize("name", ["imdb", "yahoo"])

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from dam_jax import cli, style
+from dam_jax import cli
 from dam_jax.style.scoring import judges
 from dam_jax.training import machine
 from experiments import common, pairs, reading_scale

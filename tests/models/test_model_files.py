@@ -1,10 +1,14 @@
+import io
 import json
 import pickle
+import shutil
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import sentencepiece
 from etils import epath
 
 from dam_jax import models
@@ -57,3 +61,79 @@ def test_another_architecture_and_no_network_are_named(tmp_path):
         models.load(str(tmp_path))
     with pytest.raises(InputError, match="the hub cannot be reached"):
         models.load("t5-small")
+
+
+T5_FOLDER = Path(__file__).parent / "stored" / "v1_1"
+
+
+@pytest.fixture
+def t5_folder(tmp_path):
+    folder = epath.Path(shutil.copytree(T5_FOLDER, tmp_path / "t5"))
+    (folder / "tokenizer.json").write_text(models.load("t5-tiny").tokenizer.to_str())
+    return folder
+
+
+def restate(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+
+
+def test_a_t5_may_keep_its_embedding_under_another_name(t5_folder):
+    expected, tensors = models.load(str(t5_folder)), tensor_files.read(t5_folder / "model.safetensors")
+    tensors["decoder.embed_tokens.weight"] = tensors.pop("shared.weight")
+    tensor_files.write(tensors, t5_folder / "model.safetensors")
+    jax.tree.map(np.testing.assert_array_equal, models.load(str(t5_folder)).params, expected.params)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("activation", ["gelu", "silu"])
+def test_the_stated_activation_of_a_t5_is_the_one_that_pytorch_uses(t5_folder, tmp_path, activation):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    restate(t5_folder, feed_forward_proj="relu", is_gated_act=True, dense_act_fn=activation)
+    model, tokens = models.load(str(t5_folder)), np.array([[5, 9, 2, 1]])
+    found = model.network().apply({"params": model.params}, tokens, tokens > 0, tokens)
+    models.save(model, tmp_path / "saved")
+    assert models.load(str(tmp_path / "saved")).config == model.config
+    for folder in (t5_folder, tmp_path / "saved"):
+        peer = transformers.T5ForConditionalGeneration.from_pretrained(str(folder)).eval()
+        expected = peer(input_ids=torch.tensor(tokens), decoder_input_ids=torch.tensor(tokens)).logits
+        np.testing.assert_allclose(found, expected.detach(), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"dense_act_fn": "mish"}, "activation mish"),
+        ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({}, "spiece"),
+    ],
+)
+def test_what_cannot_load_is_refused_before_the_weights_are_looked_for(t5_folder, changes, message):
+    restate(t5_folder, **changes)
+    for name in ("model.safetensors", "tokenizer.json"):
+        (t5_folder / name).unlink()
+    with pytest.raises(InputError, match=message):
+        models.load(str(t5_folder))
+
+
+@pytest.mark.parametrize(("settings", "expected"), [({}, [2, 5, 6, 7, 3]), ({"do_lower_case": False}, [2, 8, 6, 7, 3])])
+def test_a_bert_may_have_only_its_list_of_pieces(folder, settings, expected):
+    (folder / "tokenizer.json").unlink()
+    (folder / "vocab.txt").write_bytes("[PAD] [UNK] [CLS] [SEP] [MASK] cafe ##s ! Café ".replace(" ", "\r\n").encode())
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert models.load(str(folder)).tokenizer.encode("Cafés!").ids == expected
+
+
+def test_a_t5_may_have_only_its_sentencepiece_model(t5_folder):
+    texts, stored = ["the soup was cold.", "the tea was fine!", "a ﬁne  old soup"], io.BytesIO()
+    numbers = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "vocab_size": 24}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts), model_writer=stored, minloglevel=2, **numbers
+    )
+    (t5_folder / "tokenizer.json").unlink()
+    (t5_folder / "spiece.model").write_bytes(stored.getvalue())
+    tokenizer, own = (
+        models.load(str(t5_folder)).tokenizer,
+        sentencepiece.SentencePieceProcessor(model_proto=stored.getvalue()),
+    )
+    assert [tokenizer.encode(text).ids for text in texts] == [[*own.encode(text), 1] for text in texts]
+    assert tokenizer.encode("<extra_id_0>").ids == [24 + 99, 1]

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 from sacrebleu import corpus_bleu
+from sacrebleu.metrics import BLEU
 
 from dam_jax import cli, style
 from dam_jax.data import domains
@@ -59,3 +60,13 @@ def test_score_reads_a_windows_file_and_names_what_it_lacks_offline(data, capfd)
     result = json.loads(capfd.readouterr().out)
     assert [result[name] for name in ("unchanged", "s_acc", "d_acc", "j")] == [100, 0, None, None]
     assert "TF-IDF" in result["s_acc_judge"] and result["d_acc_judge"] == "none: no source domains"
+
+
+def test_bleu_takes_every_reference_of_each_row():
+    rows = [Row("x", "a", ("the soup was so cold", "the tea was so hot")), Row("y", "a", ("a fine bun it was",))]
+    outputs = ["the tea was so hot", "a fine bun it is"]
+    expected = BLEU().corpus_score(outputs, [[row.references[0] for row in rows], [rows[0].references[1], None]]).score
+    found = metrics.summarise(rows, outputs, {})
+    assert found["bleu"] == pytest.approx(expected) and "nrefs:var" in found["bleu_signature"]
+    partly = metrics.summarise([*rows, Row("z", "a")], [*outputs, "z"], {})
+    assert (partly["bleu"], partly["bleu_against"]) == (pytest.approx(expected), "references of 2 rows")

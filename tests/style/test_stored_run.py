@@ -13,10 +13,10 @@ from dam_jax.errors import InputError
 STORED = Path(__file__).parent / "stored" / "format_1"
 
 
-@pytest.fixture(scope="module", params=["format_1", "format_2", "format_3"])
+@pytest.fixture(scope="module", params=["format_1", "format_2", "format_3", "format_6"])
 def model(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    if request.param == "format_3":  # it differs from format 2 in its record alone
+    if request.param in ("format_3", "format_6"):  # they differ from format 2 in their record alone
         shutil.copytree(STORED.with_name("format_2"), folder, dirs_exist_ok=True)
     return style.load(shutil.copytree(STORED.with_name(request.param), folder, dirs_exist_ok=True))
 

@@ -1,4 +1,7 @@
+import errno
+import fcntl
 import json
+import os
 import shutil
 
 import jax
@@ -8,7 +11,7 @@ import pytest
 from etils import epath
 
 from dam_jax.errors import Diverged
-from dam_jax.training import loop
+from dam_jax.training import history, loop, storage
 
 
 def noisy_step(state, batch, key):
@@ -77,3 +80,25 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, damage, capl
     assert train(tmp_path, lambda step: asked.append(step) or np.full(2, step, "float32")) == expected
     assert min(asked) == 6 and logged(tmp_path) == before and saved(tmp_path) == ["6", "7", "damaged-7"]
     assert "cannot be read" in caplog.text
+
+
+def test_a_line_of_the_log_that_is_no_step_is_passed_over(tmp_path):
+    train(tmp_path)
+    with (tmp_path / "metrics.jsonl").open("ab") as file:
+        file.write(
+            b'5\nnull\n{"stage": "only"}\n{"stage": [], "step": 8, "loss": 1, "seconds": 1}\n\xff\n' + b"[" * 10**5
+        )
+    assert [entry["step"] for entry in history.read(epath.Path(tmp_path))] == list(range(1, 8))
+
+
+def test_files_are_synced_where_the_system_has_the_rules_of_windows(tmp_path, monkeypatch):
+    synced = []
+
+    def fsync(descriptor):
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+            raise OSError(errno.EBADF, "Bad file descriptor")
+        synced.append(os.fstat(descriptor).st_ino)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    storage.replace(epath.Path(tmp_path, "a.json"), "{}")
+    assert synced == [(tmp_path / "a.json").stat().st_ino]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dam_jax.data import counting
-from dam_jax.data.documents import Document
+from dam_jax.data.checking import Document
 from dam_jax.kyc.heads import Correction
 from dam_jax.kyc.tasks import bert, label_shares
 from dam_jax.kyc.tasks.interface import Prediction, SketchReading, Task, has_text, rounded

@@ -11,7 +11,7 @@ import numpy as np
 from etils import epath
 
 from dam_jax.data import counting
-from dam_jax.data.documents import Document
+from dam_jax.data.checking import Document
 from dam_jax.errors import InputError
 from dam_jax.kyc.heads import Correction, Sizes, layers
 from dam_jax.kyc.heads.layers import Params

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dam_jax.data import conll, counting
-from dam_jax.data.documents import Document
+from dam_jax.data import counting
+from dam_jax.data.checking import Document
+from dam_jax.data.tags import chunks
 from dam_jax.kyc.heads import Correction, Sizes, layers
 from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.tasks import bert
@@ -77,7 +78,7 @@ def best_tags(tags: Sequence[str], scores: np.ndarray) -> list[int]:
 def _predict(tags: list[str], text: TokenizedText, scores: np.ndarray) -> Prediction:
     path = best_tags(tags, scores)
     probabilities, entities = np.exp(scores[np.arange(len(path)), path]), []
-    for first, last, label in conll.chunks([tags[number] for number in path]):
+    for first, last, label in chunks([tags[number] for number in path]):
         score = rounded(probabilities[first : last + 1].mean())
         entities.append({"start": text.spans[first][0], "end": text.spans[last][1], "label": label, "score": score})
     return {"entities": entities}
@@ -128,7 +129,7 @@ TASK = Task(
     frozen_defaults={"hidden": 256},  # a tagger has units enough to train a layer of its own
     is_usable=has_text,
     has_answer=lambda document: document.entities is not None,
-    needs="a .conll file, with a tag for each word",
+    needs="a tag for each word, or the spans of its entities",
     labels=_tags,
     targets=_targets,
     predict=_predict,

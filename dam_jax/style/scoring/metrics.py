@@ -24,12 +24,17 @@ def summarise(rows: Sequence[Row], outputs: Sequence[str], verdicts: Mapping[str
     """`verdicts` has s_acc, d_acc, similarity and fluency. A figure is None if one of its judges is."""
     from sacrebleu.metrics import BLEU
 
-    bleu, count = BLEU(lowercase=True, force=True), min(len(row.references) for row in rows)
-    each = [
-        bleu.corpus_score([output], [[text] for text in row.references[:count] or [row.text]])
-        for row, output in zip(rows, outputs, strict=True)
-    ]
-    ngrams = np.array([[*score.counts, *score.totals, score.sys_len, score.ref_len] for score in each])
+    bleu, references = BLEU(lowercase=True, force=True), [list(filter(str.strip, row.references)) for row in rows]
+    referenced = sum(map(bool, references))
+    against = "references" if referenced == len(rows) else f"references of {referenced} rows" if referenced else "input"
+    references = references if referenced else [[row.text] for row in rows]
+    ngrams = np.zeros((len(rows), 2 * _ORDERS + 2), int)  # a row without a reference counts for nothing
+    for counts, own, output in zip(ngrams, references, outputs, strict=True):
+        if own:
+            score = bleu.corpus_score([output], [[text] for text in own])
+            counts[:] = [*score.counts, *score.totals, score.sys_len, score.ref_len]
+    if len(set(map(len, filter(None, references)))) > 1:
+        bleu.num_refs = -1  # so that the signature says that it varies
     shares = {name: np.asarray(values, float) for name, values in verdicts.items() if values is not None}
     if {"s_acc", "similarity", "fluency"} <= shares.keys():
         shares["j"] = shares["s_acc"] * shares["similarity"] * shares["fluency"]
@@ -45,6 +50,6 @@ def summarise(rows: Sequence[Row], outputs: Sequence[str], verdicts: Mapping[str
         **dict.fromkeys(("s_acc", "bleu", "g_score", "d_acc", "j", "similarity", "fluency", "unchanged")),
         **figures(np.arange(len(rows))),
         "intervals": intervals(figures, len(rows)),
-        "bleu_against": "references" if count else "input",
+        "bleu_against": against,
         "bleu_signature": str(bleu.get_signature()),
     }

@@ -80,6 +80,7 @@ def _filled_rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
         raise InputError(f"{path} is over {_MAX_SHEET_BYTES >> 20} MB, too large for a rating sheet")
     # Only ids and numbers are read, and they are the same bytes in UTF-8 and in a spreadsheet's legacy encodings.
     text = path.read_text("utf-8-sig", "replace")
+    csv.field_size_limit(max(csv.field_size_limit(), _MAX_SHEET_BYTES))
     for separator in ",;\t":
         reader = csv.reader(io.StringIO(text), delimiter=separator)
         for cells in reader:

@@ -15,7 +15,7 @@ import numpy as np
 from etils import epath
 from scipy import sparse
 
-from dam_jax.data import words
+from dam_jax.data import stored, words
 from dam_jax.style.systems.infill import regression
 
 Sentence = Sequence[str]  # words, as `data.words.keys` spells them
@@ -134,7 +134,7 @@ def save(markers: Markers, run: epath.Path) -> None:
 
 
 def load(run: epath.Path) -> Markers:
-    weights_by_feature = dict(json.loads((run / _FILE).read_bytes()))
+    weights_by_feature = stored.validated(run / _FILE, dict[str, list[float]])
     rows = {feature: row for row, feature in enumerate(weights_by_feature)}
     return Markers(rows, np.array(list(weights_by_feature.values())))
 

@@ -4,9 +4,10 @@ import json
 from typing import ClassVar, NamedTuple
 
 from etils import epath
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from dam_jax import models
+from dam_jax.data import stored
 from dam_jax.style.model import StyleModel, Weights
 from dam_jax.style.systems import seq2seq
 from dam_jax.style.systems.infill import markers
@@ -52,5 +53,5 @@ def save(state: MadePairState, run: epath.Path) -> None:
 
 
 def load(run: epath.Path) -> MadePairState:
-    clear_margin = float(json.loads((run / _SCALE_FILE).read_bytes())["clear"])
+    clear_margin = stored.validated(run / _SCALE_FILE, dict[str, PositiveFloat])["clear"]
     return MadePairState(seq2seq.load_backbone(run), markers.load(run), rerankers.load_from_run(run), clear_margin)

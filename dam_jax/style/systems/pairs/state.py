@@ -7,6 +7,7 @@ from etils import epath
 from pydantic import PositiveFloat
 
 from dam_jax import models
+from dam_jax.data import stored
 from dam_jax.style.model import StyleModel, Weights
 from dam_jax.style.systems import seq2seq
 from dam_jax.style.systems.infill import markers
@@ -49,5 +50,5 @@ def save(state: PairState, run: epath.Path) -> None:
 
 
 def load(run: epath.Path) -> PairState:
-    seen = SeenPairs(**json.loads((run / _SEEN_FILE).read_bytes()))
+    seen = stored.validated(run / _SEEN_FILE, SeenPairs)
     return PairState(seq2seq.load_backbone(run), markers.load(run), seen)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dam_jax.data import words
+from dam_jax.data import sentences
 from dam_jax.errors import InputError
 from dam_jax.style.losses import Losses, TokenPairs
 from dam_jax.style.model import ModelSpec
@@ -42,13 +42,13 @@ def fit_shots(model: Model, examples: Sequence[Example]) -> Model:
         raise InputError('loss = "pairs" needs pairs: rows with "to" and "references", or source and target columns')
     chosen = [examples[i] for i in np.random.default_rng(0).permutation(len(examples))[:_MARKER_EXAMPLES]]
     sides = [(each.words, each.own_label) for each in chosen] + [(each.target, each.label) for each in chosen]
-    sentences, labels = zip(*dict.fromkeys((tuple(sentence), label) for sentence, label in sides))
-    sentence_counts = [len(words.sentences(words.split(" ".join(pair.words)))) for pair in pairs]
+    texts, labels = zip(*dict.fromkeys((tuple(sentence), label) for sentence, label in sides))
+    sentence_counts = [max(1, len(sentences.starts(" ".join(pair.words)))) for pair in pairs]
     seen = SeenPairs(
         wanted_labels=sorted({*model.state.seen.wanted_labels, *(pair.label for pair in pairs)}),
         sentences=max(model.state.seen.sentences, int(np.quantile(sentence_counts, _USUAL_SHARE))),
     )
-    return model.with_state(PairState(model.state.backbone, markers.fit(sentences, labels, model.state.markers), seen))
+    return model.with_state(PairState(model.state.backbone, markers.fit(texts, labels, model.state.markers), seen))
 
 
 def default_buckets(model: seq2seq.Model) -> tuple[int, ...]:

@@ -1,0 +1,69 @@
+"""Parquet and Arrow files. Hugging Face's keep the names of their numbered labels in the metadata."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from dam_jax.data import cells, files
+from dam_jax.data.cells import Cells
+from dam_jax.data.reading import Reading
+from dam_jax.errors import InputError
+
+_BATCH = 1024
+_FILE_MARK = b"ARROW1"  # which a stream lacks
+
+
+def rows(path: Path, reading: Reading) -> Iterator[Cells]:
+    import pyarrow
+
+    is_parquet = files.suffix_of(path) == ".parquet"
+    reading.notes.format = "Parquet" if is_parquet else "Arrow"
+    with files.opened(path) as file:
+        try:
+            schema, batches_of = _parquet(file, path) if is_parquet else _arrow(file)
+            layout = cells.layout_of(schema.names, reading, path)
+            names = [] if layout.label is None else _class_names(schema, schema.names[layout.label])
+            batches = batches_of([schema.names[column] for column in layout.columns])
+            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                found = layout.cells(f"row {number}", [row.get(name) for name in schema.names])
+                is_empty = all(cell is None for cell in row.values())
+                yield (
+                    Cells(found.place, None)
+                    if is_empty
+                    else found._replace(label=cells.named(found.label, names, reading))
+                )
+        except pyarrow.ArrowException as error:
+            raise InputError(f"cannot read {path} as {reading.notes.format}: {error}") from None
+
+
+def _parquet(file: Any, path: Path) -> tuple[Any, Any]:
+    """The schema, and a function from some columns' names to their batches."""
+    import pyarrow.parquet
+
+    table = pyarrow.parquet.ParquetFile(file)
+    groups = map(table.metadata.row_group, range(table.num_row_groups))
+    files.require_size(sum(group.total_byte_size for group in groups), path)
+    return table.schema_arrow, lambda names: table.iter_batches(_BATCH, columns=names)
+
+
+def _arrow(file: Any) -> tuple[Any, Any]:
+    import pyarrow.ipc
+
+    if file.peek(len(_FILE_MARK)).startswith(_FILE_MARK):
+        whole = pyarrow.ipc.open_file(file)
+        schema, batches = whole.schema, map(whole.get_batch, range(whole.num_record_batches))
+    else:
+        batches = pyarrow.ipc.open_stream(file)
+        schema = batches.schema  # type: ignore[attr-defined]
+    return schema, lambda names: (batch.select(names) for batch in batches)
+
+
+def _class_names(schema: Any, column: str) -> Sequence[str]:
+    """Empty unless the column is a ClassLabel, or a list of them."""
+    try:
+        feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        return list(map(str, feature["names"]))
+    except (LookupError, TypeError, ValueError, AttributeError):
+        return []

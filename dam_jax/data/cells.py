@@ -1,0 +1,110 @@
+"""Picks a row's text, label and references from its named columns, whichever format it came in."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from dam_jax.data.reading import Reading
+from dam_jax.errors import InputError
+
+_REFERENCES = re.compile(r"references|(?:reference|ref)s?[ _.]?\d+")  # a list in one column, or one in each
+_TO = "to"
+
+
+class Cells(NamedTuple):
+    place: str  # such as "line 7"
+    text: Any  # or a list of words
+    label: Any = None  # or a tag for each of those words, or spans of the text
+    references: Any = None
+    to: Any = None  # the label of the references
+    lists_words: bool = False  # whether the text must be a list
+    word_places: Sequence[str] = ()  # where each word has a line of its own
+
+
+class Layout(NamedTuple):
+    """Where a table has each of a row's cells."""
+
+    text: int
+    label: int | None = None
+    references: Sequence[int] = ()
+    to: int | None = None
+    pair_labels: tuple[str | None, str | None] = (None, None)  # the label and `to`, where they have no column
+    lists_words: bool = False
+
+    @property
+    def columns(self) -> list[int]:
+        every = (self.text, self.label, *self.references, self.to)
+        return list(dict.fromkeys(column for column in every if column is not None))
+
+    def cells(self, place: str, row: Sequence[Any]) -> Cells:
+        """A row may end early."""
+
+        def cell(column: int | None, otherwise: str | None = None) -> Any:
+            return otherwise if column is None else row[column] if column < len(row) else None
+
+        own_label, wanted_label = self.pair_labels
+        references = [cell(column) for column in self.references]
+        listed = references[0] if len(references) == 1 else list(filter(None, references))
+        label, to = cell(self.label, own_label), cell(self.to, wanted_label)
+        return Cells(place, cell(self.text), label, listed, to, self.lists_words)
+
+
+def layout_of(header: Sequence[str], reading: Reading, place: object) -> Layout:
+    layout = _layout(header, reading, place)
+    roles = {"text": [layout.text], "label": [layout.label], "references": layout.references, "to": [layout.to]}
+    for role, columns in roles.items():
+        if names := [header[column] for column in columns if column is not None]:
+            reading.notes.columns.setdefault(role, ", ".join(names))
+    if unread := [name for column, name in enumerate(header) if name and column not in layout.columns]:
+        reading.notes.columns.setdefault("not read", ", ".join(unread))
+    return layout
+
+
+def _layout(header: Sequence[str], reading: Reading, place: object) -> Layout:
+    columns, labelled = reading.columns, reading.labelled
+    if (words := columns.words(header)) is not None:
+        return Layout(words, columns.find("tags", header, place) if labelled else None, lists_words=not columns.text)
+    if columns.has_a_word_a_row(header):
+        raise InputError(
+            f"{place}: has a word on each row; save the words and tags as CoNLL, with an empty line after each sentence"
+        )
+    names = [name.strip().lower() for name in header]
+    references = [column for column, name in enumerate(names) if _REFERENCES.fullmatch(name)]
+    to = names.index(_TO) if _TO in names else None
+    if (pair := columns.pair(header)) is None:
+        text = columns.find("text", header, place)
+        if columns.target:
+            columns.find("target", header, place)  # names what is wrong with it
+        if not labelled:
+            return Layout(text, None, references)
+        return Layout(text, columns.find("label", header, place), references, to if references else None)
+    source, target = pair
+    if not labelled:
+        return Layout(source)
+    # Unless two more columns give each row's own, the labels are the names of these two.
+    # Columns that were chosen by number may have no header.
+    labels = ("source", "target") if columns.numbers("target") else (names[source], names[target])
+    others = ["" if column in pair else name for column, name in enumerate(header)]
+    return Layout(source, None if to is None else columns.find("label", others, place), [target], to, labels)
+
+
+class KeyFinder:
+    """Picks the cells from dictionaries, which mostly all have the same keys."""
+
+    def __init__(self, reading: Reading, name: object) -> None:
+        self._reading, self._name = reading, name
+        self._layouts: dict[tuple[Any, ...], Layout] = {}
+
+    def cells(self, place: str, fields: Mapping[Any, Any]) -> Cells:
+        if (keys := tuple(fields)) not in self._layouts:
+            self._layouts[keys] = layout_of(list(map(str, keys)), self._reading, f"{self._name}, {place}")
+        return self._layouts[keys].cells(place, list(fields.values()))
+
+
+def named(cell: Any, names: Sequence[str], reading: Reading) -> Any:
+    """A class's number, or a list of them, by name. A number that the user renames keeps that name; -1 has none."""
+    if isinstance(cell, list):
+        return [named(each, names, reading) for each in cell]
+    if not (names and isinstance(cell, int)) or str(cell) in reading.columns.renamed:
+        return cell
+    return names[cell] if 0 <= cell < len(names) else None

@@ -1,0 +1,95 @@
+"""Turns a row's cells into a document, or refuses them with their place and the cause."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from dam_jax.data import files, tags
+from dam_jax.data.cells import Cells
+from dam_jax.data.reading import Reading
+from dam_jax.data.tags import BadTag, Entity
+from dam_jax.errors import InputError
+
+
+class Document(NamedTuple):
+    text: str
+    label: str | None = None
+    entities: tuple[Entity, ...] | None = None
+    references: tuple[str, ...] = ()
+    to: str | None = None  # the references' label, in a pair
+
+
+class _BadRow(ValueError):
+    pass
+
+
+class RowChecker:
+    """For one split, whose labels and tags must be spelled alike throughout."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading, self._tags = reading, tags.TagReader(reading.columns)
+        self._spellings: dict[str, str] = {}
+
+    def documents(self, rows: Iterable[Cells], name: object) -> Iterator[Document]:
+        for row in rows:
+            try:
+                document = self._tagged(row) if isinstance(row.text, list) else self._written(row)
+            except BadTag as error:
+                place = row.word_places[error.word] if row.word_places else row.place
+                raise InputError(f"{name}, {place}: {error}") from None
+            except _BadRow as error:
+                raise InputError(f"{name}, {row.place}: {error}") from None
+            if document is None:
+                self._reading.notes.skipped["empty rows"] += 1
+            else:
+                yield document
+
+    def finish(self, name: object) -> None:
+        try:
+            self._tags.require_entities()
+        except BadTag as error:
+            raise InputError(f"{name}: {error}") from None
+
+    def _tagged(self, row: Cells) -> Document | None:
+        """The words are joined by spaces."""
+        words, labelled = row.text, self._reading.labelled
+        if not all(isinstance(word, str) for word in words) or (labelled and not isinstance(row.label, list)):
+            raise _BadRow("needs a list of words, and for each a tag such as O or B-PER")
+        entities = self._tags.entities(words, row.label) if labelled else ()
+        return self._checked(Document(" ".join(words), entities=entities)) if words else None
+
+    def _written(self, row: Cells) -> Document | None:
+        if row.lists_words and row.text is not None:
+            raise _BadRow("needs a list of words, as JSON and Parquet can hold; to read a text, see --text-column")
+        text = "" if row.text is None else str(row.text) if isinstance(row.text, int | float) else row.text
+        if not isinstance(text, str):
+            raise _BadRow('needs a string as its "text"')
+        if isinstance(row.label, list) and all(map(tags.is_span, row.label)):
+            entities = tags.from_spans(text, row.label, self._reading.columns)
+            return self._checked(Document(text.strip(), entities=entities)) if text.strip() else None
+        text, label, wanted = text.strip(), self._label(row.label), self._label(row.to)
+        if not text and label is None:
+            return None
+        if self._reading.labelled and label is None:
+            raise _BadRow('needs a name or a number as its "label"')
+        references = [row.references] if row.references and isinstance(row.references, str) else row.references or []
+        if not isinstance(references, list) or not all(isinstance(each, str) for each in references):
+            raise _BadRow('"references" must be a list of strings')
+        if wanted is not None:
+            references = [each.strip() for each in references if each.strip()]
+            if not (text or references):
+                return None
+        return self._checked(Document(text, label, None, tuple(references), wanted))
+
+    def _label(self, cell: Any) -> str | None:
+        if isinstance(cell, list) and len(cell) > 1:
+            raise _BadRow(f"has the labels {cell[0]!r:.40} and {cell[1]!r:.40}; a text can have only one")
+        return self._reading.columns.label_of(cell[0] if cell and isinstance(cell, list) else cell)  # as doccano has it
+
+    def _checked(self, document: Document) -> Document:
+        labels = [*filter(None, (document.label, document.to)), *(entity.label for entity in document.entities or ())]
+        if not all(map(files.is_unicode, (document.text, *labels, *document.references))):
+            raise _BadRow("holds half of a surrogate pair")
+        for label in labels:
+            if (first := self._spellings.setdefault(label.casefold(), label)) != label:
+                raise _BadRow(f"the labels {first!r} and {label!r} differ only in case; see --rename-label")
+        return document

@@ -1,0 +1,82 @@
+"""Finds a table's header below any title, and tells a header that names no known column from a first row."""
+
+import re
+from collections.abc import Sequence
+
+from dam_jax.data.columns import Columns
+from dam_jax.errors import InputError
+
+TITLE_LINES = 50  # the most above a header
+_BOTH_NAMED = 3
+_TITLES_OF_A_LIST = 3  # the most lines above the header of a single column, which look just like its rows
+_NUMBER = re.compile(r"[+-]?\d+(?:[.,]\d+)?")
+
+Grid = Sequence[Sequence[str]]
+
+
+def naming(cells: Sequence[str], columns: Columns) -> int:
+    """How much a row looks like a header: 2 for naming the text, 1 for the label, and 3 for both."""
+    if (columns.pair(cells) and not columns.numbers("target")) or columns.has_a_word_a_row(cells):
+        return _BOTH_NAMED
+    has_text = columns.matches("text", cells) or columns.words(cells) is not None
+    return 2 * bool(has_text) + bool(columns.matches("label", cells))
+
+
+def named_header(head: Grid, columns: Columns) -> int | None:
+    """The number of the row that names the most. A title may be a column's name too, but then the header names more."""
+
+    def is_below_rows(number: int) -> bool:
+        """A text that reads "review" is no header."""
+        width = sum(map(bool, head[number]))
+        alike = sum(sum(map(bool, cells)) == width for cells in head[:number])
+        return alike > (_TITLES_OF_A_LIST if width == 1 else 0)
+
+    first = next((number for number, cells in enumerate(head) if any(cells)), 0)
+    scores = {number: naming(cells, columns) for number, cells in enumerate(head)}
+    for number in sorted(scores, key=lambda number: -scores[number]):
+        is_doubtful = is_below_rows(number) or (columns.numbers("text") and scores[number] < 2 and number > first)
+        if scores[number] == _BOTH_NAMED or (scores[number] and not is_doubtful):
+            return number
+    return None
+
+
+def opens_with_a_header(rows: Grid, columns: Columns, labelled: bool, place: str) -> bool:
+    """For columns that were chosen by number. `rows` are the table's first, with none empty."""
+    first, *others = rows
+    filled = list(filter(None, first))
+    if len(filled) > 1 and filled in ([str(number + start) for number in range(len(filled))] for start in (0, 1)):
+        return True  # as pandas names unnamed columns
+    if len(others) < 2:
+        return False
+
+    def below(column: int) -> list[str]:
+        return [row[column] for row in others if column < len(row)]
+
+    def is_number(cell: str) -> bool:
+        return bool(_NUMBER.fullmatch(cell))
+
+    def heads_numbers(column: int) -> bool:
+        return (
+            bool(first[column] and below(column))
+            and not is_number(first[column])
+            and all(map(is_number, below(column)))
+        )
+
+    def heads_sentences(column: int) -> bool:
+        return " " not in first[column] and all(" " in cell for cell in below(column))
+
+    if any(map(heads_numbers, range(len(first)))):
+        return True
+    label = next((column for column in columns.numbers("label") if labelled and column < len(first)), None)
+    pair = columns.pair(first)
+    if label is not None:
+        is_doubtful = not (first[label] in below(label) or is_number(first[label]) or first[label] in columns.renamed)
+    else:
+        is_doubtful = pair is not None and all(map(heads_sentences, pair))
+    if is_doubtful:
+        shown = ", ".join(repr(cell[:30]) for cell in first[:8])
+        raise InputError(
+            f"{place}: {shown} could be a header or a row; if it is a header, give the columns by these names, "
+            "and if it is a row, put a header above it"
+        )
+    return False

@@ -1,0 +1,122 @@
+"""Says how a corpus is read: in full for `dam data inspect`, and in one line at the start of training."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from dam_jax.data import corpora, documents, domains
+from dam_jax.data.checking import Document
+from dam_jax.data.columns import NoSuchColumn
+from dam_jax.data.corpora import Corpus, Split
+from dam_jax.data.reading import Notes
+
+_SPLITS = ("train", "dev", "test")
+_FIRST_ROWS, _MOST_LISTED, _LONGEST_TEXT = 3, 8, 100
+
+
+class Summary(NamedTuple):
+    """Of one split."""
+
+    files: list[str]
+    format: str
+    columns: dict[str, str]  # by role
+    rows: int
+    labels: dict[str, int]  # how many rows have each, or for tagged text how many entities
+    skipped: dict[str, int]
+    first_rows: list[Document]
+    why_unlabelled: str | None = None
+
+
+def summary(split: Split, rows: Iterable[Document], notes: Notes) -> Summary:
+    """`rows` may still be filling `notes` as they come."""
+    count, labels, first_rows = 0, Counter[str](), list[Document]()
+    for row in rows:
+        count += 1
+        labels.update(entity.label for entity in row.entities or ())
+        labels.update([f"{row.label} to {row.to}" if row.to else row.label] if row.label else [])
+        first_rows += [row][: _FIRST_ROWS - len(first_rows)]
+    files = [str(path) for path in split.paths]
+    return Summary(files, notes.format, notes.columns, count, dict(labels.most_common()), +notes.skipped, first_rows)
+
+
+def of_style_rows(split: Split, rows: Iterable[domains.Row], notes: Notes) -> Summary:
+    as_documents = (Document(row.text, row.label, None, row.references, getattr(row, "to", None)) for row in rows)
+    return summary(split, as_documents, notes)
+
+
+def inspect(corpus: Corpus) -> dict[str, dict[str, Summary]]:
+    """By corpus, of which a folder of clients has several, and then by split."""
+    is_one = corpora.is_one_corpus(corpus) or corpora.find_split(corpus, "train")
+    found = {}
+    for each in [corpus] if is_one else corpora.clients_in(corpus).values():
+        splits = {name: corpora.find_split(each, name) for name in (_SPLITS[:1] if each.is_one_file else _SPLITS)}
+        found[str(each)] = {name: _read(split) for name, split in splits.items() if split}
+    return found
+
+
+def _read(split: Split) -> Summary:
+    """A file with no labels still serves a sketch or a language model. Any other fault is one for every use."""
+    notes = Notes()
+    try:
+        if split.corpus.sentences:
+            return of_style_rows(split, domains.read_split(split.corpus, split.name, notes), notes)
+        return summary(split, documents.stream(split, labelled=True, notes=notes), notes)
+    except NoSuchColumn as error:
+        notes = Notes()
+        unlabelled = summary(split, documents.stream(split, notes=notes), notes)
+        return unlabelled._replace(why_unlabelled=str(error))
+
+
+def _listed(items: Iterable[str]) -> str:
+    every = [_printable(item) for item in items]
+    more = [f"and {len(every) - _MOST_LISTED:,} more"] if len(every) > _MOST_LISTED else []
+    return ", ".join(every[:_MOST_LISTED] + more)
+
+
+def _printable(text: str) -> str:
+    """A file's text must not steer the terminal."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def _counted(counts: Mapping[str, int]) -> str:
+    return _listed(f"{name} ({count:,})" for name, count in counts.items())
+
+
+def _roles(found: Summary) -> list[str]:
+    return [f"{role}: {name}" for role, name in found.columns.items()]
+
+
+def short_form(name: str, found: Summary) -> str:
+    parts = [f"{found.rows:,} rows from {found.format}", *map(_printable, _roles(found))]
+    parts += [f"labels: {_counted(found.labels)}"] if found.labels else []
+    parts += [f"skipped: {_counted(found.skipped)}"] if found.skipped else []
+    return f"{name}: {'; '.join(parts)}"
+
+
+def long_form(split: str, found: Summary) -> Iterator[str]:
+    fields = {
+        "files": _listed(found.files),
+        "format": found.format,
+        "columns": _printable("; ".join(_roles(found))),
+        "labels": _counted(found.labels) or _printable(f"none ({found.why_unlabelled or 'no entity'})"),
+        "skipped": _counted(found.skipped) or "nothing",
+    }
+    yield f"  {split}: {found.rows:,} rows"
+    yield from (f"    {title:9}{value}" for title, value in fields.items() if value)
+    titles = itertools.chain(["first"], itertools.repeat(""))
+    yield from (f"    {title:9}{_shown(row)}" for title, row in zip(titles, found.first_rows))
+
+
+def _shown(row: Document) -> str:
+    def quoted(text: str) -> str:
+        return repr(text[:_LONGEST_TEXT]) + "..." * (len(text) > _LONGEST_TEXT)
+
+    parts = [quoted(row.text), *([f"({_printable(row.label)})"] if row.label else [])]
+    parts += [f"[{_printable(each.label)} {quoted(row.text[each.start : each.end])}]" for each in row.entities or ()]
+    return " ".join(parts + [f"-> {quoted(reference)}" for reference in row.references[:1]])
+
+
+def as_json(found: Summary) -> dict[str, Any]:
+    first_rows = [{name: value for name, value in row._asdict().items() if value} for row in found.first_rows]
+    return found._asdict() | {"first_rows": first_rows}

@@ -1,0 +1,112 @@
+"""From a tag for each word, or from spans, to a text's entities."""
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from dam_jax.data.columns import Columns
+
+OUTSIDE = "O"
+_PREFIXED, _SUFFIXED = re.compile(r"([BIESLUM])[-_](.+)"), re.compile(r"(.+)[-_]([BIESLUM])")
+_UNTYPED, _UNTYPED_LABEL = frozenset("BIESLUM"), "ENTITY"  # a corpus with one kind of entity may tag just B, I and O
+_SPAN_KEYS = (("start", "start_offset"), ("end", "end_offset"), ("label", "type", "tag"))
+
+
+class Entity(NamedTuple):
+    start: int  # in code points
+    end: int
+    label: str
+
+
+def is_tag(text: str) -> bool:
+    """Whether it could hardly be anything else. An IO tag such as PERSON could."""
+    return text == OUTSIDE or bool(_PREFIXED.fullmatch(text) or _SUFFIXED.fullmatch(text))
+
+
+def chunks(tags: Sequence[str]) -> list[tuple[int, int, str]]:
+    """Each entity's first word, last word and label, from BIO, IOB1, BIOES, BILOU or BMES tags."""
+    found: list[tuple[int, int, str]] = []
+    for i, (before, tag) in enumerate(itertools.pairwise([OUTSIDE, *tags])):
+        if tag[0] in "IELM" and before[0] in "BIM" and before[2:] == tag[2:]:
+            found[-1] = (found[-1][0], i, tag[2:])
+        elif tag != OUTSIDE:
+            found.append((i, i, tag[2:]))
+    return found
+
+
+class BadTag(ValueError):
+    def __init__(self, cause: str, word: int = 0) -> None:
+        super().__init__(cause)
+        self.word = word  # its place in the sentence
+
+
+class TagReader:
+    """Reads one split's tags. Either all of them say where in an entity a word is, or none does (IO)."""
+
+    def __init__(self, columns: Columns) -> None:
+        self._columns, self._has_outside = columns, False
+        self._placed = self._bare = ""  # an example of each kind, once one has come
+
+    def entities(self, words: Sequence[str], tags: Sequence[Any]) -> tuple[Entity, ...]:
+        """In the words joined by spaces."""
+        if len(tags) != len(words):
+            raise BadTag(f"has {len(words)} words and {len(tags)} tags; it needs words, and for each a tag")
+        starts = list(itertools.accumulate((len(word) + 1 for word in words), initial=0))
+        found = chunks([self._with_prefix(tag, word) for word, tag in enumerate(tags)])
+        return tuple(
+            Entity(starts[first], starts[last + 1] - 1, _renamed(self._columns, label)) for first, last, label in found
+        )
+
+    def require_entities(self) -> None:
+        """After the last sentence. Parts of speech look like IO tags, but leave no word outside."""
+        if self._bare and not self._has_outside:
+            raise BadTag(f"no word has the tag O, so tags such as {self._bare!r} mark no entities; see --label-column")
+
+    def _with_prefix(self, cell: Any, word: int) -> str:
+        tag = self._columns.label_of(cell)
+        if tag is None or tag.lstrip("-").isdecimal():
+            advice = "" if tag is None else "; name each number, as in --rename-label 0=O --rename-label 1=B-PER"
+            raise BadTag(f"needs words, and for each a tag such as O or B-PER, but has {cell!r:.40}{advice}", word)
+        if tag == OUTSIDE:
+            self._has_outside = True
+            return tag
+        if found := _PREFIXED.fullmatch(tag):
+            self._placed, prefixed = tag, f"{found[1]}-{found[2]}"
+        elif found := _SUFFIXED.fullmatch(tag):
+            self._placed, prefixed = tag, f"{found[2]}-{found[1]}"
+        elif tag in _UNTYPED:
+            self._placed, prefixed = tag, f"{tag}-{_UNTYPED_LABEL}"
+        else:
+            self._bare, prefixed = tag, f"I-{tag}"
+        if self._placed and self._bare:
+            raise BadTag(f"the tag {self._bare!r} lacks a prefix such as B- or I-, which {self._placed!r} has", word)
+        return prefixed
+
+
+def _renamed(columns: Columns, label: str) -> str:
+    return columns.renamed.get(label, label)
+
+
+def is_span(cell: Any) -> bool:
+    return isinstance(cell, Mapping | list | tuple)
+
+
+def from_spans(text: str, spans: Sequence[Any], columns: Columns) -> tuple[Entity, ...]:
+    """From `[start, end, label]` or an object, as doccano and spaCy write them, to offsets in `text.strip()`."""
+    indent, entities = len(text) - len(text.lstrip()), set()
+    for span in spans:
+        if isinstance(span, Mapping):
+            span = [next((span[key] for key in keys if key in span), None) for keys in _SPAN_KEYS]
+        start, end, cell = span if is_span(span) and len(span) == len(_SPAN_KEYS) else (None, None, None)
+        if not (isinstance(start, int) and isinstance(end, int) and (label := columns.label_of(cell))):
+            raise BadTag('needs spans such as [0, 4, "PER"], or {"start": 0, "end": 4, "label": "PER"}')
+        if not (0 <= start < end <= len(text) and (marked := text[start:end]).strip()):
+            raise BadTag(f"the span from {start} to {end} holds no word of a text of {len(text)} characters")
+        first = start + len(marked) - len(marked.lstrip()) - indent  # a mouse often takes a space along
+        entities.add(Entity(first, first + len(marked.strip()), label))
+    for earlier, later in itertools.pairwise(ordered := sorted(entities)):
+        if later.start < earlier.end:
+            first_words, second_words = (text.strip()[each.start : each.end][:40] for each in (earlier, later))
+            raise BadTag(f"the entities {first_words!r} and {second_words!r} overlap; keep one")
+    return tuple(ordered)

@@ -1,0 +1,65 @@
+"""Lets tensorflow-datasets download and unpack a dataset without TensorFlow, and give up soon without a network."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+from etils import epath
+
+_RETRIES = 2  # the library's ten take over three minutes
+_SECONDS_TO_CONNECT, _SECONDS_OF_SILENCE = 4, 60
+
+
+class _FileFunctions:
+    """Stands in for TensorFlow, of which the extractor and most builders of text use only these."""
+
+    compat = SimpleNamespace(as_text=os.fsdecode)
+    errors = SimpleNamespace(UnimplementedError=NotImplementedError, NotFoundError=FileNotFoundError)
+    io = SimpleNamespace(
+        gfile=SimpleNamespace(
+            GFile=lambda path, mode="r": epath.Path(path).open(mode),
+            exists=lambda path: epath.Path(path).exists(),
+            isdir=lambda path: epath.Path(path).is_dir(),
+            listdir=lambda path: [each.name for each in epath.Path(path).iterdir()],
+            glob=lambda pattern: epath.backend.os_backend.glob(os.fspath(pattern)),
+            walk=os.walk,
+            makedirs=lambda path: epath.Path(path).mkdir(parents=True, exist_ok=True),
+            copy=lambda source, target, overwrite=False: epath.Path(source).copy(target, overwrite),
+        )
+    )
+
+    def __getattr__(self, name: str) -> Any:
+        raise ImportError(f"its builder uses tf.{name}, so install tensorflow")
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, **values: Any) -> Iterator[None]:
+    names = vars(owner)
+    before = {name: names[name] for name in values if name in names}
+    names.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del names[name]
+        names.update(before)
+
+
+@contextlib.contextmanager
+def for_a_first_use() -> Iterator[None]:
+    """The library has no option for any of this, so its own names are replaced, and put back afterwards."""
+    from tensorflow_datasets.core.download import downloader
+    from tensorflow_datasets.core.utils import gcs_utils, lazy_imports_utils
+
+    open_url = functools.partial(downloader._open_url, timeout=(_SECONDS_TO_CONNECT, _SECONDS_OF_SILENCE))
+    stand_in = {} if importlib.util.find_spec("tensorflow") else {"_module": _FileFunctions()}
+    with (
+        _replaced(downloader, MAX_RETRIES=_RETRIES, _open_url=open_url),
+        _replaced(gcs_utils, _is_gcs_disabled=True),  # it would first ask Google's bucket about the dataset
+        _replaced(lazy_imports_utils.tensorflow, **stand_in),
+    ):
+        yield

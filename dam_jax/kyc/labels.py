@@ -1,0 +1,71 @@
+"""The labels of a run. Each client spells its own, so they are compared before they become classes."""
+
+import itertools
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+
+from dam_jax.data.checking import Document
+from dam_jax.errors import InputError
+from dam_jax.kyc.tasks.interface import Task
+
+_log = logging.getLogger(__name__)
+
+_RENAME_HINT = "--rename-label OLD=NEW joins two labels"
+_IN_A_MESSAGE = 6
+
+
+def _used_in(rows: Iterable[Document]) -> set[str]:
+    """Of whole texts, and of entities."""
+    return {each.label for row in rows for each in (row, *(row.entities or ())) if each.label is not None}
+
+
+def _listed(labels: Iterable[str]) -> str:
+    every = sorted(labels)
+    return ", ".join(map(repr, every[:_IN_A_MESSAGE])) + ", ..." * (len(every) > _IN_A_MESSAGE)
+
+
+def of_clients(task: Task, rows: Mapping[str, Sequence[Document]]) -> list[str]:
+    """Empty for a task whose classes are words."""
+    if task.labels is None:
+        return []
+    spellings: dict[str, tuple[str, str]] = {}
+    for client, own in rows.items():
+        for label in sorted(_used_in(own)):
+            first, other_client = spellings.setdefault(label.casefold(), (label, client))
+            if first != label:
+                twins = f"{first!r} of {other_client} and {label!r} of {client}"
+                raise InputError(f"the labels {twins} differ only in case; {_RENAME_HINT}")
+    labels = task.labels([row for own in rows.values() for row in own])
+    if len(labels) < 2:
+        raise InputError(f"the training clients have only the label {labels[0]!r}; there must be at least two")
+    return labels
+
+
+def warn_if_they_differ(rows: Mapping[str, Sequence[Document]]) -> None:
+    """A client may well lack a label. If each of two has one that the other lacks, they may mean the same."""
+    clients = {frozenset(_used_in(own)): client for client, own in reversed(list(rows.items()))}
+    for (own, client), (others, other_client) in itertools.combinations(reversed(clients.items()), 2):
+        if own - others and others - own:
+            _log.warning(
+                "warning: of the labels of %s and %s, only the first has %s and only the second %s. "
+                "Each is learned as a class of its own; %s",
+                *(client, other_client, _listed(own - others), _listed(others - own), _RENAME_HINT),
+            )
+            return
+
+
+def unknown(task: Task, known: Sequence[str], client: str, rows: Sequence[Document]) -> list[str]:
+    """Those of a client's rows that the model cannot predict. It also warns of them."""
+    if task.labels is None:
+        return []
+
+    def is_known(label: str) -> bool:
+        return label in known or f"B-{label}" in known
+
+    missing = sorted(itertools.filterfalse(is_known, _used_in(rows)))
+    if missing:
+        _log.warning(
+            "warning: %s has the labels %s, which the model lacks, so they count as wrong; it has %s, and %s",
+            *(client, _listed(missing), _listed(known), _RENAME_HINT),
+        )
+    return missing

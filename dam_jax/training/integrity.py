@@ -1,0 +1,41 @@
+"""Checksums of what a run has learned. They find a changed byte or a lost file, with which a model might still load."""
+
+import zlib
+from collections.abc import Mapping
+
+from etils import epath
+
+# Not a run's logs and samples, which may be deleted, and not whatever else its user keeps there.
+_FOLDERS = ("model", "reranker")
+_FILES = (
+    *("markers.json", "margins.json", "pairs.json", "vocabulary.json"),
+    *("heads.safetensors", "discriminator.safetensors"),
+)
+_SUFFIXES = (".json", ".safetensors")
+_CHUNK = 2**24
+
+
+def checksums(run: epath.Path) -> dict[str, int]:
+    """By the path within the run."""
+    inside = [
+        f"{folder}/{path.name}" for folder in _FOLDERS if (run / folder).is_dir() for path in (run / folder).iterdir()
+    ]
+    names = sorted(name for name in (*inside, *_FILES) if name.endswith(_SUFFIXES) and (run / name).exists())
+    return {name: _crc32(run / name) for name in names}
+
+
+def first_damage(run: epath.Path, stated: Mapping[str, int]) -> str | None:
+    for name, checksum in stated.items():
+        if not (run / name).is_file():
+            return f"{name} is missing"
+        if _crc32(run / name) != checksum:
+            return f"{name} is not as it was written"
+    return None
+
+
+def _crc32(path: epath.Path) -> int:
+    total = 0
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK):
+            total = zlib.crc32(chunk, total)
+    return total
