@@ -1,5 +1,6 @@
 """The `dam` command. This file imports next to nothing, so that Ctrl-C is handled from the first moment."""
 
+import io
 import logging
 import os
 import signal
@@ -36,6 +37,8 @@ def main() -> None:
     # Orbax and the hub's client log, with tracebacks and for every retry, the failures that they then raise.
     logging.getLogger("absl").addFilter(lambda record: False)
     os.environ.setdefault("HF_HUB_VERBOSITY", "critical")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack a letter of the user's text
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.unraisablehook = _on_an_unraisable_error
     status = _unless_interrupted(sys.argv[1:])
     logging.disable()

@@ -51,6 +51,7 @@ class Layout(NamedTuple):
 
 def layout_of(header: Sequence[str], reading: Reading, place: object) -> Layout:
     layout = _layout(header, reading, place)
+    roles: dict[str, Sequence[int | None]]
     roles = {"text": [layout.text], "label": [layout.label], "references": layout.references, "to": [layout.to]}
     for role, columns in roles.items():
         if names := [header[column] for column in columns if column is not None]:

@@ -40,7 +40,7 @@ def sentences(path: Path, reading: Reading) -> Iterator[Cells]:
         return
     word, tag = _chosen_columns(lines, path, reading)
     is_bracketed = tag is not None and _is_bracketed(lines, tag)
-    usual_width = Counter(len(line.cells) for line in lines).most_common(1)[0][0]
+    usual_width = _usual_width(lines)
     varies = _is_bracketed(lines, _ONTONOTES_ENTITY)  # it has a further column for each verb of a sentence
     reading.notes.format, reading.notes.columns["words"] = "CoNLL", f"column {word + 1}"
     if tag is not None:
@@ -68,7 +68,7 @@ def looks_like(first_lines: Iterable[str]) -> bool:
     if not lines or _is_bracketed(lines, _ONTONOTES_ENTITY) or _is_bracketed(lines, -1):
         return bool(lines)
     is_conllu = _is_numbered(lines) and all(line.has_tabs and len(line.cells) == _CONLLU_WIDTH for line in lines)
-    has_single_words = _share(" " not in line.cells[_word_column(lines)] for line in lines) > 0.5
+    has_single_words = _share(" " not in word for word in _column(lines, _word_column(lines))) > 0.5
     return has_single_words and bool(
         is_conllu or _tag_columns(lines) or _share(map(tags.is_tag, _column(lines, -1))) > 0.5
     )
@@ -131,8 +131,15 @@ def _as_written(sentence: Sentence, notes: Notes) -> Sentence:
     return written or sentence
 
 
+def _usual_width(lines: Sequence[_Line]) -> int:
+    return Counter(len(line.cells) for line in lines).most_common(1)[0][0]
+
+
 def _word_column(lines: Sequence[_Line]) -> int:
-    return _ONTONOTES_WORD if _is_bracketed(lines, _ONTONOTES_ENTITY) else int(_is_numbered(lines))
+    """The first, unless that holds the words' numbers or their tags."""
+    if _is_bracketed(lines, _ONTONOTES_ENTITY):
+        return _ONTONOTES_WORD
+    return int(_is_numbered(lines) or _share(map(tags.is_tag, _column(lines, 0))) > 0.5)
 
 
 def _column(lines: Sequence[_Line], column: int) -> list[str]:
@@ -145,8 +152,8 @@ def _is_bracketed(lines: Sequence[_Line], column: int) -> bool:
 
 def _tag_columns(lines: Sequence[_Line]) -> list[int]:
     """Those that may hold the entities. Phrases such as B-NP are none."""
-    width = Counter(len(line.cells) for line in lines).most_common(1)[0][0]
-    columns = {column: _column(lines, column) for column in range(_word_column(lines) + 1, width)}
+    width, word = _usual_width(lines), _word_column(lines)
+    columns = {column: _column(lines, column) for column in range(width) if column != word}
     tagged = [
         column
         for column, cells in columns.items()

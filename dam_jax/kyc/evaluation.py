@@ -42,7 +42,7 @@ def evaluate(
     paths = {name: path for name, client in found.items() if (path := corpora.find_split(client, split))}
     if not paths:
         raise InputError(f"no client has a {split} file")
-    task, scores = model.task_definition, {}
+    task, scores = model.task_definition, dict[str, dict[str, Any]]()
     data = {name: clients.for_scoring(path, model.task, seed) for name, path in paths.items()}
     machine.announce()
     for name, (sketched, scored) in data.items():

@@ -14,9 +14,9 @@ _RENAME_HINT = "--rename-label OLD=NEW joins two labels"
 _IN_A_MESSAGE = 6
 
 
-def _used_in(rows: Iterable[Document]) -> set[str]:
-    """Of whole texts, and of entities."""
-    return {each.label for row in rows for each in (row, *(row.entities or ())) if each.label is not None}
+def _used_in(rows: Sequence[Document]) -> set[str]:
+    of_texts = {row.label for row in rows if row.label is not None}
+    return of_texts | {entity.label for row in rows for entity in row.entities or ()}
 
 
 def _listed(labels: Iterable[str]) -> str:

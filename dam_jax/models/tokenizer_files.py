@@ -51,7 +51,7 @@ def _word_pieces(path: epath.Path, settings: dict[str, Any]) -> Tokenizer:
 def _sentence_pieces(path: epath.Path, settings: dict[str, Any]) -> Tokenizer:
     from sentencepiece import sentencepiece_model_pb2
 
-    stored = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())
+    stored = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
     trained = stored.trainer_spec
     if trained.model_type != trained.UNIGRAM:
         raise ValueError(f"{path.name} is no unigram model")

@@ -6,9 +6,11 @@ import socket
 import subprocess
 import sys
 import time
+from http import HTTPStatus
 
 import httpx
 import pytest
+from gcp_storage_emulator.handlers import objects
 from gcp_storage_emulator.server import create_server
 
 from tests.style import toy
@@ -34,7 +36,17 @@ class Bucket:
 
 
 @pytest.fixture
-def bucket():
+def bucket(monkeypatch):
+    download = objects.download
+
+    def with_its_generation(request, response, storage):
+        """Google's servers send this header, and TensorStore needs it. The emulator leaves it out."""
+        download(request, response, storage)
+        if response.status != HTTPStatus.NOT_FOUND:
+            stored = storage.get_file_obj(request.params["bucket_name"], request.params["object_id"])
+            response["x-goog-generation"] = stored["generation"]
+
+    monkeypatch.setattr(objects, "download", with_its_generation)
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]

@@ -83,6 +83,7 @@ def test_numbered_tags_without_metadata_need_names(tmp_path):
         ("李 B-PER\n小 M-PER\n明 E-PER\n来 O\n", [("李 小 明", "PER")]),
         ("Ann\tPERSON\nLee\tPERSON\nsaw\tO\nKiel\tlocation-city\n", [("Ann Lee", "PERSON"), ("Kiel", "location-city")]),
         ("word\ttag\nhead\tB-Job Title\ncook\tI-Job Title\nleft\tO\n", [("head cook", "Job Title")]),
+        ("B-ACTOR\tann\nI-ACTOR\tlee\nO\tfilms\n", [("ann lee", "ACTOR")]),
         ("lung B\ncancer I\nflu B\nor O\n", [("lung cancer", "ENTITY"), ("flu", "ENTITY")]),
     ],
 )

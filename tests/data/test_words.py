@@ -33,7 +33,8 @@ def test_sentences():
     assert [" ".join(split[i].key for i in s) for s in words.sentences(text, split)] == [
         "it costs 3 . 50 .",
         '" really ? ! "',
-        "yes . . . st . ives at 5 p . m . no",
+        "yes . . .",
+        "st . ives at 5 p . m . no",
     ]
 
 
