@@ -1,15 +1,16 @@
 """`dam kyc clients`: the operator's hand on the service's database. It needs no model, and the service may be up."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from dam_jax.cli.shared import Database
+from dam_jax.cli.shared import Database, require_writable
 from dam_jax.errors import InputError
 
-app = typer.Typer(help="List, add, re-key and erase a service's clients.")
+app = typer.Typer(help="List, add, re-key, erase and back up a service's clients.")
 
 _Id = Annotated[str, typer.Argument(metavar="ID")]
 
@@ -46,7 +47,19 @@ def rotate(client: _Id, db: Database) -> None:
 @app.command()
 def remove(client: _Id, db: Database) -> None:
     """Erase a client and its sketch."""
+    from dam_jax.kyc.service.registry import NOT_YET_ERASED, Registry
+
+    clients = Registry(db)
+    if not clients.remove(client):
+        raise InputError(f"{db} has no client {client}")
+    if not clients.scrub():
+        logging.getLogger(__name__).warning("warning: %s; a running service erases them once it ends", NOT_YET_ERASED)
+
+
+@app.command()
+def backup(copy: Annotated[Path, typer.Argument(metavar="COPY", help="A new file.")], db: Database) -> None:
+    """Copy the database as it is at one moment."""
     from dam_jax.kyc.service.registry import Registry
 
-    if not Registry(db).remove(client):
-        raise InputError(f"{db} has no client {client}")
+    require_writable(copy)
+    Registry(db).back_up(copy)

@@ -1,5 +1,6 @@
 """The sketch file: how often each word occurs in a client's text. docs/kyc.md has the format."""
 
+import itertools
 import re
 import unicodedata
 from collections import Counter
@@ -21,6 +22,11 @@ SUMMARY_SENTENCES, LONGEST_SENTENCE = 10, 1000
 
 WORD = re.compile(r"\w+")
 LETTERS = r"\w[\w\u0300-\u036f]*"  # a word in text that cannot be composed first, since its offsets matter
+
+_MOST_MARKS = 64  # in a row that are put in order together; no language has half as many
+_MARK = r"[^\w\s\x00-\x7f]"  # any combining mark, and symbols too, which it does no harm to cut between
+_MANY_MARKS = re.compile(rf"(?<!{_MARK}){_MARK}{{{_MOST_MARKS},}}")
+_KEYS_AT_ONCE = 4096  # so that no single call keeps a service's other threads waiting
 
 _Count = Annotated[int, Field(strict=True, ge=0, le=2**53)]
 
@@ -53,7 +59,12 @@ class Sketch(pydantic.BaseModel):
 
 def composed(text: str) -> str:
     """An accented letter as one character, however it was saved."""
-    return unicodedata.normalize("NFC", text)
+    if text.isascii():
+        return text
+    # Normalising takes time that grows with the square of a run of marks, so a long run goes in parts.
+    cuts = [cut for run in _MANY_MARKS.finditer(text) for cut in range(run.start(), run.end(), _MOST_MARKS)[1:]]
+    parts = itertools.pairwise([0, *cuts, len(text)])
+    return "".join(unicodedata.normalize("NFC", text[start:end]) for start, end in parts)
 
 
 def words(text: str) -> list[str]:
@@ -87,15 +98,18 @@ def sketch(texts: Iterable[str], *, min_count: int = 1) -> Sketch:
 
 
 def word_counts(given: Sketch) -> Counter[str]:
-    """Under the word rule, even where the sketch's writer cut words another way."""
-    keys = list(given.counts)
-    if words(" ".join(keys)) == keys:  # the usual case, and half the time of registering otherwise
-        return Counter({word: count for word, count in given.counts.items() if count})
-    counts = Counter[str]()
-    for key, count in given.counts.items():
-        for word in words(key):
-            counts[word] += count
-    return +counts
+    """Under the word rule and its limits, even where the sketch's writer cut words another way."""
+    keys, counts = [key for key, count in given.counts.items() if count and len(key) <= LONGEST_WORD], Counter[str]()
+    for first in range(0, len(keys), _KEYS_AT_ONCE):
+        some = keys[first : first + _KEYS_AT_ONCE]
+        if words(" ".join(some)) == some:  # the usual case, and half the time of registering otherwise
+            counts.update({word: given.counts[word] for word in some})
+            continue
+        for key in some:
+            for word in words(key):
+                if word in counts or len(counts) < MOST_WORDS:
+                    counts[word] += given.counts[key]
+    return counts
 
 
 def read(path: Path) -> Sketch:

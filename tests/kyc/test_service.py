@@ -6,6 +6,8 @@ import json
 import logging
 import re
 import shutil
+import socket
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -14,14 +16,18 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import hypothesis
 import jax
 import pytest
+import uvicorn
+from prometheus_client.parser import text_string_to_metric_families
 
 from dam_jax import kyc
 from dam_jax.data import counting
 from dam_jax.kyc import inference
-from dam_jax.kyc.service import batching, limits, routes
+from dam_jax.kyc.service import batching, connections, limits, routes
 from dam_jax.kyc.service.registry import Registry
+from tests.cli.helpers import dam
 from tests.kyc.test_stored import EXPECTED, SKETCH, STORED, flat
 
 TEXTS = EXPECTED["texts"]
@@ -35,7 +41,8 @@ def bearer(client):
 class Service:
     def __init__(self, path, task="lm", key=None):
         self.model, self.clients = kyc.load(STORED / f"{task}_2"), Registry(path, create=True)
-        transport = httpx.ASGITransport(routes.application(self.model, self.clients, key))
+        self.app = routes.application(self.model, self.clients, key)
+        transport = httpx.ASGITransport(self.app)
         self.http = httpx.AsyncClient(transport=transport, base_url="http://service")
 
     def __call__(self, method, path, client=None, **options):
@@ -76,7 +83,96 @@ def test_register_predict_replace_and_erase(service, tmp_path):
         assert first["id"].encode() not in on_disk()
     assert service("POST", "/predict", first, json={"texts": TEXTS}).status_code == 401
     assert "warning" in service.register(kyc.sketch([])) and "warning" not in first
-    assert set(service("GET", "/openapi.json").json()["paths"]) == {"/health", "/clients", "/clients/{id}", "/predict"}
+    assert set(service("GET", "/openapi.json").json()["paths"]) == {
+        "/health",
+        "/metrics",
+        "/clients",
+        "/clients/{id}",
+        "/predict",
+    }
+
+
+def test_an_erasure_that_a_reader_holds_up_says_so_and_ends_after_it(service, tmp_path):
+    with service.clients.kept_open():
+        client = service.register()
+        with contextlib.closing(sqlite3.connect(tmp_path / "db", isolation_level=None)) as reader:
+            reader.execute("BEGIN")
+            ((packed,),) = reader.execute("SELECT sketch FROM clients").fetchall()
+            answer = service("DELETE", f"/clients/{client['id']}", client)
+            assert answer.status_code == 202 and "still on the disk" in answer.json()["detail"]
+            assert service("POST", "/predict", client, json={"texts": []}).status_code == 401
+        for _ in range(600):
+            if not (tmp_path / "db-wal").stat().st_size:
+                break
+            time.sleep(0.05)
+        assert packed[-20:] not in b"".join(path.read_bytes() for path in tmp_path.iterdir())
+
+
+def test_a_backup_serves_the_same_clients_and_overwrites_nothing(service, tmp_path):
+    with service.clients.kept_open():
+        client = service.register()
+        assert dam(f"kyc clients backup {tmp_path}/copy --db {tmp_path}/db") == 0
+    assert dam(f"kyc clients backup {tmp_path}/db --db {tmp_path}/copy") == 2
+    assert Service(tmp_path / "copy").fits(client, FIRST) and (tmp_path / "copy").stat().st_mode & 0o777 == 0o600
+
+
+def test_metrics_count_by_route_and_need_the_operators_key(service, tmp_path):
+    client = service.register()
+    service("POST", "/predict", client, json={"texts": ["a", "b"]})
+    service("DELETE", f"/clients/{client['id']}")
+    text = service("GET", "/metrics").text
+    samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
+    found = {(sample.name, *sample.labels.values()): sample.value for sample in samples}
+    assert found["dam_kyc_requests_total", "predict", "200"] == found["dam_kyc_requests_total", "erase", "401"] == 1
+    assert (found["dam_kyc_texts_total",], found["dam_kyc_clients",]) == (2, 1) and client["id"] not in text
+    assert Service(tmp_path / "db", key="sesame")("GET", "/metrics", client).status_code == 401
+
+
+@pytest.mark.parametrize("answered", [0, 1])
+def test_headers_that_never_end_lose_their_connection(service, monkeypatch, answered):
+    monkeypatch.setattr(connections, "HEADER_SECONDS", 1)
+    server = uvicorn.Server(uvicorn.Config(service.app, http=connections.Connection, log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
+        thread.submit(server.run, [listener])
+        try:
+            with socket.create_connection(listener.getsockname(), timeout=60) as link:
+                link.sendall(b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n" * answered)
+                received = link.recv(4096) if answered else b""
+                link.sendall(b"GET /health HTTP/1.1\r\nHo")
+                assert (received + link.makefile("rb").read()).count(b"200 OK") == answered
+        finally:
+            server.should_exit = True
+
+
+@pytest.mark.slow
+def test_generated_requests_get_the_answers_that_the_openapi_page_states(service):
+    import schemathesis
+    from schemathesis.specs.openapi import checks
+
+    wanted = [checks.status_code_conformance, checks.content_type_conformance, checks.response_schema_conformance]
+    client, statuses = service.register(), set()
+    for operation in schemathesis.openapi.from_asgi("/openapi.json", service.app).get_all_operations():
+
+        @hypothesis.settings(max_examples=20, suppress_health_check=list(hypothesis.HealthCheck))
+        @hypothesis.given(operation.ok().as_strategy())
+        def check(case):
+            if case.method == "PUT":
+                case.path_parameters["id"] = client["id"]
+            response = case.call(headers=bearer(client))
+            statuses.add(response.status_code)
+            if response.status_code != 404:  # an id with a slash in it is another path
+                case.validate_response(response, checks=[schemathesis.checks.not_a_server_error, *wanted])
+
+        check()
+    assert {200, 201, 403, 422} <= statuses
+
+
+def test_a_run_of_marks_is_normalised_in_parts_and_a_long_key_is_no_word():
+    marks = "\u0301" * 100 + "\u0316" * 100
+    found = counting.composed(f"e\u0301 a{marks}")
+    assert found.startswith("é á" + "\u0301" * 63) and len(found) == 202
+    sketch = counting.Sketch(texts=1, words=9, counts={"a" + marks: 2, "b c " * 30: 3, "b c": 1, "b": 1})
+    assert counting.word_counts(sketch) == {"b": 2, "c": 1}
 
 
 def test_clients_survive_another_model_and_a_digest_is_computed_once(tmp_path, monkeypatch):

@@ -8,6 +8,9 @@ import contextlib
 import hashlib
 import secrets
 import sqlite3
+import tempfile
+import threading
+import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,6 +32,9 @@ PRAGMA application_id = {_APPLICATION};
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
+_WRITE_SECONDS, _SCRUB_SECONDS = 10, 1  # the longest waits for other connections; writers wait during the second
+
+NOT_YET_ERASED = "another program is reading the database, so the old bytes are still on the disk"
 
 
 class Unavailable(InputError):
@@ -70,10 +76,10 @@ class Registry:
                 db.executescript(_SCHEMA)
 
     @contextlib.contextmanager
-    def _connect(self) -> Iterator[sqlite3.Connection]:
+    def _connect(self, patience: float = _WRITE_SECONDS) -> Iterator[sqlite3.Connection]:
         try:
             uri = f"{self._path.resolve().as_uri()}?mode=rw"
-            with contextlib.closing(sqlite3.connect(uri, timeout=10, isolation_level=None, uri=True)) as db:
+            with contextlib.closing(sqlite3.connect(uri, timeout=patience, isolation_level=None, uri=True)) as db:
                 db.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
                 yield db
         except sqlite3.DatabaseError as error:
@@ -81,10 +87,25 @@ class Registry:
 
     @contextlib.contextmanager
     def kept_open(self) -> Iterator[None]:
-        """Without one lasting connection, SQLite would fold its log into the file after every call."""
+        """Without one lasting connection, SQLite would fold its log into the file after every call.
+
+        Meanwhile it keeps scrubbing, which ends any erasure that a reader has held up.
+        """
+        stopped = threading.Event()
+
+        def keep_scrubbing() -> None:
+            while not stopped.wait(_SCRUB_SECONDS):
+                with contextlib.suppress(Unavailable):  # requests report that
+                    self.scrub(patience=0)
+
         with self._connect() as db:
             db.execute("SELECT 1 FROM clients LIMIT 1").fetchall()  # it joins the log at its first read
-            yield
+            (scrubber := threading.Thread(target=keep_scrubbing, daemon=True)).start()
+            try:
+                yield
+            finally:
+                stopped.set()
+                scrubber.join()
 
     def add(self, sketch: Sketch, digest: Digest = NO_DIGEST) -> dict[str, str]:
         """The new client's id, and the only copy of its token."""
@@ -115,21 +136,43 @@ class Registry:
 
     def replace(self, client: str, sketch: Sketch, digest: Digest) -> bool:
         changes = "texts = ?, words = ?, model = ?, digest = ?, sketch = ?"
-        return self._erasing(f"UPDATE clients SET {changes} WHERE id = ?", *_columns(sketch, digest), client)
+        return self._changes(f"UPDATE clients SET {changes} WHERE id = ?", *_columns(sketch, digest), client)
 
     def rotate(self, client: str) -> str | None:
         token = secrets.token_urlsafe(32)
-        return token if self._erasing("UPDATE clients SET token_hash = ? WHERE id = ?", _hash(token), client) else None
+        return token if self._changes("UPDATE clients SET token_hash = ? WHERE id = ?", _hash(token), client) else None
 
     def remove(self, client: str) -> bool:
-        return self._erasing("DELETE FROM clients WHERE id = ?", client)
+        return self._changes("DELETE FROM clients WHERE id = ?", client)
 
-    def _erasing(self, statement: str, *values: Any) -> bool:
-        """Whether the client exists. Empties the log too, which would keep the old bytes."""
+    def _changes(self, statement: str, *values: Any) -> bool:
+        """Whether the client exists. Its old bytes stay on the disk until `scrub` succeeds."""
         with self._connect() as db:
-            changed = db.execute(statement, values).rowcount
-            db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-        return bool(changed)
+            return bool(db.execute(statement, values).rowcount)
+
+    def scrub(self, patience: float = _SCRUB_SECONDS) -> bool:
+        """Overwrites what was deleted or replaced, and empties the log. False if a reader still needs those bytes."""
+        deadline = time.monotonic() + patience
+        with self._connect(patience) as db:
+            # SQLite waits for readers, but not for another connection that is doing the same.
+            while is_busy := db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                if time.monotonic() >= deadline:
+                    break
+                time.sleep(0.01)
+        return not is_busy
+
+    def back_up(self, copy: Path) -> None:
+        """As the database was at one moment. The copy appears only once it is whole."""
+        if copy.exists():
+            raise InputError(f"{copy} exists; choose another name for the backup")
+        with tempfile.TemporaryDirectory(dir=copy.parent) as folder, self._connect() as db:
+            (draft := Path(folder, copy.name)).touch(0o600)
+            db.execute("VACUUM INTO ?", (str(draft.resolve()),))
+            draft.replace(copy)
+
+    def count(self) -> int:
+        with self._connect() as db:
+            return db.execute("SELECT count(*) FROM clients").fetchone()[0]
 
     def listing(self) -> list[dict[str, Any]]:
         names = ("id", "created", "texts", "words")

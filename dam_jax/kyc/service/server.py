@@ -10,7 +10,7 @@ import uvicorn
 from dam_jax.errors import InputError
 from dam_jax.kyc import inference
 from dam_jax.kyc import model as kyc_model
-from dam_jax.kyc.service import routes
+from dam_jax.kyc.service import connections, routes
 from dam_jax.kyc.service.registry import Registry
 from dam_jax.training import machine
 
@@ -31,7 +31,9 @@ def serve(run: str, database: Path, host: str, port: int, operator_key: str | No
             listener.listen()
             shown = f"[{host}]" if ":" in host else host
             _log.info("serving %s on http://%s:%d, with docs at /docs", run, shown, listener.getsockname()[1])
-            config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=30)
+            config = uvicorn.Config(
+                app, http=connections.Connection, log_level="warning", access_log=False, timeout_graceful_shutdown=30
+            )
             uvicorn.Server(config).run([listener])
 
 

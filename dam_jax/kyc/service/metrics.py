@@ -1,0 +1,47 @@
+"""What the service has done, for Prometheus. No figure names a client."""
+
+import time
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+
+
+class Metrics:
+    def __init__(self, count_clients: Callable[[], int]) -> None:
+        self.registry = own = CollectorRegistry()
+        self.requests = Counter("dam_kyc_requests", "Answered requests.", ["route", "status"], registry=own)
+        self.seconds = Histogram(
+            "dam_kyc_request_seconds", "Time to answer.", ["route"], buckets=_SECONDS, registry=own
+        )
+        self.under_way = Gauge("dam_kyc_requests_under_way", "Requests not yet answered.", registry=own)
+        self.texts = Counter("dam_kyc_texts", "Texts predicted.", registry=own)
+        Gauge("dam_kyc_clients", "Registered clients.", registry=own).set_function(count_clients)
+        ProcessCollector(registry=own)
+
+
+class Measured:
+    """Middleware. A request counts under its route's name, since its path may hold anything."""
+
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app, self._metrics = app, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        started, status = time.perf_counter(), 500  # unless an answer begins
+
+        async def noting_the_status(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            with self._metrics.under_way.track_inprogress():
+                await self._app(scope, receive, noting_the_status)
+        finally:
+            route = getattr(scope.get("route"), "name", "other")
+            self._metrics.requests.labels(route, status).inc()
+            self._metrics.seconds.labels(route).observe(time.perf_counter() - started)
