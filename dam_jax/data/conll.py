@@ -139,7 +139,8 @@ def _word_column(lines: Sequence[_Line]) -> int:
     """The first, unless that holds the words' numbers or their tags."""
     if _is_bracketed(lines, _ONTONOTES_ENTITY):
         return _ONTONOTES_WORD
-    return int(_is_numbered(lines) or _share(map(tags.is_tag, _column(lines, 0))) > 0.5)
+    opens_with_tags = _usual_width(lines) == 2 and _share(map(tags.is_tag, _column(lines, 0))) > 0.5
+    return int(_is_numbered(lines) or opens_with_tags)
 
 
 def _column(lines: Sequence[_Line], column: int) -> list[str]:

@@ -60,10 +60,10 @@ def opened(path: Path) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def _decoded(stream: IO[bytes], name: object, encoding: str) -> Iterator[IO[str]]:
+def _decoded(stream: IO[bytes], name: object, encoding: str | None) -> Iterator[IO[str]]:
     """A bad byte is let through, for `_checked` to find: a strict reader would not know its line."""
     try:
-        decoded = io.TextIOWrapper(stream, encoding, "surrogateescape")
+        decoded = io.TextIOWrapper(stream, encoding or UTF8, "surrogateescape")
     except LookupError:
         raise InputError(f"there is no encoding {encoding!r}; some are utf-8, utf-16, cp1252 and gb18030") from None
     try:
@@ -73,12 +73,13 @@ def _decoded(stream: IO[bytes], name: object, encoding: str) -> Iterator[IO[str]
         raise _wrong_encoding(name, encoding) from None
 
 
-def _wrong_encoding(place: object, encoding: str) -> InputError:
-    advice = "save the file as UTF-8, or name its encoding with --encoding, such as cp1252 or utf-16"
-    return InputError(f"{place}: not {encoding.upper()} text; {advice}")
+def _wrong_encoding(place: object, encoding: str | None) -> InputError:
+    """`encoding` is None for a file that no flag applies to."""
+    flag = ", or name its encoding with --encoding, such as cp1252 or utf-16" if encoding else ""
+    return InputError(f"{place}: not {(encoding or UTF8).upper()} text; save the file as UTF-8{flag}")
 
 
-def _checked(text: str, name: object, first_line: int, encoding: str) -> str:
+def _checked(text: str, name: object, first_line: int, encoding: str | None) -> str:
     if "\0" in text or not is_unicode(text):
         before = re.split("[\0\ud800-\udfff]", text, maxsplit=1)[0]
         line = first_line + before.count("\n")
@@ -86,7 +87,7 @@ def _checked(text: str, name: object, first_line: int, encoding: str) -> str:
     return text.removeprefix("\ufeff")  # files that were joined have a byte-order mark at each seam
 
 
-def lines_in(stream: IO[bytes], name: object, encoding: str = UTF8) -> Iterator[str]:
+def lines_in(stream: IO[bytes], name: object, encoding: str | None = None) -> Iterator[str]:
     """Without their endings. `name` is for messages."""
     with _decoded(stream, name, encoding) as decoded:
         for number in itertools.count(1):
@@ -97,7 +98,7 @@ def lines_in(stream: IO[bytes], name: object, encoding: str = UTF8) -> Iterator[
             yield _checked(line, name, number, encoding)
 
 
-def lines(path: Path, encoding: str = UTF8) -> Iterator[str]:
+def lines(path: Path, encoding: str | None = None) -> Iterator[str]:
     with opened(path) as file:
         yield from lines_in(file, path, encoding)
 

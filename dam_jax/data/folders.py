@@ -66,11 +66,16 @@ def find(folder: Path, split: str) -> Found | None:
         return Found(_all_shards(shards))
     if readable or whole:
         return Found([Part((readable or whole)[0])])
-    if own_folders:
+    if own_folders and not any(map(_is_a_corpus, inside)):  # or else it is a client that has a split's name
         return _in_a_folder(own_folders[0])
     references = [path for path in inside if split == "test" and re.fullmatch(r"reference\.[^.]+", path.name)]
     labelled = [Part(path, path.suffix[1:], [path]) for path in references if _is_plain(path)]
     return Found(labelled) if len(labelled) > 1 else None
+
+
+def _is_a_corpus(path: Path) -> bool:
+    is_other_folder = path.is_dir() and not _SPLIT_FILE.fullmatch(path.name)
+    return is_other_folder and any(_SPLIT_FILE.fullmatch(own.name) for own in contents(path))
 
 
 def _named_files(inside: Sequence[Path], names: str) -> tuple[list[Path], list[Part]]:

@@ -18,8 +18,15 @@ def naming(cells: Sequence[str], columns: Columns) -> int:
     """How much a row looks like a header: 2 for naming the text, 1 for the label, and 3 for both."""
     if (columns.pair(cells) and not columns.numbers("target")) or columns.has_a_word_a_row(cells):
         return _BOTH_NAMED
-    has_text = columns.matches("text", cells) or columns.words(cells) is not None
-    return 2 * bool(has_text) + bool(columns.matches("label", cells))
+    return 2 * _names_one_text(cells, columns) + bool(columns.matches("label", cells))
+
+
+def _names_one_text(cells: Sequence[str], columns: Columns) -> bool:
+    return bool(columns.matches("text", cells)) or columns.words(cells) is not None
+
+
+def names_the_text(cells: Sequence[str], columns: Columns) -> bool:
+    return bool(columns.pair(cells)) or _names_one_text(cells, columns)
 
 
 def named_header(head: Grid, columns: Columns) -> int | None:

@@ -19,5 +19,5 @@ def starts(line: str) -> list[int]:
 def split(text: str) -> Iterator[str]:
     """A line break ends a sentence too."""
     for line in _BREAK.sub("\n", text).splitlines():
-        offsets = starts(line)
+        offsets = sorted({0, *starts(line)})
         yield from filter(None, (line[start:end].strip() for start, end in zip(offsets, [*offsets[1:], None])))

@@ -89,6 +89,11 @@ def test_clients_may_each_have_a_file_for_each_label(tmp_path):
     }
 
 
+def test_a_client_may_have_the_name_of_a_split(tmp_path):
+    write(tmp_path, {"a/train.jsonl": NEGATIVE, "test/test.jsonl": POSITIVE})
+    assert list(corpora.clients_in(tmp_path)) == ["a", "test"]
+
+
 def test_inspect_says_how_each_client_is_read_and_needs_no_jax(tmp_path):
     table = "Reviews of May\nid;review;stars\n1;cold tea;1\n;;\n2;hot\x1b[2J tea;5\n3;fine tea;5"
     write(tmp_path, {"a/train.csv": table, "a/test.conll": "Ann B-PER\nleft O", "b/train.txt": "just words"})

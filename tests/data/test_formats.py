@@ -58,6 +58,7 @@ SAME = {
     "parquet": ("train.parquet", parquet()),
     "json array": ("train.json", json.dumps([row._asdict() for row in ROWS], indent=1)),
     "json array in an object": ("train.json", json.dumps({"data": [row._asdict() for row in ROWS]})),
+    "json with arrays of its own": ("train.jsonl", JSON.replace("{", '{"items": [{"id": 1}], ')),
     "doccano": ("train.jsonl", "\n".join(json.dumps({"text": row.text, "label": [row.label]}) for row in ROWS)),
     "counts of words": ("train.csv", f'text,words,tags,label\n{QUOTED},3,food,0\n"two\nlines",2,,1\n'),
     "unknown suffix": ("train.dat", CSV),
@@ -256,6 +257,12 @@ def test_a_bad_tag_is_named_with_its_line(tmp_path, lines):
     split = corpora.need_split(saved(tmp_path, "a.conll", "\n".join(lines)), "train")
     with pytest.raises(InputError, match=r"a\.conll, line 2"):
         list(documents.stream(split, labelled=True))
+
+
+def test_prose_that_opens_with_a_word_like_a_tag_stays_prose(tmp_path):
+    lines = ["O gato dorme", "O cão ladra muito", "E-mail me now"]
+    split = corpora.need_split(saved(tmp_path, "a.txt", "\n".join(lines)), "train")
+    assert [each.text for each in documents.stream(split)] == lines
 
 
 def test_a_client_is_a_folder_or_a_file(tmp_path):
