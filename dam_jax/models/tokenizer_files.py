@@ -11,31 +11,25 @@ from dam_jax.errors import InputError
 from dam_jax.models.model_files import TOKENIZER, Files
 
 _SETTINGS = "tokenizer_config.json"
-_OLDER_FILES = {"bert": "vocab.txt", "t5": "spiece.model", "bart": "vocab.json", "gpt2": "vocab.json"}
 _SENTINELS = 100  # T5's, unless the settings say otherwise
 
 
 def read(files: Files, kind: str) -> Tokenizer:
+    older_file, build = _OLDER_FORMS[kind]
     if whole := files.find(TOKENIZER):
         tokenizer = Tokenizer.from_str(whole.read_text())
-    elif older := files.find(_OLDER_FILES[kind]):
+    elif older := files.find(older_file):
         stated = files.find(_SETTINGS)
-        settings = json.loads(stated.read_bytes()) if stated else {}
-        if kind == "bert":
-            tokenizer = _word_pieces(older, settings)
-        elif kind == "t5":
-            tokenizer = _sentence_pieces(older, settings)
-        else:
-            tokenizer = _byte_pairs(older, files.need("merges.txt"), settings, kind)
+        tokenizer = build(older, json.loads(stated.read_bytes()) if stated else {}, files)
     else:
-        raise InputError(f"the model {files.name} has neither {TOKENIZER} nor {_OLDER_FILES[kind]}")
+        raise InputError(f"the model {files.name} has neither {TOKENIZER} nor {older_file}")
     # A tokenizer file may ask for both, and would then cut text silently.
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
 
 
-def _word_pieces(path: epath.Path, settings: dict[str, Any]) -> Tokenizer:
+def _word_pieces(path: epath.Path, settings: dict[str, Any], files: Files) -> Tokenizer:
     if (own := settings.get("tokenizer_class") or "BertTokenizer") not in ("BertTokenizer", "BertTokenizerFast"):
         raise ValueError(f"its {own} is not supported")
     pieces = path.read_text().removesuffix("\n").split("\n")
@@ -48,7 +42,7 @@ def _word_pieces(path: epath.Path, settings: dict[str, Any]) -> Tokenizer:
     return Tokenizer.from_str(built.to_str())
 
 
-def _sentence_pieces(path: epath.Path, settings: dict[str, Any]) -> Tokenizer:
+def _sentence_pieces(path: epath.Path, settings: dict[str, Any], files: Files) -> Tokenizer:
     from sentencepiece import sentencepiece_model_pb2
 
     stored = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
@@ -70,20 +64,33 @@ def _sentence_pieces(path: epath.Path, settings: dict[str, Any]) -> Tokenizer:
     return tokenizer
 
 
-def _byte_pairs(vocabulary: epath.Path, merges: epath.Path, settings: dict[str, Any], kind: str) -> Tokenizer:
-    numbers = json.loads(vocabulary.read_bytes())
-    pairs = [
-        tuple(line.split())
-        for line in merges.read_text().split("\n")
-        if line.strip() and not line.startswith("#version")
-    ]
-    tokenizer = Tokenizer(tokenizers.models.BPE(numbers, pairs))
-    adds_space = settings.get("add_prefix_space", False)
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(adds_space), decoders.ByteLevel()
-    if kind == "bart":
-        ends = ("</s>", numbers["</s>"]), ("<s>", numbers["<s>"])
-        tokenizer.post_processor = processors.RobertaProcessing(*ends, add_prefix_space=adds_space)
-        tokenizer.add_special_tokens(["<s>", "</s>", "<pad>", "<unk>", tokenizers.AddedToken("<mask>", lstrip=True)])
-    else:
-        tokenizer.add_special_tokens(["<|endoftext|>"])
+def _byte_pairs(path: epath.Path, settings: dict[str, Any], files: Files) -> Tokenizer:
+    merges = files.need("merges.txt").read_text().split("\n")
+    pairs = [tuple(line.split()) for line in merges if line.strip() and not line.startswith("#version")]
+    tokenizer = Tokenizer(tokenizers.models.BPE(json.loads(path.read_bytes()), pairs))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(settings.get("add_prefix_space", False))
+    tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
+
+
+def _gpt2_pairs(path: epath.Path, settings: dict[str, Any], files: Files) -> Tokenizer:
+    tokenizer = _byte_pairs(path, settings, files)
+    tokenizer.add_special_tokens(["<|endoftext|>"])
+    return tokenizer
+
+
+def _bart_pairs(path: epath.Path, settings: dict[str, Any], files: Files) -> Tokenizer:
+    tokenizer = _byte_pairs(path, settings, files)
+    ends = [(token, tokenizer.token_to_id(token)) for token in ("</s>", "<s>")]
+    tokenizer.post_processor = processors.RobertaProcessing(*ends)
+    tokenizer.add_special_tokens(["<s>", "</s>", "<pad>", "<unk>", tokenizers.AddedToken("<mask>", lstrip=True)])
+    return tokenizer
+
+
+# By config.json's model_type: the file that stands for tokenizer.json, and what reads it.
+_OLDER_FORMS = {
+    "bert": ("vocab.txt", _word_pieces),
+    "t5": ("spiece.model", _sentence_pieces),
+    "bart": ("vocab.json", _bart_pairs),
+    "gpt2": ("vocab.json", _gpt2_pairs),
+}

@@ -67,7 +67,8 @@ def server(tmp_path_factory):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as served, pytest.MonkeyPatch.context() as patch:
         threading.Thread(target=served.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{served.server_port}"
-        patch.setenv("TFDS_DATA_DIR", str(folder / "prepared"))
+        # The library reads TFDS_DATA_DIR once, when it is imported.
+        patch.setattr(tfds.core.constants, "DATA_DIR", str(folder / "prepared"))
         patch.setenv("no_proxy", "127.0.0.1")
         patch.setattr(yelp_polarity, "_DOWNLOAD_URL", f"{address}/yelp.tgz")
         patch.setattr(imdb_reviews_dataset_builder, "_DOWNLOAD_URL", f"{address}/imdb.tar.gz")
@@ -77,7 +78,9 @@ def server(tmp_path_factory):
     catalog.splits.cache_clear()
 
 
-def test_a_server_that_cannot_be_reached_is_named_and_the_library_is_left_as_it_was(monkeypatch):
+def test_a_server_that_cannot_be_reached_is_named_and_the_library_is_left_as_it_was(monkeypatch, tmp_path):
+    catalog.splits.cache_clear()
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path))
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setattr(LocalConll, "url", url := f"http://127.0.0.1:{closed.getsockname()[1]}/conll.zip")
@@ -87,7 +90,7 @@ def test_a_server_that_cannot_be_reached_is_named_and_the_library_is_left_as_it_
     assert "_module" not in vars(tfds.core.utils.lazy_imports_utils.tensorflow)
 
 
-def test_reviews_become_sentences_with_one_pair_of_labels():
+def test_reviews_become_sentences_with_one_pair_of_labels(tmp_path_factory):
     def read(name):
         return sorted(domains.read_split(f"tfds:{name}", "train"))
 
@@ -99,6 +102,7 @@ def test_reviews_become_sentences_with_one_pair_of_labels():
         Row("Too long.", "negative"),
     ]
     assert "tensorflow" not in sys.modules
+    assert catalog.splits("imdb_reviews")["train"].dataset_info.data_dir.startswith(str(tmp_path_factory.getbasetemp()))
 
 
 def test_a_dataset_is_a_client(tmp_path, capfd):

@@ -10,6 +10,8 @@ import importlib
 import inspect
 import json
 import sys
+import tempfile
+from pathlib import Path
 
 import typer
 
@@ -79,10 +81,12 @@ def commands(command=None, path="dam"):
 def routes(run):
     from dam_jax import kyc
     from dam_jax.kyc.service import routes
+    from dam_jax.kyc.service.registry import Registry
 
-    paths = routes.application(kyc.load(run), None).openapi()["paths"]
+    with tempfile.TemporaryDirectory() as folder:
+        paths = routes.application(kyc.load(run), Registry(Path(folder, "db"), create=True)).openapi()["paths"]
     return {
-        f"{method.upper()} {path}": min(operation["responses"])
+        f"{method.upper()} {path}": next(iter(operation["responses"]))  # that of success
         for path, methods in paths.items()
         for method, operation in methods.items()
     }
