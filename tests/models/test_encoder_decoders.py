@@ -112,7 +112,7 @@ def test_a_shortlist_is_the_model_with_the_other_tokens_struck_out(folder):
         ("v1_0", {"model_type": "llama"}, "only t5"),
         ("v1_0", {"d_ff": 7}, "shape"),
         ("v1_0", {"num_layers": 5}, "lacks the weight"),
-        ("v1_0", {"feed_forward_proj": "gated-mish"}, "activation mish"),
+        ("v1_0", {"dense_act_fn": "mish"}, "activation mish"),
         ("bart", {"decoder_attention_heads": 2}, "differ in heads"),
         ("bert", {"position_embedding_type": "relative_key"}, "absolute"),
         ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights"),
