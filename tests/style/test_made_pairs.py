@@ -11,12 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dam_jax import models, style
+from dam_jax.data import words
 from dam_jax.data.domains import Row
 from dam_jax.data.words import Edit
 from dam_jax.errors import InputError
 from dam_jax.style import strategies
-from dam_jax.style.systems.interface import Example, PairOrder
-from dam_jax.style.systems.made_pairs import choosing, drafting, lessons, negation, rounds, vetting
+from dam_jax.style.systems.interface import Example, Outcome, PairOrder, Proposal
+from dam_jax.style.systems.made_pairs import choosing, clauses, drafting, lessons, negation, rounds, vetting
 from dam_jax.style.systems.made_pairs.style_words import StyleWords
 from dam_jax.style.systems.pairs.writing import Draft
 from dam_jax.training import machine
@@ -288,3 +289,35 @@ def test_a_stored_run_is_exported_and_reported(tmp_path):
     tokenizer = models.load(str(tmp_path / "model")).tokenizer
     assert tokenizer.encode("Pie").ids == tokenizer.encode("pie").ids
     assert "Rewrites" in (tmp_path / "run.html").read_text("utf-8")
+
+
+def test_a_clause_that_a_rewrite_left_alone_gets_its_own_edits():
+    sentence, whole = words.keys("Tea was hot, fresh and the bun was fine!"), Proposal([Edit(2, 3, "cold")], 0.9)
+    (clause,) = clauses.left_alone(sentence, whole.edits)
+    assert clauses.as_a_sentence(sentence, clause) == ["the", "bun", "was", "fine", "."]
+    both = clauses.with_clause(whole, clause, Proposal([Edit(3, 4, "stale")], 0.6))
+    assert (" ".join(words.edited(sentence, both.edits)), both.score) == (
+        "tea was cold , fresh and the bun was stale !",
+        0.6,
+    )
+    assert clauses.with_clause(both, clause, Proposal([Edit(3, 4, "dry")], 0.5)) == both
+    assert clauses.with_clause(whole, clause, Proposal([Edit(3, 5, "dry")], 0.5)) == whole  # it takes the added stop
+
+
+@pytest.mark.parametrize(
+    ("score", "leaning", "expected"),
+    [(0.5, -0.7, Proposal([Edit(0, 1, "bad")], 0.5)), (0.01, -0.7, None), (0.01, -1.0, Proposal([], 0.01))],
+)
+def test_a_clause_that_cannot_be_turned_lowers_the_score_if_its_style_is_clear(score, leaning, expected):
+    assert choosing.clause_change(Outcome("rewritten", [Proposal([Edit(0, 1, "bad")], score)]), leaning) == expected
+
+
+def test_both_clauses_are_turned_by_a_model_that_turns_one_at_a_time(model):
+    class OneWordWriter:
+        def drafts(self, examples):
+            edits = [[Edit(at := each.words.index("good"), at + 1, "bad")] for each in examples]
+            return [[Draft(words.edited(each.words, own), own, -0.1, -0.01)] for each, own in zip(examples, edits)]
+
+    sentence = words.keys("pie is good, tea is good, and egg is bad")
+    (found,) = choosing._propose(model, OneWordWriter(), [Example(sentence, DOWN)])
+    assert words.edited(sentence, found.proposals[0].edits) == words.keys("pie is bad, tea is bad, and egg is bad")

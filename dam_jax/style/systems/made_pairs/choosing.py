@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from scipy import special
 
 from dam_jax.style.systems.interface import Example, Outcome, Proposal, Proposer
-from dam_jax.style.systems.made_pairs import leanings, negation
+from dam_jax.style.systems.made_pairs import clauses, leanings, negation
 from dam_jax.style.systems.made_pairs.state import Model
 from dam_jax.style.systems.pairs import writing
 from dam_jax.style.systems.pairs.writing import Draft
@@ -23,6 +23,8 @@ _REPEAT_COST = 1.5  # for each new word that the text then has twice
 # Where the model prefers to copy, the sentence's own leaning says why.
 _HAS_OTHER_STYLE, _HAS_WANTED_STYLE = -0.6, 0.6
 _CLEAR_WITHOUT_NEGATION = 1.0
+# A clause's own rewrite needs this score. Without one, a clause that leans this far spoils the whole.
+_LEAST_CLAUSE_SCORE, _SPOILING_LEANING = 0.3, -0.8
 
 
 def proposer(model: Model) -> Proposer:
@@ -30,6 +32,36 @@ def proposer(model: Model) -> Proposer:
 
 
 def _propose(model: Model, writer: writing.Writer, examples: Sequence[Example]) -> list[Outcome]:
+    """First whole sentences, and then each clause that the best rewrite has left in its old style."""
+    outcomes = _outcomes(model, writer, examples)
+    left = [
+        (number, clause, Example(clauses.as_a_sentence(example.words, clause), example.label))
+        for number, (example, found) in enumerate(zip(examples, outcomes))
+        if found.proposals
+        for clause in clauses.left_alone(example.words, found.proposals[0].edits)
+    ]
+    leaning = leanings.of_sentences(model, [alone for _, _, alone in left])
+    has_old_style = leaning <= _HAS_OTHER_STYLE
+    unturned = list(itertools.compress(left, has_old_style))
+    again = _outcomes(model, writer, [alone for _, _, alone in unturned])
+    for (number, clause, _), own, own_leaning in zip(unturned, again, leaning[has_old_style]):
+        if change := clause_change(own, own_leaning):
+            proposals = [clauses.with_clause(whole, clause, change) for whole in outcomes[number].proposals]
+            outcomes[number] = outcomes[number]._replace(proposals=proposals)
+    return outcomes
+
+
+def clause_change(own: Outcome, leaning: float) -> Proposal | None:
+    """What a clause that still has its old style does to its sentence: an edit, just a low score, or nothing."""
+    best = own.proposals[0] if own.proposals else Proposal([], 0.0)
+    if (best.score or 0) >= _LEAST_CLAUSE_SCORE:
+        return best
+    return best._replace(edits=[]) if leaning <= _SPOILING_LEANING else None
+
+
+def _outcomes(model: Model, writer: writing.Writer, examples: Sequence[Example]) -> list[Outcome]:
+    if not examples:
+        return []
     drafts = [
         [draft for draft in own if draft.log_probability >= own[0].log_probability - _UNLIKELY]
         for own in writer.drafts(examples)
