@@ -33,8 +33,10 @@ def kyc_logits(run: Path, folder: str, ids: torch.Tensor) -> tuple[np.ndarray, t
     model, tokens = kyc.load(run), ids.numpy()
     x = trunks.states(model.trunk.network(), model.trunk.pooled, model.trunk.params, tokens, tokens >= 0)[0]
     ours = heads.get(heads.PLAIN).log_probabilities(model.weights[heads.PLAIN], standardised(model, x), np.zeros(1))
-    if transformers.AutoConfig.from_pretrained(folder).architectures == ["BertForTokenClassification"]:
-        return ours, transformers.AutoModelForTokenClassification.from_pretrained(folder)(ids).logits[0].log_softmax(-1)
+    (architecture,) = transformers.AutoConfig.from_pretrained(folder).architectures
+    if architecture.endswith("Classification"):
+        logits = getattr(transformers, architecture).from_pretrained(folder)(ids).logits
+        return ours, logits.reshape(-1, len(model.labels)).log_softmax(-1)
     head = safetensors.torch.load_file(f"{folder}/head.safetensors")
     y = transformers.AutoModel.from_pretrained(folder)(ids).last_hidden_state[0]
     if model.trunk.pooled:

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from dam_jax import models
-from dam_jax.models import decoding
+from dam_jax.models import decoding, pretrained
 from experiments import common
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "models" / "stored"
@@ -23,6 +23,9 @@ MODELS = [
     "facebook/bart-base",
     "google-bert/bert-base-cased",
     "sentence-transformers/all-MiniLM-L6-v2",
+    "FacebookAI/roberta-base",
+    "FacebookAI/xlm-roberta-base",
+    "distilbert/distilbert-base-uncased",
     "distilbert/distilgpt2",
 ]
 SOURCES = [
@@ -35,11 +38,18 @@ CLASSES = {
     "t5": transformers.T5ForConditionalGeneration,
     "bart": transformers.BartForConditionalGeneration,
     "bert": transformers.BertModel,
+    "roberta": transformers.RobertaModel,
+    "xlm-roberta": transformers.XLMRobertaModel,
+    "distilbert": transformers.DistilBertModel,
     "gpt2": transformers.GPT2LMHeadModel,
 }
 _T5 = {
     "d_model": 12, "d_kv": 4, "num_heads": 2, "d_ff": 20, "num_layers": 2, "num_decoder_layers": 3,
     "relative_attention_num_buckets": 8, "relative_attention_max_distance": 12, "decoder_start_token_id": 0,
+}  # fmt: skip
+_BERT = {
+    "vocab_size": 24, "hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 20,
+    "max_position_embeddings": 20,
 }  # fmt: skip
 TINY = {
     "v1_0": transformers.T5Config(vocab_size=24, **_T5),
@@ -49,9 +59,11 @@ TINY = {
         decoder_attention_heads=3, encoder_ffn_dim=20, decoder_ffn_dim=20, max_position_embeddings=20,
         scale_embedding=True, pad_token_id=0, bos_token_id=2, eos_token_id=1, decoder_start_token_id=0,
     ),
-    "bert": transformers.BertConfig(
-        vocab_size=24, hidden_size=12, num_hidden_layers=2, num_attention_heads=3, intermediate_size=20,
-        max_position_embeddings=20,
+    "bert": transformers.BertConfig(**_BERT),
+    "roberta": transformers.RobertaConfig(**_BERT, type_vocab_size=1),
+    "xlm-roberta": transformers.XLMRobertaConfig(**_BERT, layer_norm_eps=1e-5),
+    "distilbert": transformers.DistilBertConfig(
+        vocab_size=24, dim=12, n_layers=2, n_heads=3, hidden_dim=20, max_position_embeddings=20
     ),
     "gpt2": transformers.GPT2Config(
         vocab_size=24, n_embd=12, n_layer=2, n_head=3, n_positions=20, bos_token_id=1, eos_token_id=1
@@ -66,7 +78,7 @@ def their_outputs(model: Any, *inputs: np.ndarray) -> np.ndarray:
 
 
 def inputs_of(kind: str, source: np.ndarray, mask: np.ndarray, fed: np.ndarray) -> tuple[np.ndarray, ...]:
-    return (source, mask, fed)[: {"gpt2": 1, "bert": 2}.get(kind, 3)]
+    return (source, mask, fed)[: 2 if kind in pretrained.ENCODERS else 1 if kind == "gpt2" else 3]
 
 
 def compare(name: str) -> dict[str, float | bool]:
@@ -103,7 +115,7 @@ def write_fixture(name: str) -> None:
         model.final_logits_bias.normal_(0, 0.4)
     source, fed = torch.randint(2, 24, (3, 17)).numpy(), torch.randint(2, 24, (3, 15)).numpy()
     mask = np.arange(17) < np.array([[17], [9], [2]])
-    inputs = inputs_of(config.model_type, source * mask, mask, fed)
+    inputs = inputs_of(config.model_type, np.where(mask, source, config.pad_token_id or 0), mask, fed)
     model.save_pretrained(FIXTURES / name)
     (FIXTURES / name / "generation_config.json").unlink(missing_ok=True)
     stored = dict(zip(("source", "mask", "fed"), inputs))

@@ -1,14 +1,15 @@
-"""`dam kyc train`, `sketch`, `predict`, `evaluate` and `serve`."""
+"""`dam kyc train`, `sketch`, `predict`, `coverage`, `evaluate` and `serve`."""
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from dam_jax.cli import shared
+from dam_jax.errors import InputError
 
 app = typer.Typer(help="Train and serve one model that fits each client from its word counts.")
 
@@ -25,7 +26,7 @@ def train(
     out: shared.Out,
     hold_out: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Leave out a client; repeatable.")] = None,
     model: Annotated[
-        str | None, typer.Option(help="A BERT (hub name, folder, bert-tiny), lstm, lstm-large, lstm-tiny, or a run.")
+        str | None, typer.Option(help="An encoder or a GPT-2 (hub name or folder), lstm, lstm-large, or a run.")
     ] = None,
     head: Annotated[
         str | None, typer.Option(help="counts (the default), concat (the paper's), deep, decompose, moe, moe-g, none.")
@@ -60,6 +61,7 @@ def sketch(
     out: Annotated[Path, typer.Option(metavar="SKETCH.json")],
     min_count: Annotated[int, typer.Option(min=1, help="Leave out words seen fewer times.")] = 1,
     summary: Annotated[bool, typer.Option("--summary", help="Add ten whole sentences of the text.")] = False,
+    format_version: Annotated[int, typer.Option(min=1, max=2, help="1 is for a service that was not upgraded.")] = 2,
     text_column: shared.TextColumn = None,
     encoding: shared.Encoding = "utf-8",
 ) -> None:
@@ -73,7 +75,7 @@ def sketch(
         return (document.text for split in splits for document in documents.stream(split))
 
     shared.require_writable(out, [path for split in splits for path in split.paths])
-    counted = counting.sketch(texts(), min_count=min_count)
+    counted = counting.sketch(texts(), min_count=min_count, version=1 if format_version == 1 else 2)
     if not counted.counts:
         logging.getLogger(__name__).warning("the sketch has no word, so a model will ignore it")
     out.write_text((summaries.added(counted, texts()) if summary else counted).to_json() + "\n", "utf-8")
@@ -82,22 +84,66 @@ def sketch(
 @app.command()
 def predict(
     run: shared.Run,
-    file: shared.Lines = None,
+    file: Annotated[
+        Path | None,
+        typer.Argument(metavar="[FILE]", help="A table, or a text on each line; standard input by default."),
+    ] = None,
     sketch: Annotated[Path | None, typer.Option(metavar="SKETCH.json", help="The client's.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="TABLE", help="Write the rows with their predictions: csv, xlsx, jsonl, ...")
+    ] = None,
+    text_column: shared.TextColumn = None,
     encoding: shared.Encoding = "utf-8",
 ) -> None:
-    """A line in, a JSON line out."""
-    from dam_jax.data import counting
+    """Print a JSON line for each text, or write the table back with the predictions."""
+    from dam_jax.data import corpora, counting, files, whole_rows
 
     counted = counting.read(sketch) if sketch else None
-    with shared.lines_of(file, encoding) as (lines, typed):
+    if out:
+        whole_rows.require_format(out)
+        shared.require_writable(out, filter(None, (file, sketch)))
+
+    def predictions(texts: Iterable[str], typed: bool = False) -> Iterator[dict[str, Any]]:
         shared.start_jax()
         from dam_jax import kyc
         from dam_jax.kyc import inference
 
-        batch = 1 if typed else inference.TEXTS_PER_BATCH
-        for prediction in kyc.predict(kyc.load(run), lines, counted, batch=batch):
-            print(json.dumps(prediction), flush=True)
+        return kyc.predict(kyc.load(run), texts, counted, batch=1 if typed else inference.TEXTS_PER_BATCH)
+
+    if file and (text_column or files.format_of(file)):
+        rows = whole_rows.read(corpora.need_split(shared.reader(text_column, encoding=encoding)(file), "test"))
+    elif text_column:
+        raise InputError("--text-column needs a FILE; standard input has a text on each line")
+    else:
+        with shared.lines_of(file, encoding) as (lines, typed):
+            if not out:
+                return _print_lines(predictions(lines, typed))
+            rows = [whole_rows.Row(line, {"text": line}) for line in lines]
+    predicted = predictions(row.text for row in rows)
+    if not out:
+        return _print_lines(predicted)
+    from dam_jax.kyc import prediction_tables
+
+    whole_rows.write(prediction_tables.joined(rows, predicted), out)
+
+
+def _print_lines(predictions: Iterable[dict[str, Any]]) -> None:
+    for prediction in predictions:
+        print(json.dumps(prediction), flush=True)
+
+
+@app.command()
+def coverage(
+    run: shared.Run, sketch: Annotated[Path, typer.Argument(metavar="SKETCH.json")], as_json: shared.AsJson = False
+) -> None:
+    """Say whether a run uses a sketch, and how much of it the run knows."""
+    from dam_jax.data import counting
+
+    counted = counting.read(sketch)
+    shared.start_jax()
+    from dam_jax import kyc
+
+    shared.report(kyc.coverage(kyc.load(run), counted), as_json)
 
 
 @app.command()

@@ -24,7 +24,7 @@ def rows(path: Path, reading: Reading) -> Iterator[Cells]:
             schema, batches_of = _parquet(file, path) if is_parquet else _arrow(file)
             layout = cells.layout_of(schema.names, reading, path)
             names = [] if layout.label is None else _class_names(schema, schema.names[layout.label])
-            batches = batches_of([schema.names[column] for column in layout.columns])
+            batches = batches_of(schema.names if layout.field_names else [schema.names[i] for i in layout.columns])
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
                 found = layout.cells(f"row {number}", [row.get(name) for name in schema.names])
                 is_empty = all(cell is None for cell in row.values())

@@ -19,6 +19,7 @@ class Cells(NamedTuple):
     to: Any = None  # the label of the references
     lists_words: bool = False  # whether the text must be a list
     word_places: Sequence[str] = ()  # where each word has a line of its own
+    fields: dict[str, Any] | None = None  # the whole row, if the reading `keeps_fields`
 
 
 class Layout(NamedTuple):
@@ -30,6 +31,7 @@ class Layout(NamedTuple):
     to: int | None = None
     pair_labels: tuple[str | None, str | None] = (None, None)  # the label and `to`, where they have no column
     lists_words: bool = False
+    field_names: Sequence[str] = ()  # of all columns, if they are kept
 
     @property
     def columns(self) -> list[int]:
@@ -46,7 +48,8 @@ class Layout(NamedTuple):
         references = [cell(column) for column in self.references]
         listed = references[0] if len(references) == 1 else list(filter(None, references))
         label, to = cell(self.label, own_label), cell(self.to, wanted_label)
-        return Cells(place, cell(self.text), label, listed, to, self.lists_words)
+        fields = {name: cell(column) for column, name in enumerate(self.field_names)}
+        return Cells(place, cell(self.text), label, listed, to, self.lists_words, fields=fields or None)
 
 
 def layout_of(header: Sequence[str], reading: Reading, place: object) -> Layout:
@@ -58,7 +61,17 @@ def layout_of(header: Sequence[str], reading: Reading, place: object) -> Layout:
             reading.notes.columns.setdefault(role, ", ".join(names))
     if unread := [name for column, name in enumerate(header) if name and column not in layout.columns]:
         reading.notes.columns.setdefault("not read", ", ".join(unread))
-    return layout
+    return layout._replace(field_names=distinct_names(header)) if reading.keeps_fields else layout
+
+
+def distinct_names(header: Sequence[str]) -> list[str]:
+    """A column with no name, or with another's, gets its number."""
+    names: dict[str, None] = {}
+    for number, name in enumerate(header, 1):
+        while not name or name in names:
+            name = f"{name or 'column'} {number}"
+        names[name] = None
+    return list(names)
 
 
 def _layout(header: Sequence[str], reading: Reading, place: object) -> Layout:

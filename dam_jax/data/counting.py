@@ -1,31 +1,22 @@
 """The sketch file: how often each word occurs in a client's text. docs/kyc.md has the format."""
 
-import itertools
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 import pydantic
 from pydantic import Field
 
-from dam_jax.data import stored
+from dam_jax.data import stored, word_rules
 from dam_jax.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = word_rules.NEWEST
 MOST_WORDS = 500_000  # distinct ones, in a sketch
 MOST_BYTES = 16 * 2**20
 LONGEST_WORD = 100
 SUMMARY_SENTENCES, LONGEST_SENTENCE = 10, 1000
 
-WORD = re.compile(r"\w+")
-LETTERS = r"\w[\w\u0300-\u036f]*"  # a word in text that cannot be composed first, since its offsets matter
-
-_MOST_MARKS = 64  # in a row that are put in order together; no language has half as many
-_MARK = r"[^\w\s\x00-\x7f]"  # any combining mark, and symbols too, which it does no harm to cut between
-_MANY_MARKS = re.compile(rf"(?<!{_MARK}){_MARK}{{{_MOST_MARKS},}}")
 _KEYS_AT_ONCE = 4096  # so that no single call keeps a service's other threads waiting
 
 _Count = Annotated[int, Field(strict=True, ge=0, le=2**53)]
@@ -34,12 +25,13 @@ _Count = Annotated[int, Field(strict=True, ge=0, le=2**53)]
 class Sketch(pydantic.BaseModel):
     """How often each word occurs in a client's text.
 
-    `texts` and `words` are totals, taken before any word was left out of `counts`.
+    `texts` and `words` are totals, taken before any word was left out of `counts`. `version` says by which rule the
+    text was cut into words.
     """
 
     model_config = pydantic.ConfigDict(frozen=True)
 
-    version: Literal[1] = 1
+    version: word_rules.Rule = 1
     texts: _Count
     words: _Count
     counts: Annotated[dict[str, _Count], Field(max_length=MOST_WORDS, fail_fast=True)]
@@ -57,26 +49,13 @@ class Sketch(pydantic.BaseModel):
         return self.model_dump_json(exclude=None if self.summary else {"summary"})
 
 
-def composed(text: str) -> str:
-    """An accented letter as one character, however it was saved."""
-    if text.isascii():
-        return text
-    # Normalising takes time that grows with the square of a run of marks, so a long run goes in parts.
-    cuts = [cut for run in _MANY_MARKS.finditer(text) for cut in range(run.start(), run.end(), _MOST_MARKS)[1:]]
-    parts = itertools.pairwise([0, *cuts, len(text)])
-    return "".join(unicodedata.normalize("NFC", text[start:end]) for start, end in parts)
-
-
-def words(text: str) -> list[str]:
-    return WORD.findall(composed(text))
-
-
-def sketch(texts: Iterable[str], *, min_count: int = 1) -> Sketch:
+def sketch(texts: Iterable[str], *, min_count: int = 1, version: word_rules.Rule = FORMAT_VERSION) -> Sketch:
     """Counts a client's words in one pass. It needs no model.
 
     Args:
         texts: The client's texts, without labels.
         min_count: Words seen fewer times than this are left out.
+        version: The sketch's format. 1 is for a service that was not upgraded.
 
     Returns:
         The sketch. Its `to_json()` is what the client sends to the service.
@@ -88,25 +67,26 @@ def sketch(texts: Iterable[str], *, min_count: int = 1) -> Sketch:
         raise TypeError("sketch takes an iterable of texts; wrap a single string in a list")
     counts, seen = Counter[str](), 0
     for text in texts:
-        counts.update(words(text))
+        counts.update(word_rules.words(text, version))
         seen += 1
     # By count and then by spelling: the order in which words first came would give away the first sentences.
     ranked = sorted(
         (-count, word) for word, count in counts.items() if count >= min_count and len(word) <= LONGEST_WORD
     )
-    return Sketch(texts=seen, words=counts.total(), counts={word: -count for count, word in ranked[:MOST_WORDS]})
+    kept = {word: -count for count, word in ranked[:MOST_WORDS]}
+    return Sketch(version=version, texts=seen, words=counts.total(), counts=kept)
 
 
-def word_counts(given: Sketch) -> Counter[str]:
-    """Under the word rule and its limits, even where the sketch's writer cut words another way."""
+def word_counts(given: Sketch, rule: word_rules.Rule) -> Counter[str]:
+    """Under that word rule and its limits, even where the sketch's writer cut words another way."""
     keys, counts = [key for key, count in given.counts.items() if count and len(key) <= LONGEST_WORD], Counter[str]()
     for first in range(0, len(keys), _KEYS_AT_ONCE):
         some = keys[first : first + _KEYS_AT_ONCE]
-        if words(" ".join(some)) == some:  # the usual case, and half the time of registering otherwise
+        if word_rules.words(" ".join(some), rule) == some:  # the usual case, and half the time of registering otherwise
             counts.update({word: given.counts[word] for word in some})
             continue
         for key in some:
-            for word in words(key):
+            for word in word_rules.words(key, rule):
                 if word in counts or len(counts) < MOST_WORDS:
                     counts[word] += given.counts[key]
     return counts

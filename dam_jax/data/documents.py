@@ -29,12 +29,12 @@ def stream(split: corpora.Split, labelled: bool = False, notes: Notes | None = N
     reading = Reading(split.corpus.columns, split.corpus.encoding, labelled, notes or Notes())
     checker = RowChecker(reading)
     reading.notes.skipped["other files and folders"] += len(split.passed_over)
-    for name, rows in _sources(split, reading):
+    for name, rows in sources(split, reading):
         yield from checker.documents(rows, name)
     checker.finish(split)
 
 
-def _sources(split: corpora.Split, reading: Reading) -> Iterator[tuple[object, Iterable[Cells]]]:
+def sources(split: corpora.Split, reading: Reading) -> Iterator[tuple[object, Iterable[Cells]]]:
     """The rows of each file, with what messages call it."""
     if split.rows is not None:
         yield split, memory.cells(split.rows, split, reading)

@@ -23,3 +23,4 @@ class Reading:
     encoding: str
     labelled: bool
     notes: Notes
+    keeps_fields: bool = False  # whether a row's other columns are wanted too

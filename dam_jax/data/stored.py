@@ -10,6 +10,7 @@ from etils import epath
 from dam_jax.errors import InputError
 
 Record = TypeVar("Record")
+Model = TypeVar("Model", bound=pydantic.BaseModel)
 
 
 def read(path: Path | epath.Path, shape: type[Record], newest: int, what: str) -> Record:
@@ -31,6 +32,16 @@ def validated(path: Path | epath.Path, shape: type[Record]) -> Record:
         return pydantic.TypeAdapter(shape).validate_json(path.read_bytes())
     except pydantic.ValidationError as error:
         raise ValueError(f"{path.name}: {first_cause(error)}") from None
+
+
+def parsed(body: bytes, shape: type[Model]) -> Model:
+    """For the body of a request."""
+    try:
+        return shape.model_validate_json(body.decode("utf-8-sig"))
+    except pydantic.ValidationError as error:
+        raise InputError(first_cause(error)) from None
+    except UnicodeDecodeError:
+        raise InputError("the body is not UTF-8") from None
 
 
 def first_cause(error: pydantic.ValidationError) -> str:

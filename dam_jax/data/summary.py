@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from dam_jax.data.counting import LONGEST_SENTENCE, SUMMARY_SENTENCES, WORD, Sketch
+from dam_jax.data import word_rules
+from dam_jax.data.counting import LONGEST_SENTENCE, SUMMARY_SENTENCES, Sketch
 from dam_jax.data.sentences import split
 
 _CANDIDATES = 500  # the graph's size
@@ -22,11 +23,11 @@ def sentences(texts: Iterable[str]) -> list[str]:
     from sklearn.feature_extraction.text import TfidfVectorizer
 
     every = (part for text in texts for part in split(text))
-    usable = (part for part in every if len(part) <= LONGEST_SENTENCE and WORD.search(part))
+    usable = (part for part in every if len(part) <= LONGEST_SENTENCE and word_rules.has_word(part))
     sample = list(dict.fromkeys(heapq.nsmallest(_CANDIDATES, usable, key=lambda part: zlib.crc32(part.encode()))))
     if len(sample) <= SUMMARY_SENTENCES:
         return sample
-    vectors = TfidfVectorizer(token_pattern=WORD.pattern).fit_transform(sample)
+    vectors = TfidfVectorizer(tokenizer=word_rules.words, token_pattern=None).fit_transform(sample)
     edges = (vectors @ vectors.T).toarray() * (1 - np.eye(len(sample)))
     moves = edges / np.maximum(edges.sum(0), 1e-12)
     ranks = np.linalg.solve(np.eye(len(sample)) - _DAMPING * moves, np.ones(len(sample)))

@@ -28,6 +28,8 @@ def _under_the_header(name: object, rows: Rows, is_named: bool, reading: Reading
     layout = cells.layout_of(first, reading, f"{name}, {place}")
     filled = [row for _, row in head if any(row)]
     is_header = is_named or headers.opens_with_a_header(filled, reading.columns, reading.labelled, f"{name}, {place}")
+    if layout.field_names and not is_header:
+        layout = layout._replace(field_names=cells.distinct_names([""] * len(first)))
     if not is_named:
         roles = {"text": layout.text, "label": layout.label, "references": next(iter(layout.references), None)}
         reading.notes.columns = {role: f"column {column + 1}" for role, column in roles.items() if column is not None}

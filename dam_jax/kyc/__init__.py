@@ -14,15 +14,29 @@ if TYPE_CHECKING:
     from dam_jax.kyc.inference import Client, predict, register
     from dam_jax.kyc.model import KycModel, load
     from dam_jax.kyc.settings import Settings
+    from dam_jax.kyc.usage import coverage
     from dam_jax.kyc.workflows import train
 
-__all__ = ["Client", "KycModel", "Settings", "Sketch", "evaluate", "load", "predict", "register", "sketch", "train"]
+__all__ = [
+    "Client",
+    "KycModel",
+    "Settings",
+    "Sketch",
+    "coverage",
+    "evaluate",
+    "load",
+    "predict",
+    "register",
+    "sketch",
+    "train",
+]
 
 # These need JAX, which takes seconds to import. Sketching and the service's database do not, so they load on first use.
 _MODULE_BY_NAME = {
     "Client": "inference",
     "KycModel": "model",
     "Settings": "settings",
+    "coverage": "usage",
     "evaluate": "evaluation",
     "load": "model",
     "predict": "inference",

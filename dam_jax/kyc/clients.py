@@ -39,7 +39,7 @@ def shuffled(rows: Sequence[Document], seed: int = 0) -> list[Document]:
 
 
 def for_training(
-    clients: Clients, task_name: str, hold_out: Collection[str], most: int | None, frozen: bool
+    clients: Clients, task_name: str, hold_out: Collection[str], most: int | None, frozen: bool, frozen_rows: int | None
 ) -> dict[str, DividedRows]:
     """The trunk reads the `most` rows of each client. Their choice follows no seed, so all seeds share features."""
     found = corpora.clients_in(clients)
@@ -49,8 +49,8 @@ def for_training(
     training = {name: split for name, split in splits.items() if split}
     if not training:
         raise InputError("there is no client to train on: each is held out, or has no train file")
-    if most is None and frozen and (in_all := tasks.find(task_name).frozen_rows):
-        most = max(2, in_all // len(training))
+    if most is None and frozen and frozen_rows:
+        most = max(2, frozen_rows // len(training))
     divided = {}
     for name, split in training.items():
         notes = Notes()

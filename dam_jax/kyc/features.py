@@ -1,17 +1,15 @@
-"""Texts as the trunk sees them, and the cache on disk that lets many heads and seeds share one pass."""
+"""Texts as the trunk sees them."""
 
-import hashlib
+import functools
 import json
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from dam_jax.kyc import trunks
+from dam_jax.kyc import feature_cache, trunks
 from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.trunks import TokenizedText
-from dam_jax.training import machine
 
 
 class Encoded(NamedTuple):
@@ -24,24 +22,22 @@ def tokenize(model: KycModel, texts: Sequence[str]) -> list[TokenizedText]:
 
 
 def encode(model: KycModel, texts: Sequence[str], shapes: trunks.Shapes = trunks.BULK) -> list[Encoded]:
-    tokenized = tokenize(model, texts)
-    return _by_text(tokenized, _all_features(model.trunk, tokenized, shapes))
+    return encode_tokenized(model, tokenize(model, texts), shapes)
+
+
+def encode_tokenized(model: KycModel, texts: Sequence[TokenizedText], shapes: trunks.Shapes) -> list[Encoded]:
+    return _by_text(texts, _all_features(model.trunk, texts, shapes))
 
 
 def encode_cached(model: KycModel, collections: Sequence[Sequence[str]]) -> list[list[Encoded]]:
     """As `encode` on each collection of texts, through the cache. Its key is the trunk's weights and the tokens."""
     trunk, encoded = model.trunk, []
-    weights, folder = trunks.fingerprint(trunk.params), machine.cache_folder() / "features"
-    folder.mkdir(parents=True, exist_ok=True)
+    weights = trunks.fingerprint(trunk.params)
     for texts in collections:
         tokenized = tokenize(model, texts)
         key = json.dumps([weights, repr(trunk.config), trunk.pooled, [text.windows for text in tokenized]])
-        path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npy"
-        if not path.exists():
-            draft = path.with_suffix(f".{os.getpid()}.npy")
-            np.save(draft, _all_features(trunk, tokenized, trunks.BULK))
-            draft.replace(path)
-        encoded.append(_by_text(tokenized, np.asarray(np.load(path, mmap_mode="r"))))
+        compute = functools.partial(_all_features, trunk, tokenized, trunks.BULK)
+        encoded.append(_by_text(tokenized, feature_cache.fetch(key, compute)))
     return encoded
 
 

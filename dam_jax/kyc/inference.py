@@ -14,6 +14,7 @@ import safetensors.numpy
 from dam_jax.data.counting import Sketch
 from dam_jax.kyc import features, heads, sketches, trunks, word_tables
 from dam_jax.kyc.features import Encoded
+from dam_jax.kyc.heads import layers
 from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.tasks.interface import Prediction
 from dam_jax.kyc.vocabulary import WordCounts
@@ -54,10 +55,20 @@ def _digest(head: heads.Head, params: Any, evidence: Any) -> jax.Array:
 
 
 def client_of(model: KycModel, counts: WordCounts) -> Client:
-    if not counts.by_column @ model.vocabulary.is_content:
+    if not (counts.cased if model.reads_any_word else counts.by_column @ model.vocabulary.is_content):
         return ANONYMOUS
     digest = _digest(model.head(), model.weights[model.settings.head], sketches.evidence(model, counts))
     return Client(np.asarray(digest).astype(np.float16), sketches.word_table(model, counts))
+
+
+def format_warning(model: KycModel, sketch: Sketch) -> str | None:
+    if sketch.version >= model.vocabulary.word_rule:
+        return None
+    return "the sketch has format 1, which breaks the words of Hindi and other scripts; make it again to mend them"
+
+
+def warning(model: KycModel, sketch: Sketch, client: Client) -> str | None:
+    return NO_KNOWN_WORD if client.is_anonymous else format_warning(model, sketch)
 
 
 def register(model: KycModel, sketch: Sketch) -> Client:
@@ -65,7 +76,8 @@ def register(model: KycModel, sketch: Sketch) -> Client:
 
     Args:
         model: What `load` returned.
-        sketch: The client's word counts. If the model knows none of its words, there is a warning.
+        sketch: The client's word counts. If the model knows none of its words, or was trained on a newer format,
+            there is a warning.
 
     Returns:
         What `predict` needs of the client.
@@ -74,8 +86,8 @@ def register(model: KycModel, sketch: Sketch) -> Client:
     False
     """
     client = client_of(model, model.vocabulary.count(sketch))
-    if client.is_anonymous:
-        logging.getLogger(__name__).warning(NO_KNOWN_WORD)
+    if said := warning(model, sketch, client):
+        logging.getLogger(__name__).warning(said)
     return client
 
 
@@ -116,9 +128,10 @@ def decide(model: KycModel, texts: Sequence[Encoded], client: Client) -> list[Pr
 
 @partial(jax.jit, static_argnums=0)
 def _head_scores(
-    head: heads.Head, params: Any, plain: Any, digest: Any, unit_features: Any, word_features: Any, classes: Any
+    head: heads.Head, weights: Any, embedding: Any, digest: Any, unit_features: Any, word_features: Any, classes: Any
 ) -> jax.Array:
     """With `classes`, only that one of each unit: a whole vocabulary's scores would be slow to fetch."""
+    params, plain = (layers.tied(each, embedding) for each in weights)
     log_p = head.log_probabilities(params, unit_features, digest.astype(unit_features.dtype), plain, word_features)
     return log_p if classes is None else jnp.take_along_axis(log_p, classes[:, None], 1)[:, 0]
 
@@ -126,17 +139,18 @@ def _head_scores(
 def scores(model: KycModel, texts: Sequence[Encoded], client: Client) -> list[np.ndarray]:
     """Each text's log-probabilities, as `Task.predict` takes them."""
     name = heads.PLAIN if client.is_anonymous else model.settings.head
-    score = partial(_head_scores, model.head(name), model.weights[name], model.weights[heads.PLAIN], client.digest)
+    weights = model.weights[name], model.weights[heads.PLAIN]
+    score = partial(_head_scores, model.head(name), weights, model.shared_embedding, client.digest)
     unit_features = features.standardised(model, np.concatenate([each.features for each in texts]))
     units, words = len(unit_features), [word for each in texts for word in each.text.words]
     word_features = word_tables.word_features(client.table, model.vocabulary, words, units)
-    own_words = model.vocabulary.look_up(words) if model.predicts_words else None
+    classes = np.array([own for each in texts for own in each.text.classes], np.int32) if model.predicts_words else None
 
     by_batch = []
     for part, size in trunks.batches(units, _HEAD_BATCHES):
         rows = np.arange(units)[part]
         padded = np.resize(rows, size)
-        log_p = score(unit_features[padded], word_features[padded], None if own_words is None else own_words[padded])
+        log_p = score(unit_features[padded], word_features[padded], None if classes is None else classes[padded])
         by_batch.append(np.asarray(log_p)[: len(rows)])
     ends = np.cumsum([each.text.units for each in texts])
     return np.split(np.concatenate(by_batch or [np.zeros((0, len(model.labels)))]), ends[:-1])

@@ -13,7 +13,7 @@ from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.settings import Settings
 from dam_jax.kyc.tasks.interface import Estimator, Task
 from dam_jax.kyc.vocabulary import Vocabulary
-from dam_jax.models import tensor_files
+from dam_jax.models import model_files, tensor_files
 from dam_jax.training import configs, runs
 
 KIND = "kyc"
@@ -35,16 +35,27 @@ class KycModel(NamedTuple):
 
     @property
     def task_definition(self) -> Task:
-        return tasks.find(self.task)
+        return tasks.find(self.task, is_pretrained=self.trunk.tokenizer is not None)
 
     @property
     def predicts_words(self) -> bool:
-        """Whether the classes are the vocabulary's words, and not labels."""
+        """Whether the classes are the trunk's own tokens, and not labels."""
         return self.task_definition.labels is None
 
     @property
     def reads_each_word(self) -> bool:
         return self.head().reads == "counts" and self.task_definition.sketch_reading.reads_each_word
+
+    @property
+    def reads_any_word(self) -> bool:
+        """Whether a sketch's words need not be in the vocabulary, since they are cut into the trunk's tokens."""
+        return self.head().reads == "counts" and self.task_definition.sketch_reading.carried_over is not None
+
+    @property
+    def shared_embedding(self) -> Any:
+        """For `layers.tied`: None where the heads have their own output kernels."""
+        tied = self.task_definition.encoder.tied_output
+        return self.trunk.params["embedding"] if tied and tied.stays_tied else None
 
     def head(self, name: str | None = None) -> heads.Head:
         """By default the one that the settings chose."""
@@ -55,7 +66,10 @@ class KycModel(NamedTuple):
 
     def fingerprint(self) -> str:
         """Of everything that a client's digest depends on."""
-        described = json.dumps([self.task, dataclasses.asdict(self.settings), dataclasses.asdict(self.vocabulary)])
+        vocabulary = dataclasses.asdict(self.vocabulary)
+        if self.vocabulary.word_rule == 1:  # such runs did not state it, and other runs record their fingerprints
+            del vocabulary["word_rule"]
+        described = json.dumps([self.task, dataclasses.asdict(self.settings), vocabulary])
         return trunks.fingerprint([bytearray(described.encode()), self.learned(), self.trunk.params])
 
 
@@ -86,7 +100,8 @@ def load(run: epath.PathLike) -> KycModel:
     with runs.opening(folder, record):
         if not (folder / _TRUNK).is_dir():
             raise ValueError(f"its {_TRUNK} folder is missing")
-        trunk = tasks.find(task).encoder.load(folder / _TRUNK, settings)
+        is_pretrained = (folder / _TRUNK / model_files.TOKENIZER).exists()
+        trunk = tasks.find(task, is_pretrained).encoder.load(folder / _TRUNK, settings)
         learned: dict[str, Any] = {"scale": {}, "estimator": {}} | tensor_files.read(folder / _HEADS)
         vocabulary = stored.validated(folder / _VOCABULARY, Vocabulary)
         model = KycModel(task, record.labels, list(record.data["clients"]), settings, vocabulary, trunk, **learned)

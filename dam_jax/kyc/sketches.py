@@ -65,6 +65,12 @@ KINDS = {
 }
 
 
+def carried_over(model: KycModel, counts: WordCounts) -> WordCounts:
+    """By the columns that the task's correction reads."""
+    carry_over = model.task_definition.sketch_reading.carried_over
+    return carry_over(model.trunk, counts) if carry_over else counts
+
+
 def evidence(model: KycModel, counts: WordCounts) -> Any:
     """What the model's head digests."""
     match model.head().reads:
@@ -72,7 +78,7 @@ def evidence(model: KycModel, counts: WordCounts) -> Any:
             return KINDS[model.settings.sketch].vector(model, counts)
         case "counts":
             evidence_of = model.task_definition.sketch_reading.evidence
-            return evidence_of(model.vocabulary, model.estimator, counts).astype(np.float32)
+            return evidence_of(model.vocabulary, model.estimator, carried_over(model, counts)).astype(np.float32)
         case "nothing":
             return np.zeros(1, np.float32)
 

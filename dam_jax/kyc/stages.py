@@ -21,6 +21,7 @@ from dam_jax.training.loop import Stage
 from dam_kernels import sparse_counts
 
 _TRUNK_STREAM, _HEAD_STREAM = 0, 1  # of random numbers; stored runs resume with these
+_EMBEDDING = "embedding"  # beside the heads' weights, where they share the trunk's
 
 DrawGroup = Callable[[int, np.random.Generator], Any]  # from a virtual client's number, its part of a batch
 
@@ -30,7 +31,7 @@ def new_weights(model: KycModel, key: jax.Array, plain: Params | None = None) ->
     settings = model.settings
     sizes = heads.Sizes(
         features=model.trunk.width,
-        classes=len(model.vocabulary.words if model.predicts_words else model.labels),
+        classes=model.trunk.config.vocab_size if model.predicts_words else len(model.labels),
         sketch=sketches.KINDS[settings.sketch].size(model),
         sketch_hidden=settings.sketch_hidden,
         digest=settings.digest,
@@ -45,9 +46,8 @@ def new_weights(model: KycModel, key: jax.Array, plain: Params | None = None) ->
 
 def heads_with_ties(model: KycModel, trained: Params) -> Params:
     """The heads among a trunk stage's weights, with the trunk's share of a tied output layer filled in."""
-    if (tied := model.task_definition.encoder.tied_output) is None:
-        return trained["heads"]
-    return trained["heads"] | {heads.PLAIN: tied.tie(trained["trunk"], trained["heads"][heads.PLAIN])}
+    embedding = trained["trunk"]["embedding"] if model.task_definition.encoder.tied_output else None
+    return {name: layers.tied(params, embedding) for name, params in trained["heads"].items()}
 
 
 def trunk_stage(model: KycModel, data: TrainingSet, seed: int) -> tuple[Stage, descent.Averaged]:
@@ -80,7 +80,7 @@ def trunk_stage(model: KycModel, data: TrainingSet, seed: int) -> tuple[Stage, d
         return _heads_loss(model, heads_with_ties(model, weights), states.reshape(-1, trunk.width), batch)
 
     batch_at = _batches(model, draw_group, list(map(len, windows_by_client)), (seed, _TRUNK_STREAM))
-    step, state = _start(model, loss, {"trunk": trunk.params, "heads": model.weights}, settings.trunk_rate)
+    step, state = _start(model, loss, {"trunk": trunk.params, "heads": model.weights}, {}, settings.trunk_rate)
     return Stage("trunk", settings.trunk_steps or 0, step, batch_at), state
 
 
@@ -110,11 +110,14 @@ def head_stage(
         return features.standardised(model, unit_features), batch
 
     def loss(weights: Params, group: Any, key: jax.Array) -> jax.Array:
-        total = _heads_loss(model, weights, *group)
-        return total + penalty * layers.squared_output_weights(weights) if penalty else total
+        own = {name: weights[name] for name in model.weights}
+        whole = {name: layers.tied(params, weights.get(_EMBEDDING)) for name, params in own.items()}
+        total = _heads_loss(model, whole, *group)
+        return total + penalty * layers.squared_output_weights(own) if penalty else total
 
     batch_at = _batches(model, draw_group, [ends[-1] for ends in row_ends], (seed, _HEAD_STREAM))
-    step, state = _start(model, loss, model.weights, settings.head_rate)
+    frozen = {} if model.shared_embedding is None else {_EMBEDDING: model.shared_embedding}
+    step, state = _start(model, loss, model.weights, frozen, settings.head_rate)
     return Stage(name, settings.head_steps or 0, step, batch_at), state
 
 
@@ -123,10 +126,10 @@ def _heads_loss(model: KycModel, weights: Params, unit_features: jax.Array, batc
     return sum(model.head(name).loss(params, unit_features, batch, plain) for name, params in weights.items())
 
 
-def _start(model: KycModel, loss: Any, weights: Params, rate: Any) -> tuple[Any, descent.Averaged]:
+def _start(model: KycModel, loss: Any, weights: Params, frozen: Params, rate: Any) -> tuple[Any, descent.Averaged]:
     optimizer = descent.adam(rate, model.settings.warmup_steps, model.settings.clip_norm)
-    copied = jax.tree.map(np.array, weights)  # the loop donates its state, and heads may share arrays
-    return descent.averaged(*descent.start(descent.over_groups(loss), copied, {}, optimizer))
+    copied = jax.tree.map(np.array, (weights, frozen))  # the loop donates its state, and heads may share arrays
+    return descent.averaged(*descent.start(descent.over_groups(loss), *copied, optimizer))
 
 
 def _batches(

@@ -10,6 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from tokenizers import Tokenizer
 
+from dam_jax.kyc.heads.layers import linear
+
+POOLER = "pooler"  # among a trunk's params, if it was taken from a fine-tuned classifier
+
 
 class Window(NamedTuple):
     """As many tokens as the trunk reads at once."""
@@ -22,12 +26,20 @@ class TokenizedText(NamedTuple):
     """The windows' units, in order, are the text's."""
 
     windows: list[Window]
-    words: list[str]  # one for each unit, or none where the whole text is the unit
-    spans: list[tuple[int, int]]  # the words' offsets in the text, for a task that reports them
+    words: list[str]  # one for each unit, if the units are words
+    spans: Sequence[tuple[int, int]]  # the words' offsets in the text, for a task that reports them
+    classes: Sequence[int] = ()  # each unit's own, in a language model
+    word_count: int = 0  # where the units are tokens
 
     @property
     def units(self) -> int:
         return sum(len(window.unit_places) for window in self.windows)
+
+    def part(self, first: int, end: int) -> "TokenizedText":
+        """Those windows, with their units."""
+        before = self._replace(windows=self.windows[:first]).units
+        own = slice(before, before + self._replace(windows=self.windows[first:end]).units)
+        return TokenizedText(self.windows[first:end], self.words[own], self.spans[own], self.classes[own])
 
 
 class Shapes(NamedTuple):
@@ -59,7 +71,7 @@ class Trunk(NamedTuple):
 
     @property
     def width(self) -> int:
-        return 2 * self.config.width if self.pooled else self.config.width
+        return 2 * self.config.width if self.pooled and POOLER not in self.params else self.config.width
 
     def network(self, dropout: float = 0.0) -> Any:
         return self.module(self.config, dropout)
@@ -78,6 +90,8 @@ def states(network: Any, pooled: bool, params: Any, tokens: jax.Array, mask: jax
     found = network.apply({"params": params}, tokens, mask, rngs=None if key is None else {"dropout": key})
     if not pooled:
         return found
+    if POOLER in params:  # as the classifier that it came from did
+        return network.config.HEADS.pooler_activation(linear(params[POOLER], found[:, :1]))
     real = mask[..., None]
     return jnp.concatenate([found.mean(1, where=real), found.max(1, where=real, initial=-1e4)], -1)[:, None]
 

@@ -121,5 +121,5 @@ def _count(model: KycModel, rows: Sequence[Document], min_count: int = 1) -> Wor
 
 def sketch_for(model: KycModel, texts: Sequence[str], min_count: int = 1) -> counting.Sketch:
     """With a summary, if the model reads one."""
-    sketch = counting.sketch(texts, min_count=min_count)
+    sketch = counting.sketch(texts, min_count=min_count, version=model.vocabulary.word_rule)
     return summary.added(sketch, texts) if model.settings.sketch == "summary" else sketch

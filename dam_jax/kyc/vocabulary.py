@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dam_jax.data import counting
+from dam_jax.data import counting, word_rules
 from dam_jax.data.counting import Sketch
 
 UNKNOWN = 0  # the column that stands for all other words
@@ -32,6 +32,7 @@ class Vocabulary:
     spread: list[int]  # how many clients use each
     clients: int
     stop_columns: list[int]  # which the paper's sketches leave out
+    word_rule: word_rules.Rule = 1  # the format of the sketches that it was built from
 
     @cached_property
     def columns(self) -> dict[str, int]:
@@ -59,7 +60,10 @@ class Vocabulary:
         return np.array([self.columns.get(word.lower(), UNKNOWN) for word in words], np.int32)
 
     def count(self, sketch: Sketch) -> WordCounts:
-        cased = counting.word_counts(sketch)
+        cased = counting.word_counts(sketch, self.word_rule)
+        if sketch.version != self.word_rule:  # its total is of other words too
+            gained = cased.total() - sum(sketch.counts.values())
+            sketch = sketch.model_copy(update={"words": sketch.words + max(gained, 0)})
         by_column = np.bincount(self.look_up(list(cased)), np.array(list(cased.values()), float), len(self.words))
         return WordCounts(sketch, cased, by_column)
 
@@ -78,4 +82,4 @@ def build(sketches: Sequence[Sketch], size: int) -> Vocabulary:
     counts = [totals[word] for word in words]
     counts[UNKNOWN] = totals.total() - sum(counts)
     stops = [column for column, word in enumerate(words) if word in ENGLISH_STOP_WORDS]
-    return Vocabulary(words, counts, [spread[word] for word in words], len(sketches), stops)
+    return Vocabulary(words, counts, [spread[word] for word in words], len(sketches), stops, sketches[0].version)

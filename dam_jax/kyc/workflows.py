@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from etils import epath
 
-from dam_jax.data import counting, documents
+from dam_jax.data import counting, documents, word_rules
 from dam_jax.data.corpora import Clients
 from dam_jax.errors import InputError
-from dam_jax.kyc import clients, features, heads, stages, tasks, trust, virtual, vocabulary
+from dam_jax.kyc import clients, features, heads, sketches, stages, tasks, trust, virtual, vocabulary
 from dam_jax.kyc import labels as client_labels
 from dam_jax.kyc import model as kyc_model
 from dam_jax.kyc.clients import DividedRows
@@ -50,8 +50,8 @@ def train(
             its rows in memory. A row is `(text, label)` for "classify", `(words, tags)` for "ner" and a text for
             "lm"; or a dictionary with a table's columns.
         out: The run folder.
-        model: A BERT's name or folder, or a size of LSTM; the task has a default. It may also be a finished run whose
-            trunk was trained, and then only new heads are.
+        model: An encoder's name or folder, or for "lm" a GPT-2's or a size of LSTM; the task has a default. It may
+            also be a finished run whose trunk was trained, and then only new heads are.
         hold_out: The names of clients not to train on.
         settings: The head and the rest. The default is `Settings()`.
         seed: Fixes every random choice.
@@ -69,11 +69,14 @@ def train(
     >>> kyc.load("run").clients
     ['cooks', 'sailors']
     """
-    definition, run_folder = tasks.find(task), epath.Path(out)
+    sizes, run_folder = tasks.find(task).encoder.sizes, epath.Path(out)
     parent = _load_parent(epath.Path(model), task) if model and runs.exists(epath.Path(model)) else None
+    definition = parent.task_definition if parent else tasks.find(task, is_pretrained=model not in (None, *sizes))
     settings = _with_defaults(settings or Settings(), definition, parent)
     has_trained_trunk = bool(settings.fine_tune or parent)
-    rows = clients.for_training(folder, task, hold_out, settings.rows_per_client, frozen=not has_trained_trunk)
+    rows = clients.for_training(
+        folder, task, hold_out, settings.rows_per_client, not has_trained_trunk, definition.frozen_rows
+    )
     every_row = {name: own.main + own.for_heads for name, own in rows.items()}
     labels = client_labels.of_clients(definition, every_row)
     if parent and (parent.labels, parent.clients) != (labels, list(rows)):
@@ -91,12 +94,14 @@ def train(
     )
     if parent:
         record.data["parent"] = parent.fingerprint()
+    if (word_rule := _word_rule(run_folder, parent)) != 1:
+        record.data["word_rule"] = word_rule
     if runs.is_finished(run_folder, record, _COMPARED_DEFAULTS, kyc_model.load):
         return
     if parent:
         learned = parent._replace(settings=settings, weights={heads.PLAIN: parent.weights[heads.PLAIN]})
     else:
-        learned = _new_model(record, settings, rows)
+        learned = _new_model(definition, record, settings, rows, word_rule)
     with runs.writing(run_folder, record, _COMPARED_DEFAULTS):
         _log.info("training on %d clients:\n%s", len(rows), "\n".join(own.how_read for own in rows.values()))
         client_labels.warn_if_they_differ(every_row)
@@ -116,6 +121,13 @@ def _load_parent(folder: epath.Path, task: str) -> KycModel:
     if parent.scale:
         raise InputError(f"{folder} has a frozen encoder; give --model that encoder, whose features are cached")
     return parent
+
+
+def _word_rule(run_folder: epath.Path, parent: KycModel | None) -> word_rules.Rule:
+    """A run that is resumed keeps the one that it began with."""
+    if parent:
+        return parent.vocabulary.word_rule
+    return runs.read(run_folder).data.get("word_rule", 1) if runs.exists(run_folder) else word_rules.NEWEST
 
 
 def _with_defaults(settings: Settings, task: Task, parent: KycModel | None) -> Settings:
@@ -150,13 +162,25 @@ def _steps_by_stage(settings: Settings, client_count: int) -> dict[str, int]:
     return trunk | dict.fromkeys([*_fold_names(settings, client_count), "head"], settings.head_steps or 0)
 
 
-def _new_model(record: runs.Run, settings: Settings, rows: Mapping[str, DividedRows]) -> KycModel:
-    client_sketches = [counting.sketch(row.text for row in own.main) for own in rows.values()]
-    known = vocabulary.build(client_sketches, settings.vocabulary)
-    trunk = tasks.find(record.system).encoder.create(record.model, settings, known, record.seed)
-    return KycModel(
+def _new_model(
+    task: Task, record: runs.Run, settings: Settings, rows: Mapping[str, DividedRows], word_rule: word_rules.Rule
+) -> KycModel:
+    """It has a plain head already if that is tied to the trunk, or came with it."""
+    client_sketches = [counting.sketch((row.text for row in own.main), version=word_rule) for own in rows.values()]
+    known, encoder = vocabulary.build(client_sketches, settings.vocabulary), task.encoder
+    # Runs of the first rule took over no head, and must resume as they began.
+    taken_over = encoder.take_over(record.model, settings, record.labels) if word_rule > 1 else None
+    trunk, out = taken_over or (encoder.create(record.model, settings, known, record.seed), None)
+    model = KycModel(
         record.system, record.labels, list(rows), settings, known, trunk, weights={}, scale={}, estimator={}
     )
+    if encoder.tied_output:
+        return model._replace(weights={heads.PLAIN: encoder.tied_output.init(trunk, known)})
+    if out is None:
+        return model
+    plain = stages.new_weights(model, jax.random.key(record.seed))[heads.PLAIN]
+    kernel = np.pad(out["kernel"], ((0, settings.hidden or 0), (0, 0)))  # the head's own layer starts unheard
+    return model._replace(weights={heads.PLAIN: plain | {"out": out | {"kernel": kernel}}})
 
 
 def _run_stage(
@@ -170,10 +194,9 @@ def _run_stage(
 
 
 def _train_trunk(model: KycModel, rows: Sequence[DividedRows], record: runs.Run, folder: epath.Path) -> KycModel:
-    weights = stages.new_weights(model, jax.random.key(record.seed))
-    if tied := model.task_definition.encoder.tied_output:
-        weights = {heads.PLAIN: tied.init(model.vocabulary)}
-    elif model.head().corrects_plain:  # it never moves the trunk, so it can wait
+    weights = stages.new_weights(model, jax.random.key(record.seed), model.weights.get(heads.PLAIN))
+    tied = model.task_definition.encoder.tied_output
+    if tied or model.head().corrects_plain:  # such a head never moves the trunk, so it can wait
         weights = {heads.PLAIN: weights[heads.PLAIN]}
     model = model._replace(weights=weights)
 
@@ -181,7 +204,8 @@ def _train_trunk(model: KycModel, rows: Sequence[DividedRows], record: runs.Run,
     stage, state = stages.trunk_stage(model, virtual.training_set(model, pools, record.seed), record.seed)
     trained = _run_stage(stage, state, model, record, folder)
     trunk = model.trunk._replace(params=trained["trunk"])
-    return model._replace(trunk=trunk, weights=stages.heads_with_ties(model, trained))
+    trained_heads = trained["heads"] if tied and tied.stays_tied else stages.heads_with_ties(model, trained)
+    return model._replace(trunk=trunk, weights=trained_heads)
 
 
 def _pool_for_heads(owner: int, rows: DividedRows) -> RowPool:
@@ -207,12 +231,13 @@ def _with_estimator(model: KycModel, data: TrainingSet) -> KycModel:
     fit_estimator = model.task_definition.sketch_reading.fit_estimator
     if fit_estimator is None or model.head().reads != "counts":
         return model
-    counts, label_shares = [each.counts for each in data.clients], [each.label_shares for each in data.clients]
+    counts = [sketches.carried_over(model, each.counts) for each in data.clients]
+    label_shares = [each.label_shares for each in data.clients]
     return model._replace(estimator=fit_estimator(counts, np.stack(label_shares), [each.pool for each in data.clients]))
 
 
 def _train_heads(model: KycModel, rows: Sequence[DividedRows], record: runs.Run, folder: epath.Path) -> KycModel:
-    """`model.weights` has the heads that were trained with the trunk, if any were."""
+    """`model.weights` has the heads that came with the trunk or were trained with it, if any."""
     data = virtual.training_set(model, [_pool_for_heads(owner, own) for owner, own in enumerate(rows)], record.seed)
     _log.info("reading %d rows with the trunk, unless they are cached", sum(len(pool.scored) for pool in data.pools))
     encoded = features.encode_cached(model, [[row.text for row in pool.scored] for pool in data.pools])

@@ -1,8 +1,8 @@
 """BERT's encoder (Devlin et al. 2019), which MiniLM shares, and where the hub keeps its weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -16,9 +16,21 @@ from dam_jax.models.hub_layout import Place, Tensors, biased
 from dam_jax.models.layers import AnyArray, padding_bias
 
 
+class HeadLayout(NamedTuple):
+    """What transformers calls the parts of an encoder that was fine-tuned."""
+
+    class_prefix: str
+    encoder: str
+    pooler: str  # the layer between the first token's state and a whole text's output layer
+    text_output: str
+    pooler_activation: Callable[[Any], Any]
+
+
 @dataclass(frozen=True)
 class BertConfig:
     """The defaults are bert-base-uncased's."""
+
+    HEADS: ClassVar[HeadLayout] = HeadLayout("Bert", "bert", "bert.pooler.dense", "classifier", jnp.tanh)
 
     vocab_size: int = 30522
     width: int = 768
@@ -31,11 +43,21 @@ class BertConfig:
     epsilon: float = 1e-12
     pad_id: int = 0
 
+    @property
+    def position_rows(self) -> int:
+        """The length of the table of positions."""
+        return self.max_length
+
+    def positions_of(self, table: AnyArray, mask: AnyArray) -> AnyArray:
+        """Each token's row of that table."""
+        return table[: mask.shape[1]]
+
 
 class Bert(nn.Module):
     """BERT's encoder (Devlin et al. 2019). Calling it with `(tokens, mask)` gives the last layer's states.
 
-    Every token belongs to the first segment, and there is no pooler.
+    Every token belongs to the first segment, and there is no pooler. With the `config` that `load` gives for one of
+    them, it is also RoBERTa, XLM-RoBERTa or DistilBERT.
 
     Attributes:
         config: The sizes.
@@ -56,9 +78,11 @@ class Bert(nn.Module):
         self, tokens: Int[AnyArray, "batch length"], mask: Bool[AnyArray, "batch length"]
     ) -> Float[Array, "batch length width"]:
         config = self.config
-        sizes = {"embedding": config.vocab_size, "positions": config.max_length, "segments": config.segments}
-        words, positions, segments = (self.param(name, blocks.INIT, (n, config.width)) for name, n in sizes.items())
-        x = jnp.take(words, tokens, axis=0) + positions[: tokens.shape[1]] + segments[0]
+        words = self.param("embedding", blocks.INIT, (config.vocab_size, config.width))
+        positions = self.param("positions", blocks.INIT, (config.position_rows, config.width))
+        x = jnp.take(words, tokens, axis=0) + config.positions_of(positions, mask)
+        if config.segments:
+            x += self.param("segments", blocks.INIT, (config.segments, config.width))[0]
         x = nn.Dropout(self.dropout, deterministic=False)(blocks.Norm(config.epsilon, name="norm")(x))
         layers = blocks.layers(config, config.layers, self.dtype, self.dropout)
         return layers(x, None, None, padding_bias(mask, x.dtype), None, None)[0]
@@ -91,26 +115,37 @@ _LAYER = {
 }
 
 
-def from_hub(stated: Mapping[str, Any], tensors: Tensors) -> tuple[BertConfig, dict[str, np.ndarray]]:
+def from_hub(
+    stated: Mapping[str, Any], tensors: Tensors, kind: type[BertConfig] = BertConfig
+) -> tuple[Any, dict[str, np.ndarray]]:
     """The configuration, and the tensors under the names that `places` uses."""
     if stated.get("position_embedding_type", "absolute") != "absolute" or stated.get("is_decoder"):
         raise InputError("only BERT encoders with absolute positions are supported")
-    # A file with a head prefixes the encoder, and Google's own files keep TensorFlow's names for the norms.
-    renamed = {
-        name.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias"): tensor
+    config = kind(**hub_layout.config_fields(_CONFIG_NAMES, stated))
+    return config, encoder_tensors(config, tensors)
+
+
+def encoder_tensors(config: BertConfig, tensors: Tensors) -> dict[str, np.ndarray]:
+    """A file with a head prefixes the encoder, and Google's own files keep TensorFlow's names for the norms."""
+    return {
+        name.removeprefix(f"{config.HEADS.encoder}.").replace(".gamma", ".weight").replace(".beta", ".bias"): tensor
         for name, tensor in tensors.items()
     }
-    return BertConfig(**hub_layout.config_fields(_CONFIG_NAMES, stated)), renamed
 
 
 def config_to_hub(config: BertConfig) -> dict[str, Any]:
-    return {theirs: getattr(config, ours) for ours, theirs in _CONFIG_NAMES.items()} | {"architectures": ["BertModel"]}
+    stated = {theirs: getattr(config, ours) for ours, theirs in _CONFIG_NAMES.items()}
+    return stated | {"architectures": [f"{config.HEADS.class_prefix}Model"]}
 
 
-def places(config: BertConfig) -> Iterator[Place]:
-    for ours, theirs in {"embedding": "word", "positions": "position", "segments": "token_type"}.items():
-        yield Place(ours, None, [f"embeddings.{theirs}_embeddings.weight"])
+def places(
+    config: BertConfig, stack: str = "encoder.layer", layer: Mapping[str, Sequence[str]] = _LAYER
+) -> Iterator[Place]:
+    yield Place("embedding", None, ["embeddings.word_embeddings.weight"])
+    yield Place("positions", None, ["embeddings.position_embeddings.weight"])
+    if config.segments:
+        yield Place("segments", None, ["embeddings.token_type_embeddings.weight"])
     yield from biased("norm", None, ["embeddings.LayerNorm"])
     for i in range(config.layers):
-        for ours, modules in _LAYER.items():
-            yield from biased(f"layers/{ours}", i, [f"encoder.layer.{i}.{module}" for module in modules])
+        for ours, modules in layer.items():
+            yield from biased(f"layers/{ours}", i, [f"{stack}.{i}.{module}" for module in modules])

@@ -1,4 +1,4 @@
-"""GPT-2 (Radford et al. 2019), which judges fluency, and where the hub keeps its weights."""
+"""GPT-2 (Radford et al. 2019), and where the hub keeps its weights."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -31,6 +31,19 @@ class Gpt2Config:
     start_id: int = 50256
 
 
+def _states(
+    module: nn.Module, config: Gpt2Config, tokens: AnyArray, dtype: Any, dropout: float
+) -> tuple[Array, AnyArray]:
+    """The last states, and the embedding, which is the output layer too."""
+    length = tokens.shape[1]
+    words = module.param("embedding", blocks.INIT, (config.vocab_size, config.width))
+    positions = module.param("positions", blocks.INIT, (config.max_length, config.width))
+    x = nn.Dropout(dropout, deterministic=False)(jnp.take(words, tokens, axis=0) + positions[:length])
+    layers = blocks.layers(config, config.layers, dtype, dropout, norm_first=True)
+    x, _ = layers(x, None, None, causal_bias(length, x.dtype), None, None)
+    return blocks.Norm(config.epsilon, name="norm")(x), words
+
+
 class Gpt2(nn.Module):
     config: Gpt2Config
     dtype: Any = None
@@ -38,13 +51,18 @@ class Gpt2(nn.Module):
     @nn.compact
     def __call__(self, tokens: Int[AnyArray, "batch length"]) -> Float[Array, "batch length vocab"]:
         """Logits for the token after each one. Padding at the end changes none before it."""
-        config, length = self.config, tokens.shape[1]
-        words = self.param("embedding", blocks.INIT, (config.vocab_size, config.width))
-        positions = self.param("positions", blocks.INIT, (config.max_length, config.width))
-        x = jnp.take(words, tokens, axis=0) + positions[:length]
-        layers = blocks.layers(config, config.layers, self.dtype, 0.0, norm_first=True)
-        x, _ = layers(x, None, None, causal_bias(length, x.dtype), None, None)
-        return project(blocks.Norm(config.epsilon, name="norm")(x), words, 1, self.dtype)
+        return project(*_states(self, self.config, tokens, self.dtype, 0.0), 1, self.dtype)
+
+
+class Gpt2States(nn.Module):
+    """`Gpt2` without its output layer, on the same weights."""
+
+    config: Gpt2Config
+    dropout: float = 0.0
+
+    @nn.compact
+    def __call__(self, tokens: Int[AnyArray, "batch length"], mask: Any = None) -> Float[Array, "batch length width"]:
+        return _states(self, self.config, tokens, None, self.dropout)[0]
 
 
 def init(config: Gpt2Config, key: Array) -> dict[str, Any]:

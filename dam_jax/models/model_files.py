@@ -14,6 +14,10 @@ _PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _HUB_NAMES = {
     **{name: f"google-t5/{name}" for name in ("t5-small", "t5-base", "t5-large")},
     **{name: f"google-bert/{name}" for name in ("bert-base-cased", "bert-base-uncased")},
+    **{name: f"FacebookAI/{name}" for name in ("roberta-base", "xlm-roberta-base")},
+    **{name: f"distilbert/{name}" for name in ("distilbert-base-uncased", "distilgpt2")},
+    "bert-base-multilingual-cased": "google-bert/bert-base-multilingual-cased",
+    "gpt2": "openai-community/gpt2",
     **{name: f"facebook/{name}" for name in ("bart-base", "bart-large")},
 }
 
@@ -25,6 +29,13 @@ class Files(NamedTuple):
         if (path := self.find(file)) is None:
             raise InputError(f"the model {self.name} has no {file}")
         return path
+
+    def config(self) -> dict[str, Any]:
+        path = self.need(CONFIG)
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"cannot read the model {self.name}: {error}") from error
 
     def tensors(self) -> dict[str, Any]:
         """From one file, or from its shards."""
@@ -62,6 +73,9 @@ def _download(name: str, file: str) -> epath.Path | None:
         return None
     except errors.LocalEntryNotFoundError as error:
         if hub.try_to_load_from_cache(repository, file) is not None:  # it remembers files that do not exist
+            return None
+        # A mirror of the hub says so with a bare status, which the client takes for a failure to connect.
+        if isinstance(error.__cause__, errors.HfHubHTTPError) and error.__cause__.response.status_code == 404:
             return None
         cause = f"the hub cannot be reached for its {file}, which is not in the cache; check the network"
         raise InputError(f"unknown model {name}: no such folder, and {cause}") from error

@@ -1,5 +1,6 @@
 """Loads a model with its tokenizer from the hub, a folder or a built-in size, and saves it to a folder."""
 
+import functools
 import json
 import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -13,7 +14,7 @@ from etils import epath
 from tokenizers import Tokenizer
 
 from dam_jax.errors import InputError
-from dam_jax.models import bart, bert, gpt2, hub_layout, t5, t5_weights, tensor_files, tokenizer_files
+from dam_jax.models import bart, bert, bert_kin, gpt2, hub_layout, t5, t5_weights, tensor_files, tokenizer_files
 from dam_jax.models.layers import ACTIVATIONS
 from dam_jax.models.model_files import CONFIG, TOKENIZER, WEIGHTS, Files
 
@@ -27,13 +28,29 @@ class _Family(NamedTuple):
     places: Callable[..., Iterable[hub_layout.Place]]
 
 
+def _roberta(config: type[bert_kin.RobertaConfig]) -> _Family:
+    from_hub = functools.partial(bert_kin.roberta_from_hub, config)
+    return _Family(config, bert.Bert, bert.init, from_hub, bert_kin.roberta_to_hub, bert.places)
+
+
 # By config.json's model_type.
 _FAMILIES = {
     "t5": _Family(t5.T5Config, t5.T5, t5.init, t5_weights.from_hub, t5_weights.config_to_hub, t5_weights.places),
     "bart": _Family(bart.BartConfig, bart.Bart, bart.init, bart.from_hub, bart.config_to_hub, bart.places),
     "bert": _Family(bert.BertConfig, bert.Bert, bert.init, bert.from_hub, bert.config_to_hub, bert.places),
+    "roberta": _roberta(bert_kin.RobertaConfig),
+    "xlm-roberta": _roberta(bert_kin.XlmRobertaConfig),
+    "distilbert": _Family(
+        bert_kin.DistilBertConfig,
+        bert.Bert,
+        bert.init,
+        bert_kin.distil_from_hub,
+        bert_kin.distil_to_hub,
+        bert_kin.distil_places,
+    ),
     "gpt2": _Family(gpt2.Gpt2Config, gpt2.Gpt2, gpt2.init, gpt2.from_hub, gpt2.config_to_hub, gpt2.places),
 }
+ENCODERS = tuple(kind for kind, family in _FAMILIES.items() if family.network is bert.Bert)
 _MOST_BYTE_TOKENS = 1000
 _TINY = {
     "t5-tiny": t5.SIZES["t5-tiny"],
@@ -52,7 +69,7 @@ class Pretrained(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """One of t5, bart, bert and gpt2."""
+        """One of t5, bart, bert, roberta, xlm-roberta, distilbert and gpt2."""
         return _kind_of(self.config)
 
     @property
@@ -87,7 +104,7 @@ class Pretrained(NamedTuple):
 
 
 def _kind_of(config: Any) -> str:
-    return next(kind for kind, family in _FAMILIES.items() if isinstance(config, family.config))
+    return next(kind for base in type(config).mro() for kind, family in _FAMILIES.items() if family.config is base)
 
 
 def is_built_in(name: str) -> bool:
@@ -96,7 +113,7 @@ def is_built_in(name: str) -> bool:
 
 
 def load(name: str, seed: int = 0, *, kinds: Collection[str] = tuple(_FAMILIES)) -> Pretrained:
-    """Loads a T5, BART, BERT or GPT-2 with its tokenizer.
+    """Loads a T5, BART, BERT, RoBERTa, XLM-RoBERTa, DistilBERT or GPT-2 with its tokenizer.
 
     Args:
         name: A folder, a name on the Hugging Face hub, or one of "t5-tiny", "bart-tiny", "bert-tiny" and "gpt2-tiny".
@@ -126,7 +143,7 @@ def load(name: str, seed: int = 0, *, kinds: Collection[str] = tuple(_FAMILIES))
         return Pretrained(_TINY[name], {}, _byte_tokenizer()).with_random_weights(seed)
     files = Files(name)
     try:
-        stated = dict(json.loads(files.need(CONFIG).read_bytes()))
+        stated = files.config()
         require(stated.get("model_type"))
         family = _FAMILIES[stated["model_type"]]
         # All that can be refused without the weights is, before they are downloaded.

@@ -30,7 +30,8 @@ def read(files: Files, kind: str) -> Tokenizer:
 
 
 def _word_pieces(path: epath.Path, settings: dict[str, Any], files: Files) -> Tokenizer:
-    if (own := settings.get("tokenizer_class") or "BertTokenizer") not in ("BertTokenizer", "BertTokenizerFast"):
+    own = settings.get("tokenizer_class") or "BertTokenizer"
+    if own.removesuffix("Fast") not in ("BertTokenizer", "DistilBertTokenizer"):
         raise ValueError(f"its {own} is not supported")
     pieces = path.read_text().removesuffix("\n").split("\n")
     built = tokenizers.BertWordPieceTokenizer(
@@ -42,25 +43,47 @@ def _word_pieces(path: epath.Path, settings: dict[str, Any], files: Files) -> To
     return Tokenizer.from_str(built.to_str())
 
 
-def _sentence_pieces(path: epath.Path, settings: dict[str, Any], files: Files) -> Tokenizer:
+def _unigram_model(path: epath.Path) -> Any:
     from sentencepiece import sentencepiece_model_pb2
 
     stored = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
-    trained = stored.trainer_spec
-    if trained.model_type != trained.UNIGRAM:
+    if stored.trainer_spec.model_type != stored.trainer_spec.UNIGRAM:
         raise ValueError(f"{path.name} is no unigram model")
-    # The last token is the first sentinel.
-    sentinels = [f"<extra_id_{number}>" for number in reversed(range(settings.get("extra_ids", _SENTINELS)))]
-    pieces = [(each.piece, each.score) for each in stored.pieces] + [(sentinel, 0.0) for sentinel in sentinels]
-    tokenizer = Tokenizer(tokenizers.models.Unigram(pieces, trained.unk_id, trained.byte_fallback))
+    return stored
+
+
+def _unigram_tokenizer(stored: Any, pieces: list[tuple[str, float]], unknown: int) -> Tokenizer:
+    tokenizer = Tokenizer(tokenizers.models.Unigram(pieces, unknown, stored.trainer_spec.byte_fallback))
     if table := stored.normalizer_spec.precompiled_charsmap:
         tokenizer.normalizer = normalizers.Precompiled(table)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
     tokenizer.decoder = decoders.Metaspace()
+    return tokenizer
+
+
+def _sentence_pieces(path: epath.Path, settings: dict[str, Any], files: Files) -> Tokenizer:
+    stored = _unigram_model(path)
+    trained = stored.trainer_spec
+    # The last token is the first sentinel.
+    sentinels = [f"<extra_id_{number}>" for number in reversed(range(settings.get("extra_ids", _SENTINELS)))]
+    pieces = [(each.piece, each.score) for each in stored.pieces] + [(sentinel, 0.0) for sentinel in sentinels]
+    tokenizer = _unigram_tokenizer(stored, pieces, trained.unk_id)
     end = pieces[trained.eos_id][0]
     tokenizer.post_processor = processors.TemplateProcessing(f"$A {end}", special_tokens=[(end, trained.eos_id)])
     tokenizer.add_special_tokens([each.piece for each in stored.pieces if each.type in (each.CONTROL, each.UNKNOWN)])
     tokenizer.add_special_tokens(sentinels)
+    return tokenizer
+
+
+def _xlm_pieces(path: epath.Path, settings: dict[str, Any], files: Files) -> Tokenizer:
+    """XLM-RoBERTa has four special tokens in place of the file's first three."""
+    stored, opening = _unigram_model(path), ["<s>", "<pad>", "</s>", "<unk>"]
+    ordinary = [(each.piece, each.score) for each in stored.pieces[3:]]
+    pieces = [*((token, 0.0) for token in opening), *ordinary, ("<mask>", 0.0)]
+    tokenizer = _unigram_tokenizer(stored, pieces, opening.index("<unk>"))
+    ends = [(token, opening.index(token)) for token in ("<s>", "</s>")]
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=ends)
+    tokenizer.add_special_tokens([*opening, "<mask>"])
     return tokenizer
 
 
@@ -90,6 +113,9 @@ def _bart_pairs(path: epath.Path, settings: dict[str, Any], files: Files) -> Tok
 # By config.json's model_type: the file that stands for tokenizer.json, and what reads it.
 _OLDER_FORMS = {
     "bert": ("vocab.txt", _word_pieces),
+    "distilbert": ("vocab.txt", _word_pieces),
+    "roberta": ("vocab.json", _bart_pairs),
+    "xlm-roberta": ("sentencepiece.bpe.model", _xlm_pieces),
     "t5": ("spiece.model", _sentence_pieces),
     "bart": ("vocab.json", _bart_pairs),
     "gpt2": ("vocab.json", _gpt2_pairs),

@@ -10,16 +10,16 @@ from tokenizers import Tokenizer
 
 from dam_jax import kyc, models, style
 from dam_jax.errors import InputError
-from dam_jax.kyc import heads
-from dam_jax.models import model_files, tensor_files
+from dam_jax.kyc import heads, trunks
+from dam_jax.models import model_files, task_heads, tensor_files
 from dam_jax.training import runs
 
 _log = logging.getLogger(__name__)
 
 _SPECIAL_TOKENS = {
     "pad_token": ("<pad>", "[PAD]"),
-    "eos_token": ("</s>",),
-    "bos_token": ("<s>",),
+    "eos_token": ("</s>", "<|endoftext|>"),
+    "bos_token": ("<s>", "<|endoftext|>"),
     "unk_token": ("<unk>", "[UNK]"),
     "mask_token": ("<mask>", "[MASK]"),
     "cls_token": ("[CLS]",),
@@ -63,17 +63,29 @@ def _kyc(run: epath.Path, folder: epath.Path) -> None:
         raise InputError(f"{run} is a Mogrifier LSTM, for which transformers has no class")
     encoder = models.Pretrained(model.trunk.config, model.trunk.params, model.trunk.tokenizer)
     _save(encoder, folder)
-    head = plain_head(model)
-    tensor_files.write(head, folder / _HEAD)
-    changes: dict[str, Any] = {"id2label": dict(enumerate(model.labels))}
-    if (architecture := model.task_definition.hub_architecture) and "hidden.weight" not in head:
-        changes["architectures"] = [architecture]
-        tensors = {f"bert.{name}": each for name, each in tensor_files.read(folder / model_files.WEIGHTS).items()}
-        tensors |= {f"classifier.{part}": head[f"out.{part}"] for part in ("weight", "bias")}
-        tensor_files.write(tensors, folder / model_files.WEIGHTS)
+    changes: dict[str, Any] = {"architectures": ["GPT2LMHeadModel"]}
+    if model.predicts_words:
+        tensor_files.write({"out.bias": model.weights[heads.PLAIN]["out"]["bias"]}, folder / _HEAD)
+    else:
+        changes = _write_labelling_head(model, folder)
     config = folder / model_files.CONFIG
     config.write_text(json.dumps(json.loads(config.read_bytes()) | changes, indent=2))
-    _log.info("wrote %s: the encoder for AutoModel, and in %s the head that reads no sketch", folder, _HEAD)
+    _log.info("wrote %s: the trunk for AutoModel, and in %s the head that reads no sketch", folder, _HEAD)
+
+
+def _write_labelling_head(model: kyc.KycModel, folder: epath.Path) -> dict[str, Any]:
+    """Into the model's own file too, if transformers has a class for the whole. Returns what config.json gains."""
+    head, trunk = plain_head(model), model.trunk
+    pooler = trunk.params.get(trunks.POOLER)
+    of_pooler = {"pooler.weight": np.asarray(pooler["kernel"]).T, "pooler.bias": pooler["bias"]} if pooler else {}
+    tensor_files.write(head | of_pooler, folder / _HEAD)
+    changes: dict[str, Any] = {"id2label": dict(enumerate(model.labels))}
+    if "hidden.weight" in head or (trunk.pooled and not pooler):
+        return changes
+    whole = task_heads.TaskHead(model.labels, {"kernel": head["out.weight"].T, "bias": head["out.bias"]}, pooler)
+    weights = folder / model_files.WEIGHTS
+    tensor_files.write(task_heads.to_hub(trunk.config, tensor_files.read(weights), whole), weights)
+    return changes | {"architectures": [task_heads.architecture(trunk.config, trunk.pooled)]}
 
 
 def plain_head(model: kyc.KycModel) -> dict[str, np.ndarray]:

@@ -17,7 +17,7 @@ from dam_jax.training import integrity, machine, storage
 
 _log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 _FILE, _LOCK = "run.json", "run.lock"
 # Settings that a repeated command may change. Steps are compared through `stages`, and may only grow.
 _FREE = (

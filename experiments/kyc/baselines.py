@@ -9,7 +9,7 @@ from sklearn.pipeline import make_pipeline
 
 from dam_jax import kyc
 from dam_jax.data import corpora
-from dam_jax.kyc import clients, features, inference
+from dam_jax.kyc import clients, features, inference, sketches
 from experiments.kyc.measure import Case
 
 _MIXES = np.linspace(0, 0.5, 26)
@@ -34,8 +34,9 @@ def unigrams(model: kyc.KycModel, folder: Path, given: dict[str, Case]) -> dict[
     for name, case in given.items():
         (texts,) = features.encode_cached(model, [[row.text for row in case.scored]])
         plain = np.exp(np.concatenate(inference.scores(model, texts, inference.ANONYMOUS)))
-        counts = model.vocabulary.count(kyc.sketch(row.text for row in case.sketched)).by_column
-        own = counts[model.vocabulary.look_up([word for each in texts for word in each.text.words])] / counts.sum()
+        sketch = kyc.sketch(row.text for row in case.sketched)
+        counts = sketches.carried_over(model, model.vocabulary.count(sketch)).by_column
+        own = counts[[each for encoded in texts for each in encoded.text.classes]] / counts.sum()
         found[name] = round(min(np.exp(-np.log((1 - mix) * plain + mix * own).mean()) for mix in _MIXES), 3)
     return found
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dam_jax import kyc
-from dam_jax.data import corpora, counting
+from dam_jax.data import corpora, word_rules
 from dam_jax.data.checking import Document
 from dam_jax.kyc import clients, features, inference, virtual
 
@@ -51,7 +51,7 @@ def scores(model: kyc.KycModel, given: dict[str, Case], thorough: bool) -> dict[
                 "with_sketch": _label_counts(fitted),
                 "without_sketch": _label_counts(plain),
             },
-            "mean_words": round(np.mean([len(counting.words(row.text)) for row in case.scored]), 1),
+            "mean_words": round(np.mean([len(word_rules.words(row.text)) for row in case.scored]), 1),
         }
         if name in unseen and model.task_definition.sketch_reading.varies_label_shares:
             found[name]["shares"] = {str(share): _at_share(model, case, texts, plain, share) for share in SHARES}
@@ -71,7 +71,7 @@ def _measure(model: kyc.KycModel, rows: Sequence[Document], predictions: Sequenc
 
 
 def _first_words(rows: Sequence[Document], count: int) -> list[Document]:
-    return list(rows[: np.searchsorted(np.cumsum([len(counting.words(row.text)) for row in rows]), count) + 1])
+    return list(rows[: np.searchsorted(np.cumsum([len(word_rules.words(row.text)) for row in rows]), count) + 1])
 
 
 def _controls(model: kyc.KycModel, case: Case, texts: Sequence[features.Encoded], other: Case) -> dict[str, Any]:

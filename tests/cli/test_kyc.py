@@ -49,7 +49,7 @@ def test_one_word_rule_serves_every_format_without_jax(workspace):
     for least, counts in (("1", {"cat": 6, "42": 3, "Zoë": 3, "s": 3}), ("4", {"cat": 6})):
         subprocess.run([sys.executable, "-c", code, *command, "--min-count", least], check=True)
         assert json.loads((workspace / "a.json").read_bytes()) == {
-            "version": 1,
+            "version": 2,
             "texts": 6,
             "words": 15,
             "counts": counts,
@@ -86,7 +86,7 @@ def test_the_operator_adds_lists_rotates_and_removes(workspace, capfd):
         ("train classify clients --model t5-tiny --out new", "only bert"),
         ("train classify clients --model lm_2 --out new", "trained for lm"),
         ("train ner clients --out new", "needs a tag for each word"),
-        ("train lm clients --model bert --out new", "unknown model bert"),
+        ("train lm clients --model bert --out new", "only gpt2"),
         ("sketch nowhere.txt --out new", "nowhere.txt: no such file"),
         ("sketch in.txt --out in.txt", "would overwrite"),
         ("predict lm_2 in.txt --sketch negative.json", "counts.a"),

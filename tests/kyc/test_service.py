@@ -18,15 +18,17 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import hypothesis
 import jax
+import psutil
 import pytest
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from dam_jax import kyc
-from dam_jax.data import counting
+from dam_jax.data import counting, word_rules
 from dam_jax.kyc import inference
-from dam_jax.kyc.service import batching, connections, limits, routes
+from dam_jax.kyc.service import connections, limits, routes
 from dam_jax.kyc.service.registry import Registry
+from dam_jax.kyc.service.work import Job, Work
 from tests.cli.helpers import dam
 from tests.kyc.test_stored import EXPECTED, SKETCH, STORED, flat
 
@@ -169,10 +171,10 @@ def test_generated_requests_get_the_answers_that_the_openapi_page_states(service
 
 def test_a_run_of_marks_is_normalised_in_parts_and_a_long_key_is_no_word():
     marks = "\u0301" * 100 + "\u0316" * 100
-    found = counting.composed(f"e\u0301 a{marks}")
+    found = word_rules.composed(f"e\u0301 a{marks}")
     assert found.startswith("é á" + "\u0301" * 63) and len(found) == 202
     sketch = counting.Sketch(texts=1, words=9, counts={"a" + marks: 2, "b c " * 30: 3, "b c": 1, "b": 1})
-    assert counting.word_counts(sketch) == {"b": 2, "c": 1}
+    assert counting.word_counts(sketch, 1) == {"b": 2, "c": 1}
 
 
 def test_clients_survive_another_model_and_a_digest_is_computed_once(tmp_path, monkeypatch):
@@ -200,7 +202,7 @@ def test_who_may_do_what(service, tmp_path):
 def test_a_bad_body_gets_422(service):
     counts = ['{"a": -1}', '{"a": NaN}', '{"a": "1"}', '{"a": 1.5}', '{"a": true}', '{"a": 10}', '{"a": 1e999}', "[]"]
     bodies = [f'{{"version": 1, "texts": 1, "words": 9, "counts": {each}}}'.encode() for each in counts]
-    for body in (*bodies, b"", b"\xff", b"[" * 10**5, FIRST.to_json().replace('"version":1', '"version":2')):
+    for body in (*bodies, b"", b"\xff", b"[" * 10**5, FIRST.to_json().replace('"version":1', '"version":3')):
         assert service("POST", "/clients", content=body).status_code == 422
     assert not service.clients.listing()
     client = service.register()
@@ -228,19 +230,19 @@ def test_a_lost_database_gets_503(service, tmp_path):
 def test_clients_share_batches_in_turn_and_one_cannot_fill_the_queue(tmp_path, monkeypatch):
     go, batches = threading.Event(), []
 
-    def held(model, jobs):
+    def held(work, jobs, tokens):
         go.wait(60)
         batches.append({job.text for job in jobs})
         return [{"text": job.text} for job in jobs]
 
-    monkeypatch.setattr(batching, "answer", held)
+    monkeypatch.setattr(Work, "advance", held)
     monkeypatch.setattr(limits, "IN_ALL", limits.PER_CLIENT + 1)
     service = Service(tmp_path / "db")
     greedy, modest, late = (service.register() for _ in range(3))
 
     async def crowd():
         tasks = []
-        for client, texts in [*[(greedy, ["g"] * 20)] * (limits.PER_CLIENT + 1), (modest, ["m"]), (late, ["l"])]:
+        for client, texts in [*[(greedy, ["g"] * 2)] * (limits.PER_CLIENT + 1), (modest, ["m"]), (late, ["l"])]:
             tasks.append(
                 asyncio.create_task(service.http.post("/predict", headers=bearer(client), json={"texts": texts}))
             )
@@ -252,6 +254,51 @@ def test_clients_share_batches_in_turn_and_one_cannot_fill_the_queue(tmp_path, m
     responses = asyncio.run(crowd())
     assert [each.status_code for each in responses] == [200] * limits.PER_CLIENT + [429, 200, 503]
     assert batches[1] == {"g", "m"} and responses[-2].json() == {"predictions": [{"text": "m"}]}
+
+
+def test_a_small_request_does_not_wait_for_a_large_one(tmp_path):
+    model, clients, go = kyc.load(STORED / "lm_2"), Registry(tmp_path / "db", create=True), asyncio.Event()
+
+    async def slow_background(method, *arguments):
+        await go.wait()
+        return method(Work(model, clients), *arguments)
+
+    transport = httpx.ASGITransport(routes.application(model, clients, background=slow_background))
+    http, large, small = (
+        httpx.AsyncClient(transport=transport, base_url="http://service"),
+        *map(clients.add, [FIRST] * 2),
+    )
+
+    async def both():
+        huge = kyc.sketch(map(str, range(20_000))).to_json()
+        held = [
+            asyncio.create_task(http.post("/predict", headers=bearer(large), json={"texts": ["bax"] * 99})),
+            asyncio.create_task(http.post("/clients", content=huge)),
+        ]
+        answer = await http.post("/predict", headers=bearer(small), json={"texts": TEXTS})
+        assert answer.status_code == 200 and not any(each.done() for each in held)
+        go.set()
+        return [each.status_code for each in await asyncio.gather(*held)]
+
+    assert asyncio.run(both()) == [200, 201]
+
+
+@pytest.mark.parametrize("task", ["lm", "ner"])
+def test_a_long_text_is_read_a_turn_at_a_time_to_the_same_answer(task):
+    model, text = kyc.load(STORED / f"{task}_2"), "bax Oslo dex Bob Lee " * 30
+    work, client = Work(model, None), kyc.register(model, FIRST)
+    turns = (work.advance([Job(1, client, text)], model.trunk.window)[0] for _ in range(999))
+    number, answer = next((number, answer) for number, answer in enumerate(turns) if answer)
+    assert number > 3 and flat([answer]) == pytest.approx(flat(kyc.predict(model, [text], client)), abs=1e-3)
+
+
+def test_a_client_can_ask_how_much_of_its_sketch_is_known(service):
+    client, other = service.register(kyc.sketch(["bax bax bax zebra"])), service.register(kyc.sketch(["zebra"]))
+    own, others = (service("GET", f"/clients/{each['id']}", each).json() for each in (client, other))
+    assert (own["is_used"], own["known_share"], others["is_used"]) == (True, 0.75, False) and "no word" in others[
+        "reason"
+    ]
+    assert service("GET", f"/clients/{other['id']}", client).status_code == 403
 
 
 def test_nothing_compiles_after_the_warm_up(caplog):
@@ -295,3 +342,29 @@ def test_every_acknowledged_client_survives_a_kill_under_load(tmp_path):
         answers = [http.post("/predict", headers=bearer(each), json={"texts": TEXTS}).json() for each in acknowledged]
     assert len(answers) >= 40 and all(each == answers[0] for each in answers)
     assert flat(answers[0]["predictions"]) == pytest.approx(flat(EXPECTED["lm"]), abs=5e-3)
+
+
+@pytest.mark.slow
+def test_the_background_process_is_replaced_if_it_dies_and_ends_with_the_service(tmp_path):
+    texts = ["bax dex " * 1000]
+    with running(tmp_path / "db") as (process, http):
+        client = http.post("/clients", content=FIRST.to_json()).json()
+
+        def ask():
+            return http.post("/predict", headers=bearer(client), json={"texts": texts})
+
+        def background():
+            (found,) = (each for each in psutil.Process(process.pid).children() if "spawn_main" in str(each.cmdline()))
+            return found
+
+        expected = kyc.predict(kyc.load(STORED / "lm_2"), texts, FIRST)
+        assert flat(ask().json()["predictions"]) == pytest.approx(flat(expected), rel=1e-5)
+        background().kill()
+        assert [ask().status_code for _ in range(2)] == [503, 200]
+        last = background()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for _ in range(600):
+            if last.status() == psutil.STATUS_ZOMBIE:
+                return
+            time.sleep(0.05)
+        pytest.fail("the background process outlived the service")

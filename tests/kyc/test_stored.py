@@ -22,13 +22,18 @@ SKETCH = STORED / "sketch_1.json"
 
 def flat(predictions):
     rows = [row for each in predictions for row in each.get("entities", [each])]
-    return [value for row in rows for value in row.values()]
+    return [value for row in rows for name, value in row.items() if name != "probabilities"]
 
 
 @pytest.mark.parametrize("task", ["classify", "ner", "lm"])
 def test_a_stored_run_predicts_what_it_did(task):
     found = kyc.predict(kyc.load(STORED / f"{task}_2"), EXPECTED["texts"], counting.read(SKETCH))
     assert flat(found) == pytest.approx(flat(EXPECTED[task]), abs=5e-3)
+
+
+def test_a_run_and_a_sketch_of_the_second_word_rule_predict_what_they_did():
+    found = kyc.predict(kyc.load(STORED / "lm_7"), EXPECTED["texts"], counting.read(STORED / "sketch_2.json"))
+    assert flat(found) == pytest.approx(flat(EXPECTED["lm_7"]), abs=5e-3)
 
 
 @pytest.mark.parametrize("counts", [{}, {"the": 5, "zzz": 9}, {"joy": 0}])

@@ -1,7 +1,13 @@
+import http.server
 import io
 import json
+import os
 import pickle
 import shutil
+import subprocess
+import sys
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -137,3 +143,27 @@ def test_a_t5_may_have_only_its_sentencepiece_model(t5_folder):
     )
     assert [tokenizer.encode(text).ids for text in texts] == [[*own.encode(text), 1] for text in texts]
     assert tokenizer.encode("<extra_id_0>").ids == [24 + 99, 1]
+
+
+@pytest.mark.slow
+def test_a_mirror_that_answers_a_bare_404_for_tokenizer_json_still_gives_the_model(folder, tmp_path_factory):
+    (folder / "tokenizer.json").unlink()
+    (folder / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nsoup\n")
+
+    class Mirror(http.server.SimpleHTTPRequestHandler):
+        def translate_path(self, path):
+            return str(folder / path.rpartition("/")[2])
+
+        def end_headers(self):
+            self.send_header("ETag", f'"{zlib.crc32(self.path.encode())}"')
+            self.send_header("X-Repo-Commit", "a" * 40)
+            super().end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Mirror) as server, ThreadPoolExecutor(1) as thread:
+        thread.submit(server.serve_forever)
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
+        program = "from dam_jax import models; print(models.load('a/b').tokenizer.encode('soup').ids)"
+        environment = os.environ | hub | {"HF_HUB_CACHE": str(tmp_path_factory.mktemp("hub"))}
+        done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+        server.shutdown()
+    assert done.stdout == "[2, 5, 3]\n", done.stderr

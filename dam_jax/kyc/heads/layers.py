@@ -37,6 +37,13 @@ def with_hidden_layer(params: Params, features: Float[AnyArray, "units features"
     return jnp.concatenate([features, jax.nn.relu(linear(params["hidden"], features))], -1)
 
 
+def tied(params: Params, embedding: AnyArray | None) -> Params:
+    """A head whose output layers have no kernel takes a trunk's embedding for it."""
+    if embedding is None:
+        return params
+    return params | {name: {"kernel": embedding.T} | params[name] for name in ("out", "other") if name in params}
+
+
 def squared_output_weights(params_by_head: Params) -> Any:
     """The sum of squares of the matrices that turn features into logits."""
     layers = [head[name] for head in params_by_head.values() for name in ("out", "other", "experts") if name in head]

@@ -1,69 +1,95 @@
-"""All clients' texts share the trunk's batches. Clients take turns, so that none can crowd out another."""
+"""All clients' texts share the trunk's batches. Clients take short turns, so that none can crowd out another."""
 
 import asyncio
 import itertools
-from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from collections import Counter, deque
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from dam_jax.kyc import features, inference, trunks
-from dam_jax.kyc.model import KycModel
+from dam_jax.kyc import inference
+from dam_jax.kyc.service.work import Job, Work
+from dam_jax.kyc.service.workers import Worker
 from dam_jax.kyc.tasks.interface import Prediction
 
-_CHARACTERS, _TEXTS = 8192, 64  # in a batch, unless one text is longer
+_BATCH_TOKENS = 2048
+_BYTES_IN_A_TOKEN, _LEAST_TOKENS = 4, 16  # to guess a text's tokens before it is cut; shorter texts are padded
+_SHORT_TURN, _LONG_TURN = 128, 1024  # tokens
+_SMALL_BACKLOG = 1024  # tokens of one client
+
+_job_numbers = itertools.count()
 
 
-class Job(NamedTuple):
-    client: inference.Client
-    text: str
+def _tokens(text: str) -> int:
+    return max(_LEAST_TOKENS, len(text.encode()) // _BYTES_IN_A_TOKEN)
+
+
+class _Waiting(NamedTuple):
+    job: Job
+    tokens: int
     answer: "asyncio.Future[Prediction]"
 
 
-def answer(model: KycModel, jobs: Sequence[Job]) -> list[Prediction]:
-    """One pass of the trunk, and then each client's own head. A client's jobs are next to each other."""
-    encoded, found = features.encode(model, [job.text for job in jobs], trunks.QUICK), []
-    for _, pairs in itertools.groupby(zip(jobs, encoded), lambda pair: id(pair[0].client)):
-        own, texts = zip(*pairs)
-        found += inference.decide(model, texts, own[0].client)
-    return found
-
-
 class Batcher:
-    """It never waits to fill a batch: whatever arrives during one makes the next."""
+    """It never waits to fill a batch: whatever arrives during one makes the next. A turn is of `turn` tokens."""
 
-    def __init__(self, work: Callable[[Sequence[Job]], list[Any]]) -> None:
-        self._work, self._thread = work, ThreadPoolExecutor(1)
-        self._waiting: dict[str, deque[Job]] = {}
+    def __init__(self, worker: Worker, turn: int) -> None:
+        self._worker, self._turn = worker, turn
+        self._waiting: dict[str, deque[_Waiting]] = {}
         self._task: asyncio.Task[None] | None = None
 
     async def predict(self, name: str, client: inference.Client, texts: Sequence[str]) -> list[Prediction]:
-        jobs = [Job(client, text, asyncio.get_running_loop().create_future()) for text in texts]
-        if jobs:
-            self._waiting.setdefault(name, deque()).extend(jobs)
+        loop = asyncio.get_running_loop()
+        own = [_Waiting(Job(next(_job_numbers), client, text), _tokens(text), loop.create_future()) for text in texts]
+        if own:
+            self._waiting.setdefault(name, deque()).extend(own)
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._drain())
-        return await asyncio.gather(*(job.answer for job in jobs))
+        return await asyncio.gather(*(each.answer for each in own))
 
-    def _take(self) -> list[Job]:
-        jobs, size = list[Job](), 0
-        while self._waiting and size < _CHARACTERS and len(jobs) < _TEXTS:
-            name = next(iter(self._waiting))
-            own = self._waiting.pop(name)
-            jobs.append(own.popleft())
-            size += len(jobs[-1].text)
+    def _take(self) -> list[tuple[str, _Waiting]]:
+        """A turn of each client, until the batch is full. Those who had one go to the back."""
+        taken, size = list[tuple[str, _Waiting]](), 0
+        for name in list(self._waiting):
+            own, end_of_turn = self._waiting.pop(name), size + self._turn
+            while own and size < end_of_turn:
+                taken.append((name, own.popleft()))
+                size += min(taken[-1][1].tokens, self._turn)
             if own:
-                self._waiting[name] = own  # at the back
-        return sorted(jobs, key=lambda job: id(job.client))
+                self._waiting[name] = own
+            if size >= _BATCH_TOKENS:
+                break
+        return taken
 
     async def _drain(self) -> None:
-        while jobs := self._take():
-            done = asyncio.get_running_loop().run_in_executor(self._thread, self._work, jobs)
-            await asyncio.wait([done])
-            for i, job in enumerate(jobs):
-                if job.answer.done():  # its request was cancelled
+        while taken := self._take():
+            results: Sequence[Prediction | Exception | None]
+            try:
+                results = await self._worker(Work.advance, [each.job for _, each in taken], self._turn)
+            except Exception as error:
+                results = [error] * len(taken)
+            for (name, each), result in zip(taken, results):
+                if result is None:  # even if nobody waits for it, since the worker holds it until it ends
+                    self._waiting.setdefault(name, deque()).appendleft(each)
+                elif each.answer.done():  # its request was cancelled
                     continue
-                if error := done.exception():
-                    job.answer.set_exception(error)
+                elif isinstance(result, Exception):
+                    each.answer.set_exception(result)
                 else:
-                    job.answer.set_result(done.result()[i])
+                    each.answer.set_result(result)
+
+
+class Lanes:
+    """A client with little under way is answered at once. One with much goes to the worker for large requests."""
+
+    def __init__(self, for_small: Worker, for_large: Worker) -> None:
+        self._small, self._large = Batcher(for_small, _SHORT_TURN), Batcher(for_large, _LONG_TURN)
+        self._backlog = Counter[str]()
+
+    async def predict(self, name: str, client: inference.Client, texts: Sequence[str]) -> list[Prediction]:
+        tokens = sum(map(_tokens, texts))
+        self._backlog[name] += tokens
+        try:
+            lane = self._small if self._backlog[name] <= _SMALL_BACKLOG else self._large
+            return await lane.predict(name, client, texts)
+        finally:
+            self._backlog -= Counter({name: tokens})  # which drops a zero

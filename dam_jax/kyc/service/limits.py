@@ -5,22 +5,17 @@ import contextlib
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
-import pydantic
 from fastapi import HTTPException, Request
 from starlette.requests import ClientDisconnect
 
-from dam_jax.data import stored
+from dam_jax.kyc.service.workers import Worker
 
 MOST_TEXTS, LONGEST_TEXT, MOST_TEXT_BYTES = 1024, 100_000, 2**21
 PER_CLIENT, IN_ALL = 32, 256
 _BODY_SECONDS = 60
-_SKETCH_THREADS = 2
-
-Body = TypeVar("Body", bound=pydantic.BaseModel)
-Result = TypeVar("Result")
+SMALL_SKETCH_BYTES = 2**16
 
 
 async def read(request: Request, most: int) -> bytes:
@@ -37,15 +32,6 @@ async def read(request: Request, most: int) -> bytes:
     except (TimeoutError, ClientDisconnect):
         raise HTTPException(408, f"the body did not arrive within {_BODY_SECONDS} seconds") from None
     return bytes(body)
-
-
-def parsed(body: bytes, shape: type[Body]) -> Body:
-    try:
-        return shape.model_validate_json(body.decode("utf-8-sig"))
-    except pydantic.ValidationError as error:
-        raise HTTPException(422, stored.first_cause(error)) from None
-    except UnicodeDecodeError:
-        raise HTTPException(422, "the body is not UTF-8") from None
 
 
 class Admission:
@@ -70,14 +56,15 @@ class Admission:
 
 
 class SketchWork:
-    """Threads for reading sketches. A client gets one at a time, so that its largest leave room for another's."""
+    """A client's sketches are read one at a time, so that its largest leave room for another's."""
 
-    def __init__(self) -> None:
-        self._threads, self._turns = (
-            ThreadPoolExecutor(_SKETCH_THREADS),
-            weakref.WeakValueDictionary[str, asyncio.Lock](),
-        )
+    def __init__(self, for_small: Worker, for_large: Worker) -> None:
+        self._for_small, self._for_large = for_small, for_large
+        self._turns = weakref.WeakValueDictionary[str, asyncio.Lock]()
 
-    async def run(self, name: str, work: Callable[..., Result], *arguments: Any) -> Result:
-        async with self._turns.setdefault(name, asyncio.Lock()):
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
+    async def run(self, name: str, size: int, method: Callable[..., Any], *arguments: Any) -> Any:
+        """`size` is the sketch's, in bytes. One of a client that is waiting already counts as large."""
+        turn = self._turns.setdefault(name, asyncio.Lock())
+        worker = self._for_large if size > SMALL_SKETCH_BYTES or turn.locked() else self._for_small
+        async with turn:
+            return await worker(method, *arguments)

@@ -33,6 +33,7 @@ PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
 _WRITE_SECONDS, _SCRUB_SECONDS = 10, 1  # the longest waits for other connections; writers wait during the second
+_USUAL_PACKING = 3
 
 NOT_YET_ERASED = "another program is reading the database, so the old bytes are still on the disk"
 
@@ -126,6 +127,12 @@ class Registry:
         with self._connect() as db:
             row = db.execute("SELECT sketch FROM clients WHERE id = ?", (client,)).fetchone()
         return row and Sketch.model_validate_json(zlib.decompress(row[0]))
+
+    def sketch_size(self, client: str) -> int:
+        """About the bytes of its JSON. SQLite tells a value's length without reading it."""
+        with self._connect() as db:
+            row = db.execute("SELECT length(sketch) FROM clients WHERE id = ?", (client,)).fetchone()
+        return _USUAL_PACKING * row[0] if row else 0
 
     def renew(self, client: str, old: Digest, new: Digest) -> None:
         """Unless the sketch was replaced since `old` was read."""

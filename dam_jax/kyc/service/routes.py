@@ -1,11 +1,12 @@
 """The routes. docs/kyc-service.md describes them."""
 
 import asyncio
-import functools
 import logging
 import secrets
+from collections.abc import Callable
 from typing import Annotated, Any
 
+import jax
 import prometheus_client
 import pydantic
 from fastapi import Depends, FastAPI, HTTPException, Request
@@ -13,13 +14,14 @@ from fastapi.responses import JSONResponse, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import Field
 
-from dam_jax.data import counting
+from dam_jax.data import counting, stored
 from dam_jax.data.counting import Sketch
 from dam_jax.errors import InputError
 from dam_jax.kyc import inference
 from dam_jax.kyc.model import KycModel
-from dam_jax.kyc.service import batching, limits, metrics, registry
+from dam_jax.kyc.service import batching, limits, metrics, registry, workers
 from dam_jax.kyc.service.registry import Digest, Registry
+from dam_jax.kyc.service.work import Work
 
 _log = logging.getLogger(__name__)
 
@@ -64,39 +66,23 @@ def _unknown(what: str = "token") -> HTTPException:
     return HTTPException(401, f"the {what} is missing or wrong", {"WWW-Authenticate": "Bearer"})
 
 
-def application(model: KycModel, clients: Registry, operator_key: str | None = None) -> FastAPI:
+def application(
+    model: KycModel, clients: Registry, operator_key: str | None = None, background: workers.Worker | None = None
+) -> FastAPI:
+    """`background` takes the large sketches, and on a CPU the large predictions. Without it, threads do."""
     app = FastAPI(title="dam-jax KYC", summary=f"A {model.task} model that fits each client from its word counts.")
-    fingerprint, admission = model.fingerprint(), limits.Admission()
-    batcher, sketch_work = batching.Batcher(functools.partial(batching.answer, model)), limits.SketchWork()
-    measured = metrics.Metrics(clients.count)
+    work, admission, measured = Work(model, clients), limits.Admission(), metrics.Metrics(clients.count)
+    fingerprint = work.fingerprint
+    # An accelerator belongs to one process.
+    on_the_cpu = background if jax.default_backend() == "cpu" else None
+    lanes = batching.Lanes(workers.in_threads(work), on_the_cpu or workers.in_threads(work))
+    sketch_work = limits.SketchWork(workers.in_threads(work, 2), background or workers.in_threads(work, 2))
     app.add_middleware(metrics.Measured, metrics=measured)
 
-    def digest_of(sketch: Sketch) -> tuple[Digest, dict[str, str]]:
-        try:
-            client = inference.client_of(model, model.vocabulary.count(sketch))
-        except InputError as error:
-            raise HTTPException(422, str(error)) from None
-        warning = {"warning": inference.NO_KNOWN_WORD} if client.is_anonymous else {}
-        return Digest(fingerprint, client.to_bytes()), warning
-
-    def added(body: bytes) -> dict[str, str]:
-        sketch = limits.parsed(body, Sketch)
-        digest, warning = digest_of(sketch)
-        return clients.add(sketch, digest) | warning
-
-    def replaced(name: str, body: bytes) -> dict[str, str]:
-        sketch = limits.parsed(body, Sketch)
-        digest, warning = digest_of(sketch)
-        if not clients.replace(name, sketch, digest):
+    async def of_a_client(name: str, size: int, method: Callable[..., Any], *arguments: Any) -> Any:
+        if (result := await sketch_work.run(name, size, method, name, *arguments)) is None:  # it was erased meanwhile
             raise _unknown()
-        return {"id": name} | warning | ({} if clients.scrub() else {"detail": registry.NOT_YET_ERASED})
-
-    def renewed(name: str, old: Digest) -> Digest:
-        if (sketch := clients.sketch(name)) is None:
-            raise _unknown()
-        new = digest_of(sketch)[0]
-        clients.renew(name, old, new)
-        return new
+        return result
 
     def caller(bearer: _Bearer, claimed: str | None = None) -> tuple[str, Digest]:
         # In the event loop: a reader of a write-ahead log waits for no writer.
@@ -115,6 +101,15 @@ def application(model: KycModel, clients: Registry, operator_key: str | None = N
         _log.error("%s", error)
         return JSONResponse({"detail": "the database is not available"}, 503, {"Retry-After": "5"})
 
+    @app.exception_handler(workers.Lost)
+    async def lost(request: Request, error: Exception) -> JSONResponse:
+        _log.error("%s", error)
+        return JSONResponse({"detail": "large requests cannot be answered just now"}, 503, {"Retry-After": "30"})
+
+    @app.exception_handler(InputError)
+    async def bad_body(request: Request, error: Exception) -> JSONResponse:
+        return JSONResponse({"detail": str(error)}, 422)
+
     @app.get("/health")
     async def health() -> dict[str, str]:
         return {"status": "ok", "task": model.task, "model": fingerprint}
@@ -131,13 +126,21 @@ def application(model: KycModel, clients: Registry, operator_key: str | None = N
         """Gives an `id` and a `token`, which is not shown again. If the operator set a key, it is the bearer token."""
         require_the_operator(bearer)
         with admission.place(_NEWCOMERS):
-            return await sketch_work.run(_NEWCOMERS, added, await limits.read(request, counting.MOST_BYTES))
+            body = await limits.read(request, counting.MOST_BYTES)
+            return await sketch_work.run(_NEWCOMERS, len(body), Work.add, body)
+
+    @app.get("/clients/{id}", responses=_may_answer(403, 422, 429))
+    async def coverage(id: str, bearer: _Bearer) -> dict[str, Any]:
+        """Says whether the client's sketch `is_used`, and how many of its `words` are `known` to the model."""
+        with admission.place(caller(bearer, id)[0]):
+            return await of_a_client(id, clients.sketch_size(id), Work.coverage)
 
     @app.put("/clients/{id}", openapi_extra=_takes(Sketch), responses=_may_answer(403, *_OF_A_BODY))
     async def replace(id: str, request: Request, bearer: _Bearer) -> dict[str, str]:
         """Replaces the client's sketch. Its token stays."""
         with admission.place(caller(bearer, id)[0]):
-            return await sketch_work.run(id, replaced, id, await limits.read(request, counting.MOST_BYTES))
+            body = await limits.read(request, counting.MOST_BYTES)
+            return await of_a_client(id, len(body), Work.replace, body)
 
     @app.delete("/clients/{id}", status_code=204, responses=_may_answer(202, 403, 422))
     async def erase(id: str, bearer: _Bearer) -> Response:
@@ -152,11 +155,11 @@ def application(model: KycModel, clients: Registry, operator_key: str | None = N
         """Gives `predictions`, one for each text, fitted to the token's client."""
         name, digest = caller(bearer)
         with admission.place(name):
-            texts = limits.parsed(await limits.read(request, limits.MOST_TEXT_BYTES), Texts).texts
+            texts = stored.parsed(await limits.read(request, limits.MOST_TEXT_BYTES), Texts).texts
             if digest.model != fingerprint:  # the model was retrained, or the operator added the client
-                digest = await sketch_work.run(name, renewed, name, digest)
+                digest = await of_a_client(name, clients.sketch_size(name), Work.renew, digest)
             assert digest.value is not None
-            predictions = await batcher.predict(name, inference.Client.from_bytes(digest.value), texts)
+            predictions = await lanes.predict(name, inference.Client.from_bytes(digest.value), texts)
             measured.texts.inc(len(texts))
             return {"predictions": predictions}
 

@@ -1,17 +1,20 @@
 """Starts the service, with every check that can fail before the slow steps."""
 
+import functools
 import ipaddress
 import logging
 import socket
 from pathlib import Path
 
+import jax
 import uvicorn
 
 from dam_jax.errors import InputError
 from dam_jax.kyc import inference
 from dam_jax.kyc import model as kyc_model
-from dam_jax.kyc.service import connections, routes
+from dam_jax.kyc.service import connections, routes, workers
 from dam_jax.kyc.service.registry import Registry
+from dam_jax.kyc.service.work import Work
 from dam_jax.training import machine
 
 _log = logging.getLogger(__name__)
@@ -23,10 +26,12 @@ def serve(run: str, database: Path, host: str, port: int, operator_key: str | No
     with _bound(host, port, operator_key) as listener:
         model = kyc_model.load(run)
         clients = Registry(database, create=True)
-        app = routes.application(model, clients, operator_key)
         machine.announce()
         _log.info("compiling")
         inference.warm_up(model)
+        background = workers.InBackground(functools.partial(_work_on_the_cpu, run, clients), model.fingerprint())
+        app = routes.application(model, clients, operator_key, background)
+        app.router.on_shutdown.append(background.close)
         with clients.kept_open():
             listener.listen()
             shown = f"[{host}]" if ":" in host else host
@@ -35,6 +40,14 @@ def serve(run: str, database: Path, host: str, port: int, operator_key: str | No
                 app, http=connections.Connection, log_level="warning", access_log=False, timeout_graceful_shutdown=30
             )
             uvicorn.Server(config).run([listener])
+
+
+def _work_on_the_cpu(run: str, clients: Registry) -> Work:
+    """In the background process. It finds in the cache whatever the service has compiled."""
+    jax.config.update("jax_platforms", "cpu")
+    machine.keep_freed_memory()
+    machine.cache_compilations()
+    return Work(kyc_model.load(run), clients)
 
 
 def _bound(host: str, port: int, operator_key: str | None) -> socket.socket:

@@ -1,13 +1,15 @@
 """The table of tasks. docs/architecture.md says how to add one."""
 
 from dam_jax.errors import InputError
-from dam_jax.kyc.tasks import classify, lm, ner
+from dam_jax.kyc.tasks import classify, lm, ner, pretrained_lm
 from dam_jax.kyc.tasks.interface import Task
 
 TASKS: dict[str, Task] = {"ner": ner.TASK, "classify": classify.TASK, "lm": lm.TASK}
+# What stands in for a task whose own trunk starts from nothing, when the model is a pretrained one.
+_ON_A_PRETRAINED_TRUNK = {"lm": pretrained_lm.TASK}
 
 
-def find(name: str) -> Task:
+def find(name: str, is_pretrained: bool = False) -> Task:
     if name not in TASKS:
         raise InputError(f"unknown task {name}; it is one of {', '.join(TASKS)}")
-    return TASKS[name]
+    return _ON_A_PRETRAINED_TRUNK.get(name, TASKS[name]) if is_pretrained else TASKS[name]

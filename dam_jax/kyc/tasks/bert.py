@@ -1,29 +1,32 @@
-"""What the tasks on a pretrained BERT share: loading and storing it, and cutting words into its pieces."""
+"""What the tasks on a pretrained encoder share: loading and storing it, and taking over a fine-tuned one's head."""
 
 import dataclasses
-import functools
-import re
+import logging
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import jax
+import numpy as np
 from etils import epath
-from tokenizers import Tokenizer
 
 from dam_jax import models
-from dam_jax.data import counting
 from dam_jax.errors import InputError
+from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.settings import Settings
 from dam_jax.kyc.tasks.interface import Encoder
-from dam_jax.kyc.trunks import TokenizedText, Trunk
+from dam_jax.kyc.trunks import POOLER, TokenizedText, Trunk
 from dam_jax.kyc.vocabulary import Vocabulary
+from dam_jax.models import pretrained, task_heads, tensor_files
+
+_log = logging.getLogger(__name__)
 
 DEFAULTS = {"trunk_steps": 3000, "trunk_rate": 3e-5, "head_rate": 1e-3, "folds": 3}
-WORD_OR_MARK = re.compile(rf"{counting.LETTERS}|\S")  # a sketch's words, and every other visible character
+_POOLER_FILE = "pooler.safetensors"
+_UNLEARNED_BIAS = -2.0  # of a label that a fine-tuned model lacks, so that it starts unlikely
 
 
 def load_trunk(name: str, pooled: bool, window: int) -> Trunk:
-    config, params, tokenizer = models.load(name, kinds=["bert"])
+    config, params, tokenizer = models.load(name, kinds=pretrained.ENCODERS)
+    tokenizer.encode_special_tokens = True  # text that spells a special token stays text
     return Trunk(models.Bert, config, params, tokenizer, pooled, min(window, config.max_length))
 
 
@@ -35,6 +38,29 @@ def _first_layers(trunk: Trunk, count: int) -> Trunk:
     return trunk._replace(config=config, params=trunk.params | {"layers": layers})
 
 
+def _output_for(labels: Sequence[str], head: task_heads.TaskHead, name: str) -> Params | None:
+    """The head's output layer in the order of `labels`, or None if it hardly knows them."""
+    columns = {label.casefold().removeprefix("label_"): column for column, label in enumerate(head.labels)}
+
+    def column_of(label: str) -> int | None:
+        # A model that was trained on tags of the older kind opens an entity with I-.
+        inside = "i-" + label[2:] if label.startswith("b-") else label
+        return columns.get(label, columns.get(inside))
+
+    found = [column_of(label.casefold().removeprefix("label_")) for label in labels]
+    is_known = np.array([column is not None for column in found])
+    if lacking := ", ".join(label for label, known in zip(labels, is_known) if not known):
+        _log.warning(
+            "warning: %s has the labels %s, so it is no help with %s; --rename-label OLD=NEW gives yours its names",
+            *(name, ", ".join(head.labels), lacking),
+        )
+    if is_known.sum() < 2:
+        return None
+    taken = [column or 0 for column in found]
+    kernel, bias = head.out["kernel"][:, taken], head.out["bias"][taken]
+    return {"kernel": kernel * is_known, "bias": np.where(is_known, bias, np.float32(_UNLEARNED_BIAS))}
+
+
 def encoder(
     tokenize: Callable[[Trunk, Vocabulary, str], TokenizedText],
     *,
@@ -43,38 +69,39 @@ def encoder(
     pooled: bool,
     frozen_depth: float = 1.0,
 ) -> Encoder:
-    """With `pooled` a text is one unit. A frozen BERT keeps the share `frozen_depth` of its layers."""
+    """With `pooled` a text is one unit. A frozen encoder keeps the share `frozen_depth` of its layers."""
 
-    def load(folder: epath.PathLike, settings: Settings) -> Trunk:
+    def whole(name: str, settings: Settings) -> Trunk:
         assert settings.window is not None
-        return load_trunk(str(folder), pooled, settings.window)
+        return load_trunk(name, pooled, settings.window)
+
+    def load(folder: epath.Path, settings: Settings) -> Trunk:
+        trunk, pooler = whole(str(folder), settings), folder / _POOLER_FILE
+        return trunk._replace(params=trunk.params | tensor_files.read(pooler)) if pooler.exists() else trunk
 
     def create(name: str, settings: Settings, vocabulary: Vocabulary, seed: int) -> Trunk:
-        trunk, depth = load(name, settings), 1 if settings.fine_tune else frozen_depth
+        trunk, depth = whole(name, settings), 1 if settings.fine_tune else frozen_depth
         return _first_layers(trunk, settings.encoder_layers or max(1, round(depth * trunk.config.layers)))
+
+    def take_over(name: str, settings: Settings, labels: Sequence[str]) -> tuple[Trunk, Params] | None:
+        if pretrained.is_built_in(name) or not task_heads.is_fine_tuned(name, pooled):
+            return None
+        trunk = whole(name, settings)
+        if settings.encoder_layers not in (None, trunk.config.layers):  # its head reads the last layer
+            return None
+        head = task_heads.read(name, trunk.config, pooled)
+        if (out := _output_for(labels, head, name)) is None:
+            return None
+        _log.info("starting from the head that %s was fine-tuned with", name)
+        return trunk._replace(params=trunk.params | ({POOLER: head.pooler} if head.pooler else {})), out
 
     def save(trunk: Trunk, folder: epath.Path) -> None:
         assert trunk.tokenizer is not None
         models.save(models.Pretrained(trunk.config, trunk.params, trunk.tokenizer), folder)
+        if POOLER in trunk.params:
+            tensor_files.write({POOLER: trunk.params[POOLER]}, folder / _POOLER_FILE)
 
-    return Encoder(lambda is_trained: tuned_model if is_trained else frozen_model, create, save, load, tokenize)
+    def default_model(is_trained: bool) -> str:
+        return tuned_model if is_trained else frozen_model
 
-
-class Pieces(NamedTuple):
-    opening: list[int]  # [CLS]
-    by_word: list[list[int]]
-    closing: list[int]  # [SEP]
-    room: int  # in a window, between those two
-
-
-def pieces(trunk: Trunk, words: Sequence[str]) -> Pieces:
-    assert trunk.tokenizer is not None
-    frame = trunk.tokenizer.encode("").ids
-    by_word = [_word_pieces(trunk.tokenizer, word[: counting.LONGEST_WORD + 1]) for word in words]
-    return Pieces(frame[:1], by_word, frame[1:], trunk.window - len(frame))
-
-
-@functools.lru_cache(maxsize=2**17)
-def _word_pieces(tokenizer: Tokenizer, word: str) -> list[int]:
-    # Word by word, so that text which spells a special token stays text.
-    return tokenizer.encode(word, add_special_tokens=False).ids or [0]
+    return Encoder(default_model, create, save, load, tokenize, take_over=take_over)

@@ -5,24 +5,29 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dam_jax.data import counting
+from dam_jax.data import word_rules
 from dam_jax.data.checking import Document
 from dam_jax.kyc.heads import Correction
-from dam_jax.kyc.tasks import bert, label_shares
+from dam_jax.kyc.tasks import bert, label_shares, pieces
 from dam_jax.kyc.tasks.interface import Prediction, SketchReading, Task, has_text, rounded
 from dam_jax.kyc.trunks import TokenizedText, Trunk, Window
 from dam_jax.kyc.vocabulary import Vocabulary
 
+_WORDS_IN_A_PIECE = 4  # more than any text has on average, even where a character is a word
+
 
 def tokenize(trunk: Trunk, vocabulary: Vocabulary, text: str) -> TokenizedText:
     """A long text keeps its opening quarter and its ending: 64 and 190 pieces of 256 (Sun et al. 2019)."""
-    pieces = bert.pieces(trunk, bert.WORD_OR_MARK.findall(counting.composed(text)))
-    body = list(itertools.chain(*pieces.by_word))
-    if len(body) > pieces.room:
+    text, enough = word_rules.composed(text), _WORDS_IN_A_PIECE * trunk.window
+    spans = list(word_rules.spans(text, vocabulary.word_rule))
+    del spans[enough:-enough]
+    cut = pieces.cut(trunk, text, spans, vocabulary.word_rule)
+    body, room = list(itertools.chain(*cut.by_word)), cut.room(trunk.window)
+    if len(body) > room:
         from_start = trunk.window // 4
-        from_end = pieces.room - from_start
+        from_end = room - from_start
         body = body[:from_start] + body[-from_end:]
-    tokens = pieces.opening + body + pieces.closing
+    tokens = cut.opening + body + cut.closing
     return TokenizedText([Window(tokens or [0], unit_places=[0])], words=[], spans=[])
 
 
@@ -33,7 +38,8 @@ def _targets(labels: list[str], vocabulary: Vocabulary, document: Document, text
 
 def _predict(labels: list[str], text: TokenizedText, scores: np.ndarray) -> Prediction:
     (log_p,) = scores
-    return {"label": labels[log_p.argmax()], "probability": rounded(np.exp(log_p.max()))}
+    best, probabilities = labels[log_p.argmax()], dict(zip(labels, map(rounded, np.exp(log_p))))
+    return {"label": best, "probability": probabilities[best], "probabilities": probabilities}
 
 
 def _accuracy(truth: Sequence[Document], predictions: Sequence[Prediction]) -> float:

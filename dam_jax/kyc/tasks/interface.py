@@ -1,6 +1,6 @@
 """What a task provides to training, prediction and the service."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -19,10 +19,10 @@ Estimator = dict[str, np.ndarray]  # what a task fits to virtual clients without
 
 
 class TiedOutput(NamedTuple):
-    """For a trunk whose own weights are the plain head's output layer, for as long as the trunk trains."""
+    """For a trunk whose "embedding" is the kernel of the heads' output layer too."""
 
-    init: Callable[[Vocabulary], Params]  # the part of the plain head that is its own
-    tie: Callable[[Params, Params], Params]  # (the trunk's params, that part) -> the whole plain head
+    init: Callable[[Trunk, Vocabulary], Params]  # the rest of the plain head
+    stays_tied: bool = False  # or else the heads get a copy of their own, once the trunk is trained
 
 
 class Encoder(NamedTuple):
@@ -34,6 +34,9 @@ class Encoder(NamedTuple):
     load: Callable[[epath.Path, Settings], Trunk]
     tokenize: Callable[[Trunk, Vocabulary, str], TokenizedText]
     tied_output: TiedOutput | None = None
+    # From (model's name, settings, labels), the trunk and output layer of a model that was fine-tuned for those labels.
+    take_over: Callable[[str, Settings, Sequence[str]], tuple[Trunk, Params] | None] = lambda *_: None
+    sizes: Collection[str] = ()  # the names of the models that it makes from nothing
 
 
 class SketchReading(NamedTuple):
@@ -44,6 +47,8 @@ class SketchReading(NamedTuple):
     evidence: Callable[[Vocabulary, Estimator, WordCounts], np.ndarray] = lambda *_: np.zeros(1)
     # From each virtual client's counts, its label shares, and the number of the rows that it was drawn from.
     fit_estimator: Callable[[Sequence[WordCounts], np.ndarray, Sequence[int]], Estimator] | None = None
+    # Where those two read counts of the trunk's tokens, and not of the vocabulary's words.
+    carried_over: Callable[[Trunk, WordCounts], WordCounts] | None = None
     reads_each_word: bool = False  # whether the correction gets `word_tables.word_features`
     varies_label_shares: bool = False  # whether virtual clients get other label shares than their real one's
     varies_case: bool = False  # whether some virtual clients write in lower, upper or title case
@@ -57,7 +62,7 @@ class Task(NamedTuple):
     is_usable: Callable[[Document], bool]  # others are left out
     has_answer: Callable[[Document], bool]  # a file with a row that lacks one is refused
     needs: str  # ends that message, "...; it needs ___"
-    labels: Callable[[Sequence[Document]], list[str]] | None  # None where the classes are the vocabulary's words
+    labels: Callable[[Sequence[Document]], list[str]] | None  # None where the classes are the trunk's own tokens
     targets: Callable[[list[str], Vocabulary, Document, TokenizedText], np.ndarray]  # a class for each unit
 
     # Answering. The scores are each unit's log-probabilities: of every label, or without labels of its own word.
@@ -73,7 +78,6 @@ class Task(NamedTuple):
     frozen_rows: int | None = None  # the most rows, over all clients, that such a trunk reads by default
     # Refuses settings that the task cannot work with, given whether the trunk comes from another run.
     check_settings: Callable[[Settings, bool], None] = lambda settings, has_parent: None
-    hub_architecture: str | None = None  # transformers' class that is just the trunk and a linear plain head
 
 
 def has_text(document: Document) -> bool:

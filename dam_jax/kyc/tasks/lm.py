@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from dam_jax.data import counting
+from dam_jax.data import word_rules
 from dam_jax.data.checking import Document
 from dam_jax.errors import InputError
 from dam_jax.kyc.heads import Correction, Sizes, layers
@@ -37,8 +37,6 @@ def _trunk(config: MogrifierConfig, params: Params, settings: Settings) -> Trunk
 
 
 def _create(name: str, settings: Settings, vocabulary: Vocabulary, seed: int) -> Trunk:
-    if name not in _SIZES:
-        raise InputError(f"unknown model {name}: a language model is one of {', '.join(_SIZES)}, or a finished lm run")
     config = MogrifierConfig(len(vocabulary.words), **_SIZES[name])
     return _trunk(config, mogrifier.init(config, jax.random.key(seed)), settings)
 
@@ -54,30 +52,31 @@ def _load(folder: epath.Path, settings: Settings) -> Trunk:
     return _trunk(config, tensor_files.read(folder / WEIGHTS), settings)
 
 
-def tokenize(trunk: Trunk, vocabulary: Vocabulary, text: str) -> TokenizedText:
-    """Each word is predicted from those before it. A later window first reads the end of the one before."""
-    words = counting.words(text)
-    fed, context = [UNKNOWN, *vocabulary.look_up(words[:-1]).tolist()], trunk.window // 5
+def windows_for(tokens: Sequence[int], start: int, size: int) -> list[Window]:
+    """Each token is predicted from those before it. A later window first reads the end of the one before."""
+    fed, context = [start, *tokens[:-1]], size // 5
     windows, first = [], 0
-    while first < len(words):
+    while first < len(tokens):
         left = max(0, first - context)
-        end = min(len(words), left + trunk.window)
+        end = min(len(tokens), left + size)
         windows.append(Window(fed[left:end], unit_places=list(range(first - left, end - left))))
         first = end
-    return TokenizedText(windows, words, spans=[])
+    return windows
 
 
-def _output_bias(vocabulary: Vocabulary) -> Params:
+def tokenize(trunk: Trunk, vocabulary: Vocabulary, text: str) -> TokenizedText:
+    words = word_rules.words(text, vocabulary.word_rule)
+    columns = vocabulary.look_up(words).tolist()
+    return TokenizedText(windows_for(columns, UNKNOWN, trunk.window), words, spans=[], classes=columns)
+
+
+def _output_bias(trunk: Trunk, vocabulary: Vocabulary) -> Params:
     return {"out": {"bias": np.log(vocabulary.rates).astype(np.float32)}}
-
-
-def _tied_to_the_embedding(trunk_params: Params, plain: Params) -> Params:
-    return {"out": {"kernel": trunk_params["embedding"].T, "bias": plain["out"]["bias"]}}
 
 
 def _check_settings(settings: Settings, has_parent: bool) -> None:
     if settings.hidden or (settings.fine_tune is False and not has_parent):
-        raise InputError("a language model needs fine_tune = true and hidden = 0: it starts from nothing, and is tied")
+        raise InputError("an LSTM needs fine_tune = true and hidden = 0: it starts from nothing, and is tied")
 
 
 def _predict(labels: list[str], text: TokenizedText, scores: np.ndarray) -> Prediction:
@@ -89,8 +88,12 @@ def _describe(text: str, predicted: Prediction) -> str:
 
 
 def _perplexity(truth: Sequence[Document], predictions: Sequence[Prediction]) -> float:
-    words = sum(predicted["words"] for predicted in predictions)
-    return math.exp(-sum(predicted["log_probability"] for predicted in predictions) / max(words, 1))
+    units = sum(predicted.get("tokens", predicted["words"]) for predicted in predictions)
+    return math.exp(-sum(predicted["log_probability"] for predicted in predictions) / max(units, 1))
+
+
+def on_a_log_scale(count: np.ndarray) -> np.ndarray:
+    return np.log1p(count).clip(max=9) / 3
 
 
 def _word_evidence(vocabulary: Vocabulary, estimator: Estimator, counts: WordCounts) -> np.ndarray:
@@ -100,9 +103,6 @@ def _word_evidence(vocabulary: Vocabulary, estimator: Estimator, counts: WordCou
 
     def log_ratio_to_usual(prior: float) -> np.ndarray:
         return np.log((seen / rates + prior + total - seen.sum()) / (total + prior))
-
-    def on_a_log_scale(count: np.ndarray) -> np.ndarray:
-        return np.log1p(count).clip(max=9) / 3
 
     columns = [
         log_ratio_to_usual(_LIGHT_PRIOR),
@@ -131,6 +131,8 @@ def _gated_by_context(
     return 2 * jax.nn.sigmoid(_GATE_RATE_FACTOR * layers.linear(params["gate"], features)) * biases
 
 
+CORRECTION = Correction(_gated_by_context, _new_correction, _word_biases)
+
 TASK = Task(
     encoder=Encoder(
         default_model=lambda is_trained: "lstm",
@@ -138,7 +140,8 @@ TASK = Task(
         save=_save,
         load=_load,
         tokenize=tokenize,
-        tied_output=TiedOutput(_output_bias, _tied_to_the_embedding),
+        tied_output=TiedOutput(_output_bias),
+        sizes=_SIZES,
     ),
     defaults={
         "fine_tune": True,
@@ -151,16 +154,16 @@ TASK = Task(
         "folds": 1,
     },
     check_settings=_check_settings,
-    is_usable=lambda document: bool(counting.WORD.search(document.text)),
+    is_usable=lambda document: word_rules.has_word(document.text),
     has_answer=lambda document: True,
     needs="text",
     reads_labels=False,
     labels=None,
-    targets=lambda labels, vocabulary, document, text: vocabulary.look_up(text.words),
+    targets=lambda labels, vocabulary, document, text: np.array(text.classes, np.int32),
     predict=_predict,
     describe=_describe,
     metric="perplexity",
     measure=_perplexity,
     gain=lambda before, after: 100 * (1 - after / before),
-    sketch_reading=SketchReading(Correction(_gated_by_context, _new_correction, _word_biases), _word_evidence),
+    sketch_reading=SketchReading(CORRECTION, _word_evidence),
 )

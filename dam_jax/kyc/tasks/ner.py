@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dam_jax.data import counting
+from dam_jax.data import word_rules
 from dam_jax.data.checking import Document
 from dam_jax.data.tags import chunks
 from dam_jax.kyc.heads import Correction, Sizes, layers
 from dam_jax.kyc.heads.layers import Params
-from dam_jax.kyc.tasks import bert
+from dam_jax.kyc.tasks import bert, pieces
 from dam_jax.kyc.tasks.interface import Estimator, Prediction, SketchReading, Task, has_text, rounded
 from dam_jax.kyc.trunks import TokenizedText, Trunk, Window
 from dam_jax.kyc.vocabulary import Vocabulary, WordCounts
@@ -27,10 +27,9 @@ _CASING_SIGNS = 2
 
 def tokenize(trunk: Trunk, vocabulary: Vocabulary, text: str) -> TokenizedText:
     """A word's first piece stands for it. Windows overlap, so that a word near an edge is read with its context."""
-    matches = list(bert.WORD_OR_MARK.finditer(text))
-    words = [counting.composed(match[0]) for match in matches]
-    opening, by_word, closing, room = bert.pieces(trunk, words)
-    by_word, context = [pieces[: room // 4] for pieces in by_word], trunk.window // 8
+    cut = pieces.cut(trunk, text, list(word_rules.spans(text, vocabulary.word_rule)), vocabulary.word_rule)
+    opening, closing, words, room = cut.opening, cut.closing, cut.words, cut.room(trunk.window)
+    by_word, context = [own[: room // 4] for own in cut.by_word], trunk.window // 8
     body = list(itertools.chain(*by_word))
     starts = list(itertools.accumulate(map(len, by_word), initial=0))
     windows, first_word = [], 0
@@ -41,7 +40,7 @@ def tokenize(trunk: Trunk, vocabulary: Vocabulary, text: str) -> TokenizedText:
         places = [len(opening) + start - left for start in starts[first_word:end_word]]
         windows.append(Window(opening + body[left : left + room] + closing, places))
         first_word = end_word
-    return TokenizedText(windows, words, [match.span() for match in matches])
+    return TokenizedText(windows, words, cut.spans)
 
 
 def _tags(documents: Sequence[Document]) -> list[str]:
@@ -76,11 +75,14 @@ def best_tags(tags: Sequence[str], scores: np.ndarray) -> list[int]:
 
 
 def _predict(tags: list[str], text: TokenizedText, scores: np.ndarray) -> Prediction:
-    path = best_tags(tags, scores)
-    probabilities, entities = np.exp(scores[np.arange(len(path)), path]), []
+    path, by_tag, entities = best_tags(tags, scores), np.exp(scores), []
+    of_path = by_tag[np.arange(len(path)), path]
+    kinds = list(dict.fromkeys(tag[2:] or tag for tag in tags))
+    by_kind = by_tag @ np.array([[(tag[2:] or tag) == kind for kind in kinds] for tag in tags])
     for first, last, label in chunks([tags[number] for number in path]):
-        score = rounded(probabilities[first : last + 1].mean())
-        entities.append({"start": text.spans[first][0], "end": text.spans[last][1], "label": label, "score": score})
+        own, place = slice(first, last + 1), {"start": text.spans[first][0], "end": text.spans[last][1]}
+        probabilities = dict(zip(kinds, map(rounded, by_kind[own].mean(0))))
+        entities.append(place | {"label": label, "score": rounded(of_path[own].mean()), "probabilities": probabilities})
     return {"entities": entities}
 
 
@@ -143,5 +145,4 @@ TASK = Task(
         reads_each_word=True,
         varies_case=True,
     ),
-    hub_architecture="BertForTokenClassification",
 )

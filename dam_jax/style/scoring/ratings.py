@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pydantic
 
-from dam_jax.data import stored
+from dam_jax.data import spreadsheet_text, stored
 from dam_jax.errors import InputError
 from dam_jax.style.scoring import metrics
 
 FORMAT_VERSION = 1
 CRITERIA, BEST = ("content", "style", "fluency"), 5
 _HEADER = ("id", "original", "wanted style", "rewrite", *(f"{name} (0-{BEST})" for name in CRITERIA))
-_FORMULA_STARTS = tuple("=+-@＝＋－＠")
 _MAX_SHEET_BYTES = 50 * 2**20
 
 Ratings = dict[str, dict[str, float]]  # one rater's, by item and criterion
@@ -56,9 +55,7 @@ def make(
 
 
 def _as_text(cell: str) -> str:
-    """Also after a semicolon or a tab, where a spreadsheet set to another separator would start a cell."""
-    parts = " ".join(cell.split()).split(";")
-    return ";".join(f"'{part}" if part.lstrip(' "').startswith(_FORMULA_STARTS) else part for part in parts)
+    return spreadsheet_text.kept_as_text(" ".join(cell.split()))
 
 
 def write(sheet: Sheet, path: Path, key: Path) -> None:

@@ -1,0 +1,54 @@
+"""Features on the disk, so that many heads and seeds share one pass of the trunk. The longest unused go first."""
+
+import contextlib
+import hashlib
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from dam_jax.errors import InputError
+from dam_jax.training import machine
+
+_LIMIT_NAME, _DEFAULT_GIGABYTES = "DAM_FEATURE_CACHE_GB", "10"
+
+
+def fetch(key: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    """The array is mapped from its file, and stays readable if that is evicted."""
+    limit, folder = _most_bytes(), machine.cache_folder() / "features"
+    path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npy"
+    try:
+        os.utime(path)
+        features = np.load(path, mmap_mode="r")
+    except (FileNotFoundError, ValueError, EOFError):  # the others are of a file that was cut short
+        features = compute()
+        if features.nbytes <= limit:
+            folder.mkdir(parents=True, exist_ok=True)
+            np.save(draft := path.with_suffix(f".{os.getpid()}.npy"), features)
+            features = np.load(draft.replace(path), mmap_mode="r")
+    _trim(folder, limit)
+    return np.asarray(features)
+
+
+def _most_bytes() -> float:
+    stated = os.environ.get(_LIMIT_NAME) or _DEFAULT_GIGABYTES
+    with contextlib.suppress(ValueError):
+        if 0 <= float(stated) <= math.inf:
+            return float(stated) * 1e9
+    raise InputError(f"{_LIMIT_NAME} is {stated!r}; it must be a number of gigabytes, such as {_DEFAULT_GIGABYTES}")
+
+
+def _trim(folder: Path, limit: float) -> None:
+    found = {}
+    for path in folder.glob("*.npy"):
+        with contextlib.suppress(FileNotFoundError):  # another run has evicted it
+            found[path] = path.stat()
+    total = sum(each.st_size for each in found.values())
+    for path in sorted(found, key=lambda path: found[path].st_mtime_ns):
+        if total <= limit:
+            return
+        with contextlib.suppress(FileNotFoundError, PermissionError):  # Windows keeps a file that is mapped
+            path.unlink()
+        total -= found[path].st_size

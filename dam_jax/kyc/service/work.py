@@ -1,0 +1,90 @@
+"""All that the service computes. It is kept apart from the routes so that another process can do it too."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dam_jax.data import stored
+from dam_jax.data.counting import Sketch
+from dam_jax.kyc import features, inference, trunks, usage
+from dam_jax.kyc.model import KycModel
+from dam_jax.kyc.service import registry
+from dam_jax.kyc.service.registry import Digest, Registry
+from dam_jax.kyc.tasks.interface import Prediction
+from dam_jax.kyc.trunks import TokenizedText
+
+
+class Job(NamedTuple):
+    number: int  # no two have the same
+    client: inference.Client
+    text: str
+
+
+class _Progress(NamedTuple):
+    text: TokenizedText
+    windows_read: int
+    scores: list[np.ndarray]
+
+
+class Work:
+    """A method that is given a client's name returns None if that client is gone."""
+
+    def __init__(self, model: KycModel, clients: Registry) -> None:
+        self.model, self._clients, self.fingerprint = model, clients, model.fingerprint()
+        self._unfinished: dict[int, _Progress] = {}
+
+    def advance(self, jobs: Sequence[Job], tokens: int) -> list[Prediction | None]:
+        """Reads about that many more tokens of each text. One that has more gets None, and must be given again.
+
+        The trunk makes one pass, and then comes each client's own head. A client's jobs are next to each other.
+        """
+        model, windows = self.model, max(1, tokens // self.model.trunk.window)
+        begun = [self._unfinished.pop(job.number, None) or self._begin(job) for job in jobs]
+        parts = [each.text.part(each.windows_read, each.windows_read + windows) for each in begun]
+        encoded, scores = features.encode_tokenized(model, parts, trunks.QUICK), []
+        for _, pairs in itertools.groupby(zip(jobs, encoded), lambda pair: id(pair[0].client)):
+            own, texts = zip(*pairs)
+            scores += inference.scores(model, texts, own[0].client)
+        return [
+            self._finish(job, _Progress(each.text, each.windows_read + windows, [*each.scores, new]))
+            for job, each, new in zip(jobs, begun, scores)
+        ]
+
+    def _begin(self, job: Job) -> _Progress:
+        return _Progress(features.tokenize(self.model, [job.text])[0], 0, [])
+
+    def _finish(self, job: Job, progress: _Progress) -> Prediction | None:
+        if progress.windows_read < len(progress.text.windows):
+            self._unfinished[job.number] = progress
+            return None
+        return self.model.task_definition.predict(self.model.labels, progress.text, np.concatenate(progress.scores))
+
+    def _digest(self, sketch: Sketch) -> tuple[Digest, dict[str, str]]:
+        client = inference.client_of(self.model, self.model.vocabulary.count(sketch))
+        warning = inference.warning(self.model, sketch, client)
+        return Digest(self.fingerprint, client.to_bytes()), {"warning": warning} if warning else {}
+
+    def add(self, body: bytes) -> dict[str, str]:
+        sketch = stored.parsed(body, Sketch)
+        digest, warning = self._digest(sketch)
+        return self._clients.add(sketch, digest) | warning
+
+    def replace(self, name: str, body: bytes) -> dict[str, str] | None:
+        sketch = stored.parsed(body, Sketch)
+        digest, warning = self._digest(sketch)
+        if not self._clients.replace(name, sketch, digest):
+            return None
+        return {"id": name} | warning | ({} if self._clients.scrub() else {"detail": registry.NOT_YET_ERASED})
+
+    def renew(self, name: str, old: Digest) -> Digest | None:
+        if (sketch := self._clients.sketch(name)) is None:
+            return None
+        new = self._digest(sketch)[0]
+        self._clients.renew(name, old, new)
+        return new
+
+    def coverage(self, name: str) -> dict[str, Any] | None:
+        sketch = self._clients.sketch(name)
+        return sketch and {"id": name} | usage.coverage(self.model, sketch)

@@ -1,0 +1,89 @@
+"""Where work runs: in a thread of the service, or in a process that yields the CPU to it.
+
+A thread cannot keep large requests from delaying small ones, since they would share the interpreter's lock.
+"""
+
+import asyncio
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import Any
+
+from dam_jax.kyc.service.work import Work
+
+Worker = Callable[..., Awaitable[Any]]  # (a method of Work, its arguments)
+
+_NICENESS = 15  # which leaves it a few percent of a busy core, so that it never stops altogether
+
+
+class Lost(Exception):
+    """The process died, or cannot serve the same model."""
+
+
+def in_threads(work: Work, count: int = 1) -> Worker:
+    threads = ThreadPoolExecutor(count)
+    return lambda method, *arguments: asyncio.get_running_loop().run_in_executor(threads, method, work, *arguments)
+
+
+class InBackground:
+    """`make_work` is called in the new process. If that dies, the work that it had is lost, and another starts."""
+
+    def __init__(self, make_work: Callable[[], Work], fingerprint: str) -> None:
+        self._make_work, self._fingerprint = make_work, fingerprint
+        self._start()
+
+    def _start(self) -> None:
+        # JAX's threads do not survive a fork.
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _settle, (self._make_work,))
+        self._pool.submit(os.getpid)  # so that it loads the model now, and not at the first request
+
+    async def __call__(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        pool = self._pool
+        try:
+            return await asyncio.wrap_future(pool.submit(_call, self._fingerprint, method, *arguments))
+        except BrokenProcessPool as error:
+            if pool is self._pool:
+                self._start()
+            raise Lost("the process for large requests died; another is starting") from error
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+
+_work: Work  # in the background process
+
+
+def _settle(make_work: Callable[[], Work]) -> None:
+    global _work
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to both, and the service still needs answers
+    threading.Thread(target=_end_with_the_service, daemon=True).start()
+    _yield_the_cpu()
+    _work = make_work()
+
+
+def _yield_the_cpu() -> None:
+    """Linux keeps a priority for each thread, and macOS one for the process. Windows has neither call."""
+    if hasattr(os, "setpriority"):
+        for thread in [int(each.name) for each in Path("/proc/self/task").glob("*")] or [0]:
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # it has ended, or is nicer already
+                os.setpriority(os.PRIO_PROCESS, thread, _NICENESS)
+
+
+def _end_with_the_service() -> None:
+    """Even if that was killed."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _call(fingerprint: str, method: Callable[..., Any], *arguments: Any) -> Any:
+    if _work.fingerprint != fingerprint:
+        raise Lost("the run has changed on the disk since the service started; restart the service")
+    return method(_work, *arguments)

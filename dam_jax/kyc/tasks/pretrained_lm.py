@@ -1,0 +1,114 @@
+"""The language model on a GPT-2. A sketch's words are cut into its tokens, whose counts then correct its logits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+
+from dam_jax import models
+from dam_jax.data import word_rules
+from dam_jax.errors import InputError
+from dam_jax.kyc.heads.layers import Params
+from dam_jax.kyc.settings import Settings
+from dam_jax.kyc.tasks import lm
+from dam_jax.kyc.tasks.interface import Encoder, Estimator, Prediction, SketchReading, TiedOutput, rounded
+from dam_jax.kyc.trunks import TokenizedText, Trunk
+from dam_jax.kyc.vocabulary import Vocabulary, WordCounts
+from dam_jax.models import gpt2
+
+_MOST_WORDS = 50_000  # of a sketch, the commonest, that are cut into tokens
+_UNSPACED_SHARE = 0.15  # of a word's uses that are taken to follow a line break or a mark, which gives other tokens
+_LIGHT_PRIOR, _HEAVY_PRIOR = 0.3, 1.5  # uses that are added to a token's count, and to what is usual
+
+
+def _load(name: epath.PathLike, settings: Settings) -> Trunk:
+    assert settings.window is not None
+    config, params, tokenizer = models.load(str(name), kinds=["gpt2"])
+    tokenizer.encode_special_tokens = True  # text that spells a special token stays text
+    return Trunk(gpt2.Gpt2States, config, params, tokenizer, False, min(settings.window, config.max_length))
+
+
+def _save(trunk: Trunk, folder: epath.Path) -> None:
+    assert trunk.tokenizer is not None
+    models.save(models.Pretrained(trunk.config, trunk.params, trunk.tokenizer), folder)
+
+
+def tokenize(trunk: Trunk, vocabulary: Vocabulary, text: str) -> TokenizedText:
+    """Every token is predicted, marks and spaces too."""
+    assert trunk.tokenizer is not None
+    (encoded,) = trunk.tokenizer.encode_batch_fast([word_rules.composed(text)], add_special_tokens=False)
+    windows = lm.windows_for(encoded.ids, trunk.config.start_id, trunk.window)
+    return TokenizedText(windows, words=[], spans=[], classes=encoded.ids, word_count=len(word_rules.words(text)))
+
+
+def _predict(labels: list[str], text: TokenizedText, scores: np.ndarray) -> Prediction:
+    return {"log_probability": rounded(scores.sum(dtype=float)), "words": text.word_count, "tokens": len(scores)}
+
+
+def _check_settings(settings: Settings, has_parent: bool) -> None:
+    if settings.hidden or settings.encoder_layers:
+        raise InputError("a pretrained language model keeps its own layers, so leave hidden and encoder_layers out")
+
+
+def by_token(trunk: Trunk, counts: WordCounts) -> WordCounts:
+    """With the trunk's tokens as the columns."""
+    assert trunk.tokenizer is not None
+    common, totals = counts.cased.most_common(_MOST_WORDS), np.zeros(trunk.config.vocab_size)
+    uses = np.array([count for _, count in common], float)
+    for space, share in ((" ", 1 - _UNSPACED_SHARE), ("", _UNSPACED_SHARE)):
+        encoded = trunk.tokenizer.encode_batch_fast([space + word for word, _ in common], add_special_tokens=False)
+        by_word = [each.ids for each in encoded]
+        tokens = np.array([token for own in by_word for token in own], int)
+        totals += share * np.bincount(tokens, np.repeat(uses, list(map(len, by_word))), len(totals))
+    return counts._replace(by_column=totals)
+
+
+def _usual_rates(counts: Sequence[WordCounts], shares: np.ndarray, owners: Sequence[int]) -> Estimator:
+    totals = np.sum([each.by_column for each in counts], 0)
+    return {"rates": (totals / max(totals.sum(), 1)).astype(np.float32)}
+
+
+def _token_evidence(vocabulary: Vocabulary, estimator: Estimator, counts: WordCounts) -> np.ndarray:
+    """`[tokens, 5]`. No sketch counts a mark, so a mark is neither seen nor expected, and its ratios are 1."""
+    seen, rates = counts.by_column, estimator["rates"]
+    expected = rates * seen.sum()
+    columns = [
+        np.log((seen + _LIGHT_PRIOR) / (expected + _LIGHT_PRIOR)),
+        np.log((seen + _HEAVY_PRIOR) / (expected + _HEAVY_PRIOR)),
+        lm.on_a_log_scale(seen),
+        lm.on_a_log_scale(expected),
+        lm.on_a_log_scale(rates * len(rates)),
+    ]
+    return np.stack(columns, 1)
+
+
+def _shift(params: Params, features: jax.Array, *others: Any) -> jax.Array:
+    """A few of GPT-2's features are hundreds of times the rest, and would throw the gate about."""
+    return lm.CORRECTION.shift(params, jnp.tanh(features) / 4, *others)
+
+
+TASK = lm.TASK._replace(
+    encoder=Encoder(
+        default_model=lambda is_trained: "distilgpt2",
+        create=lambda name, settings, vocabulary, seed: _load(name, settings),
+        save=_save,
+        load=_load,
+        tokenize=tokenize,
+        tied_output=TiedOutput(
+            init=lambda trunk, vocabulary: {"out": {"bias": np.zeros(trunk.config.vocab_size, np.float32)}},
+            stays_tied=True,
+        ),
+    ),
+    # Holding clients out would take longer than all else, since each unit has a whole vocabulary of scores.
+    defaults={"window": 256, "trunk_steps": 1500, "trunk_rate": 5e-5, "folds": 0, "virtual_clients": 8}
+    | {"head_steps": 100, "head_rate": 5e-4, "head_units": 64},
+    frozen_rows=300,
+    check_settings=_check_settings,
+    predict=_predict,
+    sketch_reading=SketchReading(
+        lm.CORRECTION._replace(shift=_shift), _token_evidence, _usual_rates, carried_over=by_token
+    ),
+)

@@ -1,0 +1,58 @@
+"""The layers that a fine-tuned encoder has on top, as transformers' classes for tagging and classifying store them."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dam_jax.errors import InputError
+from dam_jax.models.bert import BertConfig
+from dam_jax.models.hub_layout import Tensors
+from dam_jax.models.model_files import Files
+
+Linear = Mapping[str, Any]  # a "kernel" and a "bias"
+_CLASSES = {True: "ForSequenceClassification", False: "ForTokenClassification"}  # by whether a text is one unit
+
+
+class TaskHead(NamedTuple):
+    labels: list[str]
+    out: Linear
+    pooler: Linear | None  # for a whole text: it reads the first token's state, and `out` reads its activation
+
+
+def architecture(config: BertConfig, is_pooled: bool) -> str:
+    return config.HEADS.class_prefix + _CLASSES[is_pooled]
+
+
+def _modules(config: BertConfig, is_pooled: bool) -> tuple[str, ...]:
+    return (config.HEADS.text_output, config.HEADS.pooler) if is_pooled else ("classifier",)
+
+
+def is_fine_tuned(name: str, is_pooled: bool) -> bool:
+    """For that kind of task."""
+    return any(str(each).endswith(_CLASSES[is_pooled]) for each in Files(name).config().get("architectures") or ())
+
+
+def read(name: str, config: BertConfig, is_pooled: bool) -> TaskHead:
+    stated, tensors = Files(name).config(), Files(name).tensors()
+    try:
+        out, *pooler = (
+            {
+                "kernel": tensors[f"{each}.weight"].T.astype(np.float32),
+                "bias": tensors[f"{each}.bias"].astype(np.float32),
+            }
+            for each in _modules(config, is_pooled)
+        )
+    except KeyError as error:
+        raise InputError(f"the model {name} lacks the weight {error}") from None
+    names = stated.get("id2label") or {}
+    labels = [str(names.get(str(number), f"LABEL_{number}")) for number in range(len(out["bias"]))]
+    return TaskHead(labels, out, pooler[0] if pooler else None)
+
+
+def to_hub(config: BertConfig, encoder: Tensors, head: TaskHead) -> dict[str, np.ndarray]:
+    """All tensors of the class that `architecture` names."""
+    tensors = {f"{config.HEADS.encoder}.{name}": tensor for name, tensor in encoder.items()}
+    for module, layer in zip(_modules(config, head.pooler is not None), filter(None, (head.out, head.pooler))):
+        tensors |= {f"{module}.weight": np.asarray(layer["kernel"]).T, f"{module}.bias": np.asarray(layer["bias"])}
+    return tensors
