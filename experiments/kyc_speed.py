@@ -106,7 +106,7 @@ def service(run: Path, database: Path) -> Iterator[int]:
         try:
             yield next(int(found[1]) for line in process.stderr if (found := re.search(r"127.0.0.1:(\d+)", line)))
         finally:
-            process.terminate()
+            process.kill()  # or it would finish the requests that it has
 
 
 def timed_posts(port: int, path: str, requests: Sequence[tuple[str, str]]) -> list[float]:

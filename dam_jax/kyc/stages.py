@@ -128,8 +128,8 @@ def _heads_loss(model: KycModel, weights: Params, unit_features: jax.Array, batc
 
 def _start(model: KycModel, loss: Any, weights: Params, frozen: Params, rate: Any) -> tuple[Any, descent.Averaged]:
     optimizer = descent.adam(rate, model.settings.warmup_steps, model.settings.clip_norm)
-    copied = jax.tree.map(np.array, (weights, frozen))  # the loop donates its state, and heads may share arrays
-    return descent.averaged(*descent.start(descent.over_groups(loss), *copied, optimizer))
+    weights, frozen = jax.tree.map(np.array, (weights, frozen))  # copies: the loop donates, and heads may share arrays
+    return descent.averaged(*descent.start(descent.over_groups(loss), weights, frozen, optimizer))
 
 
 def _batches(

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import jax.numpy as jnp
+
 from dam_jax.data.counting import Sketch
 from dam_jax.kyc import inference
 from dam_jax.kyc.model import KycModel
@@ -48,7 +50,7 @@ def _why_unused(model: KycModel, client: inference.Client) -> str | None:
     if client.is_anonymous:
         return inference.NO_KNOWN_WORD
     if head.corrects_plain:
-        least_trust = model.task_definition.sketch_reading.correction.least_trust(client.digest)
+        least_trust = model.task_definition.sketch_reading.correction.least_trust(jnp.asarray(client.digest))
         if not (model.weights[model.settings.head]["trust"] or least_trust):
             return "sketches did not help the clients that were held out in training, so the model ignores them"
     return None

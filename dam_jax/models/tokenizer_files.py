@@ -104,8 +104,8 @@ def _gpt2_pairs(path: epath.Path, settings: dict[str, Any], files: Files) -> Tok
 
 def _bart_pairs(path: epath.Path, settings: dict[str, Any], files: Files) -> Tokenizer:
     tokenizer = _byte_pairs(path, settings, files)
-    ends = [(token, tokenizer.token_to_id(token)) for token in ("</s>", "<s>")]
-    tokenizer.post_processor = processors.RobertaProcessing(*ends)
+    known = tokenizer.get_vocab()
+    tokenizer.post_processor = processors.RobertaProcessing(("</s>", known["</s>"]), ("<s>", known["<s>"]))
     tokenizer.add_special_tokens(["<s>", "</s>", "<pad>", "<unk>", tokenizers.AddedToken("<mask>", lstrip=True)])
     return tokenizer
 

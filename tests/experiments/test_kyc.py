@@ -3,6 +3,7 @@ import json
 import pytest
 
 from dam_jax import kyc
+from experiments import common, kyc_crowding, kyc_trunks, other_scripts
 from tests.experiments.helpers import experiment
 from tests.kyc import toy
 from tests.kyc.test_stored import STORED
@@ -26,3 +27,27 @@ def test_the_speed_benchmark_runs(tmp_path):
     experiment("kyc_speed", STORED / "lm_2", tmp_path / "clients/a", "--tiny", "--out", tmp_path)
     result = json.loads((tmp_path / "kyc_speed.json").read_text())
     assert result["sketches"]["largest_difference"] < 1e-5 and list(result["lm"]["latency"]) == ["10", "20"]
+
+
+@pytest.mark.slow
+def test_the_crowding_benchmark_runs(tmp_path):
+    toy.write(tmp_path, "lm")
+    flags = ("--seconds", 1, "--only", "most texts", "--out", tmp_path)
+    printed = experiment("kyc_crowding", STORED / "lm_2", tmp_path / "clients/a", *flags)
+    (load,) = json.loads((tmp_path / "kyc_crowding.json").read_text())["loads"].values()
+    assert load["crowded"]["requests"] and f"| most texts | {load['usual']['p99']:.0f} |" in printed
+
+
+def test_the_sentences_in_other_scripts_lose_their_markup():
+    assert [len(rows) for rows in other_scripts.sentences().values()] == [50, 50]
+    row = other_scripts.unmarked("[李娜|PER]在[北京|LOC]。")
+    assert (row.text, row.entities) == ("李娜在北京。", ((0, 2, "PER"), (3, 5, "LOC")))
+
+
+def test_the_docs_show_the_stored_results():
+    def page(name):
+        return (common.RESULTS.parents[1] / "docs" / name).read_text("utf-8")
+
+    trials = common.load(common.RESULTS / "kyc_trunks_test.json")["trials"]
+    assert all(table in page("results-kyc.md") for table in kyc_trunks.tables(trials).split("\n\n"))
+    assert kyc_crowding.table(common.load(common.RESULTS / "kyc_crowding.json")["loads"]) in page("results-other.md")

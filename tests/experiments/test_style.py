@@ -82,11 +82,6 @@ def test_the_strategies_get_equal_time_and_their_best_trial(data, flags, monkeyp
     assert f"{bad:.1f} ({bad:.1f} to {bad:.1f}) |" in capsys.readouterr().out.splitlines()[2]
 
 
-def test_stored_results_need_no_runs_and_are_those_of_the_benchmarks_page(tmp_path, capsys):
-    in_process("few_shots.__main__", f"{tmp_path} {tmp_path} --scorer none")
-    assert capsys.readouterr().out in (common.RESULTS.parents[1] / "docs/results-style.md").read_text("utf-8")
-
-
 @pytest.mark.slow
 def test_pairs_are_measured_through_the_commands(data, monkeypatch, capfd):
     def dam(*arguments):

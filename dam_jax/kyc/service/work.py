@@ -41,7 +41,7 @@ class Work:
         The trunk makes one pass, and then comes each client's own head. A client's jobs are next to each other.
         """
         model, windows = self.model, max(1, tokens // self.model.trunk.window)
-        begun = [self._unfinished.pop(job.number, None) or self._begin(job) for job in jobs]
+        begun = list(map(self._take_up, jobs))
         parts = [each.text.part(each.windows_read, each.windows_read + windows) for each in begun]
         encoded, scores = features.encode_tokenized(model, parts, trunks.QUICK), []
         for _, pairs in itertools.groupby(zip(jobs, encoded), lambda pair: id(pair[0].client)):
@@ -52,7 +52,9 @@ class Work:
             for job, each, new in zip(jobs, begun, scores)
         ]
 
-    def _begin(self, job: Job) -> _Progress:
+    def _take_up(self, job: Job) -> _Progress:
+        if job.number in self._unfinished:
+            return self._unfinished.pop(job.number)
         return _Progress(features.tokenize(self.model, [job.text])[0], 0, [])
 
     def _finish(self, job: Job, progress: _Progress) -> Prediction | None:
@@ -86,5 +88,6 @@ class Work:
         return new
 
     def coverage(self, name: str) -> dict[str, Any] | None:
-        sketch = self._clients.sketch(name)
-        return sketch and {"id": name} | usage.coverage(self.model, sketch)
+        if (sketch := self._clients.sketch(name)) is None:
+            return None
+        return {"id": name} | usage.coverage(self.model, sketch)

@@ -88,7 +88,7 @@ def _describe(text: str, predicted: Prediction) -> str:
 
 
 def _perplexity(truth: Sequence[Document], predictions: Sequence[Prediction]) -> float:
-    units = sum(predicted.get("tokens", predicted["words"]) for predicted in predictions)
+    units = sum(predicted["tokens" if "tokens" in predicted else "words"] for predicted in predictions)
     return math.exp(-sum(predicted["log_probability"] for predicted in predictions) / max(units, 1))
 
 
