@@ -35,7 +35,7 @@ class Trial(NamedTuple):
 
 TRIALS = {
     "lstm": Trial("lm", "lstm", {}),
-    "distilgpt2": Trial("lm", "distilgpt2", {}, rows=50),
+    "distilgpt2": Trial("lm", "distilgpt2", {}, rows=30),
     # The paper's head is trained together with the encoder. Ours never moves the encoder, so its run has the base.
     "tagger": Trial("ner", MINILM, _TUNED_TAGGER),
     "tagger-concat": Trial("ner", MINILM, _TUNED_TAGGER | {"head": "concat"}),

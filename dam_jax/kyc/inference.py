@@ -143,7 +143,7 @@ def scores(model: KycModel, texts: Sequence[Encoded], client: Client) -> list[np
     score = partial(_head_scores, model.head(name), weights, model.shared_embedding, client.digest)
     unit_features = features.standardised(model, np.concatenate([each.features for each in texts]))
     units, words = len(unit_features), [word for each in texts for word in each.text.words]
-    word_features = word_tables.word_features(client.table, model.vocabulary, words, units)
+    word_features = sketches.word_features(model, client.table, words, units)
     classes = np.array([own for each in texts for own in each.text.classes], np.int32) if model.predicts_words else None
 
     by_batch = []

@@ -11,7 +11,7 @@ from dam_jax.data import stored
 from dam_jax.kyc import heads, tasks, trunks
 from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.settings import Settings
-from dam_jax.kyc.tasks.interface import Estimator, Task
+from dam_jax.kyc.tasks.interface import Estimator, Task, WordReader
 from dam_jax.kyc.vocabulary import Vocabulary
 from dam_jax.models import model_files, tensor_files
 from dam_jax.training import configs, runs
@@ -43,8 +43,8 @@ class KycModel(NamedTuple):
         return self.task_definition.labels is None
 
     @property
-    def reads_each_word(self) -> bool:
-        return self.head().reads == "counts" and self.task_definition.sketch_reading.reads_each_word
+    def word_reader(self) -> WordReader | None:
+        return self.task_definition.sketch_reading.word_reader if self.head().reads == "counts" else None
 
     @property
     def reads_any_word(self) -> bool:

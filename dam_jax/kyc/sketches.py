@@ -1,6 +1,6 @@
 """What a head reads of a client: the paper's five sketches as one table, or the counts head's own evidence."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from dam_jax.errors import InputError
 from dam_jax.kyc import features, trunks, word_tables
 from dam_jax.kyc.model import KycModel
+from dam_jax.kyc.tasks.interface import WordReader
 from dam_jax.kyc.vocabulary import WordCounts
 from dam_kernels import sparse_counts
 
@@ -84,4 +85,8 @@ def evidence(model: KycModel, counts: WordCounts) -> Any:
 
 
 def word_table(model: KycModel, counts: WordCounts) -> word_tables.WordTable:
-    return word_tables.build(counts) if model.reads_each_word else word_tables.EMPTY
+    return model.word_reader.table(model.trunk, counts) if model.word_reader else word_tables.EMPTY
+
+
+def word_features(model: KycModel, table: word_tables.WordTable, words: Sequence[str], units: int) -> np.ndarray:
+    return (model.word_reader or WordReader()).features(table, model.vocabulary, words, units)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from dam_jax.kyc import features, heads, sketches, trunks, word_tables
+from dam_jax.kyc import features, heads, sketches, trunks
 from dam_jax.kyc.features import Encoded
 from dam_jax.kyc.heads import HeadBatch, layers
 from dam_jax.kyc.heads.layers import Params
@@ -104,8 +104,8 @@ def head_stage(
         units = list(zip(client.rows[in_rows].tolist(), (drawn - ends[in_rows]).tolist()))
         unit_features = np.stack([encoded[client.pool][row].features[place] for row, place in units])
         wanted = np.array([targets[client.pool][row][place] for row, place in units], np.int32)
-        words = [texts[client.pool][row].words[place] for row, place in units] if model.reads_each_word else []
-        word_features = word_tables.word_features(tables[number], model.vocabulary, words, len(units))
+        words = [texts[client.pool][row].words[place] for row, place in units] if model.word_reader else []
+        word_features = sketches.word_features(model, tables[number], words, len(units))
         batch = HeadBatch(wanted, evidence[number], data.pools[client.pool].owner, word_features)
         return features.standardised(model, unit_features), batch
 

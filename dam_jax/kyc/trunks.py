@@ -26,7 +26,7 @@ class TokenizedText(NamedTuple):
     """The windows' units, in order, are the text's."""
 
     windows: list[Window]
-    words: list[str]  # one for each unit, if the units are words
+    words: list[str]  # one for each unit, or none where the whole text is the unit
     spans: Sequence[tuple[int, int]]  # the words' offsets in the text, for a task that reports them
     classes: Sequence[int] = ()  # each unit's own, in a language model
     word_count: int = 0  # where the units are tokens

@@ -15,7 +15,7 @@ class WordTable(NamedTuple):
     """All of a client's words, by their hashes: names are seldom in the vocabulary."""
 
     hashes: np.ndarray  # sorted
-    values: np.ndarray  # for each: its log count, its share with a capital, and its log rate
+    values: np.ndarray  # a row for each; from `build`, its log count, its share with a capital, and its log rate
 
 
 EMPTY = WordTable(np.zeros(0, np.uint32), np.zeros((0, 3), np.float16))

@@ -9,7 +9,7 @@ import pytest
 from etils import epath
 
 from dam_jax import kyc, models
-from dam_jax.kyc.tasks import pretrained_lm
+from dam_jax.kyc.tasks import pretrained_lm, word_endings
 from dam_jax.models import gpt2, task_heads, tensor_files
 from dam_jax.tools import export
 from tests.kyc import toy
@@ -44,8 +44,20 @@ def test_a_sketch_is_carried_over_to_tokens_even_where_no_word_is_in_the_vocabul
     model, sketch = language_model[1], kyc.sketch(["zzq"] * 100)
     by_token = pretrained_lm.by_token(model.trunk, model.vocabulary.count(sketch)).by_column
     assert by_token[[model.trunk.tokenizer.token_to_id(letter) for letter in "zqa"]] == pytest.approx([200, 100, 0])
-    (fitted,), (plain,) = kyc.predict(model, ["qz"], sketch), kyc.predict(model, ["qz"])
+    (fitted,), (plain,) = kyc.predict(model, ["zzq"], sketch), kyc.predict(model, ["zzq"])
     assert fitted["log_probability"] > plain["log_probability"] + 2 and kyc.coverage(model, sketch)["known_share"] == 1
+
+
+def test_the_way_that_a_clients_words_go_on_is_mixed_in(float64):
+    tokenizer = models.load("gpt2-tiny").tokenizer
+    table = word_endings.table((tokenizer.encode(word), count) for word, count in [("ab", 6), ("ac", 2), ("a", 1)])
+    begun = word_endings.beginnings(tokenizer.encode("x a"))
+    logits = np.random.default_rng(0).normal(size=(4, 384))
+    shift = word_endings.mixed_in(logits, word_endings.rows_for(table, None, begun, 4))
+    own = np.zeros(384)
+    own[[tokenizer.token_to_id(letter) for letter in "bc"]] = 0.5 * 6 / 10, 0.5 * 2 / 10
+    assert begun == ["Ġ", "Ġx", "Ġ", "Ġa"] and not shift[1].any()
+    np.testing.assert_allclose(jax.nn.softmax(logits + shift)[3], own + 0.6 * jax.nn.softmax(logits[3]), rtol=1e-6)
 
 
 def test_the_language_model_is_exported_with_its_bias(language_model):

@@ -8,6 +8,7 @@ import numpy as np
 from etils import epath
 
 from dam_jax.data.checking import Document
+from dam_jax.kyc import word_tables
 from dam_jax.kyc.heads import NO_CORRECTION, Correction
 from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.settings import Settings
@@ -39,6 +40,13 @@ class Encoder(NamedTuple):
     sizes: Collection[str] = ()  # the names of the models that it makes from nothing
 
 
+class WordReader(NamedTuple):
+    """What a correction is told of each single unit. The defaults are those of a word's own count and case."""
+
+    table: Callable[[Trunk, WordCounts], word_tables.WordTable] = lambda trunk, counts: word_tables.build(counts)
+    features: Callable[[word_tables.WordTable, Vocabulary, Sequence[str], int], np.ndarray] = word_tables.word_features
+
+
 class SketchReading(NamedTuple):
     """What the counts head does for a task."""
 
@@ -49,7 +57,7 @@ class SketchReading(NamedTuple):
     fit_estimator: Callable[[Sequence[WordCounts], np.ndarray, Sequence[int]], Estimator] | None = None
     # Where those two read counts of the trunk's tokens, and not of the vocabulary's words.
     carried_over: Callable[[Trunk, WordCounts], WordCounts] | None = None
-    reads_each_word: bool = False  # whether the correction gets `word_tables.word_features`
+    word_reader: WordReader | None = None  # gives the correction its `word_features`
     varies_label_shares: bool = False  # whether virtual clients get other label shares than their real one's
     varies_case: bool = False  # whether some virtual clients write in lower, upper or title case
 

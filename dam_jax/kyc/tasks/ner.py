@@ -14,7 +14,7 @@ from dam_jax.data.tags import chunks
 from dam_jax.kyc.heads import Correction, Sizes, layers
 from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.tasks import bert, pieces
-from dam_jax.kyc.tasks.interface import Estimator, Prediction, SketchReading, Task, has_text, rounded
+from dam_jax.kyc.tasks.interface import Estimator, Prediction, SketchReading, Task, WordReader, has_text, rounded
 from dam_jax.kyc.trunks import TokenizedText, Trunk, Window
 from dam_jax.kyc.vocabulary import Vocabulary, WordCounts
 from dam_jax.kyc.word_tables import WORD_FEATURES
@@ -142,7 +142,7 @@ TASK = Task(
         # Trust is chosen on ordinary text, and says nothing of text that has lost its case.
         correction=Correction(_shift, _new_correction, least_trust=jnp.max),
         evidence=_casing_signs,
-        reads_each_word=True,
+        word_reader=WordReader(),
         varies_case=True,
     ),
 )

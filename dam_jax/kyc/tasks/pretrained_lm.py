@@ -1,25 +1,25 @@
 """The language model on a GPT-2. A sketch's words are cut into its tokens, whose counts then correct its logits."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from etils import epath
+from tokenizers import Encoding
 
 from dam_jax import models
 from dam_jax.data import word_rules
 from dam_jax.errors import InputError
 from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.settings import Settings
-from dam_jax.kyc.tasks import lm
-from dam_jax.kyc.tasks.interface import Encoder, Estimator, Prediction, SketchReading, TiedOutput, rounded
+from dam_jax.kyc.tasks import lm, word_endings
+from dam_jax.kyc.tasks.interface import Encoder, Estimator, Prediction, SketchReading, TiedOutput, WordReader, rounded
 from dam_jax.kyc.trunks import TokenizedText, Trunk
 from dam_jax.kyc.vocabulary import Vocabulary, WordCounts
 from dam_jax.models import gpt2
 
-_MOST_WORDS = 50_000  # of a sketch, the commonest, that are cut into tokens
+_MOST_WORDS, _LONGEST_WORD = 30_000, 24  # of a sketch's, the commonest are cut into tokens, up to so many characters
 _UNSPACED_SHARE = 0.15  # of a word's uses that are taken to follow a line break or a mark, which gives other tokens
 _LIGHT_PRIOR, _HEAVY_PRIOR = 0.3, 1.5  # uses that are added to a token's count, and to what is usual
 
@@ -39,9 +39,10 @@ def _save(trunk: Trunk, folder: epath.Path) -> None:
 def tokenize(trunk: Trunk, vocabulary: Vocabulary, text: str) -> TokenizedText:
     """Every token is predicted, marks and spaces too."""
     assert trunk.tokenizer is not None
-    (encoded,) = trunk.tokenizer.encode_batch_fast([word_rules.composed(text)], add_special_tokens=False)
+    (encoded,) = trunk.tokenizer.encode_batch([word_rules.composed(text)], add_special_tokens=False)
     windows = lm.windows_for(encoded.ids, trunk.config.start_id, trunk.window)
-    return TokenizedText(windows, words=[], spans=[], classes=encoded.ids, word_count=len(word_rules.words(text)))
+    begun = ["", *word_endings.beginnings(encoded)][:-1]  # what each token follows
+    return TokenizedText(windows, begun, spans=[], classes=encoded.ids, word_count=len(word_rules.words(text)))
 
 
 def _predict(labels: list[str], text: TokenizedText, scores: np.ndarray) -> Prediction:
@@ -53,16 +54,23 @@ def _check_settings(settings: Settings, has_parent: bool) -> None:
         raise InputError("a pretrained language model keeps its own layers, so leave hidden and encoder_layers out")
 
 
+def _cut_words(trunk: Trunk, counts: WordCounts) -> list[tuple[Encoding, float]]:
+    """Each word after a space and after none, with the uses of each."""
+    assert trunk.tokenizer is not None
+    spellings = [
+        (space + word[:_LONGEST_WORD], share * count)
+        for word, count in counts.cased.most_common(_MOST_WORDS)
+        for space, share in ((" ", 1 - _UNSPACED_SHARE), ("", _UNSPACED_SHARE))
+    ]
+    encoded = trunk.tokenizer.encode_batch([text for text, _ in spellings], add_special_tokens=False)
+    return [(own, uses) for own, (_, uses) in zip(encoded, spellings)]
+
+
 def by_token(trunk: Trunk, counts: WordCounts) -> WordCounts:
     """With the trunk's tokens as the columns."""
-    assert trunk.tokenizer is not None
-    common, totals = counts.cased.most_common(_MOST_WORDS), np.zeros(trunk.config.vocab_size)
-    uses = np.array([count for _, count in common], float)
-    for space, share in ((" ", 1 - _UNSPACED_SHARE), ("", _UNSPACED_SHARE)):
-        encoded = trunk.tokenizer.encode_batch_fast([space + word for word, _ in common], add_special_tokens=False)
-        by_word = [each.ids for each in encoded]
-        tokens = np.array([token for own in by_word for token in own], int)
-        totals += share * np.bincount(tokens, np.repeat(uses, list(map(len, by_word))), len(totals))
+    totals = np.zeros(trunk.config.vocab_size)
+    for encoded, uses in _cut_words(trunk, counts):
+        np.add.at(totals, encoded.ids, uses)
     return counts._replace(by_column=totals)
 
 
@@ -85,9 +93,10 @@ def _token_evidence(vocabulary: Vocabulary, estimator: Estimator, counts: WordCo
     return np.stack(columns, 1)
 
 
-def _shift(params: Params, features: jax.Array, *others: Any) -> jax.Array:
-    """A few of GPT-2's features are hundreds of times the rest, and would throw the gate about."""
-    return lm.CORRECTION.shift(params, jnp.tanh(features) / 4, *others)
+def _shift(params: Params, features: jax.Array, logits: jax.Array, biases: jax.Array, endings: jax.Array) -> jax.Array:
+    # A few of GPT-2's features are hundreds of times the rest, and would throw the gate about.
+    by_rate = lm.CORRECTION.shift(params, jnp.tanh(features) / 4, logits, biases, None)
+    return by_rate + word_endings.mixed_in(logits + by_rate, endings)
 
 
 TASK = lm.TASK._replace(
@@ -109,6 +118,12 @@ TASK = lm.TASK._replace(
     check_settings=_check_settings,
     predict=_predict,
     sketch_reading=SketchReading(
-        lm.CORRECTION._replace(shift=_shift), _token_evidence, _usual_rates, carried_over=by_token
+        lm.CORRECTION._replace(shift=_shift),
+        _token_evidence,
+        _usual_rates,
+        carried_over=by_token,
+        word_reader=WordReader(
+            lambda trunk, counts: word_endings.table(_cut_words(trunk, counts)), word_endings.rows_for
+        ),
     ),
 )
