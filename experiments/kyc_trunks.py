@@ -5,7 +5,6 @@
 DATA and WORK are as for `experiments.kyc`, whose unseen clients these are too.
 """
 
-import itertools
 import logging
 import statistics
 import time
@@ -20,8 +19,8 @@ from experiments.kyc import baselines, measure, presets
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _TUNED = {"fine_tune": True, "trunk_rate": 1e-4, "trunk_rows": 2, "sketch_hidden": 128, "head_steps": 200}
-_TUNED_TAGGER = _TUNED | {"window": 48, "trunk_steps": 400, "trunk_rate": 2e-4}
-_TUNED_CLASSIFIER = _TUNED | {"window": 96, "trunk_steps": 200, "rows_per_client": 200}
+_TUNED_TAGGER = _TUNED | {"window": 48, "trunk_steps": 250, "trunk_rate": 2e-4, "folds": 1}
+_TUNED_CLASSIFIER = _TUNED | {"window": 96, "trunk_steps": 120, "rows_per_client": 100, "folds": 1}
 _LSTM_GROWTH, _LSTM_LEAST_GAIN = 1000, 0.01  # it is converged once so many more steps lower dev perplexity by less
 _LSTM_DEV_ROWS = 12  # of each training client
 
@@ -34,13 +33,13 @@ class Trial(NamedTuple):
 
 
 TRIALS = {
-    "lstm": Trial("lm", "lstm", {}),
+    "lstm": Trial("lm", "lstm", {"trunk_steps": 4000}),  # at most
     "distilgpt2": Trial("lm", "distilgpt2", {}, rows=30),
     # The paper's head is trained together with the encoder. Ours never moves the encoder, so its run has the base.
     "tagger": Trial("ner", MINILM, _TUNED_TAGGER),
     "tagger-concat": Trial("ner", MINILM, _TUNED_TAGGER | {"head": "concat"}),
-    "classifier": Trial("classify", MINILM, _TUNED_CLASSIFIER),
-    "classifier-concat": Trial("classify", MINILM, _TUNED_CLASSIFIER | {"head": "concat"}),
+    "classifier": Trial("classify", MINILM, _TUNED_CLASSIFIER, rows=500),
+    "classifier-concat": Trial("classify", MINILM, _TUNED_CLASSIFIER | {"head": "concat"}, rows=500),
 }
 
 
@@ -61,7 +60,7 @@ def _score(model: kyc.KycModel, given: dict[str, measure.Case]) -> dict[str, dic
 def _converged_lstm(trial: Trial, folder: Path, run: Path, unseen: list[str]) -> dict[str, float]:
     """Adds steps to the run until its plain head stops gaining on the training clients' dev splits."""
     curve = common.load(path := run.with_suffix(".json"))
-    for steps in itertools.count(_LSTM_GROWTH, _LSTM_GROWTH):
+    for steps in range(_LSTM_GROWTH, trial.settings["trunk_steps"] + 1, _LSTM_GROWTH):
         if str(steps) not in curve:
             bare = kyc.Settings(**trial.settings | {"trunk_steps": steps, "head": "none", "head_steps": 0})
             kyc.train("lm", folder, run, model=trial.model, hold_out=unseen, settings=bare)
