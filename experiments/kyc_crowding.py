@@ -60,8 +60,8 @@ def _send(link: http.client.HTTPConnection, method: str, path: str, body: bytes 
     return json.loads(answer)
 
 
-def _crowd(name: str, port: int, client: dict[str, str], is_ready: Any) -> None:
-    """Until it is killed. If the service refuses a request, the process ends."""
+def _crowd(name: str, port: int, client: dict[str, str], is_ready: Any, seconds: float) -> None:
+    """If the service refuses a request, the process ends at once."""
     threading.excepthook = lambda failure: (print(failure.exc_value, flush=True), os._exit(1))
     fields = LOADS[name].body()
     body = json.dumps(fields, ensure_ascii=False).encode()
@@ -69,9 +69,10 @@ def _crowd(name: str, port: int, client: dict[str, str], is_ready: Any) -> None:
 
     def keep_sending() -> None:
         link = http.client.HTTPConnection("127.0.0.1", port)
-        while True:
+        while time.perf_counter() < end:
             _send(link, *request, body, client["token"])
 
+    end = time.perf_counter() + seconds
     is_ready.set()
     for _ in range(LOADS[name].connections):
         threading.Thread(target=keep_sending).start()
@@ -99,7 +100,7 @@ def measured(run: Path, name: str, sketch: kyc.Sketch, texts: Sequence[str], sec
             # A large request is answered once the service's second process has started.
             _send(link, "POST", "/predict", json.dumps({"texts": ["a"] * 99}).encode(), greedy["token"])
         usual, is_ready = _waits(port, modest["token"], texts, seconds), processes.Event()
-        (crowd := processes.Process(target=_crowd, args=(name, port, greedy, is_ready))).start()
+        (crowd := processes.Process(target=_crowd, args=(name, port, greedy, is_ready, 2 * seconds + 10))).start()
         try:
             is_ready.wait(120)
             crowded = _waits(port, modest["token"], texts, seconds)

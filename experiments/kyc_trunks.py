@@ -33,7 +33,7 @@ class Trial(NamedTuple):
 
 
 TRIALS = {
-    "lstm": Trial("lm", "lstm", {"trunk_steps": 4000}),  # at most
+    "lstm": Trial("lm", "lstm", {"trunk_steps": 12_000}),  # at most
     "distilgpt2": Trial("lm", "distilgpt2", {}, rows=30),
     # The paper's head is trained together with the encoder. Ours never moves the encoder, so its run has the base.
     "tagger": Trial("ner", MINILM, _TUNED_TAGGER),
