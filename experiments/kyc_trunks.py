@@ -18,8 +18,9 @@ from experiments import common
 from experiments.kyc import baselines, measure, presets
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-_TUNED = {"fine_tune": True, "trunk_rate": 1e-4, "trunk_rows": 2, "sketch_hidden": 128, "head_steps": 200}
-_TUNED_TAGGER = _TUNED | {"window": 48, "trunk_steps": 250, "trunk_rate": 2e-4, "folds": 1}
+_TUNED = {"fine_tune": True, "trunk_rate": 1e-4, "trunk_rows": 2, "sketch_hidden": 128}
+_TUNED |= {"head_steps": 200, "head_rate": 3e-3}
+_TUNED_TAGGER = _TUNED | {"window": 32, "trunk_steps": 350, "trunk_rate": 2e-4, "folds": 1}
 _TUNED_CLASSIFIER = _TUNED | {"window": 96, "trunk_steps": 120, "rows_per_client": 100, "folds": 1}
 _LSTM_GROWTH, _LSTM_LEAST_GAIN = 1000, 0.01  # it is converged once so many more steps lower dev perplexity by less
 _LSTM_DEV_ROWS = 12  # of each training client

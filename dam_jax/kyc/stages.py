@@ -14,6 +14,7 @@ from dam_jax.kyc.features import Encoded
 from dam_jax.kyc.heads import HeadBatch, layers
 from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.model import KycModel
+from dam_jax.kyc.settings import Settings
 from dam_jax.kyc.trunks import TokenizedText
 from dam_jax.kyc.virtual import TrainingSet
 from dam_jax.training import descent
@@ -80,7 +81,7 @@ def trunk_stage(model: KycModel, data: TrainingSet, seed: int) -> tuple[Stage, d
         return _heads_loss(model, heads_with_ties(model, weights), states.reshape(-1, trunk.width), batch)
 
     batch_at = _batches(model, draw_group, list(map(len, windows_by_client)), (seed, _TRUNK_STREAM))
-    step, state = _start(model, loss, {"trunk": trunk.params, "heads": model.weights}, {}, settings.trunk_rate)
+    step, state = _start(loss, {"trunk": trunk.params, "heads": model.weights}, {}, _trunk_optimizer(model))
     return Stage("trunk", settings.trunk_steps or 0, step, batch_at), state
 
 
@@ -117,7 +118,7 @@ def head_stage(
 
     batch_at = _batches(model, draw_group, [ends[-1] for ends in row_ends], (seed, _HEAD_STREAM))
     frozen = {} if model.shared_embedding is None else {_EMBEDDING: model.shared_embedding}
-    step, state = _start(model, loss, model.weights, frozen, settings.head_rate)
+    step, state = _start(loss, model.weights, frozen, _adam(settings, settings.head_rate))
     return Stage(name, settings.head_steps or 0, step, batch_at), state
 
 
@@ -126,8 +127,22 @@ def _heads_loss(model: KycModel, weights: Params, unit_features: jax.Array, batc
     return sum(model.head(name).loss(params, unit_features, batch, plain) for name, params in weights.items())
 
 
-def _start(model: KycModel, loss: Any, weights: Params, frozen: Params, rate: Any) -> tuple[Any, descent.Averaged]:
-    optimizer = descent.adam(rate, model.settings.warmup_steps, model.settings.clip_norm)
+def _adam(settings: Settings, rate: Any) -> descent.Optimizer:
+    return descent.adam(rate, settings.warmup_steps, settings.clip_norm)
+
+
+def _trunk_optimizer(model: KycModel) -> descent.Optimizer:
+    """A head that learned at the trunk's rate would leave the trunk to favour the commonest label, and to forget."""
+    settings = model.settings
+    assert settings.head_rate is not None and settings.trunk_rate is not None
+    optimizer = _adam(settings, settings.trunk_rate)
+    # A language model's head is tied to its trunk. Runs of the first word rule must resume as they began.
+    if model.predicts_words or model.vocabulary.word_rule == 1:
+        return optimizer
+    return descent.faster_on("heads", settings.head_rate / settings.trunk_rate, optimizer)
+
+
+def _start(loss: Any, weights: Params, frozen: Params, optimizer: descent.Optimizer) -> tuple[Any, descent.Averaged]:
     weights, frozen = jax.tree.map(np.array, (weights, frozen))  # copies: the loop donates, and heads may share arrays
     return descent.averaged(*descent.start(descent.over_groups(loss), weights, frozen, optimizer))
 

@@ -33,6 +33,17 @@ def adam(rate: float, warmup_steps: int, clip_norm: float) -> Optimizer:
     return Optimizer(optax.adam(optax.linear_schedule(rate / (warmup_steps + 1), rate, warmup_steps)), clip_norm)
 
 
+def faster_on(part: str, factor: float, optimizer: Optimizer) -> Optimizer:
+    """One entry of the weights takes steps `factor` times as long. The optimizer's state keeps its form."""
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        updates: Any
+        updates, state = optimizer.transformation.update(grads, state, params)
+        return updates | {part: optax.tree.scale(factor, updates[part])}, state
+
+    return optimizer._replace(transformation=optax.GradientTransformation(optimizer.transformation.init, update))
+
+
 def start(gradient: Gradient, trained: Any, frozen: Any, optimizer: Optimizer) -> tuple[Step, State]:
     def step(state: State, batch: Any, key: jax.Array) -> tuple[State, dict[str, jax.Array]]:
         loss, grads = gradient(state.trained, state.frozen, batch, key)

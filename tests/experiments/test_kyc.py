@@ -38,6 +38,17 @@ def test_the_crowding_benchmark_runs(tmp_path):
     assert load["crowded"]["requests"] and f"| most texts | {load['usual']['p99']:.0f} |" in printed
 
 
+@pytest.mark.slow
+def test_a_trial_grows_its_lstm_and_agrees_with_evaluate(tmp_path, monkeypatch):
+    toy.write(tmp_path, "lm")
+    monkeypatch.setattr(kyc_trunks, "_LSTM_GROWTH", 10)
+    trial = kyc_trunks.Trial("lm", "lstm-tiny", toy.SMALL | {"trunk_steps": 20, "head_steps": 5, "folds": 0})
+    found = kyc_trunks.run_trial("lstm", trial, ["e", "f"], tmp_path / "clients", tmp_path / "work", "test")
+    expected = kyc.evaluate(kyc.load(tmp_path / "work/lstm"), tmp_path / "clients")["clients"]["f"]
+    assert found["dev_curve"]["20"] < found["dev_curve"]["10"]
+    assert found["clients"]["f"]["own"] == pytest.approx(expected["with_sketch"], abs=0.01)
+
+
 def test_the_sentences_in_other_scripts_lose_their_markup():
     assert [len(rows) for rows in other_scripts.sentences().values()] == [50, 50]
     row = other_scripts.unmarked("[李娜|PER]在[北京|LOC]。")

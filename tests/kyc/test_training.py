@@ -110,6 +110,18 @@ def test_fine_tuning_moves_the_encoder(trained):
     ]
 
 
+@pytest.mark.slow
+def test_beside_a_tuned_encoder_the_head_keeps_its_own_rate(trained):
+    folder, frozen = trained("classify")
+    rates = {"trunk_rate": 1e-4, "head_rate": 1e-2, "warmup_steps": 0}
+    settings = changed("classify", head="none", fine_tune=True, trunk_steps=1, head_steps=0, **rates)
+    model = toy.train(folder, "classify", "one_step", settings)
+    # Adam's first step is as long as its rate.
+    moved = np.abs(model.trunk.params["embedding"] - frozen.trunk.params["embedding"]).max()
+    assert moved == pytest.approx(1e-4, rel=0.01)
+    assert np.abs(model.weights["none"]["out"]["bias"]) == pytest.approx(1e-2, rel=0.01)
+
+
 @pytest.mark.parametrize("task", ["classify", "ner", "lm"])
 @pytest.mark.slow
 def test_the_smallest_clients_train(tmp_path, task):
