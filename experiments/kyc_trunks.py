@@ -138,9 +138,8 @@ def main() -> None:
                 options.data / presets.FOLDERS[trial.task],
             )
             found = run_trial(name, trial, unseen, folder, options.work, options.split)
-            common.save(
-                path, {"machine": common.machine(), "trials": common.load(path).get("trials", {}) | {name: found}}
-            )
+            found["machine"] = common.machine()
+            common.save(path, {"trials": common.load(path).get("trials", {}) | {name: found}})
     print(tables(common.load(path).get("trials", {})))
 
 

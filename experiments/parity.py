@@ -99,6 +99,11 @@ def compare(name: str) -> dict[str, float | bool]:
         best = their_outputs(theirs, source, mask, np.concatenate([fed[:, :1], tokens[:, :-1]], 1)).argmax(-1)
         result["same_greedy_tokens"] = bool((best == tokens)[tokens != ours.config.pad_id].all())
     exact = their_outputs(theirs.double(), *inputs)
+    if ours.kind in pretrained.ENCODERS:  # which tells rounding from a wrong formula
+        with jax.enable_x64():
+            params = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), ours.params)
+            precise = np.asarray(jax.jit(network.apply)({"params": params}, *inputs))
+        result["difference_in_float64"] = np.abs(precise - exact).max().item()
     return result | {"pytorch_float32_against_float64": np.abs(expected - exact).max().item()}
 
 
