@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -41,6 +42,8 @@ def test_the_crowding_benchmark_runs(tmp_path):
 @pytest.mark.slow
 def test_a_trial_grows_its_lstm_and_agrees_with_evaluate(tmp_path, monkeypatch):
     toy.write(tmp_path, "lm")
+    for name in "abcd":
+        shutil.copy(tmp_path / "clients" / name / "test.jsonl", tmp_path / "clients" / name / "dev.jsonl")
     monkeypatch.setattr(kyc_trunks, "_LSTM_GROWTH", 10)
     trial = kyc_trunks.Trial("lm", "lstm-tiny", toy.SMALL | {"trunk_steps": 20, "head_steps": 5, "folds": 0})
     found = kyc_trunks.run_trial("lstm", trial, ["e", "f"], tmp_path / "clients", tmp_path / "work", "test")

@@ -73,7 +73,7 @@ def test_a_gpt2_can_be_fine_tuned_under_the_papers_head(language_model):
     folder, frozen = language_model
     changes = {"fine_tune": True, "trunk_steps": 20, "trunk_rate": 2e-2, "head": "decompose", "head_steps": 2}
     tuned = toy.train(folder, "lm", "tuned", dataclasses.replace(UNTRAINED, **changes), model=str(folder / "gpt2"))
-    before, after = (next(kyc.predict(each, ["bax dex"], kyc.sketch(toy.TOPICS))) for each in (frozen, tuned))
+    before, after = (next(kyc.predict(each, ["bax dex"])) for each in (frozen, tuned))
     assert after["log_probability"] > before["log_probability"] + 5
 
 

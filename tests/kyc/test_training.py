@@ -117,9 +117,10 @@ def test_beside_a_tuned_encoder_the_head_keeps_its_own_rate(trained):
     settings = changed("classify", head="none", fine_tune=True, trunk_steps=1, head_steps=0, **rates)
     model = toy.train(folder, "classify", "one_step", settings)
     # Adam's first step is as long as its rate.
-    moved = np.abs(model.trunk.params["embedding"] - frozen.trunk.params["embedding"]).max()
-    assert moved == pytest.approx(1e-4, rel=0.01)
     assert np.abs(model.weights["none"]["out"]["bias"]) == pytest.approx(1e-2, rel=0.01)
+    # The head starts from zeros, so the encoder gets its first gradient in the second step.
+    model = toy.train(folder, "classify", "one_step", dataclasses.replace(settings, trunk_steps=2))
+    assert 2e-5 < np.abs(model.trunk.params["embedding"] - frozen.trunk.params["embedding"]).max() < 1e-4
 
 
 @pytest.mark.parametrize("task", ["classify", "ner", "lm"])
