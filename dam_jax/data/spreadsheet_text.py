@@ -8,5 +8,10 @@ _NUMBER = re.compile(r"[+-]?[0-9]+(?:[.,][0-9]+)?(?:[eE][+-]?[0-9]+)?")
 
 
 def kept_as_text(cell: str) -> str:
-    """With an apostrophe before whatever could open a formula. A signed number is none."""
-    return cell if _NUMBER.fullmatch(cell) else _FORMULA.sub("'", cell)
+    """With an apostrophe before whatever could open a formula."""
+    return _FORMULA.sub("'", cell)
+
+
+def kept_as_text_or_number(cell: str) -> str:
+    """For a table that may have columns of signed numbers."""
+    return cell if _NUMBER.fullmatch(cell) else kept_as_text(cell)

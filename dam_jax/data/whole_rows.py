@@ -74,7 +74,7 @@ def _delimited(columns: Sequence[str], rows: Sequence[Fields], path: Path) -> No
     # Without the mark, Excel does not read UTF-8.
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file, delimiter="," if path.suffix.lower() == ".csv" else "\t")
-        writer.writerows(map(spreadsheet_text.kept_as_text, line) for line in lines)
+        writer.writerows(map(spreadsheet_text.kept_as_text_or_number, line) for line in lines)
 
 
 def _parquet(columns: Sequence[str], rows: Sequence[Fields], path: Path) -> None:
