@@ -34,7 +34,8 @@ class Trial(NamedTuple):
 
 
 TRIALS = {
-    "lstm": Trial("lm", "lstm", {"trunk_steps": 12_000}),  # at most
+    # The steps are the most that it may take. At its first rate, it diverges before step 6,000.
+    "lstm": Trial("lm", "lstm", {"trunk_steps": 12_000, "trunk_slowdown": 5500}),
     "distilgpt2": Trial("lm", "distilgpt2", {}, rows=30),
     # The paper's head is trained together with the encoder. Ours never moves the encoder, so its run has the base.
     "tagger": Trial("ner", MINILM, _TUNED_TAGGER),

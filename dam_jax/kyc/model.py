@@ -69,7 +69,9 @@ class KycModel(NamedTuple):
         vocabulary = dataclasses.asdict(self.vocabulary)
         if self.vocabulary.word_rule == 1:  # such runs did not state it, and other runs record their fingerprints
             del vocabulary["word_rule"]
-        described = json.dumps([self.task, dataclasses.asdict(self.settings), vocabulary])
+        settings = dataclasses.asdict(self.settings)
+        del settings["trunk_slowdown"]  # older runs did not state it either, and it acts only through the weights
+        described = json.dumps([self.task, settings, vocabulary])
         return trunks.fingerprint([bytearray(described.encode()), self.learned(), self.trunk.params])
 
 

@@ -48,6 +48,7 @@ class Settings:
     clip_norm: PositiveFloat = 1.0
     checkpoint_every: PositiveInt = 500
     checkpoint_seconds: PositiveFloat = 300
+    trunk_slowdown: PositiveInt | None = None  # last, so that the others keep their places as arguments
 
     @pydantic.field_validator("virtual_clients")
     @classmethod

@@ -127,15 +127,15 @@ def _heads_loss(model: KycModel, weights: Params, unit_features: jax.Array, batc
     return sum(model.head(name).loss(params, unit_features, batch, plain) for name, params in weights.items())
 
 
-def _adam(settings: Settings, rate: Any) -> descent.Optimizer:
-    return descent.adam(rate, settings.warmup_steps, settings.clip_norm)
+def _adam(settings: Settings, rate: Any, slowdown: int | None = None) -> descent.Optimizer:
+    return descent.adam(rate, settings.warmup_steps, settings.clip_norm, slowdown)
 
 
 def _trunk_optimizer(model: KycModel) -> descent.Optimizer:
     """A head that learned at the trunk's rate would leave the trunk to favour the commonest label, and to forget."""
     settings = model.settings
     assert settings.head_rate is not None and settings.trunk_rate is not None
-    optimizer = _adam(settings, settings.trunk_rate)
+    optimizer = _adam(settings, settings.trunk_rate, settings.trunk_slowdown)
     # A language model's head is tied to its trunk. Runs of the first word rule must resume as they began.
     if model.predicts_words or model.vocabulary.word_rule == 1:
         return optimizer

@@ -28,9 +28,12 @@ class Optimizer(NamedTuple):
     clip_norm: float = math.inf
 
 
-def adam(rate: float, warmup_steps: int, clip_norm: float) -> Optimizer:
-    """Warm-up and then a constant rate: no step depends on how many will follow."""
-    return Optimizer(optax.adam(optax.linear_schedule(rate / (warmup_steps + 1), rate, warmup_steps)), clip_norm)
+def adam(rate: float, warmup_steps: int, clip_norm: float, slowdown: int | None = None) -> Optimizer:
+    """Warm-up, a constant rate, and a fifth of it after `slowdown` steps: no step depends on how many will follow."""
+    warmed = optax.linear_schedule(rate / (warmup_steps + 1), rate, warmup_steps)
+    if slowdown is None:
+        return Optimizer(optax.adam(warmed), clip_norm)
+    return Optimizer(optax.adam(lambda taken: warmed(taken) * jnp.where(taken < slowdown, 1, 0.2)), clip_norm)
 
 
 def faster_on(part: str, factor: float, optimizer: Optimizer) -> Optimizer:

@@ -123,6 +123,18 @@ def test_beside_a_tuned_encoder_the_head_keeps_its_own_rate(trained):
     assert 2e-5 < np.abs(model.trunk.params["embedding"] - frozen.trunk.params["embedding"]).max() < 1e-4
 
 
+@pytest.mark.slow
+def test_a_slowdown_changes_the_trunk_only_after_its_step(tmp_path):
+    toy.write(tmp_path, "lm")
+
+    def embedding(out, steps, slowdown):
+        settings = changed("lm", head="none", head_steps=0, trunk_steps=steps, trunk_slowdown=slowdown)
+        return toy.train(tmp_path, "lm", out, settings).trunk.params["embedding"]
+
+    np.testing.assert_allclose(embedding("slowed", 2, 2), embedding("steady", 2, None), atol=1e-6)
+    assert np.abs(embedding("slowed", 3, 2) - embedding("steady", 3, None)).max() > 1e-3
+
+
 @pytest.mark.parametrize("task", ["classify", "ner", "lm"])
 @pytest.mark.slow
 def test_the_smallest_clients_train(tmp_path, task):
