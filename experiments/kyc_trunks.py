@@ -22,6 +22,9 @@ _TUNED = {"fine_tune": True, "trunk_rate": 1e-4, "trunk_rows": 2, "sketch_hidden
 _TUNED |= {"head_steps": 200, "head_rate": 3e-3}
 _TUNED_TAGGER = _TUNED | {"window": 32, "trunk_steps": 350, "trunk_rate": 2e-4, "folds": 1}
 _TUNED_CLASSIFIER = _TUNED | {"window": 96, "trunk_steps": 120, "rows_per_client": 100, "folds": 1}
+# The steps are the most that it may take. At its first rate, it diverges before step 6,000.
+_LSTM = {"trunk_steps": 12_000, "trunk_slowdown": 5500}
+_NO_HEAD = {"head": "none", "head_steps": 0, "folds": 0, "unigram_share": 0}
 _LSTM_GROWTH, _LSTM_LEAST_GAIN = 1000, 0.01  # it is converged once so many more steps lower dev perplexity by less
 _LSTM_DEV_ROWS = 12  # of each training client
 
@@ -34,8 +37,8 @@ class Trial(NamedTuple):
 
 
 TRIALS = {
-    # The steps are the most that it may take. At its first rate, it diverges before step 6,000.
-    "lstm": Trial("lm", "lstm", {"trunk_steps": 12_000, "trunk_slowdown": 5500}),
+    "lstm": Trial("lm", "lstm", _LSTM),
+    "lstm-unlearned": Trial("lm", "lstm", _LSTM | {"head_steps": 0, "folds": 0, "unigram_share": 0.07}),
     "distilgpt2": Trial("lm", "distilgpt2", {}, rows=30),
     # The paper's head is trained together with the encoder. Ours never moves the encoder, so its run has the base.
     "tagger": Trial("ner", MINILM, _TUNED_TAGGER),
@@ -64,7 +67,7 @@ def _converged_lstm(trial: Trial, folder: Path, run: Path, unseen: list[str]) ->
     curve = common.load(path := run.with_suffix(".json"))
     for steps in range(_LSTM_GROWTH, trial.settings["trunk_steps"] + 1, _LSTM_GROWTH):
         if str(steps) not in curve:
-            bare = kyc.Settings(**trial.settings | {"trunk_steps": steps, "head": "none", "head_steps": 0})
+            bare = kyc.Settings(**trial.settings | _NO_HEAD | {"trunk_steps": steps})
             kyc.train("lm", folder, run, model=trial.model, hold_out=unseen, settings=bare)
             model = kyc.load(run)
             cases = measure.cases(folder, "lm", "dev", model.clients, _LSTM_DEV_ROWS)
@@ -80,7 +83,7 @@ def _converged_lstm(trial: Trial, folder: Path, run: Path, unseen: list[str]) ->
 def run_trial(name: str, trial: Trial, unseen: list[str], folder: Path, work: Path, split: str) -> dict[str, Any]:
     started, start, found = time.perf_counter(), trial.model, dict[str, Any]()
     if start.startswith("lstm"):
-        start = str(work / f"{name}_trunk")
+        start = str(work / f"{trial.model}_trunk")
         found["dev_curve"] = _converged_lstm(trial, folder, Path(start), unseen)
     kyc.train(trial.task, folder, work / name, model=start, hold_out=unseen, settings=kyc.Settings(**trial.settings))
     model = kyc.load(work / name)

@@ -70,7 +70,8 @@ class KycModel(NamedTuple):
         if self.vocabulary.word_rule == 1:  # such runs did not state it, and other runs record their fingerprints
             del vocabulary["word_rule"]
         settings = dataclasses.asdict(self.settings)
-        del settings["trunk_slowdown"]  # older runs did not state it either, and it acts only through the weights
+        # Older runs did not state these either, and they act only through the weights.
+        del settings["trunk_slowdown"], settings["unigram_share"]
         described = json.dumps([self.task, settings, vocabulary])
         return trunks.fingerprint([bytearray(described.encode()), self.learned(), self.trunk.params])
 

@@ -48,7 +48,10 @@ class Settings:
     clip_norm: PositiveFloat = 1.0
     checkpoint_every: PositiveInt = 500
     checkpoint_seconds: PositiveFloat = 300
-    trunk_slowdown: PositiveInt | None = None  # last, so that the others keep their places as arguments
+
+    # These come last, so that the others keep their places as arguments.
+    trunk_slowdown: PositiveInt | None = None
+    unigram_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
 
     @pydantic.field_validator("virtual_clients")
     @classmethod

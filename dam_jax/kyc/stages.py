@@ -42,6 +42,8 @@ def new_weights(model: KycModel, key: jax.Array, plain: Params | None = None) ->
     )
     plain = plain or model.head(heads.PLAIN).init(jax.random.fold_in(key, 0), sizes)
     chosen = model.head(settings.head).init(jax.random.fold_in(key, 1), sizes, plain)
+    if settings.unigram_share:
+        chosen = chosen | {"unigram_share": np.array(settings.unigram_share, np.float32)}
     return {settings.head: chosen, heads.PLAIN: plain}
 
 

@@ -133,6 +133,8 @@ def _word_rule(run_folder: epath.Path, parent: KycModel | None) -> word_rules.Ru
 def _with_defaults(settings: Settings, task: Task, parent: KycModel | None) -> Settings:
     """With the task's defaults in place of None."""
     task.check_settings(settings, parent is not None)
+    if settings.unigram_share and not (task.sketch_reading.mixes_unigrams and heads.get(settings.head).corrects_plain):
+        raise InputError("unigram_share is only for an LSTM with the counts head")
     if parent is not None:
         inherited = {name: getattr(parent.settings, name) for name in _FROM_THE_PARENT}
         settings = dataclasses.replace(settings, fine_tune=False, **inherited)

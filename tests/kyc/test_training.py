@@ -55,6 +55,24 @@ def test_a_language_models_probabilities_add_up(trained):
     assert chances.sum() == pytest.approx(1, abs=1e-3)
 
 
+def test_a_share_of_the_clients_unigrams_is_mixed_in_and_not_learned(trained):
+    folder, parent = trained("lm")
+    sketch, options = kyc.sketch(["bax"] * 3000), {"model": str(folder / "run"), "hold_out": ["f"]}
+
+    def chance_of_bax(out, **changes):
+        model = toy.train(folder, "lm", out, changed("lm", **{"head_steps": 0, "folds": 0} | changes), **options)
+        return model, np.exp(next(kyc.predict(model, ["bax"], sketch))["log_probability"])
+
+    usual = parent.vocabulary.rates[parent.vocabulary.words.index("bax")]
+    smoothed = (3000 + 2000 * usual) / 5000
+    expected = 0.75 * chance_of_bax("unmixed")[1] + 0.25 * smoothed
+    assert chance_of_bax("mixed", unigram_share=0.25)[1] == pytest.approx(expected, rel=2e-3)
+    learned = chance_of_bax("mixed", unigram_share=0.25, head_steps=3)[0]
+    assert learned.weights["counts"]["unigram_share"] == pytest.approx(0.25)
+    with pytest.raises(InputError, match="unigram_share is only for an LSTM with the counts head"):
+        chance_of_bax("refused", unigram_share=0.25, head="concat")
+
+
 def test_the_tagger_gives_offsets_through_a_text_of_many_windows(trained):
     folder, model = trained("ner")
     assert kyc.evaluate(model, folder / "clients")["clients"]["a"]["with_sketch"] > 70

@@ -60,6 +60,7 @@ class SketchReading(NamedTuple):
     word_reader: WordReader | None = None  # gives the correction its `word_features`
     varies_label_shares: bool = False  # whether virtual clients get other label shares than their real one's
     varies_case: bool = False  # whether some virtual clients write in lower, upper or title case
+    mixes_unigrams: bool = False  # whether the correction obeys the setting `unigram_share`
 
 
 class Task(NamedTuple):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
@@ -133,6 +134,25 @@ def _gated_by_context(
 
 CORRECTION = Correction(_gated_by_context, _new_correction, _word_biases)
 
+
+def _digest(params: Params, evidence: jax.Array) -> jax.Array:
+    """The words' biases. With a `unigram_share`, the logarithms of the client's lightly smoothed rates follow."""
+    biases = _word_biases(params, evidence)
+    if "unigram_share" not in params:
+        return biases
+    log_ratios, usual_log_rates = evidence[:, 0], 3 * evidence[:, 4]
+    return jnp.concatenate([biases, jax.nn.log_softmax(log_ratios + usual_log_rates)])
+
+
+def _shift(params: Params, features: jax.Array, logits: jax.Array, digest: jax.Array, word_features: Any) -> jax.Array:
+    """A bias cannot lift a word that the trunk has all but ruled out. A share of the client's unigrams can."""
+    if "unigram_share" not in params:
+        return _gated_by_context(params, features, logits, digest, word_features)
+    (biases, log_rates), share = jnp.split(digest, 2), jax.lax.stop_gradient(params["unigram_share"])
+    corrected = jax.nn.log_softmax(logits + _gated_by_context(params, features, logits, biases, word_features))
+    return jnp.logaddexp(corrected + jnp.log1p(-share), log_rates + jnp.log(share)) - logits
+
+
 TASK = Task(
     encoder=Encoder(
         default_model=lambda is_trained: "lstm",
@@ -165,5 +185,5 @@ TASK = Task(
     metric="perplexity",
     measure=_perplexity,
     gain=lambda before, after: 100 * (1 - after / before),
-    sketch_reading=SketchReading(CORRECTION, _word_evidence),
+    sketch_reading=SketchReading(Correction(_shift, _new_correction, _digest), _word_evidence, mixes_unigrams=True),
 )
