@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import platform
+import statistics
 import subprocess
 import sys
 import time
@@ -11,6 +12,8 @@ from collections.abc import Iterable, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+
+from scipy import stats
 
 from dam_jax.data.domains import Row, read_split
 
@@ -46,6 +49,14 @@ def save(path: Path, result: dict[str, Any], indent: int | None = 1) -> None:
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """In Markdown."""
     return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))
+
+
+def mean_difference(differences: Sequence[float], digits: int) -> str:
+    """With half the width of its 95% t interval."""
+    if len(differences) < 2:
+        return "-"
+    half = stats.t.ppf(0.975, len(differences) - 1) * stats.sem(differences)
+    return f"{statistics.fmean(differences):+z.{digits}f} ± {half:.{digits}f}"
 
 
 def dam(*arguments: object) -> tuple[float, str]:

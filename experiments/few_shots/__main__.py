@@ -24,7 +24,7 @@ from experiments.few_shots.contest import Changes, Contest, likeliest_rewrites
 SHOTS, DRAWS, TEST_ROWS = (2, 16, 128), 3, 300
 TUNING_SHOTS, TRIAL_SHARE = 16, 1 / 12  # a trial takes this share of stage 2's steps
 # One length, so that a step's time is one number. With no drafts of its own, no model has better pairs than another.
-SETTINGS = {"loss": "made-pairs", "dtype": "bfloat16", "buckets": (20,), "own_drafts": 0}
+SETTINGS = {"loss": "made-pairs", "buckets": (20,), "own_drafts": 0}
 SETTINGS |= {"pretrain_steps": 100, "meta_steps": 300}
 _META_RATES = [
     {"meta_learning_rate": 1e-4, "inner_lr": 0.01},
@@ -46,13 +46,23 @@ def tables(result: dict[str, Any]) -> str:
         values = [cells[f"{shots}.{draw}"][figure] for draw in range(DRAWS)]
         return f"{statistics.mean(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
+    def against_daml(cells: dict[str, Any], figure: str, digits: int) -> str:
+        daml, drawn = result["cells"]["DAML"], [cell for cell in cells if cell != "0.0"]
+        differences = [cells[cell][figure] - daml[cell][figure] for cell in drawn]
+        return "-" if cells is daml else common.mean_difference(differences, digits)
+
     def table(title: str, figure: str, digits: int) -> str:
         rows = (
-            [name, f"{cells['0.0'][figure]:.{digits}f}", *(spread(cells, figure, shots, digits) for shots in SHOTS)]
+            [
+                name,
+                f"{cells['0.0'][figure]:.{digits}f}",
+                *(spread(cells, figure, shots, digits) for shots in SHOTS),
+                against_daml(cells, figure, digits),
+            ]
             for name, cells in result["cells"].items()
             if figure in cells["0.0"]
         )
-        return common.table((title, *(f"{shots} shots" for shots in (0, *SHOTS))), rows)
+        return common.table((title, *(f"{shots} shots" for shots in (0, *SHOTS)), "Minus DAML"), rows)
 
     return "\n\n".join([table("g", "g", 1), table("Accuracy", "acc", 1), table("Loss on the references", "loss", 3)])
 
@@ -111,7 +121,7 @@ class _Experiment:
     def untrained(self) -> None:
         """What `--steps 0` gives. Its markers and reranker still learn from the sources and the shots."""
         run, sources = self._options.work / "untrained", common.sources_for(self._options.data, "yelp")
-        settings = style.Settings(loss="infill", dtype=SETTINGS["dtype"], pretrain_steps=0, meta_steps=0)
+        settings = style.Settings(loss="infill", pretrain_steps=0, meta_steps=0)
         style.train(sources, run, model=self._options.model, settings=settings)
         unfitted: StyleModel = style.load(run)
 

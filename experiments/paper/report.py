@@ -12,8 +12,6 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from scipy import stats
-
 from experiments import common
 from experiments.paper import cells, plots, scoring
 from experiments.paper.plots import Curve
@@ -43,12 +41,9 @@ def _table(results: dict[str, dict[str, Any]]) -> str:
 
 
 def _against_daml(own: Curve, daml: Curve, figure: Figure, digits: int) -> str:
-    """The mean difference on the same shots, with half the width of its 95% t interval."""
+    """On the same shots."""
     differences = [figure(a) - figure(b) for shots in own for a, b in zip(own[shots], daml[shots])]
-    if own is daml or len(differences) < 2:
-        return "-"
-    half = stats.t.ppf(0.975, len(differences) - 1) * stats.sem(differences)
-    return f"{statistics.fmean(differences):+z.{digits}f} ± {half:.{digits}f}"
+    return "-" if own is daml else common.mean_difference(differences, digits)
 
 
 def _by_shots(name: str, curves: dict[str, Curve], figure: Figure, digits: int) -> str:

@@ -63,7 +63,7 @@ def test_the_headline_scores_what_evaluate_wrote_and_trains_once(data, flags, mo
 
 @pytest.mark.slow
 def test_the_strategies_get_equal_time_and_their_best_trial(data, flags, monkeypatch, capsys):
-    small = {"filler": test_made_pairs.FILLER, "dtype": "float32", "buckets": (24,), "batch_size": 4, "tasks": 2}
+    small = {"filler": test_made_pairs.FILLER, "buckets": (24,), "batch_size": 4, "tasks": 2}
     monkeypatch.setattr(few_shots, "SETTINGS", few_shots.SETTINGS | small | {"pretrain_steps": 1, "meta_steps": 4})
     monkeypatch.setattr(few_shots, "SHOTS", (2,))
     monkeypatch.setattr(few_shots, "DRAWS", 1)
