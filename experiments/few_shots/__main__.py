@@ -47,8 +47,9 @@ def tables(result: dict[str, Any]) -> str:
         return f"{statistics.mean(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
     def against_daml(cells: dict[str, Any], figure: str, digits: int) -> str:
-        daml, drawn = result["cells"]["DAML"], [cell for cell in cells if cell != "0.0"]
-        differences = [cells[cell][figure] - daml[cell][figure] for cell in drawn]
+        """Shots that gave no pair leave a model as it was, so their cells would count one result several times."""
+        daml = result["cells"]["DAML"]
+        differences = [cells[cell][figure] - daml[cell][figure] for cell in cells if daml[cell]["examples"]]
         return "-" if cells is daml else common.mean_difference(differences, digits)
 
     def table(title: str, figure: str, digits: int) -> str:
