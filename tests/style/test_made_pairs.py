@@ -101,6 +101,16 @@ def test_daml_trains_on_made_pairs_and_the_shots_get_one_round(tmp_path):
     assert of_shots and all(set(text.split()) & set(toy.NOUNS["food"].split()) for text, _, _ in of_shots)
 
 
+@pytest.mark.slow
+def test_a_bart_learns_from_the_pairs_that_a_t5_fills(tmp_path):
+    toy.write(tmp_path)
+    steps = {"pretrain_steps": 2, "meta_steps": 1, "batch_size": 8, "buckets": (32,)}
+    settings, run = style.Settings(loss="made-pairs", filler=FILLER, **steps), tmp_path / "run"
+    style.train([tmp_path / "food"], run, model="bart-tiny", settings=settings)
+    assert ("pie is good", "down", "pie is bad") in pairs_in(run / "pairs" / "after-0-steps.jsonl")
+    assert list(style.transfer(style.load(run), ["12"], "down")) == ["12"]
+
+
 def test_sentences_that_give_no_pair_are_refused(tmp_path):
     settings = style.Settings(loss="made-pairs", filler=FILLER, buckets=(24,))
     with pytest.raises(InputError, match=r'no pair could be made.*"infill"'):
