@@ -9,6 +9,7 @@ model's own likeliest, with no reranking. Keep the machine quiet until the steps
 
 import argparse
 import itertools
+import re
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -94,9 +95,10 @@ class _Experiment:
 
     def _score(self, name: str, cell_at: Callable[[int, int], Cell]) -> None:
         work, cells, files = self._options.work, {}, []
+        stem = "_".join(re.findall(r"\w+", name.lower()))
         for shots, draw in [(0, 0), *itertools.product(SHOTS, range(DRAWS))]:
             rewrites, cells[f"{shots}.{draw}"] = cell_at(shots, draw)
-            files.append(work / f"{'_'.join(filter(str.isalpha, words.keys(name)))}.{shots}.{draw}.txt")
+            files.append(work / f"{stem}.{shots}.{draw}.txt")
             files[-1].write_text("".join(line + "\n" for line in rewrites), "utf-8")
         common.write_rows(work / "test.jsonl", self._rows)
         scores = common.score(self._options.scorer, work / "test.jsonl", files)

@@ -78,6 +78,7 @@ def test_the_strategies_get_equal_time_and_their_best_trial(data, flags, monkeyp
     assert found["steps"] == {"DAML": 4, "Fine-tuning": round(4 * seconds["DAML"] / seconds["Fine-tuning"])}
     assert mild["dev_loss"] < wild["dev_loss"]
     assert found["cells"]["Fine-tuning"]["0.0"]["loss"] == pytest.approx(found["cells"]["DAML"]["0.0"]["loss"], rel=0.2)
+    assert {path.name for path in (data / "work").glob("*.2.0.txt")} >= {"daml.2.0.txt", "fine_tuning.2.0.txt"}
     bad = (data / "work/daml.2.0.txt").read_text().count("bad")
     assert f"{bad:.1f} ({bad:.1f} to {bad:.1f}) |" in capsys.readouterr().out.splitlines()[2]
 
