@@ -7,7 +7,7 @@ from dam_jax.style.scoring import judges
 from dam_jax.training import machine
 from experiments import common, pairs, reading_scale
 from experiments.few_shots import __main__ as few_shots
-from tests.experiments.helpers import experiment, in_process, write_style_data
+from tests.experiments.helpers import ROOT, experiment, in_process, write_style_data
 from tests.style import test_made_pairs, test_pairs
 
 SHORT = {"pretrain_steps": 2, "meta_steps": 2, "batch_size": 4, "buckets": [24], "tasks": 2, "beams": 2}
@@ -81,6 +81,11 @@ def test_the_strategies_get_equal_time_and_their_best_trial(data, flags, monkeyp
     assert {path.name for path in (data / "work").glob("*.2.0.txt")} >= {"daml.2.0.txt", "fine_tuning.2.0.txt"}
     bad = (data / "work/daml.2.0.txt").read_text().count("bad")
     assert f"{bad:.1f} ({bad:.1f} to {bad:.1f}) |" in capsys.readouterr().out.splitlines()[2]
+
+
+def test_the_results_page_shows_the_stored_comparison_of_strategies():
+    page = (ROOT / "docs/results-style.md").read_text("utf-8")
+    assert few_shots.tables(common.load(common.RESULTS / "few_shots.json")) in page
 
 
 @pytest.mark.slow
