@@ -137,7 +137,7 @@ def beam_search(
         parent, last = chosen // beams, options.reshape(batch, -1)[row, chosen]
         finished = so_far.finished[row, parent] | (last == config.end_id) | (last == stops[:, None])
         if beams > 1:
-            cache = cache._replace(own=cache.own[:, (row * parents + parent).ravel()])
+            cache = cache._replace(own=_rows_of_each_layer(cache.own, (row * parents + parent).ravel()))
         found = Decoded(so_far.tokens[row, parent].at[:, :, at].set(last), scores, finished)
         return at + 1, last, found, added[row, parent] + extra.reshape(batch, -1)[row, chosen], cache
 
@@ -154,3 +154,10 @@ def beam_search(
     steps = length if limit is None else jnp.minimum(length, limit)
     _, _, found, added, _ = lax.while_loop(lambda state: (state[0] < steps) & ~state[2].finished.all(), extend, start)
     return found._replace(log_probability=found.log_probability - added)
+
+
+def _rows_of_each_layer(cached: Array, rows: Int[Array, " kept"]) -> Array:
+    """`cached[:, rows]`, for which XLA would transpose the whole cache there and back."""
+    layers, count, *rest = cached.shape
+    flat_rows = (count * jnp.arange(layers)[:, None] + rows).ravel()
+    return cached.reshape(layers * count, *rest)[flat_rows].reshape(layers, len(rows), *rest)

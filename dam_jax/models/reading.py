@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dam_jax.models import overlap
 from dam_jax.models.layers import cross_entropy
 from dam_jax.models.pretrained import Pretrained
 
@@ -72,15 +73,19 @@ def _read(function: Callable[..., Any], model: Pretrained, pieces: list[list[lis
     rows, params = list(itertools.chain(*pieces)), jax.device_put(model.params)
     lengths = np.minimum(_LENGTHS, _longest(model))
     bucket_of = np.searchsorted(lengths, [len(row) for row in rows])
-    results = []
+    batches = []
     for bucket in np.unique(bucket_of):
-        chosen, length = np.flatnonzero(bucket_of == bucket), lengths[bucket]
+        chosen, length = np.flatnonzero(bucket_of == bucket), int(lengths[bucket])
         size = _TOKENS_PER_BATCH // length
-        for first in range(0, len(chosen), size):
-            batch = [rows[i] for i in chosen[first : first + size]]
-            tokens, mask = np.zeros((size, length), np.int32), np.zeros((size, length), bool)
-            for i, row in enumerate(batch):
-                tokens[i, : len(row)], mask[i, : len(row)] = row, True
-            results.append([np.asarray(part)[: len(batch)] for part in function(params, tokens, mask)])
+        batches += [(chosen[first : first + size], (size, length)) for first in range(0, len(chosen), size)]
+
+    def read_batch(batch: tuple[np.ndarray, tuple[int, int]]) -> list[np.ndarray]:
+        numbers, shape = batch
+        tokens, mask = np.zeros(shape, np.int32), np.zeros(shape, bool)
+        for place, row in enumerate(rows[number] for number in numbers):
+            tokens[place, : len(row)], mask[place, : len(row)] = row, True
+        return [np.asarray(part)[: len(numbers)] for part in function(params, tokens, mask)]
+
+    results = overlap.fetched(read_batch, batches)
     back = np.argsort(np.argsort(bucket_of, kind="stable"))
     return np.cumsum([0, *map(len, pieces[:-1])]), [np.concatenate(parts)[back] for parts in zip(*results)]

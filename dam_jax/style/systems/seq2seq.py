@@ -14,7 +14,7 @@ from pydantic import Field
 from tokenizers import Tokenizer, normalizers
 
 from dam_jax import models
-from dam_jax.models import decoding
+from dam_jax.models import decoding, overlap
 from dam_jax.models.encoder_decoder import EncoderDecoder
 from dam_jax.style.losses import Losses, TokenPairs, ablated, sequence_loss, summed
 from dam_jax.style.model import State, StyleModel
@@ -176,15 +176,20 @@ def decode(
     search = functools.partial(
         decoding.beam_search, network(model, training=False), backbone.params, opening=opening, among=among
     )
-    hypotheses: list[list[Hypothesis]] = [[] for _ in requests]
-    for numbers, size in _decoding_batches(requests):
+
+    def search_batch(batch: tuple[list[int], int]) -> decoding.Decoded:
+        numbers, size = batch
         longest, repeated = requests[numbers[0]], np.resize(numbers, size).tolist()
         width = next(bucket for bucket in model.buckets if bucket >= len(longest.source))
         sources = pad(model, [requests[i].source for i in repeated], width)
         stops = np.array([requests[i].stop for i in repeated], np.int32)
         bias = steering(repeated) if steering else None
         mask = sources != backbone.config.pad_id
-        decoded = jax.device_get(search(sources, mask, length, beams, stops, np.int32(longest.limit), bias))
+        return search(sources, mask, length, beams, stops, np.int32(longest.limit), bias)
+
+    batches = _decoding_batches(requests)
+    hypotheses: list[list[Hypothesis]] = [[] for _ in requests]
+    for (numbers, _), decoded in zip(batches, overlap.fetched(search_batch, batches)):
         for row, number in enumerate(numbers):
             hypotheses[number] = _finished(decoded, row, ends=(backbone.config.end_id, requests[number].stop))
     return hypotheses
