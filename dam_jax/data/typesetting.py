@@ -62,10 +62,16 @@ class _Speller:
     def __init__(self, text: str, old: Sequence[Word], spellings: Mapping[str, str]) -> None:
         self._fixed, self._written = spellings, [text[word.start : word.end] for word in old]
         self._is_shouted = text.isupper()
-        self._starts = {sentence.start for sentence in words.sentences(text, old)}
+        self._starts = {_first_word(old, sentence) for sentence in words.sentences(text, old)}
         self._capitalises = any(self._written[start][0].isupper() for start in self._starts)
         # A word that moves keeps its spelling, unless its capital was only that of a sentence's start.
         self._moved = {word.key: self._inside_a_sentence(position) for position, word in enumerate(old)}
+        # After a mark such as "..." or a quote, only the text's own next word tells whether a capital belongs there.
+        self._capital_follows = {
+            position: written[0].isupper()
+            for position, (mark, word, written) in enumerate(zip(old, old[1:], self._written[1:]))
+            if not mark.key[0].isalnum() and words.is_lexical(word.key) and not _is_always_capital(written)
+        }
 
     def _inside_a_sentence(self, position: int) -> str:
         written = self._written[position]
@@ -83,9 +89,24 @@ class _Speller:
         )
         if self._is_shouted or word.is_shouted:
             return spelled.upper()
-        starts = before is None or before.key in _SENTENCE_ENDS
-        needs_capital = self._capitalises and (starts or is_pronoun(spelled))
+        needs_capital = self._capitalises and (self._starts_after(before) or is_pronoun(spelled))
         return spelled[0].upper() + spelled[1:] if needs_capital else spelled
+
+    def _starts_after(self, before: _Placed | None) -> bool:
+        if before is None:
+            return True
+        if before.position in self._capital_follows:
+            return self._capital_follows[before.position]
+        return before.key in _SENTENCE_ENDS
+
+
+def _first_word(old: Sequence[Word], sentence: range) -> int:
+    """After any quote, bullet or emoji that opens the sentence."""
+    return next((position for position in sentence if old[position].key[0].isalnum()), sentence.start)
+
+
+def _is_always_capital(word: str) -> bool:
+    return is_pronoun(word) or (word.isupper() and len(word) > 1)
 
 
 def is_pronoun(word: str) -> bool:

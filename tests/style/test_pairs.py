@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from dam_jax import models, style
-from dam_jax.data import Columns, Corpus, domains
+from dam_jax.data import Columns, Corpus, domains, words
 from dam_jax.errors import InputError
 from dam_jax.style import training_data
 from dam_jax.style.model import ModelSpec
 from dam_jax.style.systems.interface import Example
-from dam_jax.style.systems.pairs import choosing, writing
+from dam_jax.style.systems.pairs import choosing, repeated_marks, writing
 from dam_jax.style.systems.seq2seq import Hypothesis, tokens
 from dam_jax.training import machine
 from tests.cli.helpers import dam
@@ -94,6 +94,26 @@ def test_a_changed_number_or_a_copy_is_no_rewrite(written, status):
     hypotheses = [Hypothesis(tokens(model, text.split()), -1.0) for text in written]
     drafts = writing._drafts(model, example.words, range(6), hypotheses)
     assert choosing._outcome(model, example, drafts).status == status
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ("ok.. is pie!!", "ok... is pie!!!!!"),
+        ("ok....... is pie!!!!!!!!!!!!", "ok... is pie!!!!!"),
+        ("ok, is pie!", "ok, is pie!"),
+        ("ok. is is pie??", "ok. is is pie??"),
+    ],
+)
+def test_a_run_of_marks_keeps_its_length_unless_the_model_makes_it_something_else(written, expected):
+    model, source = style.load(RUN), words.keys("bah... pie is ok!!!!!")
+    hypotheses = [Hypothesis(tokens(model, words.keys(written)), -1.0)]
+    (draft,) = writing._drafts(model, source, range(len(source)), hypotheses)
+    assert draft.words == words.keys(expected)
+
+
+def test_the_model_is_shown_short_runs_of_marks_but_every_word():
+    assert repeated_marks.shortened(words.keys("no no no!!!!!?... ok")) == words.keys("no no no!!?.. ok")
 
 
 def test_an_export_has_what_generate_needs(tmp_path):

@@ -15,6 +15,7 @@ from dam_jax.models import decoding
 from dam_jax.style.systems import seq2seq
 from dam_jax.style.systems.infill.markers import Markers
 from dam_jax.style.systems.interface import Example
+from dam_jax.style.systems.pairs import repeated_marks
 
 _LEFT_ALONE = ("So", "Pi", "Pf")  # Unicode's categories of emoji, and of opening and closing quotes
 # A search writes the vocabulary's first tokens, those of the training text and those of its sources. The list is
@@ -46,7 +47,7 @@ class Writer:
         """Likeliest first, and one for each wording. Each has its source's numbers."""
         readable = [_readable_positions(self._model, example.words) for example in examples]
         shown = [
-            Example([example.words[position] for position in positions], example.label)
+            Example(repeated_marks.shortened([example.words[position] for position in positions]), example.label)
             for example, positions in zip(examples, readable)
         ]
         return [
@@ -104,7 +105,7 @@ def _drafts(
     shown = [source[position] for position in positions]
     by_wording: dict[tuple[str, ...], Draft] = {}
     for tokens, log_probability in hypotheses:
-        written = words.keys(model.state.backbone.tokenizer.decode(tokens))
+        written = repeated_marks.restored(shown, words.keys(model.state.backbone.tokenizer.decode(tokens)))
         if any(map(words.is_lexical, written)) and _numbers(written) == _numbers(shown):
             edits = _edits(shown, positions, written)
             draft = Draft(words.edited(source, edits), edits, log_probability, log_probability / (len(tokens) + 1))
