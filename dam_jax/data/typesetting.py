@@ -7,6 +7,7 @@ from typing import NamedTuple
 from dam_jax.data import words
 from dam_jax.data.words import Edit, Word
 
+TITLE_CASE_SHARE = 0.8  # of a text's words have capitals, if it is a title
 _CLOSING, _OPENING = frozenset(".,!?;:)%"), frozenset("($")
 _SENTENCE_ENDS = frozenset(".!?")
 _SPACED_MARK = re.compile(r" [.,!?](?:\s|$)")  # as in a tokenised corpus
@@ -64,6 +65,12 @@ class _Speller:
         self._is_shouted = text.isupper()
         self._starts = {_first_word(old, sentence) for sentence in words.sentences(text, old)}
         self._capitalises = any(self._written[start][0].isupper() for start in self._starts)
+        capitals_inside = [
+            written[0].isupper()
+            for position, (word, written) in enumerate(zip(old, self._written))
+            if words.is_lexical(word.key) and position not in self._starts and not _is_always_capital(written)
+        ]
+        self._is_title = bool(capitals_inside) and sum(capitals_inside) >= TITLE_CASE_SHARE * len(capitals_inside)
         # A word that moves keeps its spelling, unless its capital was only that of a sentence's start.
         self._moved = {word.key: self._inside_a_sentence(position) for position, word in enumerate(old)}
         # After a mark such as "..." or a quote, only the text's own next word tells whether a capital belongs there.
@@ -89,7 +96,7 @@ class _Speller:
         )
         if self._is_shouted or word.is_shouted:
             return spelled.upper()
-        needs_capital = self._capitalises and (self._starts_after(before) or is_pronoun(spelled))
+        needs_capital = self._capitalises and (self._is_title or self._starts_after(before) or is_pronoun(spelled))
         return spelled[0].upper() + spelled[1:] if needs_capital else spelled
 
     def _starts_after(self, before: _Placed | None) -> bool:

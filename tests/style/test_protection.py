@@ -65,6 +65,7 @@ def test_a_marker_inside_a_name_or_an_address_is_not_rewritten():
         ("Idiot. Go away.", [(0, 2, "")], "Go away."),
         ("I like NASA a lot", [(0, 2, ""), (3, 5, "is what i like")], "NASA is what I like"),
         (" bad (really bad) ", [(0, 1, "good"), (3, 4, "good")], " good (really good) "),
+        ("The Soup Was Fine", [(3, 4, "not good")], "The Soup Was Not Good"),
         ("**Fine** book", [(2, 3, "bad")], "**Bad** book"),
         ("🍲 Fine soup", [(1, 1, "not")], "🍲 Not fine soup"),
         ('"Fine," she said: "Go"', [(1, 2, "bad"), (8, 9, "stay")], '"Bad," she said: "Stay"'),
