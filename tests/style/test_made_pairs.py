@@ -259,6 +259,14 @@ def test_choosing_among_drafts(drafts, leanings, status, texts):
     assert (outcome.status, [each.edits[0].text for each in outcome.proposals]) == (status, texts)
 
 
+def test_a_draft_that_loses_much_of_its_sentence_or_is_unlikely_is_no_rewrite():
+    source = "i like the last part where he fights a duck".split()
+    written = [("i hate the", -1), ("i hate the last part where he fights", -4), ("i hate a part where he fights", -8)]
+    drafts = [Draft(text.split(), [Edit(1, 2, "hate")], score, score / 5) for text, score in written]
+    unlikely = drafts[1]._replace(log_probability=-10)
+    assert choosing.worth_reading(Example(source, 0), [*drafts, unlikely]) == drafts[1:]
+
+
 def test_a_rewrite_that_the_model_would_not_have_chosen_scores_less():
     chosen, forced = choosing.outcome([WHOLE], [1.0]), choosing.outcome([COPY, WHOLE], [-1.5, 1.0])
     assert forced.proposals[0].score < chosen.proposals[0].score / 2

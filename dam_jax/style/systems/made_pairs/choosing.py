@@ -15,6 +15,7 @@ from dam_jax.style.systems.pairs.writing import Draft
 
 MIN_SCORE = 0.1
 _UNLIKELY = 5.0  # nats below the likeliest draft; the classifier does not read one that is further down
+_MOST_WORDS_LOST = 4  # made pairs lose only a negation or a few words of style
 # The chance that a rewrite has the wanted style is one half at this leaning, and rises this steeply.
 _DOUBTFUL_LEANING, _STEEPNESS = 0.3, 4.0
 _STYLE_WEIGHT = 1.5  # of the logarithm of that chance, beside the model's log-probability of the text
@@ -62,14 +63,17 @@ def clause_change(own: Outcome, leaning: float) -> Proposal | None:
 def _outcomes(model: Model, writer: writing.Writer, examples: Sequence[Example]) -> list[Outcome]:
     if not examples:
         return []
-    drafts = [
-        [draft for draft in own if draft.log_probability >= own[0].log_probability - _UNLIKELY]
-        for own in writer.drafts(examples)
-    ]
+    drafts = [worth_reading(example, own) for example, own in zip(examples, writer.drafts(examples))]
     texts = [Example(draft.words, example.label) for example, own in zip(examples, drafts) for draft in own]
     leaning = iter(leanings.of_sentences(model, texts))
     outcomes = [outcome(own, list(itertools.islice(leaning, len(own)))) for own in drafts]
     return [found if writing.has_words(each) else Outcome("no_style") for each, found in zip(examples, outcomes)]
+
+
+def worth_reading(example: Example, drafts: Sequence[Draft]) -> list[Draft]:
+    """Neither the model's probability nor the classifier minds a text that breaks off early, so its length must."""
+    whole = [draft for draft in drafts if len(example.words) - len(draft.words) <= _MOST_WORDS_LOST]
+    return [draft for draft in whole if draft.log_probability >= whole[0].log_probability - _UNLIKELY]
 
 
 def outcome(drafts: Sequence[Draft], leaning: Sequence[float]) -> Outcome:
