@@ -260,7 +260,7 @@ def test_choosing_among_drafts(drafts, leanings, status, texts):
 
 
 def test_a_draft_that_loses_much_of_its_sentence_or_is_unlikely_is_no_rewrite():
-    source = "i like the last part where he fights a duck".split()
+    source = words.keys("i like the last part where he fights a duck")
     written = [("i hate the", -1), ("i hate the last part where he fights", -4), ("i hate a part where he fights", -8)]
     drafts = [Draft(text.split(), [Edit(1, 2, "hate")], score, score / 5) for text, score in written]
     unlikely = drafts[1]._replace(log_probability=-10)
