@@ -60,6 +60,9 @@ def test_the_headline_scores_what_evaluate_wrote_and_trains_once(data, flags, mo
     assert found["evaluate"]["scorer"]["g"] == (data / "work/yelp/infill/outputs.txt").read_text().count("bad")
     assert found["train"]["stages"]["meta"]["steps"] == 2 and found["transfer"]["per_second"] == 8 / 4
 
+    in_process("rewriting_speed", f"{flags} {data}/work/yelp/infill/adapted")
+    assert result(data, "rewriting_speed")["second"] == found["transfer"]
+
 
 @pytest.mark.slow
 def test_the_strategies_get_equal_time_and_their_best_trial(data, flags, monkeypatch, capsys):
