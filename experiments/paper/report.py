@@ -35,9 +35,12 @@ def _table(results: dict[str, dict[str, Any]]) -> str:
     rows = [_row(title, result) for title, result in results.items() if result]
     if not rows:
         return f"{NOT_RUN}."
-    missing = f"\n\nAnother {len(results) - len(rows)} rows were not run; `--list` names them."
+    left = len(results) - len(rows)
+    missing = f"\n\nAnother {left} rows were not run; `--list` names them."
+    if left == 1:
+        missing = "\n\nOne more row was not run; `--list` names it."
     tested = max(result["rows"] for result in results.values() if result)
-    return common.table((f"{tested:,} test rows", *_HEADER), rows) + (missing if len(rows) < len(results) else "")
+    return common.table((f"{tested:,} test rows", *_HEADER), rows) + (missing if left else "")
 
 
 def _against_daml(own: Curve, daml: Curve, figure: Figure, digits: int) -> str:
