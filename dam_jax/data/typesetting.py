@@ -65,19 +65,20 @@ class _Speller:
         self._is_shouted = text.isupper()
         self._starts = {_first_word(old, sentence) for sentence in words.sentences(text, old)}
         self._capitalises = any(self._written[start][0].isupper() for start in self._starts)
-        capitals_inside = [
-            written[0].isupper()
+        has_capital = {  # of the words that could be spelled either way
+            position: written[0].isupper()
             for position, (word, written) in enumerate(zip(old, self._written))
-            if words.is_lexical(word.key) and position not in self._starts and not _is_always_capital(written)
-        ]
+            if words.is_lexical(word.key) and not _is_always_capital(written)
+        }
+        capitals_inside = [capital for position, capital in has_capital.items() if position not in self._starts]
         self._is_title = bool(capitals_inside) and sum(capitals_inside) >= TITLE_CASE_SHARE * len(capitals_inside)
         # A word that moves keeps its spelling, unless its capital was only that of a sentence's start.
         self._moved = {word.key: self._inside_a_sentence(position) for position, word in enumerate(old)}
         # After a mark such as "..." or a quote, only the text's own next word tells whether a capital belongs there.
         self._capital_follows = {
-            position: written[0].isupper()
-            for position, (mark, word, written) in enumerate(zip(old, old[1:], self._written[1:]))
-            if not mark.key[0].isalnum() and words.is_lexical(word.key) and not _is_always_capital(written)
+            position: has_capital[position + 1]
+            for position, word in enumerate(old)
+            if not word.key[0].isalnum() and position + 1 in has_capital
         }
 
     def _inside_a_sentence(self, position: int) -> str:
