@@ -1,8 +1,9 @@
 """Exact second-order meta-gradients for any JAX loss. Needs JAX alone. See docs/meta.md."""
 
+from dam_jax.meta.checking import check
 from dam_jax.meta.fit import Fit
-from dam_jax.meta.implicit import implicit_maml
-from dam_jax.meta.inspection import check, explain
+from dam_jax.meta.implicit import Residuals, implicit_maml
+from dam_jax.meta.inspection import explain
 from dam_jax.meta.learners import Learner, RunInfo, learner
 from dam_jax.meta.objectives import Info, adapt, daml, maml
 from dam_jax.meta.targets import target
@@ -13,6 +14,7 @@ __all__ = [
     "Fit",
     "Info",
     "Learner",
+    "Residuals",
     "RunInfo",
     "adapt",
     "benchmark",

@@ -13,6 +13,7 @@ _MOST_EQUATIONS, FEW_STEPS = 600, 4
 _FEWEST_BYTES_TO_UNROLL = 32 * 2**20
 _MOST_SCANS = 4
 _FEWEST_ELEMENTS_TO_SPLIT = 2**19  # of one task's factors; with fewer, a scan's empty blocks cost next to nothing
+_MAPPED_SHARE_OF_BUDGET, _MAPPED_ON_A_CPU = 4, 64 * 2**20
 _FOLDING_LENGTHS = range(2, 65)
 
 
@@ -44,11 +45,38 @@ def scans(steps: int, equations: int, works: dict[int, costs.Work]) -> int:
     return max(1, min(affordable, _MOST_SCANS, steps // 2)) if elements >= _FEWEST_ELEMENTS_TO_SPLIT else 1
 
 
-def schedules(steps: int, parts: int, may_fold: bool) -> list[Schedule]:
-    """Steps that are left over after the last fold are compiled again, so lengths that leave none come first."""
-    lengths = [n for n in _FOLDING_LENGTHS if may_fold and parts < steps and 2 * n <= steps]
-    lengths = [n for n in lengths if steps % n == 0 or (steps > _FOLDING_LENGTHS[-1] and n.bit_count() == 1)]
-    return [Schedule(parts), *(Schedule(1, n) for n in sorted(lengths, key=lambda n: steps % n > 0))]
+def recomputes(steps: int, activation_bytes: int, budget: int) -> bool:
+    """A step whose arrays are kept costs nine forward passes of arithmetic, and one that is recomputed eleven."""
+    return steps * activation_bytes > budget
+
+
+def runs_ahead(steps: int, kept_bytes: int, budget: int) -> bool:
+    """Work that is done before the loop keeps what its backward pass needs for all steps, within half of the budget."""
+    return 2 * steps * kept_bytes <= budget
+
+
+def maps_steps(steps: int, written_bytes: int, budget: int, target: Target) -> bool:
+    """All steps at once make larger products, and write a shared weight's gradient once. But they need more room."""
+    return steps * written_bytes <= min(
+        budget // _MAPPED_SHARE_OF_BUDGET, _MAPPED_ON_A_CPU if target.is_cpu else budget
+    )
+
+
+def factor_bytes(steps: int, works: dict[int, costs.Work]) -> int:
+    """Of all steps' factors and their cotangents, in float32."""
+    return 2 * 4 * steps * sum(work.layers * work.factor_elements for work in works.values())
+
+
+def schedules(steps: int, parts: int, has_momentum: bool, factors_fit: bool) -> list[Schedule]:
+    """Steps that are left over after the last fold are compiled again, so lengths that leave none come first.
+
+    A folded velocity is a second matrix to read at every step, so with momentum only the budget is a reason to fold.
+    """
+    may_fold = parts < steps and not (has_momentum and factors_fit)
+    lengths = [n for n in _FOLDING_LENGTHS if may_fold and 2 * n <= steps]
+    even = [n for n in lengths if steps % n == 0 or (steps > _FOLDING_LENGTHS[-1] and n.bit_count() == 1)]
+    folding = [Schedule(1, n) for n in sorted(even if factors_fit else even or lengths, key=lambda n: steps % n > 0)]
+    return [Schedule(parts), *folding] if factors_fit or not folding else folding
 
 
 def saving(work: costs.Work, price: costs.Prices, schedule: Schedule) -> float:

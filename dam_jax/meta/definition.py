@@ -8,10 +8,15 @@ from dam_jax.meta import rules
 from dam_jax.meta.fit import Fit
 from dam_jax.meta.leaves import PyTree
 from dam_jax.meta.loop_spec import BoundLoss, Carry, LoopSpec, Outcome, Record, Result
+from dam_jax.meta.options import MOST_UNROLLED_STEPS
 
 
 def solve(spec: LoopSpec, fit: Fit) -> Outcome:
     """Takes a fit whose leaves are all dense."""
+    if spec.steps > MOST_UNROLLED_STEPS:
+        raise ValueError(
+            f"the definition is unrolled, so it takes at most {MOST_UNROLLED_STEPS:,} steps; got {spec.steps:,}"
+        )
     carry, records = Carry.of(fit), []
     for number in range(spec.steps):
         count, batch = jax.tree.map(lambda leaf, at=number: leaf[at], spec.inputs(fit))
@@ -35,7 +40,7 @@ def step(spec: LoopSpec, fit: Fit, carry: Carry, count: jax.Array, batch: PyTree
         return result, rules.Gradient(grads, norm, result[0], lambda leaves: loss(leaves, *inputs)[0])
 
     results, gradients = zip(*map(differentiate, spec.inner))
-    points, moments = rules.step(spec.options, fit.layout, count, weights, carry.moments, gradients)
+    points, moments = rules.step(spec.options, fit, count, weights, carry.moments, gradients)
     _, (state, _) = results[0]
     watched = spec.watched and spec.watched(points[-1], state, count + 1, None)[0]
     return Carry(points, moments, state), Record.of(results, watched)

@@ -57,7 +57,7 @@ def _in_chunks(spec: LoopSpec, plan: Plan, fit: Fit, length: int) -> tuple[Carry
         start = dataclasses.replace(carry.into(fit, 0), count=counts[0])
         end, carry, record = _steps(spec._replace(steps=length, batches=batches), plan, start)
         points = [fits.fold(dataclasses.replace(end, weights=point)).weights for point in carry.points]
-        return carry._replace(points=points), None, record
+        return carry._replace(points=points, moments=fits.fold(end).moments), None, record
 
     chunks = jax.tree.map(lambda leaf: leaf.reshape(-1, length, *leaf.shape[1:]), spec.inputs(fit))
     count = spec.steps // length
@@ -103,7 +103,7 @@ def _step(
         terms = len(weights[leaf]) - len(bases[leaf].matrices)
         entry[leaf] = tuple(update._replace(term=update.term + terms + first_term) for update in updates)
 
-    points, moments = rules.step(run.spec.options, run.fit.layout, count, weights, carry.moments, gradients)
+    points, moments = rules.step(run.spec.options, run.fit, count, weights, carry.moments, gradients)
     _, (state, _) = results[0]
     watched = None
     if run.plan.watched is not None:
@@ -115,6 +115,9 @@ def _step(
 def _differentiate(
     run: _Run, point: factored.Point, inputs: tuple[Any, ...], apart: bool
 ) -> tuple[list[Result], factored.Gradients]:
+    if run.plan.dense:
+        results, grads = zip(*(gradient(point.leaves, *inputs) for gradient in run.plan.dense))
+        return list(results), factored.Gradients([dict(enumerate(each)) for each in grads], {})
     losses = run.plan.inner if apart else run.plan.summed
     assert losses is not None
     if run.spec.options.method != "first_order":

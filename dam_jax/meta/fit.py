@@ -1,13 +1,16 @@
 """Where an inner loop stands: its weights, dense or factored, and all that the next step needs."""
 
 import dataclasses
-from collections.abc import Collection
+import itertools
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from dam_jax.meta.leaves import Leaves, PyTree, Selection, is_array
+from dam_jax.meta import leaves
+from dam_jax.meta.leaves import Leaves, PyTree
 from dam_kernels import factored
 
 
@@ -18,6 +21,8 @@ class Layout(NamedTuple):
     stepped: tuple[int, ...]
     frozen: tuple[int, ...]  # numbers that take no step, but may get a meta-gradient
     constants: tuple[tuple[int, Any], ...]  # what must stay a Python value, such as a size or an activation
+    # The leaves of which only some layers are stepped. Those layers are among the stepped, and the whole is frozen.
+    rows: tuple[tuple[int, tuple[bool, ...]], ...]
 
     def as_tree(self, stepped: Leaves) -> PyTree:
         """A tree like `params`, with None for each leaf that is not stepped."""
@@ -25,8 +30,29 @@ class Layout(NamedTuple):
         return jax.tree.unflatten(self.structure, [found.get(i) for i in range(self.structure.num_leaves)])
 
     def as_params(self, stepped: Leaves, frozen: Leaves) -> PyTree:
-        found = dict(self.constants) | dict(zip((*self.stepped, *self.frozen), (*stepped, *frozen), strict=True))
+        moved, kept = dict(zip(self.stepped, stepped, strict=True)), dict(zip(self.frozen, frozen, strict=True))
+        found = dict(self.constants) | kept | moved | {i: _merged(moved[i], kept[i], rows) for i, rows in self.rows}
         return jax.tree.unflatten(self.structure, [found[i] for i in range(self.structure.num_leaves)])
+
+
+def _ranges(rows: Sequence[bool]) -> list[tuple[bool, int, int]]:
+    """Each run of equal flags, with its start and its stop."""
+    runs = [(flag, len(list(run))) for flag, run in itertools.groupby(rows)]
+    stops = itertools.accumulate(length for _, length in runs)
+    return [(flag, stop - length, stop) for (flag, length), stop in zip(runs, stops)]
+
+
+def picked(whole: Any, rows: Sequence[bool]) -> jax.Array:
+    return lax.concatenate([lax.slice_in_dim(whole, start, stop) for flag, start, stop in _ranges(rows) if flag], 0)
+
+
+def _merged(stepped: jax.Array, whole: Any, rows: Sequence[bool]) -> jax.Array:
+    """By slices and one concatenation, which the fast path can see through."""
+    parts = [
+        stepped[sum(rows[:start]) : sum(rows[:stop])] if flag else lax.slice_in_dim(whole, start, stop)
+        for flag, start, stop in _ranges(rows)
+    ]
+    return lax.concatenate(parts, 0)
 
 
 @jax.tree_util.register_dataclass
@@ -51,18 +77,31 @@ class Fit:
         return [self.bases[i].matrices[0] if i in self.bases else leaf for i, leaf in enumerate(self.weights)]
 
 
-def split(stepped: Selection, differentiable: Collection[int]) -> tuple[Layout, Leaves]:
-    """The layout of `stepped.tree`, and its frozen leaves."""
-    leaves, structure = jax.tree.flatten(stepped.tree)
-    others = sorted(set(range(len(leaves))) - set(stepped.positions))
-    frozen = tuple(i for i in others if is_array(leaves[i]) or i in differentiable)
-    constants = tuple((i, leaves[i]) for i in others if i not in frozen)
-    return Layout(structure, stepped.positions, frozen, constants), [leaves[i] for i in frozen]
+def split(params: PyTree, mask: Any) -> tuple[Layout, Leaves, Leaves]:
+    """The layout, the stepped leaves and the frozen ones."""
+    values, structure = jax.tree.flatten(params)
+    stepped, differentiable = leaves.stepped(params, mask), set(leaves.differentiable(params).positions)
+    rows = {i: own for i, own in stepped.items() if own is not None}
+    others = [i for i in range(len(values)) if i not in stepped or i in rows]
+    frozen = tuple(i for i in others if leaves.is_array(values[i]) or i in differentiable)
+    constants = tuple((i, values[i]) for i in others if i not in frozen)
+    weights = [picked(values[i], rows[i]) if i in rows else jnp.asarray(values[i]) for i in stepped]
+    return (
+        Layout(structure, tuple(stepped), frozen, constants, tuple(rows.items())),
+        weights,
+        [values[i] for i in frozen],
+    )
 
 
 def resting(fit: Fit) -> Fit:
     object.__setattr__(fit, "at_rest", True)
     return fit
+
+
+def changed(fit: Fit, **fields: Any) -> Fit:
+    """For a change that leaves the velocities' values as they are."""
+    other = dataclasses.replace(fit, **fields)
+    return resting(other) if fit.at_rest else other
 
 
 def fold(fit: Fit, keep: Collection[int] = ()) -> Fit:
@@ -71,8 +110,8 @@ def fold(fit: Fit, keep: Collection[int] = ()) -> Fit:
     if not folded:
         return fit
 
-    def formed(leaves: Leaves) -> Leaves:
-        return [folded[i].formed(leaf) if i in folded else leaf for i, leaf in enumerate(leaves)]
+    def formed(vectors: Leaves) -> Leaves:
+        return [folded[i].formed(leaf) if i in folded else leaf for i, leaf in enumerate(vectors)]
 
     moments = [velocity and formed(velocity) for velocity in fit.moments]
     bases = {i: basis for i, basis in fit.bases.items() if i in keep}

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from dam_jax.meta import fit as fits
-from dam_jax.meta import leaves, loop
+from dam_jax.meta import loop, rules
 from dam_jax.meta.fit import Fit
 from dam_jax.meta.leaves import PyTree
 from dam_jax.meta.loop_spec import EACH_STEPS_OWN, LoopSpec, bind
-from dam_jax.meta.options import Loss, Optimizer, Options, Scalar, check_count
+from dam_jax.meta.options import Loss, Optimizer, Options, Scalar, check_steps
 
 _NO_STATE: Any = object()
 
@@ -35,9 +35,6 @@ class Learner:
         """A fit that has taken no step. `state` goes with `has_state`."""
         if self._options.has_state == (state is _NO_STATE):
             raise TypeError("init takes a state exactly when the learner was made with has_state=True")
-        # A Python float would become a full array at its first step, and so change the type of a scan's carry.
-        stepped = leaves.differentiable(params)
-        params = stepped.merge([jnp.asarray(leaf, jnp.result_type(leaf)) for leaf in stepped.of(params)])
         return loop.init(self._options, params, None if state is _NO_STATE else state)
 
     def run(
@@ -58,11 +55,12 @@ class Learner:
         """
         _check_fit(fit)
         options = self._options
+        _check_own_fit(options, fit)
         if steps is None:
             inner = bind(options, self._loss, fit, EACH_STEPS_OWN, key, extra)
             spec = LoopSpec(options, [inner], _count_batches(batches), batches)
         else:
-            check_count("steps", steps)
+            check_steps("steps", steps)
             spec = LoopSpec(options, [bind(options, self._loss, fit, batches, key, extra)], int(steps))
         watched = None if query is None else bind(options, self._loss, fit, query, key, extra)
         outcome = loop.run(spec._replace(watched=watched), fit)
@@ -127,14 +125,15 @@ def learner(
         clip_norm: the largest norm of the gradient over all stepped leaves, or None.
         inner_optimizer: an Optax optimiser, instead of the four settings above. Every leaf is then dense.
         mask: a prefix tree of booleans, or a function of `params` that returns one. Leaves under False take no
-            step, but still get a meta-gradient.
-        method: "autodiff" (the definition), "factored", "auto" (the faster of those for each leaf), or the
+            step, but still get a meta-gradient. For stacked layers, a NumPy vector of booleans picks along the
+            first axis.
+        method: "autodiff" (the definition), "factored", "auto" (the fastest exact way for each leaf), or the
             approximate "first_order".
         has_aux: the loss returns `(scalar, aux)`.
         has_state: the loss is `(params, state, batch, key, *extra) -> (scalar, state)`, or with `has_aux`
             `-> (scalar, (state, aux))`.
         memory_budget: the bytes that one task's loop may keep for its backward pass before it recomputes steps.
-            By default 256 MiB, or eight times the stepped weights if that is more.
+            By default a sixteenth of the device's memory, or eight times the stepped weights if that is more.
 
     Returns:
         A `Learner`, with `init`, `run`, `evaluate`, `params` and `fold`.
@@ -157,6 +156,19 @@ def learner(
 def _check_fit(fit: Any) -> None:
     if not isinstance(fit, Fit):
         raise TypeError(f"expected a fit, as learner.init(params) gives; got {type(fit).__name__}")
+
+
+def _check_own_fit(options: Options, fit: Fit) -> None:
+    """A fit may go on under other rates or another loss. But it holds which leaves step, and what they remember."""
+    own, _, _ = fits.split(fit.layout.as_params(fit.shared, fit.frozen), options.mask)
+    if (own.stepped, own.rows) != (fit.layout.stepped, fit.layout.rows):
+        raise ValueError("this fit comes from a learner with another mask; start anew from init(other.params(fit))")
+    first = jax.eval_shape(lambda weights: rules.first_moment(options, fit.layout, weights), fit.shared)
+    if jax.tree.structure(first) != jax.tree.structure(fit.moments[0]):
+        raise ValueError(
+            "this fit comes from a learner with another momentum or inner_optimizer; "
+            "start anew from init(other.params(fit))"
+        )
 
 
 def _count_batches(batches: PyTree) -> int:

@@ -1,7 +1,6 @@
 """Picks out the leaves of a pytree that a gradient can move, and reads masks and prefix trees."""
 
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import numpy as np
 
 PyTree = Any
 Leaves = list[Any]
+Rows = tuple[bool, ...] | None  # which entries of a first axis; None for all
 
 
 class Selection(NamedTuple):
@@ -74,29 +74,38 @@ def differentiable(tree: PyTree) -> Selection:
     return Selection(tree, tuple(i for i, (leaf, constant) in pairs if is_inexact(leaf) and not constant))
 
 
-def stepped(params: PyTree, mask: PyTree | Callable[[PyTree], PyTree]) -> Selection:
-    """The differentiable leaves that `mask` lets through."""
-    structure, candidates = jax.tree.structure(params), differentiable(params).positions
+def stepped(params: PyTree, mask: PyTree | Callable[[PyTree], PyTree]) -> dict[int, Rows]:
+    """The differentiable leaves that `mask` lets through, by position. Of some it may pick only a few layers."""
+    (values, structure), candidates = jax.tree.flatten(params), differentiable(params).positions
     tree = mask(params) if is_function(mask) else True if mask is None else mask
     flags, paths = spread_prefix("mask", tree, structure), names(structure)
-    positions = tuple(i for i in candidates if _as_flag(flags[i], paths[i]))
-    if is_function(mask) and candidates and not positions:
-        warnings.warn("the mask function lets no leaf take a step; it gets all of params, not one leaf", stacklevel=2)
-    return Selection(params, positions)
+    picked = {i: _as_flags(flags[i], np.shape(values[i]), paths[i]) for i in candidates}
+    found = {i: None if all(rows) else rows for i, rows in picked.items() if any(rows)}
+    if is_function(mask) and candidates and not found:
+        raise ValueError("the mask function lets no leaf take a step; it gets all of params, not one leaf")
+    return found
 
 
-def _as_flag(value: Any, name: str) -> bool:
+def _as_flags(value: Any, shape: tuple[int, ...], name: str) -> tuple[bool, ...]:
+    """One for the whole leaf, or one for each entry of its first axis."""
     if isinstance(value, jax.core.Tracer):
-        raise TypeError(f"mask must not be traced, but is at params{name}; close over it, or use a rate of zero")
-    if is_array(value) and value.size != 1:
-        raise TypeError(
-            f"mask needs one boolean for a whole leaf, but has an array at params{name}; "
-            "to freeze some elements, give them an inner_lr of zero"
-        )
-    number = np.asarray(value).item() if is_array(value) else value
-    if not isinstance(number, int | float) or number not in (0, 1):
+        raise TypeError(f"mask must not be traced, but is at params{name}; build it with NumPy, or use a rate of zero")
+    flags = np.asarray(value) if is_array(value) or isinstance(value, int | float) else np.array(None)
+    if not np.isin(flags, (0, 1)).all():
         raise TypeError(f"mask must hold booleans, but has {value!r} at params{name}")
-    return bool(number)
+    if flags.size == 1:
+        return (bool(flags.item()),)
+    if flags.ndim not in (1, len(shape)) or not shape or flags.shape[0] != shape[0] or flags.size != shape[0]:
+        raise TypeError(
+            f"mask needs one boolean for a whole leaf or for each entry of its first axis, but has an array of shape "
+            f"{flags.shape} at params{name}, of shape {shape}; to freeze some elements, give them an inner_lr of zero"
+        )
+    if flags.ndim < len(shape) and shape[-1] == shape[0]:
+        raise ValueError(
+            f"a mask of shape {flags.shape} could mean the first or the last axis of params{name}, of shape {shape}; "
+            f"for the first, give it the shape {(shape[0], *[1] * (len(shape) - 1))}"
+        )
+    return tuple(map(bool, flags.ravel()))
 
 
 def spread_prefix(name: str, prefix: PyTree, structure: Any) -> Leaves:

@@ -5,11 +5,10 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dam_jax.meta import choice, definition, fast, leaves, plan, rates, rules, watching
+from dam_jax.meta import choice, definition, fast, plan, preparation, rates, rules, watching
 from dam_jax.meta import fit as fits
 from dam_jax.meta.fit import Fit
 from dam_jax.meta.leaves import PyTree
@@ -24,9 +23,7 @@ _MAY_BE_LEARNED = "inner_lr", "momentum", "weight_decay", "clip_norm"
 
 
 def init(options: Options, params: PyTree, state: Any = None, losses: int = 1) -> Fit:
-    stepped = leaves.stepped(params, options.mask)
-    layout, frozen = fits.split(stepped, set(leaves.differentiable(params).positions))
-    weights = [jnp.asarray(leaf) for leaf in stepped.of(params)]
+    layout, weights, frozen = fits.split(params, options.mask)
     moments = [rules.first_moment(options, layout, weights) for _ in range(losses)]
     return fits.resting(Fit(state, np.int32(0), weights, moments, {}, frozen, layout))
 
@@ -36,6 +33,7 @@ def run(spec: LoopSpec, fit: Fit) -> Outcome:
         spec = spec._replace(options=dataclasses.replace(spec.options, method=method))
     if spec.steps and spec.options.inner_optimizer is None:
         rates.check(spec.options.inner_lr, fit, spec.steps)
+        fit = fits.changed(fit, count=rates.count_within_range(spec.options.inner_lr, fit, spec.steps))
     with watching.one_loop(counts=bool(spec.inner)) as report:
         fit = _one_copy_per_device(spec, fit)
         outcome, ways = _on_auto_axes(spec, fit) or _try_fast_ways(spec, fit)
@@ -94,8 +92,9 @@ def _planned(spec: LoopSpec, fit: Fit) -> tuple[Outcome, list[LeafMethod]]:
     records = []
     while True:
         steps = 1 if spec.steps > 1 and _state_changes_type(spec, fit) else spec.steps
-        chosen = plan.make(spec.part(0, steps), fit)
-        fit, record, final = fast.solve(spec.part(0, steps), chosen, fit)
+        traced, programs = preparation.trace(spec.part(0, steps), fit, plan.memory_budget(spec, fit))
+        chosen = plan.make(traced, fit, programs)
+        fit, record, final = fast.solve(traced, chosen, fit)
         records.append(record)
         if steps == spec.steps:
             return Outcome(fit, loops.concatenate(records), final), chosen.ways
@@ -132,16 +131,17 @@ def _one_copy_per_device(spec: LoopSpec, fit: Fit) -> Fit:
         return fit
     options, batch = spec.options, jax.tree.map(lambda leaf: leaf[0], spec.batches)
 
-    def deciding() -> Any:
-        values = [loss(fit.shared, fit.state, fit.count, batch)[0] for loss in spec.inner]
-        first_rates = None if options.inner_lr is None else rates.at_step(options.inner_lr, fit.layout, fit.count)
+    def deciding(weights: Any) -> Any:
+        values = [loss(weights, fit.state, fit.count, batch)[0] for loss in spec.inner]
+        first_rates = None if options.inner_lr is None else rates.at_step(options.inner_lr, fit, fit.count)
         return values, first_rates, options.momentum, options.weight_decay, options.clip_norm
 
-    axes = frozenset().union(*map(varying_axes, jax.tree.leaves(tracing.trace(deciding).types)))
+    traced = tracing.trace(deciding, fit.shared)
+    preparation.refuse_unchecked_sums(traced, len(fit.weights))
+    axes = frozenset().union(*map(varying_axes, jax.tree.leaves(traced.types)))
 
     def varying(leaf: jax.Array) -> jax.Array:
         return lax.pcast(leaf, tuple(axes - varying_axes(jax.typeof(leaf))), to="varying")
 
     weights, bases, moments = jax.tree.map(varying, (fit.weights, fit.bases, fit.moments))
-    marked = dataclasses.replace(fit, weights=weights, bases=bases, moments=moments)
-    return fits.resting(marked) if fit.at_rest else marked
+    return fits.changed(fit, weights=weights, bases=bases, moments=moments)

@@ -11,7 +11,7 @@ from dam_jax.meta import loop
 from dam_jax.meta.fit import Fit
 from dam_jax.meta.leaves import PyTree
 from dam_jax.meta.loop_spec import EACH_STEPS_OWN, LoopSpec, bind
-from dam_jax.meta.options import Loss, Optimizer, Options, Scalar, check_count
+from dam_jax.meta.options import Loss, Optimizer, Options, Scalar, check_steps
 
 
 class Info(NamedTuple):
@@ -33,7 +33,7 @@ class TaskLoss:
     _options: Options
 
     def __post_init__(self) -> None:
-        check_count("steps", self._steps)
+        check_steps("steps", self._steps)
 
     def __call__(self, params: PyTree, support: PyTree, query: PyTree, key: jax.Array, *extra: Any) -> Any:
         spec, fit = self._start(params, support, key, extra)

@@ -11,6 +11,9 @@ from dam_jax.meta.leaves import PyTree, is_array
 
 METHODS: tuple[Any, ...] = ("auto", "factored", "autodiff", "first_order")
 
+MOST_STEPS = 10**7  # each has a count and a recorded loss in memory
+MOST_UNROLLED_STEPS = 10**4  # of the definition
+
 Loss = Callable[..., Any]  # (params, batch, key, *extra) -> scalar, or (scalar, aux)
 Scalar = float | jax.Array
 
@@ -84,3 +87,9 @@ def check_method(method: str) -> None:
 def check_count(name: str, value: Any, least: int = 0) -> None:
     if isinstance(value, jax.core.Tracer) or not hasattr(value, "__index__") or value < least:
         raise ValueError(f"{name} must be a whole number, {least} or more; got {value!r}")
+
+
+def check_steps(name: str, value: Any, least: int = 0) -> None:
+    check_count(name, value, least)
+    if value > MOST_STEPS:
+        raise ValueError(f"{name} may be at most {MOST_STEPS:,}; got {value:,}")

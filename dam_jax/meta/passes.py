@@ -18,6 +18,7 @@ from dam_kernels.scans import lean_scans, unstacking
 # Where small passes are faster, one may still take this much, so that reading the weights stays a small part of it.
 _CACHE_BYTES = 24 * 2**20
 _TEMPORARY_IN_WEIGHTS = 50
+_MOST_ON_A_CPU = 4 * 2**30
 _MOST_UNROLLED_EQUATIONS = 250_000  # about twice those of five steps of t5-base; compile time follows them
 
 
@@ -96,7 +97,7 @@ def _pass_bytes(weights: Leaves) -> int:
     """A CPU is faster on passes that fit its caches."""
     target = targets.current()
     worthwhile = max(_CACHE_BYTES, _TEMPORARY_IN_WEIGHTS * tracing.count_bytes(weights))
-    return min(target.pass_bytes, worthwhile) if target.is_cpu else target.pass_bytes
+    return min(target.pass_bytes, worthwhile, _MOST_ON_A_CPU) if target.is_cpu else target.pass_bytes
 
 
 def _unrolls_layers(weights: Leaves, partition: Partition) -> bool:
@@ -164,7 +165,12 @@ def _one_by_one(one: OneTask, shared: Leaves, tasks: Tasks) -> tuple[Sum, Each]:
 def _accumulate(gradient: Callable[[Tasks], tuple[Sum, Each]], shared: Leaves, parts: Tasks) -> tuple[Sum, Each]:
     def add(grads: Leaves, part: Tasks) -> tuple[Leaves, Any]:
         total, each = gradient(part)
-        return jax.tree.map(jnp.add, grads, total.grads), (total.value, each)
+        return [so_far + grad.astype(so_far.dtype) for so_far, grad in zip(grads, total.grads)], (total.value, each)
 
-    grads, (values, each) = lax.scan(add, [jnp.zeros_like(leaf) for leaf in shared], parts)
-    return Sum(values.sum(), grads), each
+    grads, (values, each) = lax.scan(add, [jnp.zeros_like(widened(leaf)) for leaf in shared], parts)
+    return Sum(values.sum(), list(map(tracing.typed_like, grads, shared))), each
+
+
+def widened(term: jax.Array) -> jax.Array:
+    """For a sum. In 16 bits, one stops growing after a few hundred terms."""
+    return term.astype(jnp.promote_types(term.dtype, jnp.float32))

@@ -1,21 +1,21 @@
 """Decides how a run goes: which leaves are factored, which losses are stacked, and how the steps are laid out."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from dam_jax.meta import choice, costs, rates, targets, watching
 from dam_jax.meta.fit import Fit
-from dam_jax.meta.loop_spec import BoundLoss, LeafMethod, LoopSpec
+from dam_jax.meta.loop_spec import LeafMethod, LoopSpec
 from dam_jax.meta.options import Options
+from dam_jax.meta.preparation import Programs
 from dam_kernels import factored
-from dam_kernels.jaxprs import footprint, tracing
+from dam_kernels.dense import gradients, while_loops
+from dam_kernels.jaxprs import activity, checkpoints, equations, footprint, symmetry, tracing
 
 # The default memory budget is the larger of a share of the target's memory and a multiple of the stepped weights.
-_CPU_BUDGET = 256 * 2**20
 _BUDGETS_IN_MEMORY = 16
 _BUDGET_IN_WEIGHTS = 8
 
@@ -27,6 +27,7 @@ class Plan(NamedTuple):
     ways: list[LeafMethod]  # one per stepped leaf
     cuts: dict[int, factored.Cut]  # of the factored ones
     schedule: choice.Schedule
+    dense: list[gradients.ValueAndGrad]  # of each inner loss, if nothing is factored; otherwise these two are used:
     inner: factored.LossGroup | None  # for a step that keeps their gradients apart
     summed: factored.LossGroup | None  # for a step on their sum
     summed_steps: int  # how many steps, from the first, are on the sum
@@ -35,25 +36,24 @@ class Plan(NamedTuple):
     memory_budget: int
 
 
-class _Programs(NamedTuple):
-    inner: list[factored.Program]
-    watched: list[factored.Program]
-    final: list[factored.Program]
-
-
 def memory_budget(spec: LoopSpec, fit: Fit) -> int:
     """What one task's loop may keep for its backward pass. By default that is never more than a pass may."""
     if spec.options.memory_budget is not None:
         return spec.options.memory_budget
     target = targets.current()
-    share = _CPU_BUDGET if target.is_cpu else target.memory // _BUDGETS_IN_MEMORY
+    share = target.memory // _BUDGETS_IN_MEMORY
     return min(max(share, _BUDGET_IN_WEIGHTS * tracing.count_bytes(fit.shared)), target.pass_bytes)
 
 
-def make(spec: LoopSpec, fit: Fit) -> Plan:
-    programs = _trace(spec, fit)
+def make(spec: LoopSpec, fit: Fit, programs: Programs) -> Plan:
     works, obstacles = _candidates(spec, fit, programs)
     schedule, chosen = _choose(spec, fit, programs, works)
+    forward = _goes_forward(spec, fit, programs, works, chosen)
+    if forward:
+        obstacles |= dict.fromkeys(chosen, "most other matrices are dense, so all take the Hessian's product forwards")
+        schedule, chosen = _choose(spec, fit, programs, {}, forward=True)
+    elif spec.options.method != "first_order":
+        programs = programs._replace(inner=list(map(_with_lasting_checkpoints, programs.inner)))
     cuts = {leaf: works[leaf].cut for leaf in sorted(chosen)}
     ways = [
         LeafMethod("dense", obstacles[leaf]) if leaf in obstacles else _describe(works[leaf], schedule, leaf in chosen)
@@ -67,37 +67,72 @@ def make(spec: LoopSpec, fit: Fit) -> Plan:
     def grouped(programs: list[factored.Program], stack: bool) -> factored.LossGroup | None:
         return (factored.together(programs) if stack else factored.LossGroup(programs)) if programs else None
 
+    queries = grouped(programs.watched, False), grouped(programs.final, mostly_factored and not schedule.fold_every)
+    # Two losses gain by being stacked, which the interpreter of factored steps can do for dense leaves too.
+    if not cuts and (forward or len(programs.inner) == 1 or any(map(_needs_own_gradient, programs.inner))):
+        is_constant = spec.options.method == "first_order"
+        way = gradients.constant if is_constant else gradients.forward_over_reverse if forward else gradients.stored
+        dense = [way(program.staged, program.leaf_count) for program in programs.inner]
+        return Plan(ways, cuts, schedule, dense, None, None, 0, *queries, memory_budget(spec, fit))
+
     # Only the last step needs the gradients apart, for DAML's `old`. But after a scan it would be compiled again.
     may_sum = len(programs.inner) > 1 and spec.options.is_additive and not schedule.fold_every
     summed_steps = spec.steps - 1 if may_sum and (schedule.parts >= spec.steps or not mostly_factored) else 0
     apart = grouped(programs.inner, mostly_factored)
     summed = apart if mostly_factored or not summed_steps else grouped(programs.inner, True)
-    queries = grouped(programs.watched, False), grouped(programs.final, mostly_factored and not schedule.fold_every)
-    return Plan(ways, cuts, schedule, apart, summed, summed_steps, *queries, memory_budget(spec, fit))
+    return Plan(ways, cuts, schedule, [], apart, summed, summed_steps, *queries, memory_budget(spec, fit))
 
 
-def _trace(spec: LoopSpec, fit: Fit) -> _Programs:
-    def traced(losses: Sequence[BoundLoss], state: Any, batch: Any = None) -> list[factored.Program]:
-        patches = costs.prices().patches
-        return [factored.trace(loss, fit.shared, state, fit.count, batch, patches=patches) for loss in losses]
+def _needs_own_gradient(program: factored.Program) -> str | None:
+    """Why the gradient of this loss cannot be taken as factors."""
+    if activity.has_refs(program.body.jaxpr) or activity.has_lasting_effects(program.body.jaxpr):
+        return "the loss has a jax.Ref or a side effect"
+    return "the loss has a while_loop in a derivative rule" if while_loops.are_in_a_rule(program.staged) else None
 
-    if not spec.steps:
-        return _Programs([], [], traced(spec.final, fit.state))
-    inner = traced(spec.inner, fit.state, jax.tree.map(lambda leaf: leaf[0], spec.batches))
-    _, (later_state, _) = inner[0].staged.types
-    return _Programs(
-        inner, traced([spec.watched] if spec.watched else [], later_state), traced(spec.final, later_state)
+
+def _with_lasting_checkpoints(program: factored.Program) -> factored.Program:
+    doubled = checkpoints.doubled(program.staged)
+    return program if doubled is program.staged else factored.analyse(doubled, program.leaf_count)
+
+
+def _goes_forward(
+    spec: LoopSpec, fit: Fit, programs: Programs, works: dict[int, costs.Work], chosen: frozenset[int]
+) -> bool:
+    """Whether the Hessian's product is taken in forward mode. All leaves are then dense."""
+    if not programs.inner or not fit.weights or spec.options.method == "first_order":
+        return False
+    if chosen and (spec.options.method == "factored" or _most_products_are_factored(works, chosen)):
+        return False
+    jaxprs = [program.body.jaxpr for program in programs.inner]
+    activations = sum(footprint.written_bytes(program.body.jaxpr, program.views) for program in programs.inner)
+    is_wanted = (
+        any(map(activity.has_refs, jaxprs))  # JAX cannot transpose those twice within a scan
+        or any(map(checkpoints.has_any, jaxprs))
+        or choice.recomputes(spec.steps, activations, memory_budget(spec, fit))
     )
+    return is_wanted and not any(map(symmetry.obstacle, jaxprs))
 
 
-def _candidates(spec: LoopSpec, fit: Fit, programs: _Programs) -> tuple[dict[int, costs.Work], dict[int, str]]:
+def _most_products_are_factored(works: dict[int, costs.Work], chosen: frozenset[int]) -> bool:
+    """A table that is only looked up is cheap in either form."""
+    sizes = {
+        leaf: work.layers * math.prod(work.sides)
+        for leaf, work in works.items()
+        if any(isinstance(use.meaning, equations.Product) for use in work.stepping)
+    }
+    return 2 * sum(size for leaf, size in sizes.items() if leaf in chosen) >= sum(sizes.values())
+
+
+def _candidates(spec: LoopSpec, fit: Fit, programs: Programs) -> tuple[dict[int, costs.Work], dict[int, str]]:
     """The leaves that can be factored, and why each of the others cannot."""
     options, leaves, inner = spec.options, range(len(fit.weights)), programs.inner
     if options.inner_optimizer is not None:
         return {}, dict.fromkeys(leaves, "an inner optimiser needs the whole gradient")
+    if reason := next(filter(None, map(_needs_own_gradient, inner)), None):
+        return {}, dict.fromkeys(leaves, reason)
     earlier_cuts = {leaf: basis.cut for leaf, basis in fit.bases.items()}
     if inner:
-        first_rates = rates.at_step(options.inner_lr, fit.layout, fit.count)
+        first_rates = rates.at_step(options.inner_lr, fit, fit.count)
         obstacles = {leaf: "has a per-element rate" for leaf in leaves if jnp.ndim(first_rates[leaf])}
     else:
         obstacles = {leaf: "there are no inner steps" for leaf in leaves if leaf not in fit.bases}
@@ -117,23 +152,25 @@ def _candidates(spec: LoopSpec, fit: Fit, programs: _Programs) -> tuple[dict[int
     return {leaf: work(leaf) for leaf in leaves if leaf not in obstacles}, obstacles
 
 
-def _choose(spec: LoopSpec, fit: Fit, programs: _Programs, works: dict[int, costs.Work]) -> choice.Choice:
+def _choose(
+    spec: LoopSpec, fit: Fit, programs: Programs, works: dict[int, costs.Work], forward: bool = False
+) -> choice.Choice:
     """Whether an unrolled loop would fit depends on the leaves that it leaves dense, so it is planned first."""
-    stepping = [*programs.inner, *programs.watched]
-    equations = sum(1 for program in stepping for _ in tracing.walk(program.body.jaxpr))
+    stepping, budget = [*programs.inner, *programs.watched], memory_budget(spec, fit)
+    count = sum(1 for program in stepping for _ in tracing.walk(program.body.jaxpr))
     if spec.options.memory_budget is None and spec.steps <= choice.MAX_UNROLLED_STEPS:
-        unrolled = _best(spec.options, works, spec.steps, spec.steps)
+        unrolled = _best(spec.options, works, spec.steps, spec.steps, budget)
         dense = [leaf for i, leaf in enumerate(fit.shared) if i not in unrolled.factored]
-        activations = sum(footprint.written_bytes(program.body.jaxpr, program.views) for program in stepping)
+        kept = programs.watched if forward else stepping
+        activations = sum(footprint.written_bytes(program.body.jaxpr, program.views) for program in kept)
         step_bytes = activations + tracing.count_bytes(dense)
-        if choice.unrolls(spec.steps, equations, step_bytes, memory_budget(spec, fit), targets.current()):
+        if choice.unrolls(spec.steps, count, step_bytes, budget, targets.current()):
             return unrolled
-    return _best(spec.options, works, spec.steps, choice.scans(spec.steps, equations, works))
+    return _best(spec.options, works, spec.steps, choice.scans(spec.steps, count, works), budget)
 
 
-def _best(options: Options, works: dict[int, costs.Work], steps: int, parts: int) -> choice.Choice:
-    # A folded velocity would be a second matrix to read at every step.
-    candidates = choice.schedules(steps, parts, may_fold=not options.has_momentum)
+def _best(options: Options, works: dict[int, costs.Work], steps: int, parts: int, budget: int) -> choice.Choice:
+    candidates = choice.schedules(steps, parts, options.has_momentum, choice.factor_bytes(steps, works) <= budget)
     if choose := watching.orders.value.choose:
         return choose(works, candidates)
     return choice.best(works, costs.prices(), candidates, every_leaf=options.method == "factored")

@@ -1,22 +1,35 @@
 """Reads `inner_lr`: a number, a prefix tree of `params`, or a function of the step that returns either."""
 
-import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from dam_jax.meta import leaves
-from dam_jax.meta.fit import Fit, Layout
+from dam_jax.meta.fit import Fit, picked
 from dam_jax.meta.leaves import Leaves, PyTree
+from dam_kernels import refusals
+from dam_kernels.jaxprs import equations, indices, tracing
 
 _HOW_TO_SAY = (
     "For one rate a step, pass inner_lr=lambda step: rates[step]. For one an element, inner_lr=lambda step: rates."
 )
 
 
-def at_step(inner_lr: PyTree, layout: Layout, count: Any) -> Leaves:
-    """The rate of each stepped leaf."""
+def at_step(inner_lr: PyTree, fit: Fit, count: Any) -> Leaves:
+    """The rate of each stepped leaf, or of those of its layers that are stepped."""
+    rows = dict(fit.layout.rows)
+
+    def of_stepped(position: int, rate: Any, leaf: jax.Array) -> Any:
+        has_layers = position in rows and jnp.ndim(rate) == leaf.ndim and len(rate) > 1
+        return picked(rate, rows[position]) if has_layers else rate
+
+    return list(map(of_stepped, fit.layout.stepped, _of_whole_leaves(inner_lr, fit, count), fit.shared))
+
+
+def _of_whole_leaves(inner_lr: PyTree, fit: Fit, count: Any) -> Leaves:
+    layout = fit.layout
     with jax.ensure_compile_time_eval():
         count = jnp.asarray(count)  # what Optax gives a schedule, and still a usable index where it is known
     tree = inner_lr(count) if leaves.is_function(inner_lr) else inner_lr
@@ -28,23 +41,44 @@ def at_step(inner_lr: PyTree, layout: Layout, count: Any) -> Leaves:
 
 
 def check(inner_lr: PyTree, fit: Fit, steps: int) -> None:
-    """Refuses a rate that does not fit its leaf, and warns of one that might be meant as one for each step."""
-    names = leaves.names(fit.layout.structure)
+    """Refuses a rate that does not fit its leaf, or that could as well be meant as one for each step."""
+    names, rows = leaves.names(fit.layout.structure), dict(fit.layout.rows)
     given = leaves.spread_prefix("inner_lr", inner_lr, fit.layout.structure)
     arrays = []
-    for position, rate, leaf in zip(fit.layout.stepped, at_step(inner_lr, fit.layout, fit.count), fit.shared):
+    for position, rate, leaf in zip(fit.layout.stepped, _of_whole_leaves(inner_lr, fit, fit.count), fit.shared):
         if not (leaves.is_array(rate) or isinstance(rate, int | float | complex)):
             raise TypeError(f"inner_lr must give a number or an array for params{names[position]}; got {rate!r}")
-        shape = jnp.shape(rate)
-        if len(shape) > leaf.ndim or any(n not in (1, wanted) for n, wanted in zip(shape[::-1], leaf.shape[::-1])):
-            raise ValueError(f"an inner_lr of shape {shape} does not fit a leaf of shape {leaf.shape}. {_HOW_TO_SAY}")
+        shape, whole = np.shape(rate), (len(rows[position]), *leaf.shape[1:]) if position in rows else leaf.shape
+        if len(shape) > len(whole) or any(n not in (1, wanted) for n, wanted in zip(shape[::-1], whole[::-1])):
+            raise ValueError(f"an inner_lr of shape {shape} does not fit a leaf of shape {whole}. {_HOW_TO_SAY}")
         if shape and not leaves.is_function(given[position]):
-            arrays.append((shape, leaf.shape))
+            arrays.append((shape, whole))
     per_step = [shape for shape, _ in arrays if shape[0] == steps > 1]
     # Among rates with their leaves' own shapes, as in Meta-SGD, one leading axis of `steps` is a coincidence.
     coincidence = len(per_step) < len(arrays) and all(shape == whole for shape, whole in arrays)
     if per_step and not coincidence:
-        message = (
-            f"an inner_lr of shape {per_step[0]} is used as one rate an element, although there are {steps} steps."
+        raise ValueError(
+            f"an inner_lr of shape {per_step[0]} could be one rate an element, or one for each of the {steps} steps. "
+            + _HOW_TO_SAY
         )
-        warnings.warn(f"{message} {_HOW_TO_SAY}", stacklevel=2)
+
+
+def count_within_range(inner_lr: PyTree, fit: Fit, steps: int) -> Any:
+    """The fit's count, once it is sure that no step looks up a rate past the end of an array.
+
+    That is known at once, unless the count is traced. Then reading the result raises, when the steps run.
+    """
+    if not any(map(leaves.is_function, jax.tree.leaves(inner_lr))):
+        return fit.count
+    try:
+        schedule = tracing.trace(lambda count: _of_whole_leaves(inner_lr, fit, count), np.int32(0)).body
+    except Exception:  # it needs the step as a Python number, and so Python checks its look-ups
+        return fit.count
+    if not any(map(indices.is_look_up, tracing.walk(schedule.jaxpr))):
+        return fit.count
+    counts = fit.count + np.arange(steps, dtype=np.int32)
+    outside = tracing.without_dead_code(jax.vmap(lambda count: indices.any_outside(schedule, [count])), counts)
+    with jax.ensure_compile_time_eval():
+        is_wrong = equations.run(outside.body, [counts])[0].any()
+        zero = refusals.zero_unless(is_wrong, f"inner_lr looks up an index out of bounds within these {steps} steps")
+    return fit.count + zero if isinstance(zero, jax.core.Tracer) else fit.count

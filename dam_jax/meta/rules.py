@@ -5,16 +5,18 @@ Descent is linear but for one scalar, so it moves a factored leaf's coordinates 
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from dam_jax.meta import rates
-from dam_jax.meta.fit import Layout
+from dam_jax.meta.fit import Fit, Layout
 from dam_jax.meta.leaves import Leaves
 from dam_jax.meta.options import Optimizer, Options
-from dam_kernels.jaxprs.singularities import with_finite_slopes
+from dam_kernels.dense import while_loops
+from dam_kernels.jaxprs import indices, singularities, tracing
 
 
 class Gradient(NamedTuple):
@@ -38,7 +40,7 @@ def squared_norm(leaves: Sequence[jax.Array]) -> jax.Array:
 
 
 def step(
-    options: Options, layout: Layout, count: Any, weights: Leaves, moments: list[Any], gradients: Sequence[Gradient]
+    options: Options, fit: Fit, count: Any, weights: Leaves, moments: list[Any], gradients: Sequence[Gradient]
 ) -> tuple[list[Leaves], list[Any]]:
     """Applies in turn the gradients that the losses had at `weights`. Returns the point after each, and the moments."""
     points, moments = [], list(moments)
@@ -46,10 +48,10 @@ def step(
         downhill = gradient._replace(leaves=[leaf.conj() for leaf in gradient.leaves])
         if options.inner_optimizer is None:
             directions, moments[i] = _directions(options, weights, moments[i], downhill, options.decays and i == 0)
-            each = zip(weights, directions, rates.at_step(options.inner_lr, layout, count))
-            weights = [leaf - _scaled(rate, direction) for leaf, direction, rate in each]
+            each = zip(weights, directions, rates.at_step(options.inner_lr, fit, count))
+            weights = [tracing.typed_like(leaf - _scaled(rate, direction), leaf) for leaf, direction, rate in each]
         else:
-            weights, moments[i] = _optimize(options.inner_optimizer, layout, weights, moments[i], downhill)
+            weights, moments[i] = _optimize(options.inner_optimizer, fit.layout, weights, moments[i], downhill)
         points.append(weights)
     return points, moments
 
@@ -62,20 +64,26 @@ def _directions(
     if options.clip_norm is not None:
         assert gradient.squared_norm is not None
         # Squares are compared, because the root has no derivative at zero.
-        within = gradient.squared_norm < options.clip_norm**2
-        clipping = jnp.where(within, 1, options.clip_norm) / jnp.sqrt(jnp.where(within, 1, gradient.squared_norm))
+        limit = _as_float(options.clip_norm, gradient.squared_norm.dtype)
+        within = (gradient.squared_norm < limit**2) | (gradient.squared_norm == 0)
+        clipping = jnp.where(within, 1, limit) / jnp.sqrt(jnp.where(within, 1, gradient.squared_norm))
         directions = [_scaled(clipping, direction) for direction in directions]
     if decays:
         directions = [direction + _scaled(options.weight_decay, leaf) for direction, leaf in zip(directions, weights)]
     if velocity is None:
         return directions, None
     directions = [direction + _scaled(options.momentum, last) for direction, last in zip(directions, velocity)]
-    return directions, directions
+    return directions, list(map(tracing.typed_like, directions, velocity))
+
+
+def _as_float(number: Any, dtype: Any) -> jax.Array:
+    """A whole number could overflow, as it is or when it is squared."""
+    return jnp.asarray(float(number) if isinstance(number, int) else number, dtype)
 
 
 def _scaled(factor: Any, leaf: jax.Array) -> jax.Array:
     """The product, in the leaf's own type."""
-    return (factor if type(factor) in (int, float) else jnp.asarray(factor, leaf.dtype)) * leaf
+    return (float(factor) if type(factor) in (int, float) else jnp.asarray(factor, leaf.dtype)) * leaf
 
 
 def _optimize(
@@ -86,6 +94,26 @@ def _optimize(
     extras = {"value": gradient.value, "grad": grads, "value_fn": lambda tree: gradient.value_at(jax.tree.leaves(tree))}
     if not any(p.kind == p.VAR_KEYWORD for p in inspect.signature(optimizer.update).parameters.values()):
         extras = {}
-    changes, state = with_finite_slopes(lambda: optimizer.update(grads, state, layout.as_tree(weights), **extras))
+    changes, state = _differentiable(lambda: optimizer.update(grads, state, layout.as_tree(weights), **extras))
     pairs = zip(weights, jax.tree.leaves(changes), strict=True)
-    return [leaf + change.astype(leaf.dtype) for leaf, change in pairs], state
+    return [tracing.typed_like(leaf + change.astype(leaf.dtype), leaf) for leaf, change in pairs], state
+
+
+_FOR_AN_OPTIMIZER = (
+    singularities.FINITE_SLOPES,
+    indices.refusing("inner_optimizer looks up an index out of bounds; does its schedule have a rate for every step?"),
+    while_loops.REVERSIBLE,  # of a line search
+)
+
+
+def _differentiable(update: Callable[[], Any]) -> Any:
+    """The result of an optimiser's update, which is called as it is if it cannot be traced."""
+    try:
+        staged = tracing.stage(update)
+    except Exception:
+        return update()
+    for rewrite in _FOR_AN_OPTIMIZER:
+        if rewrite.applies_to(staged.body.jaxpr):
+            staged = staged.again(partial(rewrite.run, staged.body))
+    # Adam would keep six arrays of the weights' size, and Muon dozens. Its inputs are enough.
+    return staged() if staged.body.jaxpr.effects else jax.checkpoint(lambda: staged(), prevent_cse=False)()

@@ -148,7 +148,8 @@ def _device_by_device(
         total, each = passes.sum_over_tasks(
             lambda moving, task: one(moving, fixed, task), moving, tasks, per_pass, padded
         )
-        return lax.psum(total, spread.axes), each
+        summed = lax.psum(jax.tree.map(passes.widened, total), spread.axes)
+        return jax.tree.map(tracing.typed_like, summed, total), each
 
     mapped = jax.shard_map(
         on_each_device, mesh=spread.auto_mesh, in_specs=(whole, whole, split), out_specs=(whole, split), check_vma=False

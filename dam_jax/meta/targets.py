@@ -1,6 +1,9 @@
 """The device that `meta` chooses for. It need not be there: what is known of it comes from its data sheet."""
 
 import contextlib
+import functools
+import os
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -34,7 +37,7 @@ def _tpu(name: str, gib: int, bandwidth: float, bfloat16: float) -> Target:
 
 
 # The GPUs' figures are NVIDIA's, for SXM boards and dense products. The TPUs' are those of JAX's own table of chips.
-# A CPU shares its memory with other programs and reports no limit, so it gets a modest one.
+# "cpu" by name is a machine with 16 GiB.
 TARGETS = {
     each.name: each
     for each in (
@@ -54,6 +57,7 @@ _KINDS = {
     **{"H200": "h200", "H100": "h100", "A100-SXM4-40GB": "a100-40gb", "A100": "a100"},
     **{"TPU v4": "tpu-v4", "TPU v5 lite": "tpu-v5e", "TPU v5e": "tpu-v5e", "TPU v5": "tpu-v5p", "TPU v6": "tpu-v6e"},
 }
+_CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 # JAX keys its caches on this, so a function that was traced for another target is traced again.
 chosen = jax.make_user_context(default_value=None)
@@ -87,13 +91,26 @@ def current() -> Target:
     if chosen.value is not None:
         return chosen.value
     device = jax.local_devices()[0]
-    return describe(device.platform, device.device_kind, (device.memory_stats() or {}).get("bytes_limit"))
+    memory = _host_memory() if device.platform == "cpu" else (device.memory_stats() or {}).get("bytes_limit")
+    return describe(device.platform, device.device_kind, memory)
+
+
+@functools.cache
+def _host_memory() -> int | None:
+    """Three quarters, as of a GPU, of the machine's memory or of a container's limit."""
+    if not hasattr(os, "sysconf"):
+        return None
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # there is none, or it is "max"
+            limits.append(int(Path(path).read_bytes()))
+    return round(min(limits) / 2**28) * 2**28 * 3 // 4  # like machines report a few pages more or less
 
 
 def describe(platform: str, kind: str, memory: int | None) -> Target:
     """A device that is there. One with no data sheet here keeps its own name and memory, and borrows its speeds."""
     if platform == "cpu":
-        return TARGETS["cpu"]
+        return TARGETS["cpu"]._replace(memory=memory or TARGETS["cpu"].memory)
     name = next((name for sign, name in _KINDS.items() if sign in kind), None)
     sheet = TARGETS[name or ("tpu-v5e" if platform == "tpu" else "a100")]
     return sheet._replace(name=name or kind, memory=memory or sheet.memory)

@@ -9,7 +9,7 @@ the loss as if the steps had been taken. Both take the losses that `together` ha
 leaf's factors from step to step.
 """
 
-from dam_kernels.factored.analysis import Program, Use, obstacles, trace
+from dam_kernels.factored.analysis import Program, Use, analyse, obstacles, trace
 from dam_kernels.factored.bases import Basis
 from dam_kernels.factored.evaluation import Gradients, Point, as_constants, evaluate, gradients
 from dam_kernels.factored.prefixes import LossGroup, together
@@ -25,6 +25,7 @@ __all__ = [
     "Program",
     "Update",
     "Use",
+    "analyse",
     "as_constants",
     "evaluate",
     "gradients",

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from dam_kernels.factored import views
+from dam_kernels.jaxprs import assembled, respelling, tracing
 from dam_kernels.jaxprs import equations as eq
-from dam_kernels.jaxprs import respelling, tracing
 from dam_kernels.jaxprs.equations import Site
 
+_TIMES_A_WEIGHT = "is multiplied by another weight, or by itself"
+_JOINED, _SLICED = "is an input of concatenate", "is an input of slice"
 _QUANTISED = "is rounded and then used in a wider type"
 
 
@@ -74,16 +76,29 @@ class _Tracked(NamedTuple):
 def trace(function: Callable[..., Any], leaves: Sequence[Any], *inputs: Any, patches: bool = False) -> Program:
     """Traces `function(leaves, *inputs)` and records how it uses each leaf.
 
-    With `patches`, convolutions are written as products first.
+    The trace is first spelled anew where that spares forming a weight. With `patches`, convolutions become products.
     """
-    program = _analyse(tracing.stage(function, list(leaves), *inputs), len(leaves))
-    if "is an input of concatenate" in program.blocked.values() or (patches and respelling.has_windows(program.staged)):
+    program = analyse(tracing.stage(function, list(leaves), *inputs), len(leaves))
+    if _may_have_adapters(program):
+        program = analyse(assembled.low_rank(program.staged), len(leaves))
+    if {_JOINED, _SLICED} & set(program.blocked.values()) and assembled.joins_layers(program.body.jaxpr):
+        program = analyse(assembled.layer_ranges(program.staged), len(leaves))
+    if _JOINED in program.blocked.values() or (patches and respelling.has_windows(program.staged)):
         respelled = tracing.trace(respelling.respelled(program.staged, patches), list(leaves), *inputs)
-        return _analyse(respelled, len(leaves))
+        program = analyse(respelled, len(leaves))
     return program
 
 
-def _analyse(staged: tracing.Staged, leaf_count: int) -> Program:
+def _may_have_adapters(program: Program) -> bool:
+    """Whether a leaf may be one of two thin factors. The rewrite itself finds out, at the price of another trace."""
+    met = {_TIMES_A_WEIGHT, "has a batch axis in a product", _JOINED, _SLICED} & set(program.blocked.values())
+    is_narrow = any(
+        2 * views.size(use.inward) <= min(use.tokens, views.size(use.outward)) for use in program.uses.values()
+    )
+    return (bool(met) or is_narrow) and any(map(assembled.is_thin, tracing.walk(program.body.jaxpr)))
+
+
+def analyse(staged: tracing.Staged, leaf_count: int) -> Program:
     program = Program(staged, leaf_count, {}, {}, set(), set(), set())
     tracked: list[_Tracked | None] = [None] * len(program.body.jaxpr.invars)
     for index, var in enumerate(program.body.jaxpr.invars[:leaf_count]):
@@ -205,7 +220,7 @@ def _record_use(
     candidates = {position: value for position, value in enumerate(operands) if value}
     operand = max(candidates, key=lambda position: (math.prod(eq.shape_of(eqn.invars[position])), position))
     weight = candidates[operand]
-    _block(program, [operands[1 - operand]], "is multiplied by another weight, or by itself")
+    _block(program, [operands[1 - operand]], _TIMES_A_WEIGHT)
     if weight.rounded and _digits(eqn.invars[operand]) < _digits(eqn.invars[1 - operand]):
         _block(program, [weight], _QUANTISED)
         return

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dam_kernels.factored import prefixes, updates, uses, views
+from dam_kernels.factored import centring, prefixes, updates, uses, views
 from dam_kernels.factored.analysis import Program, Use
 from dam_kernels.factored.interpreter import Interpreter, Leaf, Record, Taps, Weight
 from dam_kernels.factored.prefixes import LossGroup
@@ -65,12 +65,12 @@ def gradients(losses: LossGroup, point: Point, *inputs: Any, apart: bool) -> tup
     backward = tracing.trace(lambda: pullback([jnp.ones_like(value) for value in values]))
     dense_grads, cotangents = backward()
     _, are_zero = backward.unflatten(tracing.known_zeros(backward.body.jaxpr))
-    steps = defaultdict(list)
+    steps, centre = defaultdict(list), any(centring.may_be_needed(each.body.jaxpr) for each in losses.programs)
     for (found, numbers), record, cotangent, is_zero in zip(parts, records, cotangents, are_zero):
         for site, use in found.items():
             if not is_zero[site]:  # a use that the loss ignores may have seen NaN
                 steps[use.leaf].append(
-                    uses.update(use, record[site], cotangent[site], [1 + i * apart for i in numbers])
+                    uses.update(use, record[site], cotangent[site], [1 + i * apart for i in numbers], centre)
                 )
     return results, Gradients(dense_grads, {leaf: updates.join(steps[leaf]) for leaf in point.coefficients})
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dam_kernels.factored import updates, views
+from dam_kernels.factored import centring, updates, views
 from dam_kernels.factored.analysis import Use
 from dam_kernels.factored.updates import Coefficients, Update
 from dam_kernels.jaxprs import equations as eq
@@ -100,7 +100,7 @@ def corrected(
     return (wide + _as_read(use.meaning, fed.in_range, change)).astype(rows.dtype)
 
 
-def update(use: Use, fed: Seen, cotangents: jax.Array, terms: Sequence[int]) -> Update:
+def update(use: Use, fed: Seen, cotangents: jax.Array, terms: Sequence[int], centre: bool) -> Update:
     """This use's share of the weight's gradient.
 
     `fed` and `cotangents` have a leading axis per enclosing scan, and then one for the losses that ran stacked,
@@ -110,13 +110,17 @@ def update(use: Use, fed: Seen, cotangents: jax.Array, terms: Sequence[int]) -> 
         assert fed.in_range is not None
         cotangents = _as_written(use.meaning, fed.in_range, cotangents)
     layers = [depth for depth, (_, slices) in enumerate(use.scans) if slices]
+    rows = fed.rows
+    if centre and isinstance(use.meaning, eq.Product):
+        summed = [depth for depth in range(len(use.scans)) if depth not in layers]
+        rows, cotangents = centring.centred(rows, cotangents, (*summed, rows.ndim - 2))
 
     def iterations_into_blocks(factor: jax.Array) -> jax.Array:
         factor = jnp.moveaxis(factor, layers, range(len(layers)))
         return lax.collapse(factor, len(layers), -2)
 
     term = jnp.broadcast_to(jnp.array(terms, jnp.int32)[:, None, None], (*cotangents.shape[:-1], 1))
-    step = Update(*map(iterations_into_blocks, (fed.rows, cotangents, term)))
+    step = Update(*map(iterations_into_blocks, (rows, cotangents, term)))
     return step.transposed() if use.flipped else step
 
 

@@ -81,6 +81,33 @@ class Scan(NamedTuple):
     options: dict[str, Any]  # for lax.scan
 
 
+class While(NamedTuple):
+    test: Body
+    step: Body
+    test_constants: int
+    step_constants: int
+
+    def parts(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        """The test's constants, the step's, and the carry."""
+        first, second = self.test_constants, self.test_constants + self.step_constants
+        return list(operands[:first]), list(operands[first:second]), list(operands[second:])
+
+    def goes_on(self, operands: Sequence[Any], carry: list[Any]) -> jax.Array:
+        """`vmap` leaves a test with a result for each member."""
+        return jnp.asarray(run(self.test, [*self.parts(operands)[0], *carry])[0])
+
+    def advanced(self, operands: Sequence[Any], carry: list[Any], step: Callable[..., list[Any]]) -> list[Any]:
+        """One iteration, with `step` in place of `run`."""
+        after = step(self.step, [*self.parts(operands)[1], *carry])
+        if not shape_of(self.test.jaxpr.outvars[0]):
+            return after
+        active = self.goes_on(lax.stop_gradient(operands), lax.stop_gradient(carry))
+        return [
+            lax.select(lax.broadcast_in_dim(active, new.shape, range(active.ndim)), new, old)
+            for new, old in zip(after, carry)
+        ]
+
+
 class Window(NamedTuple):
     """Each field has an entry for every axis that the window moves along."""
 
@@ -254,6 +281,19 @@ def meaning(eqn: core.JaxprEqn) -> Meaning:
     if parameter := unknown_parameter(eqn, understood):
         return Opaque(f"is an input of {name} with the parameter {parameter}")
     return rule(eqn)
+
+
+def branches(eqn: core.JaxprEqn) -> list[Body]:
+    """Of a `cond`. Anything else has none."""
+    is_plain = eqn.primitive.name == "cond" and not unknown_parameter(eqn, "branches")
+    return [body_of(branch) for branch in eqn.params["branches"]] if is_plain else []
+
+
+def as_while(eqn: core.JaxprEqn) -> While | None:
+    if eqn.primitive.name != "while" or unknown_parameter(eqn, "cond_jaxpr body_jaxpr cond_nconsts body_nconsts"):
+        return None
+    test, step = body_of(eqn.params["cond_jaxpr"]), body_of(eqn.params["body_jaxpr"])
+    return While(test, step, eqn.params["cond_nconsts"], eqn.params["body_nconsts"])
 
 
 def _convolution(eqn: core.JaxprEqn) -> Convolution | None:

@@ -44,11 +44,15 @@ def _summed_terms(eqn: core.JaxprEqn) -> int:
     return 0
 
 
-def written_bytes(jaxpr: core.Jaxpr, ignored: Collection[core.Var] = ()) -> int:
-    """Of all the arrays that one run computes: about what its derivative would keep."""
+def written_bytes(jaxpr: core.Jaxpr, ignored: Collection[core.Var] = (), checkpoints: bool = False) -> int:
+    """Of all the arrays that one run computes: about what its derivative would keep.
+
+    With `checkpoints`, what lies under one does not count.
+    """
     total = 0
     for eqn in jaxpr.eqns:
-        if inside := [written_bytes(inner, ignored) for inner in core.jaxprs_in_params(eqn.params)]:
+        entered = () if checkpoints and eqn.primitive.name == "remat2" else core.jaxprs_in_params(eqn.params)
+        if inside := [written_bytes(inner, ignored, checkpoints) for inner in entered]:
             total += eqn.params.get("length", 1) * sum(inside)
         elif eqn.primitive.name not in _VIEWS:
             total += sum(_bytes(var) for var in eqn.outvars if var not in ignored)

@@ -1,7 +1,7 @@
 """What `vmap` leaves as it is: for stacking two losses, and for running many tasks at once.
 
 `vmap` is not always a loop. It draws other bits from most key types, and it sums the cotangents of a shared value
-before a custom backward rule sees them, although such a rule need not be linear.
+before a custom backward rule sees them, although such a rule need not be linear. It has a side effect only once.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from dam_kernels.jaxprs import axes, tracing
+from dam_kernels.jaxprs import activity, axes, tracing
 from dam_kernels.jaxprs import equations as eq
 
 _STACKABLE_NAMES = """
@@ -44,7 +44,7 @@ def spellings(jaxpr: core.Jaxpr, fixed_inputs: int) -> Iterator[Hashable | None]
         parameters = {key: _spell_parameter(value) for key, value in eqn.params.items()}
         atoms = tuple(map(name, (*eqn.invars, *eqn.outvars)))
         stackable = _is_stackable(eqn) and None not in parameters.values()
-        yield (eqn.primitive, tuple(parameters.items()), atoms) if stackable else None
+        yield (eqn.primitive, tuple(parameters.items()), eqn.ctx, atoms) if stackable else None
     yield tuple(map(name, (*jaxpr.outvars, *jaxpr.constvars)))
 
 
@@ -78,6 +78,8 @@ def _draws_differently(eqn: core.JaxprEqn) -> bool:
 
 def is_a_loop_under_vmap(jaxpr: core.Jaxpr, mapped: Sequence[bool]) -> bool:
     """Whether mapping these inputs gives the values and the gradient that a Python loop would."""
+    if activity.has_lasting_effects(jaxpr):
+        return False
     if any(map(_draws_differently, tracing.walk(jaxpr))):
         needed, _ = partial_eval.dce_jaxpr(jaxpr, True)  # a key that is only passed along does no harm
         if any(map(_draws_differently, tracing.walk(needed))):
@@ -86,7 +88,11 @@ def is_a_loop_under_vmap(jaxpr: core.Jaxpr, mapped: Sequence[bool]) -> bool:
 
 
 def has_backward_rule(jaxpr: core.Jaxpr) -> bool:
-    return any(eqn.primitive.name == "custom_vjp_call" for eqn in tracing.walk(jaxpr))
+    return any(map(is_or_has_backward_rule, jaxpr.eqns))
+
+
+def is_or_has_backward_rule(eqn: core.JaxprEqn) -> bool:
+    return any(each.primitive.name == "custom_vjp_call" for each in (eqn, *tracing.walk_within(eqn)))
 
 
 def _mapped_outputs(jaxpr: core.Jaxpr, inputs: Sequence[bool]) -> list[bool] | None:

@@ -4,51 +4,72 @@ Adam takes √(g²), and clipping divides by a norm. Where the gradient g is zer
 embedding, their derivative is 0·∞. Every value stays as it is, and so does every finite derivative.
 """
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from dam_kernels.jaxprs import equations as eq
 from dam_kernels.jaxprs import tracing
+from dam_kernels.jaxprs.rewriting import Rewrite
 
-Result = TypeVar("Result")
-
-
-def with_finite_slopes(function: Callable[[], Result]) -> Result:
-    """The result of `function`, which is called as it is if it cannot be traced."""
-    try:
-        staged = tracing.stage(function)
-    except Exception:
-        staged = None
-    return function() if staged is None else staged.unflatten(_run(staged.body))
+_SINGULAR_OPERAND = {"sqrt": 0, "rsqrt": 0, "pow": 0, "div": 1}
 
 
-def _run(body: eq.Body, *inputs: Any) -> list[Any]:
-    return eq.run(body, inputs, _equation)
+def _is_singular(eqn: core.JaxprEqn) -> bool:
+    position = _SINGULAR_OPERAND.get(eqn.primitive.name)
+    is_variable = position is not None and isinstance(eqn.invars[position], core.Var)
+    return is_variable and tracing.is_inexact(eqn.outvars[0].aval)
 
 
-def _equation(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
+def _inverse(x: jax.Array) -> jax.Array:
+    """1/x, but 0 at 0, and with finite derivatives there."""
+    return jnp.where(x == 0, 0, 1 / jnp.where(x == 0, 1, x))
+
+
+@jax.custom_jvp
+@tracing.closes_over_nothing
+def _root(x: jax.Array) -> jax.Array:
+    return lax.sqrt(x)
+
+
+@_root.defjvp
+def _root_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    root = _root(*primals)
+    return root, tangents[0] * (0.5 * _inverse(root))
+
+
+@jax.custom_jvp
+@tracing.closes_over_nothing
+def _quotient(x: jax.Array, divisor: jax.Array) -> jax.Array:
+    return lax.div(x, divisor)
+
+
+def _quotient_jvp(primals: tuple[jax.Array, jax.Array], tangents: tuple[Any, Any]) -> tuple[jax.Array, jax.Array]:
+    x, divisor = primals
+    inverse, of_x, of_divisor = _inverse(divisor), *tangents
+    terms = [] if isinstance(of_x, SymbolicZero) else [of_x]
+    terms += [] if isinstance(of_divisor, SymbolicZero) else [of_divisor * (-x * inverse)]
+    quotient = _quotient(x, divisor)
+    return quotient, jnp.broadcast_to(sum(terms[1:], terms[0]) * inverse, quotient.shape)
+
+
+_quotient.defjvp(_quotient_jvp, symbolic_zeros=True)
+
+
+def _with_finite_slope(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
     name = eqn.primitive.name
-    if name == "jit":
-        return _run(eq.body_of(eqn.params["jaxpr"]), *operands)
-    if name == "cond":
-        branches = [partial(_run, eq.body_of(branch)) for branch in eqn.params["branches"]]
-        return lax.switch(operands[0], branches, *operands[1:])
-    position = {"sqrt": 0, "rsqrt": 0, "pow": 0, "div": 1}.get(name)
-    if (
-        position is None
-        or isinstance(eqn.invars[position], core.Literal)
-        or not tracing.is_inexact(eqn.outvars[0].aval)
-    ):
-        return eq.bind(eqn, operands)
-    singular = operands[position] == 0
+    if name in ("sqrt", "div"):  # Adam's, which run on every weight at every step
+        return [(_root if name == "sqrt" else _quotient)(*operands)]
+    singular = operands[0] == 0
     if name == "pow":
         singular &= jnp.real(operands[1]) < 1
     (value,) = eq.bind(eqn, lax.stop_gradient(operands))
-    harmless = jnp.where(singular, 1, operands[position])
-    (regular,) = eq.bind(eqn, [*operands[:position], harmless, *operands[position + 1 :]])
+    (regular,) = eq.bind(eqn, [jnp.where(singular, 1, operands[0]), *operands[1:]])
     return [jnp.where(singular, value, regular)]
+
+
+FINITE_SLOPES = Rewrite(_is_singular, _with_finite_slope)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -36,6 +37,21 @@ class Staged:
         """The outputs' abstract values, which also say how they vary between devices."""
         return self.unflatten([atom.aval for atom in self.body.jaxpr.outvars])
 
+    @cached_property
+    def rules(self) -> list[eq.Body]:
+        """What reverse mode runs for each custom rule that is not ours."""
+        calls = (eqn for eqn in walk(self.body.jaxpr) if eqn.primitive.name in _RULE_PARAMETER)
+        distinct = {id(eqn.params.get(_RULE_PARAMETER[eqn.primitive.name])): eqn for eqn in calls}
+        return [rule for eqn in filter(_may_close_over_values, distinct.values()) if (rule := derivative(eqn))]
+
+    def again(self, run: Callable[[list[Any]], list[Any]]) -> "Staged":
+        """Traces another way to compute the same outputs from the same inputs, all as flat lists."""
+        return Staged(trace(run, [var.aval for var in self.body.jaxpr.invars]).body, self.outputs)
+
+    def without_dead_code(self) -> "Staged":
+        needed, _ = partial_eval.dce_jaxpr(self.body.jaxpr, True, instantiate=True)
+        return Staged(eq.Body(needed, self.body.consts), self.outputs)
+
 
 def trace(function: Callable[..., Any], *arguments: Any) -> Staged:
     """Traces a function whose replay will not be differentiated, or holds no user's rule."""
@@ -56,11 +72,8 @@ def stage(function: Callable[..., Any], *arguments: Any) -> Staged:
         return function(*arguments)
 
     staged = trace(noted, *arguments)
-    rules = {id(eqn.params.get(_RULE_PARAMETER[name])): eqn for name, eqn in _named(staged) if name in _RULE_PARAMETER}
-    for eqn in filter(_may_close_over_values, rules.values()):
-        rule = derivative(eqn)
-        if rule and any(getattr(value, "_trace", None) in own_trace for value in rule.consts):
-            raise ValueError("a custom derivative rule closes over a value made in the loss")
+    if any(getattr(value, "_trace", None) in own_trace for rule in staged.rules for value in rule.consts):
+        raise ValueError("a custom derivative rule closes over a value made in the loss")
     return staged
 
 
@@ -76,9 +89,7 @@ def _may_close_over_values(eqn: core.JaxprEqn) -> bool:
 
 def without_dead_code(function: Callable[..., Any], *arguments: Any) -> Staged:
     """Traces `function`, and keeps only the equations that its result needs."""
-    staged = trace(function, *arguments)
-    needed, _ = partial_eval.dce_jaxpr(staged.body.jaxpr, True, instantiate=True)
-    return Staged(eq.Body(needed, staged.body.consts), staged.outputs)
+    return trace(function, *arguments).without_dead_code()
 
 
 def dependents(jaxpr: core.Jaxpr, sources: Sequence[core.Var]) -> set[core.Var]:
@@ -90,16 +101,20 @@ def dependents(jaxpr: core.Jaxpr, sources: Sequence[core.Var]) -> set[core.Var]:
     return found
 
 
-def _named(staged: Staged) -> Iterator[tuple[str, core.JaxprEqn]]:
-    return ((eqn.primitive.name, eqn) for eqn in walk(staged.body.jaxpr))
-
-
 def walk(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     """Every equation, those of inner jaxprs included."""
     for eqn in jaxpr.eqns:
         yield eqn
-        for inner in core.jaxprs_in_params(eqn.params):
-            yield from walk(inner)
+        yield from walk_within(eqn)
+
+
+def walk_within(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
+    for inner in core.jaxprs_in_params(eqn.params):
+        yield from walk(inner)
+
+
+def has_products(eqn: core.JaxprEqn) -> bool:
+    return eqn.primitive.name in eq.PRODUCTS or any(each.primitive.name in eq.PRODUCTS for each in walk_within(eqn))
 
 
 def derivative(eqn: core.JaxprEqn) -> eq.Body | None:
@@ -150,6 +165,14 @@ def known_zeros(jaxpr: core.Jaxpr, zero_inputs: Sequence[bool] = ()) -> list[boo
 def zeros(aval: Any) -> jax.Array:
     """Zeros of an abstract value's type."""
     return lax.pcast(jnp.zeros(aval.shape, aval.dtype), tuple(eq.varying_axes(aval)), to="varying")
+
+
+def typed_like(value: jax.Array, model: Any) -> jax.Array:
+    """In the model's type, which for a Python float is a weak one: it takes on the type of what it is combined with."""
+    have, want = jax.typeof(value), jax.typeof(model)
+    if (have.dtype, have.weak_type) == (want.dtype, want.weak_type):
+        return value
+    return lax.convert_element_type_p.bind(value, new_dtype=want.dtype, weak_type=want.weak_type, sharding=None)
 
 
 def same_types(first: Any, second: Any) -> bool:

@@ -15,8 +15,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from dam_kernels.fallbacks import attempt
+from dam_kernels.jaxprs import activity, tracing
 from dam_kernels.jaxprs import equations as eq
-from dam_kernels.jaxprs import tracing
 from dam_kernels.scans import deferral
 
 Arrays = list[Any]
@@ -33,7 +33,7 @@ class _Inputs(NamedTuple):
 _Step = Callable[[_Inputs], tuple[Arrays, Arrays]]
 
 
-def scan(iteration: tracing.Staged, carry: Any, xs: Any, appended: Sequence[bool], budget: int) -> tuple[Any, Any]:
+def scan(iteration: tracing.Staged, carry: Any, xs: Any, appended: Sequence[bool], budget: float) -> tuple[Any, Any]:
     """`lax.scan(iteration, carry, xs)`. `appended` marks the buffers among the leaves of `carry`.
 
     If the activations of all steps pass `budget` bytes, the derivative recomputes each step.
@@ -69,12 +69,12 @@ def _replaced(given: _Inputs, moved: dict[int, Any]) -> _Inputs:
 
 def _with_dependent_carry(jaxpr: core.Jaxpr, given: _Inputs, changes: dict[int, Any]) -> dict[int, Any]:
     """Adds a tangent of zero for each part of the carry that comes to depend on what moves."""
-    sources = [*jaxpr.constvars, *jaxpr.invars]
-    reached = tracing.dependents(jaxpr, [sources[i] for i in changes])
+    flags = [i in changes for i in range(len(jaxpr.constvars) + len(jaxpr.invars))]
+    reached = activity.moved(jaxpr, flags[len(given.consts) :], flags[: len(given.consts)])
     added = {
         i: tracing.zeros(jax.typeof(value))
-        for i, (value, result) in enumerate(zip(given.carry, jaxpr.outvars), len(given.consts))
-        if i not in changes and isinstance(result, core.Var) and result in reached and tracing.is_inexact(result.aval)
+        for i, (value, moves) in enumerate(zip(given.carry, reached), len(given.consts))
+        if moves and i not in changes
     }
     return _with_dependent_carry(jaxpr, given, changes | added) if added else changes
 
@@ -109,7 +109,7 @@ def _linearize(step: _Step, first: _Inputs, moving: Collection[int], appended: S
     return _Linearized(staged, residuals, buffers, list(dict.fromkeys(stacked)))
 
 
-def _jvp(step: _Step, given: _Inputs, changes: dict[int, Any], appended: Sequence[bool], budget: int) -> Any:
+def _jvp(step: _Step, given: _Inputs, changes: dict[int, Any], appended: Sequence[bool], budget: float) -> Any:
     """`changes` has the tangents of the inputs that move, by their position among all inputs."""
     first = given._replace(xs=[x[0] for x in given.xs])
     linear = _linearize(step, first, changes, appended)

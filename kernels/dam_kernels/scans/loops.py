@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from dam_kernels.jaxprs import tracing
+from dam_kernels.jaxprs import activity, footprint, tracing
+from dam_kernels.jaxprs import equations as eq
 from dam_kernels.scans import appending
 
 # (carry, history, x) -> (carry, entry, y). The history is a list of stacks of entries. A stack may end in entries that
@@ -40,7 +41,7 @@ _NO_ENTRIES = Stacking(lambda types, count: None, lambda room, entry, slot: None
 
 
 def iterate(
-    step: Step, carry: Any, xs: Any, length: int, *, parts: int, budget: int, stacking: Stacking = _NO_ENTRIES
+    step: Step, carry: Any, xs: Any, length: int, *, parts: int, budget: float, stacking: Stacking = _NO_ENTRIES
 ) -> tuple[Any, list[Any], Any]:
     """Runs `step` on each of `length` ≥ 1 entries of `xs`. Returns the last carry, the history and the stacked ys.
 
@@ -59,7 +60,7 @@ def iterate(
             own = jax.tree.map(lambda leaf, span=slice(done, done + count): leaf[span], xs)
             room = stacking.reserve(first.types[1], count)
             scanned = step if jax.tree.leaves(room) else lambda carry, _, x, staged=first: staged(carry, x)
-            carry, entry, ys = _scan(scanned, carry, history, room, stacking, own, count, int(budget * count / length))
+            carry, entry, ys = _scan(scanned, carry, history, room, stacking, own, count, budget * count / length)
             parts = max(1, parts - 1)
         else:
             carry, entry, y = step(carry, history, x)
@@ -74,7 +75,7 @@ def concatenate(parts: list[Any]) -> Any:
 
 
 def _scan(
-    step: Step, carry: Any, history: list[Any], room: Any, stacking: Stacking, xs: Any, length: int, budget: int
+    step: Step, carry: Any, history: list[Any], room: Any, stacking: Stacking, xs: Any, length: int, budget: float
 ) -> tuple[Any, Any, Any]:
     def iteration(state: tuple[Any, Any], numbered: tuple[jax.Array, Any]) -> tuple[Any, Any]:
         (carry, room), (slot, x) = state, numbered
@@ -83,17 +84,55 @@ def _scan(
 
     start, numbered = (carry, room), (jnp.arange(length, dtype=jnp.int32), xs)
     first = jax.tree.map(lambda leaf: leaf[0], numbered)
-    staged = tracing.trace(iteration, start, first)
+    staged = _with_wide_sums(tracing.trace(iteration, start, first))
+    if activity.has_lasting_effects(staged.body.jaxpr):  # a step that was recomputed would have them again
+        budget = math.inf
     carry_bytes = tracing.count_bytes(tracing.types_of(start))
     buffers = [False] * len(jax.tree.leaves(carry)) + [tracing.is_inexact(leaf) for leaf in jax.tree.leaves(room)]
     buffer_bytes = tracing.count_bytes([leaf for leaf in jax.tree.leaves(room) if tracing.is_inexact(leaf)])
     if buffer_bytes and length * (carry_bytes - buffer_bytes) <= budget:
         (carry, room), ys = appending.scan(staged, start, numbered, buffers, budget)
-    elif length * carry_bytes <= budget and length * _residual_bytes(staged, start, first) <= budget:
+    elif length * carry_bytes <= budget and _keeps_at_most(staged, start, first, budget / length):
         (carry, room), ys = lax.scan(lambda state, x: staged(state, x), start, numbered)
     else:
         (carry, room), ys = _nested_scan(staged, start, numbered, length, levels(length, carry_bytes, budget))
     return carry, room, ys
+
+
+def _with_wide_sums(iteration: tracing.Staged) -> tracing.Staged:
+    """The same iteration. The cotangent of a 16-bit array that all steps share is then summed over them in float32."""
+
+    def is_narrow(value: Any) -> bool:
+        return isinstance(value, jax.core.Tracer) and value.dtype in (jnp.bfloat16, jnp.float16)
+
+    body = iteration.body
+    wide = {i: value.astype(jnp.float32) for i, value in enumerate(body.consts) if is_narrow(value)}
+    if not wide:
+        return iteration
+    fixed = {i: lax.stop_gradient(body.consts[i]) for i in wide}
+
+    def run(inputs: list[Any]) -> list[Any]:
+        consts = [_with_tangent_of(fixed[i], wide[i]) if i in wide else value for i, value in enumerate(body.consts)]
+        return eq.run(body._replace(consts=consts), inputs)
+
+    return iteration.again(run)
+
+
+@jax.custom_jvp
+@tracing.closes_over_nothing
+def _with_tangent_of(value: jax.Array, wide: jax.Array) -> jax.Array:
+    """Nothing reads the value of `wide`, so it is never made."""
+    return value
+
+
+@_with_tangent_of.defjvp
+def _tangent_of_wide(primals: tuple[jax.Array, jax.Array], tangents: tuple[Any, jax.Array]) -> tuple[Any, Any]:
+    return _with_tangent_of(*primals), tangents[1].astype(primals[0].dtype)
+
+
+def _keeps_at_most(iteration: tracing.Staged, carry: Any, x: Any, limit: float) -> bool:
+    """All that it writes is a bound that needs no further trace."""
+    return footprint.written_bytes(iteration.body.jaxpr) <= limit or _residual_bytes(iteration, carry, x) <= limit
 
 
 def _residual_bytes(iteration: tracing.Staged, carry: Any, x: Any) -> float:
@@ -110,7 +149,7 @@ def _residual_bytes(iteration: tracing.Staged, carry: Any, x: Any) -> float:
     return tracing.count_bytes([var.aval for var in kept & tracing.dependents(jaxpr, jaxpr.invars)])
 
 
-def levels(length: int, carry_bytes: int, budget: int) -> list[int]:
+def levels(length: int, carry_bytes: int, budget: float) -> list[int]:
     """The lengths of nested scans, outermost first, that together take at least `length` steps.
 
     The backward pass holds one carry for each iteration of each level, and runs every step once more for each level.

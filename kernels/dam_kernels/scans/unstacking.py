@@ -47,6 +47,9 @@ def unstacked(staged: tracing.Staged, weights: Sequence[Any], most_equations: in
     """
     jaxpr, stacks = staged.body.jaxpr, {id(weight) for weight in weights if jax.numpy.ndim(weight) > 2}
     sources = [var for var, value in zip(jaxpr.constvars, staged.body.consts) if id(value) in stacks]
+    # A mask that picks some layers leaves a scan for each range of them.
+    ranges = (eqn for eqn in jaxpr.eqns if eqn.primitive.name in ("slice", "split") and eqn.invars[0] in sources)
+    sources += [var for eqn in list(ranges) for var in eqn.outvars]
     found = _layer_axes(jaxpr, sources) if sources else set()
     if not found or _count_equations(jaxpr, (), found) > most_equations:
         return staged
@@ -106,8 +109,7 @@ def _through(inner: core.Jaxpr, atoms: Sequence[Any], path: Site, site: Site) ->
 
 def _branches(eqn: core.JaxprEqn) -> list[eq.Body]:
     """Of a `cond`, such as that by which a long loop skips its padding."""
-    is_plain = eqn.primitive.name == "cond" and not eqn.effects and not eq.unknown_parameter(eqn, "branches")
-    return [eq.body_of(branch) for branch in eqn.params["branches"]] if is_plain else []
+    return [] if eqn.effects else eq.branches(eqn)
 
 
 def _as_call(eqn: core.JaxprEqn) -> eq.Call | eq.Remat | eq.Scan | None:
@@ -225,8 +227,7 @@ def _unrolled(scan: eq.Scan, operands: list[Any]) -> list[Any]:
 
 
 def _recomputes_products(jaxpr: core.Jaxpr) -> bool:
-    remats = (eqn.params["jaxpr"] for eqn in tracing.walk(jaxpr) if eqn.primitive.name == "remat2")
-    return any(eqn.primitive.name in eq.PRODUCTS for remat in remats for eqn in tracing.walk(eq.body_of(remat).jaxpr))
+    return any(eqn.primitive.name == "remat2" and tracing.has_products(eqn) for eqn in tracing.walk(jaxpr))
 
 
 def _scan(scan: eq.Scan, operands: list[Any], site: Site, found: Collection[_Axis]) -> list[Any]:

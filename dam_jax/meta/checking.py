@@ -1,0 +1,224 @@
+"""Tests the gradient of a user's own task loss: against the definition, and against finite differences."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from dam_jax.meta import leaves, tasks, watching
+from dam_jax.meta.leaves import Leaves, PyTree
+from dam_kernels.jaxprs import tracing
+from dam_kernels.jaxprs.rewriting import Rewrite
+
+# A leaf whose true gradient is zero has only rounding noise, so it is measured against this share of the largest.
+_SMALLEST_SCALE = 1e-3
+# These are relative to a leaf's size. The move away from a tie is far larger than any step of a difference.
+_AWAY_FROM_TIES = 1e-3
+_STEPS = (1e-5, 1e-6, 1e-7, 1e-8)
+_RESOLUTION = 1e-6  # below this, a difference says nothing
+
+_Value = Callable[[Leaves], jax.Array]
+_Gradient = Callable[[Leaves], Leaves]
+
+
+def check(
+    task_loss: Callable[..., Any],
+    params: PyTree,
+    support: PyTree,
+    query: PyTree,
+    key: jax.Array,
+    *extra: Any,
+    finite_differences: bool = True,
+) -> dict[str, float]:
+    """Compares the gradient that `value_and_grad` takes of one task with two references, and reports the worse.
+
+    One is `jax.grad` of the definition, which is unrolled, so check a few steps. The other is the slope of the loss's
+    own values in float64, which also finds a wrong custom rule, or an implicit gradient that has not converged.
+    Expect about 1e-12 in float64, and 1e-4 or less in float32.
+
+    >>> from dam_jax.meta import maml
+    >>> loss = lambda p, x, key: jnp.tanh(x @ p["w"]).sum()
+    >>> x = jnp.ones((4, 64)) / 64
+    >>> check(maml(loss, inner_lr=0.1), {"w": jnp.eye(64)}, x, x, jax.random.key(0))["['w']"] < 1e-4
+    True
+
+    Args:
+        task_loss: any function of the arguments below that uses `meta` inside. It may return `(value, aux)`.
+        params: what to differentiate in.
+        support: one task's, with no task axis.
+        query: likewise.
+        key: passed as it is.
+        *extra: passed as they are.
+        finite_differences: turn them off for a custom rule that is meant not to be the true slope. `stop_gradient`
+            needs no such care: the differences hold its result still.
+
+    Returns:
+        For each floating leaf of `params`, by its `keystr`: the largest error, relative to that leaf's gradient or
+        to a thousandth of the largest of all, whichever is more. It is infinite if a gradient is not finite.
+    """
+    moving = leaves.differentiable(params)
+    start = [jnp.asarray(leaf) for leaf in moving.of(params)]
+
+    def value_of(arguments: tuple[Any, ...]) -> _Value:
+        def value(point: Leaves) -> jax.Array:
+            result = task_loss(moving.merge(point), *arguments)
+            return result[0] if isinstance(result, tuple) else result
+
+        return value
+
+    arguments = support, query, key, *extra
+    with jax.default_matmul_precision("highest"):
+        value = value_of(arguments)
+        ours = _our_gradient(value)
+        errors = _against_the_definition(value, ours, start)
+        if finite_differences and np.isfinite(errors).all():
+            errors = np.maximum(errors, _against_differences(value_of, arguments, ours, start))
+    names = leaves.names(jax.tree.structure(params))
+    return {names[i]: float(error) for i, error in zip(moving.positions, errors)}
+
+
+def _our_gradient(value: _Value) -> _Gradient:
+    step = tasks.value_and_grad(lambda point, *_: value(point))
+    return jax.jit(lambda point: step(point, jnp.zeros(1), jnp.zeros(1), jax.random.key(0))[1])
+
+
+def _nearby(point: Leaves, distance: float = _AWAY_FROM_TIES) -> Leaves:
+    """Where no two values are tied and none sits on a kink, but by chance. No number changes its sign."""
+    rng = np.random.default_rng(0)
+
+    def moved(leaf: jax.Array) -> jax.Array:
+        change = distance * rng.uniform(0.1, 1, leaf.shape) * np.where(np.asarray(leaf) == 0, _size(leaf), leaf)
+        return tracing.typed_like(leaf + jnp.asarray(change, leaf.dtype), leaf)
+
+    return list(map(moved, point))
+
+
+def _size(leaf: Any) -> float:
+    return _largest(leaf) or 1.0
+
+
+def _largest(array: Any) -> float:
+    return float(jnp.abs(array).max(initial=0))
+
+
+def _errors(actual: Leaves, expected: Leaves) -> np.ndarray:
+    sizes = [_largest(leaf) for leaf in expected]
+    floor = _SMALLEST_SCALE * max(filter(np.isfinite, sizes), default=0) or 1.0
+    errors = [_largest(found - wanted) / max(size, floor) for found, wanted, size in zip(actual, expected, sizes)]
+    return np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
+
+
+def _against_the_definition(value: _Value, ours: _Gradient, start: Leaves) -> np.ndarray:
+    actual = ours(start)
+    try:
+        with watching.orders(watching.Orders(method="autodiff")):
+            definition = jax.jit(jax.grad(value)).lower(start).compile()
+    except Exception:  # plain JAX cannot differentiate every loss twice
+        if not _has_a_definition(value, start):
+            raise
+        return _errors(actual, actual)
+    expected = definition(start)
+    errors = _errors(actual, expected)
+    if errors.max(initial=0) < _RESOLUTION or not np.isfinite(errors).all():
+        return errors
+    # At a tie or a kink several gradients are right, and the definition's own jumps with the slightest move.
+    nearby = _nearby(start, 100 * max(float(jnp.finfo(leaf.dtype).eps) for leaf in start))
+    there = definition(nearby)
+    jumps = _errors(there, expected).max() > errors.max() / 10
+    return np.minimum(errors, _errors(ours(nearby), there)) if jumps else errors
+
+
+def _has_a_definition(value: _Value, start: Leaves) -> bool:
+    """Raises what is wrong if the definition cannot even be evaluated, as for too many steps."""
+    with watching.orders(watching.Orders(method="autodiff")):
+        return jax.eval_shape(lambda point: value(point), start) is not None
+
+
+def _widened(tree: PyTree) -> PyTree:
+    def wide(leaf: Any) -> Any:
+        is_inexact = leaves.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+        return jnp.asarray(leaf, jnp.promote_types(leaf.dtype, jnp.float64)) if is_inexact else leaf
+
+    return jax.tree.map(wide, tree)
+
+
+def _against_differences(value_of: Any, arguments: tuple[Any, ...], ours: _Gradient, start: Leaves) -> np.ndarray:
+    if all(jnp.finfo(leaf.dtype).bits == 64 for leaf in start):
+        return _slope_errors(value_of(arguments), ours, _nearby(start))
+    with jax.enable_x64():
+        value, point = value_of(_widened(arguments)), _nearby(_widened(start))
+        try:
+            jax.eval_shape(value, point)
+        except TypeError as error:
+            raise TypeError(
+                "finite differences need task_loss to run in float64, which it does not; let it follow the type of "
+                "its arguments, or pass finite_differences=False"
+            ) from error
+        return _slope_errors(value, _our_gradient(value), point)
+
+
+def _slope_errors(value: _Value, gradient: _Gradient, point: Leaves) -> np.ndarray:
+    """Along each leaf's own gradient, which shows a wrong size, and along a random direction, which shows the rest."""
+    grads, values, rng = [np.asarray(grad) for grad in gradient(point)], _values(value, point), np.random.default_rng(1)
+    norms = [float(np.linalg.norm(grad.ravel())) for grad in grads]
+    floor = _SMALLEST_SCALE * max(norms, default=0)
+
+    def error(i: int, direction: np.ndarray) -> float:
+        claimed, scale = float(np.sum(grads[i] * direction).real), max(norms[i], floor)
+        slopes = []
+        for step in np.multiply(_STEPS, _size(point[i]) / _size(direction)):
+            change = [step * direction if j == i else np.zeros_like(grad) for j, grad in enumerate(grads)]
+            _, above, below = map(float, values(change))
+            if abs((above - below) / (2 * step) - claimed) <= _RESOLUTION * scale:
+                return 0.0
+            slopes.append(((above - below) / (2 * step), np.spacing(abs(above)) / step))
+        slope, doubt = _most_certain(slopes)
+        return max(0.0, abs(slope - claimed) - doubt) / (max(scale, abs(slope)) or 1.0)
+
+    def directions(i: int) -> Iterator[np.ndarray]:
+        yield rng.standard_normal(grads[i].shape).astype(grads[i].dtype)
+        if norms[i]:
+            yield grads[i].conj() / norms[i]
+
+    if not np.isfinite(norms).all():
+        return np.where(np.isfinite(norms), 0, np.inf)
+    return np.array([max(map(functools.partial(error, i), directions(i))) for i in range(len(point))])
+
+
+def _most_certain(slopes: list[tuple[float, float]]) -> tuple[float, float]:
+    """Of differences and their rounding. A step that crosses a kink, or drowns in noise, disagrees with the next."""
+    pairs = [
+        (first, 4 * (abs(first - second) + rounding)) for (first, _), (second, rounding) in itertools.pairwise(slopes)
+    ]
+    # Two steps that are too small for a loss that rounds to fewer digits agree on a slope of zero.
+    moved = [(slope, doubt) for slope, doubt in pairs if slope and np.isfinite(doubt)]
+    return min(moved, key=lambda pair: pair[1], default=(0.0, np.inf))
+
+
+def _values(value: _Value, point: Leaves) -> Callable[[Leaves], jax.Array]:
+    """The values at `point`, and on either side of it. On the sides, each `stop_gradient` gives what it gives there."""
+
+    def held_still(eqn: Any, operands: list[Any]) -> list[Any]:
+        return [lax.all_gather(operands[0], "sides")[0]]
+
+    holding = Rewrite(
+        lambda eqn: eqn.primitive.name == "stop_gradient" and tracing.is_inexact(eqn.outvars[0].aval), held_still
+    )
+    with watching.orders(watching.Orders(method="autodiff")):
+        body = tracing.trace(lambda point: value(point), point).body
+
+    @jax.jit
+    def values(point: Leaves, change: Leaves) -> jax.Array:
+        def at(sign: jax.Array) -> jax.Array:
+            moved = [tracing.typed_like(leaf + sign * own, leaf) for leaf, own in zip(point, change)]
+            return holding.run(body, moved)[0]
+
+        signs = jnp.array([0.0, 1.0, -1.0])
+        return jax.vmap(at, axis_name="sides")(signs) if holding.applies_to(body.jaxpr) else lax.map(at, signs)
+
+    return functools.partial(values, point)

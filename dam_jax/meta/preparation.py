@@ -1,0 +1,93 @@
+"""Traces a loop's losses, and takes out of the steps all work that no stepped leaf reaches."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+
+from dam_jax.meta import choice, costs, targets
+from dam_jax.meta.fit import Fit
+from dam_jax.meta.loop_spec import BoundLoss, LoopSpec
+from dam_kernels import factored
+from dam_kernels.jaxprs import equations, footprint, hoisting, tracing
+from dam_kernels.refusals import Refused
+
+
+class Programs(NamedTuple):
+    inner: list[factored.Program]
+    watched: list[factored.Program]
+    final: list[factored.Program]
+
+
+def trace(spec: LoopSpec, fit: Fit, budget: int) -> tuple[LoopSpec, Programs]:
+    """The programs, and a loop on them whose batches also hold what was computed ahead for each step."""
+    leaves, patches = len(fit.weights), costs.prices().patches
+
+    def traced(losses: Sequence[BoundLoss], state: Any, batch: Any = None) -> list[factored.Program]:
+        return [factored.trace(loss, fit.shared, state, fit.count, batch, patches=patches) for loss in losses]
+
+    def with_shared_work_done(program: factored.Program) -> factored.Program:
+        staged = hoisting.once(hoisting.opened(program.staged, leaves))
+        return program if staged is program.staged else factored.analyse(staged, leaves)
+
+    if not spec.steps:
+        return spec, Programs([], [], traced(spec.final, fit.state))
+    inner = traced(spec.inner, fit.state, jax.tree.map(lambda leaf: leaf[0], spec.batches))
+    for program in inner:
+        refuse_unchecked_sums(program.staged, leaves)
+    _, (later_state, _) = inner[0].staged.types
+    watched = traced([spec.watched] if spec.watched else [], later_state)
+    inner, watched = list(map(with_shared_work_done, inner)), list(map(with_shared_work_done, watched))
+    if len(inner) == 1 and (ahead := _with_each_steps_work_done(spec, fit, inner[0].staged, budget)):
+        staged, values = ahead
+        inner = [factored.analyse(staged, leaves)]
+        spec = spec._replace(inner=[staged], batches=(spec.batches, values))
+    return spec, Programs(inner, watched, traced(spec.final, later_state))
+
+
+def _with_each_steps_work_done(
+    spec: LoopSpec, fit: Fit, loss: tracing.Staged, budget: int
+) -> tuple[tracing.Staged, list[jax.Array]] | None:
+    """Runs for all steps what depends only on a step's batch and key, such as the frozen layers before the stepped."""
+    jaxpr, changing = loss.body.jaxpr, len(jax.tree.leaves((fit.weights, fit.state)))
+    found = hoisting.split(jaxpr, jaxpr.invars[:changing])
+    if found is None:
+        return None
+    passed = tracing.count_bytes([var.aval for var in found.early.outvars])
+    kept = passed + footprint.written_bytes(found.early, checkpoints=True)
+    if not choice.runs_ahead(spec.steps, kept, budget):
+        return None
+    at_once = choice.maps_steps(spec.steps, footprint.written_bytes(found.early), budget, targets.current())
+    values = hoisting.for_all_steps(equations.Body(found.early, loss.body.consts), changing, spec.inputs(fit), at_once)
+    late = found.late.replace(invars=[*jaxpr.invars, *found.early.outvars])
+    return hoisting.with_only_needed_consts(
+        tracing.Staged(equations.Body(late, loss.body.consts), loss.outputs)
+    ), values
+
+
+def refuse_unchecked_sums(loss: tracing.Staged, leaves: int) -> None:
+    """A `psum` that does not track which values differ between devices leaves each with a gradient of its own rows."""
+    if not any(map(_is_unchecked_sum, _outside_shard_maps(loss.body.jaxpr))):
+        return
+    jaxpr = loss.again(lambda inputs: equations.run(loss.body, inputs)[:1]).without_dead_code().body.jaxpr
+    reached = tracing.dependents(jaxpr, jaxpr.invars[:leaves])
+    for eqn in jaxpr.eqns:
+        is_reached = any(isinstance(atom, core.Var) and atom in reached for atom in eqn.invars)
+        if is_reached and any(map(_is_unchecked_sum, _outside_shard_maps(jaxpr.replace(eqns=[eqn])))):
+            raise Refused(
+                "an inner loss that calls psum or pmean needs shard_map with check_vma=True; under pmap, vmap or "
+                "check_vma=False, each member would adapt on its own rows alone"
+            )
+
+
+def _is_unchecked_sum(eqn: core.JaxprEqn) -> bool:
+    return eqn.primitive.name == "psum" and not all(isinstance(axis, int) for axis in eqn.params["axes"])
+
+
+def _outside_shard_maps(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    for eqn in jaxpr.eqns:
+        yield eqn
+        if eqn.primitive.name != "shard_map":
+            for inner in core.jaxprs_in_params(eqn.params):
+                yield from _outside_shard_maps(inner)

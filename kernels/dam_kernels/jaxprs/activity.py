@@ -1,0 +1,72 @@
+"""Which values of a traced program a derivative reaches, and what the program does besides computing them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend import core
+
+from dam_kernels.jaxprs import equations as eq
+from dam_kernels.jaxprs import tracing
+
+_WITHOUT_SLOPE = ("stop_gradient", "floor", "ceil", "round", "sign")
+# JAX does not export these classes. A name that is not listed here counts as an effect that lasts.
+_OWN_REFS, _AXIS_NAMES = "InternalMutableArrayEffect", "NamedAxisEffect"
+_PRINTING = ("DebugEffect", "OrderedDebugEffect")
+
+
+def moved(jaxpr: core.Jaxpr, inputs: Sequence[bool], consts: Sequence[bool] = ()) -> list[bool]:
+    """Which outputs may have a tangent if these inputs do. The others must not be given one of zero: 0·∞ is NaN."""
+    moving = {var for var, moves in (*zip(jaxpr.invars, inputs), *zip(jaxpr.constvars, consts)) if moves}
+
+    def read(atoms: Sequence[Any]) -> list[bool]:
+        return [isinstance(atom, core.Var) and atom in moving for atom in atoms]
+
+    for eqn in jaxpr.eqns:
+        results = zip(eqn.outvars, moved_by(eqn, read(eqn.invars)))
+        moving.update(var for var, moves in results if moves and tracing.is_inexact(var.aval))
+    return read(jaxpr.outvars)
+
+
+def moved_by(eqn: core.JaxprEqn, operands: list[bool]) -> list[bool]:
+    """As `moved`, for one equation."""
+    if has_refs(eqn) or has_lasting_effects(eqn):  # what is written in one place may be read in any other
+        return [True] * len(eqn.outvars)
+    if not any(operands) or eqn.primitive.name in _WITHOUT_SLOPE:
+        return [False] * len(eqn.outvars)
+    match eq.meaning(eqn) if eqn.primitive.name in ("jit", "remat2", "scan") else None:
+        case eq.Call(body) | eq.Remat(body, _):
+            return moved(body.jaxpr, operands)
+        case eq.Scan(body, constants, carried):
+            return _through_a_loop(body.jaxpr, operands, constants, carried)
+    if loop := eq.as_while(eqn):
+        _, of_step, start = loop.parts(operands)
+        return _through_a_loop(loop.step.jaxpr, [*of_step, *start], len(of_step), len(start))
+    if branches := eq.branches(eqn):
+        return [any(each) for each in zip(*(moved(branch.jaxpr, operands[1:]) for branch in branches))]
+    return [True] * len(eqn.outvars)
+
+
+def _through_a_loop(step: core.Jaxpr, inputs: list[bool], constants: int, carried: int) -> list[bool]:
+    outputs, before = moved(step, inputs), inputs[constants : constants + carried]
+    carry = [first or later for first, later in zip(before, outputs)]
+    if carry == before:
+        return [*carry, *outputs[carried:]]
+    return _through_a_loop(step, [*inputs[:constants], *carry, *inputs[constants + carried :]], constants, carried)
+
+
+def _effects(program: core.Jaxpr | core.JaxprEqn) -> set[str]:
+    return {type(effect).__name__ for effect in program.effects}
+
+
+def has_refs(program: core.Jaxpr | core.JaxprEqn) -> bool:
+    """Whether it makes a `jax.Ref` of its own."""
+    return _OWN_REFS in _effects(program)
+
+
+def prints(program: core.Jaxpr | core.JaxprEqn) -> bool:
+    return bool(_effects(program).intersection(_PRINTING))
+
+
+def has_lasting_effects(program: core.Jaxpr | core.JaxprEqn) -> bool:
+    """Whether it matters how often it runs, as it does if it writes a `jax.Ref` that was made outside."""
+    return bool(_effects(program) - {_OWN_REFS, _AXIS_NAMES, *_PRINTING})

@@ -1,0 +1,46 @@
+"""Makes a loss's own `jax.checkpoint` last through two backward passes. Each derivative uses up one."""
+
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from dam_kernels.jaxprs import equations as eq
+from dam_kernels.jaxprs import tracing
+from dam_kernels.jaxprs.rewriting import Rewrite
+
+
+def _is_around_products(eqn: core.JaxprEqn) -> bool:
+    """One around cheap arithmetic is a matter of speed. One around products says that memory is short."""
+    return eqn.primitive.name == "remat2" and isinstance(eq.meaning(eqn), eq.Remat) and tracing.has_products(eqn)
+
+
+def _is_doubled(eqn: core.JaxprEqn) -> bool:
+    return [inner.primitive.name for inner in eq.body_of(eqn.params["jaxpr"]).jaxpr.eqns] == ["remat2"]
+
+
+def _twice(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
+    remat = eq.meaning(eqn)
+    if not isinstance(remat, eq.Remat) or _is_doubled(eqn):
+        return eq.bind(eqn, operands)
+    inner = jax.checkpoint(lambda inputs: _DOUBLING.run(remat.body, inputs), **remat.options)
+    return jax.checkpoint(inner, **remat.options)(operands)
+
+
+_DOUBLING = Rewrite(_is_around_products, _twice)
+
+
+def has_single(jaxpr: core.Jaxpr) -> bool:
+    """Whether some products lie under a checkpoint that the first derivative would use up."""
+    return any(
+        not _is_doubled(eqn) if _is_around_products(eqn) else any(map(has_single, core.jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
+
+
+def has_any(jaxpr: core.Jaxpr) -> bool:
+    return _DOUBLING.applies_to(jaxpr)
+
+
+def doubled(loss: tracing.Staged) -> tracing.Staged:
+    return loss.again(lambda inputs: _DOUBLING.run(loss.body, inputs)) if has_single(loss.body.jaxpr) else loss

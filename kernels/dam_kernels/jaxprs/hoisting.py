@@ -1,0 +1,115 @@
+"""Takes out of a traced loss the work that some of its inputs never reach, so that it can be done before the loop."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+
+from dam_kernels.jaxprs import axes, mapping, tracing
+from dam_kernels.jaxprs import equations as eq
+
+# These cost less to repeat than their results cost to keep: a mask or a cast fuses with what reads it.
+_CHEAP = axes.ELEMENTWISE.union(
+    "broadcast_in_dim iota reshape squeeze transpose pvary jit random_fold_in random_split".split()  # noqa: SIM905
+)
+
+
+class Split(NamedTuple):
+    early: core.Jaxpr  # of the same constants and inputs, to the values that `late` needs
+    late: core.Jaxpr  # it still lacks those values
+
+
+def once(loss: tracing.Staged) -> tracing.Staged:
+    """Computes now what depends on no input. Its cotangents are then summed before they go back through it.
+
+    A custom backward rule need not be linear, so it stays.
+    """
+    jaxpr = loss.body.jaxpr
+    with_rules = [var for eqn in jaxpr.eqns if mapping.is_or_has_backward_rule(eqn) for var in eqn.outvars]
+    found = split(jaxpr, [*jaxpr.invars, *with_rules])
+    if found is None:
+        return loss
+    values = eq.run(eq.Body(found.early, loss.body.consts), [None] * len(jaxpr.invars))
+    late = found.late.replace(constvars=[*jaxpr.constvars, *found.early.outvars])
+    return with_only_needed_consts(tracing.Staged(eq.Body(late, [*loss.body.consts, *values]), loss.outputs))
+
+
+def with_only_needed_consts(staged: tracing.Staged) -> tracing.Staged:
+    jaxpr = staged.body.jaxpr
+    read = set(_variables([*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]))
+    kept = {var: value for var, value in zip(jaxpr.constvars, staged.body.consts) if var in read}
+    return tracing.Staged(eq.Body(jaxpr.replace(constvars=list(kept)), list(kept.values())), staged.outputs)
+
+
+def split(jaxpr: core.Jaxpr, sources: Sequence[core.Var]) -> Split | None:
+    """The work that `sources` do not reach, apart from the rest. None if there is none that is worth the name."""
+    if jaxpr.effects:
+        return None
+    reached = tracing.dependents(jaxpr, sources)
+    work = [eqn for eqn in jaxpr.eqns if not reached.intersection(eqn.outvars) and not _is_cheap(eqn)]
+    made = {var for eqn in work for var in eqn.outvars}
+    late = _needed(jaxpr.eqns, jaxpr.outvars, given=made)
+    read = _variables([*(atom for eqn in late for atom in eqn.invars), *jaxpr.outvars])
+    passed = [var for var in dict.fromkeys(read) if var in made]
+    if not passed:
+        return None
+    unnamed = jaxpr.debug_info.with_unknown_names()
+    early = jaxpr.replace(eqns=_needed(jaxpr.eqns, passed, given=()), outvars=passed, debug_info=unnamed)
+    return Split(early, jaxpr.replace(eqns=late, debug_info=unnamed))
+
+
+def _variables(atoms: Sequence[Any]) -> list[core.Var]:
+    return [atom for atom in atoms if isinstance(atom, core.Var)]
+
+
+def _needed(eqns: Sequence[core.JaxprEqn], results: Sequence[Any], given: Collection[core.Var]) -> list[core.JaxprEqn]:
+    wanted, kept = set(_variables(results)), []
+    for eqn in reversed(eqns):
+        if any(var in wanted and var not in given for var in eqn.outvars):
+            kept.append(eqn)
+            wanted.update(_variables(eqn.invars))
+    return kept[::-1]
+
+
+def _is_cheap(eqn: core.JaxprEqn) -> bool:
+    inside = (each for inner in core.jaxprs_in_params(eqn.params) for each in inner.eqns)
+    is_random = eqn.primitive.name.startswith("random_")
+    return (eqn.primitive.name in _CHEAP or is_random) and all(map(_is_cheap, inside))
+
+
+def opened(loss: tracing.Staged, reaching: int) -> tracing.Staged:
+    """Inlines each jitted call that holds products which the first `reaching` inputs do not reach, among others."""
+
+    def calls(jaxpr: core.Jaxpr, sources: Sequence[core.Var]) -> set[int]:
+        reached, found = tracing.dependents(jaxpr, sources), set()
+        for eqn in jaxpr.eqns:
+            call = eq.meaning(eqn) if eqn.primitive.name == "jit" and reached.intersection(eqn.outvars) else None
+            if isinstance(call, eq.Call):
+                inner = call.body.jaxpr
+                own = [var for var, atom in zip(inner.invars, eqn.invars) if reached.intersection(_variables([atom]))]
+                within, deeper = tracing.dependents(inner, own), calls(inner, own)
+                if deeper or any(tracing.has_products(e) and not within.intersection(e.outvars) for e in inner.eqns):
+                    found |= {id(eqn), *deeper}
+        return found
+
+    inlined = calls(loss.body.jaxpr, loss.body.jaxpr.invars[:reaching])
+
+    def equation(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
+        if id(eqn) in inlined:
+            return eq.run(eq.body_of(eqn.params["jaxpr"]), operands, equation)
+        return eq.bind(eqn, operands)
+
+    return loss.again(lambda inputs: eq.run(loss.body, inputs, equation)) if inlined else loss
+
+
+def for_all_steps(early: eq.Body, fixed: int, inputs: Any, at_once: bool) -> list[jax.Array]:
+    """Runs the early part on each entry of `inputs`. It reads none of its first `fixed` inputs."""
+
+    def one(own: Any) -> list[jax.Array]:
+        return eq.run(early, [*[None] * fixed, *jax.tree.leaves(own)])
+
+    mapped = [i >= fixed for i in range(len(early.jaxpr.invars))]
+    if at_once and mapping.is_a_loop_under_vmap(early.jaxpr, mapped):
+        return jax.vmap(one)(inputs)
+    return jax.lax.map(one, inputs)

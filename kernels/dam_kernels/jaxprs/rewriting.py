@@ -1,0 +1,50 @@
+"""Runs a traced program with some equations replaced, however deep in calls, loops and branches they lie."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+from jax.extend import core
+
+from dam_kernels.jaxprs import equations as eq
+
+_ENTERED = ("jit", "closed_call", "remat2", "scan", "cond", "while")
+
+
+class Rewrite(NamedTuple):
+    """A function with a custom derivative rule is never entered, since its rule would be lost."""
+
+    picks: Callable[[core.JaxprEqn], bool]
+    replace: Callable[[core.JaxprEqn, list[Any]], list[Any]]  # (a picked equation, its operands) -> its results
+
+    def applies_to(self, jaxpr: core.Jaxpr) -> bool:
+        return any(self.picks(eqn) or self._applies_within(eqn) for eqn in jaxpr.eqns)
+
+    def _applies_within(self, eqn: core.JaxprEqn) -> bool:
+        return eqn.primitive.name in _ENTERED and any(map(self.applies_to, core.jaxprs_in_params(eqn.params)))
+
+    def run(self, body: eq.Body, inputs: Sequence[Any]) -> list[Any]:
+        return eq.run(body, inputs, lambda eqn, given: (self.replace if self.picks(eqn) else self.within)(eqn, given))
+
+    def within(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
+        """Runs the equation itself as it is, and rewrites what it holds."""
+        if not self._applies_within(eqn):
+            return eq.bind(eqn, operands)
+        match eq.meaning(eqn):
+            case eq.Call(body):
+                return self.run(body, operands)
+            case eq.Remat(body, options):
+                return jax.checkpoint(lambda inputs: self.run(body, inputs), **options)(operands)
+            case eq.Scan() as scan:
+                return eq.run_scan(scan, operands, partial(self.run, scan.body))
+        if branches := eq.branches(eqn):
+            return lax.switch(operands[0], [partial(self.run, branch) for branch in branches], operands[1:])
+        if loop := eq.as_while(eqn):
+            return lax.while_loop(
+                lambda carry: loop.goes_on(operands, carry).any(),
+                lambda carry: loop.advanced(operands, carry, self.run),
+                loop.parts(operands)[2],
+            )
+        return eq.bind(eqn, operands)

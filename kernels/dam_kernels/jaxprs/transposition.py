@@ -1,0 +1,124 @@
+"""Gives a function its own reverse mode, and keeps JAX's forward mode, which `jax.custom_vjp` would lose.
+
+The function's tangent is a linear primitive. Run forwards, that is `jax.jvp` of the function. Transposed, it is the
+pullback that was given, which sees only the function's inputs: nothing else is kept for the backward pass.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from dam_kernels.jaxprs import tracing
+
+Arrays = list[Any]
+Some = dict[int, Any]  # some of the inputs or outputs, by their position
+
+
+class Function(Protocol):
+    """From a list of arrays to a list of arrays. It closes over no tracer, and is hashed by its identity."""
+
+    def __call__(self, inputs: Arrays) -> Arrays: ...
+
+    def pullback(self, inputs: Arrays, moving: Sequence[int], cotangents: Some) -> Some:
+        """The cotangents of the `moving` inputs. Any that is left out, here or in `cotangents`, is zero."""
+
+    def mapped(self, inputs: Sequence[bool]) -> tuple["Function", Sequence[bool]]:
+        """The function over a new first axis of all outputs, and which inputs must have it: these at least."""
+
+
+def replaced(arrays: Sequence[Any], some: Some) -> Arrays:
+    return [some.get(i, array) for i, array in enumerate(arrays)]
+
+
+def call(function: Function, inputs: Arrays, moved: Any) -> Arrays:
+    """`moved` says, from a flag for each input, which outputs have a tangent if the flagged inputs do."""
+
+    @tracing.closes_over_nothing
+    def plain(inputs: Arrays) -> Arrays:
+        return function(inputs)
+
+    def jvp(primals: tuple[Arrays], tangents: tuple[Arrays]) -> tuple[Arrays, Arrays]:
+        flags = [tracing.is_inexact(tangent) and not isinstance(tangent, SymbolicZero) for tangent in tangents[0]]
+        outputs = function(primals[0])
+        types = [jax.typeof(output).to_tangent_aval() for output in outputs]
+        moving = tuple(i for i, moves in enumerate(flags) if moves)
+        results = {i: types[i] for i, moves in enumerate(moved(flags)) if moves and tracing.is_inexact(types[i])}
+        changes = _bind(function, primals[0], {i: tangents[0][i] for i in moving}, results) if moving else []
+        return outputs, replaced(list(map(SymbolicZero, types)), dict(zip(results, changes)))
+
+    with_rule = jax.custom_jvp(plain)
+    with_rule.defjvp(jvp, symbolic_zeros=True)
+    return with_rule(inputs)
+
+
+def _bind(function: Function, inputs: Arrays, tangents: Some, results: Some) -> Arrays:
+    params = {"function": function, "moving": tuple(tangents), "results": tuple(results.items())}
+    return _tangent.bind(*inputs, *tangents.values(), **params)
+
+
+def _split(operands: Sequence[Any], moving: Sequence[int]) -> tuple[Arrays, Some]:
+    return list(operands[: -len(moving)]), dict(zip(moving, operands[-len(moving) :]))
+
+
+def _forwards(*operands: Any, function: Function, moving: Sequence[int], results: Any) -> Arrays:
+    inputs, tangents = _split(operands, moving)
+
+    def of_moving(some: Some) -> Arrays:
+        outputs = function(replaced(inputs, some))
+        return [outputs[i] for i, _ in results]
+
+    return jax.jvp(of_moving, ({i: inputs[i] for i in moving},), (tangents,))[1]
+
+
+def _backwards(cotangents: Arrays, *operands: Any, function: Function, moving: Sequence[int], results: Any) -> Arrays:
+    inputs, tangents = _split(operands, moving)
+    given = {i: cotangent for (i, _), cotangent in zip(results, cotangents) if not isinstance(cotangent, ad.Zero)}
+    wanted = [i for i in moving if ad.is_undefined_primal(tangents[i])]
+    found = function.pullback(inputs, wanted, given) if given else {}
+    return [*[None] * len(inputs), *map(found.get, moving)]
+
+
+def _differentiated(operands: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Arrays, Arrays]:
+    """Derivatives of a higher order are JAX's own."""
+    changes = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
+    start = {i: operands[i] for i in changes}
+    return jax.jvp(lambda some: _forwards(*replaced(operands, some), **params), (start,), (changes,))
+
+
+def _batched(operands: Sequence[Any], axes: Sequence[Any], **params: Any) -> tuple[Arrays, list[int]]:
+    moving, results = params["moving"], params["results"]
+    input_axes, tangent_axes = _split(axes, moving)
+    if all(axis is None for axis in input_axes):  # many tangents at one point, as in `jacfwd`
+        return jax.vmap(lambda *each: _forwards(*each, **params), tuple(axes))(*operands), [0] * len(results)
+    example = next(jnp.moveaxis(operand, axis, 0) for operand, axis in zip(operands, axes) if axis is not None)
+    size, mesh_axis = len(example), jax.typeof(example).sharding.spec[0]
+    flags = [axis is not None or tangent_axes.get(i) is not None for i, axis in enumerate(input_axes)]
+    function, flags = params["function"].mapped(flags)
+
+    def first(operand: Any, axis: int | None, is_mapped: bool) -> Any:
+        if axis is not None:
+            return jnp.moveaxis(operand, axis, 0)
+        if not is_mapped or mesh_axis is None:
+            return lax.broadcast(operand, (size,)) if is_mapped else operand
+        sharding = core.unmapped_aval(size, 0, jax.typeof(operand), mesh_axis).sharding
+        return lax.broadcast(operand, (size,), out_sharding=sharding)
+
+    inputs, tangents = _split(list(map(first, operands, axes, [*flags, *(flags[i] for i in moving)])), moving)
+    types = {i: core.unmapped_aval(size, 0, aval, mesh_axis) for i, aval in results}
+    return _bind(function, inputs, tangents, types), [0] * len(results)
+
+
+_tangent = core.Primitive("tangent_with_own_transpose")
+_tangent.multiple_results = True
+_tangent.def_impl(_forwards)
+_tangent.def_abstract_eval(lambda *_, results, **__: [aval for _, aval in results])
+mlir.register_lowering(_tangent, mlir.lower_fun(_forwards, multiple_results=True))
+ad.primitive_transposes[_tangent] = _backwards
+ad.primitive_jvps[_tangent] = _differentiated
+batching.primitive_batchers[_tangent] = _batched
