@@ -99,11 +99,7 @@ def _optimize(
     return [tracing.typed_like(leaf + change.astype(leaf.dtype), leaf) for leaf, change in pairs], state
 
 
-_FOR_AN_OPTIMIZER = (
-    singularities.FINITE_SLOPES,
-    indices.refusing("inner_optimizer looks up an index out of bounds; does its schedule have a rate for every step?"),
-    while_loops.REVERSIBLE,  # of a line search
-)
+_WITHIN_RANGE = indices.refusing("inner_optimizer looks up an index out of bounds; has its schedule a rate for each step?")
 
 
 def _differentiable(update: Callable[[], Any]) -> Any:
@@ -112,7 +108,10 @@ def _differentiable(update: Callable[[], Any]) -> Any:
         staged = tracing.stage(update)
     except Exception:
         return update()
-    for rewrite in _FOR_AN_OPTIMIZER:
+    rewrites = [singularities.FINITE_SLOPES, _WITHIN_RANGE]
+    if while_loops.REVERSIBLE.applies_to(staged.body.jaxpr):  # it has a line search
+        rewrites = [singularities.DISCARDED_CANDIDATES, *rewrites, while_loops.REVERSIBLE]
+    for rewrite in rewrites:
         if rewrite.applies_to(staged.body.jaxpr):
             staged = staged.again(partial(rewrite.run, staged.body))
     # Adam would keep six arrays of the weights' size, and Muon dozens. Its inputs are enough.

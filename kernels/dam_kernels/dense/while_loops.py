@@ -37,7 +37,10 @@ REVERSIBLE = Rewrite(_is_loop, _reversible)
 
 def are_in_a_rule(loss: tracing.Staged) -> bool:
     """Whether the loss's gradient has such a loop from a custom derivative rule."""
-    return any(REVERSIBLE.applies_to(rule.jaxpr) for rule in loss.rules)
+    calls = (eqn for eqn in tracing.walk(loss.body.jaxpr) if eqn.primitive.name == "custom_vjp_call")
+    # Some rules can be traced only for the inputs that really move. Their function's own loop gives them away.
+    has_own_loop = any(_is_loop(inner) for eqn in calls for inner in tracing.walk_within(eqn))
+    return has_own_loop or any(REVERSIBLE.applies_to(rule.jaxpr) for rule in loss.rules)
 
 
 @dataclass(frozen=True, eq=False)

@@ -73,3 +73,20 @@ def _with_finite_slope(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
 
 
 FINITE_SLOPES = Rewrite(_is_singular, _with_finite_slope)
+
+
+def _multiplies(eqn: core.JaxprEqn) -> bool:
+    is_listed = eqn.primitive.name in ("mul", "div", "integer_pow", "square", "sqrt", "dot_general")
+    return is_listed and tracing.is_inexact(eqn.outvars[0].aval)
+
+
+def _constant_unless_finite(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
+    (value,) = eq.bind(eqn, lax.stop_gradient(operands))
+    is_finite = jnp.stack([jnp.isfinite(each).all() for each in (value, *operands)]).all()
+    (regular,) = eq.bind(eqn, [jnp.where(is_finite, operand, 1) for operand in operands])
+    return [jnp.where(is_finite, regular, value)]
+
+
+# A line search computes candidates that are infinite or NaN, and then picks another. Their cotangent is zero, and must
+# stay so.
+DISCARDED_CANDIDATES = Rewrite(_multiplies, _constant_unless_finite)
