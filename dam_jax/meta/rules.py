@@ -99,7 +99,9 @@ def _optimize(
     return [tracing.typed_like(leaf + change.astype(leaf.dtype), leaf) for leaf, change in pairs], state
 
 
-_WITHIN_RANGE = indices.refusing("inner_optimizer looks up an index out of bounds; has its schedule a rate for each step?")
+_WITHIN_RANGE = indices.refusing(
+    "inner_optimizer looks up an index out of bounds; has its schedule a rate for each step?"
+)
 
 
 def _differentiable(update: Callable[[], Any]) -> Any:

@@ -16,7 +16,7 @@ from dam_jax.style import Settings, stages
 from dam_jax.tools import bench, bench_models
 from dam_jax.training import machine, precision
 from dam_kernels.jaxprs import equations, footprint
-from experiments.speed import jax_peer, mlp
+from experiments.speed import decoder_tasks, jax_peer, mlp
 from experiments.speed.points import Point
 
 RATE = 1e-4
@@ -56,6 +56,8 @@ def workload_of_shapes(point: Point) -> bench.Workload:
 
 
 def prepare(name: str, point: Point, rate: float = RATE) -> Contender:
+    if point.stepping:
+        return _decoder(name, point, rate)
     with jax.default_device(jax.devices("cpu")[0]):  # the same numbers for all, and none on the device yet
         work = workload(point, rate, "factored" if name == "factored" else "auto")
     if name.startswith("torch_"):
@@ -69,6 +71,19 @@ def prepare(name: str, point: Point, rate: float = RATE) -> Contender:
     share = precision.factored_share(work.task_loss, *work.arguments)
     facts = {"factored_share": share, "backend": jax.default_backend(), "device": machine.describe()}
     return ours._replace(facts=ours.facts | facts)
+
+
+def _decoder(name: str, point: Point, rate: float) -> Contender:
+    """One task under plain `jax.jit` and `jax.value_and_grad`, as a researcher's script would have it."""
+    arguments = decoder_tasks.arguments(point)
+    if name.startswith("torch_"):
+        from experiments.speed import torch_decoder
+
+        return Contender(torch_decoder.make(point, rate, arguments), {})
+    task_loss = decoder_tasks.task_loss(name, point, rate)
+    started = time.perf_counter()
+    traced = jax.jit(jax.value_and_grad(task_loss)).trace(*arguments)
+    return _contender(traced, started, 1, lambda: jax.device_put(arguments))
 
 
 def plain_jax(name: str, work: bench.Workload, point: Point, rate: float) -> Callable[..., jax.Array]:
@@ -90,14 +105,20 @@ def _compiled(
     gradient = meta.value_and_grad(task_loss, mesh=mesh, tasks_per_pass=tasks_per_pass)
     started = time.perf_counter()
     traced = machine.jit(gradient, in_shardings=place).trace(*jax.eval_shape(lambda: work.arguments))
+    return _contender(traced, started, devices, lambda: jax.device_put(work.arguments, place))
+
+
+def _contender(traced: Any, started: float, devices: int, place: Callable[[], Any]) -> Contender:
+    trace_seconds = time.perf_counter() - started
     step = traced.lower().compile()
     program, _ = partial_eval.dce_jaxpr(equations.body_of(traced.jaxpr).jaxpr, True)
     facts = {
+        "trace_seconds": trace_seconds,
         "compile_seconds": time.perf_counter() - started,
         "temp_bytes": devices * step.memory_analysis().temp_size_in_bytes,
         "flop": devices * footprint.flop(program),
     }
-    arguments = functools.cache(lambda: jax.device_put(work.arguments, place))
+    arguments = functools.cache(place)
     return Contender(lambda: jax.block_until_ready(step(*arguments())), facts)
 
 

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from dam_kernels import causal_attention, softmax_cross_entropy
+
 
 class Sizes(NamedTuple):
     """The defaults are Llama-2-7B's."""
@@ -40,19 +42,41 @@ def _rotated(x: jax.Array) -> jax.Array:
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 
 
-def loss(heads: int, params: dict[str, Any], tokens: jax.Array, key: jax.Array) -> jax.Array:
-    """The mean loss of each next token in one sequence."""
-    length = len(tokens) - 1
+class Decoder(NamedTuple):
+    heads: int
+    checkpoints: bool = False  # whether each layer is under `jax.checkpoint`
+    kernels: bool = False  # whether attention and the cross-entropy are those of `dam_kernels`
 
-    def layer(x: jax.Array, own: dict[str, jax.Array]) -> tuple[jax.Array, None]:
+    def layer(self, x: jax.Array, own: dict[str, Any]) -> tuple[jax.Array, None]:
         seen = _norm(x, own["attention_norm"])
-        query, keys, values = ((seen @ own[name]).reshape(length, heads, -1) for name in ("query", "key", "value"))
-        scores = jnp.einsum("qhd,khd->hqk", _rotated(query), _rotated(keys)) * query.shape[-1] ** -0.5
-        weights = jax.nn.softmax(jnp.where(jnp.tri(length, dtype=bool), scores, -1e9))
-        x += jnp.einsum("hqk,khd->qhd", weights, values).reshape(x.shape) @ own["out"]
+        query, keys, values = (
+            _times(seen, own[name]).reshape(len(x), self.heads, -1) for name in ("query", "key", "value")
+        )
+        attend = causal_attention if self.kernels else _attention
+        x += _times(attend(_rotated(query), _rotated(keys), values).reshape(x.shape), own["out"])
         seen = _norm(x, own["mlp_norm"])
-        return x + (jax.nn.silu(seen @ own["gate"]) * (seen @ own["up"])) @ own["down"], None
+        return x + _times(jax.nn.silu(_times(seen, own["gate"])) * _times(seen, own["up"]), own["down"]), None
 
-    states, _ = lax.scan(layer, params["embedding"][tokens[:-1]], params["layers"])
-    log_probabilities = jax.nn.log_softmax(_norm(states, params["norm"]) @ params["head"])
-    return -jnp.take_along_axis(log_probabilities, tokens[1:, None], -1).mean()
+    def through(self, layers: dict[str, Any], x: jax.Array) -> jax.Array:
+        return lax.scan(jax.checkpoint(self.layer) if self.checkpoints else self.layer, x, layers)[0]
+
+    def score(self, params: dict[str, Any], states: jax.Array, tokens: jax.Array) -> jax.Array:
+        hidden = _norm(states, params["norm"])
+        if self.kernels:
+            return softmax_cross_entropy(hidden, params["head"], tokens[1:]).mean()
+        return -jnp.take_along_axis(jax.nn.log_softmax(hidden @ params["head"]), tokens[1:, None], -1).mean()
+
+    def loss(self, params: dict[str, Any], tokens: jax.Array, key: jax.Array | None = None) -> jax.Array:
+        """The mean loss of each next token in one sequence."""
+        return self.score(params, self.through(params["layers"], params["embedding"][tokens[:-1]]), tokens)
+
+
+def _attention(query: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+    scores = jnp.einsum("qhd,khd->hqk", query, keys) * query.shape[-1] ** -0.5
+    weights = jax.nn.softmax(jnp.where(jnp.tri(len(query), dtype=bool), scores, -1e9))
+    return jnp.einsum("hqk,khd->qhd", weights, values)
+
+
+def _times(x: jax.Array, weight: Any) -> jax.Array:
+    """A careful hand keeps an adapter apart, as (W, A, B)."""
+    return x @ weight[0] + (x @ weight[1]) @ weight[2] if isinstance(weight, tuple) else x @ weight

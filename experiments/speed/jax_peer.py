@@ -19,8 +19,8 @@ Loss = Callable[..., jax.Array]
 Differentiate = Callable[[Loss], Callable[..., tuple[jax.Array, Any]]]  # as `jax.value_and_grad`
 
 
-def forward_over_reverse(loss: Loss) -> Callable[..., tuple[jax.Array, Any]]:
-    """`jax.value_and_grad` as in MixFlow-MG (Kemaev et al. 2025), differentiable in the first argument only.
+def forward_over_reverse(loss: Loss, differentiable: int = 1) -> Callable[..., tuple[jax.Array, Any]]:
+    """`jax.value_and_grad` as in MixFlow-MG (Kemaev et al. 2025). Only the first few arguments get a cotangent.
 
     The Hessian is symmetric, so its product with a cotangent can be taken in forward mode, and nothing of the inner
     backward pass is stored.
@@ -29,10 +29,19 @@ def forward_over_reverse(loss: Loss) -> Callable[..., tuple[jax.Array, Any]]:
 
     def backward(inputs: tuple[Any, ...], cotangents: tuple[jax.Array, Any]) -> tuple[Any, ...]:
         (point, *rest), (of_value, of_gradient) = inputs, cotangents
-        gradient, product = jax.jvp(lambda point: plain(point, *rest)[1], (point,), (of_gradient,))
-        return optax.tree.add_scale(product, of_value, gradient), *[None] * len(rest)
 
-    mixed = jax.custom_vjp(lambda *inputs: plain(*inputs))
+        def slopes(point: Any, weight: jax.Array) -> Any:
+            return jax.grad(lambda *each: weight * loss(*each), tuple(range(differentiable)))(point, *rest)
+
+        _, products = jax.jvp(slopes, (point, jax.numpy.ones_like(of_value)), (of_gradient, of_value))
+        return *products, *[None] * (len(inputs) - differentiable)
+
+    def whole(*inputs: Any) -> tuple[jax.Array, Any]:
+        # A gradient that is zero for all tasks would make `value_and_grad` take them one by one.
+        value, grads = plain(*inputs)
+        return value, jax.tree.map(lambda grad: jax.numpy.where(value == value, grad, 0), grads)
+
+    mixed = jax.custom_vjp(whole)
     mixed.defvjp(lambda *inputs: (plain(*inputs), inputs), backward)
     return mixed
 

@@ -54,7 +54,7 @@ def _on_one(point: Point, name: str) -> dict[str, Any]:
 def _on_eight(name: str) -> dict[str, Any]:
     """MAML on a user's own decoder, with every matrix sharded over the axis of tasks, as in FSDP."""
     sizes, mesh = decoder.Sizes(), Mesh(np.array(h100.devices(_DEVICES)), ("tasks",), (AxisType.Auto,))
-    loss = functools.partial(decoder.loss, sizes.heads)
+    loss = decoder.Decoder(sizes.heads).loss
 
     def by_rows(leaf: Any) -> NamedSharding:
         is_matrix = leaf.ndim > 1 and leaf.shape[-2] != sizes.layers

@@ -11,7 +11,7 @@ TORCH_PEERS = (
     *("torch_autograd", "torch_func", "torch_torchopt", "torch_compile", "torch_graph", "torch_autograd_stock"),
     *_SPLIT_TORCH,
 )
-JAX_PEERS = ("jax_scan", "jax_vmap", "jax_mixflow")
+JAX_PEERS = ("jax_scan", "jax_checkpoint", "jax_vmap", "jax_mixflow")
 
 
 class Point(NamedTuple):
@@ -23,11 +23,14 @@ class Point(NamedTuple):
     tokens: int = 16
     inner_steps: int = 1
     dtype: str = "float32"
+    # Of a decoder: what is stepped ("all", "mlps" or "lora"), and by what ("descent" or "adam").
+    stepping: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
         shape = f"{self.tasks}x{self.sentences}" + f"x{self.tokens}" * (not self.model.startswith("conv4"))
-        return f"{self.model}:{shape}:{self.inner_steps}" + f":{self.dtype}" * (self.dtype != "float32")
+        dtype = [self.dtype] * (self.dtype != "float32")
+        return ":".join([self.model, shape, str(self.inner_steps), *dtype, *self.stepping])
 
     @property
     def lanes(self) -> int:
@@ -78,6 +81,17 @@ _CPU_AXES = [
     Axis("support rows (MLP, 4 tasks)", {16 * n: _mlp(n) for n in (1, 4, 16)}),
 ]
 
+
+def _decoders(*sizes: tuple[str, int], rounds: int) -> list[Race]:
+    rivals = ("jax_scan", "jax_checkpoint", "jax_mixflow", "torch_autograd")
+    return [
+        Race(Point(model, 1, 1, tokens, 4, stepping=(part, rule)), rivals, rounds, 1)
+        for model, tokens in sizes
+        for part in ("all", "mlps", "lora")
+        for rule in ("descent", "adam")
+    ]
+
+
 _GPU_RACES = [
     Race(Point("t5-base", 64, 1), _GPU_TORCH),
     Race(Point("t5-base", 64, 4), _GPU_TORCH),
@@ -105,6 +119,8 @@ PRESETS = {
         ],
         _CPU_AXES,
     ),
+    "decoder": Preset([*_decoders(("llama-384", 128), rounds=5), *_decoders(("llama-256", 1024), rounds=3)], []),
+    "decoder-gpu": Preset(_decoders(("llama-1024", 128), ("llama-1024", 1024), rounds=9), [], on_accelerator=True),
     "gpu": Preset(
         [race._replace(profiled=True) for race in _GPU_RACES],
         [

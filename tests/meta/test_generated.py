@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -113,3 +114,57 @@ def test_pairs_of_losses_with_rules_keys_and_values_that_one_ignores(layers, bet
         for task_loss in (meta.daml(*losses, 0.2, steps, method="factored"), by_hand(losses, steps))
     )
     assert worst_error(actual, expected) < 1e-9
+
+
+ACTIVATIONS = [
+    jnp.tanh,
+    jax.nn.softplus,
+    lambda h: jax.nn.softmax(h) + h,
+    lambda h: h * lax.stop_gradient(jnp.cos(h)),
+    lambda h: (h - h.mean(0)) / jnp.sqrt(h.var(0) + 0.1),
+    steepened,
+]
+OPTIONS = [
+    {"inner_lr": 0.1, "method": "factored"},
+    {"inner_lr": 0.1, "momentum": 0.5, "clip_norm": 0.3, "method": "factored"},
+    {"inner_lr": lambda step: 0.1 / (1 + step), "weight_decay": 0.1},
+    {"inner_optimizer": optax.adamw(0.05, eps_root=1e-3)},
+]
+MASKS = [True, {"a": False, "b": True, "bias": True}, {"a": np.arange(4)[:, None] > 1, "b": False, "bias": False}]
+TRANSFORMATIONS = [
+    lambda f: jax.grad(f, (0, 1)),
+    lambda f: lambda p, *task: jax.jvp(lambda p: f(p, *task), (p,), (p,)),
+    lambda f: lambda p, s, q, key: meta.value_and_grad(f)(p, jnp.stack([s, s[..., ::-1]]), jnp.stack([q, q]), key),
+]
+
+
+@settings(max_examples=14)
+@given(
+    layer_lists(FACTORABLE[:5] + AWKWARD[:2], 3),
+    st.sampled_from(ACTIVATIONS),
+    st.sampled_from([(1.0, 0.0), (1e-3, 0.0), (1.0, 300.0), (np.array([1e3, 1, 1e-3, 1]), 0.0)]),
+    st.sampled_from(OPTIONS),
+    st.sampled_from(MASKS),
+    st.sampled_from([None, 0]),
+    st.sampled_from([2, 1, 4]),
+    st.sampled_from(TRANSFORMATIONS),
+)
+@pytest.mark.slow
+def test_any_options_and_transformation_on_badly_scaled_data(
+    layers, activation, scaling, options, mask, budget, steps, transform
+):
+    def loss(params, h, key):
+        for layer, wrap, leaf in layers:
+            h = jnp.tanh(activation(wrap(layer)(h, params[leaf]) + params["bias"]))
+        return jnp.sin(h + 0.3).mean()
+
+    def result(dtype, **changes):
+        task_loss = meta.maml(loss, steps=steps, mask=mask, per_step=True, memory_budget=budget, **options | changes)
+        task = PARAMS, normal(steps, 4, 4) * scaling[0] + scaling[1], normal(3, 4) * scaling[0] + scaling[1]
+        arrays = jax.tree.map(lambda leaf: leaf.astype("float32").astype(dtype), task)
+        return jax.jit(transform(task_loss))(*arrays, KEY)
+
+    truth = result("float64", method="autodiff")
+    assert worst_error(result("float64"), truth) < 1e-8
+    # One rounding is as likely as another, so the definition's own error is only a rough measure of what is due.
+    assert worst_error(result("float32"), truth) < 20 * worst_error(result("float32", method="autodiff"), truth) + 1e-4

@@ -1,0 +1,126 @@
+"""Causal attention whose memory is linear in the tokens, under two derivatives in any mode.
+
+Fused kernels have no second derivative. This one is plain JAX: a block of queries at a time, recomputed when needed.
+"""
+
+import itertools
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from dam_kernels import blocks
+
+# Queries are cut into at most so many stages, and each reads only the keys up to its own end. Four skip three eighths
+# of the scores. Each is compiled on its own.
+_MOST_STAGES = 4
+_HIDDEN = -1e30  # finite, so that a query with nothing to see gives no NaN
+
+
+def causal_attention(
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    *,
+    window: int | None = None,
+    key_mask: jax.Array | None = None,
+    scale: float | jax.Array | None = None,
+    block: int = 128,
+) -> jax.Array:
+    """softmax(scale · q·kᵀ)·v, where each token sees itself and the tokens before it.
+
+    >>> x = jnp.ones((3, 2, 4))  # three tokens and two heads
+    >>> values = jnp.arange(3.0).reshape(3, 1, 1)  # which the heads share
+    >>> causal_attention(x, x[:, :1], values, window=2)[:, 0, 0].tolist()
+    [0.0, 0.5, 1.5]
+
+    Args:
+        queries: `[*batch, tokens, heads, width]`. If there are more keys, as with a cache, these are the last tokens.
+        keys: `[*batch, keys, key_heads, width]`. Each key head serves `heads / key_heads` neighbouring heads.
+        values: `[*batch, keys, key_heads, value_width]`.
+        window: how many tokens each one sees, itself included. By default all before it.
+        key_mask: `[*batch, keys]`, False for padding. A query that sees no key gives zeros.
+        scale: by default 1 / √width.
+        block: how many queries are handled at once. The largest array is `heads x block x keys`.
+
+    Returns:
+        `[*batch, tokens, heads, value_width]`, in the type of `values`. The softmax is in float32 or wider.
+    """
+    _check(queries, keys, values, window, key_mask)
+    blocks.check_size(block)
+    *batch, tokens, heads, width = queries.shape
+    length, key_heads = keys.shape[-3:-1]
+    count = math.ceil(tokens / block)
+    block = math.ceil(tokens / count)
+
+    # Padding goes in front, so that each block ends where its keys do.
+    scaled = (queries * (width**-0.5 if scale is None else scale)).astype(queries.dtype)
+    padded = jnp.pad(scaled, [*[(0, 0)] * len(batch), (count * block - tokens, 0), (0, 0), (0, 0)])
+    grouped = jnp.einsum("...nqhgd->n...hgqd", padded.reshape(*batch, count, block, key_heads, -1, width))
+    ends = length - block * np.arange(count)[::-1]
+    keys, values = jnp.swapaxes(keys, -3, -2), jnp.swapaxes(values, -3, -2)
+
+    if count == 1:
+        results = _attend(keys, values, key_mask, window, (grouped[0], length))[None]
+    else:
+        slides = window is not None and 2 * (window + block) <= length
+        stages = 1 if slides else min(_MOST_STAGES, max(1, count // 2))
+        parts = []
+        for first, last in itertools.pairwise(count * np.arange(stages + 1) // stages):
+            end = ends[last - 1]
+            seen = keys[..., :end, :], values[..., :end, :], None if key_mask is None else key_mask[..., :end]
+            parts.append(blocks.map_blocks(partial(_attend, *seen, window), (grouped[first:last], ends[first:last])))
+        results = jnp.concatenate(parts)
+    return jnp.einsum("n...hgqd->...nqhgd", results).reshape(*batch, count * block, heads, -1)[..., -tokens:, :, :]
+
+
+def _attend(
+    keys: jax.Array,
+    values: jax.Array,
+    key_mask: jax.Array | None,
+    window: int | None,
+    own: tuple[jax.Array, jax.Array | int],
+) -> jax.Array:
+    """One block of queries `[*batch, key_heads, group, block, width]`, with the position after its last."""
+    (queries, end), start = own, jnp.int32(0)
+    block, wide = queries.shape[-2], jnp.promote_types(queries.dtype, jnp.float32)
+    if window is not None and (span := window + block - 1) < keys.shape[-2]:
+        start = jnp.maximum(end - span, 0)
+        keys, values = (lax.dynamic_slice_in_dim(each, start, span, -2) for each in (keys, values))
+        key_mask = None if key_mask is None else lax.dynamic_slice_in_dim(key_mask, start, span, -1)
+    behind = (end - block + jnp.arange(block))[:, None] - (start + jnp.arange(keys.shape[-2]))
+    visible = (behind >= 0) if window is None else (behind >= 0) & (behind < window)
+    if key_mask is not None:
+        visible = visible & key_mask[..., None, None, None, :].astype(bool)
+
+    rows = lax.collapse(queries, queries.ndim - 3, queries.ndim - 1)  # a group's heads share one product
+    scores = jnp.einsum("...qd,...kd->...qk", rows, keys, preferred_element_type=wide)
+    scores = jnp.where(visible, scores.reshape(*queries.shape[:-1], -1), _HIDDEN)
+    largest = lax.stop_gradient(scores).max(-1, keepdims=True)
+    weights = jnp.exp(scores - largest)
+    flat = weights.astype(values.dtype).reshape(*rows.shape[:-1], -1)
+    total = jnp.einsum("...qk,...kd->...qd", flat, values, preferred_element_type=wide).reshape(*queries.shape[:-1], -1)
+    return (total * ((largest > _HIDDEN) / weights.sum(-1, keepdims=True))).astype(values.dtype)
+
+
+def _check(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None, key_mask: jax.Array | None
+) -> None:
+    shapes = f"got queries {queries.shape}, keys {keys.shape} and values {values.shape}"
+    if (
+        min(queries.ndim, keys.ndim) < 3
+        or queries.shape[:-3] != keys.shape[:-3]
+        or keys.shape[:-1] != values.shape[:-1]
+    ):
+        raise ValueError(f"attention takes arrays of [*batch, tokens, heads, width]; {shapes}")
+    if 0 in (*queries.shape, *keys.shape) or queries.shape[-1] != keys.shape[-1] or queries.shape[-2] % keys.shape[-2]:
+        raise ValueError(f"queries need the keys' width, a multiple of their heads, and no empty axis; {shapes}")
+    if queries.shape[-3] > keys.shape[-3]:
+        raise ValueError(f"causal attention needs a key for every query; {shapes}")
+    if window is not None and window < 1:
+        raise ValueError(f"window must be 1 or more, or None; got {window}")
+    if key_mask is not None and key_mask.shape != keys.shape[:-2]:
+        raise ValueError(f"key_mask must have the shape {keys.shape[:-2]}; got {key_mask.shape}")

@@ -1,0 +1,92 @@
+"""`check` fails on a wrong gradient and only then; `implicit_maml` converges or says that it has not."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from dam_jax import meta
+from tests.meta.cases import halved_slope
+from tests.meta.helpers import KEY, normal, worst_error
+from tests.meta.test_dense import equilibrium, settle
+
+CURVATURE = np.array([0.2, 1.0, 3.0, 8.0], np.float32)
+BOWL = normal(4), normal(4, seed=1), normal(4, seed=2), KEY
+
+
+def bowl(w, target, key):
+    return (CURVATURE * (w - target) ** 2).sum() / 2
+
+
+def worst(task_loss, *task, **options):
+    return max(meta.check(task_loss, *task, **options).values())
+
+
+def test_implicit_maml_converges_by_default():
+    task_loss = meta.implicit_maml(bowl, 0.05, proximal=1.0)
+    w, support, query, _ = BOWL
+    expected = jax.grad(lambda w: bowl((CURVATURE * support + w) / (CURVATURE + 1), query, KEY))(w)
+    _, grads = jax.jit(meta.value_and_grad(task_loss))(w, support[None], query[None], KEY)
+    assert worst_error(grads, expected) < 1e-3
+    assert max(jax.jit(task_loss.residuals)(*BOWL)) < 1e-4 and worst(task_loss, *BOWL) < 1e-4
+    assert jax.jit(jax.grad(task_loss))(support, support, support, KEY).tolist() == [0] * 4
+
+
+@pytest.mark.parametrize(("options", "unconverged"), [({"steps": 2}, "descent"), ({"solver_steps": 1}, "solver")])
+def test_too_few_steps_show_in_their_own_residual_and_fail_the_check(options, unconverged):
+    task_loss = meta.implicit_maml(bowl, 0.05, proximal=1.0, **options)
+    residuals = jax.jit(task_loss.residuals)(*BOWL)._asdict()
+    assert residuals.pop(unconverged) > 0.05 > 1e-4 > residuals.popitem()[1]
+    assert worst(task_loss, *BOWL) > 0.05
+
+
+@pytest.mark.parametrize(
+    ("options", "search"),
+    [({"inner_lr": 1.0}, "descent"), ({"inner_lr": 0.05, "steps": 1, "tolerance": 1e-12}, "conjugate gradients")],
+)
+def test_a_search_that_cannot_converge_is_an_error(options, search):
+    with pytest.raises(Exception, match=f"{search} did not converge"):
+        jax.block_until_ready(jax.jit(jax.grad(meta.implicit_maml(bowl, proximal=1.0, **options)))(*BOWL))
+
+
+def of(activation):
+    return meta.maml(lambda p, x, key: jnp.sin(activation(x @ p["w"] + p["b"]) + 0.3).sum(), 0.2)
+
+
+TASK = {"w": normal(5, 3), "b": np.zeros(3)}, normal(4, 5) * (np.arange(4) > 0)[:, None], normal(3, 5), KEY
+
+
+def test_a_wrong_rule_is_found_although_the_definition_shares_it():
+    assert worst(of(halved_slope), *TASK, finite_differences=False) < 1e-4 < 0.05 < worst(of(halved_slope), *TASK)
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        lambda h: jax.nn.relu(h) - jnp.abs(h) + h.max(-1, keepdims=True),
+        lambda h: lax.scan(lambda c, _: (c * lax.stop_gradient(c + 1), None), h, length=2)[0],
+        lambda h: jnp.tanh(h.astype("float32")).astype(h.dtype),
+    ],
+    ids=["on kinks and ties", "stop_gradient", "rounded inside"],
+)
+def test_no_false_alarm(activation):
+    assert worst(of(activation), *TASK) < 1e-4
+
+
+@pytest.mark.usefixtures("float64")
+def test_no_false_alarm_where_a_pool_has_tied_maxima():
+    def loss(params, x, key):
+        h = lax.conv_general_dilated(x, params["kernel"], (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+        pooled = lax.reduce_window(h, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
+        return ((jnp.tanh(pooled).reshape(len(x), -1) @ params["head"] - 1) ** 2).mean()
+
+    params = {"kernel": np.round(normal(3, 3, 1, 2)) / 4, "head": normal(32) / 4}
+    assert worst(meta.maml(loss, 0.1), params, 1.0 * (normal(4, 8, 8, 1) > 0.3), normal(4, 8, 8, 1), KEY) < 1e-9
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("float64")
+def test_a_loss_that_plain_jax_cannot_differentiate_twice_is_checked_by_differences():
+    task = 0.2 * normal(3, 3), normal(4, 3), normal(4, 3, seed=1), KEY
+    assert worst(meta.maml(equilibrium(settle, 0.0, 0.0), 0.2), *task) < 1e-9
