@@ -19,6 +19,7 @@ MODULES = (
     "dam_jax.models.decoding",
     "dam_jax.data",
     "dam_jax.errors",
+    "dam_kernels",
     "dam_kernels.sparse_counts",
 )
 FOOTER = (

@@ -12,7 +12,7 @@ from jax import lax
 
 from dam_jax.meta import leaves, tasks, watching
 from dam_jax.meta.leaves import Leaves, PyTree
-from dam_kernels.jaxprs import tracing
+from dam_kernels.jaxprs import equations, tracing
 from dam_kernels.jaxprs.rewriting import Rewrite
 
 # A leaf whose true gradient is zero has only rounding noise, so it is measured against this share of the largest.
@@ -71,7 +71,8 @@ def check(
 
         return value
 
-    arguments = support, query, key, *extra
+    given = leaves.arrays((support, query, key, *extra))
+    arguments = given.merge(jax.device_put(given.of(given.tree)))
     with jax.default_matmul_precision("highest"):
         value = value_of(arguments)
         ours = _our_gradient(value)
@@ -119,8 +120,7 @@ def _against_the_definition(value: _Value, ours: _Gradient, start: Leaves) -> np
         with watching.orders(watching.Orders(method="autodiff")):
             definition = jax.jit(jax.grad(value)).lower(start).compile()
     except Exception:  # plain JAX cannot differentiate every loss twice
-        if not _has_a_definition(value, start):
-            raise
+        _of_the_definition(value, start)  # which raises if it cannot even be evaluated, as for too many steps
         return _errors(actual, actual)
     expected = definition(start)
     errors = _errors(actual, expected)
@@ -133,10 +133,9 @@ def _against_the_definition(value: _Value, ours: _Gradient, start: Leaves) -> np
     return np.minimum(errors, _errors(ours(nearby), there)) if jumps else errors
 
 
-def _has_a_definition(value: _Value, start: Leaves) -> bool:
-    """Raises what is wrong if the definition cannot even be evaluated, as for too many steps."""
+def _of_the_definition(value: _Value, point: Leaves) -> equations.Body:
     with watching.orders(watching.Orders(method="autodiff")):
-        return jax.eval_shape(lambda point: value(point), start) is not None
+        return tracing.trace(value, point).body
 
 
 def _widened(tree: PyTree) -> PyTree:
@@ -209,8 +208,7 @@ def _values(value: _Value, point: Leaves) -> Callable[[Leaves], jax.Array]:
     holding = Rewrite(
         lambda eqn: eqn.primitive.name == "stop_gradient" and tracing.is_inexact(eqn.outvars[0].aval), held_still
     )
-    with watching.orders(watching.Orders(method="autodiff")):
-        body = tracing.trace(lambda point: value(point), point).body
+    body = _of_the_definition(value, point)
 
     @jax.jit
     def values(point: Leaves, change: Leaves) -> jax.Array:

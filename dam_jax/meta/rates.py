@@ -80,5 +80,5 @@ def count_within_range(inner_lr: PyTree, fit: Fit, steps: int) -> Any:
     outside = tracing.without_dead_code(jax.vmap(lambda count: indices.any_outside(schedule, [count])), counts)
     with jax.ensure_compile_time_eval():
         is_wrong = equations.run(outside.body, [counts])[0].any()
-        zero = refusals.zero_unless(is_wrong, f"inner_lr looks up an index out of bounds within these {steps} steps")
+    zero = refusals.zero_unless(is_wrong, f"inner_lr looks up an index out of bounds within these {steps} steps")
     return fit.count + zero if isinstance(zero, jax.core.Tracer) else fit.count

@@ -94,9 +94,23 @@ def _optimize(
     extras = {"value": gradient.value, "grad": grads, "value_fn": lambda tree: gradient.value_at(jax.tree.leaves(tree))}
     if not any(p.kind == p.VAR_KEYWORD for p in inspect.signature(optimizer.update).parameters.values()):
         extras = {}
-    changes, state = _differentiable(lambda: optimizer.update(grads, state, layout.as_tree(weights), **extras))
+    changes, after = _differentiable(lambda: optimizer.update(grads, state, layout.as_tree(weights), **extras))
     pairs = zip(weights, jax.tree.leaves(changes), strict=True)
-    return [tracing.typed_like(leaf + change.astype(leaf.dtype), leaf) for leaf, change in pairs], state
+    return [tracing.typed_like(leaf + change.astype(leaf.dtype), leaf) for leaf, change in pairs], _as_weak_as(
+        after, state
+    )
+
+
+def _as_weak_as(after: Any, before: Any) -> Any:
+    """The moments of a Python float begin with its weak type. If they lost it, a jitted step would compile twice."""
+    if jax.tree.structure(after) != jax.tree.structure(before):
+        return after
+
+    def one(new: Any, old: Any) -> Any:
+        are_alike = isinstance(old, jax.Array) and isinstance(new, jax.Array) and new.dtype == old.dtype
+        return tracing.typed_like(new, old) if are_alike else new
+
+    return jax.tree.map(one, after, before)
 
 
 _WITHIN_RANGE = indices.refusing(

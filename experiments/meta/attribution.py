@@ -13,7 +13,7 @@ import jax
 
 from examples import trace_data
 from experiments import common
-from experiments.meta import measuring, plain
+from experiments.meta import measuring
 
 
 def tune(data: dict[str, Any], size: trace_data.Size) -> dict[str, Any]:
@@ -32,18 +32,14 @@ def tune(data: dict[str, Any], size: trace_data.Size) -> dict[str, Any]:
 
 
 def time_one_trace(run: trace_data.Run, row: trace_data.Rows) -> dict[str, Any]:
-    plain_harm, weights = plain.copy_of(trace_data).exact_harm, trace_data.ones(run)
-    share = measuring.factored_share(lambda: trace_data.exact_harm(run, row))
+    weights = trace_data.ones(run)
     params = trace_data.trained(weights, run)
     calls = {
         "exact": lambda: trace_data.exact_harm(run, row).block_until_ready(),
-        "plain JAX": lambda: plain_harm(run, row).block_until_ready(),
         "gradient similarity": lambda: jax.block_until_ready(trace_data.similarities(params, run.rows, row)),
         "training": lambda: jax.block_until_ready(trace_data.trained(weights, run)),
     }
-    compiled = {"exact": trace_data.exact_harm.lower(run, row), "plain JAX": plain_harm.lower(run, row)}
-    memory = {name: each.compile().memory_analysis().temp_size_in_bytes for name, each in compiled.items()}
-    return {"factored_share": share, "seconds": measuring.seconds(calls, rounds=3, repeats=1), "temp_bytes": memory}
+    return {"seconds": measuring.seconds(calls, rounds=3, repeats=1)}
 
 
 def main() -> None:

@@ -21,10 +21,9 @@ from typing import Any, NamedTuple
 import jax
 
 from experiments import common
-from experiments.meta import measuring, plain
+from experiments.meta import measuring
 
 LOWER_IS_BETTER = {"few_shot_images": False, "write_memory": False, "learn_while_reading": True}
-PLAIN_JAX = "plain JAX"
 _CHECKS = 6  # of dev, in the first arm's run
 _TUNING_SHARE = 1 / 3
 
@@ -44,11 +43,8 @@ class Study(NamedTuple):
 
 def time_updates(study: Study) -> dict[str, Any]:
     steppers = {arm: study.stepper(arm) for arm in study.example.ARMS}
-    exact = next(iter(steppers))
-    share = measuring.factored_share(steppers[exact])
-    steppers[PLAIN_JAX] = study._replace(example=plain.copy_of(study.example)).stepper(exact)
     repeats = min(20, study.size.updates)
-    return {"factored_share": share, "seconds": measuring.seconds(steppers, rounds=5, repeats=repeats)}
+    return {"seconds": measuring.seconds(steppers, rounds=5, repeats=repeats)}
 
 
 def curve(study: Study, arm: str, rates: Any, seed: int, limits: list[int], splits: list[str]) -> list[dict[str, Any]]:

@@ -1,12 +1,10 @@
-"""Timing, the factored share and the search for rates, which all the examples' measurements share."""
+"""Timing and the search for rates, which all the examples' measurements share."""
 
 import math
 import statistics
 import time
 from collections.abc import Callable
 from typing import Any
-
-from dam_jax.meta import watching
 
 SEEDS = (0, 1, 2)
 TUNING_SEED = 3
@@ -23,19 +21,6 @@ def seconds(calls: dict[str, Callable[[], Any]], rounds: int, repeats: int) -> d
 
     _, *turns = [{name: timed(call) for name, call in calls.items()} for _ in range(1 + rounds)]
     return {name: round(statistics.median(turn[name] for turn in turns), 5) for name in calls}
-
-
-def factored_share(first_call: Callable[[], Any]) -> float:
-    """Of the stepped weights in the first inner loop that the call traces."""
-    shares = []
-
-    def report(fit: Any, ways: list[Any]) -> None:
-        sizes = [leaf.size for leaf in fit.shared]
-        shares.append(sum(size for size, way in zip(sizes, ways) if way.name == "factored") / sum(sizes))
-
-    with watching.orders(watching.Orders(report=report)):
-        first_call()
-    return round(shares[0], 3)
 
 
 def neighbour(rate: float, direction: int) -> float:

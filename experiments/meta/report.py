@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from experiments import common
-from experiments.meta.compare import LOWER_IS_BETTER, PLAIN_JAX
+from experiments.meta.compare import LOWER_IS_BETTER
 
 
 def load(folder: Path) -> dict[str, Any]:
@@ -56,18 +56,9 @@ def arms_table(result: dict[str, Any]) -> str:
     return common.table(header, rows)
 
 
-def speed_table(results: dict[str, Any]) -> str:
-    def row(name: str, result: dict[str, Any]) -> list[str]:
-        ours, theirs = next(iter(result["seconds"].values())), result["seconds"][PLAIN_JAX]
-        return [f"`{name}`", f"{result['factored_share']:.2f}", f"{ours:.3g}", f"{theirs:.3g}", f"{theirs / ours:.2f}"]
-
-    header = ["Example", "Share factored", "Ours, s", "Plain JAX, s", "Plain JAX over ours"]
-    return common.table(header, [row(name, result) for name, result in results.items()])
-
-
 def tables(results: dict[str, Any]) -> list[str]:
     tracing = tracing_tables(results["trace_data"]) if "trace_data" in results else []
-    return [*tracing, *(arms_table(result) for result in results.values() if "arms" in result), speed_table(results)]
+    return [*tracing, *(arms_table(result) for result in results.values() if "arms" in result)]
 
 
 def plot(results: dict[str, Any], path: Path) -> None:

@@ -1,6 +1,7 @@
 """Times one meta-gradient beside its peers, over a sweep of shapes. Needs no download.
 
     python -m experiments.speed                            the CPU sweep
+    python -m experiments.speed --preset decoder           a Llama-style decoder; decoder-gpu has a larger one
     python -m experiments.speed --preset gpu               t5-base, Conv4 and stream, with a profile by kernel
     python -m experiments.speed --preset h100-model        compiled for H100s and modelled; needs no GPU
     python -m experiments.speed --only t5-small:4x4x16:1   model:TASKSxSENTENCESxTOKENS:INNER_STEPS
@@ -40,7 +41,8 @@ def main() -> None:
             found["auto"]["machine"] = machine
         result["points"][each.point.name] = found
         common.save(path, result)
-    report.plot(result, preset, path.with_suffix(".png"))
+    if preset.axes:
+        report.plot(result, preset, path.with_suffix(".png"))
     print(report.tables(result, preset))
 
 

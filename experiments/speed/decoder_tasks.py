@@ -60,7 +60,7 @@ def task_loss(name: str, point: Point, rate: float, kernels: bool = False) -> Ta
     decoder = Decoder(sizes.heads, point.tokens >= _LONG, kernels)
     adam = optax.adam(rate, eps_root=EPS_ROOT) if rule == "adam" else None
     if name.startswith("jax_"):
-        return _by_hand(partial(_steps, name, adam or optax.sgd(rate)), decoder, part, frozen_layers(sizes))
+        return _by_hand(partial(jax_peer.scan, name, adam or optax.sgd(rate)), decoder, part, frozen_layers(sizes))
     options: Params = {"inner_optimizer": adam} if adam else {"inner_lr": rate}
     if part == "mlps":
         last = np.arange(sizes.layers) >= frozen_layers(sizes)
@@ -76,24 +76,6 @@ def task_loss(name: str, point: Point, rate: float, kernels: bool = False) -> Ta
     return meta.maml(loss, steps=point.inner_steps, per_step=True, method=name, **options)
 
 
-def _steps(
-    name: str, optimizer: Any, loss: TaskLoss, start: Any, shared: Any, states: Any, tokens: Any, fixed: Any
-) -> Any:
-    """A scan over `loss(stepped, shared, state, tokens, fixed)`. All but the last two arguments get a meta-gradient."""
-    differentiate = (
-        partial(jax_peer.forward_over_reverse, differentiable=3) if name == "jax_mixflow" else jax.value_and_grad
-    )
-    update = jax.checkpoint(optimizer.update, prevent_cse=False) if name == "jax_mixflow" else optimizer.update
-
-    def step(carry: Any, batch: Any) -> tuple[Any, None]:
-        _, grads = differentiate(loss)(carry[0], shared, *batch, fixed)
-        changes, moments = update(grads, carry[1])
-        return (optax.apply_updates(carry[0], changes), moments), None
-
-    body = jax.checkpoint(step, prevent_cse=False) if name == "jax_checkpoint" else step
-    return lax.scan(body, (start, optimizer.init(start)), (states, tokens))[0][0]
-
-
 def _by_hand(steps: Callable[..., Any], decoder: Decoder, part: str, first: int) -> TaskLoss:
     def of_all(params: Params, _: None, __: None, tokens: jax.Array, frozen: Params | None) -> jax.Array:
         if frozen is not None:
@@ -102,7 +84,7 @@ def _by_hand(steps: Callable[..., Any], decoder: Decoder, part: str, first: int)
         return decoder.loss(params, tokens)
 
     def whole(params: Params, support: jax.Array, query: jax.Array, key: jax.Array, frozen: Params | None) -> jax.Array:
-        return of_all(steps(of_all, params, None, None, support, frozen), None, None, query, frozen)
+        return of_all(steps(of_all, params, None, None, support, frozen)[0], None, None, query, frozen)
 
     def of_last(mlps: Params, rest: Params, states: jax.Array, tokens: jax.Array, _: None) -> jax.Array:
         return decoder.score(rest, decoder.through(rest["layers"] | mlps, states), tokens)
@@ -119,6 +101,6 @@ def _by_hand(steps: Callable[..., Any], decoder: Decoder, part: str, first: int)
         states = lax.map(before, tokens) if decoder.checkpoints else jax.vmap(before)(tokens)
         mlps = {name: late.pop(name) for name in MLP}
         rest = {"layers": late, "norm": params["norm"], "head": params["head"]}
-        return of_last(steps(of_last, mlps, rest, states[:-1], support, None), rest, states[-1], query, None)
+        return of_last(steps(of_last, mlps, rest, states[:-1], support, None)[0], rest, states[-1], query, None)
 
     return last_quarter if part == "mlps" else whole

@@ -46,6 +46,38 @@ def forward_over_reverse(loss: Loss, differentiable: int = 1) -> Callable[..., t
     return mixed
 
 
+def scan(
+    way: str,
+    optimizer: Any,
+    loss: Loss,
+    start: Any,
+    shared: Any,
+    states: Any,
+    batches: Any,
+    fixed: Any,
+    length: int | None = None,
+) -> tuple[Any, jax.Array]:
+    """Steps on `loss(stepped, shared, state, batch, fixed)`, of which the first three arguments get a meta-gradient.
+
+    Returns the last point, and the loss before each step.
+    """
+    differentiate, update = jax.value_and_grad, optimizer.update
+    if way == "jax_mixflow":
+        differentiate, update = (
+            partial(forward_over_reverse, differentiable=3),
+            jax.checkpoint(update, prevent_cse=False),
+        )
+
+    def step(carry: Any, own: Any) -> tuple[Any, jax.Array]:
+        value, grads = differentiate(loss)(carry[0], shared, *own, fixed)
+        changes, moments = update(grads, carry[1])
+        return (optax.apply_updates(carry[0], changes), moments), value
+
+    body = jax.checkpoint(step, prevent_cse=False) if way == "jax_checkpoint" else step
+    (last, _), values = jax.lax.scan(body, (start, optimizer.init(start)), (states, batches), length)
+    return last, values
+
+
 def _repeat(
     step: Callable[[Any, Any], tuple[Any, Any]], point: Any, xs: Any, steps: int, recompute: bool
 ) -> tuple[Any, Any]:

@@ -11,7 +11,8 @@ TORCH_PEERS = (
     *("torch_autograd", "torch_func", "torch_torchopt", "torch_compile", "torch_graph", "torch_autograd_stock"),
     *_SPLIT_TORCH,
 )
-JAX_PEERS = ("jax_scan", "jax_checkpoint", "jax_vmap", "jax_mixflow")
+HAND_WRITTEN = ("jax_scan", "jax_checkpoint", "jax_mixflow")
+JAX_PEERS = (*HAND_WRITTEN, "jax_vmap")
 
 
 class Point(NamedTuple):
@@ -83,7 +84,7 @@ _CPU_AXES = [
 
 
 def _decoders(*sizes: tuple[str, int], rounds: int) -> list[Race]:
-    rivals = ("jax_scan", "jax_checkpoint", "jax_mixflow", "torch_autograd")
+    rivals = (*HAND_WRITTEN, "torch_autograd")
     return [
         Race(Point(model, 1, 1, tokens, 4, stepping=(part, rule)), rivals, rounds, 1)
         for model, tokens in sizes

@@ -74,9 +74,10 @@ class _Runner:
         from experiments.speed import contenders
 
         peak = contenders.matmul_peak(self.name)
-        started = time.perf_counter()
+        resident, started = psutil.Process().memory_info().rss, time.perf_counter()
         loss, grads = self.contender.step()
         found = {"loss": float(loss), "first_step_seconds": time.perf_counter() - started, "matmul_peak": peak}
+        found["grown_bytes"] = psutil.Process().memory_info().rss - resident  # freed memory is kept, so this is a peak
         found["grad_norm"] = sum(float((grad**2).sum()) for grad in jax.tree.leaves(grads)) ** 0.5
         del grads
         for _ in range(steps - 1):

@@ -41,7 +41,7 @@ def test_the_scripts_measure_resume_and_report(tmp_path, capsys):
 def test_the_page_shows_the_stored_results():
     page = (ROOT / "docs/when-exact-pays.md").read_text("utf-8")
     tables = report.tables(report.load(common.RESULTS))
-    assert len(tables) == 7 and all(table in page for table in tables)
+    assert len(tables) == 6 and all(table in page for table in tables)
 
 
 @pytest.mark.parametrize("name", compare.LOWER_IS_BETTER)

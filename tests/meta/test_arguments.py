@@ -1,7 +1,5 @@
 """Masks, rates and leaves mean what a user of Optax or Equinox expects."""
 
-import warnings
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -33,8 +31,8 @@ def test_a_mask_may_be_a_function_or_numbers_and_bounds_decay_and_clipping(mask)
     assert worst_error(actual, expected | {"b": bias}) < 1e-12
 
 
-def test_a_mask_function_meant_for_one_leaf_warns():
-    with pytest.warns(UserWarning, match="lets no leaf take a step"):
+def test_a_mask_function_meant_for_one_leaf_is_refused():
+    with pytest.raises(ValueError, match="lets no leaf take a step"):
         adapted(inner_lr=0.2, mask=eqx.is_array)
 
 
@@ -51,7 +49,7 @@ def test_an_optax_schedule_is_read_as_optax_reads_it():
     assert worst_error(actual, adapted(inner_optimizer=optax.sgd(schedule), steps=6)) < 1e-12
 
 
-def test_a_rate_that_could_be_per_step_warns_and_shows_how_to_say_each():
+def test_a_rate_that_could_be_per_step_is_refused_and_shows_how_to_say_each():
     def step(rate, steps, params=None):
         params = np.zeros((8, 3)) if params is None else params
         return meta.adapt(
@@ -59,16 +57,14 @@ def test_a_rate_that_could_be_per_step_warns_and_shows_how_to_say_each():
         )
 
     rates = jnp.array([1.0, 2.0, 4.0])
-    with pytest.warns(UserWarning, match=r"lambda step: rates\[step\].*lambda step: rates\."):
+    with pytest.raises(ValueError, match=r"lambda step: rates\[step\].*lambda step: rates\."):
         step(rates, 3)
     with pytest.raises(ValueError, match=r"does not fit.*rates\[step\]"):
         step(rates[:2], 2)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        np.testing.assert_array_equal(step(lambda k: rates[k], 3)[0], [-7, -7, -7])
-        np.testing.assert_array_equal(step(lambda k: rates, 3)[0], [-3, -6, -12])
-        np.testing.assert_array_equal(step(rates, 2)[0], [-2, -4, -8])
-        step(mlp_params(), 5, mlp_params())  # Meta-SGD, where one leaf happens to have five rows
+    np.testing.assert_array_equal(step(lambda k: rates[k], 3)[0], [-7, -7, -7])
+    np.testing.assert_array_equal(step(lambda k: rates, 3)[0], [-3, -6, -12])
+    np.testing.assert_array_equal(step(rates, 2)[0], [-2, -4, -8])
+    step(mlp_params(), 5, mlp_params())  # Meta-SGD, where one leaf happens to have five rows
 
 
 class Tempered(eqx.Module):

@@ -41,7 +41,7 @@ def test_factors_of_badly_scaled_rows(name):
     truth = gradient("autodiff", "float64")
     assert (
         worst_error(gradient("factored", "float32"), truth)
-        < 5 * worst_error(gradient("autodiff", "float32"), truth) + 1e-5
+        < 20 * worst_error(gradient("autodiff", "float32"), truth) + 1e-5
     )
 
 

@@ -85,6 +85,11 @@ def rooted_if_positive(h):
     return lax.cond(h[0, 0] > 0, lambda: h * jnp.sqrt(h[0, 0]), lambda: h)
 
 
+def noisy(partitionable, h):
+    with jax.threefry_partitionable(partitionable):
+        return h * jax.random.bernoulli(KEY, 0.5, h.shape)
+
+
 @pytest.mark.parametrize(
     ("first", "second", "stacked"),
     [
@@ -95,8 +100,9 @@ def rooted_if_positive(h):
         (lambda h: scale_gradient(h, 1.0), lambda h: scale_gradient(h, -1.0), 1),
         (rooted_if_positive, rooted_if_positive, 1),
         (jax.jit(jax.nn.softplus),) * 2 + (3,),
+        (partial(noisy, True), partial(noisy, False), 1),
     ],
-    ids=["same", "primitive", "literal", "constant", "custom_rule", "cond", "jitted_custom_rule"],
+    ids=["same", "primitive", "literal", "constant", "custom_rule", "cond", "jitted_custom_rule", "context"],
 )
 def test_the_prefix_ends_where_the_losses_differ(first, second, stacked):
     def network(activation, p, x, key):
