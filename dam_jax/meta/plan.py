@@ -158,6 +158,8 @@ def _choose(
     """Whether an unrolled loop would fit depends on the leaves that it leaves dense, so it is planned first."""
     stepping, budget = [*programs.inner, *programs.watched], memory_budget(spec, fit)
     count = sum(1 for program in stepping for _ in tracing.walk(program.body.jaxpr))
+    if any(activity.has_refs(program.body.jaxpr) for program in stepping):  # JAX cannot differentiate a scan of those
+        return _best(spec.options, works, spec.steps, spec.steps, budget)
     if spec.options.memory_budget is None and spec.steps <= choice.MAX_UNROLLED_STEPS:
         unrolled = _best(spec.options, works, spec.steps, spec.steps, budget)
         dense = [leaf for i, leaf in enumerate(fit.shared) if i not in unrolled.factored]

@@ -176,8 +176,7 @@ def test_an_optimiser_with_a_line_search():
     assert finite_difference_error(step, normal(5), step(normal(5))[1]) < 1e-6
 
 
-@pytest.mark.parametrize("budget", [None, 0])
-def test_a_ref_that_the_loss_makes_and_writes_in_its_scan(budget):
+def test_a_ref_that_the_loss_makes_and_writes_in_its_scan():
     def with_ref(w, x, key):
         depth = jax.new_ref(jnp.zeros(()))
 
@@ -191,8 +190,7 @@ def test_a_ref_that_the_loss_makes_and_writes_in_its_scan(budget):
         return ((jnp.tanh(jnp.tanh(x @ w) @ w) / 2) ** 2).mean()
 
     actual, expected = (
-        jax.jit(jax.grad(f))(normal(5, 5), *TASK)
-        for f in (meta.maml(with_ref, 0.2, 5, memory_budget=budget), by_hand([plain], 5))
+        jax.jit(jax.grad(f))(normal(5, 5), *TASK) for f in (meta.maml(with_ref, 0.2, 5), by_hand([plain], 5))
     )
     assert worst_error(actual, expected) < 1e-9
 

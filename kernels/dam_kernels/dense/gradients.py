@@ -21,12 +21,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
 
 from dam_kernels.dense import while_loops
 from dam_kernels.jaxprs import activity, tracing, transposition
 from dam_kernels.jaxprs import equations as eq
-from dam_kernels.jaxprs.rewriting import Rewrite
 from dam_kernels.jaxprs.transposition import Arrays, Some, replaced
 
 # The arguments of a traced loss, which begin with the leaves -> (its result, which begins with its value; the gradient)
@@ -47,7 +45,6 @@ def stored(loss: tracing.Staged, leaves: int) -> ValueAndGrad:
 
 def forward_over_reverse(loss: tracing.Staged, leaves: int) -> ValueAndGrad:
     """Only for a loss in which `symmetry.obstacle` finds nothing."""
-    loss = _with_fresh_refs(loss) if activity.has_refs(loss.body.jaxpr) else loss
     gradient, jaxpr = _Gradient.of(loss, leaves), loss.body.jaxpr
 
     def moved(inputs: Sequence[bool]) -> list[bool]:
@@ -55,18 +52,6 @@ def forward_over_reverse(loss: tracing.Staged, leaves: int) -> ValueAndGrad:
         return [*results, *[results[0]] * leaves]
 
     return partial(_call, loss, leaves, jax.jit(lambda inputs: transposition.call(gradient, inputs, moved)))
-
-
-def _with_fresh_refs(loss: tracing.Staged) -> tracing.Staged:
-    """JAX would lift a `jax.Ref` that starts at a constant out of the scan over steps. So each is tied to a leaf."""
-
-    def run(inputs: Arrays) -> Arrays:
-        def tied(eqn: core.JaxprEqn, operands: Arrays) -> Arrays:
-            return eq.bind(eqn, [jnp.where(inputs[0].ravel()[:1].any(), operands[0], operands[0])])
-
-        return Rewrite(lambda eqn: eqn.primitive.name == "new_ref", tied).run(loss.body, inputs)
-
-    return loss.again(run)
 
 
 def constant(loss: tracing.Staged, leaves: int) -> ValueAndGrad:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
@@ -41,11 +42,11 @@ def call(function: Function, inputs: Arrays, moved: Any) -> Arrays:
 
     @tracing.closes_over_nothing
     def plain(inputs: Arrays) -> Arrays:
-        return function(inputs)
+        return jax.jit(function)(inputs)  # which traces it once, for here and for the rule
 
     def jvp(primals: tuple[Arrays], tangents: tuple[Arrays]) -> tuple[Arrays, Arrays]:
         flags = [tracing.is_inexact(tangent) and not isinstance(tangent, SymbolicZero) for tangent in tangents[0]]
-        outputs = function(primals[0])
+        outputs = jax.jit(function)(primals[0])
         types = [jax.typeof(output).to_tangent_aval() for output in outputs]
         moving = tuple(i for i, moves in enumerate(flags) if moves)
         results = {i: types[i] for i, moves in enumerate(moved(flags)) if moves and tracing.is_inexact(types[i])}
@@ -91,7 +92,7 @@ def _differentiated(operands: Sequence[Any], tangents: Sequence[Any], **params: 
     return jax.jvp(lambda some: _forwards(*replaced(operands, some), **params), (start,), (changes,))
 
 
-def _batched(operands: Sequence[Any], axes: Sequence[Any], **params: Any) -> tuple[Arrays, list[int]]:
+def _batched(operands: Sequence[Any], axes: Sequence[Any], **params: Any) -> tuple[Arrays, list[int | None]]:
     moving, results = params["moving"], params["results"]
     input_axes, tangent_axes = _split(axes, moving)
     if all(axis is None for axis in input_axes):  # many tangents at one point, as in `jacfwd`
@@ -99,7 +100,7 @@ def _batched(operands: Sequence[Any], axes: Sequence[Any], **params: Any) -> tup
     example = next(jnp.moveaxis(operand, axis, 0) for operand, axis in zip(operands, axes) if axis is not None)
     size, mesh_axis = len(example), jax.typeof(example).sharding.spec[0]
     flags = [axis is not None or tangent_axes.get(i) is not None for i, axis in enumerate(input_axes)]
-    function, flags = params["function"].mapped(flags)
+    function, wanted = params["function"].mapped(flags)
 
     def first(operand: Any, axis: int | None, is_mapped: bool) -> Any:
         if axis is not None:
@@ -109,9 +110,29 @@ def _batched(operands: Sequence[Any], axes: Sequence[Any], **params: Any) -> tup
         sharding = core.unmapped_aval(size, 0, jax.typeof(operand), mesh_axis).sharding
         return lax.broadcast(operand, (size,), out_sharding=sharding)
 
-    inputs, tangents = _split(list(map(first, operands, axes, [*flags, *(flags[i] for i in moving)])), moving)
+    inputs, tangents = _split(list(map(first, operands, axes, [*wanted, *(wanted[i] for i in moving)])), moving)
     types = {i: core.unmapped_aval(size, 0, aval, mesh_axis) for i, aval in results}
-    return _bind(function, inputs, tangents, types), [0] * len(results)
+    found = zip(types, _bind(function, inputs, tangents, types))
+    # JAX counts on a tangent being mapped just if its output is.
+    is_mapped = _mapped_outputs(params["function"], list(map(first, operands, axes, flags)), flags)
+    return [each if is_mapped[i] else each[0] for i, each in found], [0 if is_mapped[i] else None for i in types]
+
+
+def _mapped_outputs(function: Function, inputs: Arrays, flags: Sequence[bool]) -> list[bool]:
+    seen: list[bool] = []
+
+    @custom_vmap
+    def probe(outputs: Arrays, inputs: Arrays) -> Arrays:
+        return outputs
+
+    @probe.def_vmap
+    def record(size: int, is_mapped: Any, outputs: Arrays, inputs: Arrays) -> Any:
+        seen[:] = is_mapped[0]
+        return outputs, is_mapped[0]
+
+    axes = [0 if flag else None for flag in flags]
+    tracing.trace(jax.vmap(lambda inputs: probe(jax.jit(function)(inputs), inputs), (axes,)), inputs)
+    return seen
 
 
 _tangent = core.Primitive("tangent_with_own_transpose")
