@@ -17,9 +17,8 @@ from dam_kernels.jaxprs.rewriting import Rewrite
 
 # A leaf whose true gradient is zero has only rounding noise, so it is measured against this share of the largest.
 _SMALLEST_SCALE = 1e-3
-# These are relative to a leaf's size. The move away from a tie is far larger than any step of a difference.
-_AWAY_FROM_TIES = 1e-3
-_STEPS = (1e-5, 1e-6, 1e-7, 1e-8)
+_AWAY_FROM_TIES = 1e-3  # relative to each number
+_STEPS = (1, 0.1, 0.01, 0.001)  # times the cube root of the rounding, which suits a smooth function, and a leaf's size
 _RESOLUTION = 1e-6  # below this, a difference says nothing
 
 _Value = Callable[[Leaves], jax.Array]
@@ -147,35 +146,52 @@ def _widened(tree: PyTree) -> PyTree:
 
 
 def _against_differences(value_of: Any, arguments: tuple[Any, ...], ours: _Gradient, start: Leaves) -> np.ndarray:
-    if all(jnp.finfo(leaf.dtype).bits == 64 for leaf in start):
-        return _slope_errors(value_of(arguments), ours, _nearby(start))
-    with jax.enable_x64():
-        value, point = value_of(_widened(arguments)), _nearby(_widened(start))
-        try:
-            jax.eval_shape(value, point)
-        except TypeError as error:
-            raise TypeError(
-                "finite differences need task_loss to run in float64, which it does not; let it follow the type of "
-                "its arguments, or pass finite_differences=False"
-            ) from error
-        return _slope_errors(value, _our_gradient(value), point)
+    if any(jnp.finfo(leaf.dtype).bits < 64 for leaf in start):
+        with jax.enable_x64():
+            value, point = value_of(_widened(arguments)), _nearby(_widened(start))
+            if _accepts(value, point):
+                return _slope_errors(value, _our_gradient(value), point)
+    return _slope_errors(value_of(arguments), ours, _nearby(start))
+
+
+def _accepts(value: _Value, point: Leaves) -> bool:
+    """A loss may fix a type, as that of a scan's carry. Its differences are then as coarse as that type."""
+    try:
+        jax.eval_shape(value, point)
+    except TypeError:
+        return False
+    return True
+
+
+def _rounding(body: equations.Body) -> float:
+    """That of the narrowest type through which the point passes."""
+    reached = tracing.dependents(body.jaxpr, body.jaxpr.invars)
+    eqns = (
+        each
+        for eqn in body.jaxpr.eqns
+        if reached.intersection(eqn.outvars)
+        for each in (eqn, *tracing.walk_within(eqn))
+    )
+    atoms = [*body.jaxpr.invars, *(var for eqn in eqns for var in eqn.outvars)]
+    return max(float(jnp.finfo(equations.dtype_of(atom)).eps) for atom in atoms if tracing.is_inexact(atom.aval))
 
 
 def _slope_errors(value: _Value, gradient: _Gradient, point: Leaves) -> np.ndarray:
     """Along each leaf's own gradient, which shows a wrong size, and along a random direction, which shows the rest."""
-    grads, values, rng = [np.asarray(grad) for grad in gradient(point)], _values(value, point), np.random.default_rng(1)
+    body, rng = _of_the_definition(value, point), np.random.default_rng(1)
+    grads, values, rounding = _widened_on_the_host(gradient(point)), _values(body, point), _rounding(body)
     norms = [float(np.linalg.norm(grad.ravel())) for grad in grads]
     floor = _SMALLEST_SCALE * max(norms, default=0)
 
     def error(i: int, direction: np.ndarray) -> float:
         claimed, scale = float(np.sum(grads[i] * direction).real), max(norms[i], floor)
         slopes = []
-        for step in np.multiply(_STEPS, _size(point[i]) / _size(direction)):
+        for step in np.multiply(_STEPS, rounding ** (1 / 3) * _size(point[i]) / _size(direction)):
             change = [step * direction if j == i else np.zeros_like(grad) for j, grad in enumerate(grads)]
             _, above, below = map(float, values(change))
             if abs((above - below) / (2 * step) - claimed) <= _RESOLUTION * scale:
                 return 0.0
-            slopes.append(((above - below) / (2 * step), np.spacing(abs(above)) / step))
+            slopes.append(((above - below) / (2 * step), rounding * abs(above) / step))
         slope, doubt = _most_certain(slopes)
         return max(0.0, abs(slope - claimed) - doubt) / (max(scale, abs(slope)) or 1.0)
 
@@ -194,12 +210,14 @@ def _most_certain(slopes: list[tuple[float, float]]) -> tuple[float, float]:
     pairs = [
         (first, 4 * (abs(first - second) + rounding)) for (first, _), (second, rounding) in itertools.pairwise(slopes)
     ]
-    # Two steps that are too small for a loss that rounds to fewer digits agree on a slope of zero.
-    moved = [(slope, doubt) for slope, doubt in pairs if slope and np.isfinite(doubt)]
-    return min(moved, key=lambda pair: pair[1], default=(0.0, np.inf))
+    return min((pair for pair in pairs if np.isfinite(pair[1])), key=lambda pair: pair[1], default=(0.0, np.inf))
 
 
-def _values(value: _Value, point: Leaves) -> Callable[[Leaves], jax.Array]:
+def _widened_on_the_host(arrays: Leaves) -> list[np.ndarray]:
+    return [np.asarray(array, complex if jnp.iscomplexobj(array) else float) for array in arrays]
+
+
+def _values(body: equations.Body, point: Leaves) -> Callable[[Leaves], jax.Array]:
     """The values at `point`, and on either side of it. On the sides, each `stop_gradient` gives what it gives there."""
 
     def held_still(eqn: Any, operands: list[Any]) -> list[Any]:
@@ -208,7 +226,6 @@ def _values(value: _Value, point: Leaves) -> Callable[[Leaves], jax.Array]:
     holding = Rewrite(
         lambda eqn: eqn.primitive.name == "stop_gradient" and tracing.is_inexact(eqn.outvars[0].aval), held_still
     )
-    body = _of_the_definition(value, point)
 
     @jax.jit
     def values(point: Leaves, change: Leaves) -> jax.Array:

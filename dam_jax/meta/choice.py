@@ -50,9 +50,12 @@ def recomputes(steps: int, activation_bytes: int, budget: int) -> bool:
     return steps * activation_bytes > budget
 
 
-def runs_ahead(steps: int, kept_bytes: int, budget: int) -> bool:
-    """Work that is done before the loop keeps what its backward pass needs for all steps, within half of the budget."""
-    return 2 * steps * kept_bytes <= budget
+def runs_ahead(steps: int, kept_bytes: int, table_bytes: int | None, budget: int) -> bool:
+    """Work that is done before the loop keeps what its backward pass needs for all steps, within half of the budget.
+
+    If it only looks rows up in tables, all that it can save is a gradient of their size at each step.
+    """
+    return 2 * steps * kept_bytes <= budget and (table_bytes is None or steps * kept_bytes <= table_bytes)
 
 
 def maps_steps(steps: int, written_bytes: int, budget: int, target: Target) -> bool:

@@ -178,4 +178,6 @@ def _count_batches(batches: PyTree) -> int:
             f"batches need one leading axis of steps on every leaf; found {sorted(leading)}. "
             "To reuse one batch, pass steps="
         )
-    return leading.pop()[0]
+    (steps,) = leading.pop()
+    check_steps("the steps of batches", steps)
+    return steps

@@ -160,11 +160,11 @@ def _choose(
     count = sum(1 for program in stepping for _ in tracing.walk(program.body.jaxpr))
     if any(activity.has_refs(program.body.jaxpr) for program in stepping):  # JAX cannot differentiate a scan of those
         return _best(spec.options, works, spec.steps, spec.steps, budget)
-    if spec.options.memory_budget is None and spec.steps <= choice.MAX_UNROLLED_STEPS:
+    # Unrolled, a compiler starts to recompute several steps at once, and so needs up to twice the memory.
+    if not forward and spec.options.memory_budget is None and spec.steps <= choice.MAX_UNROLLED_STEPS:
         unrolled = _best(spec.options, works, spec.steps, spec.steps, budget)
         dense = [leaf for i, leaf in enumerate(fit.shared) if i not in unrolled.factored]
-        kept = programs.watched if forward else stepping
-        activations = sum(footprint.written_bytes(program.body.jaxpr, program.views) for program in kept)
+        activations = sum(footprint.written_bytes(program.body.jaxpr, program.views) for program in stepping)
         step_bytes = activations + tracing.count_bytes(dense)
         if choice.unrolls(spec.steps, count, step_bytes, budget, targets.current()):
             return unrolled

@@ -56,7 +56,9 @@ def _with_each_steps_work_done(
         return None
     passed = tracing.count_bytes([var.aval for var in found.early.outvars])
     kept = passed + footprint.written_bytes(found.early, checkpoints=True)
-    if not choice.runs_ahead(spec.steps, kept, budget):
+    read = hoisting.with_only_needed_consts(tracing.Staged(equations.Body(found.early, loss.body.consts), None))
+    tables = None if footprint.flop(found.early) else tracing.count_bytes(read.body.consts)
+    if not choice.runs_ahead(spec.steps, kept, tables, budget):
         return None
     at_once = choice.maps_steps(spec.steps, footprint.written_bytes(found.early), budget, targets.current())
     values = hoisting.for_all_steps(equations.Body(found.early, loss.body.consts), changing, spec.inputs(fit), at_once)

@@ -1,8 +1,8 @@
 """Fits the prices by which `auto` chooses, on the first device and at the default precision of training.
 
-It times MLPs over a grid of widths, rows, tasks and steps: with dense steps, with factors, and with factors that are
-folded. Then it takes the prices whose choices lose least time against the best way at each point. It also times Conv4
-with and without patches. With --write it stores the prices in the package.
+It times MLPs and decoders over a grid of widths, rows, tasks and steps: with dense steps, with factors, and with
+factors that are folded. Then it takes the prices whose choices lose least time against the best way at each point. It
+also times Conv4 with and without patches. With --write it stores the prices in the package.
 """
 
 import itertools
@@ -26,6 +26,7 @@ from dam_jax.style import Settings
 from dam_jax.tools import bench_models
 from dam_jax.training import machine
 from experiments import common
+from experiments.speed import decoder
 
 DEPTH, ROUNDS = 2, 3
 KEY = jax.random.key(0)
@@ -36,6 +37,7 @@ class Shape(NamedTuple):
     tasks: int
     rows: int
     steps: int
+    is_decoder: bool = False  # with its layers in a scan
 
 
 # Around where the ways cross, which on an accelerator is at larger sizes.
@@ -48,8 +50,9 @@ CPU_SHAPES = [
     Shape(256, 4, 16, 16),
     Shape(512, 4, 4, 64),
     Shape(512, 2, 16, 64),
+    *(Shape(384, 1, rows, 4, is_decoder=True) for rows in (32, 64, 128)),
 ]
-SHAPES = {"cpu": CPU_SHAPES, "gpu": [Shape(2 * s.width, 8 * s.tasks, 2 * s.rows, s.steps) for s in CPU_SHAPES]}
+SHAPES = {"cpu": CPU_SHAPES, "gpu": [Shape(2 * s.width, 8 * s.tasks, 2 * s.rows, *s[3:]) for s in CPU_SHAPES]}
 THIN_PRICES = (0.5, 0.7, 1.0, 1.4, 2.0, 2.8, 4.0)
 MEMORY_PRICES = tuple(round(25 * 2 ** (n / 2)) for n in range(17))
 
@@ -78,20 +81,29 @@ def medians(lowered: dict[Any, Any], arguments: tuple[Any, ...]) -> dict[Any, fl
     return {way: statistics.median(turn[way] for turn in rounds) for way in steps}
 
 
-def measure(shape: Shape) -> Measured:
+def problem(shape: Shape) -> tuple[Callable[..., jax.Array], tuple[Any, ...]]:
     rng = np.random.default_rng(0)
+    if shape.is_decoder:
+        sizes = decoder.Sizes(4, shape.width, shape.width // 64, shape.width * 8 // 3, 2048)
+        params = jax.tree.map(lambda leaf: rng.standard_normal(leaf.shape, np.float32) / 20, decoder.shapes(sizes))
+        tokens = rng.integers(0, sizes.words, (2, shape.tasks, shape.rows + 1), np.int32)
+        return decoder.Decoder(sizes.heads).loss, jax.device_put((params, *tokens, KEY))
     layers = list(rng.standard_normal((DEPTH, shape.width, shape.width), np.float32) / np.float32(shape.width**0.5))
     batches = rng.standard_normal((2, shape.tasks, shape.rows, shape.width), np.float32)
-    arguments = jax.device_put((layers, *batches, KEY))
+    return loss, jax.device_put((layers, *batches, KEY))
+
+
+def measure(shape: Shape) -> Measured:
+    own_loss, arguments = problem(shape)
     offered: list[Any] = []
 
     def lower(schedule: choice.Schedule | None) -> Any:
         def choose(works: dict[int, costs.Work], schedules: list[choice.Schedule]) -> choice.Choice:
-            offered[:] = works, schedules
+            offered[:] = (works, schedules) if works else offered
             return choice.Choice(schedule or schedules[0], frozenset(works if schedule else ()))
 
         with watching.orders(watching.Orders(choose=choose)):
-            return machine.jit(meta.value_and_grad(meta.maml(loss, 0.1, shape.steps))).lower(*arguments)
+            return machine.jit(meta.value_and_grad(meta.maml(own_loss, 0.1, shape.steps))).lower(*arguments)
 
     lowered: dict[Any, Any] = {None: lower(None)}
     works, schedules = offered

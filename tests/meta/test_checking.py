@@ -66,12 +66,14 @@ def test_a_wrong_rule_is_found_although_the_definition_shares_it():
     [
         lambda h: jax.nn.relu(h) - jnp.abs(h) + h.max(-1, keepdims=True),
         lambda h: lax.scan(lambda c, _: (c * lax.stop_gradient(c + 1), None), h, length=2)[0],
-        lambda h: jnp.tanh(h.astype("float32")).astype(h.dtype),
+        lambda h: h + jnp.tanh(h.astype("bfloat16")).astype(h.dtype),
+        lambda h: lax.scan(lambda c, _: (jnp.tanh(c + h), None), jnp.zeros(h.shape, "float32"), length=2)[0],
     ],
-    ids=["on kinks and ties", "stop_gradient", "rounded inside"],
+    ids=["on kinks and ties", "stop_gradient", "rounded inside", "only in float32"],
 )
 def test_no_false_alarm(activation):
-    assert worst(of(activation), *TASK) < 1e-4
+    task_loss = of(activation)
+    assert worst(task_loss, *TASK) == worst(task_loss, *TASK, finite_differences=False) < 0.02
 
 
 @pytest.mark.usefixtures("float64")

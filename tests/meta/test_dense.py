@@ -212,3 +212,20 @@ def test_a_ref_from_outside_is_written_once_for_each_step_and_task(method):
         jax.value_and_grad(lambda w: sum(by_hand([loss], 5)(w, *task, KEY) for task in zip(support, query)) / 2)
     )(normal(5, 5))
     assert worst_error(value, expected[0]) < 1e-9 and (worst_error(grads, expected[1]) < 1e-9) == (method == "auto")
+
+
+@pytest.mark.four_devices
+def test_forward_mode_on_a_mesh():
+    def loss(w, x, key):
+        return jax.checkpoint(lambda w: (jnp.tanh(jnp.tanh(x @ w["in"]) @ w["out"]) ** 2).mean())(w)
+
+    params, x = {"in": normal(5, 3), "out": normal(3)}, normal(4, 6, 5)
+    mesh, options = jax.make_mesh((4,), ("tasks",)), {"inner_optimizer": optax.sgd(0.2), "steps": 2}
+    actual = jax.jit(meta.value_and_grad(meta.maml(loss, **options), mesh=mesh))(params, x, x, KEY)
+    assert worst_error(actual, jax.jit(meta.value_and_grad(by_hand([loss], 2)))(params, x, x, KEY)) < 1e-9
+
+    rows = jax.P("rows")
+    averaged = meta.maml(lambda *task: lax.pmean(loss(*task), "rows"), **options)
+    mesh = jax.make_mesh((4,), ("rows",), (jax.sharding.AxisType.Auto,))
+    split = jax.shard_map(averaged, mesh=mesh, in_specs=(jax.P(), rows, rows, jax.P()), out_specs=jax.P())
+    assert worst_error(*(jax.jit(jax.grad(f))(params, x, x, KEY) for f in (split, by_hand([loss], 2)))) < 1e-9

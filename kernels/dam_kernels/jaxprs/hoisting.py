@@ -11,7 +11,7 @@ from dam_kernels.jaxprs import equations as eq
 
 # These cost less to repeat than their results cost to keep: a mask or a cast fuses with what reads it.
 _CHEAP = axes.ELEMENTWISE.union(
-    "broadcast_in_dim iota reshape squeeze transpose pvary jit random_fold_in random_split".split()  # noqa: SIM905
+    "broadcast_in_dim iota reshape squeeze transpose pvary jit".split()  # noqa: SIM905
 )
 
 
