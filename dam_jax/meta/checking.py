@@ -157,7 +157,7 @@ def _against_differences(value_of: Any, arguments: tuple[Any, ...], ours: _Gradi
 def _accepts(value: _Value, point: Leaves) -> bool:
     """A loss may fix a type, as that of a scan's carry. Its differences are then as coarse as that type."""
     try:
-        jax.eval_shape(value, point)
+        _of_the_definition(value, point)
     except TypeError:
         return False
     return True

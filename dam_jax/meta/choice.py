@@ -91,6 +91,11 @@ def saving(work: costs.Work, price: costs.Prices, schedule: Schedule) -> float:
     return work.layers * (costs.dense(work, price) - cost)
 
 
+def saves_little(saved: float, steps: int, loss_flop: int) -> bool:
+    """Under a tenth of the nine passes of each step. That is within the model's error, and dense steps trace faster."""
+    return 10 * saved < 9 * steps * loss_flop / 2
+
+
 def best(works: dict[int, costs.Work], price: costs.Prices, candidates: list[Schedule], every_leaf: bool) -> Choice:
     """The schedule that saves most, with the leaves that gain by it, or with `every_leaf`."""
 

@@ -104,7 +104,9 @@ def kept_as_factors(work: Work, price: Prices, parts: int) -> float:
     products += 3 * corrections(work.watching, steps, seen + steps)
     products += 3 * corrections(work.finally_reading, 1, steps)
     folding = _forming(work, price, steps, 1) if work.will_fold else 0
-    return price.thin_product * products + price.read * seen * work.factor_elements + folding
+    # On a CPU a scan over layers stays, and copies each layer's factors into a stack and out of it.
+    stacking = price.copy * steps * work.factor_elements if work.layers > 1 and targets.current().is_cpu else 0
+    return price.thin_product * products + price.read * seen * work.factor_elements + folding + stacking
 
 
 def folded_every(work: Work, price: Prices, steps: int) -> float:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from dam_jax.meta import fit as fits
 from dam_jax.meta import loop, rules
 from dam_jax.meta.fit import Fit
-from dam_jax.meta.leaves import PyTree
+from dam_jax.meta.leaves import PyTree, same_structure
 from dam_jax.meta.loop_spec import EACH_STEPS_OWN, LoopSpec, bind
 from dam_jax.meta.options import Loss, Optimizer, Options, Scalar, check_steps
 
@@ -164,7 +164,7 @@ def _check_own_fit(options: Options, fit: Fit) -> None:
     if (own.stepped, own.rows) != (fit.layout.stepped, fit.layout.rows):
         raise ValueError("this fit comes from a learner with another mask; start anew from init(other.params(fit))")
     first = jax.eval_shape(lambda weights: rules.first_moment(options, fit.layout, weights), fit.shared)
-    if jax.tree.structure(first) != jax.tree.structure(fit.moments[0]):
+    if not same_structure(first, fit.moments[0]):
         raise ValueError(
             "this fit comes from a learner with another momentum or inner_optimizer; "
             "start anew from init(other.params(fit))"

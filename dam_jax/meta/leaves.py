@@ -123,6 +123,11 @@ def spread_prefix(name: str, prefix: PyTree, structure: Any) -> Leaves:
     return found
 
 
+def same_structure(first: PyTree, second: PyTree) -> bool:
+    structure: Any = jax.tree.structure(first)
+    return bool(structure == jax.tree.structure(second))
+
+
 def names(structure: Any) -> list[str]:
     """Each leaf's `keystr`."""
     return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(_positions(structure))]

@@ -123,7 +123,7 @@ def _in_passes(one: OneTask, shared: Leaves, tasks: Tasks, limits: _Limits, rewr
         tasks = limits.partition.place(tasks)
 
         def total(shared: Leaves, moving: Leaves) -> tuple[jax.Array, Any]:
-            values, aux = jax.vmap(lambda task: one(shared, task))(tasks._replace(moving=moving))
+            values, aux = _for_each(partial(one, shared), tasks._replace(moving=moving))
             return values.sum(), aux
 
         return rewrite(tracing.without_dead_code(lambda: _gradient(total, shared, tasks)))
@@ -145,6 +145,13 @@ def _in_passes(one: OneTask, shared: Leaves, tasks: Tasks, limits: _Limits, rewr
     chunks = jax.tree.map(lambda leaf: leaf.reshape(passes, len(leaf) // passes, *leaf.shape[1:]), padded)
     total, each = _accumulate(lambda chunk: stage(chunk)(), shared, chunks)
     return total, jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[: len(tasks.number)], each)
+
+
+def _for_each(one: Callable[[Tasks], Any], tasks: Tasks) -> Any:
+    """As `vmap`. A product with a batch axis is slower than a plain one, even if that axis has one entry."""
+    if len(tasks.number) > 1:
+        return jax.vmap(one)(tasks)
+    return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), one(jax.tree.map(lambda leaf: leaf[0], tasks)))
 
 
 def _gradient(loss: Callable[[Leaves, Leaves], Any], shared: Leaves, tasks: Tasks) -> tuple[Sum, Each]:

@@ -48,11 +48,13 @@ def memory_budget(spec: LoopSpec, fit: Fit) -> int:
 def make(spec: LoopSpec, fit: Fit, programs: Programs) -> Plan:
     works, obstacles = _candidates(spec, fit, programs)
     schedule, chosen = _choose(spec, fit, programs, works)
-    forward = _goes_forward(spec, fit, programs, works, chosen)
-    if forward:
-        obstacles |= dict.fromkeys(chosen, "most other matrices are dense, so all take the Hessian's product forwards")
-        schedule, chosen = _choose(spec, fit, programs, {}, forward=True)
-    elif spec.options.method != "first_order":
+    # A few factored leaves must not keep all the others from the dense ways.
+    is_free = not chosen or (spec.options.method != "factored" and not _most_products_are_factored(works, chosen))
+    forward = is_free and _goes_forward(spec, fit, programs)
+    if forward or (is_free and chosen and _saves_little(spec, programs, schedule, [works[leaf] for leaf in chosen])):
+        obstacles |= dict.fromkeys(chosen, "does not pay while most other matrices are dense")
+        schedule, chosen = _choose(spec, fit, programs, {}, forward)
+    if not forward and spec.options.method != "first_order":
         programs = programs._replace(inner=list(map(_with_lasting_checkpoints, programs.inner)))
     cuts = {leaf: works[leaf].cut for leaf in sorted(chosen)}
     ways = [
@@ -95,13 +97,15 @@ def _with_lasting_checkpoints(program: factored.Program) -> factored.Program:
     return program if doubled is program.staged else factored.analyse(doubled, program.leaf_count)
 
 
-def _goes_forward(
-    spec: LoopSpec, fit: Fit, programs: Programs, works: dict[int, costs.Work], chosen: frozenset[int]
-) -> bool:
+def _saves_little(spec: LoopSpec, programs: Programs, schedule: choice.Schedule, works: list[costs.Work]) -> bool:
+    saved = sum(choice.saving(work, costs.prices(), schedule) for work in works)
+    flop = sum(footprint.flop(program.body.jaxpr) for program in programs.inner)
+    return choice.saves_little(saved, spec.steps, flop)
+
+
+def _goes_forward(spec: LoopSpec, fit: Fit, programs: Programs) -> bool:
     """Whether the Hessian's product is taken in forward mode. All leaves are then dense."""
     if not programs.inner or not fit.weights or spec.options.method == "first_order":
-        return False
-    if chosen and (spec.options.method == "factored" or _most_products_are_factored(works, chosen)):
         return False
     jaxprs = [program.body.jaxpr for program in programs.inner]
     activations = sum(footprint.written_bytes(program.body.jaxpr, program.views) for program in programs.inner)

@@ -56,16 +56,14 @@ def _with_each_steps_work_done(
         return None
     passed = tracing.count_bytes([var.aval for var in found.early.outvars])
     kept = passed + footprint.written_bytes(found.early, checkpoints=True)
-    read = hoisting.with_only_needed_consts(tracing.Staged(equations.Body(found.early, loss.body.consts), None))
-    tables = None if footprint.flop(found.early) else tracing.count_bytes(read.body.consts)
+    early = hoisting.closed(found.early, loss.body.consts)
+    tables = None if footprint.flop(found.early) else tracing.count_bytes(early.consts)
     if not choice.runs_ahead(spec.steps, kept, tables, budget):
         return None
     at_once = choice.maps_steps(spec.steps, footprint.written_bytes(found.early), budget, targets.current())
-    values = hoisting.for_all_steps(equations.Body(found.early, loss.body.consts), changing, spec.inputs(fit), at_once)
+    values = hoisting.for_all_steps(early, changing, spec.inputs(fit), at_once)
     late = found.late.replace(invars=[*jaxpr.invars, *found.early.outvars])
-    return hoisting.with_only_needed_consts(
-        tracing.Staged(equations.Body(late, loss.body.consts), loss.outputs)
-    ), values
+    return tracing.Staged(hoisting.closed(late, loss.body.consts), loss.outputs), values
 
 
 def refuse_unchecked_sums(loss: tracing.Staged, leaves: int) -> None:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from dam_jax.meta import rates
 from dam_jax.meta.fit import Fit, Layout
-from dam_jax.meta.leaves import Leaves
+from dam_jax.meta.leaves import Leaves, same_structure
 from dam_jax.meta.options import Optimizer, Options
 from dam_kernels.dense import while_loops
 from dam_kernels.jaxprs import indices, singularities, tracing
@@ -103,7 +103,7 @@ def _optimize(
 
 def _as_weak_as(after: Any, before: Any) -> Any:
     """The moments of a Python float begin with its weak type. If they lost it, a jitted step would compile twice."""
-    if jax.tree.structure(after) != jax.tree.structure(before):
+    if not same_structure(after, before):
         return after
 
     def one(new: Any, old: Any) -> Any:

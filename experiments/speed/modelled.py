@@ -16,10 +16,11 @@ from dam_jax import meta
 from dam_jax.training import precision
 from experiments import common
 from experiments.speed import contenders, decoder, h100
-from experiments.speed.points import JAX_PEERS, Point
+from experiments.speed.points import Point
 
 PRESET = "h100-model"
 _POINTS = Point("t5-base", 64, 1), Point("t5-base", 4, 4), Point("t5-base", 4, 4, inner_steps=5)
+_CONTENDERS = "auto", "jax_scan", "jax_vmap", "jax_mixflow"
 _MAPPED_PEER_TASKS = 8  # in one pass, so that their copies of t5-base fit
 _SHARDED, _DEVICES, _TOKENS = "llama-7b:8x1x64:1", 8, 64
 
@@ -79,7 +80,7 @@ def _on_eight(name: str) -> dict[str, Any]:
 
 def jobs() -> dict[str, dict[str, Callable[[], dict[str, Any]]]]:
     """By point and contender."""
-    found = {p.name: {name: functools.partial(_on_one, p, name) for name in ("auto", *JAX_PEERS)} for p in _POINTS}
+    found = {p.name: {name: functools.partial(_on_one, p, name) for name in _CONTENDERS} for p in _POINTS}
     return found | {_SHARDED: {name: functools.partial(_on_eight, name) for name in ("auto", "jax_vmap")}}
 
 

@@ -32,6 +32,6 @@ def zero_unless(is_wrong: Any, message: str) -> jax.Array:
         raise Refused(message)
 
     if not isinstance(is_wrong, jax.core.Tracer):
-        return jnp.asarray(refuse() if np.any(is_wrong) else 0, jnp.int32)
+        return jnp.asarray(refuse() if np.asarray(is_wrong).any() else 0, jnp.int32)
     zero = jax.ShapeDtypeStruct((), jnp.int32)
     return lax.cond(_anywhere(is_wrong), lambda: jax.pure_callback(refuse, zero), lambda: jnp.int32(0))

@@ -62,18 +62,17 @@ def test_a_wrong_rule_is_found_although_the_definition_shares_it():
 
 
 @pytest.mark.parametrize(
-    "activation",
+    ("activation", "limit"),
     [
-        lambda h: jax.nn.relu(h) - jnp.abs(h) + h.max(-1, keepdims=True),
-        lambda h: lax.scan(lambda c, _: (c * lax.stop_gradient(c + 1), None), h, length=2)[0],
-        lambda h: h + jnp.tanh(h.astype("bfloat16")).astype(h.dtype),
-        lambda h: lax.scan(lambda c, _: (jnp.tanh(c + h), None), jnp.zeros(h.shape, "float32"), length=2)[0],
+        (lambda h: jax.nn.relu(h) - 3 * jnp.abs(h) + jnp.sort(h), 1e-4),
+        (lambda h: lax.scan(lambda c, _: (c * lax.stop_gradient(c + 1), None), h, length=2)[0], 1e-4),
+        (lambda h: h + jnp.tanh(h.astype("bfloat16")).astype(h.dtype), 0.02),
+        (lambda h: lax.scan(lambda c, _: (jnp.tanh(c + h), None), jnp.zeros(h.shape, "float32"), length=2)[0], 1e-4),
     ],
     ids=["on kinks and ties", "stop_gradient", "rounded inside", "only in float32"],
 )
-def test_no_false_alarm(activation):
-    task_loss = of(activation)
-    assert worst(task_loss, *TASK) == worst(task_loss, *TASK, finite_differences=False) < 0.02
+def test_no_false_alarm(activation, limit):
+    assert worst(of(activation), *TASK) < limit
 
 
 @pytest.mark.usefixtures("float64")

@@ -243,7 +243,7 @@ def _scan_of_each_range(scan: eq.Scan, operands: list[_Value]) -> list[_Value]:
     constants, carry = _arrays(operands[: scan.constants]), _arrays(operands[scan.constants : first_sliced])
     bounds = sorted({bound for operand in operands[first_sliced:] for bound in _bounds(operand.parts or ())})
     ranges = list(itertools.pairwise(bounds))
-    pieces = [
+    pieces: list[Any] = [
         [_rows(operand.parts, *span) for span in ranges]
         if operand.parts
         else lax.split(operand.array, [stop - start for start, stop in ranges])

@@ -31,15 +31,15 @@ def once(loss: tracing.Staged) -> tracing.Staged:
     if found is None:
         return loss
     values = eq.run(eq.Body(found.early, loss.body.consts), [None] * len(jaxpr.invars))
-    late = found.late.replace(constvars=[*jaxpr.constvars, *found.early.outvars])
-    return with_only_needed_consts(tracing.Staged(eq.Body(late, [*loss.body.consts, *values]), loss.outputs))
+    return tracing.Staged(closed(found.late, loss.body.consts, dict(zip(found.early.outvars, values))), loss.outputs)
 
 
-def with_only_needed_consts(staged: tracing.Staged) -> tracing.Staged:
-    jaxpr = staged.body.jaxpr
+def closed(jaxpr: core.Jaxpr, consts: Sequence[Any], further: dict[Any, Any] | None = None) -> eq.Body:
+    """With those of its constants, and of some `further` ones, that it reads."""
     read = set(_variables([*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]))
-    kept = {var: value for var, value in zip(jaxpr.constvars, staged.body.consts) if var in read}
-    return tracing.Staged(eq.Body(jaxpr.replace(constvars=list(kept)), list(kept.values())), staged.outputs)
+    kept = {var: value for var, value in (dict(zip(jaxpr.constvars, consts)) | (further or {})).items() if var in read}
+    opened = core.Jaxpr(list(kept), jaxpr.invars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, jaxpr.debug_info)
+    return eq.body_of(core.ClosedJaxpr(opened, list(kept.values())))
 
 
 def split(jaxpr: core.Jaxpr, sources: Sequence[core.Var]) -> Split | None:

@@ -107,8 +107,8 @@ def _batched(operands: Sequence[Any], axes: Sequence[Any], **params: Any) -> tup
             return jnp.moveaxis(operand, axis, 0)
         if not is_mapped or mesh_axis is None:
             return lax.broadcast(operand, (size,)) if is_mapped else operand
-        sharding = core.unmapped_aval(size, 0, jax.typeof(operand), mesh_axis).sharding
-        return lax.broadcast(operand, (size,), out_sharding=sharding)
+        wanted: Any = core.unmapped_aval(size, 0, jax.typeof(operand), mesh_axis)
+        return lax.broadcast(operand, (size,), out_sharding=wanted.sharding)
 
     inputs, tangents = _split(list(map(first, operands, axes, [*wanted, *(wanted[i] for i in moving)])), moving)
     types = {i: core.unmapped_aval(size, 0, aval, mesh_axis) for i, aval in results}
