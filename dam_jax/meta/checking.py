@@ -75,7 +75,7 @@ def check(
     with jax.default_matmul_precision("highest"):
         value = value_of(arguments)
         ours = _our_gradient(value)
-        errors = _against_the_definition(value, ours, start)
+        errors = _against_the_definition(value, ours, start, may_lack=finite_differences)
         if finite_differences and np.isfinite(errors).all():
             errors = np.maximum(errors, _against_differences(value_of, arguments, ours, start))
     names = leaves.names(jax.tree.structure(params))
@@ -113,12 +113,14 @@ def _errors(actual: Leaves, expected: Leaves) -> np.ndarray:
     return np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
 
 
-def _against_the_definition(value: _Value, ours: _Gradient, start: Leaves) -> np.ndarray:
+def _against_the_definition(value: _Value, ours: _Gradient, start: Leaves, may_lack: bool) -> np.ndarray:
     actual = ours(start)
     try:
         with watching.orders(watching.Orders(method="autodiff")):
             definition = jax.jit(jax.grad(value)).lower(start).compile()
     except Exception:  # plain JAX cannot differentiate every loss twice
+        if not may_lack:
+            raise
         _of_the_definition(value, start)  # which raises if it cannot even be evaluated, as for too many steps
         return _errors(actual, actual)
     expected = definition(start)

@@ -45,9 +45,9 @@ def scans(steps: int, equations: int, works: dict[int, costs.Work]) -> int:
     return max(1, min(affordable, _MOST_SCANS, steps // 2)) if elements >= _FEWEST_ELEMENTS_TO_SPLIT else 1
 
 
-def recomputes(steps: int, activation_bytes: int, budget: int) -> bool:
+def recomputes(steps: int, step_bytes: int, budget: int) -> bool:
     """A step whose arrays are kept costs nine forward passes of arithmetic, and one that is recomputed eleven."""
-    return steps * activation_bytes > budget
+    return steps * step_bytes > budget
 
 
 def runs_ahead(steps: int, kept_bytes: int, table_bytes: int | None, budget: int) -> bool:

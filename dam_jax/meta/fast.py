@@ -1,7 +1,7 @@
 """The planned inner loop: factored steps for the leaves that the plan names, and dense ones for the rest."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ class _Run(NamedTuple):
     spec: LoopSpec
     plan: Plan
     fit: Fit  # before the first step, with coordinates for all of them
+    move: Callable[..., tuple[list[Leaves], list[Any]]]  # `_move`, given the spec and the fit
 
 
 def solve(spec: LoopSpec, plan: Plan, fit: Fit) -> Outcome:
@@ -67,7 +68,9 @@ def _in_chunks(spec: LoopSpec, plan: Plan, fit: Fit, length: int) -> tuple[Carry
 
 def _steps(spec: LoopSpec, plan: Plan, fit: Fit) -> tuple[Fit, Carry, Record]:
     fit = fits.factor(fit, plan.cuts, spec.steps * len(spec.inner), spec.options.decays)
-    run, carry, bases, records = _Run(spec, plan, fit), Carry.of(fit), fit.bases, []
+    # An optimiser takes long to trace and differentiate, and under jit all steps share that work.
+    move = partial(_move, spec, fit) if spec.options.inner_optimizer is None else jax.jit(partial(_move, spec, fit))
+    run, carry, bases, records = _Run(spec, plan, fit, move), Carry.of(fit), fit.bases, []
     inputs = np.arange(spec.steps, dtype=np.int32), *spec.inputs(fit)
     # Without factors there are no empty blocks, which are all that a second scan saves.
     parts = plan.schedule.parts if plan.cuts or plan.schedule.parts >= spec.steps else 1
@@ -97,13 +100,13 @@ def _step(
 
     # Coordinates end with the terms of this run: one for each step and inner loss.
     first_term = (number - run.spec.steps) * len(run.spec.inner)
-    gradients = [_gradient(run, weights, inputs, found, results[i][0], i, first_term) for i in range(len(found.dense))]
     entry = {}
     for leaf, updates in found.factors.items():
         terms = len(weights[leaf]) - len(bases[leaf].matrices)
         entry[leaf] = tuple(update._replace(term=update.term + terms + first_term) for update in updates)
 
-    points, moments = rules.step(run.spec.options, run.fit, count, weights, carry.moments, gradients)
+    values = [value for value, _ in results]
+    points, moments = run.move(weights, carry.moments, inputs, found, values, first_term)
     _, (state, _) = results[0]
     watched = None
     if run.plan.watched is not None:
@@ -128,8 +131,28 @@ def _differentiate(
     return factored.evaluate(losses, [point] * len(losses.programs), *inputs), lax.stop_gradient(found)
 
 
+def _move(
+    spec: LoopSpec,
+    fit: Fit,
+    weights: Leaves,
+    moments: list[Any],
+    inputs: Any,
+    found: factored.Gradients,
+    values: Leaves,
+    first_term: Any,
+) -> tuple[list[Leaves], list[Any]]:
+    gradients = [_gradient(spec, weights, inputs, found, values[i], i, first_term) for i in range(len(found.dense))]
+    return rules.step(spec.options, fit, inputs[1], weights, moments, gradients)
+
+
 def _gradient(
-    run: _Run, weights: Leaves, inputs: Any, found: factored.Gradients, value: jax.Array, loss: int, first_term: Any
+    spec: LoopSpec,
+    weights: Leaves,
+    inputs: Any,
+    found: factored.Gradients,
+    value: jax.Array,
+    loss: int,
+    first_term: Any,
 ) -> rules.Gradient:
     """One loss's gradient. In a factored leaf's coordinates it is a unit vector."""
     dense = found.dense[loss]
@@ -138,10 +161,10 @@ def _gradient(
         for i, leaf in enumerate(weights)
     ]
     norm = None
-    if run.spec.options.clip_norm is not None:
+    if spec.options.clip_norm is not None:
         parts = [factored.squared_norm(updates, 1 + loss, weights[i].dtype) for i, updates in found.factors.items()]
         norm = sum(parts, rules.squared_norm(list(dense.values())))
-    return rules.Gradient(leaves, norm, value, lambda leaves: run.spec.inner[loss](leaves, *inputs)[0])
+    return rules.Gradient(leaves, norm, value, lambda leaves: spec.inner[loss](leaves, *inputs)[0])
 
 
 def _extended(bases: Bases, history: Sequence[Entry]) -> Bases:

@@ -1,6 +1,5 @@
-"""Decides how a run goes: which leaves are factored, which losses are stacked, and how the steps are laid out."""
+"""Decides how a run goes: which leaves are factored, how the others are differentiated, and the layout of steps."""
 
-import math
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -49,8 +48,8 @@ def make(spec: LoopSpec, fit: Fit, programs: Programs) -> Plan:
     works, obstacles = _candidates(spec, fit, programs)
     schedule, chosen = _choose(spec, fit, programs, works)
     # A few factored leaves must not keep all the others from the dense ways.
-    is_free = not chosen or (spec.options.method != "factored" and not _most_products_are_factored(works, chosen))
-    forward = is_free and _goes_forward(spec, fit, programs)
+    is_free = not chosen or (spec.options.method != "factored" and not _most_products_are_factored(fit, works, chosen))
+    forward = is_free and _goes_forward(spec, fit, programs, is_unrolled=schedule.parts >= spec.steps)
     if forward or (is_free and chosen and _saves_little(spec, programs, schedule, [works[leaf] for leaf in chosen])):
         obstacles |= dict.fromkeys(chosen, "does not pay while most other matrices are dense")
         schedule, chosen = _choose(spec, fit, programs, {}, forward)
@@ -61,10 +60,8 @@ def make(spec: LoopSpec, fit: Fit, programs: Programs) -> Plan:
         LeafMethod("dense", obstacles[leaf]) if leaf in obstacles else _describe(works[leaf], schedule, leaf in chosen)
         for leaf in range(len(fit.weights))
     ]
-    sizes = [leaf.size for leaf in fit.shared]
-    mostly_factored = sum(n for leaf, n in enumerate(sizes) if leaf not in cuts) <= _MAX_STACKED_DENSE_SHARE * sum(
-        sizes
-    )
+    dense_size = sum(leaf.size for i, leaf in enumerate(fit.shared) if i not in cuts)
+    mostly_factored = dense_size <= _MAX_STACKED_DENSE_SHARE * sum(leaf.size for leaf in fit.shared)
 
     def grouped(programs: list[factored.Program], stack: bool) -> factored.LossGroup | None:
         return (factored.together(programs) if stack else factored.LossGroup(programs)) if programs else None
@@ -72,8 +69,8 @@ def make(spec: LoopSpec, fit: Fit, programs: Programs) -> Plan:
     queries = grouped(programs.watched, False), grouped(programs.final, mostly_factored and not schedule.fold_every)
     # Two losses gain by being stacked, which the interpreter of factored steps can do for dense leaves too.
     if not cuts and (forward or len(programs.inner) == 1 or any(map(_needs_own_gradient, programs.inner))):
-        is_constant = spec.options.method == "first_order"
-        way = gradients.constant if is_constant else gradients.forward_over_reverse if forward else gradients.stored
+        exact = gradients.forward_over_reverse if forward else gradients.stored
+        way = gradients.constant if spec.options.method == "first_order" else exact
         dense = [way(program.staged, program.leaf_count) for program in programs.inner]
         return Plan(ways, cuts, schedule, dense, None, None, 0, *queries, memory_budget(spec, fit))
 
@@ -103,28 +100,28 @@ def _saves_little(spec: LoopSpec, programs: Programs, schedule: choice.Schedule,
     return choice.saves_little(saved, spec.steps, flop)
 
 
-def _goes_forward(spec: LoopSpec, fit: Fit, programs: Programs) -> bool:
+def _goes_forward(spec: LoopSpec, fit: Fit, programs: Programs, is_unrolled: bool) -> bool:
     """Whether the Hessian's product is taken in forward mode. All leaves are then dense."""
     if not programs.inner or not fit.weights or spec.options.method == "first_order":
         return False
     jaxprs = [program.body.jaxpr for program in programs.inner]
     activations = sum(footprint.written_bytes(program.body.jaxpr, program.views) for program in programs.inner)
+    # A scan also stacks the weights and the moments of each step, and an optimiser's gradient.
+    gradient = fit.shared if spec.options.inner_optimizer else None
+    stacked = 0 if is_unrolled else tracing.count_bytes((fit.shared, fit.moments, gradient))
     is_wanted = (
         any(map(activity.has_refs, jaxprs))  # JAX cannot transpose those twice within a scan
-        or any(map(checkpoints.has_any, jaxprs))
-        or choice.recomputes(spec.steps, activations, memory_budget(spec, fit))
+        or any(map(checkpoints.has_single, jaxprs))
+        or choice.recomputes(spec.steps, activations + stacked, memory_budget(spec, fit))
     )
     return is_wanted and not any(map(symmetry.obstacle, jaxprs))
 
 
-def _most_products_are_factored(works: dict[int, costs.Work], chosen: frozenset[int]) -> bool:
-    """A table that is only looked up is cheap in either form."""
-    sizes = {
-        leaf: work.layers * math.prod(work.sides)
-        for leaf, work in works.items()
-        if any(isinstance(use.meaning, equations.Product) for use in work.stepping)
-    }
-    return 2 * sum(size for leaf, size in sizes.items() if leaf in chosen) >= sum(sizes.values())
+def _most_products_are_factored(fit: Fit, works: dict[int, costs.Work], chosen: frozenset[int]) -> bool:
+    """A table that is only looked up is cheap in either form, and so does not count."""
+    tables = {i for i, work in works.items() if all(isinstance(use.meaning, equations.Lookup) for use in work.stepping)}
+    sizes = {i: leaf.size for i, leaf in enumerate(fit.shared) if leaf.ndim > 1 and i not in tables}
+    return 2 * sum(size for i, size in sizes.items() if i in chosen) >= sum(sizes.values())
 
 
 def _candidates(spec: LoopSpec, fit: Fit, programs: Programs) -> tuple[dict[int, costs.Work], dict[int, str]]:

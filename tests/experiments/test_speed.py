@@ -4,9 +4,10 @@ import jax
 import pytest
 
 from dam_jax import meta
-from experiments.speed import contenders, h100, jax_peer, mlp, precision, race, report
+from experiments import common
+from experiments.speed import contenders, h100, jax_peer, long_context, mlp, precision, race, report
 from experiments.speed.points import Point, Race
-from tests.experiments.helpers import experiment
+from tests.experiments.helpers import ROOT, experiment
 from tests.meta import helpers
 
 
@@ -93,3 +94,20 @@ def test_the_model_of_an_h100_counts_a_slice_by_its_bytes_and_a_product_by_its_a
     found = h100.model(HLO)
     assert (found["kernels"], found["flop"]) == (20, 10 * 390e9)
     assert found["modelled_ms_by_kind"] == {"copies": 0.02, "products": 10.0}
+
+
+@pytest.mark.parametrize(
+    ("stepping", "peer"), [(("mlps", "adam"), "jax_mixflow"), (("lora", "descent"), "jax_checkpoint")]
+)
+@pytest.mark.slow
+def test_the_decoders_peers_give_our_gradient(stepping, peer):
+    point = Point("llama-32", 1, 1, 8, 2, stepping=stepping)
+    ours, theirs = (contenders.prepare(name, point, 0.05).step() for name in ("auto", peer))
+    assert helpers.worst_error(theirs, ours) < 1e-2
+
+
+def test_the_pages_show_the_stored_results():
+    pages = "".join((ROOT / name).read_text("utf-8") for name in ("BENCHMARKS.md", "docs/when-exact-pays.md"))
+    for name in ("decoder", "examples"):
+        assert report.against_hand_written(common.load(common.RESULTS / f"speed_{name}.json")["points"]) in pages
+    assert long_context.table(common.load(common.RESULTS / "long_context.json")) in pages

@@ -91,3 +91,5 @@ def test_no_false_alarm_where_a_pool_has_tied_maxima():
 def test_a_loss_that_plain_jax_cannot_differentiate_twice_is_checked_by_differences():
     task = 0.2 * normal(3, 3), normal(4, 3), normal(4, 3, seed=1), KEY
     assert worst(meta.maml(equilibrium(settle, 0.0, 0.0), 0.2), *task) < 1e-9
+    with pytest.raises(ValueError, match="while_loop"):  # with no reference left, it must not pass
+        worst(meta.maml(equilibrium(settle, 0.0, 0.0), 0.2), *task, finite_differences=False)

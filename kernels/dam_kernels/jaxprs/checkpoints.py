@@ -38,9 +38,5 @@ def has_single(jaxpr: core.Jaxpr) -> bool:
     )
 
 
-def has_any(jaxpr: core.Jaxpr) -> bool:
-    return _DOUBLING.applies_to(jaxpr)
-
-
 def doubled(loss: tracing.Staged) -> tracing.Staged:
     return loss.again(lambda inputs: _DOUBLING.run(loss.body, inputs)) if has_single(loss.body.jaxpr) else loss
