@@ -62,8 +62,8 @@ def _peaks(points: dict[str, Contenders], is_torch: bool) -> list[float]:
     return [entry["matmul_peak"] / 1e9 for entry in entries if "matmul_peak" in entry]
 
 
-def _row(name: str, point: Contenders, peak: float) -> list[str]:
-    ours = point["auto"]
+def _row(name: str, point: Contenders) -> list[str]:
+    ours, peak = point["auto"], max(_peaks({name: point}, is_torch=False), default=math.nan)
     return [
         f"`{name}`",
         _seconds(ours),
@@ -89,8 +89,7 @@ def tables(result: dict[str, Any], preset: Preset) -> str:
     ]
     header = ["Point", "Seconds", *_FAMILIES, "Seconds on one device", "Share factored", "GFLOP", "Of peak"]
     header += ["Compile, s", "Temporary GB"]
-    peak = median(peaks["JAX"] or [math.nan])
-    parts.append(table(header, [_row(name, point, peak) for name, point in points.items()]))
+    parts.append(table(header, [_row(name, point) for name, point in points.items()]))
     for name, point in points.items():
         parts += [f"`{name}`, `{rival}`: {entry['skipped']}" for rival, entry in point.items() if "skipped" in entry]
         if kernels := point["auto"].get("kernels"):
