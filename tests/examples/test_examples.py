@@ -12,7 +12,8 @@ import pytest
 
 from docs import build_reference
 from examples import few_shot_images, learn_while_reading, trace_data, write_memory
-from experiments.meta import plain
+from experiments.speed import plain_learner
+from experiments.speed.points import HAND_WRITTEN
 from tests.examples import data
 from tests.experiments.helpers import ROOT
 from tests.meta.helpers import worst_error
@@ -96,8 +97,9 @@ def test_the_plain_loop_that_is_timed_gives_our_gradient():
     rng, example = np.random.default_rng(0), learn_while_reading
     params = jax.tree.map(np.float64, example.init(example.QUICK, 0))
     passage = example.passages(rng.integers(0, 100, 400), np.array([0]))[0, :6]
-    both = [jax.jit(jax.grad(each.reading_loss))(params, passage, 0.1) for each in (example, plain.copy_of(example))]
-    assert worst_error(*both) < 1e-9
+    copies = (plain_learner.copy_of(example, way) for way in ("auto", *HAND_WRITTEN))
+    ours, *theirs = (jax.jit(jax.grad(each.reading_loss))(params, passage, 0.1) for each in copies)
+    assert max(worst_error(ours, each) for each in theirs) < 1e-9
 
 
 @pytest.mark.parametrize("name", ["few_shot_images", "learn_while_reading", "write_memory"])

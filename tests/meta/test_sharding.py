@@ -145,7 +145,7 @@ def held_by_each_of_eight(kind):
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, spec))
 
     params, tokens = jax.tree.map(by_rows, decoder.shapes(sizes)), np.zeros((8, 5), np.int32)
-    step = meta.value_and_grad(meta.maml(functools.partial(decoder.loss, sizes.heads), 0.1), mesh=mesh)
+    step = meta.value_and_grad(meta.maml(decoder.Decoder(sizes.heads).loss, 0.1), mesh=mesh)
     memory = jax.jit(step).lower(params, tokens, tokens, KEY).compile().memory_analysis()
     held = memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes
     return held / (4 * sum(leaf.size for leaf in jax.tree.leaves(params)))

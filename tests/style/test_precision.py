@@ -17,7 +17,7 @@ from tests.style.test_stored_run import STORED
 @pytest.mark.slow
 def test_every_product_of_a_training_step_has_the_settings_precision(precision):
     model = style.load(STORED)
-    model = model.with_settings(dataclasses.replace(model.settings, precision=precision))
+    model = model.with_settings(dataclasses.replace(model.settings, precision=precision, method="factored"))
     examples = [Example(["pie", "is", "good"], 1), Example(["a", "bad", "egg"], 0)]
     one_task = infill.SYSTEM.batch(model, examples, 0, 24, np.random.default_rng(0), True)
     batch = jax.tree.map(lambda leaf: leaf[None], one_task)
