@@ -174,10 +174,5 @@ def _accumulate(gradient: Callable[[Tasks], tuple[Sum, Each]], shared: Leaves, p
         total, each = gradient(part)
         return [so_far + grad.astype(so_far.dtype) for so_far, grad in zip(grads, total.grads)], (total.value, each)
 
-    grads, (values, each) = lax.scan(add, [jnp.zeros_like(widened(leaf)) for leaf in shared], parts)
+    grads, (values, each) = lax.scan(add, [jnp.zeros_like(tracing.widened(leaf)) for leaf in shared], parts)
     return Sum(values.sum(), list(map(tracing.typed_like, grads, shared))), each
-
-
-def widened(term: jax.Array) -> jax.Array:
-    """For a sum. In 16 bits, one stops growing after a few hundred terms."""
-    return term.astype(jnp.promote_types(term.dtype, jnp.float32))

@@ -148,7 +148,7 @@ def _device_by_device(
         total, each = passes.sum_over_tasks(
             lambda moving, task: one(moving, fixed, task), moving, tasks, per_pass, padded
         )
-        summed = lax.psum(jax.tree.map(passes.widened, total), spread.axes)
+        summed = lax.psum(jax.tree.map(tracing.widened, total), spread.axes)
         return jax.tree.map(tracing.typed_like, summed, total), each
 
     mapped = jax.shard_map(

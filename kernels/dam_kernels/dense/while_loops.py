@@ -80,15 +80,11 @@ class _Loop:
             lambda state: (state[0] + 1, step(state[1])),
             (jnp.int32(0), start),
         )
-        sums = {i: jnp.zeros_like(value, _wide(value)) for i, value in constants.items()}
+        sums = {i: jnp.zeros_like(tracing.widened(value)) for i, value in constants.items()}
         last = {i: cotangents.get(i, jnp.zeros_like(start[i])) for i in carried}
         sums, first = _reverse(step, step_back, start, count, (sums, last), _LEVELS)
         found = {i: total.astype(constants[i].dtype) for i, total in sums.items()}
         return found | {first_carried + i: cotangent for i, cotangent in first.items() if first_carried + i in moving}
-
-
-def _wide(value: jax.Array) -> Any:
-    return jnp.promote_types(value.dtype, jnp.float32)
 
 
 def _reverse(

@@ -56,7 +56,7 @@ def centred(left: jax.Array, right: jax.Array, rows: tuple[int, ...]) -> tuple[j
     count = math.prod(left.shape[axis] for axis in rows)
     if count == 1:
         return left, right
-    factors = [factor.astype(jnp.promote_types(factor.dtype, jnp.float32)) for factor in (left, right)]
+    factors = [tracing.widened(factor) for factor in (left, right)]
     means = [factor.mean(rows, keepdims=True) for factor in factors]
 
     def is_common(factor: jax.Array, mean: jax.Array) -> jax.Array:

@@ -75,10 +75,8 @@ def _equation(rule: _Rule, eqn: core.JaxprEqn, operands: list[_Value]) -> list[_
     has_parts = any(operand.parts is not None for operand in operands)
     if not eqn.effects and (has_parts or any(map(_assembles, tracing.walk_within(eqn)))):
         match eq.meaning(eqn):
-            case eq.Call(body):
-                return _run(rule, body, operands)
-            case eq.Remat(body, options):
-                return jax.checkpoint(lambda inputs: _run(rule, body, inputs), **options)(operands)
+            case eq.Call() | eq.Remat() as call:
+                return eq.run_within(call, operands, partial(_run, rule))
             case eq.Scan() as scan:
                 return _scan(rule, scan, operands)
     return [_Value(result, is_weight=_is_weight(eqn, operands)) for result in eq.bind(eqn, _arrays(operands))]

@@ -369,6 +369,17 @@ def run_scan(scan: Scan, operands: Sequence[Any], iteration: Callable[[list[Any]
     return [*carry, *stacked]
 
 
+def run_within(
+    call: Call | Remat | Scan, operands: list[Any], run_body: Callable[[Body, list[Any]], list[Any]]
+) -> list[Any]:
+    """Runs a call, a checkpoint or a scan, with `run_body` in place of `run` for what it holds."""
+    if isinstance(call, Scan):
+        return run_scan(call, operands, lambda inputs: run_body(call.body, inputs))
+    if isinstance(call, Remat):
+        return jax.checkpoint(lambda inputs: run_body(call.body, inputs), **call.options)(operands)
+    return run_body(call.body, operands)
+
+
 def varying_axes(aval: Any) -> frozenset[Any]:
     """The `shard_map` axes along which a value of this type differs between devices."""
     return aval.manual_axis_type.varying

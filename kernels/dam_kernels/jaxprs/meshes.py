@@ -107,13 +107,8 @@ def _equation(eqn: core.JaxprEqn, operands: list[Any], mesh: AbstractMesh) -> li
     if not any(core.jaxprs_in_params(eqn.params)) or name.startswith(_COMBINING):
         params = {key: None if isinstance(value, NamedSharding) else value for key, value in eqn.params.items()}
         return eq.bind(eqn.replace(params=params), operands, within=automatic(mesh))
-    match eq.meaning(eqn):
-        case eq.Call(body):
-            return _run(body, operands, mesh)
-        case eq.Remat(body, options):
-            return jax.checkpoint(lambda inputs: _run(body, inputs, mesh), **options)(operands)
-        case eq.Scan() as scan:
-            return eq.run_scan(scan, operands, lambda inputs: _run(scan.body, inputs, mesh))
+    if isinstance(call := eq.meaning(eqn), eq.Call | eq.Remat | eq.Scan):
+        return eq.run_within(call, operands, lambda body, inputs: _run(body, inputs, mesh))
     avals: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
     if not any(aval.sharding.mesh.explicit_axes for aval in avals):
         return eq.bind(eqn, operands)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 from jax import lax
 from jax.extend import core
 
@@ -32,13 +31,8 @@ class Rewrite(NamedTuple):
         """Runs the equation itself as it is, and rewrites what it holds."""
         if not self._applies_within(eqn):
             return eq.bind(eqn, operands)
-        match eq.meaning(eqn):
-            case eq.Call(body):
-                return self.run(body, operands)
-            case eq.Remat(body, options):
-                return jax.checkpoint(lambda inputs: self.run(body, inputs), **options)(operands)
-            case eq.Scan() as scan:
-                return eq.run_scan(scan, operands, partial(self.run, scan.body))
+        if isinstance(call := eq.meaning(eqn), eq.Call | eq.Remat | eq.Scan):
+            return eq.run_within(call, operands, self.run)
         if branches := eq.branches(eqn):
             return lax.switch(operands[0], [partial(self.run, branch) for branch in branches], operands[1:])
         if loop := eq.as_while(eqn):

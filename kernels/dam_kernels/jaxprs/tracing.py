@@ -175,6 +175,11 @@ def typed_like(value: jax.Array, model: Any) -> jax.Array:
     return lax.convert_element_type_p.bind(value, new_dtype=want.dtype, weak_type=want.weak_type, sharding=None)
 
 
+def widened(term: jax.Array) -> jax.Array:
+    """For a sum. In 16 bits, one stops growing after a few hundred terms."""
+    return term.astype(jnp.promote_types(term.dtype, jnp.float32))
+
+
 def same_types(first: Any, second: Any) -> bool:
     """Whether two trees of abstract values could be the same carry of a scan."""
 
