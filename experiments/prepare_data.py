@@ -14,8 +14,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dam_jax.data import sampling, words
+from dam_jax.data import sampling
 from dam_jax.data.domains import Row
+from dam_jax.data.text import words
 from dam_jax.errors import InputError
 from experiments import common, releases
 from experiments.releases import Downloads

@@ -11,8 +11,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dam_jax.data import files, label_files
+from dam_jax.data import files
 from dam_jax.data.domains import Row
+from dam_jax.data.readers import label_files
 from dam_jax.data.tags import chunks
 from dam_jax.errors import InputError
 

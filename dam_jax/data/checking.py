@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from dam_jax.data import files, tags
-from dam_jax.data.cells import Cells
-from dam_jax.data.reading import Reading
+from dam_jax.data.readers.cells import Cells
+from dam_jax.data.readers.reading import Reading
 from dam_jax.data.tags import BadTag, Entity
 from dam_jax.errors import InputError
 

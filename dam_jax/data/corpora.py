@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dam_jax.data import catalog, files, folders, memory
+from dam_jax.data import files, folders
 from dam_jax.data.columns import Columns
+from dam_jax.data.readers import catalog, memory
 from dam_jax.errors import InputError
 
 

@@ -8,7 +8,8 @@ from typing import Annotated, Self
 import pydantic
 from pydantic import Field
 
-from dam_jax.data import stored, word_rules
+from dam_jax.data import stored
+from dam_jax.data.text import word_rules
 from dam_jax.errors import InputError
 
 FORMAT_VERSION = word_rules.NEWEST

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from dam_jax.data import arrow, catalog, conll, corpora, files, folders, label_files, memory, records, tables
-from dam_jax.data.cells import Cells
+from dam_jax.data import corpora, files, folders
 from dam_jax.data.checking import Document, RowChecker
 from dam_jax.data.folders import Part
-from dam_jax.data.reading import Notes, Reading
+from dam_jax.data.readers import arrow, catalog, conll, label_files, memory, records, tables
+from dam_jax.data.readers.cells import Cells
+from dam_jax.data.readers.reading import Notes, Reading
 from dam_jax.errors import InputError
 
 _READERS = {

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dam_jax.data import corpora, documents, sentences, words
-from dam_jax.data.reading import Notes
+from dam_jax.data import corpora, documents
+from dam_jax.data.readers.reading import Notes
+from dam_jax.data.text import sentences, words
 from dam_jax.errors import InputError
 
 

@@ -9,7 +9,7 @@ from dam_jax.data import corpora, documents, domains
 from dam_jax.data.checking import Document
 from dam_jax.data.columns import NoSuchColumn
 from dam_jax.data.corpora import Corpus, Split
-from dam_jax.data.reading import Notes
+from dam_jax.data.readers.reading import Notes
 
 _SPLITS = ("train", "dev", "test")
 _FIRST_ROWS, _MOST_LISTED, _LONGEST_TEXT = 3, 8, 100

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from dam_jax.data import word_rules
 from dam_jax.data.counting import LONGEST_SENTENCE, SUMMARY_SENTENCES, Sketch
-from dam_jax.data.sentences import split
+from dam_jax.data.text import word_rules
+from dam_jax.data.text.sentences import split
 
 _CANDIDATES = 500  # the graph's size
 _DAMPING = 0.85

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from dam_jax.data import corpora, documents, files, spreadsheet_text
 from dam_jax.data.checking import RowChecker
-from dam_jax.data.reading import Notes, Reading
+from dam_jax.data.readers.reading import Notes, Reading
 from dam_jax.errors import InputError
 
 Fields = dict[str, Any]

@@ -8,7 +8,7 @@ import numpy as np
 from dam_jax.data import corpora, documents, inspection
 from dam_jax.data.checking import Document
 from dam_jax.data.corpora import Clients, Split
-from dam_jax.data.reading import Notes
+from dam_jax.data.readers.reading import Notes
 from dam_jax.errors import InputError
 from dam_jax.kyc import tasks
 

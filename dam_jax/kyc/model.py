@@ -13,7 +13,7 @@ from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.settings import Settings
 from dam_jax.kyc.tasks.interface import Estimator, Task, WordReader
 from dam_jax.kyc.vocabulary import Vocabulary
-from dam_jax.models import model_files, tensor_files
+from dam_jax.models.weights import model_files, tensor_files
 from dam_jax.training import configs, runs, upgrade
 
 KIND = "kyc"

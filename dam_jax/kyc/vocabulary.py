@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dam_jax.data import counting, word_rules
+from dam_jax.data import counting
 from dam_jax.data.counting import Sketch
+from dam_jax.data.text import word_rules
 
 UNKNOWN = 0  # the column that stands for all other words
 

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 from etils import epath
 
-from dam_jax.data import counting, documents, word_rules
+from dam_jax.data import counting, documents
 from dam_jax.data.corpora import Clients
+from dam_jax.data.text import word_rules
 from dam_jax.errors import InputError
 from dam_jax.kyc import clients, features, heads, sketches, stages, tasks, trust, virtual, vocabulary
 from dam_jax.kyc import labels as client_labels

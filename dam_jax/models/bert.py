@@ -11,9 +11,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from dam_jax.errors import InputError
-from dam_jax.models import blocks, hub_layout
-from dam_jax.models.hub_layout import Place, Tensors, biased
+from dam_jax.models import blocks
 from dam_jax.models.layers import AnyArray, padding_bias
+from dam_jax.models.weights import hub_layout
+from dam_jax.models.weights.hub_layout import Place, Tensors, biased
 
 
 class HeadLayout(NamedTuple):

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from dam_jax.models import bert, hub_layout
+from dam_jax.models import bert
 from dam_jax.models.bert import BertConfig, HeadLayout
-from dam_jax.models.hub_layout import Place, Tensors
 from dam_jax.models.layers import AnyArray
+from dam_jax.models.weights import hub_layout
+from dam_jax.models.weights.hub_layout import Place, Tensors
 
 
 @dataclasses.dataclass(frozen=True)

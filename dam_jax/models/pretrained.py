@@ -14,9 +14,10 @@ from etils import epath
 from tokenizers import Tokenizer
 
 from dam_jax.errors import InputError
-from dam_jax.models import bart, bert, bert_kin, gpt2, hub_layout, t5, t5_weights, tensor_files, tokenizer_files
+from dam_jax.models import bart, bert, bert_kin, gpt2, t5
 from dam_jax.models.layers import ACTIVATIONS
-from dam_jax.models.model_files import CONFIG, TOKENIZER, WEIGHTS, Files
+from dam_jax.models.weights import hub_layout, t5_weights, tensor_files, tokenizer_files
+from dam_jax.models.weights.model_files import CONFIG, TOKENIZER, WEIGHTS, Files
 
 
 class _Family(NamedTuple):

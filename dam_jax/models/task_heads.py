@@ -7,8 +7,8 @@ import numpy as np
 
 from dam_jax.errors import InputError
 from dam_jax.models.bert import BertConfig
-from dam_jax.models.hub_layout import Tensors
-from dam_jax.models.model_files import Files
+from dam_jax.models.weights.hub_layout import Tensors
+from dam_jax.models.weights.model_files import Files
 
 Linear = Mapping[str, Any]  # a "kernel" and a "bias"
 _CLASSES = {True: "ForSequenceClassification", False: "ForTokenClassification"}  # by whether a text is one unit

@@ -6,8 +6,8 @@ Each is hidden behind a placeholder such as "x1", which is no lexical word, and 
 import re
 from collections.abc import Iterator, Sequence
 
-from dam_jax.data import typesetting, words
-from dam_jax.data.words import Edit, Word
+from dam_jax.data.text import typesetting, words
+from dam_jax.data.text.words import Edit, Word
 
 # The bounds keep the search linear in a line without spaces.
 _ADDRESS = re.compile(

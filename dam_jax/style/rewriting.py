@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import jax
 
-from dam_jax.data import typesetting, words
-from dam_jax.data.words import Edit, Word
+from dam_jax.data.text import typesetting, words
+from dam_jax.data.text.words import Edit, Word
 from dam_jax.errors import InputError
 from dam_jax.style.model import StyleModel
 from dam_jax.style.protection import MaskedLine

@@ -4,10 +4,11 @@ import logging
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from dam_jax.data import corpora, domains, inspection, sampling, words
+from dam_jax.data import corpora, domains, inspection, sampling
 from dam_jax.data.corpora import Data
 from dam_jax.data.domains import Pair, Row
-from dam_jax.data.reading import Notes
+from dam_jax.data.readers.reading import Notes
+from dam_jax.data.text import words
 from dam_jax.errors import InputError
 from dam_jax.style.batches import Domain
 from dam_jax.style.model import ModelSpec, StyleModel

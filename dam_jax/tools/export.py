@@ -11,7 +11,8 @@ from tokenizers import Tokenizer
 from dam_jax import kyc, models, style
 from dam_jax.errors import InputError
 from dam_jax.kyc import heads, trunks
-from dam_jax.models import model_files, task_heads, tensor_files
+from dam_jax.models import task_heads
+from dam_jax.models.weights import model_files, tensor_files
 from dam_jax.training import runs
 
 _log = logging.getLogger(__name__)

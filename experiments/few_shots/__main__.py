@@ -16,7 +16,8 @@ from typing import Any
 
 from dam_jax import style
 from dam_jax.cli.shared import start_jax
-from dam_jax.data import domains, sampling, words
+from dam_jax.data import domains, sampling
+from dam_jax.data.text import words
 from dam_jax.style.model import StyleModel
 from dam_jax.style.systems.interface import Example
 from experiments import common

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dam_jax import kyc
-from dam_jax.data import corpora, word_rules
+from dam_jax.data import corpora
 from dam_jax.data.checking import Document
+from dam_jax.data.text import word_rules
 from dam_jax.kyc import clients, features, inference, virtual
 
 SIZES = (500, 5000)  # words in a smaller sketch

@@ -12,7 +12,8 @@ import numpy as np
 from etils import epath
 
 from dam_jax import style
-from dam_jax.data import domains, sampling, words
+from dam_jax.data import domains, sampling
+from dam_jax.data.text import words
 from dam_jax.style import run_folder
 from dam_jax.style.scoring import evaluation
 from dam_jax.style.systems.interface import TARGET, Example

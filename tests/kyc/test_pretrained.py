@@ -10,7 +10,8 @@ from etils import epath
 
 from dam_jax import kyc, models
 from dam_jax.kyc.tasks import pretrained_lm, word_endings
-from dam_jax.models import gpt2, task_heads, tensor_files
+from dam_jax.models import gpt2, task_heads
+from dam_jax.models.weights import tensor_files
 from dam_jax.tools import export
 from tests.kyc import toy
 

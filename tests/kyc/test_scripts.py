@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dam_jax import kyc
-from dam_jax.data import counting, word_rules
+from dam_jax.data import counting
+from dam_jax.data.text import word_rules
 from dam_jax.kyc import vocabulary
 from dam_jax.kyc.tasks import ner, pieces
 from dam_jax.kyc.tasks.bert import load_trunk

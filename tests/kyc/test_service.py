@@ -24,7 +24,8 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from dam_jax import kyc
-from dam_jax.data import counting, word_rules
+from dam_jax.data import counting
+from dam_jax.data.text import word_rules
 from dam_jax.kyc import inference
 from dam_jax.kyc.service import connections, limits, routes
 from dam_jax.kyc.service.registry import Registry

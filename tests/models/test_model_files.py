@@ -19,7 +19,7 @@ from etils import epath
 
 from dam_jax import models
 from dam_jax.errors import InputError
-from dam_jax.models import tensor_files
+from dam_jax.models.weights import tensor_files
 
 
 @pytest.fixture(scope="module")

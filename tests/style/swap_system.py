@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dam_jax.data.words import Edit
+from dam_jax.data.text.words import Edit
 from dam_jax.style.losses import Losses
 from dam_jax.style.model import Weights
 from dam_jax.style.system_settings import TrainingSettings

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dam_jax import meta, style
-from dam_jax.data import words
+from dam_jax.data.text import words
 from dam_jax.style import Settings, stages, strategies
 from dam_jax.style.model import ModelSpec
 from dam_jax.style.systems import crossalign, fgim, vocabulary, word_level

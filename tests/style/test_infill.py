@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dam_jax import models, style
-from dam_jax.data.words import Edit
+from dam_jax.data.text.words import Edit
 from dam_jax.style.systems import seq2seq
 from dam_jax.style.systems.infill import blanks, lexicon, markers, ranking, refill, reranker
 from dam_jax.style.systems.infill.ranking import Candidate

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dam_jax import models, style
-from dam_jax.data import words
 from dam_jax.data.domains import Row
-from dam_jax.data.words import Edit
+from dam_jax.data.text import words
+from dam_jax.data.text.words import Edit
 from dam_jax.errors import InputError
 from dam_jax.style import strategies
 from dam_jax.style.systems.interface import Example, Outcome, PairOrder, Proposal

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from dam_jax import models, style
-from dam_jax.data import Columns, Corpus, domains, words
+from dam_jax.data import Columns, Corpus, domains
+from dam_jax.data.text import words
 from dam_jax.errors import InputError
 from dam_jax.style import training_data
 from dam_jax.style.model import ModelSpec

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import optax
 
-from dam_jax.data.words import Edit
+from dam_jax.data.text.words import Edit
 from dam_jax.style import Settings
 from dam_jax.style.systems import paper
 from dam_jax.tools import bench

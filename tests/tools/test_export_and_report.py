@@ -11,7 +11,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from dam_jax import kyc, models, style
 from dam_jax.kyc import features, inference
-from dam_jax.models import tensor_files
+from dam_jax.models.weights import tensor_files
 from tests.cli.helpers import dam
 from tests.kyc import toy as kyc_toy
 from tests.kyc.test_stored import STORED as KYC

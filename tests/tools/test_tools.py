@@ -8,7 +8,8 @@ import pytest
 
 from dam_jax import cli, style
 from dam_jax.cli import devices
-from dam_jax.data import domains, words
+from dam_jax.data import domains
+from dam_jax.data.text import words
 from dam_jax.tools import demo
 from tests.style import toy
 from tests.style.test_stored_run import STORED

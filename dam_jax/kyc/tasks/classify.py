@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dam_jax.data import word_rules
 from dam_jax.data.checking import Document
+from dam_jax.data.text import word_rules
 from dam_jax.kyc.heads import Correction
 from dam_jax.kyc.tasks import bert, label_shares, pieces
 from dam_jax.kyc.tasks.interface import Prediction, SketchReading, Task, has_text, rounded

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from dam_jax.data import word_rules
 from dam_jax.data.checking import Document
+from dam_jax.data.text import word_rules
 from dam_jax.errors import InputError
 from dam_jax.kyc.heads import Correction, Sizes, layers
 from dam_jax.kyc.heads.layers import Params
@@ -20,9 +20,10 @@ from dam_jax.kyc.settings import Settings
 from dam_jax.kyc.tasks.interface import Encoder, Estimator, Prediction, SketchReading, Task, TiedOutput, rounded
 from dam_jax.kyc.trunks import TokenizedText, Trunk, Window
 from dam_jax.kyc.vocabulary import UNKNOWN, Vocabulary, WordCounts
-from dam_jax.models import mogrifier, tensor_files
-from dam_jax.models.model_files import CONFIG, WEIGHTS
+from dam_jax.models import mogrifier
 from dam_jax.models.mogrifier import Mogrifier, MogrifierConfig
+from dam_jax.models.weights import tensor_files
+from dam_jax.models.weights.model_files import CONFIG, WEIGHTS
 
 _SIZES = {"lstm-tiny": {"width": 16, "rank": 4}, "lstm": {"width": 128}, "lstm-large": {"width": 512}}
 

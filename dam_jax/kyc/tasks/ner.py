@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dam_jax.data import word_rules
 from dam_jax.data.checking import Document
 from dam_jax.data.tags import chunks
+from dam_jax.data.text import word_rules
 from dam_jax.kyc.heads import Correction, Sizes, layers
 from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.tasks import bert, pieces

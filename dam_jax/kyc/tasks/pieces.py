@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from dam_jax.data import counting, word_rules
+from dam_jax.data import counting
+from dam_jax.data.text import word_rules
 from dam_jax.kyc.trunks import Trunk
 
 Span = tuple[int, int]

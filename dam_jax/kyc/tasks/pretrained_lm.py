@@ -9,7 +9,7 @@ from etils import epath
 from tokenizers import Encoding
 
 from dam_jax import models
-from dam_jax.data import word_rules
+from dam_jax.data.text import word_rules
 from dam_jax.errors import InputError
 from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.settings import Settings

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dam_jax.data import words
 from dam_jax.data.domains import Row
+from dam_jax.data.text import words
 from dam_jax.models import reading
 from dam_jax.models.pretrained import load_or_warn
 

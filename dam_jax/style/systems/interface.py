@@ -8,8 +8,8 @@ import numpy as np
 from etils import epath
 
 from dam_jax import models
-from dam_jax.data.words import Edit
-from dam_jax.models import tensor_files
+from dam_jax.data.text.words import Edit
+from dam_jax.models.weights import tensor_files
 from dam_jax.style.losses import Losses
 from dam_jax.style.model import ModelSpec, State, StyleModel, Weights
 from dam_jax.style.system_settings import TrainingSettings
@@ -22,7 +22,7 @@ StateT = TypeVar("StateT", bound=State)
 
 
 class Example(NamedTuple):
-    words: list[str]  # as `data.words.keys` spells them
+    words: list[str]  # as `data.text.words.keys` spells them
     label: int  # in training its own, in rewriting the wanted one
     # A system that learns from pairs trains on the wanted label too. It also gets these two.
     target: Sequence[str] = ()  # the words to write

@@ -15,8 +15,8 @@ import numpy as np
 from etils import epath
 
 from dam_jax import models
-from dam_jax.data import words
-from dam_jax.models import tensor_files
+from dam_jax.data.text import words
+from dam_jax.models.weights import tensor_files
 from dam_jax.style import losses
 from dam_jax.style.losses import AtmBatch, TokenPairs
 from dam_jax.style.model import ModelSpec, StyleModel, Weights

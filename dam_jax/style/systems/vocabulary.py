@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
-from dam_jax.models import tensor_files
+from dam_jax.models.weights import tensor_files
 
 # No text is ever cut into these. The first two are where `models.recurrent` expects them.
 SPECIAL = ("<pad>", "<end>", "<unknown>", "<hidden>")

@@ -18,10 +18,11 @@ from etils import epath
 from jaxtyping import Array, Bool, Float, Int
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from dam_jax.data import words
-from dam_jax.models import layers, tensor_files
+from dam_jax.data.text import words
+from dam_jax.models import layers
 from dam_jax.models.layers import AnyArray
 from dam_jax.models.recurrent import END, PAD
+from dam_jax.models.weights import tensor_files
 from dam_jax.style.losses import Losses
 from dam_jax.style.model import ModelSpec, StyleModel, Weights
 from dam_jax.style.system_settings import AblationSettings, BatchSize, Buckets, MetaSettings, Probability

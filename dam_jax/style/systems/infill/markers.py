@@ -15,10 +15,11 @@ import numpy as np
 from etils import epath
 from scipy import sparse
 
-from dam_jax.data import stored, words
+from dam_jax.data import stored
+from dam_jax.data.text import words
 from dam_jax.style.systems.infill import regression
 
-Sentence = Sequence[str]  # words, as `data.words.keys` spells them
+Sentence = Sequence[str]  # words, as `data.text.words.keys` spells them
 
 _PRIOR_VARIANCE = 0.5
 _LEAST_LOG_RATIO = 0.1  # leaves some variance to a feature that is equally common under every label

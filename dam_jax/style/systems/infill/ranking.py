@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from dam_jax.data import words
-from dam_jax.data.words import Edit
+from dam_jax.data.text import words
+from dam_jax.data.text.words import Edit
 from dam_jax.style.systems.infill.lexicon import Lexicon
 from dam_jax.style.systems.infill.reranker import Reranker
 from dam_jax.style.systems.interface import Example

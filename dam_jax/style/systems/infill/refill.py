@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dam_jax.data import words
-from dam_jax.data.words import Edit
+from dam_jax.data.text import words
+from dam_jax.data.text.words import Edit
 from dam_jax.style.systems import seq2seq
 from dam_jax.style.systems.infill import blanks, ranking
 from dam_jax.style.systems.infill.blanks import Span

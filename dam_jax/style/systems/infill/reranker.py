@@ -10,8 +10,9 @@ import numpy as np
 from etils import epath
 
 from dam_jax import models
-from dam_jax.models import reading, tensor_files
+from dam_jax.models import reading
 from dam_jax.models.pretrained import load_or_warn
+from dam_jax.models.weights import tensor_files
 from dam_jax.style.systems.infill import regression
 from dam_jax.style.systems.infill.markers import Sentence
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from dam_jax.data import words
+from dam_jax.data.text import words
 from dam_jax.style.losses import Losses, TokenPairs
 from dam_jax.style.model import ModelSpec
 from dam_jax.style.systems import seq2seq

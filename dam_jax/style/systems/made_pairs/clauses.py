@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Sequence
 
-from dam_jax.data import words
-from dam_jax.data.words import Edit
+from dam_jax.data.text import words
+from dam_jax.data.text.words import Edit
 from dam_jax.style.systems.interface import Proposal
 
 _JOINTS = frozenset(("and", "but", "so", "yet", ",", ";", ":", ".", "!", "?"))

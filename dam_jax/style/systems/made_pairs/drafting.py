@@ -11,8 +11,8 @@ from collections.abc import Container, Sequence
 import numpy as np
 
 from dam_jax import models
-from dam_jax.data import words
-from dam_jax.data.words import Edit
+from dam_jax.data.text import words
+from dam_jax.data.text.words import Edit
 from dam_jax.models.pretrained import load_or_warn
 from dam_jax.style.systems import seq2seq
 from dam_jax.style.systems.infill import blanks, markers, refill

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dam_jax.data import words
+from dam_jax.data.text import words
 from dam_jax.style.model import ModelSpec
 from dam_jax.style.systems import seq2seq
 from dam_jax.style.systems.infill import reranker, training

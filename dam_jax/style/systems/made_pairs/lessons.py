@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dam_jax.data import words
+from dam_jax.data.text import words
 from dam_jax.style.systems.interface import Example
 
 _LEAST_TO_REVERSE = 0.5  # a milder rewrite would teach the model to find style in plain facts

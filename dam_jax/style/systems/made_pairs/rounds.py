@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dam_jax.data import words
+from dam_jax.data.text import words
 from dam_jax.style.systems import interface
 from dam_jax.style.systems.interface import Example, PairOrder
 from dam_jax.style.systems.made_pairs import drafting, leanings, lessons, negation, vetting

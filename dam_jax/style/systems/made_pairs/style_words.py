@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
-from dam_jax.data import words
+from dam_jax.data.text import words
 from dam_jax.style.systems.infill.markers import Markers, Sentence
 from dam_jax.style.systems.interface import Example
 from dam_jax.style.systems.made_pairs import leanings, negation

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dam_jax import models
-from dam_jax.data import words
+from dam_jax.data.text import words
 from dam_jax.models import reading
 from dam_jax.models.pretrained import load_or_warn
 from dam_jax.style.systems import seq2seq

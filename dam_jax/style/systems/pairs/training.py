@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dam_jax.data import sentences
+from dam_jax.data.text import sentences
 from dam_jax.errors import InputError
 from dam_jax.style.losses import Losses, TokenPairs
 from dam_jax.style.model import ModelSpec

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from dam_jax.errors import InputError
-from dam_jax.models import hub_layout
-from dam_jax.models.hub_layout import Place, Tensors
 from dam_jax.models.t5 import T5Config
+from dam_jax.models.weights import hub_layout
+from dam_jax.models.weights.hub_layout import Place, Tensors
 
 _CONFIG_NAMES = {
     "vocab_size": "vocab_size",

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from dam_jax.data import cells, files, headers
-from dam_jax.data.cells import Cells
-from dam_jax.data.reading import Reading
+from dam_jax.data import files
+from dam_jax.data.readers import cells, headers
+from dam_jax.data.readers.cells import Cells
+from dam_jax.data.readers.reading import Reading
 from dam_jax.errors import InputError
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from dam_jax.data import cells, memory
-from dam_jax.data.cells import Cells
-from dam_jax.data.reading import Reading
+from dam_jax.data.readers import cells, memory
+from dam_jax.data.readers.cells import Cells
+from dam_jax.data.readers.reading import Reading
 from dam_jax.errors import InputError
 
 PREFIX = "tfds:"
@@ -25,7 +25,7 @@ def splits(name: str) -> dict[str, Any]:
     import tensorflow_datasets as tfds
     import tensorflow_datasets.text
 
-    from dam_jax.data import tfds_setup
+    from dam_jax.data.readers import tfds_setup
 
     try:
         with contextlib.redirect_stdout(sys.stderr), tfds_setup.for_a_first_use():  # it prints its progress

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from dam_jax.data.cells import Cells, KeyFinder
-from dam_jax.data.reading import Reading
+from dam_jax.data.readers.cells import Cells, KeyFinder
+from dam_jax.data.readers.reading import Reading
 from dam_jax.errors import InputError
 
 

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from dam_jax.data import files, headers
-from dam_jax.data.cells import Cells, KeyFinder
+from dam_jax.data import files
 from dam_jax.data.columns import Columns
-from dam_jax.data.reading import Reading
+from dam_jax.data.readers import headers
+from dam_jax.data.readers.cells import Cells, KeyFinder
+from dam_jax.data.readers.reading import Reading
 from dam_jax.errors import InputError
 
 _OPENING = re.compile(r'\s*(?:\[\s*)?\{\s*"')

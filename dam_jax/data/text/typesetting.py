@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from dam_jax.data import words
-from dam_jax.data.words import Edit, Word
+from dam_jax.data.text import words
+from dam_jax.data.text.words import Edit, Word
 
 TITLE_CASE_SHARE = 0.8  # of a text's words have capitals, if it is a title
 _CLOSING, _OPENING = frozenset(".,!?;:)%"), frozenset("($")

@@ -8,7 +8,7 @@ from etils import epath
 from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers, processors
 
 from dam_jax.errors import InputError
-from dam_jax.models.model_files import TOKENIZER, Files
+from dam_jax.models.weights.model_files import TOKENIZER, Files
 
 _SETTINGS = "tokenizer_config.json"
 _SENTINELS = 100  # T5's, unless the settings say otherwise

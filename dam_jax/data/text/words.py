@@ -7,8 +7,8 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from dam_jax.data.sentences import starts as sentence_starts
-from dam_jax.data.word_rules import LETTERS, composed
+from dam_jax.data.text.sentences import starts as sentence_starts
+from dam_jax.data.text.word_rules import LETTERS, composed
 
 # A word keeps its clitic even where a corpus has split it off ("did n't", "it 's"), so that an edit takes both.
 _WORD = re.compile(rf"{LETTERS}(?: ?n['’]t\b| ?['’](?:s|m|d|ll|re|ve)\b|['’-]{LETTERS})*|\S", re.IGNORECASE)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dam_jax.data import files, tags
-from dam_jax.data.cells import Cells
-from dam_jax.data.reading import Notes, Reading
+from dam_jax.data.readers.cells import Cells
+from dam_jax.data.readers.reading import Notes, Reading
 from dam_jax.errors import InputError
 
 _BRACKETS = re.compile(r"(?:\(([^()*]+))?(\*?)(\)?)")  # (ORG*, *, *) and (ORG)

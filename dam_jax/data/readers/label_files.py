@@ -5,10 +5,11 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from dam_jax.data import cells, files, folders
-from dam_jax.data.cells import Cells
+from dam_jax.data import files, folders
 from dam_jax.data.folders import Part
-from dam_jax.data.reading import Reading
+from dam_jax.data.readers import cells
+from dam_jax.data.readers.cells import Cells
+from dam_jax.data.readers.reading import Reading
 from dam_jax.errors import InputError
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from dam_jax.errors import InputError
-from dam_jax.models import tensor_files
+from dam_jax.models.weights import tensor_files
 
 CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
 _INDEX = WEIGHTS + ".index.json"

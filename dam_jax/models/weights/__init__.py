@@ -1,0 +1,1 @@
+"""Reads and writes the hub's files: configurations, tensors and tokenizers."""
