@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from dam_jax.data import files, tags
+from dam_jax.data import files, spans, tags
 from dam_jax.data.readers.cells import Cells
 from dam_jax.data.readers.reading import Reading
 from dam_jax.data.tags import BadTag, Entity
@@ -22,32 +22,82 @@ class _BadRow(ValueError):
     pass
 
 
+class _GuessedPairs:
+    """`source` may be where a text came from, and `target` its class. Then a column repeats a few short values."""
+
+    _MOST_CLASSES, _MOST_WORDS = 20, 2
+
+    def __init__(self) -> None:
+        self._rows, self._sides = 0, (set[str](), set[str]())
+
+    def add(self, document: Document) -> None:
+        self._rows += 1
+        for side, values in zip(self._sides, ([document.text], document.references)):
+            side.update(values if len(side) <= 4 * self._MOST_CLASSES else ())
+
+    def label_in_place_of_text(self, has_other_columns: bool) -> str | None:
+        sources, targets = self._sides
+        if targets and all(each.lstrip("+-").replace(".", "", 1).isdecimal() for each in targets):
+            return min(targets)
+        for own, other in ((sources, targets), (targets, sources)):
+            is_few = 0 < len(own) <= min(self._MOST_CLASSES, self._rows // 2)
+            is_short = all(len(each.split()) <= self._MOST_WORDS for each in own)
+            has_rival = has_other_columns and (bool(targets) or all(" " not in each for each in own))
+            if is_few and is_short and (has_rival or len(other) > 2 * len(own)):
+                return min(own)
+        return None
+
+
 class RowChecker:
     """For one split, whose labels and tags must be spelled alike throughout."""
 
     def __init__(self, reading: Reading) -> None:
         self._reading, self._tags = reading, tags.TagReader(reading.columns)
         self._spellings: dict[str, str] = {}
+        self._pairs = _GuessedPairs()
+        self._has_labels: bool | None = None  # or entities; unknown until a row has either
 
     def documents(self, rows: Iterable[Cells], name: object) -> Iterator[Document]:
+        """An empty list of answers means no entity in a file of entities, and otherwise that nobody labelled the row."""
+        waiting: list[Document] = []
         for row in rows:
-            try:
-                document = self._tagged(row) if isinstance(row.text, list) else self._written(row)
-            except BadTag as error:
-                place = row.word_places[error.word] if row.word_places else row.place
-                raise InputError(f"{name}, {place}: {error}") from None
-            except _BadRow as error:
-                raise InputError(f"{name}, {row.place}: {error}") from None
-            if document is None:
+            if (document := self.document(row, name)) is None:
                 self._reading.notes.skipped["empty rows"] += 1
-            else:
-                yield document
+                continue
+            is_open = row.label == [] and not isinstance(row.text, list)
+            if self._has_labels is None and not is_open:
+                self._has_labels = document.label is not None
+            waiting += [document] * is_open
+            if self._has_labels is not None:
+                self._reading.notes.skipped["rows that nobody labelled"] += len(waiting) * self._has_labels
+                yield from [] if self._has_labels else waiting
+                yield from [] if is_open else [document]
+                waiting = []
+        yield from waiting
+
+    def document(self, row: Cells, name: object) -> Document | None:
+        """None for an empty row."""
+        try:
+            document = self._tagged(row) if isinstance(row.text, list) else self._written(row)
+        except BadTag as error:
+            place = row.word_places[error.word] if row.word_places else row.place
+            raise InputError(f"{name}, {place}: {error}") from None
+        except _BadRow as error:
+            raise InputError(f"{name}, {row.place}: {error}") from None
+        if document and row.is_guessed_pair:
+            self._pairs.add(document)
+        return document
 
     def finish(self, name: object) -> None:
         try:
             self._tags.require_entities()
         except BadTag as error:
             raise InputError(f"{name}: {error}") from None
+        if example := self._pairs.label_in_place_of_text("not read" in self._reading.notes.columns):
+            raise InputError(
+                f"{name}: its columns are named as pairs are, but hold labels such as {example!r}; "
+                "name them with --text-column, and with --label-column or --target-column"
+            )
 
     def _tagged(self, row: Cells) -> Document | None:
         """The words are joined by spaces."""
@@ -55,7 +105,8 @@ class RowChecker:
         if not all(isinstance(word, str) for word in words) or (labelled and not isinstance(row.label, list)):
             raise _BadRow("needs a list of words, and for each a tag such as O or B-PER")
         entities = self._tags.entities(words, row.label) if labelled else ()
-        return self._checked(Document(" ".join(words), entities=entities)) if words else None
+        text = " ".join(filter(str.strip, words))
+        return self._checked(Document(text, entities=entities)) if text else None
 
     def _written(self, row: Cells) -> Document | None:
         if row.lists_words and row.text is not None:
@@ -63,8 +114,8 @@ class RowChecker:
         text = "" if row.text is None else str(row.text) if isinstance(row.text, int | float) else row.text
         if not isinstance(text, str):
             raise _BadRow('needs a string as its "text"')
-        if isinstance(row.label, list) and all(map(tags.is_span, row.label)):
-            entities = tags.from_spans(text, row.label, self._reading.columns)
+        if isinstance(row.label, list) and all(map(spans.is_span, row.label)):
+            entities = spans.entities(text, row.label, self._reading.columns, row.counts_utf16)
             return self._checked(Document(text.strip(), entities=entities)) if text.strip() else None
         text, label, wanted = text.strip(), self._label(row.label), self._label(row.to)
         if not text and label is None:

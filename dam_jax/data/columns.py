@@ -56,12 +56,12 @@ class Columns:
 
     def numbers(self, role: str) -> list[int]:
         """From 0."""
-        return [int(name) - 1 for name in self._asked(role) if name.isdecimal() and int(name)]
+        return [int(name) - 1 for name in self._asked(role) if name.isdecimal() and len(name) < 10 and int(name)]
 
     def matches(self, role: str, header: Sequence[str]) -> list[int]:
         """The columns that may hold the text, or the label."""
         names, asked = [_plain(name) for name in header], [_plain(name) for name in self._asked(role)]
-        for wanted in [[name] for name in asked if not name.isdecimal()] if asked else _USUAL[role]:
+        for wanted in [[name] for name in asked if not name.isdecimal()] if asked else _USUAL.get(role, ()):
             if found := [i for i, name in enumerate(names) if name in wanted or name.removesuffix("s") in wanted]:
                 return found
         return []
@@ -71,7 +71,11 @@ class Columns:
         if self.target:
             text, target = self._candidates("text", header), self._candidates("target", header)
             return (text[0], target[0]) if len(text) == len(target) == 1 else None
-        if self.text or self.label or self.matches("text", header):
+        return None if self.matches("text", header) else self.named_pair(header)
+
+    def named_pair(self, header: Sequence[str]) -> tuple[int, int] | None:
+        """Two columns with the names of a pair, unless the user has said what to read."""
+        if self.text or self.label:
             return None
         names = [_plain(name).removesuffix("text") for name in header]
         return next(((names.index(a), names.index(b)) for a, b in _PAIRS if a in names and b in names), None)
@@ -99,7 +103,7 @@ class Columns:
             first, second = (f"{header[i]!r} (column {i + 1})" for i in found[:2])
             raise InputError(f"{place}: both {first} and {second} could be the {role}; choose with {flag}")
         if not found:
-            wanted = " or ".join(f'"{name}"' for name in self._asked(role) or _HINTS[role])
+            wanted = " or ".join(f'"{name[:40]}"' for name in self._asked(role) or _HINTS[role])
             present = ", ".join(repr(name[:30]) for name in header[:8])
             raise NoSuchColumn(
                 f"{place}: needs a column {wanted}, but has {present}; give its name, or its number from 1, with {flag}"

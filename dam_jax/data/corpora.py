@@ -2,13 +2,14 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dam_jax.data import files, folders
+from dam_jax.data import files, folders, outputs
 from dam_jax.data.columns import Columns
-from dam_jax.data.readers import catalog, memory
+from dam_jax.data.readers import catalog, memory, spreadsheets
 from dam_jax.errors import InputError
 
 
@@ -40,11 +41,34 @@ class Corpus:
 
     @property
     def is_one_file(self) -> bool:
-        """Which then serves as any split."""
-        return self.dataset is None and not Path(self.location).is_dir()
+        """With no splits of its own, so that it serves as any."""
+        return self.dataset is None and not Path(self.location).is_dir() and not _sheets_by_split(self.location)
+
+
+def _sheets_by_split(location: str) -> dict[str, str]:
+    """Empty unless it is a spreadsheet with sheets for two splits or more. It then stands for a folder."""
+    path = Path(location)
+    if not path.is_file() or files.format_of(path) != "spreadsheet":
+        return {}
+    names = spreadsheets.sheet_names(path)
+    found = {split: name for name in names for split in folders.SPLITS if _is_called(name, split)}
+    return found if len(found) > 1 else {}
+
+
+def _is_called(sheet: str, split: str) -> bool:
+    return sheet.strip().lower() in folders.names_of(split)
+
+
+def _with_its_sheet(part: folders.Part, split: str) -> folders.Part:
+    if part.label is not None or not part.path.is_file() or files.format_of(part.path) != "spreadsheet":
+        return part
+    return part._replace(
+        sheet=next((own for own in spreadsheets.sheet_names(part.path) if _is_called(own, split)), None)
+    )
 
 
 _ANY_SPLIT = ""
+_SKETCH = re.compile(r'\W*version\W+\d+\W+texts"')
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,10 +132,13 @@ def find_split(location: Data, split: str) -> Split | None:
         return next((Split(corpus, name) for name in names if name in catalog.splits(corpus.dataset)), None)
     if not (path := Path(corpus.location)).exists():
         raise InputError(f"{path}: no such file or folder")
-    if corpus.is_one_file:
-        return Split(corpus, split, [folders.Part(path)])
+    if not path.is_dir():
+        by_split = _sheets_by_split(corpus.location)
+        if by_split and split not in by_split:
+            return None
+        return Split(corpus, split, [_with_its_sheet(folders.Part(path), split if by_split else "train")])
     found = folders.find(path, split) or (folders.by_label(path) if split == "train" else None)
-    return Split(corpus, split, *found) if found else None
+    return found and Split(corpus, split, [_with_its_sheet(part, split) for part in found.parts], found.passed_over)
 
 
 def need_split(location: Data, split: str) -> Split:
@@ -136,7 +163,8 @@ def clients_in(locations: Clients) -> dict[str, Corpus]:
             raise InputError("clients in memory need names: pass a dictionary from each one's name to its rows")
         for client in _clients_at(corpus):
             name = client.dataset or Path(client.location).absolute().name
-            name = Path(name.removesuffix(".gz")).stem if client.is_one_file else name
+            is_a_file = client.dataset is None and not Path(client.location).is_dir()
+            name = Path(name.removesuffix(".gz")).stem if is_a_file else name
             if name in found:
                 raise InputError(f"{found[name]} and {client} would both be the client {name}; rename one")
             found[name] = client
@@ -156,10 +184,31 @@ def _clients_at(corpus: Corpus) -> list[Corpus]:
     if is_one_corpus(corpus):
         return [corpus]
     inside = {path: dataclasses.replace(corpus, location=str(path)) for path in folders.contents(Path(corpus.location))}
-    with_splits = [client for path, client in inside.items() if path.is_dir() and is_one_corpus(client)]
-    # Beside clients' folders, a file is more likely a note or a sketch than one more client.
-    loose = [client for path, client in inside.items() if path.is_file()]
-    by_label = (client for path, client in inside.items() if path.is_dir() and folders.by_label(path))
-    if not (clients := with_splits or loose or list(by_label)):
+    clients = {path: client for path, client in inside.items() if not (_is_ours(path) or _is_empty(path))}
+    for path, client in clients.items():
+        if path.is_dir() and not (is_one_corpus(client) or folders.by_label(path)):
+            raise InputError(f"{path} is among the clients, but has no train or test file; give it one, or move it")
+    if not clients:
         raise InputError(f"{corpus} has no client: a folder with a train or test file, or a file of its own")
-    return clients
+    return list(clients.values())
+
+
+def _is_empty(path: Path) -> bool:
+    return path.is_dir() and not folders.contents(path)
+
+
+def _is_ours(path: Path) -> bool:
+    """A run or a sketch, which may well be kept beside the clients."""
+    if path.is_dir():
+        return outputs.is_a_run(path)
+    return path.suffix == ".json" and bool(_SKETCH.match(files.text(path, "latin-1", 100)))
+
+
+def files_of(corpus: Corpus) -> list[Path]:
+    """All that any of its splits, or of its clients' splits, is read from."""
+    if corpus.dataset is not None or not Path(corpus.location).exists():
+        return []
+    members = [corpus] if is_one_corpus(corpus) or find_split(corpus, "train") else _clients_at(corpus)
+    splits = [found for member in members for split in folders.SPLITS if (found := find_split(member, split))]
+    mappings = [Path(member.location, up, "mapping.txt") for member in members for up in (".", "..")]
+    return [*(path for split in splits for path in split.paths), *mappings]

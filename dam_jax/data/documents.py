@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from dam_jax.data import corpora, files, folders
+from dam_jax.data import corpora, files
 from dam_jax.data.checking import Document, RowChecker
 from dam_jax.data.folders import Part
-from dam_jax.data.readers import arrow, catalog, conll, label_files, memory, records, tables
+from dam_jax.data.readers import arrow, catalog, conll, label_files, memory, records, spreadsheets, tables
 from dam_jax.data.readers.cells import Cells
 from dam_jax.data.readers.reading import Notes, Reading
 from dam_jax.errors import InputError
@@ -20,6 +20,7 @@ _READERS = {
     "csv": tables.delimited,
     "arrow": arrow.rows,
     "conll": conll.sentences,
+    "fasttext": label_files.fasttext,
     "text": label_files.lines,
 }
 _TELLING_CHARACTERS = 2**14
@@ -29,7 +30,7 @@ def stream(split: corpora.Split, labelled: bool = False, notes: Notes | None = N
     """Without `labelled`, labels and tags are neither needed nor read. `notes` is told how the split was read."""
     reading = Reading(split.corpus.columns, split.corpus.encoding, labelled, notes or Notes())
     checker = RowChecker(reading)
-    reading.notes.skipped["other files and folders"] += len(split.passed_over)
+    reading.notes.skipped.update(path.name for path in split.passed_over)
     for name, rows in sources(split, reading):
         yield from checker.documents(rows, name)
     checker.finish(split)
@@ -44,10 +45,10 @@ def sources(split: corpora.Split, reading: Reading) -> Iterator[tuple[object, It
     elif label_files.are_columns(split.parts, reading):
         yield split, label_files.side_by_side(split.parts, reading, split)
     else:
-        yield from ((part.path, _rows_of(part, split.name, reading)) for part in split.parts)
+        yield from ((part.path, _rows_of(part, reading)) for part in split.parts)
 
 
-def _rows_of(part: Part, split: str, reading: Reading) -> Iterable[Cells]:
+def _rows_of(part: Part, reading: Reading) -> Iterable[Cells]:
     path = part.path
     if part.label is not None:
         if path.is_file() and (kind := _format_by_content(path, reading)):
@@ -57,7 +58,7 @@ def _rows_of(part: Part, split: str, reading: Reading) -> Iterable[Cells]:
             )
         return label_files.rows(part, reading)
     if (kind := files.format_of(path)) == "spreadsheet":
-        return tables.spreadsheet(path, reading, lambda sheet: sheet.strip().lower() in folders.names_of(split))
+        return spreadsheets.rows(path, reading, part.sheet)
     if path.exists() and not path.is_file():  # a pipe can be read only once
         kind = kind or ("json" if reading.labelled else "text")
     elif kind == "csv":
@@ -75,6 +76,8 @@ def _format_by_content(path: Path, reading: Reading) -> str | None:
         lines.pop()  # it was cut short
     if records.looks_like(opening):
         return "json"
+    if any(map(label_files.FASTTEXT_LABEL.match, lines)):
+        return "fasttext"
     if conll.looks_like(lines):
         return "conll"
     return "csv" if lines and tables.names_text_and_label(lines[0], reading) else None

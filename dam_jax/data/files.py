@@ -109,6 +109,15 @@ def text(path: Path, encoding: str, most: int = -1) -> str:
         return _checked(decoded.read(most), path, 1, encoding)
 
 
+def chunks(path: Path, encoding: str, size: int) -> Iterator[str]:
+    """The whole file, in parts of that many characters."""
+    with opened(path) as file, _decoded(file, path, encoding) as decoded:
+        line = 1
+        while chunk := decoded.read(size):
+            yield _checked(chunk, path, line, encoding)
+            line += chunk.count("\n")
+
+
 def is_unicode(text: str) -> bool:
     """False if it holds half of a surrogate pair."""
     try:

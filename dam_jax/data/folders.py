@@ -9,15 +9,21 @@ from typing import NamedTuple
 from dam_jax.data import files
 from dam_jax.errors import InputError
 
-_SPLIT_NAMES = {"dev": ("dev", "valid", "validation", "val", "tune")}
-_ANY_SPLIT = "|".join(("train", "test", *_SPLIT_NAMES["dev"]))
+_SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "dev": ("dev", "valid", "validation", "val", "tune", "development"),
+    "test": ("test", "testing"),
+}
+SPLITS = tuple(_SPLIT_NAMES)
+_ANY_SPLIT = "|".join(name for names in _SPLIT_NAMES.values() for name in names)
 _SPLIT_FILE = re.compile(rf"(?:[^.]+\.)?(?:{_ANY_SPLIT})(?:[.-].*)?", re.IGNORECASE)
 _SHARD = re.compile(r"-(\d+)-of-(\d+)(?:-[0-9a-f]+)?\.")
 _HUB_FOLDERS = ("data", "plain_text", "default")  # where Hugging Face's repositories keep their shards
-_LEFTOVERS = (".bak", ".old", ".orig", ".tmp", ".lock", ".md", ".py", ".sh", ".log", ".ipynb", "~")
-_NO_DATA = re.compile(
-    r"(?:\.|~\$|__|(?:readme|licen[cs]e)\b).*|dataset_(?:infos?|dict)\.json|state\.json|thumbs\.db|_success"
-)
+_BACKUPS = (".bak", ".old", ".orig", ".tmp", ".lock", "~")
+_NOTES_AND_SCRIPTS = (".md", ".py", ".sh", ".log", ".ipynb")
+_HIDDEN = re.compile(r"(?:\.|~\$|__).*|thumbs\.db|desktop\.ini|_success", re.IGNORECASE)
+_NOTICE = re.compile(r"(?i:readme|licen[cs]e)(?:\.\w+)?|(?:README|LICEN[CS]E)[\W_].*")
+_ABOUT_THE_DATA = re.compile(r"dataset_(?:infos?|dict)\.json|state\.json")
 _UNLABELLED = "unsup"  # as IMDB's release calls its reviews that have no label
 _NUMBERED = re.compile(r"(.*\D)\d+")
 
@@ -26,6 +32,7 @@ class Part(NamedTuple):
     path: Path
     label: str | None = None  # that of each of its lines, or for a folder of each of its files
     references: Sequence[Path] = ()  # files with rewrites of its lines
+    sheet: str | None = None  # in a spreadsheet that has one for each split
 
 
 class Found(NamedTuple):
@@ -37,40 +44,107 @@ def names_of(split: str) -> Sequence[str]:
     return _SPLIT_NAMES.get(split, (split,))
 
 
+def visible(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.iterdir()) if not _HIDDEN.fullmatch(path.name)]
+
+
+def documents_in(folder: Path) -> list[Path]:
+    """Without backups and a README. In a label's folder, any other file is a text."""
+    return [
+        path
+        for path in visible(folder)
+        if not (path.name.lower().endswith(_BACKUPS) or (_NOTICE.fullmatch(path.name) and path.is_file()))
+    ]
+
+
 def contents(folder: Path) -> list[Path]:
-    """Without notes, scripts, backups and hidden files."""
-    names = {path: path.name.lower() for path in sorted(folder.iterdir())}
-    return [path for path, name in names.items() if not (_NO_DATA.fullmatch(name) or name.endswith(_LEFTOVERS))]
+    """Without notes and scripts either."""
+    names = {path: path.name.lower() for path in documents_in(folder)}
+    return [
+        path
+        for path, name in names.items()
+        if not (_ABOUT_THE_DATA.fullmatch(name) or name.endswith(_NOTES_AND_SCRIPTS))
+    ]
 
 
 def find(folder: Path, split: str) -> Found | None:
-    """By the split's name, in the name of a file or of a folder."""
-    inside, names = contents(folder), "|".join(map(re.escape, names_of(split)))
+    """By the split's name, in the name of a file or of a folder. Refuses a folder in which more has that name."""
+    inside = contents(folder)
+    found = _find(folder, inside, split)
+    if found is None:
+        return None
+    used = {path for part in found.parts for path in (part.path, part.path.parent, *part.references)}
+    unused = [path for path in inside if path not in used]
+    for path in unused:
+        is_own_folder = path.is_dir() and path.name.lower() in names_of(split) and contents(path)
+        if is_own_folder or (_may_hold_rows(path) and _beside_the_name(path, "|".join(names_of(split))) is not None):
+            raise _both(folder, found.parts[0].path, path)
+    strays = [path for path in unused if path.is_file() and files.suffix_of(path) not in files.FOREIGN]
+    tables = [path for path in strays if files.format_of(path) and _beside_the_name(path, _ANY_SPLIT) is None]
+    return found._replace(passed_over=[*found.passed_over, *tables])
+
+
+def _both(folder: Path, first: Path, second: Path) -> InputError:
+    return InputError(
+        f"{folder} has both {first.name} and {second.name}; keep one, or to read both put them in a folder that is "
+        "named after their split"
+    )
+
+
+def _may_hold_rows(path: Path) -> bool:
+    suffix = files.suffix_of(path)
+    return path.is_file() and suffix not in files.FOREIGN and (suffix in ("", ".txt") or bool(files.format_of(path)))
+
+
+def _beside_the_name(path: Path, names: str) -> str | None:
+    """What else a name such as train_pos.txt or "train (2).csv" has. None if it lacks the split's name."""
+    stem = re.sub(r"(?:\.\w+)?(?:\.gz)?$", "", path.name, count=1, flags=re.IGNORECASE)
+    found = re.fullmatch(rf"(?:(.*?)[\W_])?(?:{names})(?![a-z])(.*)", stem, re.IGNORECASE)
+    return None if found is None else "_".join(filter(None, (own.strip("_- .()") for own in found.groups(""))))
+
+
+def _find(folder: Path, inside: Sequence[Path], split: str) -> Found | None:
+    names = "|".join(map(re.escape, names_of(split)))
     hub_files = [path for name in _HUB_FOLDERS if (folder / name).is_dir() for path in contents(folder / name)]
     sharded = re.compile(rf"(?:.*-)?(?:{names}){_SHARD.pattern}.+", re.IGNORECASE)
-    shards = [path for path in inside + hub_files if sharded.fullmatch(path.name)]
+    shards = [path for path in (*inside, *hub_files) if sharded.fullmatch(path.name)]
     whole, labelled = _named_files(inside, names)
     own_folders = [path for path in inside if path.is_dir() and re.fullmatch(names, path.name, re.IGNORECASE)]
 
     if len(labelled) == 1 and not _is_a_label(labelled[0], inside):
         whole.append(labelled.pop().path)
     readable = [path for path in whole if files.suffix_of(path) not in files.FOREIGN]
-    if len(readable) > 1:  # a table that was exported from the spreadsheet beside it
-        readable = [path for path in readable if files.format_of(path) != "spreadsheet"] or readable
     if len(rivals := readable + shards[:1] + [part.path for part in labelled[:1]]) > 1:
-        raise InputError(f"{folder} has both {rivals[0].name} and {rivals[1].name}; keep one")
+        raise _both(folder, *rivals[:2])
     if labelled:
         _require_one_each(folder, labelled)
         return Found([_with_references(part, inside) for part in labelled] if split == "test" else labelled)
     if shards:
         return Found(_all_shards(shards))
-    if readable or whole:
+    if readable or (whole and not own_folders):
         return Found([Part((readable or whole)[0])])
     if own_folders and not any(map(_is_a_corpus, inside)):  # or else it is a client that has a split's name
         return _in_a_folder(own_folders[0])
     references = [path for path in inside if split == "test" and re.fullmatch(r"reference\.[^.]+", path.name)]
     labelled = [Part(path, path.suffix[1:], [path]) for path in references if _is_plain(path)]
-    return Found(labelled) if len(labelled) > 1 else None
+    return Found(labelled) if len(labelled) > 1 else _loosely_named(inside, names)
+
+
+def _loosely_named(inside: Sequence[Path], names: str) -> Found | None:
+    """Such as yelp_train.csv, or train_pos.txt and train_neg.txt. Among clients, train_station.csv is just one more."""
+    data = [path for path in inside if _may_hold_rows(path) and path.name != "mapping.txt"]
+    of_any_split = [_beside_the_name(path, _ANY_SPLIT) for path in data]
+    own = {path: rest for path in data if (rest := _beside_the_name(path, names)) is not None}
+    counts = Counter(of_any_split)
+    is_in_two_splits = any(counts[rest] > 1 for rest in own.values())
+    if not own or (None in counts and not is_in_two_splits) or any(map(_is_a_corpus, inside)):
+        return None
+    openings, _, endings = zip(*(rest.rpartition("_") for rest in own.values()))
+    labels = endings if len(set(openings)) == 1 else list(own.values())
+    are_labels = all(map(_is_plain, own)) and all(label and not label[-1].isdigit() for label in labels)
+    if are_labels and (len(own) > 1 or (is_in_two_splits and len(counts.keys() - {None}) > 1)):
+        return Found([Part(path, label) for path, label in zip(own, labels)])
+    return Found([Part(next(iter(own)))])  # `find` refuses a second
 
 
 def _is_a_corpus(path: Path) -> bool:
@@ -103,8 +177,8 @@ def _is_a_label(lone: Part, inside: Sequence[Path]) -> bool:
 
 def _require_one_each(folder: Path, parts: Sequence[Part]) -> None:
     counts = Counter(part.label for part in parts)
-    if twice := [part.path.name for part in parts if counts[part.label] > 1]:
-        raise InputError(f"{folder} has both {twice[0]} and {twice[1]}; keep one")
+    if twice := [part.path for part in parts if counts[part.label] > 1]:
+        raise _both(folder, *twice[:2])
 
 
 def _with_references(part: Part, inside: Sequence[Path]) -> Part:
@@ -126,7 +200,7 @@ def _all_shards(paths: Sequence[Path]) -> list[Part]:
 
 def by_label(folder: Path) -> Found | None:
     """For a folder that names no split, and holds just a file or a folder for each label."""
-    if any(_SPLIT_FILE.fullmatch(path.name) for path in contents(folder)):
+    if any(_SPLIT_FILE.fullmatch(path.name) for path in contents(folder)) or find(folder, "test"):
         return None
     found = _in_a_folder(folder)
     return found if found and found.parts[0].label is not None else None
@@ -137,8 +211,9 @@ def _in_a_folder(folder: Path) -> Found | None:
     inside = contents(folder)
     label_folders = [path for path in inside if path.is_dir() and path.name != _UNLABELLED]
     if len(label_folders) > 1:
-        documents = (path for own in label_folders for path in contents(own))
-        if not all(path.is_file() and _is_plain(path) and not _SPLIT_FILE.fullmatch(path.name) for path in documents):
+        documents = [path for own in label_folders for path in documents_in(own)]
+        are_splits = any(_named_files(contents(own), _ANY_SPLIT) != ([], []) for own in label_folders)
+        if are_splits or not all(path.is_file() and _is_plain(path) for path in documents):
             return None
         return Found([Part(path, path.name) for path in label_folders], sorted(set(inside) - set(label_folders)))
     loose = [path for path in inside if path.is_file() and not re.search(r"\.ref\d+$", path.name)]

@@ -1,8 +1,8 @@
-"""From a tag for each word, or from spans, to a text's entities."""
+"""From a tag for each word to a text's entities."""
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from dam_jax.data.columns import Columns
@@ -10,7 +10,6 @@ from dam_jax.data.columns import Columns
 OUTSIDE = "O"
 _PREFIXED, _SUFFIXED = re.compile(r"([BIESLUM])[-_](.+)"), re.compile(r"(.+)[-_]([BIESLUM])")
 _UNTYPED, _UNTYPED_LABEL = frozenset("BIESLUM"), "ENTITY"  # a corpus with one kind of entity may tag just B, I and O
-_SPAN_KEYS = (("start", "start_offset"), ("end", "end_offset"), ("label", "type", "tag"))
 
 
 class Entity(NamedTuple):
@@ -49,13 +48,15 @@ class TagReader:
         self._placed = self._bare = ""  # an example of each kind, once one has come
 
     def entities(self, words: Sequence[str], tags: Sequence[Any]) -> tuple[Entity, ...]:
-        """In the words joined by spaces."""
+        """In the words joined by spaces, without those that are blank."""
         if len(tags) != len(words):
             raise BadTag(f"has {len(words)} words and {len(tags)} tags; it needs words, and for each a tag")
-        starts = list(itertools.accumulate((len(word) + 1 for word in words), initial=0))
+        starts = list(itertools.accumulate((len(word) + 1 if word.strip() else 0 for word in words), initial=0))
         found = chunks([self._with_prefix(tag, word) for word, tag in enumerate(tags)])
         return tuple(
-            Entity(starts[first], starts[last + 1] - 1, _renamed(self._columns, label)) for first, last, label in found
+            Entity(starts[first], starts[last + 1] - 1, _renamed(self._columns, label))
+            for first, last, label in found
+            if starts[last + 1] > starts[first]
         )
 
     def require_entities(self) -> None:
@@ -86,27 +87,3 @@ class TagReader:
 
 def _renamed(columns: Columns, label: str) -> str:
     return columns.renamed.get(label, label)
-
-
-def is_span(cell: Any) -> bool:
-    return isinstance(cell, Mapping | list | tuple)
-
-
-def from_spans(text: str, spans: Sequence[Any], columns: Columns) -> tuple[Entity, ...]:
-    """From `[start, end, label]` or an object, as doccano and spaCy write them, to offsets in `text.strip()`."""
-    indent, entities = len(text) - len(text.lstrip()), set()
-    for span in spans:
-        if isinstance(span, Mapping):
-            span = [next((span[key] for key in keys if key in span), None) for keys in _SPAN_KEYS]
-        start, end, cell = span if is_span(span) and len(span) == len(_SPAN_KEYS) else (None, None, None)
-        if not (isinstance(start, int) and isinstance(end, int) and (label := columns.label_of(cell))):
-            raise BadTag('needs spans such as [0, 4, "PER"], or {"start": 0, "end": 4, "label": "PER"}')
-        if not (0 <= start < end <= len(text) and (marked := text[start:end]).strip()):
-            raise BadTag(f"the span from {start} to {end} holds no word of a text of {len(text)} characters")
-        first = start + len(marked) - len(marked.lstrip()) - indent  # a mouse often takes a space along
-        entities.add(Entity(first, first + len(marked.strip()), label))
-    for earlier, later in itertools.pairwise(ordered := sorted(entities)):
-        if later.start < earlier.end:
-            first_words, second_words = (text.strip()[each.start : each.end][:40] for each in (earlier, later))
-            raise BadTag(f"the entities {first_words!r} and {second_words!r} overlap; keep one")
-    return tuple(ordered)

@@ -1,23 +1,35 @@
 """A table's rows with all their columns, to be written back with more."""
 
 import csv
+import datetime
+import functools
+import io
 import itertools
 import json
+import math
 import re
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dam_jax.data import corpora, documents, files, spreadsheet_text
+from dam_jax.data import corpora, documents, files, outputs, spreadsheet_text
 from dam_jax.data.checking import RowChecker
+from dam_jax.data.readers.number_formats import GENERAL
 from dam_jax.data.readers.reading import Notes, Reading
+from dam_jax.data.readers.spreadsheets import Shown
+from dam_jax.data.readers.tables import Untyped
 from dam_jax.errors import InputError
 
 Fields = dict[str, Any]
 
 _SHEET_ROWS, _SHEET_COLUMNS, _CELL_CHARACTERS = 2**20 - 1, 2**14, 2**15 - 1  # Excel's limits
 _PLAIN_NUMBER = re.compile(r"-?(?:[1-9][0-9]{0,9}|0)(?:\.[0-9]{0,4}[1-9])?")  # which a spreadsheet shows as it was
+_DATE_FORMATS: dict[type, str] = {
+    datetime.datetime: "yyyy-mm-dd hh:mm:ss",
+    datetime.date: "yyyy-mm-dd",
+    datetime.time: "hh:mm:ss",
+    datetime.timedelta: "[h]:mm:ss",
+}
 
 
 class Row(NamedTuple):
@@ -26,16 +38,27 @@ class Row(NamedTuple):
 
 
 def read(split: corpora.Split) -> list[Row]:
-    """A row whose text is empty stays, so that none is lost."""
+    """A row whose text is empty stays, so that each answer belongs to its row. Only empty ones at the end go."""
     reading = Reading(split.corpus.columns, split.corpus.encoding, labelled=False, notes=Notes(), keeps_fields=True)
     checker, rows = RowChecker(reading), []
     for name, own in documents.sources(split, reading):
         for cells in own:
-            text = next((document.text for document in checker.documents([cells], name)), "")
+            document = checker.document(cells, name)
+            text = document.text if document else ""
             if text or cells.fields:
                 # With its spaces, if it had any, so that offsets are those of the cell.
-                rows.append(Row(cells.text if isinstance(cells.text, str) else text, cells.fields or {"text": text}))
+                rows.append(
+                    Row(str(cells.text) if isinstance(cells.text, str) else text, cells.fields or {"text": text})
+                )
+    checker.finish(split)
+    while rows and all(cell is None or (isinstance(cell, Untyped) and not cell) for cell in rows[-1].fields.values()):
+        rows.pop()
     return rows
+
+
+def require_new_columns(rows: Iterable[Row], names: Collection[str]) -> None:
+    if taken := next((name for row in rows for name in names if name in row.fields), None):
+        raise InputError(f"the table has a column {taken} already; rename it, or its values would be lost")
 
 
 def require_format(path: Path) -> None:
@@ -46,9 +69,21 @@ def require_format(path: Path) -> None:
 def write(rows: Sequence[Fields], path: Path) -> None:
     """In the format that the name says. The file appears only once it is whole."""
     columns = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        _WRITERS[path.suffix.lower()](columns, rows, draft := Path(folder, path.name))
-        draft.replace(path)
+    with outputs.replacing(path) as draft:
+        _WRITERS[path.suffix.lower()](columns, rows, draft)
+
+
+def _typed(cell: Any) -> Any:
+    return cell.value if isinstance(cell, Shown) else str(cell) if isinstance(cell, str) else cell
+
+
+def _whole_characters(text: str) -> str:
+    """JSON can hold half of an emoji, which other formats must spell out."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _json_row(row: Fields) -> str:
+    return _as_json({name: _typed(cell) for name, cell in row.items()})
 
 
 def _as_json(value: Any) -> str:
@@ -57,22 +92,24 @@ def _as_json(value: Any) -> str:
 
 
 def _as_cell(value: Any) -> str:
-    return "" if value is None else _as_json(value) if isinstance(value, dict | list) else str(value)
+    return "" if value is None else _as_json(value) if isinstance(value, dict | list) else _whole_characters(str(value))
 
 
 def _json_lines(columns: Sequence[str], rows: Sequence[Fields], path: Path) -> None:
     with path.open("w", encoding="utf-8") as file:
-        file.writelines(_as_json(row) + "\n" for row in rows)
+        file.writelines(_json_row(row) + "\n" for row in rows)
 
 
 def _json_array(columns: Sequence[str], rows: Sequence[Fields], path: Path) -> None:
-    path.write_text("[\n" + ",\n".join(map(_as_json, rows)) + "\n]\n", "utf-8")
+    path.write_text("[\n" + ",\n".join(map(_json_row, rows)) + "\n]\n", "utf-8")
 
 
 def _delimited(columns: Sequence[str], rows: Sequence[Fields], path: Path) -> None:
-    lines = itertools.chain([columns], ([_as_cell(row.get(column)) for column in columns] for row in rows))
+    lines = itertools.chain(
+        [list(map(_as_cell, columns))], ([_as_cell(row.get(column)) for column in columns] for row in rows)
+    )
     # Without the mark, Excel does not read UTF-8.
-    with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file, delimiter="," if path.suffix.lower() == ".csv" else "\t")
         writer.writerows(map(spreadsheet_text.kept_as_text_or_number, line) for line in lines)
 
@@ -83,30 +120,46 @@ def _parquet(columns: Sequence[str], rows: Sequence[Fields], path: Path) -> None
 
     def as_array(values: list[Any]) -> Any:
         try:
-            return pyarrow.array(values)
-        except (pyarrow.ArrowException, OverflowError):  # they are of several types
-            return pyarrow.array([None if value is None else _as_cell(value) for value in values])
+            array = pyarrow.array(list(map(_typed, values)))
+            pyarrow.parquet.ParquetWriter(io.BytesIO(), pyarrow.schema([("tried", array.type)])).close()
+            return array
+        except (pyarrow.ArrowException, OverflowError, UnicodeError):  # of several types, or of one that Parquet lacks
+            return pyarrow.array([None if _typed(value) is None else _as_cell(value) for value in values])
 
-    arrays = {column: as_array([row.get(column) for row in rows]) for column in columns}
+    arrays = {_as_cell(column): as_array([row.get(column) for row in rows]) for column in columns}
     pyarrow.parquet.write_table(pyarrow.table(arrays), path)
+
+
+def _sheet_cell(cell: Any) -> tuple[Any, str]:
+    """A value that a spreadsheet holds exactly, and its number format."""
+    if isinstance(cell, Shown):
+        has_format = cell.number_format != GENERAL or type(cell.value) not in _DATE_FORMATS
+        return cell.value, cell.number_format if has_format else _DATE_FORMATS[type(cell.value)]
+    if isinstance(cell, Untyped) and _PLAIN_NUMBER.fullmatch(cell):
+        return float(cell), GENERAL
+    if type(cell) in _DATE_FORMATS and not getattr(cell, "tzinfo", None) and getattr(cell, "year", 1901) > 1900:
+        return cell, _DATE_FORMATS[type(cell)]
+    is_number = isinstance(cell, int | float) and abs(cell) < (10**15 if isinstance(cell, int) else math.inf)
+    return cell if is_number else _as_cell(cell), GENERAL
 
 
 def _spreadsheet(columns: Sequence[str], rows: Sequence[Fields], path: Path) -> None:
     import xlsxwriter
 
-    lines = [columns, *([_as_cell(row.get(column)) for column in columns] for row in rows)]
-    longest = max(map(len, itertools.chain.from_iterable(lines)), default=0)
+    lines = [list(map(_sheet_cell, line)) for line in (columns, *(map(row.get, columns) for row in rows))]
+    longest = max((len(value) for line in lines for value, _ in line if isinstance(value, str)), default=0)
     if len(rows) > _SHEET_ROWS or len(columns) > _SHEET_COLUMNS or longest > _CELL_CHARACTERS:
         limits = f"{_SHEET_ROWS:,} rows, {_SHEET_COLUMNS:,} columns and {_CELL_CHARACTERS:,} characters in a cell"
         raise InputError(f"cannot write {path.name}: a spreadsheet holds at most {limits}; choose .csv or .jsonl")
     with xlsxwriter.Workbook(path) as book:
         sheet = book.add_worksheet()
+        format_of = functools.cache(lambda pattern: book.add_format({"num_format": pattern}))
         for row, line in enumerate(lines):
-            for column, cell in enumerate(line):
-                if _PLAIN_NUMBER.fullmatch(cell):
-                    sheet.write_number(row, column, float(cell))
-                elif cell:
-                    sheet.write_string(row, column, cell)
+            for column, (value, pattern) in enumerate(line):
+                if value is not None and value != "":
+                    # `write` would take a text for a formula or a link.
+                    write_cell = sheet.write_string if isinstance(value, str) else sheet.write
+                    write_cell(row, column, value, None if pattern == GENERAL else format_of(pattern))
 
 
 _WRITERS: dict[str, Callable[[Sequence[str], Sequence[Fields], Path], None]] = {

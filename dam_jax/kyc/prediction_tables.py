@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from dam_jax.data import whole_rows
 from dam_jax.data.whole_rows import Fields, Row
-from dam_jax.errors import InputError
 from dam_jax.kyc.tasks.interface import Prediction
 
 _PREFIX = "predicted_"
@@ -24,7 +24,6 @@ def joined(rows: Sequence[Row], predictions: Iterable[Prediction]) -> list[Field
     found = []
     for row, prediction in zip(rows, predictions, strict=True):
         columns = _columns(row.text, prediction)
-        if taken := sorted(columns.keys() & row.fields.keys()):
-            raise InputError(f"the table has a column {taken[0]} already; rename it, or its values would be lost")
+        whole_rows.require_new_columns([row], columns)
         found.append(row.fields | columns)
     return found

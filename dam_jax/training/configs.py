@@ -35,7 +35,7 @@ def chosen(
     given = {name: value for name, value in flags.items() if value is not None}
     try:
         filed = {} if config is None else tomllib.loads(config.read_text("utf-8-sig"))
-    except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"cannot read {config}: {error}") from None
     start = dict(inherited or {})
     return checked(kind, start | filed | given, "settings" if config is None else f"settings, with {config}")

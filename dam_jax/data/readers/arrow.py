@@ -28,7 +28,7 @@ def rows(path: Path, reading: Reading) -> Iterator[Cells]:
             batches = batches_of(schema.names if layout.field_names else [schema.names[i] for i in layout.columns])
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
                 found = layout.cells(f"row {number}", [row.get(name) for name in schema.names])
-                is_empty = all(cell is None for cell in row.values())
+                is_empty = not reading.keeps_fields and all(cell is None for cell in row.values())
                 yield (
                     Cells(found.place, None)
                     if is_empty

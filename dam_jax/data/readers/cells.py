@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from dam_jax.data.readers import headers
 from dam_jax.data.readers.reading import Reading
 from dam_jax.errors import InputError
 
@@ -20,6 +21,8 @@ class Cells(NamedTuple):
     lists_words: bool = False  # whether the text must be a list
     word_places: Sequence[str] = ()  # where each word has a line of its own
     fields: dict[str, Any] | None = None  # the whole row, if the reading `keeps_fields`
+    counts_utf16: bool = False  # whether its tool gives spans in UTF-16 units, and not in code points
+    is_guessed_pair: bool = False  # only the columns' names say that it is one
 
 
 class Layout(NamedTuple):
@@ -32,6 +35,7 @@ class Layout(NamedTuple):
     pair_labels: tuple[str | None, str | None] = (None, None)  # the label and `to`, where they have no column
     lists_words: bool = False
     field_names: Sequence[str] = ()  # of all columns, if they are kept
+    is_guessed_pair: bool = False
 
     @property
     def columns(self) -> list[int]:
@@ -49,7 +53,8 @@ class Layout(NamedTuple):
         listed = references[0] if len(references) == 1 else list(filter(None, references))
         label, to = cell(self.label, own_label), cell(self.to, wanted_label)
         fields = {name: cell(column) for column, name in enumerate(self.field_names)}
-        return Cells(place, cell(self.text), label, listed, to, self.lists_words, fields=fields or None)
+        found = Cells(place, cell(self.text), label, listed, to, self.lists_words, fields=fields or None)
+        return found._replace(is_guessed_pair=True) if self.is_guessed_pair else found
 
 
 def layout_of(header: Sequence[str], reading: Reading, place: object) -> Layout:
@@ -87,6 +92,11 @@ def _layout(header: Sequence[str], reading: Reading, place: object) -> Layout:
     to = names.index(_TO) if _TO in names else None
     if (pair := columns.pair(header)) is None:
         text = columns.find("text", header, place)
+        if names[text] != "text" and (named := columns.named_pair(header)):
+            raise InputError(
+                f"{place}: both {header[named[0]]!r} and {header[text]!r} could be the text; choose with --text-column, "
+                "and for pairs name the rewrites with --target-column"
+            )
         if columns.target:
             columns.find("target", header, place)  # names what is wrong with it
         if not labelled:
@@ -94,12 +104,13 @@ def _layout(header: Sequence[str], reading: Reading, place: object) -> Layout:
         return Layout(text, columns.find("label", header, place), references, to if references else None)
     source, target = pair
     if not labelled:
-        return Layout(source)
+        return Layout(source, is_guessed_pair=not columns.target)
     # Unless two more columns give each row's own, the labels are the names of these two.
     # Columns that were chosen by number may have no header.
     labels = ("source", "target") if columns.numbers("target") else (names[source], names[target])
     others = ["" if column in pair else name for column, name in enumerate(header)]
-    return Layout(source, None if to is None else columns.find("label", others, place), [target], to, labels)
+    label = None if to is None else columns.find("label", others, place)
+    return Layout(source, label, [target], to, labels, is_guessed_pair=not columns.target)
 
 
 class KeyFinder:
@@ -108,6 +119,9 @@ class KeyFinder:
     def __init__(self, reading: Reading, name: object) -> None:
         self._reading, self._name = reading, name
         self._layouts: dict[tuple[Any, ...], Layout] = {}
+
+    def names_the_text(self, fields: Mapping[Any, Any]) -> bool:
+        return headers.names_the_text(list(map(str, fields)), self._reading.columns)
 
     def cells(self, place: str, fields: Mapping[Any, Any]) -> Cells:
         if (keys := tuple(fields)) not in self._layouts:

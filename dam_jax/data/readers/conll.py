@@ -27,6 +27,7 @@ class _Line(NamedTuple):
     number: int
     cells: list[str]
     has_tabs: bool
+    text: str
 
 
 Sentence = list[_Line]
@@ -46,11 +47,13 @@ def sentences(path: Path, reading: Reading) -> Iterator[Cells]:
     if tag is not None:
         reading.notes.columns["tags"] = f"column {tag % usual_width + 1}"
 
-    for sentence in itertools.chain(sample, every):
-        for number, cells, has_tabs in sentence:
+    for as_cut in itertools.chain(sample, every):
+        sentence = [_with_a_blank_word(line, word, usual_width) for line in as_cut]
+        for number, cells, has_tabs, _ in sentence:
             if len(cells) <= max(word, 0 if tag is None else max(tag, 1)):
                 raise InputError(f"{path}, line {number}: needs a word and then a tag such as O, B-PER or I-PER")
-            if len(cells) > usual_width and not (has_tabs or varies):
+            is_odd = len(cells) > usual_width or (len(cells) < usual_width and tag not in (None, -1))
+            if is_odd and not (has_tabs or varies):
                 raise InputError(
                     f"{path}, line {number}: {len(cells)} cells, where other lines have {usual_width}; "
                     "if a word or a tag holds a space, put tabs between the columns"
@@ -60,6 +63,15 @@ def sentences(path: Path, reading: Reading) -> Iterator[Cells]:
             own_tags = _unbracketed(sentence, own_tags, path)
         words, places = [line.cells[word] for line in sentence], [f"line {line.number}" for line in sentence]
         yield Cells(places[0], words, own_tags, word_places=places)
+
+
+def _with_a_blank_word(line: _Line, word: int, width: int) -> _Line:
+    """Tokenisers of tweets leave words that are empty or a space, and such a line seems to lack a cell."""
+    by_tabs = line.text.split("\t")
+    is_blank = not by_tabs[word].strip() if word < len(by_tabs) == width else word == 0 and line.text[0].isspace()
+    if len(line.cells) != width - 1 or not is_blank:
+        return line
+    return line._replace(cells=[*line.cells[:word], "", *line.cells[word:]])
 
 
 def looks_like(first_lines: Iterable[str]) -> bool:
@@ -107,7 +119,7 @@ def _sentences(texts: Iterable[str], notes: Notes) -> Iterator[Sentence]:
         elif is_first and len(cells) <= _CONLLU_WIDTH and _HEADER.fullmatch(" ".join(cells)):
             notes.skipped["headers"] += 1
         else:
-            sentence.append(_Line(number, cells, "\t" in text.strip()))
+            sentence.append(_Line(number, cells, "\t" in text.strip(), text))
             is_first = False
 
 
@@ -177,7 +189,7 @@ def _chosen_columns(lines: Sequence[_Line], path: Path, reading: Reading) -> tup
     if len(candidates) > 1:
         first, second = (f"column {column + 1} ({_example(lines, column)})" for column in candidates[:2])
         raise InputError(f"{path}: both {first} and {second} hold tags; choose one with --label-column")
-    return word, candidates[0] if candidates and candidates[0] + 1 < len(lines[0].cells) else -1
+    return word, candidates[0] if candidates and candidates[0] + 1 < _usual_width(lines) else -1
 
 
 def _example(lines: Sequence[_Line], column: int) -> str:

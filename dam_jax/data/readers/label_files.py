@@ -1,6 +1,7 @@
 """Plain text whose label is the name of its file or folder, and files whose lines go together."""
 
 import itertools
+import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,6 +12,23 @@ from dam_jax.data.readers import cells
 from dam_jax.data.readers.cells import Cells
 from dam_jax.data.readers.reading import Reading
 from dam_jax.errors import InputError
+
+_MAPPING = "mapping.txt"
+FASTTEXT_LABEL = re.compile(r'"?((?:__label__\S+[ \t]+)+)')
+
+
+def fasttext(path: Path, reading: Reading) -> Iterator[Cells]:
+    """Each line opens with its labels. doccano writes these lines as a CSV file of one column, with its quotes."""
+    reading.notes.format = "fastText's lines"
+    every = enumerate(files.lines(path, reading.encoding), 1)
+    for number, line in every:
+        if line.startswith('"__label__'):
+            while line.count('"') % 2 and len(line) <= files.LONGEST_LINE and (following := next(every, None)):
+                line += "\n" + following[1]
+            line = line.rstrip()[1:-1].replace('""', '"')
+        found = FASTTEXT_LABEL.match(line)
+        labels = found[1].replace("__label__", "").split() if found else []
+        yield Cells(f"line {number}", line[found.end() if found else 0 :], labels if reading.labelled else None)
 
 
 def lines(path: Path, reading: Reading, label: str | None = None) -> Iterator[Cells]:
@@ -27,8 +45,12 @@ def rows(part: Part, reading: Reading) -> Iterator[Cells]:
 
 def _documents(part: Part, reading: Reading) -> Iterator[Cells]:
     reading.notes.format = "a folder for each label, with a text in each file"
-    for path in folders.contents(part.path):
-        text = files.text(path, reading.encoding)
+    documents = folders.documents_in(part.path)
+    reading.notes.skipped["notes and backups"] += len(folders.visible(part.path)) - len(documents)
+    for path in documents:
+        text = files.text(path, reading.encoding, files.LONGEST_LINE + 1)
+        if len(text) > files.LONGEST_LINE:
+            raise InputError(f"{path} has over {files.LONGEST_LINE:,} characters, the limit for a text")
         yield Cells(path.name, text, part.label if reading.labelled and text.strip() else None)
 
 
@@ -65,14 +87,14 @@ def _references_in(path: Path, texts: Sequence[str], source: Path, reading: Read
 
 def are_columns(parts: Sequence[Part], reading: Reading) -> bool:
     """Whether the endings name a table's columns and not labels, as in train.src and train.tgt."""
-    header, columns = [str(part.label) for part in parts], reading.columns
+    header, columns = _header(parts), reading.columns
     has_text_and_label = columns.matches("text", header) and columns.matches("label", header)
     is_table = columns.pair(header) or has_text_and_label or columns.words(header) is not None
     return bool(is_table) and all(part.label and part.path.is_file() for part in parts)
 
 
 def side_by_side(parts: Sequence[Part], reading: Reading, name: object) -> Iterator[Cells]:
-    header = [str(part.label) for part in parts]
+    header, names = _header(parts), _label_names(parts[0].path.parent, reading)
     layout, is_tagged = cells.layout_of(header, reading, name), reading.columns.words(header) is not None
     reading.notes.format = "a file for each column"
     for number, row in enumerate(
@@ -83,4 +105,22 @@ def side_by_side(parts: Sequence[Part], reading: Reading, name: object) -> Itera
         elif None in row:
             raise InputError(f"{parts[row.index(None)].path} ends before line {number}, but the file beside it goes on")
         else:
-            yield layout.cells(f"line {number}", [line.split() for line in row] if is_tagged else row)
+            found = layout.cells(f"line {number}", [line.split() for line in row] if is_tagged else row)
+            is_named = isinstance(found.label, str) and found.label.strip() not in reading.columns.renamed
+            yield found._replace(label=names.get(found.label.strip(), found.label)) if is_named else found
+
+
+def _header(parts: Sequence[Part]) -> list[str]:
+    """Beside a file of labels, a single other has the texts, whatever it is called."""
+    names = [str(part.label) for part in parts]
+    is_labels = [name.lower() in ("label", "labels", "y") for name in names]
+    if sorted(is_labels) != [False, True] or {"tokens", "words"} & set(names):
+        return names
+    return ["label" if own else "text" for own in is_labels]
+
+
+def _label_names(folder: Path, reading: Reading) -> dict[str, str]:
+    """TweetEval's mapping.txt has a number, a tab and a name on each line. Its stance topics share one, a folder up."""
+    path = next((own for own in (folder / _MAPPING, folder.absolute().parent / _MAPPING) if own.is_file()), None)
+    entries = (line.split("\t") for line in files.lines(path, reading.encoding)) if path else ()
+    return {own[0].strip(): own[1].strip() for own in entries if len(own) > 1 and own[0].strip().isdecimal()}

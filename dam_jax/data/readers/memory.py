@@ -1,9 +1,11 @@
 """Rows that a program already holds, in the shapes that Python's data libraries give them."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from dam_jax.data.readers.cells import Cells, KeyFinder
+from dam_jax.data.readers import labelling_tools
+from dam_jax.data.readers.cells import Cells
 from dam_jax.data.readers.reading import Reading
 from dam_jax.errors import InputError
 
@@ -19,19 +21,21 @@ def as_rows(given: Any) -> tuple[Any, ...]:
 
 def cells(rows: Sequence[Any], name: object, reading: Reading) -> Iterator[Cells]:
     """A row is a text, `(text, label)`, `(words, tags)`, or a dictionary with a table's columns."""
-    keys, reading.notes.format = KeyFinder(reading, name), "rows in memory"
-    for number, row in enumerate(rows, 1):
-        place = f"row {number}"
-        if isinstance(row, Mapping):
-            found = keys.cells(place, row)
-        elif isinstance(row, tuple | list) and 2 <= len(row) <= 3:
-            found = Cells(place, *row)._replace(to=getattr(row, "to", None))  # as `domains.read_split` gives pairs
-        elif isinstance(row, str):
-            found = Cells(place, row)
-        else:
-            raise InputError(f"{name}, {place}: needs a text, a (text, label) pair or a dictionary")
-        found = Cells(*map(plain, found))
-        yield found if reading.labelled else found._replace(label=None, to=None)
+    reading.notes.format = "rows in memory"
+    placed = ((f"row {number}", row) for number, row in enumerate(rows, 1))
+    for are_dictionaries, run in itertools.groupby(placed, lambda each: isinstance(each[1], Mapping)):
+        own = labelling_tools.cells(run, reading, name) if are_dictionaries else (_listed(*each, name) for each in run)
+        for found in own:
+            found = Cells(*map(plain, found))
+            yield found if reading.labelled else found._replace(label=None, to=None)
+
+
+def _listed(place: str, row: Any, name: object) -> Cells:
+    if isinstance(row, tuple | list) and 2 <= len(row) <= 3:
+        return Cells(place, *row)._replace(to=getattr(row, "to", None))  # as `domains.read_split` gives pairs
+    if isinstance(row, str):
+        return Cells(place, row)
+    raise InputError(f"{name}, {place}: needs a text, a (text, label) pair or a dictionary")
 
 
 def plain(value: Any) -> Any:

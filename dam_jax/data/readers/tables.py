@@ -1,16 +1,13 @@
-"""CSV, TSV and spreadsheets: rows of cells under a header."""
+"""Rows of cells under a header, and the CSV and TSV files that hold them."""
 
-import contextlib
 import csv
-import functools
 import itertools
-import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from dam_jax.data import files
-from dam_jax.data.readers import cells, headers
+from dam_jax.data.readers import cells, headers, labelling_tools, quoting
 from dam_jax.data.readers.cells import Cells
 from dam_jax.data.readers.reading import Reading
 from dam_jax.errors import InputError
@@ -22,25 +19,53 @@ _TELLING_ROWS = 10_000  # in which the first row's label must come again, if tha
 Rows = Iterator[tuple[str, list[str]]]  # each with its place
 
 
-def _under_the_header(name: object, rows: Rows, is_named: bool, reading: Reading, advice: str = "") -> Iterator[Cells]:
-    """The first of `rows` is the header if it `is_named`, and may be one otherwise."""
-    head = list(itertools.islice(rows, _TELLING_ROWS))
-    place, first = head[0]
+class Untyped(str):
+    """A cell of a file that does not tell numbers from text."""
+
+
+def under_the_header(
+    name: object, top: tuple[str, list[str]], below: Rows, is_named: bool, reading: Reading, advice: str = ""
+) -> Iterator[Cells]:
+    """`top` is the header if it `is_named`, and may be one otherwise."""
+    place, first = top[0], _stripped(top[1])
+    head = [top, *itertools.islice(below, _TELLING_ROWS)]
+    filled = [own for _, row in head if any(own := _stripped(row))]
+    if not filled:
+        raise InputError(f"{name} has no rows")
+    if reading.labelled and labelling_tools.is_export(first):
+        body = _body(name, itertools.chain(head[1:], below), first, True, reading, advice)
+        as_dicts = ((at, labelling_tools.from_table(first, row, reading.columns)) for at, row in body if any(row))
+        yield from labelling_tools.cells(as_dicts, reading, name)
+        return
     layout = cells.layout_of(first, reading, f"{name}, {place}")
-    filled = [row for _, row in head if any(row)]
     is_header = is_named or headers.opens_with_a_header(filled, reading.columns, reading.labelled, f"{name}, {place}")
     if layout.field_names and not is_header:
         layout = layout._replace(field_names=cells.distinct_names([""] * len(first)))
     if not is_named:
         roles = {"text": layout.text, "label": layout.label, "references": next(iter(layout.references), None)}
         reading.notes.columns = {role: f"column {column + 1}" for role, column in roles.items() if column is not None}
-    for place, row in itertools.chain(head[is_header:], rows):
-        if is_header and row == first:
+    for place, row in _body(name, itertools.chain(head[is_header:], below), first, is_header, reading, advice):
+        if reading.keeps_fields and (row or len(first) == 1):  # then each row needs its answer, even an empty one
+            yield layout.cells(place, row)
+        else:
+            yield layout.cells(place, _stripped(row)) if any(map(str.strip, row)) else Cells(place, None)
+
+
+def _stripped(row: Sequence[str]) -> list[str]:
+    return [cell.strip() for cell in row]
+
+
+def _body(name: object, rows: Rows, first: list[str], is_header: bool, reading: Reading, advice: str) -> Rows:
+    """In a single column, a row that reads like the header is more likely a text."""
+    drops_headers = is_header and len(first) > 1 and not reading.keeps_fields
+    for place, row in rows:
+        stripped = _stripped(row)
+        if drops_headers and any(stripped) and stripped + [""] * (len(first) - len(row)) == first:
             reading.notes.skipped["repeated headers"] += 1
-        elif any(row[len(first) :]):
+        elif any(stripped[len(first) :]):
             raise InputError(f"{name}, {place}: {len(row)} cells for {len(first)} columns{advice}")
         else:
-            yield layout.cells(place, row) if any(row) else Cells(place, None)
+            yield place, row
 
 
 def delimited(path: Path, reading: Reading) -> Iterator[Cells]:
@@ -51,22 +76,20 @@ def delimited(path: Path, reading: Reading) -> Iterator[Cells]:
     separator, skipped, is_named = _find_header(head, reading)
     reading.notes.format = f"a table with {_SEPARATORS[separator]}" if separator in _SEPARATORS else "one column"
     reading.notes.skipped["lines above the header"] += sum(bool(line.strip()) for line in head[:skipped])
-    read = functools.partial(_rows, path, reading.encoding, separator, skipped)
-    # Spreadsheets quote in tab-separated files, but most corpora do not, and then a quote is only a character.
-    is_quoted = separator in ",;" or _is_well_formed(read(True))
+    lines = itertools.islice(files.lines(path, reading.encoding), skipped, None)
+    is_quoted = separator in ",;" or quoting.is_quoted(lines, separator)
+    rows = _rows(path, reading.encoding, separator, skipped, is_quoted)
+    if reading.keeps_fields:
+        rows = ((place, list(map(Untyped, row))) for place, row in rows)
     advice = f"; a text with {separator!r} in it needs double quotes around it"
-    yield from _under_the_header(path, read(is_quoted), is_named, reading, advice)
+    yield from under_the_header(path, next(rows), rows, is_named, reading, advice)
 
 
 def _reader(lines: Iterable[str], separator: str, is_quoted: bool = True, strict: bool = True) -> Any:
     csv.field_size_limit(max(csv.field_size_limit(), files.LONGEST_LINE))
-    quoting: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+    rule: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
     ended = (line + "\n" for line in lines)
-    return csv.reader(ended, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=strict)
-
-
-class _BadQuotes(InputError):
-    pass
+    return csv.reader(ended, delimiter=separator, quoting=rule, skipinitialspace=is_quoted, strict=strict)
 
 
 def _rows(path: Path, encoding: str, separator: str, skipped: int, is_quoted: bool) -> Rows:
@@ -75,16 +98,10 @@ def _rows(path: Path, encoding: str, separator: str, skipped: int, is_quoted: bo
     reader, number = _reader(lines, separator, is_quoted), skipped + 1
     try:
         for row in reader:
-            yield f"line {number}", [cell.strip() for cell in row]
+            yield f"line {number}", row
             number = skipped + reader.line_num + 1
     except csv.Error as error:
-        raise _BadQuotes(f"{path}, line {number}: a quote is not closed, or not doubled in a cell ({error})") from None
-
-
-def _is_well_formed(rows: Iterable[Any]) -> bool:
-    with contextlib.suppress(_BadQuotes):
-        return all(rows)
-    return False
+        raise InputError(f"{path}, line {number}: a quote is not closed, or not doubled in a cell ({error})") from None
 
 
 def _cut(line: str, separator: str) -> list[str]:
@@ -111,44 +128,3 @@ def _find_header(head: Sequence[str], reading: Reading) -> tuple[str, int, bool]
     widths = {each: [len(row) for row, line in zip(grids[each], head) if line.strip()] for each in ("\t", *grids)}
     separator = max(widths, key=lambda each: widths[each].count(widths[each][0]) * (widths[each][0] > 1))
     return separator, next(number for number, line in enumerate(head) if line.strip()), False
-
-
-def spreadsheet(path: Path, reading: Reading, is_wanted: Callable[[str], bool]) -> Iterator[Cells]:
-    """Of several sheets it reads the one whose name `is_wanted`, or else the only one with a header."""
-    sheets = {name: grid for name, grid in _sheets(path).items() if any(map(any, grid))}
-    starts = {name: headers.named_header(grid[: headers.TITLE_LINES], reading.columns) for name, grid in sheets.items()}
-    names = list(filter(is_wanted, sheets)) or [name for name in sheets if starts[name] is not None] or list(sheets)
-    if len(names) > 1:
-        raise InputError(
-            f"{path}: both the sheets {names[0]!r} and {names[1]!r} could hold the rows; "
-            "name the one to read train, dev or test"
-        )
-    if not names:
-        raise InputError(f"{path} has no rows")
-    grid, start = sheets[names[0]], starts[names[0]]
-    skipped = next(number for number, row in enumerate(grid) if any(row)) if start is None else start
-    reading.notes.format = f"the sheet {names[0]!r} of a spreadsheet"
-    reading.notes.skipped["other sheets"] += len(sheets) - 1
-    reading.notes.skipped["lines above the header"] += sum(map(any, grid[:skipped]))
-    rows = ((f"row {number}", row) for number, row in enumerate(grid[skipped:], skipped + 1))
-    yield from _under_the_header(path, rows, start is not None, reading)
-
-
-def _sheets(path: Path) -> dict[str, list[list[str]]]:
-    import python_calamine
-
-    with files.opened(path) as file:
-        try:
-            if zipfile.is_zipfile(file):
-                files.require_size(sum(part.file_size for part in zipfile.ZipFile(file).infolist()), path)
-            file.seek(0)
-            book = python_calamine.CalamineWorkbook.from_filelike(file)
-            sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names}
-        except (python_calamine.CalamineError, zipfile.BadZipFile) as error:
-            raise InputError(f"cannot read {path} as a spreadsheet: {error}") from None
-    return {name: [list(map(_as_shown, row)) for row in grid] for name, grid in sheets.items()}
-
-
-def _as_shown(cell: Any) -> str:
-    """A spreadsheet has no whole numbers."""
-    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()

@@ -1,0 +1,80 @@
+"""Where a command may write: never over its input, never into a run, and over another file only if it is told to."""
+
+import contextlib
+import os
+import stat
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from dam_jax.errors import InputError
+
+RECORD = "run.json"
+_BESIDE_A_RECORD = ("run.lock", "model", "checkpoints", "metrics.jsonl")
+
+
+def is_a_run(folder: Any) -> bool:
+    """Of a local path or a bucket's. A damaged run is one too, and another program's run.json is not."""
+    return (folder / RECORD).is_file() and (
+        any((folder / name).exists() for name in _BESIDE_A_RECORD) or b'"stages"' in (folder / RECORD).read_bytes()
+    )
+
+
+def require_outside_runs(path: Any) -> None:
+    """Links and `..` are followed first."""
+    is_local = "://" not in str(path)
+    for parent in Path(os.path.realpath(path)).parents if is_local else list(path.parents)[:-2]:
+        with contextlib.suppress(PermissionError):
+            if is_a_run(parent):
+                raise InputError(f"cannot write {path}: it is inside the run {parent}; choose a place outside it")
+
+
+def require_writable(file: Path, inputs: Iterable[str | os.PathLike[str] | None] = (), force: bool = False) -> None:
+    """To be called before the work. A folder among the `inputs` stands for all its files."""
+    if file.is_dir() or not (file.parent.is_dir() and Path(os.path.realpath(file)).parent.is_dir()):
+        raise InputError(f"cannot write {file}: it must be a file in a folder that exists")
+    require_outside_runs(file)
+    if not file.is_file():  # it is new, or a pipe or a terminal
+        return
+    own = file.stat()
+    if any(os.path.samestat(own, other) for other in _statuses(inputs)):
+        raise InputError(f"this would overwrite {file}, which is an input")
+    if not (force or _is_standard_output(own)):
+        raise InputError(f"{file} exists; pass --force to replace it")
+
+
+def _statuses(inputs: Iterable[str | os.PathLike[str] | None]) -> Iterator[os.stat_result]:
+    """Standard input is always one."""
+    with contextlib.suppress(OSError):
+        yield os.fstat(0)
+    for given in map(Path, filter(None, inputs)):
+        for path in given.rglob("*") if given.is_dir() else [given]:
+            with contextlib.suppress(OSError):  # such as a model's name on the hub
+                yield path.stat()
+
+
+def _is_standard_output(status: os.stat_result) -> bool:
+    """As /dev/stdout is, where the shell has sent that to a file."""
+    with contextlib.suppress(OSError):
+        return os.path.samestat(status, os.fstat(1))
+    return False
+
+
+@contextlib.contextmanager
+def replacing(file: Path) -> Iterator[Path]:
+    """Gives a path to write. `file` becomes that only once it is whole, and keeps who may read it."""
+    if file.exists() and (not file.is_file() or _is_standard_output(file.stat())):
+        yield file
+        return
+    target = Path(os.path.realpath(file))
+    with tempfile.TemporaryDirectory(prefix=".dam-", dir=target.parent) as folder:
+        yield (draft := Path(folder, file.name))
+        if target.exists():
+            draft.chmod(stat.S_IMODE(target.stat().st_mode))
+        draft.replace(target)
+
+
+def write_text(file: Path, text: str) -> None:
+    with replacing(file) as draft:
+        draft.write_text(text, "utf-8", "backslashreplace")

@@ -1,0 +1,123 @@
+"""A spreadsheet's rows, with each cell as the sheet shows it."""
+
+import contextlib
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from dam_jax.data import files
+from dam_jax.data.readers import headers, number_formats, tables
+from dam_jax.data.readers.cells import Cells
+from dam_jax.data.readers.reading import Reading
+from dam_jax.errors import InputError
+
+_MOST_CELLS = 2**26  # counting the empty ones before a row's last
+
+Grid = dict[int, list[str]]  # the rows that hold anything, by their numbers from 0
+
+
+class Shown(str):
+    """A cell's text, which remembers what the cell held, so that it can be written back as it was."""
+
+    value: Any
+    number_format: str
+
+    @classmethod
+    def of(cls, value: Any, number_format: str) -> "Shown":
+        cell = cls(number_formats.shown(value, number_format))
+        cell.value, cell.number_format = value, number_format
+        return cell
+
+
+def sheet_names(path: Path) -> list[str]:
+    import python_calamine
+
+    with _opened(path) as file:
+        return python_calamine.CalamineWorkbook.from_filelike(file).sheet_names
+
+
+def rows(path: Path, reading: Reading, sheet: str | None = None) -> Iterator[Cells]:
+    """Of that sheet, or else of the only one with a header."""
+    sheets = _sheets(path, reading, sheet)
+    starts = {name: _header_of(grid, reading) for name, grid in sheets.items()}
+    names = [name for name in sheets if starts[name] is not None] or list(sheets)
+    if len(names) > 1:
+        raise InputError(
+            f"{path}: both the sheets {names[0]!r} and {names[1]!r} could hold the rows; "
+            "name the one to read train, dev or test"
+        )
+    if not names:
+        raise InputError(f"{path} has no rows")
+    grid, start = sheets[names[0]], starts[names[0]]
+    first = min(grid) if start is None else start
+    reading.notes.format = f"the sheet {names[0]!r} of a spreadsheet"
+    reading.notes.skipped.update(f"the sheet {name!r}" for name in sheets if name != names[0])
+    reading.notes.skipped["lines above the header"] += sum(number < first for number in grid)
+    header = grid[first] + [""] * (max(map(len, grid.values())) - len(grid[first]))
+    below = ((f"row {number + 1}", grid.get(number, [""])) for number in range(first + 1, max(grid) + 1))
+    yield from tables.under_the_header(path, (f"row {first + 1}", header), below, start is not None, reading)
+
+
+def _header_of(grid: Grid, reading: Reading) -> int | None:
+    head = [[cell.strip() for cell in grid.get(number, [])] for number in range(headers.TITLE_LINES)]
+    return headers.named_header(head, reading.columns)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    with files.opened(path) as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # openpyxl warns of each feature that it would not write back
+        try:
+            if zipfile.is_zipfile(file):
+                files.require_size(sum(part.file_size for part in zipfile.ZipFile(file).infolist()), path)
+            file.seek(0)
+            yield file
+        except InputError:
+            raise
+        except Exception as error:  # the zip, XML and spreadsheet libraries share no base class
+            raise InputError(f"cannot read {path} as a spreadsheet: {error}") from None
+
+
+def _sheets(path: Path, reading: Reading, only: str | None) -> dict[str, Grid]:
+    read = _streamed if files.suffix_of(path) in (".xlsx", ".xlsm") else _whole
+    as_text = Shown.of if reading.keeps_fields else number_formats.shown
+    sheets, cell_count = dict[str, Grid](), 0
+    with _opened(path) as file:
+        for name, own in read(file, only):
+            for number, row in enumerate(own):
+                if (cell_count := cell_count + len(row)) > _MOST_CELLS:
+                    raise InputError(f"{path} has over {_MOST_CELLS:,} cells, the limit for a spreadsheet")
+                texts: list[str] = [as_text(*cell) for cell in row]
+                while texts and not texts[-1].strip():
+                    texts.pop()
+                if texts:
+                    sheets.setdefault(name, {})[number] = texts
+    return sheets
+
+
+_Sheets = Iterator[tuple[str, Iterable[list[tuple[Any, str]]]]]  # each one's name, and its values with their formats
+
+
+def _streamed(file: Any, only: str | None) -> _Sheets:
+    import openpyxl
+    from openpyxl.utils.escape import unescape
+
+    def held(cell: Any) -> tuple[Any, str]:
+        return unescape(cell.value) if isinstance(cell.value, str) else cell.value, cell.number_format or ""
+
+    for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False).worksheets:
+        if only in (None, sheet.title):
+            sheet.reset_dimensions()  # or one stray cell would pad every row, and a wrong size would cut rows off
+            yield sheet.title, (list(map(held, row)) for row in sheet.rows)
+
+
+def _whole(file: Any, only: str | None) -> _Sheets:
+    """The library that reads .xls and .ods gives no formats."""
+    import python_calamine
+
+    book = python_calamine.CalamineWorkbook.from_filelike(file)
+    for name in book.sheet_names if only is None else [only]:
+        grid = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+        yield name, ([(value, number_formats.GENERAL) for value in row] for row in grid)

@@ -1,0 +1,87 @@
+"""From spans to a text's entities.
+
+Python's tools count code points. Those that run in a browser may count UTF-16 units, of which an emoji has two, and a
+Windows line ending as one. Where that matters, the reading is taken under which the spans fit the text.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from dam_jax.data.columns import Columns
+from dam_jax.data.tags import BadTag, Entity
+
+_KEYS = (("start", "start_offset"), ("end", "end_offset"), ("label", "type", "tag", "labels"))
+
+
+class _Span(NamedTuple):
+    start: int
+    end: int
+    label: str
+    marked: str | None  # the text that the tool says it holds
+
+
+def is_span(cell: Any) -> bool:
+    return isinstance(cell, Mapping | list | tuple)
+
+
+def entities(text: str, cells: Sequence[Any], columns: Columns, counts_utf16: bool = False) -> tuple[Entity, ...]:
+    """From `[start, end, label]` or an object, to offsets in `text.strip()`."""
+    spans = _in_code_points(text, [_parsed(cell, columns) for cell in cells], counts_utf16)
+    indent, found = len(text) - len(text.lstrip()), set()
+    for span in spans:
+        start, end, label, stated = span
+        if not (0 <= start < end <= len(text) and (marked := text[start:end]).strip()):
+            raise BadTag(f"the span from {start} to {end} holds no word of a text of {len(text)} characters")
+        if stated is not None and not any(_fit(text, span)):
+            raise BadTag(f"the span from {start} to {end} holds {marked[:40]!r}, but says that it is {stated[:40]!r}")
+        first = start + len(marked) - len(marked.lstrip()) - indent  # a mouse often takes a space along
+        found.add(Entity(first, first + len(marked.strip()), label))
+    for earlier, later in itertools.pairwise(ordered := sorted(found)):
+        if later.start < earlier.end:
+            first_words, second_words = (text.strip()[each.start : each.end][:40] for each in (earlier, later))
+            raise BadTag(f"the entities {first_words!r} and {second_words!r} overlap; keep one")
+    return tuple(ordered)
+
+
+def _parsed(cell: Any, columns: Columns) -> _Span:
+    marked = None
+    if isinstance(cell, Mapping):
+        marked = cell["text"] if isinstance(cell.get("text"), str) else None
+        cell = [next((cell[key] for key in keys if key in cell), None) for keys in _KEYS]
+    start, end, named = cell if is_span(cell) and len(cell) == len(_KEYS) else (None, None, None)
+    label = columns.label_of(named[0] if isinstance(named, list) and len(named) == 1 else named)
+    if not (isinstance(start, int) and isinstance(end, int) and label):
+        raise BadTag('needs spans such as [0, 4, "PER"], or {"start": 0, "end": 4, "label": "PER"}')
+    return _Span(start, end, label, marked)
+
+
+def _in_code_points(text: str, spans: list[_Span], counts_utf16: bool) -> list[_Span]:
+    """Of readings that fit equally well, the tool's own wins."""
+    if not spans or ("\r\n" not in text and max(text, default="") <= "\uffff"):
+        return spans
+    ways = itertools.product((False, True), (counts_utf16, not counts_utf16))
+    readings = [_converted(text, spans, is_utf16, joins_endings) for joins_endings, is_utf16 in ways]
+    return max(readings, key=lambda own: [sum(fits) for fits in zip(*(_fit(text, span) for span in own))])
+
+
+def _converted(text: str, spans: list[_Span], is_utf16: bool, joins_endings: bool) -> list[_Span]:
+    """An offset inside a character, or past the end, becomes one past the end."""
+
+    def units(place: int) -> int:
+        return 0 if joins_endings and text.startswith("\r\n", place) else 1 + (is_utf16 and text[place] > "\uffff")
+
+    offsets = list(itertools.accumulate(map(units, range(len(text))), initial=0))
+    places = {offset: place for place, offset in reversed(list(enumerate(offsets)))}
+    beyond = len(text) + 1
+    return [span._replace(start=places.get(span.start, beyond), end=places.get(span.end, beyond)) for span in spans]
+
+
+def _fit(text: str, span: _Span) -> tuple[bool, bool]:
+    """Whether it holds what it says, and whether it cuts no word."""
+    if not (0 <= span.start < span.end <= len(text) and (marked := text[span.start : span.end]).strip()):
+        return False, False
+    # Label Studio spells a line break with a backslash.
+    is_as_stated = span.marked is not None and span.marked.replace("\\n", " ").split() == marked.split()
+    cuts_a_word = any(0 < at < len(text) and text[at - 1 : at + 1].isalnum() for at in (span.start, span.end))
+    return is_as_stated, not cuts_a_word
