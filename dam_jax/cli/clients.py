@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from dam_jax.cli.shared import Database, require_writable
+from dam_jax.cli.shared import Database, Force
 from dam_jax.errors import InputError
 
 app = typer.Typer(help="List, add, re-key, erase and back up a service's clients.")
@@ -57,9 +57,8 @@ def remove(client: _Id, db: Database) -> None:
 
 
 @app.command()
-def backup(copy: Annotated[Path, typer.Argument(metavar="COPY", help="A new file.")], db: Database) -> None:
+def backup(copy: Annotated[Path, typer.Argument(metavar="COPY")], db: Database, force: Force = False) -> None:
     """Copy the database as it is at one moment."""
     from dam_jax.kyc.service.registry import Registry
 
-    require_writable(copy)
-    Registry(db).back_up(copy)
+    Registry(db).back_up(copy, force)

@@ -2,14 +2,13 @@
 
 import json
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from dam_jax.cli import shared
-from dam_jax.errors import InputError
 
 app = typer.Typer(help="Train and serve one model that fits each client from its word counts.")
 
@@ -59,14 +58,15 @@ def sketch(
         list[str], typer.Argument(metavar="FILE...", help="Or a client's folder, or tfds:NAME: their train split.")
     ],
     out: Annotated[Path, typer.Option(metavar="SKETCH.json")],
-    min_count: Annotated[int, typer.Option(min=1, help="Leave out words seen fewer times.")] = 1,
+    min_count: Annotated[int, typer.Option(min=1, help="Leave out words seen fewer times.")] = 2,
     summary: Annotated[bool, typer.Option("--summary", help="Add ten whole sentences of the text.")] = False,
     format_version: Annotated[int, typer.Option(min=1, max=2, help="1 is for a service that was not upgraded.")] = 2,
     text_column: shared.TextColumn = None,
     encoding: shared.Encoding = "utf-8",
+    force: shared.Force = False,
 ) -> None:
-    """Count a client's words. It needs no model."""
-    from dam_jax.data import corpora, counting, documents
+    """Count a client's words, without addresses and long numbers. It needs no model."""
+    from dam_jax.data import corpora, counting, documents, outputs
     from dam_jax.data import summary as summaries
 
     splits = [corpora.need_split(shared.reader(text_column, encoding=encoding)(file), "train") for file in files]
@@ -74,62 +74,43 @@ def sketch(
     def texts() -> Iterator[str]:
         return (document.text for split in splits for document in documents.stream(split))
 
-    shared.require_writable(out, [path for split in splits for path in split.paths])
+    shared.require_writable(out, force, *(split.corpus for split in splits))
     counted = counting.sketch(texts(), min_count=min_count, version=1 if format_version == 1 else 2)
+    log = logging.getLogger(__name__)
     if not counted.counts:
-        logging.getLogger(__name__).warning("the sketch has no word, so a model will ignore it")
-    out.write_text((summaries.added(counted, texts()) if summary else counted).to_json() + "\n", "utf-8")
+        log.warning("the sketch has no word, so a model will ignore it")
+    elif left_out := counted.words - sum(counted.counts.values()):
+        log.info("left out %d of %d words: rare ones, addresses and long numbers", left_out, counted.words)
+    outputs.write_text(out, (summaries.added(counted, texts()) if summary else counted).to_json() + "\n")
 
 
 @app.command()
 def predict(
     run: shared.Run,
-    file: Annotated[
-        Path | None,
-        typer.Argument(metavar="[FILE]", help="A table, or a text on each line; standard input by default."),
-    ] = None,
+    file: shared.TextFile = None,
     sketch: Annotated[Path | None, typer.Option(metavar="SKETCH.json", help="The client's.")] = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="TABLE", help="Write the rows with their predictions: csv, xlsx, jsonl, ...")
-    ] = None,
+    out: shared.Table = None,
     text_column: shared.TextColumn = None,
     encoding: shared.Encoding = "utf-8",
+    force: shared.Force = False,
 ) -> None:
     """Print a JSON line for each text, or write the table back with the predictions."""
-    from dam_jax.data import corpora, counting, files, whole_rows
+    from dam_jax.data import counting, whole_rows
 
     counted = counting.read(sketch) if sketch else None
     if out:
-        whole_rows.require_format(out)
-        shared.require_writable(out, filter(None, (file, sketch)))
-
-    def predictions(texts: Iterable[str], typed: bool = False) -> Iterator[dict[str, Any]]:
+        shared.require_writable(out, force, file, sketch, run)
+    with shared.texts_of(file, text_column, encoding, out) as texts:
         shared.start_jax()
         from dam_jax import kyc
-        from dam_jax.kyc import inference
+        from dam_jax.kyc import inference, prediction_tables
 
-        return kyc.predict(kyc.load(run), texts, counted, batch=1 if typed else inference.TEXTS_PER_BATCH)
-
-    if file and (text_column or files.format_of(file)):
-        rows = whole_rows.read(corpora.need_split(shared.reader(text_column, encoding=encoding)(file), "test"))
-    elif text_column:
-        raise InputError("--text-column needs a FILE; standard input has a text on each line")
-    else:
-        with shared.lines_of(file, encoding) as (lines, typed):
-            if not out:
-                return _print_lines(predictions(lines, typed))
-            rows = [whole_rows.Row(line, {"text": line}) for line in lines]
-    predicted = predictions(row.text for row in rows)
-    if not out:
-        return _print_lines(predicted)
-    from dam_jax.kyc import prediction_tables
-
-    whole_rows.write(prediction_tables.joined(rows, predicted), out)
-
-
-def _print_lines(predictions: Iterable[dict[str, Any]]) -> None:
-    for prediction in predictions:
-        print(json.dumps(prediction), flush=True)
+        batch = 1 if texts.is_typed else inference.TEXTS_PER_BATCH
+        predictions = kyc.predict(kyc.load(run), texts.lines, counted, batch=batch)
+        if out:
+            return whole_rows.write(prediction_tables.joined(texts.rows, predictions), out)
+        for prediction in predictions:
+            print(json.dumps(prediction), flush=True)
 
 
 @app.command()
@@ -163,16 +144,20 @@ def evaluate(
     given = list(map(shared.reader(text_column, label_column, rename_label, encoding=encoding), clients))
     shared.start_jax()
     from dam_jax import kyc
+    from dam_jax.kyc import evaluation
 
     result = kyc.evaluate(kyc.load(run), given, split=split, limit=limit, seed=seed)
+    evaluation.require_scores(result)
     if as_json:
         print(json.dumps(result))
         return
-    width = max(map(len, [result["metric"], *result["clients"]]))
+    width = max(map(len, [result["metric"], *result["clients"], *result.get("not_scored", ())]))
     print(f"{result['metric']:{width}}  {'':6}  without sketch  with sketch")
     for name, own in result["clients"].items():
         seen = "seen" if own["seen"] else "unseen"
         print(f"{name:{width}}  {seen:6}  {own['without_sketch']:14.1f}  {own['with_sketch']:11.1f}")
+    for name, reason in result.get("not_scored", {}).items():
+        print(f"{name:{width}}  not scored: {reason}")
 
 
 @app.command()

@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from dam_jax.cli import shared
-from dam_jax.cli.shared import AsJson, Run, Seed, Target, report, start_jax
-from dam_jax.data import corpora, files
+from dam_jax.cli.shared import AsJson, Fluency, Judge, Run, Seed, Target, report, start_jax
+from dam_jax.data import files
+from dam_jax.data.outputs import write_text
 from dam_jax.errors import InputError
 
 app = typer.Typer()
@@ -16,8 +17,6 @@ app = typer.Typer()
 Split = Annotated[str, typer.Option(help="test, dev or train.")]
 Limit = Annotated[int | None, typer.Option(min=1, help="Only the first rows.")]
 Sources = Annotated[list[str] | None, typer.Option("--source", help="A source domain, for D-Acc. Repeatable.")]
-Judge = Annotated[str | None, typer.Option(help="A BERT as a hub name or folder, or tfidf. MiniLM by default.")]
-Fluency = Annotated[str | None, typer.Option(help="A GPT-2 as a hub name or folder, or none. DistilGPT2 by default.")]
 
 
 @app.command()
@@ -38,12 +37,13 @@ def evaluate(
     target_column: shared.TargetColumn = None,
     min_score: shared.MinScore = None,
     encoding: shared.Encoding = "utf-8",
+    force: shared.Force = False,
 ) -> None:
     """Rewrite a domain's rows to the other label, and score them."""
     corpus = shared.reader(text_column, label_column, rename_label, sentences, target_column, encoding=encoding)
     domain, others = corpus(target), [corpus(each) for each in sources or ()]
     if outputs is not None:
-        shared.require_writable(outputs, corpora.need_split(domain, split).paths)
+        shared.require_writable(outputs, force, run, domain, *others, judge, fluency_model)
     start_jax()
     from dam_jax import style
 
@@ -58,7 +58,7 @@ def evaluate(
         min_score=min_score,
     )
     if outputs is not None:
-        outputs.write_text("".join(line + "\n" for line in result.outputs), "utf-8")
+        write_text(outputs, "".join(line + "\n" for line in result.outputs))
     report(result.metrics, as_json)
 
 
@@ -103,6 +103,7 @@ def sheet(
     label_column: shared.LabelColumn = None,
     rename_label: shared.RenameLabel = None,
     encoding: shared.Encoding = "utf-8",
+    force: shared.Force = False,
 ) -> None:
     """Write a blinded, shuffled sheet on which people rate rewrites."""
     from dam_jax.data import domains
@@ -112,6 +113,8 @@ def sheet(
         raise InputError(f"--out must name a file; {out} is a folder")
     domain = shared.reader(text_column, label_column, rename_label, encoding=encoding)(target)
     chosen, key = evaluation.read(domain, split), out.with_suffix(".key.json")
+    for file in (out, key):
+        shared.require_writable(file, force, domain, *rewrites)
     by_stem = len({file.stem for file in rewrites}) == len(rewrites)
     outputs = {
         file.stem if by_stem else str(file): domains.one_per_row(list(files.lines(file)), len(chosen.rows), file)

@@ -4,13 +4,13 @@ import contextlib
 import json
 import signal
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from dam_jax.data import Columns, Corpus, files
+from dam_jax.data import Columns, Corpus, corpora, files, outputs, whole_rows
 from dam_jax.errors import InputError
 
 # Runs and corpora stay strings: a Path would spoil gs://.
@@ -22,7 +22,13 @@ TargetColumn = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Fo
 RenameLabel = Annotated[list[str] | None, typer.Option(metavar="OLD=NEW", help="In every file. Repeatable.")]
 Sentences = Annotated[bool, typer.Option("--sentences", help="Rows are whole reviews: cut them into sentences.")]
 Encoding = Annotated[str, typer.Option(metavar="NAME", help="Of the text files, such as cp1252 or utf-16.")]
-Lines = Annotated[Path | None, typer.Argument(metavar="[FILE]", help="A text on each line; standard input by default.")]
+TextFile = Annotated[
+    Path | None, typer.Argument(metavar="[FILE]", help="A table, or a text on each line; standard input by default.")
+]
+Table = Annotated[Path | None, typer.Option(metavar="TABLE", help="Write the rows with their answers: csv, xlsx, ...")]
+Force = Annotated[bool, typer.Option("--force", help="Replace a file that exists, unless it is an input or in a run.")]
+Judge = Annotated[str | None, typer.Option(help="A BERT as a hub name or folder, or tfidf. MiniLM by default.")]
+Fluency = Annotated[str | None, typer.Option(help="A GPT-2 as a hub name or folder, or none. DistilGPT2 by default.")]
 Database = Annotated[Path, typer.Option(metavar="FILE", help="The service's SQLite file.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Fixes every random choice.")]
 Out = Annotated[str, typer.Option(metavar="RUN", help="The run folder to write, or to resume.")]
@@ -100,19 +106,33 @@ def reader(
     return lambda location: Corpus(str(location), columns, sentences, encoding)
 
 
-def require_writable(file: Path, inputs: Iterable[Path] = ()) -> None:
-    """Before the work, and not after it."""
-    if file.is_dir() or not file.parent.is_dir():
-        raise InputError(f"cannot write {file}: it must be a file in a folder that exists")
-    if file.exists() and any(file.samefile(each) for each in inputs):
-        raise InputError(f"this would overwrite {file}, which is an input")
+def require_writable(file: Path, force: bool, *inputs: Corpus | str | Path | None) -> None:
+    """Before the work, and not after it. A corpus stands for the files of all its splits."""
+    paths = (path for each in inputs for path in (corpora.files_of(each) if isinstance(each, Corpus) else [each]))
+    outputs.require_writable(file, paths, force)
+
+
+class Texts(NamedTuple):
+    lines: Iterable[str]
+    is_typed: bool = False  # by a person, who waits for each answer
+    rows: Sequence[whole_rows.Row] = ()  # of a table, or where one is to be written
 
 
 @contextlib.contextmanager
-def lines_of(file: Path | None, encoding: str) -> Iterator[tuple[Iterator[str], bool]]:
-    """Also whether a person types them, and so waits for each answer."""
-    with contextlib.nullcontext(sys.stdin.buffer) if file is None else file.open("rb") as stream:
-        yield files.lines_in(stream, file or "standard input", encoding), stream.isatty()
+def texts_of(file: Path | None, text_column: list[str] | None, encoding: str, out: Path | None) -> Iterator[Texts]:
+    """For a command that answers each line or row, and can write the rows back to `out` with their answers."""
+    if out:
+        whole_rows.require_format(out)
+    if file and (text_column or files.format_of(file)):
+        rows = whole_rows.read(corpora.need_split(reader(text_column, encoding=encoding)(file), "test"))
+        yield Texts([row.text for row in rows], rows=rows)
+        return
+    if text_column:
+        raise InputError("--text-column needs a FILE; standard input has a text on each line")
+    with contextlib.nullcontext(sys.stdin.buffer) if file is None else files.opened(file) as stream:
+        lines = files.lines_in(stream, file or "standard input", encoding)
+        rows = [whole_rows.Row(line, {"text": line}) for line in lines] if out else []
+        yield Texts([row.text for row in rows], rows=rows) if out else Texts(lines, stream.isatty())
 
 
 def report(result: dict[str, Any], as_json: bool) -> None:

@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+from collections import Counter
 from typing import Annotated, Literal
 
 import typer
@@ -12,8 +13,8 @@ from dam_jax.cli.shared import (
     Coordinator,
     Distributed,
     Encoding,
+    Force,
     LabelColumn,
-    Lines,
     MinScore,
     Out,
     Processes,
@@ -23,16 +24,22 @@ from dam_jax.cli.shared import (
     Seed,
     Sentences,
     Steps,
+    Table,
     Target,
     TargetColumn,
     TextColumn,
-    lines_of,
+    TextFile,
     reader,
+    require_writable,
     start_jax,
+    texts_of,
 )
+from dam_jax.data import whole_rows
 from dam_jax.errors import InputError
 
 app = typer.Typer(help="Learn to rewrite sentences from one style to another.")
+
+_FIELDS, _COLUMN_PREFIX = ("text", "status", "score", "alternatives"), "rewrite_"
 
 
 def _prepare_for(sharding: str) -> None:
@@ -43,8 +50,8 @@ def _prepare_for(sharding: str) -> None:
 
 
 def _count(shots: str) -> int | Literal["all"]:
-    if shots != "all" and not shots.isdecimal():
-        raise InputError(f"--shots must be a whole number or all; got {shots}")
+    if shots != "all" and not (shots.isdecimal() and len(shots) < 19):
+        raise InputError(f"--shots must be a whole number or all; got {shots[:40]}")
     return "all" if shots == "all" else int(shots)
 
 
@@ -138,34 +145,45 @@ def transfer(
     to: Annotated[
         str | None, typer.Option(metavar="LABEL", help="The style to rewrite into, unless the run knows only one.")
     ] = None,
-    file: Lines = None,
+    file: TextFile = None,
     as_json: Annotated[bool, typer.Option("--json", help="A JSON line for each: its text, status and score.")] = False,
     alternatives: Annotated[int, typer.Option(min=0, metavar="N", help="Further rewrites; it implies --json.")] = 0,
     min_score: MinScore = None,
     encoding: Encoding = "utf-8",
+    out: Table = None,
+    text_column: TextColumn = None,
+    force: Force = False,
 ) -> None:
-    """Rewrite text: a line in, a line out."""
-    with lines_of(file, encoding) as (lines, typed):
+    """Rewrite text: a line in, a line out. Or write a table back with its rewrites."""
+    if out:
+        require_writable(out, force, file, run)
+    with texts_of(file, text_column, encoding, out) as texts:
+        if out:
+            whole_rows.require_new_columns(texts.rows, [_COLUMN_PREFIX + name for name in _FIELDS])
         start_jax()
         from dam_jax import style
 
         _, spec = style.run_folder.describe(run)
         if to is not None:
             spec.label_number(to)  # refuses an unknown label before the weights are read
-        batch, count, failed = 1 if typed else style.rewriting.LINES_PER_BATCH, 0, 0
-        records = style.rewrites(
-            style.load(run), lines, to, batch=batch, min_score=min_score, alternatives=alternatives
-        )
-        for record in records:
-            fields: dict[str, object] = {"text": record.text, "status": record.status, "score": record.score}
+        batch, statuses, answers = 1 if texts.is_typed else style.rewriting.LINES_PER_BATCH, Counter[str](), []
+        for record in style.rewrites(
+            style.load(run), texts.lines, to, batch=batch, min_score=min_score, alternatives=alternatives
+        ):
+            statuses[record.status] += 1
+            fields: dict[str, object] = dict(zip(_FIELDS, record[:3]))
             if alternatives:
                 fields["alternatives"] = [each._asdict() for each in record.alternatives]
-            line = json.dumps(fields, ensure_ascii=False) if as_json or alternatives else record.text
+            if out:
+                answers.append({_COLUMN_PREFIX + name: value for name, value in fields.items()})
+                continue
+            # A table's cell may have several lines.
+            line = json.dumps(fields, ensure_ascii=False) if as_json or alternatives else record.text.replace("\n", " ")
             sys.stdout.buffer.write(line.encode() + b"\n")
             sys.stdout.buffer.flush()
-            count += 1
-            failed += record.status == "failed"
-    if failed:
+    if out:
+        whole_rows.write([row.fields | answer for row, answer in zip(texts.rows, answers, strict=True)], out)
+    if statuses["failed"]:
         logging.getLogger(__name__).warning(
-            "%d of %d lines had no good rewrite, and came back unchanged", failed, count
+            "%d of %d lines had no good rewrite, and came back unchanged", statuses["failed"], statuses.total()
         )

@@ -7,6 +7,7 @@ import typer
 
 from dam_jax.cli import shared
 from dam_jax.cli.shared import AsJson, Seed, start_jax
+from dam_jax.data import outputs
 from dam_jax.errors import InputError
 
 
@@ -46,10 +47,11 @@ def bench(
     precision: Annotated[str, typer.Option(help="Of float32 on an accelerator: highest, high or default.")] = "high",
     compare: Annotated[bool, typer.Option("--compare", help="Time every method.")] = False,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the result: .png, .svg or .pdf.")] = None,
+    force: shared.Force = False,
 ) -> None:
     """Time one meta-gradient."""
     if plot is not None:
-        shared.require_writable(plot)
+        shared.require_writable(plot, force)
         if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise InputError(f"cannot draw {plot}: its name must end in .png, .svg or .pdf")
     start_jax()
@@ -94,11 +96,16 @@ def report(
     rename_label: shared.RenameLabel = None,
     sentences: shared.Sentences = False,
     encoding: shared.Encoding = "utf-8",
+    judge: shared.Judge = None,
+    fluency_model: shared.Fluency = None,
+    training_text: Annotated[bool, typer.Option("--training-text", help="Show rows of the training files.")] = False,
+    force: shared.Force = False,
 ) -> None:
-    """Write loss curves, metrics and samples as one HTML page."""
+    """Write loss curves and metrics as one HTML page."""
     given = list(map(shared.reader(text_column, label_column, rename_label, sentences, encoding=encoding), data or ()))
-    shared.require_writable(out, Path(run).glob("*"))
+    shared.require_writable(out, force, run, *given, judge, fluency_model)
     start_jax()
     from dam_jax.tools import report
 
-    out.write_text(report.page(run, given, split, limit), "utf-8")
+    scoring = report.Scoring(given, split, limit, judge, fluency_model)
+    outputs.write_text(out, report.page(run, scoring, training_text))

@@ -58,7 +58,7 @@ class RowChecker:
         self._has_labels: bool | None = None  # or entities; unknown until a row has either
 
     def documents(self, rows: Iterable[Cells], name: object) -> Iterator[Document]:
-        """An empty list of answers means no entity in a file of entities, and otherwise that nobody labelled the row."""
+        """Among entities, an empty list of answers means none. Among labels, it means that nobody gave one."""
         waiting: list[Document] = []
         for row in rows:
             if (document := self.document(row, name)) is None:

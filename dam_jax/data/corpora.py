@@ -47,24 +47,18 @@ class Corpus:
 
 def _sheets_by_split(location: str) -> dict[str, str]:
     """Empty unless it is a spreadsheet with sheets for two splits or more. It then stands for a folder."""
-    path = Path(location)
-    if not path.is_file() or files.format_of(path) != "spreadsheet":
-        return {}
-    names = spreadsheets.sheet_names(path)
-    found = {split: name for name in names for split in folders.SPLITS if _is_called(name, split)}
-    return found if len(found) > 1 else {}
+    named = _named_sheets(Path(location))
+    return named if len(named) > 1 else {}
 
 
-def _is_called(sheet: str, split: str) -> bool:
-    return sheet.strip().lower() in folders.names_of(split)
+def _named_sheets(path: Path) -> dict[str, str]:
+    names = spreadsheets.sheet_names(path) if path.is_file() and files.format_of(path) == "spreadsheet" else []
+    return {split: name for name in names if (split := folders.split_called(name))}
 
 
 def _with_its_sheet(part: folders.Part, split: str) -> folders.Part:
-    if part.label is not None or not part.path.is_file() or files.format_of(part.path) != "spreadsheet":
-        return part
-    return part._replace(
-        sheet=next((own for own in spreadsheets.sheet_names(part.path) if _is_called(own, split)), None)
-    )
+    named = _named_sheets(part.path)
+    return part._replace(sheet=named.get(split) if len(named) > 1 else next(iter(named.values()), None))
 
 
 _ANY_SPLIT = ""
@@ -136,7 +130,7 @@ def find_split(location: Data, split: str) -> Split | None:
         by_split = _sheets_by_split(corpus.location)
         if by_split and split not in by_split:
             return None
-        return Split(corpus, split, [_with_its_sheet(folders.Part(path), split if by_split else "train")])
+        return Split(corpus, split, [_with_its_sheet(folders.Part(path), split)])
     found = folders.find(path, split) or (folders.by_label(path) if split == "train" else None)
     return found and Split(corpus, split, [_with_its_sheet(part, split) for part in found.parts], found.passed_over)
 

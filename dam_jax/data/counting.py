@@ -9,13 +9,14 @@ import pydantic
 from pydantic import Field
 
 from dam_jax.data import stored
-from dam_jax.data.text import word_rules
+from dam_jax.data.text import privacy, word_rules
 from dam_jax.errors import InputError
 
 FORMAT_VERSION = word_rules.NEWEST
 MOST_WORDS = 500_000  # distinct ones, in a sketch
 MOST_BYTES = 16 * 2**20
 LONGEST_WORD = 100
+LEAST_COUNT = 2  # by default; a word that is said once is the likeliest to be a secret
 SUMMARY_SENTENCES, LONGEST_SENTENCE = 10, 1000
 
 _KEYS_AT_ONCE = 4096  # so that no single call keeps a service's other threads waiting
@@ -50,8 +51,10 @@ class Sketch(pydantic.BaseModel):
         return self.model_dump_json(exclude=None if self.summary else {"summary"})
 
 
-def sketch(texts: Iterable[str], *, min_count: int = 1, version: word_rules.Rule = FORMAT_VERSION) -> Sketch:
+def sketch(texts: Iterable[str], *, min_count: int = LEAST_COUNT, version: word_rules.Rule = FORMAT_VERSION) -> Sketch:
     """Counts a client's words in one pass. It needs no model.
+
+    Addresses and long numbers are left out, however often they occur.
 
     Args:
         texts: The client's texts, without labels.
@@ -61,21 +64,23 @@ def sketch(texts: Iterable[str], *, min_count: int = 1, version: word_rules.Rule
     Returns:
         The sketch. Its `to_json()` is what the client sends to the service.
 
-    >>> sketch(["the cat", "the dog"]).counts
-    {'the': 2, 'cat': 1, 'dog': 1}
+    >>> sketch(["the cat", "the dog", "mail ann@example.org", "mail ann@example.org"]).counts
+    {'mail': 2, 'the': 2}
     """
     if isinstance(texts, str):
         raise TypeError("sketch takes an iterable of texts; wrap a single string in a list")
-    counts, seen = Counter[str](), 0
+    counts, seen, total = Counter[str](), 0, 0
     for text in texts:
-        counts.update(word_rules.words(text, version))
-        seen += 1
+        own = word_rules.words(text, version)
+        public = privacy.without_identifiers(text)
+        counts.update(own if public == text else Counter(word_rules.words(public, version)) & Counter(own))
+        seen, total = seen + 1, total + len(own)
     # By count and then by spelling: the order in which words first came would give away the first sentences.
     ranked = sorted(
         (-count, word) for word, count in counts.items() if count >= min_count and len(word) <= LONGEST_WORD
     )
     kept = {word: -count for count, word in ranked[:MOST_WORDS]}
-    return Sketch(version=version, texts=seen, words=counts.total(), counts=kept)
+    return Sketch(version=version, texts=seen, words=total, counts=kept)
 
 
 def word_counts(given: Sketch, rule: word_rules.Rule) -> Counter[str]:

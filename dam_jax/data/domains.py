@@ -1,9 +1,10 @@
 """A style domain's labelled sentences."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dam_jax.data import corpora, documents
+from dam_jax.data import corpora, documents, held_out
 from dam_jax.data.readers.reading import Notes
 from dam_jax.data.text import sentences, words
 from dam_jax.errors import InputError
@@ -27,6 +28,43 @@ class Pair(Row):
         return pair
 
 
+class Sentence(Row):
+    """A row that was cut from a longer text."""
+
+    review: str
+
+    @classmethod
+    def of(cls, text: str, label: str, review: str) -> "Sentence":
+        sentence = cls(text, label)
+        sentence.review = review
+        return sentence
+
+
+def as_written(rows: Sequence[Row]) -> list[str]:
+    """A text for each row of the user's: a whole review, or a text with all the rewrites that any row gives it."""
+    rewrites = defaultdict[str, dict[str, None]](dict)
+    for row in rows:
+        if isinstance(row, Pair):
+            rewrites[row.text].update(dict.fromkeys(row.references))
+    reviews = {id(row.review): row.review for row in rows if isinstance(row, Sentence)}
+    others = (row.text for row in rows if not isinstance(row, Sentence))
+    return [*reviews.values(), *("\n".join([text, *rewrites.get(text, ())]) for text in others)]
+
+
+def divide(rows: Sequence[Row], share: float) -> tuple[list[Row], list[Row]]:
+    """As `held_out.divide`. A review's sentences stay together."""
+    texts = (row.review if isinstance(row, Sentence) else row.text for row in rows)
+    labels = ({row.label, f"to {row.to}"} if isinstance(row, Pair) else {row.label} for row in rows)
+    return held_out.divide(rows, texts, labels, share)
+
+
+def keys(rows: Sequence[Row]) -> set[int]:
+    """Of every text that training on the rows shows to a model."""
+    return held_out.keys(
+        text for row in rows for text in (row.text, *(row.references if isinstance(row, Pair) else ()))
+    )
+
+
 def sides(rows: Sequence[Row]) -> list[Row]:
     """Each pair as two labelled texts: its own, and its first rewrite."""
     found = []
@@ -48,7 +86,7 @@ def read_split(domain: corpora.Data, split: str, notes: Notes | None = None) -> 
         if to is not None:
             rows.append(Pair.of(text, label, references, to))
         elif is_whole:
-            rows += [Row(sentence, label) for sentence in worded_sentences(text)]
+            rows += [Sentence.of(sentence, label, text) for sentence in worded_sentences(text)]
         else:
             rows.append(Row(text, label, references))
     if not rows:

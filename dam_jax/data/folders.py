@@ -44,6 +44,10 @@ def names_of(split: str) -> Sequence[str]:
     return _SPLIT_NAMES.get(split, (split,))
 
 
+def split_called(name: str) -> str | None:
+    return next((split for split, names in _SPLIT_NAMES.items() if name.strip().lower() in names), None)
+
+
 def visible(folder: Path) -> list[Path]:
     return [path for path in sorted(folder.iterdir()) if not _HIDDEN.fullmatch(path.name)]
 

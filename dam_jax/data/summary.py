@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from dam_jax.data.counting import LONGEST_SENTENCE, SUMMARY_SENTENCES, Sketch
-from dam_jax.data.text import word_rules
+from dam_jax.data.text import privacy, word_rules
 from dam_jax.data.text.sentences import split
 
 _CANDIDATES = 500  # the graph's size
@@ -23,7 +23,8 @@ def sentences(texts: Iterable[str]) -> list[str]:
     from sklearn.feature_extraction.text import TfidfVectorizer
 
     every = (part for text in texts for part in split(text))
-    usable = (part for part in every if len(part) <= LONGEST_SENTENCE and word_rules.has_word(part))
+    public = (privacy.without_identifiers(part) for part in every if len(part) <= LONGEST_SENTENCE)
+    usable = filter(word_rules.has_word, public)
     sample = list(dict.fromkeys(heapq.nsmallest(_CANDIDATES, usable, key=lambda part: zlib.crc32(part.encode()))))
     if len(sample) <= SUMMARY_SENTENCES:
         return sample

@@ -1,13 +1,14 @@
 """Which of a client's rows train, which are sketched and which are scored."""
 
-from collections.abc import Collection, Sequence
+import itertools
+from collections.abc import Collection, Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from dam_jax.data import corpora, documents, inspection
+from dam_jax.data import corpora, documents, held_out, inspection
 from dam_jax.data.checking import Document
-from dam_jax.data.corpora import Clients, Split
+from dam_jax.data.corpora import Clients, Corpus, Split
 from dam_jax.data.readers.reading import Notes
 from dam_jax.errors import InputError
 from dam_jax.kyc import tasks
@@ -22,6 +23,10 @@ class DividedRows(NamedTuple):
     for_heads: list[Document]  # if empty, the heads learn from `main` too
     how_read: str = ""  # in one line
 
+    @property
+    def every(self) -> list[Document]:
+        return self.main + self.for_heads
+
 
 def read(split: Split, task_name: str, notes: Notes | None = None) -> list[Document]:
     task = tasks.find(task_name)
@@ -31,6 +36,8 @@ def read(split: Split, task_name: str, notes: Notes | None = None) -> list[Docum
     usable = list(filter(task.is_usable, rows))
     if not usable:
         raise InputError(f"{split} has no text")
+    if notes:
+        notes.skipped["rows with no word"] += len(rows) - len(usable)
     return usable
 
 
@@ -38,26 +45,38 @@ def shuffled(rows: Sequence[Document], seed: int = 0) -> list[Document]:
     return [rows[number] for number in np.random.default_rng(seed).permutation(len(rows))]
 
 
-def for_training(
-    clients: Clients, task_name: str, hold_out: Collection[str], most: int | None, frozen: bool, frozen_rows: int | None
-) -> dict[str, DividedRows]:
-    """The trunk reads the `most` rows of each client. Their choice follows no seed, so all seeds share features."""
+def for_training(clients: Clients, hold_out: Collection[str]) -> tuple[dict[str, Corpus], list[str]]:
+    """The clients to train on, and the names of those that have no train split."""
     found = corpora.clients_in(clients)
     if unknown := sorted(set(hold_out) - set(found)):
         raise InputError(f"cannot hold out {unknown[0]}: there is no such client")
-    splits = {name: corpora.find_split(client, "train") for name, client in found.items() if name not in hold_out}
-    training = {name: split for name, split in splits.items() if split}
+    wanted = {name: client for name, client in found.items() if name not in hold_out}
+    training = {name: client for name, client in wanted.items() if corpora.find_split(client, "train")}
     if not training:
         raise InputError("there is no client to train on: each is held out, or has no train file")
-    if most is None and frozen and frozen_rows:
-        most = max(2, frozen_rows // len(training))
-    divided = {}
-    for name, split in training.items():
-        notes = Notes()
-        rows = shuffled(read(split, task_name, notes))
-        own = _for_a_frozen_trunk(rows, most) if frozen else _for_a_trained_trunk(rows, split, task_name, most)
-        divided[name] = own._replace(how_read=inspection.short_form(name, inspection.summary(split, rows, notes)))
-    return divided
+    return training, [name for name in wanted if name not in training]
+
+
+def most_rows(chosen: int | None, frozen: bool, frozen_rows: int | None, clients: int) -> int | None:
+    """That the trunk reads of each client."""
+    return max(2, frozen_rows // clients) if chosen is None and frozen and frozen_rows else chosen
+
+
+def divided(name: str, client: Corpus, task_name: str, most: int | None, frozen: bool, share: float) -> DividedRows:
+    """One file has its `share` held out. The choice of the `most` rows follows no seed, so all seeds share features."""
+    split, notes = corpora.need_split(client, "train"), Notes()
+    rows = read(split, task_name, notes)
+    how_read = inspection.short_form(name, inspection.summary(split, rows, notes))
+    if client.is_one_file:
+        rows, held = held_out.divide(rows, (row.text for row in rows), map(labels_in, rows), share)
+        how_read += f"; held out for evaluate: {len(held):,}"
+    rows = shuffled(rows)
+    own = _for_a_frozen_trunk(rows, most) if frozen else _for_a_trained_trunk(rows, split, task_name, most)
+    return own._replace(how_read=how_read + (f"; the trunk reads {most:,}" if most and most < len(rows) else ""))
+
+
+def labels_in(row: Document) -> set[str]:
+    return {entity.label for entity in row.entities or ()} | ({row.label} if row.label is not None else set())
 
 
 def _for_a_frozen_trunk(rows: list[Document], most: int | None) -> DividedRows:
@@ -75,12 +94,23 @@ def _for_a_trained_trunk(rows: list[Document], train: Split, task_name: str, mos
     return DividedRows(main=rows[reserved:most] or rows, for_heads=rows[:reserved])
 
 
+class ScoringRows(NamedTuple):
+    sketched: list[Document]
+    scored: list[Document]  # shuffled
+    trained_on: int = 0  # rows of the split that are not scored for that reason
+
+
 def for_scoring(
-    split: Split, task_name: str, seed: int, labelled: bool = False
-) -> tuple[list[Document], list[Document]]:
-    """Rows to sketch, and the rows of `split` to score, shuffled. With no train file, those of `split` are halved."""
+    split: Split, task_name: str, seed: int, labelled: bool = False, trained: Container[int] = ()
+) -> ScoringRows:
+    """Without a train split, the rows that were `trained` on are sketched if they are the most, and else half are."""
     rows, train = shuffled(read(split, task_name), seed), corpora.find_split(split.corpus, "train")
-    if train is None or split.corpus.is_one_file:
-        return rows[: len(rows) // 2], rows[len(rows) // 2 :]
-    sketched = read(train, task_name) if labelled else list(documents.stream(train))
-    return sketched, rows
+    is_seen = [held_out.key(row.text) in trained for row in rows]
+    if train and not split.corpus.is_one_file:
+        sketched, first = read(train, task_name) if labelled else list(documents.stream(train)), 0
+    elif 2 * sum(is_seen) >= len(rows):
+        sketched, first = list(itertools.compress(rows, is_seen)), 0
+    else:
+        sketched, first = rows[: len(rows) // 2], len(rows) // 2
+    scored = [row for row, seen in zip(rows[first:], is_seen[first:]) if not seen]
+    return ScoringRows(sketched, scored, len(rows) - first - len(scored))

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from dam_jax.data import corpora
 from dam_jax.data.corpora import Clients
 from dam_jax.errors import InputError
-from dam_jax.kyc import clients, features, inference, labels, virtual
+from dam_jax.kyc import clients, features, inference, labels, unseen, virtual
 from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.tasks.interface import Prediction
 from dam_jax.training import machine
@@ -21,20 +21,22 @@ def evaluate(
 ) -> dict[str, Any]:
     """Scores each client with its own sketch and without one.
 
-    A client's `train` split is sketched. Without one, half of the rows are sketched and the rest are scored.
+    A client's `train` split is sketched. Without one, half of the rows are sketched and the rest are scored. No row
+    that the run trained on is scored, so of a file that it was trained from, only the held-out part is.
 
     Args:
         model: What `load` returned.
-        folder: The clients, given as for `train`. Those that lack the split are left out.
+        folder: The clients, given as for `train`.
         split: The split to score.
         limit: Only this many rows of each client are scored.
         seed: Chooses those rows, and the halves.
 
     Returns:
         The name of the `metric`, and under `clients` each one's `with_sketch`, `without_sketch`, `rows`, and whether
-        it was `seen` in training. A client with labels that the model lacks also has `unknown_labels`.
+        it was `seen` in training. A client with labels that the model lacks also has `unknown_labels`, and one with
+        rows that the run trained on has their number, `trained_on`. `not_scored` says why any other has no score.
 
-    >>> rows = [("bax is joy", "up"), ("bax is woe", "down")]
+    >>> rows = [("pie is joy", "up"), ("pie is woe", "down")]
     >>> evaluate(kyc.load(kyc_run), {"new": {"train": rows, "test": rows}})["clients"]["new"]["without_sketch"]
     100.0
     """
@@ -43,9 +45,14 @@ def evaluate(
     if not paths:
         raise InputError(f"no client has a {split} file")
     task, scores = model.task_definition, dict[str, dict[str, Any]]()
-    data = {name: clients.for_scoring(path, model.task, seed) for name, path in paths.items()}
-    machine.announce()
-    for name, (sketched, scored) in data.items():
+    trained = unseen.trained_keys(model, found)
+    data = {name: clients.for_scoring(path, model.task, seed, trained=trained) for name, path in paths.items()}
+    not_scored = {name: f"it has no {split} file" for name in found if name not in paths}
+    not_scored |= {name: "the run trained on all its rows" for name, own in data.items() if not own.scored}
+    for name, (sketched, scored, trained_on) in data.items():
+        if not scored:
+            continue
+        machine.announce()
         rows = scored[:limit]
         client = inference.register(model, virtual.sketch_for(model, [row.text for row in sketched]))
         fitted: list[Prediction] = []
@@ -62,4 +69,12 @@ def evaluate(
         }
         if unknown := labels.unknown(task, model.labels, name, rows):
             scores[name]["unknown_labels"] = unknown
-    return {"metric": task.metric, "clients": scores}
+        if trained_on:
+            scores[name]["trained_on"] = trained_on
+    return {"metric": task.metric, "clients": scores} | ({"not_scored": not_scored} if not_scored else {})
+
+
+def require_scores(result: dict[str, Any]) -> None:
+    if not result["clients"]:
+        name, reason = list(result["not_scored"].items())[-1]
+        raise InputError(f"no client has rows to score; for {name}, {reason}. Give rows that the run has not seen")

@@ -25,7 +25,7 @@ def fetch(key: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
     except (FileNotFoundError, ValueError, EOFError):  # the others are of a file that was cut short
         features = compute()
         if features.nbytes <= limit:
-            folder.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(0o700, parents=True, exist_ok=True)  # much of a text can be told from its features
             np.save(draft := path.with_suffix(f".{os.getpid()}.npy"), features)
             features = np.load(draft.replace(path), mmap_mode="r")
     _trim(folder, limit)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from dam_jax.data.checking import Document
 from dam_jax.errors import InputError
+from dam_jax.kyc.clients import labels_in
 from dam_jax.kyc.tasks.interface import Task
 
 _log = logging.getLogger(__name__)
@@ -15,8 +16,7 @@ _IN_A_MESSAGE = 6
 
 
 def _used_in(rows: Sequence[Document]) -> set[str]:
-    of_texts = {row.label for row in rows if row.label is not None}
-    return of_texts | {entity.label for row in rows for entity in row.entities or ()}
+    return {label for row in rows for label in labels_in(row)}
 
 
 def _listed(labels: Iterable[str]) -> str:

@@ -14,10 +14,15 @@ from dam_jax.kyc.settings import Settings
 from dam_jax.kyc.tasks.interface import Estimator, Task, WordReader
 from dam_jax.kyc.vocabulary import Vocabulary
 from dam_jax.models.weights import model_files, tensor_files
-from dam_jax.training import configs, runs, upgrade
+from dam_jax.training import configs, runs, storage, upgrade
 
 KIND = "kyc"
 _TRUNK, _HEADS, _VOCABULARY = "model", "heads.safetensors", "vocabulary.json"
+
+
+class Origin(NamedTuple):
+    folder: epath.Path
+    record: runs.Run
 
 
 class KycModel(NamedTuple):
@@ -32,6 +37,7 @@ class KycModel(NamedTuple):
     weights: Params  # the heads', by name
     scale: dict[str, Any]  # the "centre" and "spread" that standardise a frozen encoder's features; else empty
     estimator: Estimator  # what the task fitted for the counts head without gradient steps; may be empty
+    origin: Origin | None = None  # once it has been stored
 
     @property
     def task_definition(self) -> Task:
@@ -70,8 +76,9 @@ class KycModel(NamedTuple):
         if self.vocabulary.word_rule == 1:  # such runs did not state it, and other runs record their fingerprints
             del vocabulary["word_rule"]
         settings = dataclasses.asdict(self.settings)
-        # Older runs did not state these either, and they act only through the weights.
-        del settings["trunk_slowdown"], settings["unigram_share"]
+        # Older runs did not state these either, and they act only through what is learned.
+        for name in ("trunk_slowdown", "unigram_share", "held_out_share", "least_word_rows", "text_prefix"):
+            del settings[name]
         described = json.dumps([self.task, settings, vocabulary])
         return trunks.fingerprint([bytearray(described.encode()), self.learned(), self.trunk.params])
 
@@ -109,4 +116,8 @@ def load(run: epath.PathLike) -> KycModel:
         vocabulary = stored.validated(folder / _VOCABULARY, Vocabulary)
         model = KycModel(task, record.labels, list(record.data["clients"]), settings, vocabulary, trunk, **learned)
     params, weights = jax.device_put((trunk.params, model.weights))
-    return model._replace(trunk=trunk._replace(params=params), weights=weights)
+    return model._replace(
+        trunk=trunk._replace(params=params),
+        weights=weights,
+        origin=Origin(folder.resolve() if storage.is_local(folder) else folder, record),
+    )

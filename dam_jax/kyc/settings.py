@@ -26,9 +26,12 @@ class Settings:
     folds: Annotated[int, Field(ge=0, le=3)] | None = None
     vocabulary: Annotated[int, Field(ge=2)] = 10_000
     rows_per_client: Annotated[int, Field(ge=2)] | None = None
+    held_out_share: Annotated[float, Field(ge=0, le=0.4)] | None = None
+    least_word_rows: PositiveInt | None = None
 
     fine_tune: bool | None = None
     encoder_layers: PositiveInt | None = None
+    text_prefix: bool | None = None
     window: Annotated[int, Field(ge=16, le=512)] | None = None
     trunk_steps: NonNegativeInt | None = None
     trunk_rate: PositiveFloat | None = None

@@ -4,6 +4,7 @@ Both are fixed at training, so that a new client changes no other's answers.
 """
 
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,7 +14,7 @@ import numpy as np
 
 from dam_jax.data import counting
 from dam_jax.data.counting import Sketch
-from dam_jax.data.text import word_rules
+from dam_jax.data.text import privacy, word_rules
 
 UNKNOWN = 0  # the column that stands for all other words
 
@@ -69,18 +70,23 @@ class Vocabulary:
         return WordCounts(sketch, cased, by_column)
 
 
-def build(sketches: Sequence[Sketch], size: int) -> Vocabulary:
+def build(clients: Sequence[Sequence[str]], size: int, rule: word_rules.Rule, least_rows: int) -> Vocabulary:
+    """From each client's texts. Unless `least_rows` is 1, it keeps only what `privacy.common_words` allows."""
     from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
+    def cut(text: str) -> list[str]:
+        return [word.lower() for word in word_rules.words(text, rule) if len(word) <= counting.LONGEST_WORD]
+
     totals, spread = Counter[str](), Counter[str]()
-    for sketch in sketches:
-        for word, count in sketch.counts.items():
-            totals[word.lower()] += count
-        spread.update({word.lower() for word in sketch.counts})
+    for texts in clients:
+        own = Counter(word for text in texts for word in cut(text))
+        totals.update(own)
+        spread.update(own.keys())
+    common = privacy.common_words(itertools.chain(*clients), cut, least_rows) if least_rows > 1 else totals
     # A word seen once stays unknown, so that a language model learns how often to expect unknown words.
-    repeated = [word for word in totals if totals[word] > 1]
+    repeated = [word for word in totals if totals[word] > 1 and word in common]
     words = ["", *sorted(repeated, key=lambda word: (-totals[word], word))][:size]
     counts = [totals[word] for word in words]
     counts[UNKNOWN] = totals.total() - sum(counts)
     stops = [column for column, word in enumerate(words) if word in ENGLISH_STOP_WORDS]
-    return Vocabulary(words, counts, [spread[word] for word in words], len(sketches), stops, sketches[0].version)
+    return Vocabulary(words, counts, [spread[word] for word in words], len(clients), stops, rule)

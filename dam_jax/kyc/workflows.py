@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from etils import epath
 
-from dam_jax.data import counting, documents
+from dam_jax.data import documents, held_out
 from dam_jax.data.corpora import Clients
-from dam_jax.data.text import word_rules
+from dam_jax.data.text import privacy, word_rules
 from dam_jax.errors import InputError
 from dam_jax.kyc import clients, features, heads, sketches, stages, tasks, trust, virtual, vocabulary
 from dam_jax.kyc import labels as client_labels
@@ -22,13 +22,13 @@ from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.settings import Settings
 from dam_jax.kyc.tasks.interface import Task
 from dam_jax.kyc.virtual import RowPool, TrainingSet
-from dam_jax.training import descent, hosts, loop, runs, samples
+from dam_jax.training import descent, hosts, loop, runs, training_text
 
 _log = logging.getLogger(__name__)
 
 _PARTS = 3  # of the training clients; each fold holds one out
 _VIRTUAL_CLIENTS = 16  # of each real one, for a head that needs them
-_FROM_THE_PARENT = ("hidden", "window", "vocabulary", "encoder_layers")  # settings, where its trunk is taken over
+_FROM_THE_PARENT = ("hidden", "window", "vocabulary", "encoder_layers", "text_prefix", "least_word_rows")  # settings
 _SCALE_ROWS = 100  # of each pool, from which the features' centre and spread are estimated
 
 
@@ -72,12 +72,15 @@ def train(
     sizes, run_folder = tasks.find(task).encoder.sizes, epath.Path(out)
     parent = _load_parent(epath.Path(model), task) if model and runs.exists(epath.Path(model)) else None
     definition = parent.task_definition if parent else tasks.find(task, is_pretrained=model not in (None, *sizes))
-    settings = _with_defaults(settings or Settings(), definition, parent)
+    settings = _with_defaults(settings or Settings(), definition, parent, runs.begun_with(run_folder))
     has_trained_trunk = bool(settings.fine_tune or parent)
-    rows = clients.for_training(
-        folder, task, hold_out, settings.rows_per_client, not has_trained_trunk, definition.frozen_rows
-    )
-    every_row = {name: own.main + own.for_heads for name, own in rows.items()}
+    training, untrained = clients.for_training(folder, hold_out)
+    most = clients.most_rows(settings.rows_per_client, not has_trained_trunk, definition.frozen_rows, len(training))
+    rows = {
+        name: clients.divided(name, client, task, most, not has_trained_trunk, settings.held_out_share or 0)
+        for name, client in training.items()
+    }
+    every_row = {name: own.every for name, own in rows.items()}
     labels = client_labels.of_clients(definition, every_row)
     if parent and (parent.labels, parent.clients) != (labels, list(rows)):
         raise InputError(f"{model} was trained on other clients or labels; new heads need the same")
@@ -104,14 +107,23 @@ def train(
         learned = _new_model(definition, record, settings, rows, word_rule)
     with runs.writing(run_folder, record):
         _log.info("training on %d clients:\n%s", len(rows), "\n".join(own.how_read for own in rows.values()))
+        if untrained:
+            _log.info("held out, since they have no train file: %s", ", ".join(untrained))
         client_labels.warn_if_they_differ(every_row)
         if settings.fine_tune:
             learned = _train_trunk(learned, list(rows.values()), record, run_folder)
         learned = _train_heads(learned, list(rows.values()), record, run_folder)
         if hosts.is_writer():
             kyc_model.save(learned, run_folder)
-            turns = zip(*(own.main[: samples.MOST] for own in rows.values()))
-            samples.write(run_folder, [samples.Sample(row.text, row.label) for turn in turns for row in turn])
+            _keep_training_text(run_folder, list(rows.values()), parent)
+
+
+def _keep_training_text(folder: epath.Path, rows: Sequence[DividedRows], parent: KycModel | None) -> None:
+    turns = zip(*(own.main[: training_text.MOST_SAMPLES] for own in rows))
+    training_text.write_samples(folder, [training_text.Sample(row.text, row.label) for turn in turns for row in turn])
+    inherited = training_text.row_keys(parent.origin.folder) if parent and parent.origin else None
+    keys = held_out.keys(row.text for own in rows for row in own.every)
+    training_text.write_row_keys(folder, keys | (inherited or set()))
 
 
 def _load_parent(folder: epath.Path, task: str) -> KycModel:
@@ -130,8 +142,8 @@ def _word_rule(run_folder: epath.Path, parent: KycModel | None) -> word_rules.Ru
     return runs.read(run_folder).data.get("word_rule", 1) if runs.exists(run_folder) else word_rules.NEWEST
 
 
-def _with_defaults(settings: Settings, task: Task, parent: KycModel | None) -> Settings:
-    """With the task's defaults in place of None."""
+def _with_defaults(settings: Settings, task: Task, parent: KycModel | None, begun: Mapping[str, Any]) -> Settings:
+    """With the task's defaults in place of None, or those that an older run was `begun` with."""
     task.check_settings(settings, parent is not None)
     if settings.unigram_share and not (task.sketch_reading.mixes_unigrams and heads.get(settings.head).corrects_plain):
         raise InputError("unigram_share is only for an LSTM with the counts head")
@@ -143,12 +155,16 @@ def _with_defaults(settings: Settings, task: Task, parent: KycModel | None) -> S
         "virtual_clients": _VIRTUAL_CLIENTS if heads.get(settings.head).corrects_plain else 0,
         "hidden": 0,
         "weight_penalty": 0.0,
+        "text_prefix": True,
+        "least_word_rows": privacy.LEAST_ROWS,
+        # Rows that the trunk has learned from cannot be held out afterwards.
+        "held_out_share": (parent.settings.held_out_share or 0.0) if parent else held_out.SHARE,
         **task.defaults,
     }
     fine_tune = defaults["fine_tune"] if settings.fine_tune is None else settings.fine_tune
     if not (fine_tune or parent):
         defaults |= task.frozen_defaults
-    unset = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
+    unset = {name: value for name, value in (defaults | dict(begun)).items() if getattr(settings, name) is None}
     return dataclasses.replace(settings, **unset)
 
 
@@ -168,8 +184,8 @@ def _new_model(
     task: Task, record: runs.Run, settings: Settings, rows: Mapping[str, DividedRows], word_rule: word_rules.Rule
 ) -> KycModel:
     """It has a plain head already if that is tied to the trunk, or came with it."""
-    client_sketches = [counting.sketch((row.text for row in own.main), version=word_rule) for own in rows.values()]
-    known, encoder = vocabulary.build(client_sketches, settings.vocabulary), task.encoder
+    texts, encoder = [[row.text for row in own.main] for own in rows.values()], task.encoder
+    known = vocabulary.build(texts, settings.vocabulary, word_rule, settings.least_word_rows or 1)
     # Runs of the first rule took over no head, and must resume as they began.
     taken_over = encoder.take_over(record.model, settings, record.labels) if word_rule > 1 else None
     trunk, out = taken_over or (encoder.create(record.model, settings, known, record.seed), None)
@@ -225,8 +241,8 @@ def _divide_for_fold(data: TrainingSet, fold: int) -> tuple[TrainingSet, Trainin
     """The virtual clients to learn from, and those whose real clients the fold holds out."""
     is_held = [pool.owner % _PARTS == fold for pool in data.pools]
     learning = [client for client in data.clients if not is_held[client.pool]]
-    held_out = [client for client in data.clients if is_held[client.pool]]
-    return data._replace(clients=learning), data._replace(clients=held_out)
+    held = [client for client in data.clients if is_held[client.pool]]
+    return data._replace(clients=learning), data._replace(clients=held)
 
 
 def _with_estimator(model: KycModel, data: TrainingSet) -> KycModel:

@@ -48,11 +48,12 @@ def _states(
 class Gpt2(nn.Module):
     config: Gpt2Config
     dtype: Any = None
+    dropout: float = 0.0
 
     @nn.compact
     def __call__(self, tokens: Int[AnyArray, "batch length"]) -> Float[Array, "batch length vocab"]:
         """Logits for the token after each one. Padding at the end changes none before it."""
-        return project(*_states(self, self.config, tokens, self.dtype, 0.0), 1, self.dtype)
+        return project(*_states(self, self.config, tokens, self.dtype, self.dropout), 1, self.dtype)
 
 
 class Gpt2States(nn.Module):
@@ -98,11 +99,16 @@ def from_hub(stated: Mapping[str, Any], tensors: Tensors) -> tuple[Gpt2Config, d
         raise InputError(f"GPT-2 with {unusual[0]} = {stated[unusual[0]]} is not supported")
     fields = hub_layout.config_fields(_CONFIG_NAMES, stated)
     fields.setdefault("hidden_width", 4 * fields.get("width", Gpt2Config.width))
+    # transformers writes GPT-2's own 50256 for both of these, whatever the size of the vocabulary.
+    ends = (stated.get(name) for name in ("bos_token_id", "eos_token_id"))
+    size = fields.get("vocab_size", Gpt2Config.vocab_size)
+    fields |= [("start_id", end) for end in ends if isinstance(end, int) and 0 <= end < size][:1]
     return Gpt2Config(**fields), {name.removeprefix("transformer."): tensor for name, tensor in tensors.items()}
 
 
 def config_to_hub(config: Gpt2Config) -> dict[str, Any]:
-    return {theirs: getattr(config, ours) for ours, theirs in _CONFIG_NAMES.items()} | {"architectures": ["GPT2Model"]}
+    stated = {theirs: getattr(config, ours) for ours, theirs in _CONFIG_NAMES.items()}
+    return stated | {"eos_token_id": config.start_id, "architectures": ["GPT2Model"]}
 
 
 def places(config: Gpt2Config) -> Iterator[Place]:

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -153,6 +152,7 @@ def load(name: str, seed: int = 0, *, kinds: Collection[str] = tuple(_FAMILIES))
         if stated.get("quantization_config"):
             raise InputError(f"the model {name} is quantised, which is not supported")
         tokenizer = tokenizer_files.read(files, stated["model_type"])
+        stated = _with_known_tokens(stated, family, tokenizer, name)
         tensors = files.tensors()
     except InputError:
         raise
@@ -166,19 +166,26 @@ def load(name: str, seed: int = 0, *, kinds: Collection[str] = tuple(_FAMILIES))
         raise InputError(f"the model {name} lacks the weight {error}") from error
 
 
-def load_or_warn(name: str | None, default: str, kind: str, otherwise: str) -> Pretrained | None:
-    """Loads a helper model that a command can do without, so that it still works offline.
+def _with_known_tokens(stated: dict[str, Any], family: _Family, tokenizer: Tokenizer, name: str) -> dict[str, Any]:
+    """A special token outside the vocabulary has no embedding, and would turn every output into NaN."""
+    config = family.from_hub(stated, {})[0]
+    for theirs, number in family.config_to_hub(config).items():
+        if theirs.endswith("_token_id") and isinstance(number, int) and not 0 <= number < config.vocab_size:
+            own = tokenizer.token_to_id("<|endoftext|>") if isinstance(config, gpt2.Gpt2Config) else None
+            if own is None or own >= config.vocab_size:
+                raise InputError(f"the model {name} has {theirs} = {number}, but only {config.vocab_size} tokens")
+            return stated | {"bos_token_id": own}
+    return stated
 
-    A model that the user asked for by `name` must load. Without one, `default` is tried, and if it cannot be had the
-    result is None, with the warning "DEFAULT is not available, so OTHERWISE".
-    """
+
+def load_helper(name: str | None, default: str, kind: str, way_out: str) -> Pretrained:
+    """A model that a command uses beside its own. If the `default` cannot be had, the message ends with `way_out`."""
     try:
         return load(name or default, kinds=[kind])
-    except InputError:
+    except InputError as error:
         if name:
             raise
-        logging.getLogger(__name__).warning("%s is not available, so %s", default, otherwise)
-        return None
+        raise InputError(f"{default} is needed, but cannot be loaded; {way_out} ({error})") from error
 
 
 def save(model: Pretrained, folder: epath.PathLike) -> None:

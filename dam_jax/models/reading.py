@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dam_jax.models import overlap
+from dam_jax.models import framing, overlap
 from dam_jax.models.layers import cross_entropy
 from dam_jax.models.pretrained import Pretrained
 
@@ -25,9 +25,9 @@ class Pooled(NamedTuple):
 
 
 def pooled(bert: Pretrained, texts: Sequence[str], dtype: Any = None) -> Pooled:
-    # The tokenizer frames every text, so two of a piece's places are taken.
-    room, frame = _longest(bert) - 2, bert.tokenizer.encode("").ids
-    pieces = [[frame[:1] + piece + frame[1:] for piece in cut] for cut in _pieces(bert, texts, room)]
+    opening, closing = framing.frame_of(bert.tokenizer)
+    room = _longest(bert) - max(2, len(opening) + len(closing))
+    pieces = [[opening + piece + closing for piece in cut] for cut in _pieces(bert, texts, room)]
     starts, (sums, peaks, counts) = _read(partial(_pool, bert.network(dtype=dtype)), bert, pieces)
     mean = np.add.reduceat(sums, starts) / np.maximum(np.add.reduceat(counts, starts), 1)
     return Pooled(mean, np.maximum.reduceat(peaks, starts))

@@ -1,7 +1,7 @@
 """A style model: its labels, its settings, and the state that its system has learned."""
 
 import dataclasses
-from collections.abc import Mapping
+import math
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from dam_jax.errors import InputError
@@ -59,7 +59,7 @@ class ModelSpec(Generic[SettingsT]):
         return label_number(self.labels, label)
 
     def with_state(self, state: NewStateT) -> "StyleModel[SettingsT, NewStateT]":
-        return StyleModel(self.labels, self.settings, state, {})
+        return StyleModel(self.labels, self.settings, state)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,24 +67,20 @@ class StyleModel(ModelSpec[SettingsT], Generic[SettingsT, StateT]):
     """What `load` returns and `transfer` takes. Only `labels` and `settings` are meant to be read."""
 
     state: StateT
-    source_texts: Mapping[str, list[str]]  # by the source domain's fingerprint, a sample for the domain judge
-
-    def with_state(self, state: NewStateT) -> "StyleModel[SettingsT, NewStateT]":
-        return StyleModel(self.labels, self.settings, state, self.source_texts)
 
     def with_weights(self, weights: Weights) -> "StyleModel[SettingsT, StateT]":
         return self.with_state(self.state.with_weights(weights))
 
     def with_settings(self, settings: "Settings") -> "StyleModel[SettingsT, StateT]":
-        return StyleModel(self.labels, settings, self.state, self.source_texts)
-
-    def with_source_texts(self, source_texts: Mapping[str, list[str]]) -> "StyleModel[SettingsT, StateT]":
-        return StyleModel(self.labels, self.settings, self.state, source_texts)
+        return StyleModel(self.labels, settings, self.state)
 
     @property
     def buckets(self) -> list[int]:
-        """The lengths that sentences are padded to, shortest first."""
-        return sorted(set(self.system_settings.buckets or self.system.default_buckets(self)))
+        """The lengths that sentences are padded to, shortest first. The last is doubled until every pair fits."""
+        lengths = sorted(set(self.system_settings.buckets or self.system.default_buckets(self)))
+        while lengths[-1] < (longest := self.system.longest_pair(self)):
+            lengths.append(min(2 * lengths[-1], 8 * math.ceil(longest / 8)))
+        return lengths
 
 
 def label_number(labels: list[str], label: str) -> int:

@@ -12,11 +12,10 @@ from dam_jax.style import training_data
 from dam_jax.style.batches import Domain
 from dam_jax.style.model import StyleModel
 from dam_jax.style.systems.interface import Example, PairOrder
-from dam_jax.training import hosts, storage
+from dam_jax.training import hosts, storage, training_text
 
 _log = logging.getLogger(__name__)
 
-FOLDER = "pairs"
 _RANDOM_STREAM = 5  # after those of the stages
 
 
@@ -24,13 +23,13 @@ class PairRounds:
     """The pairs that each domain has so far."""
 
     def __init__(self, run: epath.Path, seed: int, is_trained: bool) -> None:
-        self._folder, self._seed, self._starts_trained = run / FOLDER, seed, is_trained
+        self._run, self._seed, self._starts_trained = run, seed, is_trained
         self._pairs: dict[int, list[Example]] = {}  # by the domain's number
 
     def add(self, model: StyleModel, domains: Sequence[Domain], steps_so_far: int) -> None:
         """One more round for `domains`. It is named after the steps, since other weights would make other pairs."""
         is_trained = self._starts_trained or steps_so_far > 0
-        file = self._folder / f"after-{steps_so_far}-steps.jsonl"
+        file = self._run / training_text.FOLDER / training_text.PAIRS / f"after-{steps_so_far}-steps.jsonl"
 
         def make() -> None:
             if file.exists():
@@ -42,6 +41,7 @@ class PairRounds:
             made = model.system.make_pairs(model, orders, is_trained, rng)
             if not is_trained and not any(made):
                 raise InputError('no pair could be made of these sentences; give more of them, or set loss = "infill"')
+            training_text.folder(self._run)
             _write(model, file, domains, made)
 
         # Hosts may differ in their helper models and their rounding, so all train on the pairs of one.

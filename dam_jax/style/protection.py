@@ -3,8 +3,9 @@
 Each is hidden behind a placeholder such as "x1", which is no lexical word, and is put back afterwards.
 """
 
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from dam_jax.data.text import typesetting, words
 from dam_jax.data.text.words import Edit, Word
@@ -25,11 +26,11 @@ _SHORTEST_TITLE = 2  # words; a title's capitals say nothing of names
 class MaskedLine:
     """A line's words, with a single placeholder word for each stretch that must stay as it is."""
 
-    def __init__(self, line: str) -> None:
+    def __init__(self, line: str, style_words: Container[str] = ()) -> None:
         self.words: list[Word] = []
         self.spellings: dict[str, str] = {}  # what each placeholder stands for
         plain = words.split(line)
-        kept = {*_in_addresses(line, plain), *_in_names(line, plain)}
+        kept = {*_in_addresses(line, plain), *_without_style(plain, set(_in_names(line, plain)), style_words)}
         own_keys = {word.key for word in plain}
         unused = (key for number in range(1, 2 * len(plain) + 1) if (key := f"x{number}") not in own_keys)
         for position, word in enumerate(plain):
@@ -58,6 +59,16 @@ def _in_addresses(line: str, plain: Sequence[Word]) -> Iterator[int]:
             span = next(spans, None)
         if span and span[0] < word.end:
             yield position
+
+
+def _without_style(plain: Sequence[Word], names: set[int], style_words: Container[str]) -> Iterator[int]:
+    """Capitals that end in a word of style are emphasis, as in "Really Terrible" but not "Great Wall" or "Dr. Love"."""
+    for _, numbered in itertools.groupby(enumerate(sorted(names)), lambda each: each[1] - each[0]):
+        run = [position for _, position in numbered]
+        if plain[run[-1]].key not in style_words or plain[run[0] - 1].key == ".":
+            yield from run
+        else:
+            yield from (position for position in run if plain[position].key not in style_words)
 
 
 def _in_names(line: str, plain: Sequence[Word]) -> Iterator[int]:

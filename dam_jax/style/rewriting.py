@@ -1,14 +1,15 @@
 """Lines in, lines out: cuts text into pieces that the model can read, and puts its edits back."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 
 from dam_jax.data.text import typesetting, words
-from dam_jax.data.text.words import Edit, Word
+from dam_jax.data.text.words import Edit
 from dam_jax.errors import InputError
+from dam_jax.style import pieces
 from dam_jax.style.model import StyleModel
 from dam_jax.style.protection import MaskedLine
 from dam_jax.style.systems import interface, seq2seq
@@ -121,10 +122,11 @@ def _records(
 ) -> Iterator[Rewrite]:
     model = model.with_weights(jax.device_put(model.state.weights))
     propose, remaining = interface.proposer_of(model), iter(requests)
+    style_words = model.system.style_words(model)
     least = model.system.min_score if min_score is None else min_score
     while chunk := list(itertools.islice(remaining, batch)):
         machine.announce()
-        lines = [_Line(model, text) for text, _ in chunk]
+        lines = [_Line(model, text, style_words) for text, _ in chunk]
         examples = [Example(line.keys(piece), label) for line, (_, label) in zip(lines, chunk) for piece in line.pieces]
         outcomes = iter(propose(examples))
         for line in lines:
@@ -134,10 +136,10 @@ def _records(
 class _Line:
     """One line, in pieces that the model can read."""
 
-    def __init__(self, model: StyleModel, text: str) -> None:
-        self._text, self._masked = text, MaskedLine(text)
+    def __init__(self, model: StyleModel, text: str, style_words: Container[str]) -> None:
+        self._text, self._masked = text, MaskedLine(text, style_words)
         self._moves_words = model.system.learns_from_pairs
-        self.pieces = list(_pieces(model, text, self._masked.words))
+        self.pieces = list(pieces.of(model, text, self._masked.words))
 
     def keys(self, piece: range) -> list[str]:
         return [self._masked.words[position].key for position in piece]
@@ -173,32 +175,3 @@ class _Line:
         else:
             text = words.splice(self._text, self._masked.words, edits, self._masked.spellings)
         return Alternative(text, min(scores, default=None))
-
-
-def _pieces(model: StyleModel, text: str, line: Sequence[Word]) -> Iterator[range]:
-    """As many sentences as the system reads at once, cut further where they pass the longest bucket."""
-    empty_length, *lengths_alone = model.system.lengths(model, [[], *([word.key] for word in line)])
-    sizes = [max(1, length - empty_length) for length in lengths_alone]
-    room, at_once = model.buckets[-1] - empty_length, model.system.sentences_at_once(model)
-    sentences = words.sentences(text, line)
-    while sentences:
-        joined = range(sentences[0].start, sentences[:at_once][-1].stop)
-        count = at_once if sum(sizes[joined.start : joined.stop]) <= room else 1
-        yield from _cut_to_fit(range(sentences[0].start, sentences[:count][-1].stop), sizes, room)
-        del sentences[:count]
-
-
-def _cut_to_fit(span: range, sizes: Sequence[int], room: int) -> Iterator[range]:
-    """A word too long for any piece is passed over."""
-    first, used = span.start, 0
-    for position in span:
-        if used + sizes[position] > room:
-            if position > first:
-                yield range(first, position)
-            first, used = position, 0
-        if sizes[position] > room:
-            first = position + 1
-        else:
-            used += sizes[position]
-    if first < span.stop:
-        yield range(first, span.stop)

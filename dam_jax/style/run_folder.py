@@ -1,17 +1,15 @@
 """Writes a style model into its run folder, and opens it again. Each system stores its own state."""
 
-import json
 from collections.abc import Sequence
 
 from etils import epath
 
-from dam_jax.data import domains, sampling, stored
+from dam_jax.data import domains, sampling
 from dam_jax.style import settings as flat_settings
 from dam_jax.style.model import ModelSpec, StyleModel
-from dam_jax.training import runs
+from dam_jax.training import runs, upgrade
 
 KIND = "style"
-_SOURCES_FILE = "sources.json"
 _SOURCE_TEXTS = 3000  # in all
 
 
@@ -24,16 +22,12 @@ def sample_sources(sources: Sequence[Sequence[domains.Row]]) -> dict[str, list[s
     return samples
 
 
-def save(model: StyleModel, folder: epath.Path) -> None:
-    model.system.save(model.state, folder)
-    if model.source_texts:
-        (folder / _SOURCES_FILE).write_text(json.dumps(model.source_texts))
-
-
 def describe(folder: epath.PathLike) -> tuple[runs.Run, ModelSpec]:
     """A finished run's record, labels and settings, without reading its weights."""
     record = runs.read_finished(epath.Path(folder), KIND)
-    return record, ModelSpec(record.labels, flat_settings.from_record(record.settings, folder))
+    begun = upgrade.begun_with(record)  # these were no choices, and a run that is adapted from it must not inherit them
+    chosen = {name: value for name, value in record.settings.items() if name not in begun}
+    return record, ModelSpec(record.labels, flat_settings.from_record(chosen, folder))
 
 
 def load(run: epath.PathLike) -> StyleModel:
@@ -53,8 +47,5 @@ def load(run: epath.PathLike) -> StyleModel:
     """
     folder = epath.Path(run)
     record, spec = describe(folder)
-    sources_file = folder / _SOURCES_FILE
     with runs.opening(folder, record):
-        state = spec.system.load(folder)
-        source_texts = stored.validated(sources_file, dict[str, list[str]]) if sources_file.exists() else {}
-    return spec.with_state(state).with_source_texts(source_texts)
+        return spec.with_state(spec.system.load(folder))

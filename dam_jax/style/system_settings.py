@@ -6,6 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import pydantic
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from dam_jax.data import held_out
+from dam_jax.data.text import privacy
 from dam_jax.training.placement import Sharding
 
 StrategyName = Literal["in-domain", "joint", "fine-tuning", "domain-shift", "maml", "daml"]
@@ -36,6 +38,8 @@ class TrainingSettings(pydantic.BaseModel):
     warmup_steps: NonNegativeInt = 15
     clip_norm: PositiveFloat = 1.0
     buckets: Buckets | None = None  # None lets the system choose from the model
+    held_out_share: Annotated[float, Field(ge=0, le=0.4)] = held_out.SHARE  # of a domain that is one file
+    least_word_rows: PositiveInt = privacy.LEAST_ROWS  # that have a word, before a table keeps it; 1 keeps any
     precision: Precision = "high"  # of float32 products on an accelerator
     sharding: Sharding = "auto"  # of the weights, over several devices
     checkpoint_every: PositiveInt = 100

@@ -1,5 +1,6 @@
 """Reads and checks the source domains and the target's shots, and turns their rows into a model's examples."""
 
+import itertools
 import logging
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -8,8 +9,9 @@ from dam_jax.data import corpora, domains, inspection, sampling
 from dam_jax.data.corpora import Data
 from dam_jax.data.domains import Pair, Row
 from dam_jax.data.readers.reading import Notes
-from dam_jax.data.text import words
+from dam_jax.data.text import privacy, words
 from dam_jax.errors import InputError
+from dam_jax.style import pieces
 from dam_jax.style.batches import Domain
 from dam_jax.style.model import ModelSpec, StyleModel
 from dam_jax.style.systems.interface import Example
@@ -42,13 +44,23 @@ class Shots(NamedTuple):
         return {"rows": self.target_fingerprint, "shots": len(self.rows)}
 
 
-def read_source(domain: Data) -> Source:
+def read_source(domain: Data, held_out_share: float, least_rows: int = 0) -> Source:
+    """One file has that share held out, unless fewer than `least_rows` would be left."""
     corpus, notes = corpora.at(domain), Notes()
     rows = domains.read_split(corpus, "train", notes)
     if len(domains.labels_of(rows)) < 2:
         raise InputError(f"{corpus} has only the label {rows[0].label!r}; a domain needs at least two")
     summary = inspection.of_style_rows(corpora.need_split(corpus, "train"), rows, notes)
-    return Source(str(corpus), rows, domains.fingerprint(rows), inspection.short_form(str(corpus), summary))
+    how_read = inspection.short_form(str(corpus), summary)
+    if corpus.is_one_file:
+        kept, held = domains.divide(rows, held_out_share)
+        rows, held = (kept, held) if len(kept) >= least_rows else (rows, [])
+        how_read += f"; held out for evaluate: {len(held):,}"
+    return Source(str(corpus), rows, domains.fingerprint(rows), how_read)
+
+
+def read_target(domain: Data, held_out_share: float, shots: ShotCount | None) -> Source:
+    return read_source(domain, held_out_share, least_rows=shots if isinstance(shots, int) else 0)
 
 
 def common_labels(sources: Sequence[Source]) -> list[str]:
@@ -79,17 +91,34 @@ def _listed(labels: Sequence[str]) -> str:
     return shown + ", ..." if len(labels) > _LABELS_IN_A_MESSAGE else shown
 
 
-def as_examples(spec: ModelSpec, rows: Sequence[Row]) -> list[Example]:
+def keepable(spec: ModelSpec, rows: Sequence[Row]) -> set[str] | None:
+    """The words and word pairs of the rows that a run's tables may keep, with "" for a table's bias."""
+
+    def features(text: str) -> list[str]:
+        keys = words.keys(text)
+        return [*keys, *map(" ".join, itertools.pairwise(keys))]
+
+    least = spec.system_settings.least_word_rows
+    return {"", *privacy.common_words(domains.as_written(rows), features, least)} if least > 1 else None
+
+
+def as_examples(spec: ModelSpec, rows: Sequence[Row], kept: set[str] | None = None) -> list[Example]:
     """A system that does not learn from pairs takes each side of one as a sentence of its own."""
-    if not spec.system.learns_from_pairs or spec.system.make_pairs:
-        return [Example(words.keys(row.text), spec.label_number(row.label)) for row in domains.sides(rows)]
+    if not _takes_pairs(spec):
+        return [
+            Example(words.keys(row.text), spec.label_number(row.label), keepable=kept) for row in domains.sides(rows)
+        ]
     examples = []
     for row in rows:
         # A row that is no pair shows a text that needs nothing to have its own label.
         wanted, targets = (row.to, row.references) if isinstance(row, Pair) else (row.label, (row.text,))
         labels = spec.label_number(wanted), spec.label_number(row.label)
-        examples += [Example(words.keys(row.text), labels[0], words.keys(text), labels[1]) for text in targets]
+        examples += [Example(words.keys(row.text), labels[0], words.keys(text), labels[1], kept) for text in targets]
     return examples
+
+
+def _takes_pairs(spec: ModelSpec) -> bool:
+    return spec.system.learns_from_pairs and not spec.system.make_pairs
 
 
 def _lengths(model: StyleModel, examples: Sequence[Example]) -> list[int]:
@@ -110,23 +139,29 @@ def _domain(model: StyleModel, examples: list[Example], number: int) -> Domain:
 
 
 def fitting_domain(model: StyleModel, examples: Sequence[Example], number: int) -> Domain:
-    """Leaves out the examples that are too long, without a word."""
+    """For made pairs, of which one that has grown too long is only a poor draft."""
     return _domain(model, _fitting(model, examples), number)
 
 
+def _cut_up(model: StyleModel, example: Example) -> list[Example]:
+    """As a long line is cut for rewriting. Each piece has the whole row's label."""
+    text = " ".join(example.words)
+    line = words.split(text)
+    return [example._replace(words=[line[at].key for at in piece]) for piece in pieces.of(model, text, line)]
+
+
 def usable_domain(model: StyleModel, data: Source | Shots, examples: Sequence[Example], number: int) -> Domain:
-    """Leaves out the examples that are too long, and those that the system would not learn from."""
-    longest, fitting = model.buckets[-1], _fitting(model, examples)
-    usable = model.system.select(model, fitting)
+    """Cuts up the rows that are too long, and leaves out those that the system would not learn from."""
+    longest = model.buckets[-1]
+    is_long = [length > longest for length in _lengths(model, examples)]
+    cut = [own for each, long in zip(examples, is_long) for own in (_cut_up(model, each) if long else [each])]
+    usable = model.system.select(model, _fitting(model, cut) if any(is_long) else cut)
     if lost_labels := {example.label for example in examples} - {example.label for example in usable}:
         raise InputError(
-            f"{data.name} has no {model.labels[min(lost_labels)]!r} sentence of words within {longest} tokens; "
-            "pass --sentences if its rows are whole reviews, or set longer buckets"
+            f"{data.name} has no {model.labels[min(lost_labels)]!r} sentence of words within {longest} tokens"
         )
-    too_long = len(examples) - len(fitting)
     machine.announce()
     _log.info("%s", data.how_read)
-    _log.info(
-        "%s: using %d of %d examples (%d are over %d tokens)", data.name, len(usable), len(examples), too_long, longest
-    )
+    were_cut = f", after cutting up {sum(is_long)} rows of over {longest} tokens" * any(is_long)
+    _log.info("%s: using %d of %d examples%s", data.name, len(usable), len(cut), were_cut)
     return _domain(model, usable, number)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 from etils import epath
 
-from dam_jax.data import corpora, sampling
+from dam_jax.data import corpora, domains, sampling
 from dam_jax.data.corpora import Data
 from dam_jax.data.domains import Row
 from dam_jax.errors import InputError
@@ -24,7 +24,7 @@ from dam_jax.style.stages import PlannedStage
 from dam_jax.style.system_settings import Precision
 from dam_jax.style.systems.interface import TARGET
 from dam_jax.style.training_data import ShotCount, Shots, Source
-from dam_jax.training import hosts, loop, runs, samples, upgrade
+from dam_jax.training import hosts, loop, runs, training_text, upgrade
 
 _log = logging.getLogger(__name__)
 
@@ -66,20 +66,21 @@ def train(
     >>> style.load("sources").labels
     ['negative', 'positive']
     """
-    settings, folder = settings or Settings(), epath.Path(out)
+    folder = epath.Path(out)
+    settings = _as_begun(settings or Settings(), folder)
     if (target is None) != (shots is None):
         raise InputError("--target and --shots go together")
-    source_data = [training_data.read_source(corpus) for corpus in corpora.each_of(sources)]
+    source_data = [training_data.read_source(corpus, settings.held_out_share) for corpus in corpora.each_of(sources)]
     if target is not None and strategies.STRATEGIES[settings.strategy].target == "never":
         _log.warning("%s uses no target data, so %s is not read", settings.strategy, corpora.at(target))
         target = None
-    target_data = [] if target is None else [training_data.read_source(target)]
+    target_data = [] if target is None else [training_data.read_target(target, settings.held_out_share, shots)]
     if not source_data + target_data:
         raise InputError(f"{settings.strategy} needs a source domain to learn from, or --target with --shots")
     labels = training_data.common_labels(source_data or target_data)
     drawn = training_data.draw_shots(target_data[0], shots or 0, labels, seed) if target_data else None
     rows = [row for source in source_data for row in source.rows] + (drawn.rows if drawn else [])
-    settings = _with_its_precision(_with_a_loss(settings, model, rows, folder), folder)
+    settings = _with_a_loss(settings, model, rows, folder)
     settings = strategies.for_the_data(settings, len(source_data), bool(shots), rows)
     strategy = strategies.checked(settings, len(source_data), has_shots=bool(shots))
 
@@ -100,7 +101,8 @@ def train(
         return
     untrained, source_domains = _new_model(ModelSpec(labels, settings), record, source_data)
     shown = drawn.rows if drawn and drawn.rows else _rows_to_show(source_data)
-    _run_stages(plan, _prepare(untrained, source_domains, drawn), record, folder, shown)
+    text = _TrainingText(shown, run_folder.sample_sources([each.rows for each in source_data]), domains.keys(rows))
+    _run_stages(plan, _prepare(untrained, source_domains, drawn), record, folder, text)
 
 
 def adapt(
@@ -131,14 +133,15 @@ def adapt(
     """
     parent, spec = run_folder.describe(run)
     folder = epath.Path(out)
-    settings = _with_its_precision(settings or spec.settings, folder)
+    settings = _as_begun(settings or spec.settings, folder)
     before, now = spec.settings.read_values(), settings.read_values()
     for name in ("system", "loss", *spec.system_settings.FIXED):
         if before.get(name) != now.get(name):
             raise InputError(
                 f"{run} was trained with {name} = {json.dumps(before[name])}, which adapting cannot change"
             )
-    drawn = training_data.draw_shots(training_data.read_source(target), shots, parent.labels, seed)
+    rows = training_data.read_target(target, settings.held_out_share, shots)
+    drawn = training_data.draw_shots(rows, shots, parent.labels, seed)
 
     plan = strategies.plan_adaptation(settings, len(drawn.rows), parent.stages)
     record = dataclasses.replace(
@@ -149,10 +152,14 @@ def adapt(
         data=parent.data | {"parent": runs.fingerprint(parent), "target": drawn.as_record()},
         finished=False,
         version=runs.FORMAT_VERSION,
+        first_version=None,
     )
     if not runs.is_finished(folder, record, run_folder.load):
         trained = run_folder.load(run).with_settings(settings)
-        _run_stages(plan, _prepare(trained, [], drawn), record, folder, drawn.rows)
+        earlier = training_text.row_keys(epath.Path(run))
+        keys = None if earlier is None else earlier | domains.keys(drawn.rows)  # a part of them would pass for all
+        text = _TrainingText(drawn.rows, training_text.sources(epath.Path(run)), keys)
+        _run_stages(plan, _prepare(trained, [], drawn), record, folder, text)
 
 
 def _with_a_loss(settings: Settings, model: str | None, rows: Sequence[Row], folder: epath.Path) -> Settings:
@@ -166,12 +173,14 @@ def _with_a_loss(settings: Settings, model: str | None, rows: Sequence[Row], fol
     return settings.with_values(loss=loss)
 
 
-def _with_its_precision(settings: Settings, folder: epath.Path) -> Settings:
-    """Unless the caller chose one, a run that has begun keeps its own."""
-    if "precision" in settings.chosen_values() or not runs.exists(folder):
+def _as_begun(settings: Settings, folder: epath.Path) -> Settings:
+    """Where the caller chose nothing, a run that has begun keeps what the defaults were then."""
+    if not runs.exists(folder):
         return settings
-    begun = upgrade.settings(runs.read(folder).settings, run_folder.KIND)["precision"]
-    return settings.with_values(precision=begun) if begun in typing.get_args(Precision) else settings
+    precision = upgrade.settings(runs.read(folder).settings, run_folder.KIND)["precision"]
+    begun = runs.begun_with(folder) | ({"precision": precision} if precision in typing.get_args(Precision) else {})
+    known = settings.read_values().keys() - settings.chosen_values().keys()
+    return settings.with_values(**{name: value for name, value in begun.items() if name in known})
 
 
 def _model_name(given: str | None, settings: Settings) -> str:
@@ -184,14 +193,14 @@ def _model_name(given: str | None, settings: Settings) -> str:
 
 
 def _rows_to_show(sources: Sequence[Source]) -> list[Row]:
-    count = max(2, samples.MOST // len(sources))
+    count = max(2, training_text.MOST_SAMPLES // len(sources))
     return [source.rows[number] for source in sources for number in sampling.draw_shots(source.rows, count, seed=0)]
 
 
 def _new_model(spec: ModelSpec, record: runs.Run, sources: Sequence[Source]) -> tuple[StyleModel, list[Domain]]:
-    examples = [training_data.as_examples(spec, source.rows) for source in sources]
+    kept = training_data.keepable(spec, [row for source in sources for row in source.rows])
+    examples = [training_data.as_examples(spec, source.rows, kept) for source in sources]
     model = spec.system.init(spec, record.model, examples, record.seed)
-    model = model.with_source_texts(run_folder.sample_sources([source.rows for source in sources]))
     return model, [
         training_data.usable_domain(model, source, examples[number], number) for number, source in enumerate(sources)
     ]
@@ -215,13 +224,26 @@ class _Prepared(NamedTuple):
 def _prepare(model: StyleModel, sources: list[Domain], shots: Shots | None) -> _Prepared:
     if shots is None or not shots.rows:
         return _Prepared(model, model, sources, [])
-    examples = training_data.as_examples(model, shots.rows)
+    examples = training_data.as_examples(model, shots.rows, training_data.keepable(model, shots.rows))
     fitted = model.system.fit_shots(model, examples)
     return _Prepared(model, fitted, sources, [training_data.usable_domain(fitted, shots, examples, TARGET)])
 
 
+class _TrainingText(NamedTuple):
+    shown: Sequence[Row]
+    sources: dict[str, list[str]]
+    row_keys: set[int] | None
+
+    def write(self, folder: epath.Path) -> None:
+        shown = self.shown[: training_text.MOST_SAMPLES]
+        training_text.write_samples(folder, [training_text.Sample(row.text, row.label) for row in shown])
+        training_text.write_sources(folder, self.sources)
+        if self.row_keys is not None:
+            training_text.write_row_keys(folder, self.row_keys)
+
+
 def _run_stages(
-    plan: Sequence[PlannedStage], prepared: _Prepared, record: runs.Run, folder: epath.Path, shown: Sequence[Row]
+    plan: Sequence[PlannedStage], prepared: _Prepared, record: runs.Run, folder: epath.Path, text: _TrainingText
 ) -> None:
     model = prepared.before_shots
     settings = model.system_settings
@@ -230,23 +252,23 @@ def _run_stages(
         rounds, steps_so_far = PairRounds(folder, record.seed, is_trained="parent" in record.data), 0
         for earlier, planned in zip([None, *plan], plan):
             model = prepared.model_for(planned).with_weights(model.state.weights)
-            domains = prepared.domains_for(planned) if planned.steps else []
-            if domains and model.system.make_pairs:
+            own_domains = prepared.domains_for(planned) if planned.steps else []
+            if own_domains and model.system.make_pairs:
                 if not (earlier and earlier.kind is stages.INNER):  # adapting goes on with that stage's pairs
-                    rounds.add(model, domains, steps_so_far)
-                domains = rounds.in_place_of(model, domains)
-            if domains:
-                model = _train_stage(planned, model, domains, record.seed, saving)
+                    rounds.add(model, own_domains, steps_so_far)
+                own_domains = rounds.in_place_of(model, own_domains)
+            if own_domains:
+                model = _train_stage(planned, model, own_domains, record.seed, saving)
             steps_so_far += planned.steps
         if hosts.is_writer():
-            run_folder.save(model, folder)
-            samples.write(folder, [samples.Sample(row.text, row.label) for row in shown[: samples.MOST]])
+            model.system.save(model.state, folder)
+            text.write(folder)
 
 
 def _train_stage(
-    planned: PlannedStage, model: StyleModel, domains: Sequence[Domain], seed: int, saving: loop.Saving
+    planned: PlannedStage, model: StyleModel, own_domains: Sequence[Domain], seed: int, saving: loop.Saving
 ) -> StyleModel:
-    drawn_from = [batches.pooled(domains)] if planned.sources == "pooled" else domains
+    drawn_from = [batches.pooled(own_domains)] if planned.sources == "pooled" else own_domains
     stage, state = stages.start(planned.kind, model, drawn_from, planned.steps, seed)
     key = jax.random.fold_in(jax.random.key(seed), planned.kind.random_stream)
     return model.with_weights(stages.weights_in(loop.train(stage, state, key, saving)))

@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from dam_jax import meta
+from dam_jax.data import outputs
 from dam_jax.errors import InputError
 from dam_jax.meta.options import METHODS
 from dam_jax.models import t5
@@ -162,4 +163,5 @@ def plot(results: dict[str, dict[str, Any]], path: Path) -> None:
         panel.set_xlabel(title)
     first = next(iter(results.values()))
     figure.suptitle("{model}, {tasks} tasks, inner steps: {inner_steps}, on {device}".format(**first))
-    figure.savefig(path, dpi=120)
+    with outputs.replacing(path) as draft:
+        figure.savefig(draft, dpi=120)

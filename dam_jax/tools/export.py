@@ -9,10 +9,12 @@ from etils import epath
 from tokenizers import Tokenizer
 
 from dam_jax import kyc, models, style
+from dam_jax.data import outputs
 from dam_jax.errors import InputError
 from dam_jax.kyc import heads, trunks
 from dam_jax.models import task_heads
 from dam_jax.models.weights import model_files, tensor_files
+from dam_jax.style.systems import seq2seq
 from dam_jax.training import runs
 
 _log = logging.getLogger(__name__)
@@ -26,12 +28,14 @@ _SPECIAL_TOKENS = {
     "cls_token": ("[CLS]",),
     "sep_token": ("[SEP]",),
 }
+_T5_LENGTH = 512  # its positions are relative and have no end, but this is what it was trained on
 _HEAD = "head.safetensors"
 
 
 def write(run: epath.PathLike, out: epath.PathLike) -> None:
     source, folder = epath.Path(run), epath.Path(out)
     is_style = runs.read(source).kind == style.run_folder.KIND
+    outputs.require_outside_runs(folder)
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise InputError(f"{folder} already holds something; export into a new or empty folder")
     (_style if is_style else _kyc)(source, folder)
@@ -41,7 +45,7 @@ def _style(run: epath.Path, folder: epath.Path) -> None:
     model = style.load(run)
     if model.system.hub_model is None:
         raise InputError(f"{run} is a {model.settings.system} model, for which transformers has no class")
-    _save(model.system.hub_model(model.state), folder)
+    _save(seq2seq.with_opening_space(model.system.hub_model(model.state)), folder)
     if not model.system.learns_from_pairs:
         _log.info("wrote %s, for AutoModelForSeq2SeqLM. It is the model alone, without what chooses its edits", folder)
         return
@@ -103,7 +107,8 @@ def plain_head(model: kyc.KycModel) -> dict[str, np.ndarray]:
 
 def _save(model: models.Pretrained, folder: epath.Path) -> None:
     models.save(model, folder)
-    (folder / "tokenizer_config.json").write_text(json.dumps(_tokenizer_config(model.tokenizer), indent=2))
+    limit = {"model_max_length": getattr(model.config, "max_length", _T5_LENGTH)}
+    (folder / "tokenizer_config.json").write_text(json.dumps(_tokenizer_config(model.tokenizer) | limit, indent=2))
 
 
 def _tokenizer_config(tokenizer: Tokenizer) -> dict[str, Any]:

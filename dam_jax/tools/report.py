@@ -3,8 +3,9 @@
 import base64
 import difflib
 import io
+import itertools
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 from typing import Any, Literal, NamedTuple
 
@@ -18,9 +19,12 @@ from dam_jax import kyc, style
 from dam_jax.data import Corpus, corpora
 from dam_jax.errors import InputError
 from dam_jax.kyc import clients, virtual
-from dam_jax.style.scoring import evaluation
-from dam_jax.training import history, runs, samples
+from dam_jax.kyc import evaluation as kyc_evaluation
+from dam_jax.kyc import unseen as kyc_unseen
+from dam_jax.style.scoring import evaluation, unseen
+from dam_jax.training import history, runs, training_text
 
+_MOST_SAMPLES = training_text.MOST_SAMPLES
 _POINTS = 400  # the most in a curve; each is a mean of neighbouring steps
 
 Split = Literal["dev", "test"]
@@ -42,14 +46,28 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[Cell]]
 
 
-def page(run: epath.PathLike, data: Sequence[Corpus] = (), split: Split = "test", limit: int | None = None) -> str:
-    """With `data`, the run is evaluated on it, and the samples are its first rows."""
+class Scoring(NamedTuple):
+    """What to evaluate the run on, and how."""
+
+    data: Sequence[Corpus] = ()
+    split: Split = "test"
+    limit: int | None = None
+    judge: str | None = None
+    fluency_model: str | None = None
+
+
+def page(run: epath.PathLike, scoring: Scoring | None = None, shows_training_text: bool = False) -> str:
+    """With data to score, the samples are its rows. Those of a file that the run was trained from need asking for."""
+    scoring = scoring or Scoring()
     folder = epath.Path(run)
     record, steps = runs.read(folder), history.read(folder)
     by_stage = {name: [entry for entry in steps if entry["stage"] == name] for name in record.stages}
     tables = [_stages(record, by_stage)]
-    if record.finished or data:
-        tables += (_style if record.kind == style.run_folder.KIND else _kyc)(folder, data, split, limit)
+    is_style = record.kind == style.run_folder.KIND
+    if scoring.data:
+        tables += (_style_scores if is_style else _kyc_scores)(folder, scoring, shows_training_text)
+    elif record.finished and shows_training_text:
+        tables.append((_style_samples if is_style else _kyc_samples)(folder))
     described = {"system": record.system, "model": record.model, "labels": ", ".join(record.labels)}
     settings = described | {"seed": record.seed} | record.settings
     template = resources.files(__package__).joinpath("report.html").read_text("utf-8")
@@ -92,36 +110,48 @@ def _stages(run: runs.Run, by_stage: dict[str, list[dict[str, Any]]]) -> Table:
     return Table("Training", "Each loss is the mean over a tenth of the stage.", header, rows)
 
 
-def _caption(data: Sequence[Corpus], split: Split) -> str:
-    return f"Rows of {split}, not picked." if data else "Rows that the run trained on. For others, pass --data."
+_TRAINED_ON = "Rows that the run trained on. For others, pass --data."
 
 
-def _style(run: epath.Path, data: Sequence[Corpus], split: Split, limit: int | None) -> Iterator[Table]:
-    if len(data) > 1:
-        raise InputError("a style run is evaluated on one domain; pass --data once")
-    labels = style.run_folder.describe(run)[0].labels
-    if data:
-        figures, outputs = style.evaluate(run, data[0], split=split, limit=limit)
-        rows = evaluation.read(data[0], split, limit, labels).rows
-        chosen = np.unique(np.linspace(0, len(rows) - 1, samples.MOST).astype(int))  # a file may be sorted by label
-        shown, outputs = [samples.Sample(*rows[i][:2]) for i in chosen], [outputs[i] for i in chosen]
-        judges = {name.removesuffix("_judge"): judge for name, judge in figures.items() if name.endswith("_judge")}
-        judges["bleu"] = f"against the {figures['bleu_against']}"
-        measured = [
-            [name, f"{figures[name]:.1f}", "{:.1f} to {:.1f}".format(*interval), judges.get(name, "")]
-            for name, interval in figures["intervals"].items()
-        ]
-        yield Table("Metrics", f"On {len(rows)} rows of {split}.", ("Metric", "Value", "95% interval", "By"), measured)
-    else:
-        shown = samples.read(run)
-    wanted = [(labels.index(str(each.label)) + 1) % len(labels) for each in shown]
-    if not data:
-        outputs = list(style.rewriting.rewrite(style.load(run), zip((each.text for each in shown), wanted)))
-    pairs: list[list[Cell]] = [
-        [f"{each.label} → {labels[label]}", _against(each.text, output), _against(output, each.text)]
-        for each, label, output in zip(shown, wanted, outputs)
+def _rewrites(caption: str, rows: Iterable[tuple[str, str, str, str]]) -> Table:
+    """From each text, its label, the wanted one, and its rewrite."""
+    cells: list[list[Cell]] = [
+        [f"{label} → {wanted}", _against(text, output), _against(output, text)] for text, label, wanted, output in rows
     ]
-    yield Table("Rewrites", _caption(data, split), ("Style", "Before", "After"), pairs)
+    return Table("Rewrites", caption, ("Style", "Before", "After"), cells)
+
+
+def _style_samples(run: epath.Path) -> Table:
+    model, shown = style.load(run), training_text.samples(run)
+    if any(each.label not in model.labels for each in shown):
+        raise InputError(f"the {training_text.SAMPLES} of {run} is damaged: it has an unknown label; it can be deleted")
+    writable = model.system.writable_labels(model)
+    wanted = [next((own for own in writable if model.labels[own] != each.label), writable[0]) for each in shown]
+    outputs = style.rewriting.rewrite(model, zip((each.text for each in shown), wanted))
+    rows = zip(shown, wanted, outputs)
+    return _rewrites(_TRAINED_ON, ((each.text, str(each.label), model.labels[to], text) for each, to, text in rows))
+
+
+def _style_scores(run: epath.Path, scoring: Scoring, shows_training_text: bool) -> Iterator[Table]:
+    if len(scoring.data) > 1:
+        raise InputError("a style run is evaluated on one domain; pass --data once")
+    labels, split = style.run_folder.describe(run)[0].labels, scoring.split
+    rows = unseen.rows_for(run, scoring.data[0], split, scoring.limit)
+    figures, outputs = evaluation.of_rows(run, rows, judge=scoring.judge, fluency_model=scoring.fluency_model)
+    judges = {name.removesuffix("_judge"): judge for name, judge in figures.items() if name.endswith("_judge")}
+    judges["bleu"] = f"against the {figures['bleu_against']}"
+    measured = [
+        [name, f"{figures[name]:.1f}", "{:.1f} to {:.1f}".format(*interval), judges.get(name, "")]
+        for name, interval in figures["intervals"].items()
+    ]
+    caption = f"On {figures['rows']} rows of {split}."
+    yield Table("Metrics", caption, ("Metric", "Value", "95% interval", "By"), measured)
+    if shows_training_text or not rows.is_held_out:
+        scored = list(itertools.compress(zip(rows.rewritten, outputs), rows.is_scored))
+        # From all over, since a file may be sorted by label.
+        chosen = [scored[at] for at in np.unique(np.linspace(0, len(scored) - 1, _MOST_SAMPLES).astype(int))]
+        shown = ((row.text, row.label, evaluation.wanted_label(labels, row), output) for row, output in chosen)
+        yield _rewrites(f"Rows of {split}, not picked.", shown)
 
 
 def _against(text: str, other: str) -> list[Piece]:
@@ -132,31 +162,39 @@ def _against(text: str, other: str) -> list[Piece]:
     return [piece for part in parts for piece in (part, Piece(" "))][:-1]
 
 
-def _kyc(run: epath.Path, data: Sequence[Corpus], split: Split, limit: int | None) -> Iterator[Table]:
-    model = kyc.load(run)
-    if not data:
-        shown = samples.read(run)
-        answers = kyc.predict(model, [each.text for each in shown])
-        rows = [[each.text, each.label or "", _said(model, each.text, answer)] for each, answer in zip(shown, answers)]
-        yield Table("Predictions", _caption(data, split), ("Text", "Label", "Without a sketch"), rows)
-        return
+def _kyc_samples(run: epath.Path) -> Table:
+    model, shown = kyc.load(run), training_text.samples(run)
+    answers = kyc.predict(model, [each.text for each in shown])
+    rows = [[each.text, each.label or "", _said(model, each.text, answer)] for each, answer in zip(shown, answers)]
+    return Table("Predictions", _TRAINED_ON, ("Text", "Label", "Without a sketch"), rows)
+
+
+def _kyc_scores(run: epath.Path, scoring: Scoring, shows_training_text: bool) -> Iterator[Table]:
+    model, (data, split, limit, *_) = kyc.load(run), scoring
     result = kyc.evaluate(model, data, split=split, limit=limit)
+    kyc_evaluation.require_scores(result)
     scores = [
         [name, "seen" if own["seen"] else "unseen", str(own["rows"])]
         + [f"{own[way]:.1f}" for way in ("without_sketch", "with_sketch")]
         for name, own in result["clients"].items()
     ]
     ways = ("Without a sketch", "With its sketch")
-    yield Table("Metrics", f"{result['metric'].capitalize()} on {split}.", ("Client", "", "Rows", *ways), scores)
+    missing = "".join(f" {name} has no score: {why}." for name, why in result.get("not_scored", {}).items())
+    caption = f"{result['metric'].capitalize()} on {split}.{missing}"
+    yield Table("Metrics", caption, ("Client", "", "Rows", *ways), scores)
     rows, found = [], corpora.clients_in(data)
-    for name in sorted(result["clients"], key=model.clients.__contains__)[: samples.MOST]:
-        sketched, scored = clients.for_scoring(corpora.need_split(found[name], split), model.task, 0)
-        scored = scored[: max(1, samples.MOST // len(result["clients"]))]
-        texts = [row.text[: samples.LONGEST] for row in scored]
+    trained = kyc_unseen.trained_keys(model, found)
+    for name in sorted(result["clients"], key=model.clients.__contains__)[:_MOST_SAMPLES]:
+        own = corpora.need_split(found[name], split)
+        sketched, scored, trained_on = clients.for_scoring(own, model.task, 0, trained=trained)
+        if found[name].is_one_file and trained_on >= len(scored) and not shows_training_text:
+            continue
+        scored = scored[: max(1, _MOST_SAMPLES // len(result["clients"]))]
+        texts = [row.text[: training_text.LONGEST_SAMPLE] for row in scored]
         sketch = virtual.sketch_for(model, [row.text for row in sketched])
         for row, text, *both in zip(scored, texts, kyc.predict(model, texts), kyc.predict(model, texts, sketch)):
             rows.append([name, text, row.label or "", *(_said(model, text, answer) for answer in both)])
-    yield Table("Predictions", _caption(data, split), ("Client", "Text", "Label", *ways), rows)
+    yield Table("Predictions", f"Rows of {split}, not picked.", ("Client", "Text", "Label", *ways), rows)
 
 
 def _said(model: kyc.KycModel, text: str, prediction: dict[str, Any]) -> Cell:

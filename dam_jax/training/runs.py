@@ -8,16 +8,17 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import pydantic
 from etils import epath
 
-from dam_jax.data import stored
+from dam_jax.data import outputs, stored
 from dam_jax.errors import InputError
 from dam_jax.training import hosts, integrity, locks, machine, storage, upgrade
 
 _log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 7
-_FILE = "run.json"
+FORMAT_VERSION = 8
+_FILE = outputs.RECORD
 # Settings that a repeated command may change. Steps are compared through `stages`, and may only grow.
 _FREE = (
     *("checkpoint_every", "checkpoint_seconds"),
@@ -38,6 +39,20 @@ class Run:
     finished: bool = False
     version: int = FORMAT_VERSION
     checksums: dict[str, int] = dataclasses.field(default_factory=dict)  # of a finished run's files, from version 6
+    first_version: int | None = None  # the one that it was begun in, if that was older
+
+
+class _Target(pydantic.BaseModel):
+    rows: str
+    shots: int
+
+
+class _Data(pydantic.BaseModel, strict=True):
+    """What is read of a record's `data`."""
+
+    sources: list[str] = []
+    target: _Target | None = pydantic.Field(None, strict=False)
+    clients: dict[str, str] = {}
 
 
 def exists(folder: epath.Path) -> bool:
@@ -47,9 +62,18 @@ def exists(folder: epath.Path) -> bool:
 def read(folder: epath.Path) -> Run:
     if not exists(folder):
         raise InputError(f"{folder} is not a run: it has no {_FILE}")
-    return stored.read(
-        folder / _FILE, Run, FORMAT_VERSION, "a run's record: it is damaged, or was not written by dam-jax"
-    )
+    what = "a run's record: it is damaged, or was not written by dam-jax"
+    run = stored.read(folder / _FILE, Run, FORMAT_VERSION, what)
+    try:
+        _Data.model_validate(run.data)
+    except pydantic.ValidationError as error:
+        raise InputError(f"{folder / _FILE} is not {what}: data.{stored.first_cause(error)}") from None
+    return run
+
+
+def begun_with(folder: epath.Path) -> dict[str, Any]:
+    """The settings that a run in `folder` must go on with, where today's defaults differ."""
+    return upgrade.begun_with(read(folder)) if exists(folder) else {}
 
 
 def read_finished(folder: epath.Path, kind: str) -> Run:
@@ -102,8 +126,11 @@ def writing(folder: epath.Path, run: Run) -> Iterator[None]:
     """Holds the folder for this process. The run is marked finished last of all, once its files are on the disk."""
     with contextlib.ExitStack() as held:
         _lock(folder, held)
-        _same_run(folder, run)  # another command may have come and gone meanwhile
+        found = _same_run(folder, run)  # another command may have come and gone meanwhile
+        first_version = upgrade.first_version(found or dataclasses.replace(run, first_version=None))
+        run = dataclasses.replace(run, first_version=first_version if first_version < FORMAT_VERSION else None)
         machine.announce()
+        hosts.on_the_writer(lambda: upgrade.move_training_text(folder), f"write {folder}")
         _write(folder, dataclasses.replace(run, checksums={}))
         yield
         if hosts.is_writer():
@@ -114,7 +141,7 @@ def writing(folder: epath.Path, run: Run) -> Iterator[None]:
 
 def fingerprint(run: Run) -> str:
     """Without the checksums, so that it is the same for a run that was mended."""
-    described = {name: value for name, value in _as_json(run).items() if name != "checksums"}
+    described = {name: value for name, value in _as_json(run).items() if name not in ("checksums", "first_version")}
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -136,6 +163,7 @@ def _write(folder: epath.Path, run: Run) -> None:
 
 
 def require_empty_or_a_run(folder: epath.Path) -> None:
+    outputs.require_outside_runs(folder)
     before_record = (locks.FILE, _FILE + storage.DRAFT)
     is_empty = not folder.exists() or (folder.is_dir() and all(path.name in before_record for path in folder.iterdir()))
     if not (is_empty or exists(folder)):
@@ -151,11 +179,10 @@ def _same_run(folder: epath.Path, run: Run) -> Run | None:
 
     def fixed(record: Run) -> dict[str, Any]:
         # Older records also list settings that their system never read, which are not compared.
-        known = upgrade.settings(record.settings, record.kind)
+        known = upgrade.settings(record.settings, record.kind) | upgrade.begun_with(record)
         settings = {name: known.get(name) for name in run.settings if name not in _FREE}
-        return _as_json(
-            dataclasses.replace(record, settings=settings, stages={}, finished=False, version=0, checksums={})
-        )
+        free: dict[str, Any] = {"stages": {}, "finished": False, "version": 0, "checksums": {}, "first_version": None}
+        return _as_json(dataclasses.replace(record, settings=settings, **free))
 
     changes = list(_changes(fixed(found), fixed(run))) or [
         f"{stage} had {steps} steps, now {run.stages.get(stage, 0)}, and steps can only be added"

@@ -1,7 +1,11 @@
 """What a run that an earlier release stored means today."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
+
+from etils import epath
+
+from dam_jax.training import training_text
 
 # By the kind of run: each setting that an older record lacks, with the value that such a run was trained with.
 # These are facts about the past, so they stay as they are when a default changes.
@@ -18,10 +22,56 @@ _UNRECORDED: dict[str, dict[str, Any]] = {
         "reranker": None,
         "gumbel": False,
     },
-    "kyc": {"weight_penalty": None, "checkpoint_seconds": 300, "trunk_slowdown": None, "unigram_share": 0.0},
+    "kyc": {"weight_penalty": None, "checkpoint_seconds": 300, "trunk_slowdown": None, "unigram_share": 0.0}
+    | {"held_out_share": 0.0, "least_word_rows": 1, "text_prefix": False},
 }
+_ROWS_OF_A_FROZEN_CLASSIFIER = 8000  # the most that one read before format 8
+
+
+class Record(Protocol):
+    @property
+    def kind(self) -> str: ...
+    @property
+    def system(self) -> str: ...
+    @property
+    def settings(self) -> Mapping[str, Any]: ...
+    @property
+    def data(self) -> Mapping[str, Any]: ...
+    @property
+    def version(self) -> int: ...
+    @property
+    def first_version(self) -> int | None: ...
 
 
 def settings(stored: Mapping[str, Any], kind: str) -> dict[str, Any]:
     """A record's settings, with those that did not yet exist. The record is left alone: other runs hold its hash."""
     return _UNRECORDED.get(kind, {}) | dict(stored)
+
+
+def first_version(record: Record) -> int:
+    return record.first_version or record.version
+
+
+def begun_with(record: Record) -> dict[str, Any]:
+    """What a run from before format 8 goes on with. A run that is adapted from it gets today's defaults instead."""
+    if first_version(record) >= 8:
+        return {}
+    stated, found = record.settings, dict[str, Any](held_out_share=0.0, least_word_rows=1)
+    if record.kind == "style":
+        return found
+    is_capped = record.system == "classify" and not (stated.get("fine_tune") or "parent" in record.data)
+    if is_capped and stated.get("rows_per_client") is None:
+        found["rows_per_client"] = max(2, _ROWS_OF_A_FROZEN_CLASSIFIER // max(1, len(record.data.get("clients", ()))))
+    return found | {"text_prefix": False, "folds": stated.get("folds")}
+
+
+def move_training_text(run: epath.Path) -> None:
+    """For a run that is about to be written in format 8. Until then, such files lay beside its record."""
+    pairs = run / training_text.PAIRS
+    rounds = [f"{pairs.name}/{path.name}" for path in pairs.iterdir()] if pairs.is_dir() else []
+    for name in (training_text.SAMPLES, training_text.SOURCES, *rounds):
+        if (run / name).exists():
+            (moved := training_text.folder(run) / name).parent.mkdir(exist_ok=True)
+            (run / name).replace(moved)
+    if pairs.exists():
+        pairs.rmtree()

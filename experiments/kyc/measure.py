@@ -27,7 +27,7 @@ def cases(folder: Path, task: str, split: str, seen: Sequence[str], seen_rows: i
     found = {}
     for name, client in corpora.clients_in(folder).items():
         if path := corpora.find_split(client, split):
-            sketched, scored = clients.for_scoring(path, task, 0, labelled=True)
+            sketched, scored, _ = clients.for_scoring(path, task, 0, labelled=True)
             found[name] = Case(clients.shuffled(sketched), scored[: seen_rows if name in seen else None])
     return found
 

@@ -94,8 +94,8 @@ def _layout(header: Sequence[str], reading: Reading, place: object) -> Layout:
         text = columns.find("text", header, place)
         if names[text] != "text" and (named := columns.named_pair(header)):
             raise InputError(
-                f"{place}: both {header[named[0]]!r} and {header[text]!r} could be the text; choose with --text-column, "
-                "and for pairs name the rewrites with --target-column"
+                f"{place}: both {header[named[0]]!r} and {header[text]!r} could be the text; "
+                "choose with --text-column, and for pairs name the rewrites with --target-column"
             )
         if columns.target:
             columns.find("target", header, place)  # names what is wrong with it

@@ -24,10 +24,13 @@ def cells(rows: Sequence[Any], name: object, reading: Reading) -> Iterator[Cells
     reading.notes.format = "rows in memory"
     placed = ((f"row {number}", row) for number, row in enumerate(rows, 1))
     for are_dictionaries, run in itertools.groupby(placed, lambda each: isinstance(each[1], Mapping)):
-        own = labelling_tools.cells(run, reading, name) if are_dictionaries else (_listed(*each, name) for each in run)
-        for found in own:
+        for found in (labelling_tools.cells if are_dictionaries else _lists)(run, reading, name):
             found = Cells(*map(plain, found))
             yield found if reading.labelled else found._replace(label=None, to=None)
+
+
+def _lists(rows: Iterable[tuple[str, Any]], reading: Reading, name: object) -> Iterator[Cells]:
+    return (_listed(place, row, name) for place, row in rows)
 
 
 def _listed(place: str, row: Any, name: object) -> Cells:

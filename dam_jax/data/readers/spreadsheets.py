@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from dam_jax.data import files
+from dam_jax.data import files, folders
 from dam_jax.data.readers import headers, number_formats, tables
 from dam_jax.data.readers.cells import Cells
 from dam_jax.data.readers.reading import Reading
@@ -53,7 +53,8 @@ def rows(path: Path, reading: Reading, sheet: str | None = None) -> Iterator[Cel
     grid, start = sheets[names[0]], starts[names[0]]
     first = min(grid) if start is None else start
     reading.notes.format = f"the sheet {names[0]!r} of a spreadsheet"
-    reading.notes.skipped.update(f"the sheet {name!r}" for name in sheets if name != names[0])
+    others = [name for name in (sheet_names(path) if sheet else sheets) if not folders.split_called(name)]
+    reading.notes.skipped.update(f"the sheet {name!r}" for name in others if name != names[0])
     reading.notes.skipped["lines above the header"] += sum(number < first for number in grid)
     header = grid[first] + [""] * (max(map(len, grid.values())) - len(grid[first]))
     below = ((f"row {number + 1}", grid.get(number, [""])) for number in range(first + 1, max(grid) + 1))

@@ -6,9 +6,9 @@ effect at the service's next request.
 
 import contextlib
 import hashlib
+import os
 import secrets
 import sqlite3
-import tempfile
 import threading
 import time
 import zlib
@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dam_jax.data import outputs
 from dam_jax.data.counting import Sketch
 from dam_jax.errors import InputError
 
@@ -64,6 +65,7 @@ class Registry:
         if not path.exists():
             if not create:
                 raise InputError(f"{path}: no such database")
+            outputs.require_writable(path)
             path.touch(0o600)
         self._path = path
         with self._connect() as db:
@@ -168,14 +170,15 @@ class Registry:
                 time.sleep(0.01)
         return not is_busy
 
-    def back_up(self, copy: Path) -> None:
+    def back_up(self, copy: Path, force: bool = False) -> None:
         """As the database was at one moment. The copy appears only once it is whole."""
-        if copy.exists():
-            raise InputError(f"{copy} exists; choose another name for the backup")
-        with tempfile.TemporaryDirectory(dir=copy.parent) as folder, self._connect() as db:
-            (draft := Path(folder, copy.name)).touch(0o600)
+        own = os.path.realpath(self._path)
+        if os.path.realpath(copy) in (f"{own}-wal", f"{own}-shm", f"{own}-journal"):
+            raise InputError(f"this would overwrite {copy}, which is part of the database")
+        outputs.require_writable(copy, [self._path], force)
+        with outputs.replacing(copy) as draft, self._connect() as db:
+            draft.touch(0o600)
             db.execute("VACUUM INTO ?", (str(draft.resolve()),))
-            draft.replace(copy)
 
     def count(self) -> int:
         with self._connect() as db:

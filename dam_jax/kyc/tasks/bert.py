@@ -15,7 +15,7 @@ from dam_jax.kyc.settings import Settings
 from dam_jax.kyc.tasks.interface import Encoder
 from dam_jax.kyc.trunks import POOLER, TokenizedText, Trunk
 from dam_jax.kyc.vocabulary import Vocabulary
-from dam_jax.models import pretrained, task_heads
+from dam_jax.models import framing, pretrained, task_heads
 from dam_jax.models.weights import tensor_files
 
 _log = logging.getLogger(__name__)
@@ -25,8 +25,9 @@ _POOLER_FILE = "pooler.safetensors"
 _UNLEARNED_BIAS = -2.0  # of a label that a fine-tuned model lacks, so that it starts unlikely
 
 
-def load_trunk(name: str, pooled: bool, window: int) -> Trunk:
-    config, params, tokenizer = models.load(name, kinds=pretrained.ENCODERS)
+def load_trunk(name: str, pooled: bool, window: int, adds_prefix: bool = False) -> Trunk:
+    model = models.load(name, kinds=pretrained.ENCODERS)
+    config, params, tokenizer = framing.with_its_prefix(model, name) if adds_prefix else model
     tokenizer.encode_special_tokens = True  # text that spells a special token stays text
     return Trunk(models.Bert, config, params, tokenizer, pooled, min(window, config.max_length))
 
@@ -72,16 +73,16 @@ def encoder(
 ) -> Encoder:
     """With `pooled` a text is one unit. A frozen encoder keeps the share `frozen_depth` of its layers."""
 
-    def whole(name: str, settings: Settings) -> Trunk:
+    def whole(name: str, settings: Settings, adds_prefix: bool | None = False) -> Trunk:
         assert settings.window is not None
-        return load_trunk(name, pooled, settings.window)
+        return load_trunk(name, pooled, settings.window, bool(adds_prefix))
 
     def load(folder: epath.Path, settings: Settings) -> Trunk:
         trunk, pooler = whole(str(folder), settings), folder / _POOLER_FILE
         return trunk._replace(params=trunk.params | tensor_files.read(pooler)) if pooler.exists() else trunk
 
     def create(name: str, settings: Settings, vocabulary: Vocabulary, seed: int) -> Trunk:
-        trunk, depth = whole(name, settings), 1 if settings.fine_tune else frozen_depth
+        trunk, depth = whole(name, settings, settings.text_prefix), 1 if settings.fine_tune else frozen_depth
         return _first_layers(trunk, settings.encoder_layers or max(1, round(depth * trunk.config.layers)))
 
     def take_over(name: str, settings: Settings, labels: Sequence[str]) -> tuple[Trunk, Params] | None:

@@ -1,9 +1,11 @@
 """Gives each text one label. A sketch tells the client's label shares, which shift the logits by Bayes' rule."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
+from scipy import special
 
 from dam_jax.data.checking import Document
 from dam_jax.data.text import word_rules
@@ -13,31 +15,25 @@ from dam_jax.kyc.tasks.interface import Prediction, SketchReading, Task, has_tex
 from dam_jax.kyc.trunks import TokenizedText, Trunk, Window
 from dam_jax.kyc.vocabulary import Vocabulary
 
-_WORDS_IN_A_PIECE = 4  # more than any text has on average, even where a character is a word
-
 
 def tokenize(trunk: Trunk, vocabulary: Vocabulary, text: str) -> TokenizedText:
-    """A long text keeps its opening quarter and its ending: 64 and 190 pieces of 256 (Sun et al. 2019)."""
-    text, enough = word_rules.composed(text), _WORDS_IN_A_PIECE * trunk.window
-    spans = list(word_rules.spans(text, vocabulary.word_rule))
-    del spans[enough:-enough]
-    cut = pieces.cut(trunk, text, spans, vocabulary.word_rule)
-    body, room = list(itertools.chain(*cut.by_word)), cut.room(trunk.window)
-    if len(body) > room:
-        from_start = trunk.window // 4
-        from_end = room - from_start
-        body = body[:from_start] + body[-from_end:]
-    tokens = cut.opening + body + cut.closing
-    return TokenizedText([Window(tokens or [0], unit_places=[0])], words=[], spans=[])
+    """A long text is cut into windows of equal length, each of which is a unit with the text's label."""
+    text = word_rules.composed(text)
+    cut = pieces.cut(trunk, text, list(word_rules.spans(text, vocabulary.word_rule)), vocabulary.word_rule)
+    body = list(itertools.chain(*cut.by_word))
+    count = max(1, math.ceil(len(body) / cut.room(trunk.window)))
+    parts = (body[len(body) * number // count : len(body) * (number + 1) // count] for number in range(count))
+    windows = [Window(cut.opening + part + cut.closing or [0], unit_places=[0]) for part in parts]
+    return TokenizedText(windows, words=[], spans=[])
 
 
 def _targets(labels: list[str], vocabulary: Vocabulary, document: Document, text: TokenizedText) -> np.ndarray:
     """A label that training never saw has no number, and no prediction gets it right."""
-    return np.array([labels.index(document.label) if document.label in labels else -1])
+    return np.full(text.units, labels.index(document.label) if document.label in labels else -1)
 
 
 def _predict(labels: list[str], text: TokenizedText, scores: np.ndarray) -> Prediction:
-    (log_p,) = scores
+    log_p = special.log_softmax(scores.mean(0, dtype=float))
     best, probabilities = labels[log_p.argmax()], dict(zip(labels, map(rounded, np.exp(log_p))))
     return {"label": best, "probability": probabilities[best], "probabilities": probabilities}
 
@@ -52,7 +48,6 @@ TASK = Task(
     defaults=bert.DEFAULTS | {"window": 256, "head_steps": 400, "head_units": 16},
     # A classifier must be well calibrated for a change of label shares to move it rightly.
     frozen_defaults={"weight_penalty": 0.4},
-    frozen_rows=8000,  # encoding them is nearly the whole cost of training
     is_usable=has_text,
     has_answer=lambda document: document.label is not None,
     needs="a label for each text",

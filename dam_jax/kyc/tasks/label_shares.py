@@ -19,11 +19,18 @@ _CLIP = 3  # standard deviations; one client's favourite word must not decide
 _FOLDS = 5
 _CAUTION = 1.3  # a new client may be stranger than any held out
 _DEGREES_OF_FREEDOM = 4  # of the error's t distribution
+_UNFITTED_LEFT_OUT = 0.25  # the last term's weight, for an estimator that learned from whole sketches and lacks it
 _GRID = np.linspace(0.02, 0.98, 97)  # the shares that a label may have
 
 
 def _rates(counts: WordCounts) -> np.ndarray:
     return counts.by_column[1:_WORDS] / max(counts.sketch.words, 1)
+
+
+def _error_terms(counts: WordCounts) -> list[float]:
+    """The squared error is a floor, a part that falls with the sketch's size, and one for the words it left out."""
+    size = max(counts.sketch.words, 1)
+    return [1, 1 / size, max(0, 1 - counts.by_column.sum() / size) ** 2]
 
 
 def _regress(rates: np.ndarray, shares: np.ndarray) -> Estimator:
@@ -57,8 +64,7 @@ def fit(counts: Sequence[WordCounts], shares: np.ndarray, owners: Sequence[int])
         if not is_held.all():
             guessed = _guess(_regress(rates[~is_held], shares[~is_held]), rates[is_held])
             squared_errors[is_held] = ((guessed - shares[is_held]) ** 2).mean(1)
-    # The squared error is a floor, plus a part that falls with the sketch's size.
-    error_terms = np.array([[1, 1 / max(each.sketch.words, 1)] for each in counts])
+    error_terms = np.array(list(map(_error_terms, counts)))
     return _regress(rates, shares) | {"error": optimize.nnls(error_terms, squared_errors)[0]}
 
 
@@ -69,10 +75,7 @@ def log_ratios(estimator: Estimator, counts: WordCounts) -> np.ndarray:
     """
     usual = estimator["usual"].clip(1e-3, 1 - 1e-3)[:, None]
     guess = _guess(estimator, _rates(counts))[:, None].clip(0, 1)
-    size = max(counts.sketch.words, 1)
-    # Where rare words were left out, their absence is no evidence, and the guess is that much less sure.
-    left_out = max(0, 1 - counts.by_column.sum() / size)
-    variance = estimator["error"] @ [1, 1 / size] + left_out**2 / 4
+    variance = np.append(estimator["error"], _UNFITTED_LEFT_OUT)[:3] @ _error_terms(counts)
     error_scale = _CAUTION * np.sqrt(variance + 1e-4)
 
     # For each label, the possible shares are its usual one and then those of the grid.

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from dam_jax.data import counting
 from dam_jax.data.text import word_rules
 from dam_jax.kyc.trunks import Trunk
+from dam_jax.models import framing
 
 Span = tuple[int, int]
 
@@ -32,11 +33,11 @@ class Pieces(NamedTuple):
 def cut(trunk: Trunk, text: str, spans: Sequence[Span], rule: word_rules.Rule) -> Pieces:
     """`spans` are those of the words to read."""
     assert trunk.tokenizer is not None
-    frame, longest = trunk.tokenizer.encode("").ids, counting.LONGEST_WORD + 1
+    (opening, closing), longest = framing.frame_of(trunk.tokenizer), counting.LONGEST_WORD + 1
     words = [word_rules.composed(text[start:end])[:longest] for start, end in spans]
     if rule == 1:
-        return Pieces(frame[:1], [_alone(trunk.tokenizer, word) for word in words], frame[1:], words, spans)
-    return _in_context(trunk.tokenizer, Pieces(frame[:1], [], frame[1:], words, spans))
+        return Pieces(opening, [_alone(trunk.tokenizer, word) for word in words], closing, words, spans)
+    return _in_context(trunk.tokenizer, Pieces(opening, [], closing, words, spans))
 
 
 @functools.lru_cache(maxsize=2**17)

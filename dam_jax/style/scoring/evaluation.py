@@ -1,5 +1,6 @@
 """Scores rewrites of a domain's split: a run's own, or any system's."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,8 +13,8 @@ from dam_jax.data.domains import Pair, Row
 from dam_jax.errors import InputError
 from dam_jax.style import rewriting, run_folder
 from dam_jax.style.model import label_number
-from dam_jax.style.scoring import judges, metrics
-from dam_jax.training import machine, runs
+from dam_jax.style.scoring import judges, metrics, unseen
+from dam_jax.training import machine, training_text
 
 _ENCODER_ROWS, _WORD_COUNT_ROWS = 8000, 50_000  # the most that a judge learns from
 
@@ -45,6 +46,9 @@ def evaluate(
 ) -> Evaluation:
     """Rewrites each row of a domain to its `to`, or else to the next label, and scores the rewrites.
 
+    No row that the run trained on is scored, unless the split is "train". Of one file that the run was trained from,
+    only the held-out part is rewritten.
+
     Args:
         run: A finished run folder.
         target: The domain, given as for `train`. The style judge learns from its `train` split.
@@ -58,19 +62,34 @@ def evaluate(
     Returns:
         `(metrics, outputs)`: the figures that docs/evaluation.md describes, and a rewrite for each row.
 
-    >>> rows = [("pie is good", "up"), ("pie is bad", "down")]
+    >>> rows = [("my pie is good", "up"), ("my pie is bad", "down")]
     >>> evaluate(style_run, {"train": rows, "test": rows}, judge="tfidf", fluency_model="none").outputs
-    ['pie is bad', 'pie is good']
+    ['my pie is bad', 'my pie is good']
     """
-    record, _ = run_folder.describe(run)
-    scored = read(target, split, limit, record.labels)
-    model, fingerprint = run_folder.load(run), domains.fingerprint(scored.training)
-    kept_texts = [text for source, texts in model.source_texts.items() if source != fingerprint for text in texts]
-    shots = _shots_seen(record, fingerprint, len(scored.training))
+    rows = unseen.rows_for(run, target, split, limit)
+    return of_rows(run, rows, sources, judge, fluency_model, min_score)
+
+
+def of_rows(
+    run: epath.PathLike,
+    rows: unseen.UnseenRows,
+    sources: Sequence[Data] = (),
+    judge: str | None = None,
+    fluency_model: str | None = None,
+    min_score: float | None = None,
+) -> Evaluation:
+    record, model = run_folder.describe(run)[0], run_folder.load(run)
+    wanted = [wanted_label(record.labels, row) for row in rows.rewritten]
+    scored = ScoredRows(rows.split, rows.scored, list(itertools.compress(wanted, rows.is_scored)), rows.training)
+    fingerprint, kept = domains.fingerprint(rows.training), training_text.sources(epath.Path(run))
+    kept_texts = [text for source, texts in kept.items() if source != fingerprint for text in texts]
+    shots = len(unseen.learned_from(record, rows.training))
     measure = scorer(scored, _source_texts(sources) or kept_texts, judge, fluency_model, shots, record.seed)
-    lines = (" ".join(row.text.splitlines()) for row in scored.rows)
-    outputs = list(rewriting.rewrite(model, zip(lines, map(model.label_number, scored.wanted)), min_score))
-    return Evaluation(measure(outputs), outputs)
+    lines = (" ".join(row.text.splitlines()) for row in rows.rewritten)
+    outputs = list(rewriting.rewrite(model, zip(lines, map(model.label_number, wanted)), min_score))
+    figures = measure(list(itertools.compress(outputs, rows.is_scored)))
+    trained_on = rows.is_scored.count(False)
+    return Evaluation(figures | ({"trained_on": trained_on} if trained_on else {}), outputs)
 
 
 def score(
@@ -116,12 +135,8 @@ def wanted_label(labels: list[str], row: Row) -> str:
 
 
 def read(target: Data, split: str, limit: int | None = None, labels: list[str] | None = None) -> ScoredRows:
-    if limit is not None and limit < 1:
-        raise InputError(f"the limit must be 1 or more; got {limit}")
     corpus = corpora.at(target)
-    rows = domains.read_split(corpus, split)
-    has_other_rows = split != "train" and not corpus.is_one_file and corpora.find_split(corpus, "train")
-    training = domains.read_split(corpus, "train") if has_other_rows else []
+    rows, training = unseen.read(corpus, split, limit)
     labels = labels or domains.labels_of([*rows, *training])
     if len(labels) < 2:
         raise InputError(f"{corpus} has only the label {labels[0]!r}, so there is no other to rewrite to")
@@ -160,14 +175,6 @@ def scorer(
         return {"rows": len(scored.rows), "split": scored.split} | figures | names
 
     return measure
-
-
-def _shots_seen(record: runs.Run, fingerprint: str, rows: int) -> int:
-    """How many of the training rows with this fingerprint the run has learned from."""
-    if fingerprint in record.data["sources"]:
-        return rows
-    target = record.data.get("target", {})
-    return target["shots"] if target.get("rows") == fingerprint else 0
 
 
 def _source_texts(sources: Sequence[Data]) -> list[str]:

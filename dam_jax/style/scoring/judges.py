@@ -8,8 +8,8 @@ import numpy as np
 
 from dam_jax.data.domains import Row
 from dam_jax.data.text import words
-from dam_jax.models import reading
-from dam_jax.models.pretrained import load_or_warn
+from dam_jax.models import framing, reading
+from dam_jax.models.pretrained import load_helper
 
 ENCODER, LANGUAGE_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
 WORD_COUNTS, NO_MODEL = "tfidf", "none"
@@ -35,13 +35,11 @@ def _spelled(texts: Texts) -> list[str]:
     return [" ".join(words.keys(text)) for text in texts]
 
 
-_load = functools.partial(load_or_warn, otherwise="the figures that need it are replaced or null")
-
-
 def encoder(name: str | None) -> Encoder:
-    bert = None if name == WORD_COUNTS else _load(name, ENCODER, "bert")
-    if bert is None:
+    if name == WORD_COUNTS:
         return Encoder("TF-IDF", None)
+    loaded = load_helper(name, ENCODER, "bert", f"for a weaker judge that needs no model, pass --judge {WORD_COUNTS}")
+    bert = framing.with_its_prefix(loaded, name or ENCODER)
     # Three judges read the same outputs, and two the same training rows.
     return Encoder(name or ENCODER, functools.lru_cache(4)(lambda texts: reading.pooled(bert, _spelled(texts))))
 
@@ -102,9 +100,9 @@ def similarity(encoder: Encoder, inputs: Texts) -> Judge:
 
 def fluency(name: str | None, inputs: Texts) -> Judge:
     """Stands in for Krishna et al.'s (2020) RoBERTa on CoLA, and like it answers yes or no."""
-    gpt2 = None if name == NO_MODEL else _load(name, LANGUAGE_MODEL, "gpt2")
-    if gpt2 is None:
+    if name == NO_MODEL:
         return Judge("none: it needs a language model")
+    gpt2 = load_helper(name, LANGUAGE_MODEL, "gpt2", f"to score without fluency, pass --fluency-model {NO_MODEL}")
     limit = np.quantile(reading.log_perplexities(gpt2, _spelled(inputs)), _FLUENT_SHARE, method="higher")
     return Judge(
         f"perplexity under {name or LANGUAGE_MODEL} within that of {_FLUENT_SHARE:.0%} of the inputs",

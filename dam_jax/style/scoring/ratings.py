@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pydantic
 
-from dam_jax.data import spreadsheet_text, stored
+from dam_jax.data import outputs, spreadsheet_text, stored
 from dam_jax.errors import InputError
 from dam_jax.style.scoring import metrics
 
@@ -39,17 +39,17 @@ class Sheet(NamedTuple):
 
 
 def make(
-    inputs: Sequence[str], wanted: Sequence[str], outputs: Mapping[str, Sequence[str]], size: int, seed: int
+    inputs: Sequence[str], wanted: Sequence[str], rewrites: Mapping[str, Sequence[str]], size: int, seed: int
 ) -> Sheet:
     """Every system's rewrite of `size` random rows, in a random order."""
     rng, systems = np.random.default_rng(seed), defaultdict(list)
     for row in rng.permutation(len(inputs))[:size].tolist():
-        for system, lines in outputs.items():
+        for system, lines in rewrites.items():
             systems[row, lines[row]].append(system)
     pairs = list(systems)
     shuffled = [pairs[i] for i in rng.permutation(len(pairs))]
     # In every id, so that a sheet is never read with another's key. The letter keeps it from looking like a number.
-    mark = "r" + hashlib.sha256(json.dumps([shuffled, list(outputs)]).encode()).hexdigest()[:5]
+    mark = "r" + hashlib.sha256(json.dumps([shuffled, list(rewrites)]).encode()).hexdigest()[:5]
     cells = [(f"{mark}_{i}", inputs[row], wanted[row], text) for i, (row, text) in enumerate(shuffled, 1)]
     return Sheet(cells, {line[0]: Item(pair[0], systems[pair]) for line, pair in zip(cells, shuffled)})
 
@@ -59,11 +59,10 @@ def _as_text(cell: str) -> str:
 
 
 def write(sheet: Sheet, path: Path, key: Path) -> None:
-    if taken := [file for file in (path, key) if file.exists()]:
-        raise InputError(f"{taken[0]} exists, and may hold ratings or their key; choose another --out")
     items = {name: item._asdict() for name, item in sheet.key.items()}
-    key.write_text(json.dumps({"version": FORMAT_VERSION, "items": items}), "utf-8")
-    with path.open("w", encoding="utf-8-sig", newline="") as file:  # without the mark, Excel does not read UTF-8
+    outputs.write_text(key, json.dumps({"version": FORMAT_VERSION, "items": items}))
+    # Without the mark, Excel does not read UTF-8.
+    with outputs.replacing(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
         csv.writer(file).writerows([_HEADER, *([*map(_as_text, line), *[""] * len(CRITERIA)] for line in sheet.cells)])
 
 

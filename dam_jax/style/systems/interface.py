@@ -1,13 +1,14 @@
 """What a style system provides to the training stages and the commands."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from etils import epath
 
 from dam_jax import models
+from dam_jax.data.text import words
 from dam_jax.data.text.words import Edit
 from dam_jax.models.weights import tensor_files
 from dam_jax.style.losses import Losses
@@ -15,6 +16,7 @@ from dam_jax.style.model import ModelSpec, State, StyleModel, Weights
 from dam_jax.style.system_settings import TrainingSettings
 
 TARGET = -1  # the target's number among the domains; the sources count from 0
+_FEW_WORDS = 5
 _WEIGHTS_FILE = "weights.safetensors"
 
 SettingsT = TypeVar("SettingsT", bound=TrainingSettings)
@@ -27,6 +29,7 @@ class Example(NamedTuple):
     # A system that learns from pairs trains on the wanted label too. It also gets these two.
     target: Sequence[str] = ()  # the words to write
     own_label: int | None = None
+    keepable: Container[str] | None = None  # the words and word pairs that a table may keep; None for any
 
 
 class PairOrder(NamedTuple):
@@ -114,6 +117,10 @@ class System(NamedTuple, Generic[SettingsT, StateT]):
     """The default of `--min-score`."""
     writable_labels: Callable[[StyleModel[SettingsT, StateT]], Sequence[int]] = lambda model: range(len(model.labels))
     sentences_at_once: Callable[[StyleModel[SettingsT, StateT]], int] = lambda model: 1
+    longest_pair: Callable[[StyleModel[SettingsT, StateT]], int] = lambda model: 0
+    """Of those that it was given, in the units of `buckets`. A pair cannot be cut, so the buckets grow to hold it."""
+    style_words: Callable[[StyleModel[SettingsT, StateT]], Container[str]] = lambda model: ()
+    """Words that clearly carry a style, and so are not taken for names where they have a capital."""
     make_pairs: (
         Callable[[StyleModel[SettingsT, StateT], Sequence[PairOrder], bool, np.random.Generator], list[list[Example]]]
         | None
@@ -130,9 +137,22 @@ def proposer_of(model: StyleModel) -> Proposer:
         return model.system.proposer(model)
     assert model.system.rewriter, "a system needs a rewriter or a proposer"
     rewriter = model.system.rewriter(model)
-    return lambda examples: [
-        Outcome("rewritten", [Proposal(edits)]) if edits else Outcome("failed") for edits in rewriter(examples)
-    ]
+
+    def outcome(example: Example, edits: list[Edit]) -> Outcome:
+        is_usable = edits and not breaks_off(example.words, words.edited(example.words, edits))
+        return Outcome("rewritten", [Proposal(edits)]) if is_usable else Outcome("failed")
+
+    return lambda examples: list(map(outcome, examples, rewriter(examples)))
+
+
+def breaks_off(source: Sequence[str], rewrite: Sequence[str]) -> bool:
+    """Whether most of a sentence of some length is gone, as when a decoder stops early."""
+    return 2 * len(rewrite) < len(source) and len(source) - len(rewrite) > _FEW_WORDS
+
+
+def keepable(examples: Sequence[Example]) -> Container[str] | None:
+    """The examples of one call all have the same."""
+    return examples[0].keepable if examples else None
 
 
 def other_labels(labels: np.ndarray, label_count: int, rng: np.random.Generator) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 from etils import epath
 from jaxtyping import Int
 from pydantic import Field
-from tokenizers import Tokenizer, normalizers
+from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
 from dam_jax import models
 from dam_jax.models import decoding, overlap
@@ -79,6 +79,15 @@ def with_lower_casing(backbone: models.Pretrained) -> models.Pretrained:
     tokenizer = Tokenizer.from_str(backbone.tokenizer.to_str())
     own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
     tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), normalizers.Replace("’", "'"), *own])
+    return backbone._replace(tokenizer=tokenizer)
+
+
+def with_opening_space(backbone: models.Pretrained) -> models.Pretrained:
+    """BART's tokenizer spells a text's first word otherwise than the rest, and training gave it the later spelling."""
+    if backbone.kind != "bart" or not isinstance(backbone.tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
+        return backbone
+    tokenizer = Tokenizer.from_str(backbone.tokenizer.to_str())
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.ByteLevel(add_prefix_space=True)])
     return backbone._replace(tokenizer=tokenizer)
 
 

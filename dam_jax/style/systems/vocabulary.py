@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from etils import epath
@@ -20,10 +20,11 @@ class WordModel(NamedTuple):
     params: dict[str, Any]
     has_target: bool = False  # whether it has been given a target's shots
 
-    def extended(self, sentences: Iterable[Sequence[str]], size: int) -> "WordModel":
-        """With the commonest new words, up to `size` in all. The known ones keep their numbers."""
+    def extended(self, sentences: Iterable[Sequence[str]], size: int, keepable: Container[str] | None) -> "WordModel":
+        """With the commonest new words that are `keepable`, up to `size` in all. The known ones keep their numbers."""
         counts = Counter(word for sentence in sentences for word in sentence if word not in self.numbers)
-        new = [word for word, _ in counts.most_common(max(0, size - len(self.numbers)))]
+        allowed = [word for word, _ in counts.most_common() if keepable is None or word in keepable]
+        new = allowed[: max(0, size - len(self.numbers))]
         return self._replace(numbers={word: i for i, word in enumerate([*self.numbers, *new])})
 
     def tokens(self, sentence: Sequence[str]) -> list[int]:

@@ -27,7 +27,7 @@ from dam_jax.style.losses import Losses
 from dam_jax.style.model import ModelSpec, StyleModel, Weights
 from dam_jax.style.system_settings import AblationSettings, BatchSize, Buckets, MetaSettings, Probability
 from dam_jax.style.systems import vocabulary
-from dam_jax.style.systems.interface import TARGET, Example, Schedule, System, other_labels
+from dam_jax.style.systems.interface import TARGET, Example, Schedule, System, keepable, other_labels
 from dam_jax.style.systems.vocabulary import HIDDEN, UNKNOWN
 
 _SOURCES_SHARE = 0.5  # of the vocabulary; the rest waits for the target
@@ -106,7 +106,8 @@ def system(
         spec: ModelSpec[SettingsT], name: str, sources: Sequence[Sequence[Example]], seed: int
     ) -> StyleModel[SettingsT, WordState]:
         sentences = (example.words for examples in sources for example in examples)
-        backbone = vocabulary.empty().extended(sentences, int(_SOURCES_SHARE * spec.system_settings.vocabulary))
+        size = int(_SOURCES_SHARE * spec.system_settings.vocabulary)
+        backbone = vocabulary.empty().extended(sentences, size, keepable(sources[0] if sources else []))
         weights = new_weights(spec, len(sources) + 1, jax.random.key(seed))
         return spec.with_state(WordState(backbone._replace(params=weights.params), weights.critic))
 
@@ -138,7 +139,8 @@ def _load(run: epath.Path) -> WordState:
 def _add_the_shots_words(
     model: StyleModel[SettingsT, WordState], shots: Sequence[Example]
 ) -> StyleModel[SettingsT, WordState]:
-    backbone = model.state.backbone.extended((shot.words for shot in shots), model.system_settings.vocabulary)
+    sentences = (shot.words for shot in shots)
+    backbone = model.state.backbone.extended(sentences, model.system_settings.vocabulary, keepable(shots))
     return model.with_state(model.state._replace(backbone=backbone._replace(has_target=True)))
 
 

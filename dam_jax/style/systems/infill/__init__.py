@@ -21,5 +21,6 @@ SYSTEM = System[state.InfillSettings, state.InfillState](
     batch=training.batch,
     losses=training.losses,
     proposer=refill.proposer,
+    style_words=lambda model: model.state.markers.clear_words(),
     hub_model=lambda learned: learned.backbone,
 )

@@ -8,7 +8,7 @@ import itertools
 import json
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ _FILE = "markers.json"
 _ROWS_FOR_PRUNING = 2000  # with more, a feature seen once is left out
 _LEAST_CLAIM = 0.1  # of a word to its pair's weight, relative to that weight
 _COMMON_WORD_PAIRS = 5  # a word in so many pairs counts half in `spread`
+_CLEAR_SHARE = 0.25  # of the strongest word's strength
 _BIAS = ""  # the feature that every sentence has; in a pair, it stands for the sentence's edge
 
 
@@ -38,6 +39,12 @@ class Markers(NamedTuple):
         """A row of weights for each feature, with zeros for an unknown one."""
         rows = np.array([self.rows.get(feature, -1) for feature in features], int)
         return np.where(rows[:, None] >= 0, self.weights[rows], 0)
+
+    def clear_words(self) -> set[str]:
+        """Those whose weights differ much between the labels, by the standard of the strongest."""
+        known = list(filter(words.is_lexical, self.rows))
+        strengths = np.ptp(self.of(known), axis=1)
+        return set(itertools.compress(known, strengths > _CLEAR_SHARE * strengths.max(initial=0)))
 
     def log_probabilities(self, sentence: Sentence) -> np.ndarray:
         logits = self.of(_features(sentence)).sum(0)
@@ -88,11 +95,20 @@ def empty(labels: int) -> Markers:
     return Markers({_BIAS: 0}, np.zeros((1, labels)))
 
 
-def fit(sentences: Sequence[Sentence], labels: Sequence[int], prior: Markers) -> Markers:
-    """The most probable weights under a Gaussian centred on `prior`. Every label counts equally."""
+def fit(
+    sentences: Sequence[Sentence], labels: Sequence[int], prior: Markers, keepable: Container[str] | None = None
+) -> Markers:
+    """The most probable weights under a Gaussian centred on `prior`. Every label counts equally.
+
+    It adds only features that are `keepable`. A word at a sentence's edge is so if the word is.
+    """
     least = 2 if len(sentences) > _ROWS_FOR_PRUNING else 1
     counts = Counter(itertools.chain.from_iterable(map(_features, sentences)))
-    names = [feature for feature, count in counts.items() if count >= least or feature in prior.rows]
+    names = [
+        feature
+        for feature, count in counts.items()
+        if feature in prior.rows or (count >= least and (keepable is None or feature.strip() in keepable))
+    ]
     column = {feature: i for i, feature in enumerate(names)}
     # The features are made twice, since a large corpus's strings would not fit in memory.
     columns, ends = array("i"), array("i", [0])

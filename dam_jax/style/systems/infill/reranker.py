@@ -10,8 +10,8 @@ import numpy as np
 from etils import epath
 
 from dam_jax import models
-from dam_jax.models import reading
-from dam_jax.models.pretrained import load_or_warn
+from dam_jax.models import framing, reading
+from dam_jax.models.pretrained import load_helper
 from dam_jax.models.weights import tensor_files
 from dam_jax.style.systems.infill import regression
 from dam_jax.style.systems.infill.markers import Sentence
@@ -37,8 +37,8 @@ def new(name: str | None, backbone: models.Pretrained) -> Reranker | None:
     """As the setting `reranker` asks. A model of bytes gets none unless one is named."""
     if name == NONE or not (name or backbone.has_subwords):
         return None
-    encoder = load_or_warn(name, DEFAULT, "bert", "the markers alone will choose among rewrites")
-    return None if encoder is None else Reranker(encoder, head={})
+    encoder = load_helper(name, DEFAULT, "bert", f'to train without a reranker, set reranker = "{NONE}"')
+    return Reranker(framing.with_its_prefix(encoder, name or DEFAULT), head={})
 
 
 def margins_of(logits: np.ndarray, labels: Sequence[int]) -> np.ndarray:

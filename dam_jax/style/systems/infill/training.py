@@ -18,7 +18,7 @@ from dam_jax.style.systems import seq2seq
 from dam_jax.style.systems.infill import blanks, markers, reranker
 from dam_jax.style.systems.infill.blanks import Span
 from dam_jax.style.systems.infill.state import InfillSettings, InfillState, Model
-from dam_jax.style.systems.interface import Example
+from dam_jax.style.systems.interface import Example, keepable
 from dam_jax.style.systems.seq2seq import Batch
 
 # The most rows that each classifier reads.
@@ -61,7 +61,8 @@ def shot_markers(shots: Sequence[Example], prior: markers.Markers) -> markers.Ma
 
 
 def _fit_markers(examples: Sequence[Example], prior: markers.Markers) -> markers.Markers:
-    return markers.fit([example.words for example in examples], [example.label for example in examples], prior)
+    sentences, labels = [example.words for example in examples], [example.label for example in examples]
+    return markers.fit(sentences, labels, prior, keepable(examples))
 
 
 def _fit_reranker(model: Model, examples: Sequence[Example]) -> Model:

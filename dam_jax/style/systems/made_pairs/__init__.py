@@ -35,5 +35,6 @@ SYSTEM = interface.System[state.MadePairSettings, state.MadePairState](
     ),
     proposer=choosing.proposer,
     min_score=choosing.MIN_SCORE,
+    style_words=lambda model: model.state.markers.clear_words(),
     hub_model=lambda learned: seq2seq.with_lower_casing(learned.backbone),
 )

@@ -13,7 +13,7 @@ import numpy as np
 from dam_jax import models
 from dam_jax.data.text import words
 from dam_jax.data.text.words import Edit
-from dam_jax.models.pretrained import load_or_warn
+from dam_jax.models.pretrained import load_helper
 from dam_jax.style.systems import seq2seq
 from dam_jax.style.systems.infill import blanks, markers, refill
 from dam_jax.style.systems.infill.blanks import Span
@@ -94,7 +94,7 @@ def _filler(model: Model) -> models.Pretrained:
     name, own = model.system_settings.filler, model.state.backbone
     if name:
         return models.load(name, kinds=seq2seq.KINDS)
-    return (own.has_subwords and load_or_warn(None, FILLER, "t5", "the model itself fills the blanks")) or own
+    return load_helper(None, FILLER, "t5", "name another with the setting filler") if own.has_subwords else own
 
 
 def _filled(

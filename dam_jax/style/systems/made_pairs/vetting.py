@@ -10,7 +10,7 @@ import numpy as np
 from dam_jax import models
 from dam_jax.data.text import words
 from dam_jax.models import reading
-from dam_jax.models.pretrained import load_or_warn
+from dam_jax.models.pretrained import load_helper
 from dam_jax.style.systems import seq2seq
 from dam_jax.style.systems.infill import reranker
 from dam_jax.style.systems.infill.markers import Sentence
@@ -93,8 +93,7 @@ def _proofreader(model: Model) -> models.Pretrained | None:
     name = model.system_settings.proofreader
     if name == reranker.NONE or not (name or model.state.backbone.has_subwords):
         return None
-    found = load_or_warn(name, PROOFREADER, "gpt2", "the pairs are not checked for fluency")
-    return found and found.on_device()
+    return load_helper(name, PROOFREADER, "gpt2", 'to do without a proofreader, set proofreader = "none"').on_device()
 
 
 def _surprise(model: Model, proofreader: models.Pretrained | None, sentences: Sequence[Sentence]) -> np.ndarray:

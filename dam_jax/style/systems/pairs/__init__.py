@@ -27,5 +27,7 @@ SYSTEM = interface.System[state.PairSettings, state.PairState](
     min_score=choosing.MIN_SCORE,
     writable_labels=lambda model: model.state.seen.wanted_labels,
     sentences_at_once=lambda model: model.state.seen.sentences,
+    longest_pair=lambda model: model.state.seen.longest,
+    style_words=lambda model: model.state.markers.clear_words(),
     hub_model=lambda learned: seq2seq.with_lower_casing(learned.backbone),
 )

@@ -1,13 +1,16 @@
 """Chooses among the texts that the model wrote, with the markers' help."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
-from dam_jax.style.systems.interface import Example, Outcome, Proposal, Proposer
+from dam_jax.data.text import words
+from dam_jax.style.systems.interface import Example, Outcome, Proposal, Proposer, breaks_off
 from dam_jax.style.systems.pairs import writing
 from dam_jax.style.systems.pairs.state import Model
 
 MIN_SCORE = 0.1
+_MORE_WORDS_LOST = 2  # than in the training pairs
 _STYLE_WEIGHT = 2.0  # of the markers' log-probability of the wanted label, beside the model's of the text
 # Where the model prefers to copy, the markers' probability of the wanted label says why.
 _HAS_OTHER_STYLE, _HAS_WANTED_STYLE = 0.1, 0.7
@@ -18,10 +21,22 @@ def proposer(model: Model) -> Proposer:
     return lambda examples: [_outcome(model, each, own) for each, own in zip(examples, writer.drafts(examples))]
 
 
+def words_lost(source: Sequence[str], rewrite: Sequence[str]) -> int:
+    return (Counter(filter(words.is_lexical, source)) - Counter(rewrite)).total()
+
+
+def _is_whole(model: Model, source: Sequence[str], draft: Sequence[str]) -> bool:
+    """On text unlike its pairs, a model drops what it cannot place, and is no less sure of the result."""
+    if (usual := model.state.seen.words_lost) is None:
+        return not breaks_off(source, draft)
+    return words_lost(source, draft) <= usual + _MORE_WORDS_LOST
+
+
 def _outcome(model: Model, example: Example, drafts: Sequence[writing.Draft]) -> Outcome:
     if not writing.has_words(example):
         return Outcome("no_style")
-    styled = [(draft, model.state.markers.log_probabilities(draft.words)[example.label]) for draft in drafts]
+    whole = [draft for draft in drafts if _is_whole(model, example.words, draft.words)]
+    styled = [(draft, model.state.markers.log_probabilities(draft.words)[example.label]) for draft in whole]
     ranked = sorted(styled, key=lambda each: -each[0].log_probability - _STYLE_WEIGHT * each[1])
     if ranked and not ranked[0][0].edits and (chance := math.exp(ranked[0][1])) > _HAS_OTHER_STYLE:
         return Outcome("already" if chance >= _HAS_WANTED_STYLE else "no_style")

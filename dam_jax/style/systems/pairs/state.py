@@ -25,6 +25,8 @@ class SeenPairs(NamedTuple):
 
     wanted_labels: list[int]  # those that some pair led to
     sentences: int  # the most that a usual text had
+    longest: int = 0  # in tokens
+    words_lost: int | None = None  # the most of its source's that a usual rewrite lacked; older runs did not count
 
 
 class PairState(NamedTuple):

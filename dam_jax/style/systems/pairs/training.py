@@ -11,13 +11,16 @@ from dam_jax.style.losses import Losses, TokenPairs
 from dam_jax.style.model import ModelSpec
 from dam_jax.style.systems import seq2seq
 from dam_jax.style.systems.infill import markers
-from dam_jax.style.systems.interface import Example, Schedule
+from dam_jax.style.systems.interface import Example, Schedule, keepable
+from dam_jax.style.systems.pairs import choosing, writing
 from dam_jax.style.systems.pairs.state import Model, PairSettings, PairState, SeenPairs
 from dam_jax.style.systems.seq2seq import Batch
 
 _GROUP = 8  # sentences; in a plain step, one of them also enters the rec loss
 _REC_SHARE = 1 / _GROUP  # and this is that loss's weight
 _USUAL_SHARE = 0.95  # of the training texts have at most as many sentences as are rewritten at once
+_WHOLE_SHARE = 0.99  # of the training pairs lose at most as many words as a rewrite may
+_MOST_TOKENS = 512  # of a pair's side, unless `buckets` has room for more
 _MARKER_EXAMPLES = 50_000  # the most that the markers read
 
 
@@ -44,11 +47,27 @@ def fit_shots(model: Model, examples: Sequence[Example]) -> Model:
     sides = [(each.words, each.own_label) for each in chosen] + [(each.target, each.label) for each in chosen]
     texts, labels = zip(*dict.fromkeys((tuple(sentence), label) for sentence, label in sides))
     sentence_counts = [max(1, len(sentences.starts(" ".join(pair.words)))) for pair in pairs]
+    lost = [choosing.words_lost(pair.words, pair.target) for pair in pairs]
     seen = SeenPairs(
         wanted_labels=sorted({*model.state.seen.wanted_labels, *(pair.label for pair in pairs)}),
         sentences=max(model.state.seen.sentences, int(np.quantile(sentence_counts, _USUAL_SHARE))),
+        longest=max(model.state.seen.longest, _longest(model, examples)),
+        words_lost=max(model.state.seen.words_lost or 0, math.ceil(np.quantile(lost, _WHOLE_SHARE))),
     )
-    return model.with_state(PairState(model.state.backbone, markers.fit(texts, labels, model.state.markers), seen))
+    fitted = markers.fit(texts, labels, model.state.markers, keepable(examples))
+    return model.with_state(PairState(model.state.backbone, fitted, seen))
+
+
+def _longest(model: Model, examples: Sequence[Example]) -> int:
+    sides = [side for each in examples for side in (each.words, each.target)]
+    lengths = seq2seq.lengths(model, sides)
+    most = min(
+        _MOST_TOKENS, getattr(model.state.backbone.config, "max_length", _MOST_TOKENS) - writing.ROOM_TO_GROW - 8
+    )
+    if max(lengths) > max((most, *(model.system_settings.buckets or ()))):
+        opening = " ".join(sides[int(np.argmax(lengths))])[:40]
+        raise InputError(f"the pair with {opening!r} has {max(lengths)} tokens, and the limit is {most}; cut it up")
+    return max(lengths)
 
 
 def default_buckets(model: seq2seq.Model) -> tuple[int, ...]:

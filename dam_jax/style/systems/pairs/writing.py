@@ -21,7 +21,7 @@ _LEFT_ALONE = ("So", "Pi", "Pf")  # Unicode's categories of emoji, and of openin
 # A search writes the vocabulary's first tokens, those of the training text and those of its sources. The list is
 # padded to a multiple of this many, so that its length seldom needs a new compilation.
 _COMMON_TOKENS = 4096
-_ROOM_TO_GROW = 4  # tokens by which a rewrite may pass its source's bucket
+ROOM_TO_GROW = 4  # tokens by which a rewrite may pass its source's bucket
 
 
 class Draft(NamedTuple):
@@ -72,7 +72,7 @@ class Writer:
         is_worded = np.array([has_words(example) for example in examples], bool)
         hypotheses: list[list[seq2seq.Hypothesis]] = [[] for _ in examples]
         for bucket, length in enumerate(model.buckets):
-            numbers, limit = np.flatnonzero((bucket_of == bucket) & is_worded), length + _ROOM_TO_GROW
+            numbers, limit = np.flatnonzero((bucket_of == bucket) & is_worded), length + ROOM_TO_GROW
             requests = [seq2seq.Request(sources[number], end, limit) for number in numbers]
             for number, found in zip(numbers, seq2seq.decode(model, requests, limit, among=shortlist)):
                 hypotheses[number] = found

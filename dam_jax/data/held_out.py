@@ -1,0 +1,50 @@
+"""Keeps scores on unseen rows: which rows of a file without a test split are held out, and whether two are the same."""
+
+import functools
+import hashlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from typing import TypeVar
+
+import regex
+
+from dam_jax.data.text import word_rules
+
+SHARE = 0.1
+_LEAST_TEXTS, _MOST_HELD = 10, 2000  # distinct ones: in a file that gives any, and that it gives
+_SEED = b"dam-jax 8"  # the same for every run, so that runs on one file compare, and none learns another's test rows
+_NO_WORD = regex.compile(r"[^\p{L}\p{N}\p{M}\p{So}]+")
+
+Row = TypeVar("Row")
+
+
+def key(text: str) -> int:
+    """The same for texts that differ only in case, spacing or punctuation."""
+    plain = _NO_WORD.sub("", word_rules.composed(text.casefold()))
+    return int.from_bytes(hashlib.blake2b((plain or text.strip()).encode(), digest_size=8, key=_SEED).digest())
+
+
+def keys(texts: Iterable[str]) -> set[int]:
+    return set(map(key, texts))
+
+
+def divide(
+    rows: Sequence[Row], texts: Iterable[str], labels: Iterable[Collection[str]], share: float
+) -> tuple[list[Row], list[Row]]:
+    """The rows to train on and those to score, each in their order. The choice does not depend on that order.
+
+    Copies of a text stay together, each label gives its share, and none is held out altogether.
+    """
+    row_keys, labels_by_key = list(map(functools.lru_cache(1)(key), texts)), defaultdict[int, set[str]](set)
+    for own, its_labels in zip(row_keys, labels):
+        labels_by_key[own].update(its_labels)
+    if not share or len(labels_by_key) < _LEAST_TEXTS:
+        return list(rows), []
+    share, groups = min(share, _MOST_HELD / len(labels_by_key)), defaultdict[str, list[int]](list)
+    for own in sorted(labels_by_key):
+        groups[min(labels_by_key[own], default="")].append(own)
+    held = {own for group in groups.values() for own in group[: max(1, round(share * len(group)))]}
+    learned = {label for own, its_labels in labels_by_key.items() if own not in held for label in its_labels}
+    held = {own for own in held if labels_by_key[own] <= learned}
+    kept = [row for row, own in zip(rows, row_keys) if own not in held]
+    return kept, [row for row, own in zip(rows, row_keys) if own in held]

@@ -1,0 +1,39 @@
+"""Tells the rows that a run has learned from, so that none of them is scored."""
+
+import logging
+
+from dam_jax.data import corpora, documents, held_out
+from dam_jax.data.corpora import Corpus
+from dam_jax.errors import InputError
+from dam_jax.kyc import clients
+from dam_jax.kyc.model import KycModel
+from dam_jax.training import training_text, upgrade
+
+_log = logging.getLogger(__name__)
+
+
+def trained_keys(model: KycModel, given: dict[str, Corpus]) -> set[int]:
+    """Of the run's training rows; or if it does not keep them, of those among the `given` clients."""
+    if model.origin is None:
+        return set()
+    if (keys := training_text.row_keys(model.origin.folder)) is not None:
+        return keys
+    _log.warning("warning: the run keeps no keys of its rows, so it knows them only in the very files it trained on")
+    return {key for name, client in given.items() for key in _recognised(model, name, client)}
+
+
+def _recognised(model: KycModel, name: str, client: Corpus) -> set[int]:
+    """Divides the client's rows as training would have, and compares their fingerprint with the record's."""
+    assert model.origin is not None
+    record, settings = model.origin.record, model.settings
+    if not corpora.find_split(client, "train"):
+        return set()
+    is_frozen = not (settings.fine_tune or "parent" in record.data)
+    most = upgrade.begun_with(record).get("rows_per_client", settings.rows_per_client)
+    most = clients.most_rows(most, is_frozen, model.task_definition.frozen_rows, len(model.clients))
+    try:
+        rows = clients.divided(name, client, model.task, most, is_frozen, settings.held_out_share or 0)
+    except InputError:  # a train file that serves only the sketch needs no labels
+        return set()
+    is_known = documents.fingerprint(rows.every) in record.data["clients"].values()
+    return held_out.keys(row.text for row in rows.every) if is_known else set()

@@ -1,0 +1,49 @@
+"""The tokens that an encoder's tokenizer puts around every text, among them the prefix that E5 was trained with."""
+
+import re
+from typing import NamedTuple
+
+from tokenizers import Tokenizer, processors
+
+from dam_jax.models import pretrained
+from dam_jax.models.pretrained import Pretrained
+from dam_jax.models.weights.model_files import Files
+
+# Its card asks for this one wherever the states serve as features. The instruction-tuned E5s have none.
+_E5_PREFIX = "query:"
+_E5 = re.compile(r"(?:^|[/_-])e5-(?:small|base|large)(?:-v2|-unsupervised)?(?:/snapshots/\w+)?/?$", re.IGNORECASE)
+
+
+class Frame(NamedTuple):
+    opening: list[int]  # [CLS], and any prefix
+    closing: list[int]  # [SEP]
+
+
+def frame_of(tokenizer: Tokenizer) -> Frame:
+    probe = tokenizer.encode("a")
+    own = [place for place, text in enumerate(probe.sequence_ids) if text is not None]
+    return Frame(probe.ids[: own[0]], probe.ids[own[-1] + 1 :]) if own else Frame(probe.ids[:1], probe.ids[1:])
+
+
+def with_its_prefix(model: Pretrained, name: str) -> Pretrained:
+    """The prefix goes into the tokenizer, so that a stored or exported head gets just the input that it learned on."""
+    opening, closing = frame_of(model.tokenizer)
+    if len(opening) > 1 or not _is_e5(name):
+        return model
+    tokenizer = Tokenizer.from_str(model.tokenizer.to_str())
+    ends = {"opening": opening + tokenizer.encode(_E5_PREFIX, add_special_tokens=False).ids, "closing": closing}
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="opening $A closing",
+        pair="opening $A closing $B closing",
+        special_tokens=[
+            {"id": end, "ids": ids, "tokens": list(map(tokenizer.id_to_token, ids))} for end, ids in ends.items()
+        ],
+    )
+    return model._replace(tokenizer=tokenizer)
+
+
+def _is_e5(name: str) -> bool:
+    """A copy in a folder of another name still says where it came from."""
+    if pretrained.is_built_in(name):
+        return False
+    return any(_E5.search(str(each)) for each in (name, Files(name).config().get("_name_or_path")))

@@ -1,0 +1,74 @@
+"""`training_text/`: all of a run that holds training text, or can tell whether a text was trained on.
+
+A run rewrites and predicts the same without it, so it can be deleted before the run is shared.
+"""
+
+import json
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pydantic
+from etils import epath
+
+from dam_jax.errors import InputError
+from dam_jax.training import storage
+
+FOLDER = "training_text"
+SAMPLES, SOURCES, PAIRS, _ROW_KEYS = "samples.json", "sources.json", "pairs", "row_keys.bin"
+MOST_SAMPLES, LONGEST_SAMPLE = 12, 600  # rows, and characters of each
+_KEY_TYPE = "<u8"
+
+
+class Sample(NamedTuple):
+    text: str
+    label: str | None
+
+
+def folder(run: epath.Path) -> epath.Path:
+    """For writing. On a disk, only its owner may look into it."""
+    if storage.is_local(run):
+        Path(run / FOLDER).mkdir(0o700, exist_ok=True)
+    return run / FOLDER
+
+
+def _read(run: epath.Path, name: str, shape: Any) -> Any:
+    """None if it was deleted. A run from before format 8 has these files beside its record."""
+    path = next((own for own in (run / FOLDER / name, run / name) if own.exists()), None)
+    try:
+        return path and pydantic.TypeAdapter(shape).validate_json(path.read_bytes())
+    except pydantic.ValidationError:
+        raise InputError(f"{path} is damaged; it can be deleted") from None
+
+
+def write_samples(run: epath.Path, samples: Sequence[Sample]) -> None:
+    shortened = [(text[:LONGEST_SAMPLE], label) for text, label in samples[:MOST_SAMPLES]]
+    (folder(run) / SAMPLES).write_text(json.dumps(shortened))
+
+
+def samples(run: epath.Path) -> list[Sample]:
+    return _read(run, SAMPLES, list[Sample]) or []
+
+
+def write_sources(run: epath.Path, texts: dict[str, list[str]]) -> None:
+    if texts:
+        (folder(run) / SOURCES).write_text(json.dumps(texts))
+
+
+def sources(run: epath.Path) -> dict[str, list[str]]:
+    """By a source domain's fingerprint, a sample of it for the domain judge."""
+    return _read(run, SOURCES, dict[str, list[str]]) or {}
+
+
+def write_row_keys(run: epath.Path, keys: Collection[int]) -> None:
+    (folder(run) / _ROW_KEYS).write_bytes(np.array(sorted(keys), _KEY_TYPE).tobytes())
+
+
+def row_keys(run: epath.Path) -> set[int] | None:
+    """The `held_out.key` of every text that the run learned from. None if it no longer has them, or never had."""
+    if not (path := run / FOLDER / _ROW_KEYS).exists():
+        return None
+    if len(stored := path.read_bytes()) % np.dtype(_KEY_TYPE).itemsize:
+        raise InputError(f"{path} is damaged; it can be deleted")
+    return set(np.frombuffer(stored, _KEY_TYPE).tolist())
