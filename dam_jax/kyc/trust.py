@@ -1,46 +1,83 @@
-"""How much of the counts head's correction to apply, chosen on training clients that it did not learn from."""
+"""Which correction the counts head applies, and how much of it: chosen on clients that it did not learn from."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from scipy import stats
 
 from dam_jax.kyc import inference
 from dam_jax.kyc.features import Encoded
+from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.virtual import RowPool, TrainingSet, VirtualClient
 
 LEVELS = (0.0, 0.25, 0.5, 0.75, 1.0)
-# The most that is scored: virtual clients of one real one, and the rows and units of each of those.
-_MOST_CLIENTS, _MOST_ROWS, _MOST_UNITS = 8, 200, 2000
+LEAST_CLIENTS = 3  # that must have been held out, to tell whether a correction carries over
+_CONFIDENCE = 0.84  # that the true gain is at least the one that counts; with many clients, one standard error below
+# The most that is scored: virtual clients of one real one, and the rows, units and logits of each of those.
+_MOST_CLIENTS, _MOST_ROWS, _MOST_UNITS, _MOST_LOGITS = 8, 200, 2000, 10**7
 
 
-def with_level(model: KycModel, level: float) -> KycModel:
-    name = model.settings.head
-    return model._replace(weights=model.weights | {name: model.weights[name] | {"trust": np.array(level, np.float32)}})
+class Gains(NamedTuple):
+    """For each held-out client, its virtual clients' mean gain in the task's metric at each level."""
+
+    as_written: list[np.ndarray]
+    recased: list[np.ndarray]  # where the client's text has lost its case
 
 
-def gains(model: KycModel, held_out: TrainingSet, encoded: Sequence[Sequence[Encoded]]) -> list[np.ndarray]:
-    """For each real client, its virtual clients' mean gain in the task's metric at each level."""
+def with_correction(model: KycModel, params: Params) -> KycModel:
+    return model._replace(weights=model.weights | {model.settings.head: params})
+
+
+def with_level(model: KycModel, level: float, when_recased: float | None = None) -> KycModel:
+    levels = {"trust": level, "recased_trust": level if when_recased is None else when_recased}
+    stored = {name: np.array(value, np.float32) for name, value in levels.items()}
+    return with_correction(model, model.weights[model.settings.head] | stored)
+
+
+def gains(model: KycModel, held_out: TrainingSet, encoded: Sequence[Sequence[Encoded]]) -> Gains:
     gains_by_pool = defaultdict[int, list[list[float]]](list)
     for client in held_out.clients:
-        pool = held_out.pools[client.pool]
-        if not pool.is_recased and len(gains_by_pool[client.pool]) < _MOST_CLIENTS:
+        if len(gains_by_pool[client.pool]) < _MOST_CLIENTS:
+            pool = held_out.pools[client.pool]
             gains_by_pool[client.pool].append(_gain_by_level(model, client, pool, encoded[client.pool]))
-    return [np.mean(pool_gains, 0) for pool_gains in gains_by_pool.values()]
+    found = Gains([], [])
+    for number, own in gains_by_pool.items():
+        (found.recased if held_out.pools[number].is_recased else found.as_written).append(np.mean(own, 0))
+    return found
 
 
 def _gain_by_level(model: KycModel, client: VirtualClient, pool: RowPool, encoded: Sequence[Encoded]) -> list[float]:
+    most = min(_MOST_UNITS, _MOST_LOGITS // model.trunk.config.vocab_size) if model.predicts_words else _MOST_UNITS
     rows = client.rows[:_MOST_ROWS]
-    units_so_far = np.cumsum([encoded[row].text.units for row in rows])
-    rows = rows[: np.searchsorted(units_so_far, _MOST_UNITS) + 1]
-    truth, texts = [pool.scored[row] for row in rows], [encoded[row] for row in rows]
+    # A language model can be scored on a row's first windows, so one long row need not use up all the units.
+    texts = [_opening(encoded[row]) if model.predicts_words else encoded[row] for row in rows]
+    count = np.searchsorted(np.cumsum([each.text.units for each in texts]), most) + 1
+    truth, texts = [pool.scored[row] for row in rows[:count]], texts[:count]
     task, registered = model.task_definition, inference.client_of(model, client.counts)
     scores = [task.measure(truth, inference.decide(with_level(model, level), texts, registered)) for level in LEVELS]
     return [task.gain(scores[0], score) for score in scores]
 
 
+def _opening(row: Encoded) -> Encoded:
+    text = row.text.part(0, 2)
+    return Encoded(text, row.features[: text.units])
+
+
+def sure_gains(gains_by_client: Sequence[np.ndarray]) -> np.ndarray:
+    """At each level, what the clients' agreement vouches for. With too few clients that is nothing."""
+    if (count := len(gains_by_client)) < LEAST_CLIENTS:
+        return np.zeros(len(LEVELS))
+    return np.mean(gains_by_client, 0) - stats.t.ppf(_CONFIDENCE, count - 1) * stats.sem(gains_by_client, 0)
+
+
 def choose(gains_by_client: Sequence[np.ndarray]) -> float:
-    """The level with the best mean gain less its standard error: 0, unless there is evidence for more."""
-    standard_errors = np.std(gains_by_client, 0) / max(len(gains_by_client) - 1, 1) ** 0.5
-    return LEVELS[int(np.argmax(np.mean(gains_by_client, 0) - standard_errors))]
+    """0, unless there is evidence for more."""
+    return LEVELS[int(np.argmax(sure_gains(gains_by_client)))]
+
+
+def best(gains_by_correction: Mapping[str, Gains]) -> str:
+    """The first, unless another is surely better."""
+    return max(gains_by_correction, key=lambda name: sure_gains(gains_by_correction[name].as_written).max())

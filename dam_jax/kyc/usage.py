@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import jax.numpy as jnp
-
 from dam_jax.data.counting import Sketch
 from dam_jax.kyc import inference
+from dam_jax.kyc.heads.counts import least_trust
 from dam_jax.kyc.model import KycModel
+from dam_jax.kyc.trust import LEAST_CLIENTS
 from dam_jax.kyc.vocabulary import UNKNOWN
 
 
@@ -50,7 +50,9 @@ def _why_unused(model: KycModel, client: inference.Client) -> str | None:
     if client.is_anonymous:
         return inference.NO_KNOWN_WORD
     if head.corrects_plain:
-        least_trust = model.task_definition.sketch_reading.correction.least_trust(jnp.asarray(client.digest))
-        if not (model.weights[model.settings.head]["trust"] or least_trust):
+        params, correction = model.weights[model.settings.head], model.task_definition.sketch_reading.correction
+        if not (params["trust"] or least_trust(correction, params, client.digest)):
+            if len(model.clients) < LEAST_CLIENTS:
+                return f"it takes {LEAST_CLIENTS} training clients to show that sketches help, so they are ignored"
             return "sketches did not help the clients that were held out in training, so the model ignores them"
     return None

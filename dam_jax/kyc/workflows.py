@@ -170,9 +170,11 @@ def _with_defaults(settings: Settings, task: Task, parent: KycModel | None, begu
 
 def _fold_names(settings: Settings, client_count: int) -> list[str]:
     """The stages that each hold some clients out, to choose how far the correction is trusted."""
-    if not heads.get(settings.head).corrects_plain or client_count < 2:
+    if not (settings.folds and heads.get(settings.head).corrects_plain) or client_count < trust.LEAST_CLIENTS:
         return []
-    return [f"fold_{number}" for number in range(min(settings.folds or 0, client_count))]
+    held_so_far = np.cumsum([len(range(fold, client_count, _PARTS)) for fold in range(_PARTS)])
+    needed = int(np.searchsorted(held_so_far, trust.LEAST_CLIENTS)) + 1
+    return [f"fold_{number}" for number in range(max(settings.folds, needed))]
 
 
 def _steps_by_stage(settings: Settings, client_count: int) -> dict[str, int]:
@@ -269,12 +271,32 @@ def _train_heads(model: KycModel, rows: Sequence[DividedRows], record: runs.Run,
         stage, state = stages.head_stage(stage_name, fitted, learning, encoded, record.seed)
         return fitted._replace(weights=_run_stage(stage, state, model, record, folder))
 
-    gains = []
-    for fold, stage_name in enumerate(_fold_names(model.settings, len(rows))):
-        learning, held_out = _divide_for_fold(data, fold)
-        gains += trust.gains(fit(stage_name, learning), held_out, encoded)
-    if not gains:
+    if not (model.head().corrects_plain and model.settings.folds):
         return fit("head", data)
-    level, means = trust.choose(gains), ", ".join(f"{gain:+.2f}" for gain in np.mean(gains, 0))
-    _log.info("trusting sketches by %g: at %s, held-out clients gained %s", level, trust.LEVELS, means)
-    return trust.with_level(fit("head", data), level)
+
+    def candidates(fitted: KycModel) -> dict[str, KycModel]:
+        name = model.settings.head
+        found = model.task_definition.sketch_reading.candidates(fitted.weights[name], start.weights[name])
+        return {kind: trust.with_correction(fitted, params) for kind, params in found.items()}
+
+    gains = {kind: trust.Gains([], []) for kind in candidates(start)}
+    for fold, stage_name in enumerate(_fold_names(model.settings, len(rows))):
+        learning, held = _divide_for_fold(data, fold)
+        for kind, candidate in candidates(fit(stage_name, learning)).items():
+            for so_far, new in zip(gains[kind], trust.gains(candidate, held, encoded)):
+                so_far += new
+    chosen = trust.best(gains)
+    level, when_recased = map(trust.choose, gains[chosen])
+    _log_choice(gains, chosen, level)
+    return trust.with_level(candidates(fit("head", data))[chosen], level, when_recased)
+
+
+def _log_choice(gains: Mapping[str, trust.Gains], chosen: str, level: float) -> None:
+    if not gains[chosen].as_written:
+        needs = f"it takes {trust.LEAST_CLIENTS} training clients to show that they help"
+        _log.info("sketches will be ignored, since %s; folds = 0 applies them untried", needs)
+        return
+    for kind, own in gains.items():
+        means = ", ".join(f"{gain:+.2f}" for gain in np.mean(own.as_written, 0))
+        _log.info("with the %s correction at %s, held-out clients gained %s", kind, trust.LEVELS, means)
+    _log.info("trusting sketches by %g, with the %s correction", level, chosen)

@@ -187,7 +187,7 @@ def _same_run(folder: epath.Path, run: Run) -> Run | None:
     changes = list(_changes(fixed(found), fixed(run))) or [
         f"{stage} had {steps} steps, now {run.stages.get(stage, 0)}, and steps can only be added"
         for stage, steps in found.stages.items()
-        if run.stages.get(stage, 0) < steps
+        if run.stages.get(stage, 0) < steps and (stage in run.stages or not upgrade.begun_with(found))
     ]
     if changes:
         raise InputError(f"{folder} holds another run ({'; '.join(changes[:3])}); choose another --out")

@@ -11,9 +11,9 @@ from etils import epath
 
 from dam_jax import style
 from dam_jax.data import domains
-from dam_jax.style import pair_rounds, strategies
 from dam_jax.style import settings as flat_settings
-from dam_jax.training import checkpoints, runs
+from dam_jax.style import strategies
+from dam_jax.training import checkpoints, runs, training_text
 from experiments import common
 from experiments.paper import presets
 from experiments.paper.cells import CURVES, Cell, curve_point
@@ -80,8 +80,7 @@ def _go_on_from(stage_one: Path, run: Path, settings: style.Settings) -> None:
     with runs.writing(draft, own):
         shutil.copytree(*(checkpoints.folder_of(epath.Path(each), "pretrain") for each in (stage_one, draft)))
         shutil.copy(stage_one / "metrics.jsonl", draft)
-        if (stage_one / pair_rounds.FOLDER).exists():
-            shutil.copytree(stage_one / pair_rounds.FOLDER, draft / pair_rounds.FOLDER)
+        shutil.copytree(stage_one / training_text.FOLDER, draft / training_text.FOLDER)
     draft.rename(run)
 
 

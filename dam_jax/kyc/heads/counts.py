@@ -23,10 +23,15 @@ class Correction(NamedTuple):
     digest: Callable[[Params, Array], Array] = lambda params, evidence: evidence
     """`(params, evidence)` gives what is kept of a client."""
     least_trust: Callable[[Array], Any] = lambda digest: 0.0
-    """The shift is scaled by `params["trust"]`, or by this function of the digest where that is more."""
+    """The shift is scaled by `params["trust"]`, or by this times `params["recased_trust"]` where that is more."""
 
 
 NO_CORRECTION = Correction(shift=lambda params, features, logits, digest, word_features: 0.0)
+
+
+def least_trust(correction: Correction, params: Params, digest: AnyArray) -> Any:
+    """A head that was not tried on held-out clients has no "recased_trust"."""
+    return params.get("recased_trust", 1.0) * correction.least_trust(jnp.asarray(digest))
 
 
 def head(correction: Correction) -> Head:
@@ -46,7 +51,7 @@ def head(correction: Correction) -> Head:
         x = with_hidden_layer(plain, features)
         # The plain head learns as if alone, so that it is the fair comparison and what a trust of 0 gives back.
         x, logits, trust = lax.stop_gradient((x, linear(plain["out"], x), params["trust"]))
-        trust = jnp.maximum(trust, correction.least_trust(digest))
+        trust = jnp.maximum(trust, least_trust(correction, params, digest))
         return jax.nn.log_softmax(logits + trust * correction.shift(params, x, logits, digest, word_features))
 
     loss = likelihood_loss(correction.digest, log_probabilities)

@@ -60,6 +60,8 @@ class SketchReading(NamedTuple):
     word_reader: WordReader | None = None  # gives the correction its `word_features`
     varies_label_shares: bool = False  # whether virtual clients get other label shares than their real one's
     varies_case: bool = False  # whether some virtual clients write in lower, upper or title case
+    # From the correction's params as it has learned them and as they started, those to choose among, by name.
+    candidates: Callable[[Params, Params], dict[str, Params]] = lambda learned, start: {"learned": learned}
     mixes_unigrams: bool = False  # whether the correction obeys the setting `unigram_share`
 
 

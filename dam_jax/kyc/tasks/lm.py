@@ -28,6 +28,7 @@ from dam_jax.models.weights.model_files import CONFIG, WEIGHTS
 _SIZES = {"lstm-tiny": {"width": 16, "rank": 4}, "lstm": {"width": 128}, "lstm-large": {"width": 512}}
 
 _LIGHT_PRIOR, _HEAVY_PRIOR = 2e3, 2e4  # words of usual text that a client's counts are smoothed with
+_UNIGRAM_SHARE = 0.04  # of the fixed correction, unless the setting gives one
 _EVIDENCE_COLUMNS = 5
 # The correction's few weights may learn faster than the output layer, so they are stored this much smaller.
 _WORD_RATE_FACTOR, _GATE_RATE_FACTOR = 40, 10
@@ -154,6 +155,10 @@ def _shift(params: Params, features: jax.Array, logits: jax.Array, digest: jax.A
     return jnp.logaddexp(corrected + jnp.log1p(-share), log_rates + jnp.log(share)) - logits
 
 
+def _candidates(learned: Params, start: Params) -> dict[str, Params]:
+    return {"fixed": {"unigram_share": np.array(_UNIGRAM_SHARE, np.float32)} | start, "learned": learned}
+
+
 TASK = Task(
     encoder=Encoder(
         default_model=lambda is_trained: "lstm",
@@ -186,5 +191,7 @@ TASK = Task(
     metric="perplexity",
     measure=_perplexity,
     gain=lambda before, after: 100 * (1 - after / before),
-    sketch_reading=SketchReading(Correction(_shift, _new_correction, _digest), _word_evidence, mixes_unigrams=True),
+    sketch_reading=SketchReading(
+        Correction(_shift, _new_correction, _digest), _word_evidence, candidates=_candidates, mixes_unigrams=True
+    ),
 )

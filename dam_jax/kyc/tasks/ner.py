@@ -139,7 +139,7 @@ TASK = Task(
     metric="f1",
     measure=_f1,
     sketch_reading=SketchReading(
-        # Trust is chosen on ordinary text, and says nothing of text that has lost its case.
+        # Text that has lost its case has a trust of its own, since that of ordinary text says nothing of it.
         correction=Correction(_shift, _new_correction, least_trust=jnp.max),
         evidence=_casing_signs,
         word_reader=WordReader(),

@@ -111,8 +111,7 @@ TASK = lm.TASK._replace(
             stays_tied=True,
         ),
     ),
-    # Holding clients out would take longer than all else, since each unit has a whole vocabulary of scores.
-    defaults={"window": 256, "trunk_steps": 1500, "trunk_rate": 5e-5, "folds": 0, "virtual_clients": 8}
+    defaults={"window": 256, "trunk_steps": 1500, "trunk_rate": 5e-5, "folds": 1, "virtual_clients": 8}
     | {"head_steps": 100, "head_rate": 5e-4, "head_units": 64},
     frozen_rows=300,
     check_settings=_check_settings,
