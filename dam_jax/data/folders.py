@@ -25,6 +25,7 @@ _HIDDEN = re.compile(r"(?:\.|~\$|__).*|thumbs\.db|desktop\.ini|_success", re.IGN
 _NOTICE = re.compile(r"(?i:readme|licen[cs]e)(?:\.\w+)?|(?:README|LICEN[CS]E)[\W_].*")
 _ABOUT_THE_DATA = re.compile(r"dataset_(?:infos?|dict)\.json|state\.json")
 _UNLABELLED = "unsup"  # as IMDB's release calls its reviews that have no label
+_MOST_NUMBERED_LABELS = 20
 _NUMBERED = re.compile(r"(.*\D)\d+")
 
 
@@ -225,11 +226,24 @@ def _in_a_folder(folder: Path) -> Found | None:
         return None
     passed_over = [path for path in inside if path.is_dir()]
     labels = _labels_in_names(loose)
-    if len(loose) < 2 or labels is None:
+    if len(loose) < 2 or labels is None or _are_documents(folder, loose):
         return Found(_all_shards(loose), passed_over)
     parts = [Part(path, label, _rewrites_into_the_other(label, labels, inside)) for path, label in zip(loose, labels)]
     _require_one_each(folder, parts)
     return Found(parts, passed_over)
+
+
+def _are_documents(folder: Path, paths: Sequence[Path]) -> bool:
+    """Labels come again in the other splits, and are not numbered from 00 or by the dozen."""
+    names = {path.name for path in paths}
+    if all(name.partition(".")[0].isdecimal() for name in names) and (
+        len(names) > _MOST_NUMBERED_LABELS or any(re.match(r"0\d", name) for name in names)
+    ):
+        return True
+    siblings = [path for path in folder.absolute().parent.iterdir() if path.is_dir() and split_called(path.name)]
+    others = {own.name for path in siblings if path.name != folder.name for own in contents(path)}
+    is_alike = {Path(name).suffix for name in others} == {Path(name).suffix for name in names}
+    return bool(split_called(folder.name)) and is_alike and names.isdisjoint(others)
 
 
 def _labels_in_names(paths: Sequence[Path]) -> list[str] | None:

@@ -73,11 +73,23 @@ def sure_gains(gains_by_client: Sequence[np.ndarray]) -> np.ndarray:
     return np.mean(gains_by_client, 0) - stats.t.ppf(_CONFIDENCE, count - 1) * stats.sem(gains_by_client, 0)
 
 
-def choose(gains_by_client: Sequence[np.ndarray]) -> float:
-    """0, unless there is evidence for more."""
-    return LEVELS[int(np.argmax(sure_gains(gains_by_client)))]
+class Choice(NamedTuple):
+    correction: str
+    level: float
+    when_recased: float
 
 
-def best(gains_by_correction: Mapping[str, Gains]) -> str:
-    """The first, unless another is surely better."""
-    return max(gains_by_correction, key=lambda name: sure_gains(gains_by_correction[name].as_written).max())
+def choose(gains_by_correction: Mapping[str, Gains], novelty: float = 1.0) -> Choice:
+    """The best for a new client, among those that surely help the held-out ones. Without evidence the levels are 0.
+
+    A gain rises with the level as fast as the sketch has something to tell, and then bends down as the correction
+    overshoots. For a new client the rise is taken to be `novelty` times as steep, and the bend to be the same.
+    """
+
+    def merits(own: Gains) -> np.ndarray:
+        known = sure_gains(own.as_written)
+        rise = max(known[1], 0) / LEVELS[1] * np.array(LEVELS)
+        return np.where(known > 0, known + (novelty - 1) * rise, 0)
+
+    name, best = max(gains_by_correction.items(), key=lambda each: merits(each[1]).max())
+    return Choice(name, LEVELS[merits(best).argmax()], LEVELS[sure_gains(best.recased).argmax()])

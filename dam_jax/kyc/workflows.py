@@ -285,8 +285,7 @@ def _train_heads(model: KycModel, rows: Sequence[DividedRows], record: runs.Run,
         for kind, candidate in candidates(fit(stage_name, learning)).items():
             for so_far, new in zip(gains[kind], trust.gains(candidate, held, encoded)):
                 so_far += new
-    chosen = trust.best(gains)
-    level, when_recased = map(trust.choose, gains[chosen])
+    chosen, level, when_recased = trust.choose(gains, model.task_definition.sketch_reading.novelty)
     _log_choice(gains, chosen, level)
     return trust.with_level(candidates(fit("head", data))[chosen], level, when_recased)
 

@@ -31,9 +31,10 @@ def test_a_stored_run_predicts_what_it_did(task):
     assert flat(found) == pytest.approx(flat(EXPECTED[task]), abs=5e-3)
 
 
-def test_a_run_and_a_sketch_of_the_second_word_rule_predict_what_they_did():
-    found = kyc.predict(kyc.load(STORED / "lm_7"), EXPECTED["texts"], counting.read(STORED / "sketch_2.json"))
-    assert flat(found) == pytest.approx(flat(EXPECTED["lm_7"]), abs=5e-3)
+@pytest.mark.parametrize("run", ["lm_7", "lm_8"])
+def test_a_run_and_a_sketch_of_the_second_word_rule_predict_what_they_did(run):
+    found = kyc.predict(kyc.load(STORED / run), EXPECTED["texts"], counting.read(STORED / "sketch_2.json"))
+    assert flat(found) == pytest.approx(flat(EXPECTED[run]), abs=5e-3)
 
 
 @pytest.mark.parametrize("counts", [{}, {"the": 5, "zzz": 9}, {"joy": 0}])

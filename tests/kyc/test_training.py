@@ -177,6 +177,27 @@ def test_a_virtual_client_is_not_scored_on_what_it_sketched(trained):
     assert np.ptp(sketched) > 0.5 and np.corrcoef(sketched, scored)[0, 1] > 0.8
 
 
-def test_trust_needs_clients_to_agree():
+def test_trust_needs_enough_clients_and_their_agreement():
+    def level(*gains):
+        return trust.choose({"only": trust.Gains(gains, [])})[1:]
+
     rising = np.array([0, 1, 2, 3, 4.0])
-    assert trust.choose([rising, rising / 2]) == 1 and trust.choose([rising, -rising / 2, rising / 9]) == 0
+    assert level(rising, rising / 2, rising) == (1, 0)
+    assert level(rising, rising) == level(rising, -rising / 2, rising / 9) == level() == (0, 0)
+
+
+def test_a_bolder_correction_is_chosen_for_new_clients_only_as_far_as_it_helps_known_ones():
+    def choice(bold, novelty):
+        curves = {"bold": bold, "timid": [0, 1.0, 1.8, 2.3, 2.4]}
+        return trust.choose({name: trust.Gains([np.array(own)] * 3, []) for name, own in curves.items()}, novelty)[:2]
+
+    assert choice([0, 1.4, 2.1, 2.2, 1.6], novelty=1) == ("timid", 1)
+    assert choice([0, 1.4, 2.1, 2.2, 1.6], novelty=3) == ("bold", 1)
+    assert choice([0, 2.0, 2.5, 1.5, -1], novelty=3) == ("bold", 0.75)
+
+
+def test_without_trust_a_tagger_ignores_even_a_sketch_that_has_lost_its_case(trained):
+    model, sketch, texts = trained("ner")[1], kyc.sketch(["bax ann dex oslo"] * 99), ["bax ann dex"]
+    plain = list(kyc.predict(model, texts))
+    assert list(kyc.predict(trust.with_level(model, 0, when_recased=0), texts, sketch)) == plain
+    assert list(kyc.predict(trust.with_level(model, 0, when_recased=1), texts, sketch)) != plain

@@ -196,7 +196,7 @@ def test_a_stored_run_rewrites_as_it_did():
     st.lists(st.integers(2, 6), max_size=7),
 )
 def test_a_word_outside_the_vocabulary_is_never_lost(keys, after):
-    known, text = vocabulary.empty().extended([["a", "b", ","]], 7), " ".join(keys).replace(" ,", ",")
+    known, text = vocabulary.empty().extended([["a", "b", ","]], 7, None), " ".join(keys).replace(" ,", ",")
     after = [token for token in after if token != vocabulary.HIDDEN]
     split = words.split(text)
     edits = word_level.edits(keys, known.tokens(keys), after, list(known.numbers))

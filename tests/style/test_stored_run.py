@@ -9,11 +9,12 @@ import pytest
 
 from dam_jax import style
 from dam_jax.errors import InputError
+from dam_jax.training import training_text
 
 STORED = Path(__file__).parent / "stored" / "format_1"
 
 
-@pytest.fixture(scope="module", params=["format_1", "format_2", "format_3", "format_6"])
+@pytest.fixture(scope="module", params=["format_1", "format_2", "format_3", "format_6", "format_8"])
 def model(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     if request.param in ("format_3", "format_6"):  # they differ from format 2 in their record alone
@@ -26,7 +27,7 @@ def test_a_run_from_before_the_precision_setting_gets_its_default(model):
 
 
 def test_only_format_2_has_source_text():
-    first, second = (style.load(STORED.with_name(name)).source_texts for name in ("format_1", "format_2"))
+    first, second = (training_text.sources(STORED.with_name(name)) for name in ("format_1", "format_2"))
     assert not first and [len(texts) for texts in second.values()] == [24, 24]
 
 

@@ -62,7 +62,7 @@ class Page(HTMLParser):
 
 
 def report(run, options=""):
-    assert dam(f"report {run} --out {run}.html {options}") == 0
+    assert dam(f"report {run} --out {run}.html --force {options}") == 0
     page = Page(run.with_suffix(".html"))
     assert "script" not in page.tags and all(link.startswith("data:") for link in page.links)
     return page
@@ -72,9 +72,12 @@ def test_a_style_report_shows_curves_metrics_and_rewrites_as_text(tmp_path):
     toy.write(tmp_path)
     run = shutil.copytree(STORED, tmp_path / "run")
     (run / "samples.json").write_text(json.dumps([[f"{HOSTILE}. pie is good", "up"]]))
-    page = report(run)
+    assert "pie is" not in report(run).text
+    page = report(run, "--training-text")
     assert page.links and f"{HOSTILE}. pie is bad" in page.text and "s_acc" not in page.text
-    assert re.search(r"s_acc\s+100\.0", report(run, f"--data {tmp_path}/food").text)
+    assert re.search(r"s_acc\s+100\.0", report(run, f"--data {tmp_path}/food --judge tfidf --fluency-model none").text)
+    (run / "samples.json").write_text('[["pie is good", "sideways"]]')
+    assert dam(f"report {run} --out {tmp_path}/new.html --training-text") == 2
     (run / "run.json").write_text((run / "run.json").read_text().replace('"finished": true', '"finished": false'))
     assert "has not finished" in report(run).text
 
@@ -103,5 +106,9 @@ def test_a_run_lives_behind_a_buckets_address(tmp_path):
     assert dam(f"style adapt {parent} {tmp_path}/food --shots 4 --steps 0 --out s3://own/run") == 0
     assert Bucket().exists("/own/run/model/model.safetensors")
     assert list(style.transfer(style.load("s3://own/run"), ["pie is good"], "down")) == ["pie is bad"]
-    assert dam("export s3://own/run s3://own/export") == dam(f"report s3://own/run --out {tmp_path}/a.html") == 0
+    assert (
+        dam("export s3://own/run s3://own/export")
+        == dam(f"report s3://own/run --out {tmp_path}/a.html --training-text")
+        == 0
+    )
     assert "Rows that the run trained on" in Page(tmp_path / "a.html").text

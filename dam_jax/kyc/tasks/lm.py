@@ -29,6 +29,7 @@ _SIZES = {"lstm-tiny": {"width": 16, "rank": 4}, "lstm": {"width": 128}, "lstm-l
 
 _LIGHT_PRIOR, _HEAVY_PRIOR = 2e3, 2e4  # words of usual text that a client's counts are smoothed with
 _UNIGRAM_SHARE = 0.04  # of the fixed correction, unless the setting gives one
+_NOVELTY = 3.0  # about what dev posts of unseen newsgroups showed, beside those of seen ones
 _EVIDENCE_COLUMNS = 5
 # The correction's few weights may learn faster than the output layer, so they are stored this much smaller.
 _WORD_RATE_FACTOR, _GATE_RATE_FACTOR = 40, 10
@@ -156,6 +157,7 @@ def _shift(params: Params, features: jax.Array, logits: jax.Array, digest: jax.A
 
 
 def _candidates(learned: Params, start: Params) -> dict[str, Params]:
+    """On clients whose words the trunk knows well, the correction learns to do too little."""
     return {"fixed": {"unigram_share": np.array(_UNIGRAM_SHARE, np.float32)} | start, "learned": learned}
 
 
@@ -192,6 +194,10 @@ TASK = Task(
     measure=_perplexity,
     gain=lambda before, after: 100 * (1 - after / before),
     sketch_reading=SketchReading(
-        Correction(_shift, _new_correction, _digest), _word_evidence, candidates=_candidates, mixes_unigrams=True
+        Correction(_shift, _new_correction, _digest),
+        _word_evidence,
+        candidates=_candidates,
+        novelty=_NOVELTY,
+        mixes_unigrams=True,
     ),
 )
