@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -144,8 +144,9 @@ def _loosely_named(inside: Sequence[Path], names: str) -> Found | None:
     is_in_two_splits = any(counts[rest] > 1 for rest in own.values())
     if not own or (None in counts and not is_in_two_splits) or any(map(_is_a_corpus, inside)):
         return None
-    openings, _, endings = zip(*(rest.rpartition("_") for rest in own.values()))
-    labels = endings if len(set(openings)) == 1 else list(own.values())
+    endings = [rest.replace("-", "_").rpartition("_")[2] for rest in own.values()]
+    all_openings = {rest.replace("-", "_").rpartition("_")[0] for rest in of_any_split if rest is not None}
+    labels = endings if len(all_openings) == 1 else list(own.values())
     are_labels = all(map(_is_plain, own)) and all(label and not label[-1].isdigit() for label in labels)
     if are_labels and (len(own) > 1 or (is_in_two_splits and len(counts.keys() - {None}) > 1)):
         return Found([Part(path, label) for path, label in zip(own, labels)])
@@ -225,31 +226,32 @@ def _in_a_folder(folder: Path) -> Found | None:
     if not loose:
         return None
     passed_over = [path for path in inside if path.is_dir()]
-    labels = _labels_in_names(loose)
-    if len(loose) < 2 or labels is None or _are_documents(folder, loose):
+    # Labels come again in the other splits, so those tell a lone label's file, and files that are only documents.
+    names, elsewhere = {path.name for path in loose}, _in_other_splits(folder, {path.suffix for path in loose})
+    every = _labels_in_names([*loose, *(path for name, path in elsewhere.items() if name not in names)])
+    if every is None or len(every) < 2 or (elsewhere and names.isdisjoint(elsewhere)):
         return Found(_all_shards(loose), passed_over)
-    parts = [Part(path, label, _rewrites_into_the_other(label, labels, inside)) for path, label in zip(loose, labels)]
+    labels = every[: len(loose)]
+    parts = [Part(path, label, _rewrites_into_the_other(label, every, inside)) for path, label in zip(loose, labels)]
     _require_one_each(folder, parts)
     return Found(parts, passed_over)
 
 
-def _are_documents(folder: Path, paths: Sequence[Path]) -> bool:
-    """Labels come again in the other splits, and are not numbered from 00 or by the dozen."""
-    names = {path.name for path in paths}
-    if all(name.partition(".")[0].isdecimal() for name in names) and (
-        len(names) > _MOST_NUMBERED_LABELS or any(re.match(r"0\d", name) for name in names)
-    ):
-        return True
-    siblings = [path for path in folder.absolute().parent.iterdir() if path.is_dir() and split_called(path.name)]
-    others = {own.name for path in siblings if path.name != folder.name for own in contents(path)}
-    is_alike = {Path(name).suffix for name in others} == {Path(name).suffix for name in names}
-    return bool(split_called(folder.name)) and is_alike and names.isdisjoint(others)
+def _in_other_splits(folder: Path, suffixes: Collection[str]) -> dict[str, Path]:
+    """By name, the files with these suffixes in the folders beside a split's own."""
+    beside = folder.absolute().parent.iterdir() if split_called(folder.name) else ()
+    others = [path for path in beside if path.is_dir() and split_called(path.name) and path.name != folder.name]
+    return {own.name: own for path in others for own in contents(path) if own.is_file() and own.suffix in suffixes}
 
 
 def _labels_in_names(paths: Sequence[Path]) -> list[str] | None:
     """Of pos.txt and neg.txt, or of reviews.pos and reviews.neg. None for tables, and for part1.txt and part2.txt."""
     names = [re.sub(r"(?:\.txt)?(?:\.gz)?$", "", path.name, count=1, flags=re.IGNORECASE) for path in paths]
     if not all(map(_is_plain, paths)) or any(_NUMBERED.fullmatch(name) for name in names if "." not in name):
+        return None
+    if all(map(str.isdecimal, names)) and (
+        len(names) > _MOST_NUMBERED_LABELS or any(re.match(r"0\d", each) for each in names)
+    ):
         return None
     stems, endings = zip(*(name.partition(".")[::2] for name in names))
     return list(endings if len(set(stems)) == 1 else stems)

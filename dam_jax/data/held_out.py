@@ -6,22 +6,19 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import TypeVar
 
-import regex
-
 from dam_jax.data.text import word_rules
 
 SHARE = 0.1
 _LEAST_TEXTS, _MOST_HELD = 10, 2000  # distinct ones: in a file that gives any, and that it gives
 _SEED = b"dam-jax 8"  # the same for every run, so that runs on one file compare, and none learns another's test rows
-_NO_WORD = regex.compile(r"[^\p{L}\p{N}\p{M}\p{So}]+")
 
 Row = TypeVar("Row")
 
 
 def key(text: str) -> int:
-    """The same for texts that differ only in case, spacing or punctuation."""
-    plain = _NO_WORD.sub("", word_rules.composed(text.casefold()))
-    return int.from_bytes(hashlib.blake2b((plain or text.strip()).encode(), digest_size=8, key=_SEED).digest())
+    """The same for texts that differ only in case or spacing."""
+    plain = "".join(word_rules.composed(text.casefold()).split())
+    return int.from_bytes(hashlib.blake2b(plain.encode(), digest_size=8, key=_SEED).digest())
 
 
 def keys(texts: Iterable[str]) -> set[int]:

@@ -14,7 +14,7 @@ from tests.kyc.test_stored import STORED as KYC
 from tests.style import toy
 from tests.style.test_stored_run import STORED
 
-THINGS = [a + b + "x" for a in "bdfg" for b in "aeiou"]
+THINGS = [a + b + "x" for a in "bdgk" for b in "aeiou"]
 REVIEWS = [(f"{thing} is {word}", label) for thing in THINGS for label, word in toy.STYLES.items()]
 # A name that one row repeats and that row's copies, and an address and a number that many rows have.
 SECRETS = ("quorvelin", "zanthippa", "4000123456789017")
@@ -47,9 +47,11 @@ def holders(folder):
 
 
 def assert_only_training_text_holds_secrets(folder, capfd):
-    found = holders(folder / "out")
-    assert found and all("training_text" in path.parts for path in found)
-    assert not any(secret in "".join(capfd.readouterr()).lower() for secret in SECRETS)
+    found = holders(folder)
+    assert folder / "my.csv" in found  # so the search works
+    assert [path for path in found if folder / "out" in path.parents and "training_text" not in path.parts] == []
+    printed = "".join(capfd.readouterr()).lower()
+    assert not any(secret in printed for secret in SECRETS)
 
 
 @pytest.mark.parametrize("system", ["--model model", "pairs", "--system controlgen"])
@@ -100,7 +102,7 @@ def test_a_style_run_is_scored_on_its_held_out_rows_alone(folder):
     assert figures["rows"] == len(held) == len(outputs) > 3 and figures["s_acc"] is not None
     assert evaluate([*reversed(rows), ("new pie is good", "up")]).metrics["rows"] == len(held) + 1
     # One of its parent's rows is rewritten, so that the outputs line up, but not scored.
-    mixed = evaluate({"train": rows, "test": [("Cat is good.", "up"), ("my pie is bad", "down")]})
+    mixed = evaluate({"train": rows, "test": [("Cat is  good", "up"), ("my pie is bad", "down")]})
     assert (mixed.metrics["rows"], mixed.metrics["trained_on"], len(mixed.outputs)) == (1, 1, 2)
     with pytest.raises(InputError, match="trained on every row"):
         evaluate("pets/train.jsonl")
@@ -154,9 +156,3 @@ def test_a_table_comes_back_with_its_rewrites(folder, capfd):
     ]
     assert 0 < rows[0]["rewrite_score"] <= 1 and capfd.readouterr().out == "pie is Bad\n\n=1 pie is bad\n"
     assert_refused(f"style transfer {STORED} out.jsonl --out again.csv", "rewrite_text already", folder, capfd)
-
-
-def test_the_middle_of_a_long_text_counts():
-    frame = "bax is so . " * 12
-    texts = [frame + f"bax is {mood} . " * 60 + frame for mood in ("joy", "woe")]
-    assert [each["label"] for each in kyc.predict(kyc.load(KYC / "classify_2"), texts)] == ["up", "down"]

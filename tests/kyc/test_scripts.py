@@ -65,7 +65,7 @@ def test_a_model_of_the_second_rule_takes_an_old_sketch_with_a_warning(caplog):
     assert not caplog.text
     assert list(kyc.predict(model, ["bax dex"], new.model_copy(update={"version": 1}))) == fitted
     assert "format 1" in caplog.text and "format 1" in kyc.coverage(model, counting.read(SKETCH))["warning"]
-    assert model.vocabulary.count(kyc.sketch(["菜很好"], version=1)).cased == {"菜": 1, "很": 1, "好": 1}
+    assert model.vocabulary.count(kyc.sketch(["菜很好"], min_count=1, version=1)).cased == {"菜": 1, "很": 1, "好": 1}
 
 
 def test_a_run_that_began_under_the_first_rule_resumes_under_it(tmp_path):

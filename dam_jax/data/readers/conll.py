@@ -124,7 +124,9 @@ def _sentences(texts: Iterable[str], notes: Notes) -> Iterator[Sentence]:
 
 
 def _is_numbered(lines: Sequence[_Line]) -> bool:
-    return all(len(line.cells) > 2 and _WORD_NUMBER.fullmatch(line.cells[0]) for line in lines)
+    return all(
+        max(len(line.cells), line.text.count("\t") + 1) > 2 and _WORD_NUMBER.fullmatch(line.cells[0]) for line in lines
+    )
 
 
 def _as_written(sentence: Sentence, notes: Notes) -> Sentence:
