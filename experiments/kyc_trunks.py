@@ -26,6 +26,7 @@ _TUNED_CLASSIFIER = _TUNED | {"window": 96, "trunk_steps": 120, "rows_per_client
 _LSTM = {"trunk_steps": 12_000, "trunk_slowdown": 5500}
 _NO_HEAD = {"head": "none", "head_steps": 0, "folds": 0, "unigram_share": 0}
 _LSTM_GROWTH, _LSTM_LEAST_GAIN = 1000, 0.01  # it is converged once so many more steps lower dev perplexity by less
+_SEEN_ROWS = 60  # that are scored, of each of an LSTM's training clients
 _LSTM_DEV_ROWS = 12  # of each training client
 
 
@@ -38,7 +39,7 @@ class Trial(NamedTuple):
 
 TRIALS = {
     "lstm": Trial("lm", "lstm", _LSTM),
-    "lstm-unlearned": Trial("lm", "lstm", _LSTM | {"head_steps": 0, "folds": 0, "unigram_share": 0.07}),
+    "lstm-1000": Trial("lm", "lstm", _LSTM | {"trunk_steps": 1000}),
     "distilgpt2": Trial("lm", "distilgpt2", {}, rows=30),
     # The paper's head is trained together with the encoder. Ours never moves the encoder, so its run has the base.
     "tagger": Trial("ner", MINILM, _TUNED_TAGGER),
@@ -83,7 +84,7 @@ def _converged_lstm(trial: Trial, folder: Path, run: Path, unseen: list[str]) ->
 def run_trial(name: str, trial: Trial, unseen: list[str], folder: Path, work: Path, split: str) -> dict[str, Any]:
     started, start, found = time.perf_counter(), trial.model, dict[str, Any]()
     if start.startswith("lstm"):
-        start = str(work / f"{trial.model}_trunk")
+        start = str(work / f"{name}_trunk")
         found["dev_curve"] = _converged_lstm(trial, folder, Path(start), unseen)
     kyc.train(trial.task, folder, work / name, model=start, hold_out=unseen, settings=kyc.Settings(**trial.settings))
     model = kyc.load(work / name)
@@ -93,6 +94,10 @@ def run_trial(name: str, trial: Trial, unseen: list[str], folder: Path, work: Pa
     found["clients"] = _score(model, given)
     if model.head().corrects_plain:
         found["trust"] = float(model.weights[model.settings.head]["trust"])
+        found["is_fixed"] = "unigram_share" in model.weights[model.settings.head]
+    if "dev_curve" in found:
+        seen = {own: cases[own]._replace(scored=cases[own].scored[:_SEEN_ROWS]) for own in model.clients}
+        found["seen_clients"] = _score(model, seen)
     if model.predicts_words:
         for client, perplexity in baselines.unigrams(model, folder, given).items():
             found["clients"][client]["unigrams"] = perplexity

@@ -71,12 +71,12 @@ def _measure(model: kyc.KycModel, rows: Sequence[Document], predictions: Sequenc
     return round(model.task_definition.measure(rows, predictions), 3)
 
 
-def _first_words(rows: Sequence[Document], count: int) -> list[Document]:
+def first_words(rows: Sequence[Document], count: int) -> list[Document]:
     return list(rows[: np.searchsorted(np.cumsum([len(word_rules.words(row.text)) for row in rows]), count) + 1])
 
 
 def _controls(model: kyc.KycModel, case: Case, texts: Sequence[features.Encoded], other: Case) -> dict[str, Any]:
-    sketches = {str(size): _first_words(case.sketched, size) for size in SIZES} | {"another's": other.sketched}
+    sketches = {str(size): first_words(case.sketched, size) for size in SIZES} | {"another's": other.sketched}
     found: dict[str, Any] = {
         "sketches": {
             name: _measure(model, case.scored, _predict(model, texts, rows)) for name, rows in sketches.items()
@@ -106,5 +106,5 @@ def _at_share(
     def accuracy(predictions: Sequence[Any]) -> float:
         return round(100 * weights @ [row.label == each["label"] for row, each in zip(case.scored, predictions)], 3)
 
-    sketches = {"with_sketch": sketched} | {str(words): _first_words(sketched, words) for words in SIZES}
+    sketches = {"with_sketch": sketched} | {str(words): first_words(sketched, words) for words in SIZES}
     return {"without_sketch": accuracy(plain)} | {k: accuracy(_predict(model, texts, v)) for k, v in sketches.items()}

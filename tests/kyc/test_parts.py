@@ -54,9 +54,14 @@ def test_a_sketch_written_under_another_word_rule_is_cut_again():
     assert counts.cased == {"a": 2, "b": 2, "A": 1} and counts.by_column.tolist() == [0, 3, 2, 0]
 
 
-def test_the_classifier_keeps_a_long_texts_opening_and_ending(bert):
-    (window,) = classify.tokenize(bert, VOCABULARY, "abcdefghij " + "x " * 99 + "end").windows
-    assert bert.tokenizer.decode(window.tokens) == " abcdefgh" + "x" + " x" * 9 + " end"
+def test_the_classifier_reads_all_of_a_long_text_and_every_window_counts(bert):
+    text = "abcdefghij " + "x " * 99 + "end"
+    tokenized = classify.tokenize(bert, VOCABULARY, text)
+    lengths = [len(window.tokens) for window in tokenized.windows]
+    assert bert.tokenizer.decode([token for window in tokenized.windows for token in window.tokens]) == " " + text
+    assert max(lengths) <= bert.window and max(lengths) - min(lengths) <= 1
+    scores = np.log([[0.6, 0.4], [0.01, 0.99], [0.6, 0.4]])
+    assert classify.TASK.predict(["a", "b"], tokenized, scores)["probabilities"]["b"] == pytest.approx(0.779, abs=1e-3)
 
 
 @settings(max_examples=20)
