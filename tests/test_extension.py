@@ -26,8 +26,11 @@ def test_a_new_style_system_works_in_every_command(tmp_path, monkeypatch, capfd)
     assert model.settings.choices == ("good", "bad")
     assert list(style.transfer(model, ["Good pie, good tea."], "down")) == ["Bad pie, bad tea."]
     capfd.readouterr()
-    assert dam("style evaluate food-run food --json") == 0 and json.loads(capfd.readouterr().out)["s_acc"] == 100
-    assert dam("report food-run") == 0 and "Rewrites" in Path("report.html").read_text("utf-8")
+    assert (
+        dam("style evaluate food-run food --json --judge tfidf --fluency-model none") == 0
+        and json.loads(capfd.readouterr().out)["s_acc"] == 100
+    )
+    assert dam("report food-run --training-text") == 0 and "Rewrites" in Path("report.html").read_text("utf-8")
     for command, cause in {
         f"{train} other.toml": "settings.choices was",
         "style adapt sources food --shots 4 --config other.toml --out new": "cannot change",
@@ -43,14 +46,16 @@ def test_a_new_kyc_task_works_in_every_command(tmp_path, monkeypatch, capfd):
     Path("clients").mkdir()
     for name, short in {"terse": 24, "wordy": 6}.items():
         Path(f"clients/{name}.txt").write_text("pie\n" * short + "a pie and some tea\n" * (30 - short))
-    assert dam("kyc train length clients --out run") == 0
+    Path("untried.toml").write_text("folds = 0")
+    assert dam("kyc train length clients --config untried.toml --out run") == 0
     model = kyc.load("run")
     answers = kyc.predict(model, ["pie", "a pie and some tea"], kyc.sketch(["pie"]))
     assert list(answers) == [{"long": False}, {"long": True}] and model.weights["counts"]["slopes"].any()
     capfd.readouterr()
-    assert dam("kyc evaluate run clients --json") == 0
+    Path("wordy.txt").write_text("tea\nsome tea and a pie\n" * 3)
+    assert dam("kyc evaluate run wordy.txt --json") == 0
     assert json.loads(capfd.readouterr().out)["clients"]["wordy"]["with_sketch"] == 100
-    assert dam("report run") == 0 and "long text" in Path("report.html").read_text("utf-8")
+    assert dam("report run --training-text") == 0 and "long text" in Path("report.html").read_text("utf-8")
 
 
 def compared_names(source, names):

@@ -34,13 +34,11 @@ def require_writable(file: Path, inputs: Iterable[str | os.PathLike[str] | None]
     """To be called before the work. A folder among the `inputs` stands for all its files."""
     if file.is_dir() or not (file.parent.is_dir() and Path(os.path.realpath(file)).parent.is_dir()):
         raise InputError(f"cannot write {file}: it must be a file in a folder that exists")
-    require_outside_runs(file)
-    if not file.is_file():  # it is new, or a pipe or a terminal
-        return
-    own = file.stat()
-    if any(os.path.samestat(own, other) for other in _statuses(inputs)):
+    own = file.stat() if file.is_file() else None  # None if it is new, or a pipe or a terminal
+    if own and any(os.path.samestat(own, other) for other in _statuses(inputs)):
         raise InputError(f"this would overwrite {file}, which is an input")
-    if not (force or _is_standard_output(own)):
+    require_outside_runs(file)
+    if own and not (force or _is_standard_output(own)):
         raise InputError(f"{file} exists; pass --force to replace it")
 
 

@@ -158,7 +158,8 @@ def usable_domain(model: StyleModel, data: Source | Shots, examples: Sequence[Ex
     usable = model.system.select(model, _fitting(model, cut) if any(is_long) else cut)
     if lost_labels := {example.label for example in examples} - {example.label for example in usable}:
         raise InputError(
-            f"{data.name} has no {model.labels[min(lost_labels)]!r} sentence of words within {longest} tokens"
+            f"{data.name} has no {model.labels[min(lost_labels)]!r} sentence of words within {longest} tokens; "
+            "set longer buckets"
         )
     machine.announce()
     _log.info("%s", data.how_read)

@@ -25,7 +25,7 @@ _UNRECORDED: dict[str, dict[str, Any]] = {
     "kyc": {"weight_penalty": None, "checkpoint_seconds": 300, "trunk_slowdown": None, "unigram_share": 0.0}
     | {"held_out_share": 0.0, "least_word_rows": 1, "text_prefix": False},
 }
-_ROWS_OF_A_FROZEN_CLASSIFIER = 8000  # the most that one read before format 8
+_FROZEN_ROWS = {"classify": 8000}  # by task, the most that a frozen trunk read before format 8
 
 
 class Record(Protocol):
@@ -59,9 +59,9 @@ def begun_with(record: Record) -> dict[str, Any]:
     stated, found = record.settings, dict[str, Any](held_out_share=0.0, least_word_rows=1)
     if record.kind == "style":
         return found
-    is_capped = record.system == "classify" and not (stated.get("fine_tune") or "parent" in record.data)
+    is_capped = record.system in _FROZEN_ROWS and not (stated.get("fine_tune") or "parent" in record.data)
     if is_capped and stated.get("rows_per_client") is None:
-        found["rows_per_client"] = max(2, _ROWS_OF_A_FROZEN_CLASSIFIER // max(1, len(record.data.get("clients", ()))))
+        found["rows_per_client"] = max(2, _FROZEN_ROWS[record.system] // max(1, len(record.data.get("clients", ()))))
     return found | {"text_prefix": False, "folds": stated.get("folds")}
 
 

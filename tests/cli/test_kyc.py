@@ -24,7 +24,9 @@ def workspace(tmp_path_factory):
         yield folder
 
 
-def test_train_and_evaluate(capfd):
+def test_train_and_evaluate(workspace, capfd):
+    with (workspace / "clients/c/test.jsonl").open("a") as file:  # the toy's other test rows all occur in training
+        file.write('{"text": "all is joy", "label": "up"}\n')
     assert (
         dam("kyc train classify clients --model bert --head concat --steps 2 --hold-out a --hold-out b --out run") == 0
     )
@@ -32,7 +34,9 @@ def test_train_and_evaluate(capfd):
     assert dam("kyc evaluate run clients --limit 4 --json") == dam("kyc evaluate run clients --limit 4") == 0
     result, _, *table = capfd.readouterr().out.splitlines()
     seen = {name: own["seen"] for name, own in json.loads(result)["clients"].items()}
-    assert seen == {name: name in "cdef" for name in (*"abcdef", "new")} and len(table) == 7
+    assert seen == {name: name in "c" for name in (*"abc", "new")} and len(table) == 7
+    assert json.loads(result)["not_scored"] == dict.fromkeys("def", "the run trained on all its rows")
+    assert dam("kyc evaluate run clients/d") == 2 and "trained on all its rows" in capfd.readouterr().err
 
 
 def test_predict(capfd):
@@ -45,7 +49,7 @@ def test_one_word_rule_serves_every_format_without_jax(workspace):
     (workspace / "a.jsonl.gz").write_bytes(gzip.compress(b'{"text": "Zo\\u00eb\'s cat"}\n{"text": "cat 42"}'))
     (workspace / "a.conll").write_text("-DOCSTART- O\n\nZoë B-PER\n's O\ncat O\n\ncat O\n42 O\n", "utf-8")
     code = "import sys; from dam_jax import cli; sys.exit(cli.run(sys.argv[1:]) or 'jax' in sys.modules)"
-    command = ["kyc", "sketch", "a.txt", "a.jsonl.gz", "a.conll", "--out", "a.json"]
+    command = ["kyc", "sketch", "a.txt", "a.jsonl.gz", "a.conll", "--out", "a.json", "--force"]
     for least, counts in (("1", {"cat": 6, "42": 3, "Zoë": 3, "s": 3}), ("4", {"cat": 6})):
         subprocess.run([sys.executable, "-c", code, *command, "--min-count", least], check=True)
         assert json.loads((workspace / "a.json").read_bytes()) == {

@@ -50,7 +50,7 @@ def test_train_adapt_evaluate_and_transfer(workspace, trained, capfd):
     assert dam("style adapt sources food --shots 8 --config gentle.toml --out adapted") == 0
     (workspace / "adapted").rename("moved")
     capfd.readouterr()
-    assert dam("style evaluate moved food --json --outputs out.txt") == 0
+    assert dam("style evaluate moved food --json --outputs out.txt --judge tfidf --fluency-model none") == 0
     result = json.loads(capfd.readouterr().out)
     assert (result["rows"], result["s_acc"], result["unchanged"], result["bleu_against"]) == (8, 100, 0, "input")
     assert "16 training rows" in result["s_acc_judge"] and result["d_acc"] >= 75

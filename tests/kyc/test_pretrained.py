@@ -9,6 +9,7 @@ import pytest
 from etils import epath
 
 from dam_jax import kyc, models
+from dam_jax.kyc import features
 from dam_jax.kyc.tasks import pretrained_lm, word_endings
 from dam_jax.models import gpt2, task_heads
 from dam_jax.models.weights import tensor_files
@@ -130,3 +131,20 @@ def test_a_fine_tuned_model_answers_as_in_pytorch_and_is_exported_as_one(tmp_pat
         log_p = theirs(torch.tensor([tokenizer.encode("Rio").ids])).logits[0].log_softmax(-1).tolist()
         by_name = dict(zip(map(str.lower, theirs.config.id2label.values()), log_p[1] if task == "ner" else log_p))
         assert ours == pytest.approx([by_name[label.lower()] for label in model.labels], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "text_prefix", "read"),
+    [("e5-small-v2", None, " query: joy"), ("e5-small-v2", False, " joy"), ("bert", None, " joy")],
+)
+def test_e5_reads_its_prefix_and_so_does_its_export(tmp_path, name, text_prefix, read):
+    models.save(models.load("bert-tiny"), tmp_path / name)
+    settings = dataclasses.replace(UNTRAINED, head="none", text_prefix=text_prefix)
+    kyc.train("classify", LABELLED, tmp_path / "run", model=str(tmp_path / name), settings=settings)
+    model = kyc.load(tmp_path / "run")
+    (((window,), *_),) = features.tokenize(model, ["joy"])
+    export.write(tmp_path / "run", tmp_path / "out")
+    assert model.trunk.tokenizer.decode(window.tokens) == read
+    assert models.load(str(tmp_path / "out")).tokenizer.encode("joy").ids == window.tokens
+    limit = json.loads((tmp_path / "out/tokenizer_config.json").read_text())["model_max_length"]
+    assert limit == model.trunk.config.max_length

@@ -271,7 +271,7 @@ def test_a_small_request_does_not_wait_for_a_large_one(tmp_path):
     )
 
     async def both():
-        huge = kyc.sketch(map(str, range(20_000))).to_json()
+        huge = kyc.sketch(map(str, range(10_000)), min_count=1).to_json()
         held = [
             asyncio.create_task(http.post("/predict", headers=bearer(large), json={"texts": ["bax"] * 99})),
             asyncio.create_task(http.post("/clients", content=huge)),

@@ -1,5 +1,8 @@
 """The encoders and GPT-2 against PyTorch's stored outputs, and as readers of whole texts."""
 
+import contextlib
+import json
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +10,7 @@ import safetensors.numpy
 from tokenizers.processors import TemplateProcessing
 
 from dam_jax import models
+from dam_jax.errors import InputError
 from dam_jax.models import reading
 from tests.models.test_encoder_decoders import stored_model
 
@@ -51,3 +55,28 @@ def test_log_perplexity_is_the_mean_surprise_of_a_texts_tokens():
     log_p = jax.nn.log_softmax(jax.jit(gpt2.network().apply)({"params": gpt2.params}, ids[None, :-1])[0])
     assert found[3] == pytest.approx(-log_p[np.arange(len(ids) - 1), ids[1:]].mean().item(), abs=1e-5)
     assert np.isfinite(found).tolist() == [True, False, True, True, True]
+
+
+def test_dropout_acts_in_a_gpt2():
+    gpt2 = models.load("gpt2-tiny")
+    apply = jax.jit(
+        lambda key: gpt2.network(dropout=0.5).apply(
+            {"params": gpt2.params}, np.ones((1, 3), int), rngs={"dropout": key}
+        )
+    )
+    assert not np.allclose(apply(jax.random.key(0)), apply(jax.random.key(1)))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "refused"),
+    [
+        ("gpt2-tiny", {"bos_token_id": 50256, "eos_token_id": 1}, None),
+        ("gpt2-tiny", {"bos_token_id": 50256, "eos_token_id": 50256}, "bos_token_id = 50256"),
+        ("t5-tiny", {"decoder_start_token_id": 384}, "decoder_start_token_id = 384"),
+    ],
+)
+def test_a_special_token_outside_the_vocabulary_is_never_used(tmp_path, name, changes, refused):
+    models.save(models.load(name), tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | changes))
+    with pytest.raises(InputError, match=refused) if refused else contextlib.nullcontext():
+        assert models.load(str(tmp_path)).config.start_id == 1

@@ -303,7 +303,10 @@ def test_its_keys_get_a_warning_only_once_another_loss_is_settled(caplog):
 
 
 def test_a_stored_run_is_exported_and_reported(tmp_path):
-    assert dam(f"export {RUN} {tmp_path}/model") == 0 and dam(f"report {RUN} --out {tmp_path}/run.html") == 0
+    assert (
+        dam(f"export {RUN} {tmp_path}/model") == 0
+        and dam(f"report {RUN} --out {tmp_path}/run.html --training-text") == 0
+    )
     tokenizer = models.load(str(tmp_path / "model")).tokenizer
     assert tokenizer.encode("Pie").ids == tokenizer.encode("pie").ids
     assert "Rewrites" in (tmp_path / "run.html").read_text("utf-8")

@@ -78,8 +78,10 @@ def test_only_a_label_that_pairs_led_to_can_be_asked_for():
 
 def test_evaluate_rewrites_each_pair_to_its_own_label():
     rows = [{"source": source, "target": target} for source, target in PAIRS]
-    figures, outputs = style.evaluate(RUN, {"train": rows, "test": rows[:3]}, judge="tfidf", fluency_model="none")
-    assert outputs == [target for _, target in PAIRS[:3]] and figures["s_acc"] == 100
+    figures, outputs = style.evaluate(RUN, {"train": rows}, split="train", limit=3, judge="tfidf", fluency_model="none")
+    assert outputs == [target for _, target in PAIRS[:3]] and figures["bleu_against"] == "references"
+    with pytest.raises(InputError, match="trained on every row"):
+        style.evaluate(RUN, {"train": rows, "test": rows[:3]}, judge="tfidf", fluency_model="none")
 
 
 @pytest.mark.parametrize(
@@ -173,3 +175,27 @@ def test_daml_trains_on_pairs_from_two_domains_and_adapts_to_a_third(tmp_path):
     stages = [json.loads(line)["stage"] for line in Path(tmp_path, "metrics.jsonl").read_text().splitlines()]
     assert stages == ["meta"] * 3 + ["inner", "adapt"]
     assert list(style.transfer(style.load(tmp_path), ["bah , pie is ok"])) == ["ok is pie"]
+
+
+@pytest.mark.parametrize(("words_lost", "status"), [(None, "failed"), (1, "failed"), (9, "rewritten")])
+def test_a_rewrite_may_lose_about_as_much_as_the_training_pairs_did(words_lost, status):
+    model, example = style.load(RUN), Example(words.keys("bah , pie is ok and so is the tea we had"), 1)
+    model = model.with_state(model.state._replace(seen=model.state.seen._replace(words_lost=words_lost)))
+    drafts = writing._drafts(model, example.words, range(12), [Hypothesis(tokens(model, ["ok", "is", "pie"]), -1.0)])
+    assert choosing._outcome(model, example, drafts).status == status
+
+
+def test_no_row_is_too_long_to_learn_from(tmp_path, caplog):
+    caplog.set_level("INFO", "dam_jax")
+    settings = style.Settings(pretrain_steps=0, meta_steps=0, buckets=[32])
+    pairs = [{"source": source, "target": target} for source, target in [*PAIRS, ("pie is ok " * 9, "ok " * 9)]]
+    style.train([pairs], tmp_path / "pairs", model="t5-tiny", settings=settings)
+    assert style.load(tmp_path / "pairs").buckets == [32, 64, 104] and "using 7 of 7" in caplog.text
+    style.train(
+        [[("pie is ok . " * 9, "up"), ("pie is bad", "down")]], tmp_path / "rows", model="t5-tiny", settings=settings
+    )
+    assert "using 10 of 10 examples, after cutting up 1 rows" in caplog.text
+    with pytest.raises(InputError, match="the limit is 512"):
+        style.train(
+            [[*pairs, {"source": "pie " * 200, "target": "a b"}]], tmp_path / "no", model="t5-tiny", settings=settings
+        )

@@ -84,3 +84,15 @@ def test_typesetting_writes_exactly_the_edited_words(parts, data):
     first = data.draw(st.integers(0, len(old)))
     edit = Edit(first, data.draw(st.integers(first, len(old))), data.draw(st.sampled_from(["", "c", "c , d", "!"])))
     assert words.keys(typesetting.apply(line, old, [edit], {})) == words.edited(words.keys(line), [edit])
+
+
+@pytest.mark.parametrize(
+    ("line", "hidden"),
+    [
+        ("The soup was Terrible.", []),
+        ("The soup at Joe's was Really Terrible, I say", ["Joe's", "Really"]),
+        ("We ate at the Great Wall with Dr. Love today", ["Great Wall", "Dr", "Love"]),
+    ],
+)
+def test_a_capital_does_not_make_a_name_of_a_word_of_style(line, hidden):
+    assert list(MaskedLine(line, {"terrible", "great", "love"}).spellings.values()) == hidden

@@ -56,7 +56,9 @@ def test_the_judges_tell_a_flip_from_a_copy_and_one_domain_from_another(data):
 def test_score_reads_a_windows_file_and_names_what_it_lacks_offline(data, capfd):
     lines = [row.text for row in domains.read_split(data / "food", "test")]
     (data / "copy.txt").write_bytes("\r\n".join([*lines, "", ""]).encode("utf-8-sig"))
-    assert cli.run(["style", "score", str(data / "food"), str(data / "copy.txt"), "--json"]) == 0
+    command = ["style", "score", str(data / "food"), str(data / "copy.txt"), "--json"]
+    assert cli.run(command) == 2 and "all-MiniLM-L6-v2 is needed" in capfd.readouterr().err
+    assert cli.run([*command, "--judge", "tfidf", "--fluency-model", "none"]) == 0
     result = json.loads(capfd.readouterr().out)
     assert [result[name] for name in ("unchanged", "s_acc", "d_acc", "j")] == [100, 0, None, None]
     assert "TF-IDF" in result["s_acc_judge"] and result["d_acc_judge"] == "none: no source domains"

@@ -1,15 +1,17 @@
 """`stored/format_N` is a run of the toy task in format version N. Each must open in every later release."""
 
+import dataclasses
 import itertools
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+from etils import epath
 
 from dam_jax import style
 from dam_jax.errors import InputError
-from dam_jax.training import training_text
+from dam_jax.training import runs, training_text
 
 STORED = Path(__file__).parent / "stored" / "format_1"
 
@@ -22,8 +24,28 @@ def model(request, tmp_path_factory):
     return style.load(shutil.copytree(STORED.with_name(request.param), folder, dirs_exist_ok=True))
 
 
-def test_a_run_from_before_the_precision_setting_gets_its_default(model):
-    assert model.settings.precision == "highest"
+def test_a_run_from_before_the_precision_setting_gets_its_default():
+    assert style.load(STORED.with_name("format_2")).settings.precision == "highest"
+
+
+def test_a_run_that_is_adapted_from_an_older_one_has_todays_layout_and_defaults(tmp_path):
+    rows = [
+        (f"pie {number} is {word}", label) for number in range(10) for word, label in (("good", "up"), ("bad", "down"))
+    ]
+    parent = STORED.with_name("format_2")
+    style.adapt(parent, rows, tmp_path, shots="all", settings=style.load(parent).settings.with_values(adapt_steps=0))
+    assert (style.load(tmp_path).settings.least_word_rows, runs.read(tmp_path).data["target"]["shots"]) == (3, 18)
+    assert training_text.sources(tmp_path) == training_text.sources(parent) and not (tmp_path / "sources.json").exists()
+
+
+def test_an_older_run_that_is_written_again_has_its_text_moved(tmp_path):
+    run = epath.Path(shutil.copytree(STORED.with_name("format_5"), tmp_path / "run"))
+    text = {path.relative_to(run): path.read_bytes() for path in (*run.glob("s*.json"), *run.glob("pairs/*"))}
+    with runs.writing(run, dataclasses.replace(runs.read(run), version=runs.FORMAT_VERSION)):
+        pass
+    assert len(text) == 4 and {name: (run / "training_text" / name).read_bytes() for name in text} == text
+    assert not any((run / name).exists() for name in text)
+    assert (runs.read(run).version, runs.begun_with(run)["least_word_rows"]) == (8, 1)
 
 
 def test_only_format_2_has_source_text():

@@ -6,12 +6,14 @@ from html.parser import HTMLParser
 import fsspec
 import numpy as np
 import pytest
+import tokenizers
 from etils import epath
 from fsspec.implementations.memory import MemoryFileSystem
 
 from dam_jax import kyc, models, style
 from dam_jax.kyc import features, inference
 from dam_jax.models.weights import tensor_files
+from dam_jax.style.systems import seq2seq
 from tests.cli.helpers import dam
 from tests.kyc import toy as kyc_toy
 from tests.kyc.test_stored import STORED as KYC
@@ -112,3 +114,19 @@ def test_a_run_lives_behind_a_buckets_address(tmp_path):
         == 0
     )
     assert "Rows that the run trained on" in Page(tmp_path / "a.html").text
+
+
+def test_an_exported_bart_spells_its_label_as_training_did(tmp_path):
+    bart = models.load("bart-tiny")
+    bart.tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)  # as bart-base has it
+    models.save(bart, tmp_path / "bart")
+    settings = style.Settings(pretrain_steps=0, meta_steps=0)
+    style.train(
+        [[{"source": "u late", "target": "you are late"}]],
+        tmp_path / "run",
+        model=str(tmp_path / "bart"),
+        settings=settings,
+    )
+    assert dam(f"export {tmp_path}/run {tmp_path}/out") == 0
+    model, exported = style.load(tmp_path / "run"), models.load(str(tmp_path / "out")).tokenizer
+    assert exported.encode("target: U late.").ids == seq2seq.tokens(model, ["target", ":", "u", "late", "."])

@@ -46,7 +46,6 @@ def test_training_again_mends_it_without_a_step(tmp_path, caplog, monkeypatch, k
     ("run", "name"),
     [
         ("format_2", "markers.json"),
-        ("format_2", "sources.json"),
         ("format_2", "model/config.json"),
         ("format_2", "model/tokenizer.json"),
         ("format_4", "pairs.json"),

@@ -53,5 +53,6 @@ def _records(lines: Iterable[str]) -> Iterator[str]:
 def _cells_of_other_rows(inside: str, column: int, separator: str) -> Iterator[tuple[int, str]]:
     """What would stand in other columns if the quotes were text. A label among them shows that they are."""
     first, *_, last = (line.split(separator) for line in inside.split("\n"))
-    yield from enumerate(map(str.strip, first[1:]), column + 1)
-    yield from enumerate(map(str.strip, last[:-1]))
+    if len(last) == column + 1:  # or the closing quote would not be in this column
+        yield from enumerate(map(str.strip, first[1:]), column + 1)
+        yield from enumerate(map(str.strip, last[:-1]))
