@@ -17,9 +17,9 @@ def task(bad: str, good: str) -> list[losses.TokenPairs]:  # a sentence to copy 
     return jax.tree.map(lambda tokens: tokens[None], pairs)
 
 
-task_loss = meta.daml(lambda p, batch, key: loss(p, batch[0], key), lambda p, batch, key: loss(p, batch[1], key), 1e-2)
+task_loss = meta.daml(lambda p, batch, key: loss(p, batch[0], key), lambda p, batch, key: loss(p, batch[1], key), 1e-3)
 step, params = jax.jit(meta.value_and_grad(task_loss)), t5.params
 for i in range(5):  # adapt on films, and be judged on food
     value, grads = step(params, task("dull film", "fine film"), task("dull soup", "fine soup"), jax.random.key(i))
-    params = optax.tree.add_scale(params, -0.02 / optax.tree.norm(grads), grads)
+    params = optax.tree.add_scale(params, -0.05 / optax.tree.norm(grads), grads)
     print(value)
