@@ -137,7 +137,7 @@ def _one_copy_per_device(spec: LoopSpec, fit: Fit) -> Fit:
         return values, first_rates, options.momentum, options.weight_decay, options.clip_norm
 
     traced = tracing.trace(deciding, fit.shared)
-    preparation.refuse_unchecked_sums(traced, len(fit.weights))
+    preparation.refuse_unchecked_sums(traced, len(fit.weights), len(spec.inner))
     axes = frozenset().union(*map(varying_axes, jax.tree.leaves(traced.types)))
 
     def varying(leaf: jax.Array) -> jax.Array:

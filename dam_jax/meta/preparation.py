@@ -66,11 +66,14 @@ def _with_each_steps_work_done(
     return tracing.Staged(hoisting.closed(late, loss.body.consts), loss.outputs), values
 
 
-def refuse_unchecked_sums(loss: tracing.Staged, leaves: int) -> None:
-    """A `psum` that does not track which values differ between devices leaves each with a gradient of its own rows."""
+def refuse_unchecked_sums(loss: tracing.Staged, leaves: int, losses: int = 1) -> None:
+    """A `psum` that does not track which values differ between devices leaves each with a gradient of its own rows.
+
+    The first `losses` results are those that are descended.
+    """
     if not any(map(_is_unchecked_sum, _outside_shard_maps(loss.body.jaxpr))):
         return
-    jaxpr = loss.again(lambda inputs: equations.run(loss.body, inputs)[:1]).without_dead_code().body.jaxpr
+    jaxpr = loss.again(lambda inputs: equations.run(loss.body, inputs)[:losses]).without_dead_code().body.jaxpr
     reached = tracing.dependents(jaxpr, jaxpr.invars[:leaves])
     for eqn in jaxpr.eqns:
         is_reached = any(isinstance(atom, core.Var) and atom in reached for atom in eqn.invars)

@@ -91,9 +91,11 @@ def averaged(w, x, key):
 def test_a_mean_over_devices_that_jax_does_not_track(method):
     mesh, rows = jax.make_mesh((4,), ("rows",), (AxisType.Auto,)), PartitionSpec("rows")
     specs = {"in_specs": (PartitionSpec(), rows, rows, PartitionSpec()), "out_specs": PartitionSpec()}
-    split = jax.shard_map(meta.maml(averaged, 0.1, method=method), mesh=mesh, check_vma=False, **specs)
-    with pytest.raises(ValueError, match="check_vma=True"):
-        jax.eval_shape(split, normal(5, 3), TASK[0], TASK[0], KEY)
+    second = meta.daml(lambda w, x, key: (x @ w).sum(), averaged, 0.1, method=method)
+    for task_loss in (meta.maml(averaged, 0.1, method=method), second):
+        split = jax.shard_map(task_loss, mesh=mesh, check_vma=False, **specs)
+        with pytest.raises(ValueError, match="check_vma=True"):
+            jax.eval_shape(split, normal(5, 3), TASK[0], TASK[0], KEY)
 
 
 def test_a_mean_over_a_named_vmap_unless_it_is_only_of_the_data():
