@@ -176,15 +176,30 @@ def _clients_at(corpus: Corpus) -> list[Corpus]:
     if corpus.dataset is None and not Path(corpus.location).exists():
         raise InputError(f"{corpus}: no such folder or file")
     if is_one_corpus(corpus):
+        _require_no_client_inside(corpus)
         return [corpus]
     inside = {path: dataclasses.replace(corpus, location=str(path)) for path in folders.contents(Path(corpus.location))}
-    clients = {path: client for path, client in inside.items() if not (_is_ours(path) or _is_empty(path))}
+    clients = {
+        path: client for path, client in inside.items() if not (_is_ours(path) or _is_empty(path) or _is_unpacked(path))
+    }
     for path, client in clients.items():
         if path.is_dir() and not (is_one_corpus(client) or folders.by_label(path)):
             raise InputError(f"{path} is among the clients, but has no train or test file; give it one, or move it")
     if not clients:
         raise InputError(f"{corpus} has no client: a folder with a train or test file, or a file of its own")
     return list(clients.values())
+
+
+def _require_no_client_inside(corpus: Corpus) -> None:
+    split = None if corpus.dataset else find_split(corpus, "train") or find_split(corpus, "test")
+    for path in split.passed_over if split else ():
+        if path.is_dir() and folders.find(path, "train"):
+            raise InputError(f"{corpus} has the files of one client, and the client {path.name} too; move one")
+
+
+def _is_unpacked(path: Path) -> bool:
+    """An archive beside the folder that came out of it."""
+    return files.suffix_of(path) in files.FOREIGN and path.with_name(path.name.partition(".")[0]).is_dir()
 
 
 def _is_empty(path: Path) -> bool:
@@ -204,5 +219,5 @@ def files_of(corpus: Corpus) -> list[Path]:
         return []
     members = [corpus] if is_one_corpus(corpus) or find_split(corpus, "train") else _clients_at(corpus)
     splits = [found for member in members for split in folders.SPLITS if (found := find_split(member, split))]
-    mappings = [Path(member.location, up, "mapping.txt") for member in members for up in (".", "..")]
+    mappings = [Path(member.location, up, folders.MAPPING) for member in members for up in (".", "..")]
     return [*(path for split in splits for path in split.paths), *mappings]

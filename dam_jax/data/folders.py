@@ -24,6 +24,7 @@ _NOTES_AND_SCRIPTS = (".md", ".py", ".sh", ".log", ".ipynb")
 _HIDDEN = re.compile(r"(?:\.|~\$|__).*|thumbs\.db|desktop\.ini|_success", re.IGNORECASE)
 _NOTICE = re.compile(r"(?i:readme|licen[cs]e)(?:\.\w+)?|(?:README|LICEN[CS]E)[\W_].*")
 _ABOUT_THE_DATA = re.compile(r"dataset_(?:infos?|dict)\.json|state\.json")
+MAPPING = "mapping.txt"  # where TweetEval names its numbered labels
 _UNLABELLED = "unsup"  # as IMDB's release calls its reviews that have no label
 _MOST_NUMBERED_LABELS = 20
 _NUMBERED = re.compile(r"(.*\D)\d+")
@@ -84,9 +85,15 @@ def find(folder: Path, split: str) -> Found | None:
         is_own_folder = path.is_dir() and path.name.lower() in names_of(split) and contents(path)
         if is_own_folder or (_may_hold_rows(path) and _beside_the_name(path, "|".join(names_of(split))) is not None):
             raise _both(folder, found.parts[0].path, path)
-    strays = [path for path in unused if path.is_file() and files.suffix_of(path) not in files.FOREIGN]
-    tables = [path for path in strays if files.format_of(path) and _beside_the_name(path, _ANY_SPLIT) is None]
-    return found._replace(passed_over=[*found.passed_over, *tables])
+    others = [
+        path for path in unused if path.name not in (*_HUB_FOLDERS, MAPPING) and not path.name.startswith("reference")
+    ]
+    strays = [path for path in others if (path.is_dir() or _may_hold_rows(path)) and not _has_a_splits_name(path)]
+    return found._replace(passed_over=[*found.passed_over, *strays])
+
+
+def _has_a_splits_name(path: Path) -> bool:
+    return bool(_SPLIT_FILE.fullmatch(path.name)) or _beside_the_name(path, _ANY_SPLIT) is not None
 
 
 def _both(folder: Path, first: Path, second: Path) -> InputError:
@@ -137,7 +144,7 @@ def _find(folder: Path, inside: Sequence[Path], split: str) -> Found | None:
 
 def _loosely_named(inside: Sequence[Path], names: str) -> Found | None:
     """Such as yelp_train.csv, or train_pos.txt and train_neg.txt. Among clients, train_station.csv is just one more."""
-    data = [path for path in inside if _may_hold_rows(path) and path.name != "mapping.txt"]
+    data = [path for path in inside if _may_hold_rows(path) and path.name != MAPPING]
     of_any_split = [_beside_the_name(path, _ANY_SPLIT) for path in data]
     own = {path: rest for path in data if (rest := _beside_the_name(path, names)) is not None}
     counts = Counter(of_any_split)

@@ -187,7 +187,8 @@ def _kyc_scores(run: epath.Path, scoring: Scoring, shows_training_text: bool) ->
     for name in sorted(result["clients"], key=model.clients.__contains__)[:_MOST_SAMPLES]:
         own = corpora.need_split(found[name], split)
         sketched, scored, trained_on = clients.for_scoring(own, model.task, 0, trained=trained)
-        if found[name].is_one_file and trained_on >= len(scored) and not shows_training_text:
+        is_a_training_file = found[name].is_one_file and (name in model.clients or trained_on >= len(scored))
+        if is_a_training_file and not shows_training_text:
             continue
         scored = scored[: max(1, _MOST_SAMPLES // len(result["clients"]))]
         texts = [row.text[: training_text.LONGEST_SAMPLE] for row in scored]

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import zipfile
 
 import openpyxl
 import pyarrow.parquet
@@ -58,13 +59,15 @@ def test_a_table_of_no_split_is_reported(tmp_path):
 
 
 def test_clients_may_be_folders_and_files_together(tmp_path):
-    ours = {"sketch.json": '{"version":2,"texts":0}', "run/run.json": '{"stages": {}}'}
+    ours = {"a.zip": "", "sketch.json": '{"version":2,"texts":0}', "run/run.json": '{"stages": {}}'}
     write(
         tmp_path,
         {"a/train.csv": "", "train_station.csv": "", "license-office/pos.txt": "x", "license-office/neg.txt": "y"}
         | ours,
     )
     assert list(corpora.clients_in(tmp_path)) == ["a", "license-office", "train_station"]
+    with pytest.raises(InputError, match="and the client a too"):
+        corpora.clients_in(write(tmp_path.with_name("mixed"), {"a/train.csv": "", "train.csv": ""}))
     with pytest.raises(InputError, match="bakery is among the clients"):
         corpora.clients_in(write(tmp_path, {"bakery/reviews.csv": ""}))
 
@@ -176,6 +179,25 @@ def test_a_stray_cell_far_away_changes_nothing(tmp_path):
     book["Rows"]["XFD99999"] = " "
     book.save(tmp_path / "a.xlsx")
     assert len(domains.read_split(tmp_path / "a.xlsx", "train")) == 2
+
+
+def test_an_open_document_is_read_as_it_is_shown_however_far_it_reaches(tmp_path):
+    def row(*cells, copies=1):
+        inside = "".join(f"<table:table-cell {own}><text:p>{text}</text:p></table:table-cell>" for text, own in cells)
+        return f'<table:table-row table:number-rows-repeated="{copies}">{inside}</table:table-row>'
+
+    rows = row(("text", ""), ("label", "")) + row(
+        ('a<text:s text:c="2"/><text:span>b</text:span>c', ""), ("007", 'office:value="7"'), copies=2
+    )
+    rows += row(("", ""), copies=10**6) + row(("", 'table:number-columns-repeated="9999"'), (" ", ""))
+    spaces = " ".join(
+        f'xmlns:{name}="urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"' for name in ("office", "table", "text")
+    )
+    with zipfile.ZipFile(tmp_path / "a.ods", "w") as book:
+        book.writestr(
+            "content.xml", f'<office:body {spaces}><table:table table:name="A">{rows}</table:table></office:body>'
+        )
+    assert domains.read_split(tmp_path / "a.ods", "train") == [domains.Row("a  bc", "007")] * 2
 
 
 def test_a_workbook_with_a_sheet_for_each_split_is_no_single_file(tmp_path):

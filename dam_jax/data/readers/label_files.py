@@ -13,7 +13,6 @@ from dam_jax.data.readers.cells import Cells
 from dam_jax.data.readers.reading import Reading
 from dam_jax.errors import InputError
 
-_MAPPING = "mapping.txt"
 FASTTEXT_LABEL = re.compile(r'"?((?:__label__\S+[ \t]+)+)')
 
 
@@ -121,6 +120,8 @@ def _header(parts: Sequence[Part]) -> list[str]:
 
 def _label_names(folder: Path, reading: Reading) -> dict[str, str]:
     """TweetEval's mapping.txt has a number, a tab and a name on each line. Its stance topics share one, a folder up."""
-    path = next((own for own in (folder / _MAPPING, folder.absolute().parent / _MAPPING) if own.is_file()), None)
+    path = next(
+        (own for own in (folder / folders.MAPPING, folder.absolute().parent / folders.MAPPING) if own.is_file()), None
+    )
     entries = (line.split("\t") for line in files.lines(path, reading.encoding)) if path else ()
     return {own[0].strip(): own[1].strip() for own in entries if len(own) > 1 and own[0].strip().isdecimal()}

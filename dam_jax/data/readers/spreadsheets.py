@@ -3,12 +3,12 @@
 import contextlib
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from dam_jax.data import files, folders
-from dam_jax.data.readers import headers, number_formats, tables
+from dam_jax.data.readers import headers, number_formats, open_document, tables
 from dam_jax.data.readers.cells import Cells
 from dam_jax.data.readers.reading import Reading
 from dam_jax.errors import InputError
@@ -35,6 +35,8 @@ def sheet_names(path: Path) -> list[str]:
     import python_calamine
 
     with _opened(path) as file:
+        if files.suffix_of(path) == ".ods":
+            return list(dict.fromkeys(sheet for sheet, _, _ in open_document.rows(file)))
         return python_calamine.CalamineWorkbook.from_filelike(file).sheet_names
 
 
@@ -82,26 +84,27 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _sheets(path: Path, reading: Reading, only: str | None) -> dict[str, Grid]:
-    read = _streamed if files.suffix_of(path) in (".xlsx", ".xlsm") else _whole
+    read = {".ods": _ods, ".xls": _xls}.get(files.suffix_of(path), _xlsx)
     as_text = Shown.of if reading.keeps_fields else number_formats.shown
     sheets, cell_count = dict[str, Grid](), 0
     with _opened(path) as file:
-        for name, own in read(file, only):
-            for number, row in enumerate(own):
-                if (cell_count := cell_count + len(row)) > _MOST_CELLS:
-                    raise InputError(f"{path} has over {_MOST_CELLS:,} cells, the limit for a spreadsheet")
-                texts: list[str] = [as_text(*cell) for cell in row]
-                while texts and not texts[-1].strip():
-                    texts.pop()
-                if texts:
-                    sheets.setdefault(name, {})[number] = texts
+        for name, number, row in read(file, only):
+            if (cell_count := cell_count + len(row)) > _MOST_CELLS:
+                raise InputError(f"{path} has over {_MOST_CELLS:,} cells, the limit for a spreadsheet")
+            texts: list[str] = [as_text(*cell) for cell in row]
+            while texts and not texts[-1].strip():
+                texts.pop()
+            if texts:
+                sheets.setdefault(name, {})[number] = texts
     return sheets
 
 
-_Sheets = Iterator[tuple[str, Iterable[list[tuple[Any, str]]]]]  # each one's name, and its values with their formats
+_Rows = Iterator[
+    tuple[str, int, list[tuple[Any, str]]]
+]  # each one's sheet and number, and its values with their formats
 
 
-def _streamed(file: Any, only: str | None) -> _Sheets:
+def _xlsx(file: Any, only: str | None) -> _Rows:
     import openpyxl
     from openpyxl.utils.escape import unescape
 
@@ -111,14 +114,20 @@ def _streamed(file: Any, only: str | None) -> _Sheets:
     for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False).worksheets:
         if only in (None, sheet.title):
             sheet.reset_dimensions()  # or one stray cell would pad every row, and a wrong size would cut rows off
-            yield sheet.title, (list(map(held, row)) for row in sheet.rows)
+            yield from ((sheet.title, number, list(map(held, row))) for number, row in enumerate(sheet.rows))
 
 
-def _whole(file: Any, only: str | None) -> _Sheets:
-    """The library that reads .xls and .ods gives no formats."""
+def _ods(file: Any, only: str | None) -> _Rows:
+    for name, number, row in open_document.rows(file):
+        if only in (None, name):
+            yield name, number, [(value, number_formats.GENERAL) for value in row]
+
+
+def _xls(file: Any, only: str | None) -> _Rows:
+    """Its library gives no formats."""
     import python_calamine
 
     book = python_calamine.CalamineWorkbook.from_filelike(file)
     for name in book.sheet_names if only is None else [only]:
-        grid = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-        yield name, ([(value, number_formats.GENERAL) for value in row] for row in grid)
+        for number, row in enumerate(book.get_sheet_by_name(name).to_python(skip_empty_area=False)):
+            yield name, number, [(value, number_formats.GENERAL) for value in row]

@@ -1,0 +1,56 @@
+"""The cells of an .ods file, a row at a time. The libraries build the whole grid, which one stray cell makes huge."""
+
+import datetime
+import itertools
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+from xml.etree import ElementTree
+
+from dam_jax.data.readers import number_formats
+
+_OFFICE, _TABLE, _TEXT = (
+    f"{{urn:oasis:names:tc:opendocument:xmlns:{name}:1.0}}" for name in ("office", "table", "text")
+)
+_MOST_ROWS, _MOST_COLUMNS = 2**24, 2**14  # LibreOffice's
+
+
+def rows(file: Any) -> Iterator[tuple[str, int, list[Any]]]:
+    """Each row that holds anything, with its sheet's name and its number from 0."""
+    sheet, number = "", 0
+    with zipfile.ZipFile(file).open("content.xml") as content:
+        for event, element in ElementTree.iterparse(content, ("start", "end")):
+            if event == "start" and element.tag == f"{_TABLE}table":
+                sheet, number = element.get(f"{_TABLE}name", ""), 0
+            elif event == "end" and element.tag == f"{_TABLE}table-row":
+                values, copies = _values(element), min(int(element.get(f"{_TABLE}number-rows-repeated", 1)), _MOST_ROWS)
+                yield from ((sheet, number + copy, values) for copy in range(copies if values else 0))
+                number += copies
+                element.clear()
+
+
+def _values(row: ElementTree.Element) -> list[Any]:
+    runs = [(_value(cell), int(cell.get(f"{_TABLE}number-columns-repeated", 1))) for cell in row]
+    while runs and not str(runs[-1][0]).strip():
+        runs.pop()
+    return list(itertools.islice((value for value, count in runs for _ in range(count)), _MOST_COLUMNS))
+
+
+def _value(cell: ElementTree.Element) -> Any:
+    """The file holds the text that is shown. A number with a format of its own stays that text."""
+    shown = "\n".join(map(_text, cell.iterfind(f"{_TEXT}p")))
+    if date := cell.get(f"{_OFFICE}date-value"):
+        return datetime.datetime.fromisoformat(date)
+    if truth := cell.get(f"{_OFFICE}boolean-value"):
+        return truth == "true"
+    number = cell.get(f"{_OFFICE}value")
+    return float(number) if number and shown in ("", number_formats.shown(float(number))) else shown
+
+
+def _text(element: ElementTree.Element) -> str:
+    own = {
+        f"{_TEXT}s": " " * min(int(element.get(f"{_TEXT}c", 1)), 100),
+        f"{_TEXT}tab": "\t",
+        f"{_TEXT}line-break": "\n",
+    }
+    return own.get(element.tag, element.text or "") + "".join(_text(child) + (child.tail or "") for child in element)
