@@ -106,7 +106,7 @@ def is_finished(folder: epath.Path, run: Run, load: Callable[[epath.Path], objec
     """Whether `folder` already holds this run, whole. Refuses one that holds anything else, or is being written."""
     hosts.require_same({"data": run.data, "settings": [run.settings, run.stages, run.seed], "model": run.model})
     found = _same_run(folder, run)
-    if found and found.finished and found.stages == run.stages:
+    if found and found.finished and upgrade.stages(found, run.stages) == run.stages:
         try:
             load(folder)
         except Damaged as error:
@@ -186,8 +186,8 @@ def _same_run(folder: epath.Path, run: Run) -> Run | None:
 
     changes = list(_changes(fixed(found), fixed(run))) or [
         f"{stage} had {steps} steps, now {run.stages.get(stage, 0)}, and steps can only be added"
-        for stage, steps in found.stages.items()
-        if run.stages.get(stage, 0) < steps and (stage in run.stages or not upgrade.begun_with(found))
+        for stage, steps in upgrade.stages(found, run.stages).items()
+        if run.stages.get(stage, 0) < steps
     ]
     if changes:
         raise InputError(f"{folder} holds another run ({'; '.join(changes[:3])}); choose another --out")

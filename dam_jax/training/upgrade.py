@@ -36,6 +36,8 @@ class Record(Protocol):
     @property
     def settings(self) -> Mapping[str, Any]: ...
     @property
+    def stages(self) -> Mapping[str, int]: ...
+    @property
     def data(self) -> Mapping[str, Any]: ...
     @property
     def version(self) -> int: ...
@@ -60,9 +62,17 @@ def begun_with(record: Record) -> dict[str, Any]:
     if record.kind == "style":
         return found
     is_capped = record.system in _FROZEN_ROWS and not (stated.get("fine_tune") or "parent" in record.data)
-    if is_capped and stated.get("rows_per_client") is None:
-        found["rows_per_client"] = max(2, _FROZEN_ROWS[record.system] // max(1, len(record.data.get("clients", ()))))
+    if is_capped:
+        each = max(2, _FROZEN_ROWS[record.system] // max(1, len(record.data.get("clients", ()))))
+        found["rows_per_client"] = stated.get("rows_per_client") or each
     return found | {"text_prefix": False, "folds": stated.get("folds")}
+
+
+def stages(record: Record, planned: Mapping[str, int]) -> dict[str, int]:
+    """Its steps in the stages that are `planned` today. Before format 8, a KYC run held out other numbers of folds."""
+    if first_version(record) >= 8 or record.kind == "style":
+        return dict(record.stages)
+    return {name: record.stages.get(name, steps) for name, steps in planned.items()}
 
 
 def move_training_text(run: epath.Path) -> None:

@@ -60,3 +60,21 @@ def test_a_database_that_is_not_ours_to_open_is_left_alone(tmp_path, pragma, mes
     with pytest.raises(InputError, match=message):
         Registry(path)
     assert path.read_bytes() == before
+
+
+def test_an_older_run_stays_as_it_is_and_goes_on_as_it_began(tmp_path):
+    """Format 7 had folds for two clients, no held-out rows, and a limit on a frozen classifier's rows."""
+    clients = {name: [(f"{name} {n} is {mood}", mood) for n in range(6) for mood in ("joy", "woe")] for name in "ab"}
+    record, then = tmp_path / "run.json", {"held_out_share": 0, "least_word_rows": 1, "text_prefix": False}
+
+    def train(steps, **more):
+        settings = kyc.Settings(head_steps=steps, window=16, virtual_clients=1, groups=4, **more)
+        kyc.train("classify", clients, tmp_path, model=str(STORED / "classify_2/model"), settings=settings)
+        return json.loads(record.read_text())
+
+    old = train(0, **then) | {"version": 7, "stages": {"fold_0": 0, "fold_1": 0, "head": 0}}
+    old["settings"] = {name: value for name, value in old["settings"].items() if name not in then}
+    record.write_text(json.dumps(old))
+    assert train(0) == old
+    longer = train(1)
+    assert (longer["version"], longer["first_version"], longer["data"]) == (8, 7, old["data"]) and train(1) == longer
