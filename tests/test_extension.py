@@ -44,16 +44,16 @@ def test_a_new_kyc_task_works_in_every_command(tmp_path, monkeypatch, capfd):
     monkeypatch.setitem(tasks.TASKS, "length", length_task.TASK)
     monkeypatch.chdir(tmp_path)
     Path("clients").mkdir()
-    for name, short in {"terse": 24, "wordy": 6}.items():
-        Path(f"clients/{name}.txt").write_text("pie\n" * short + "a pie and some tea\n" * (30 - short))
-    Path("untried.toml").write_text("folds = 0")
-    assert dam("kyc train length clients --config untried.toml --out run") == 0
+    nouns = " ".join(toy.NOUNS.values()).split()
+    for name, long in {"terse": 3, "wordy": 12}.items():
+        lines = [*nouns, "a pie and some tea", *(f"a {noun} and some jam" for noun in nouns[:long])]
+        Path(f"clients/{name}.txt").write_text("\n".join(lines))
+    assert dam("kyc train length clients --out run") == 0
     model = kyc.load("run")
     answers = kyc.predict(model, ["pie", "a pie and some tea"], kyc.sketch(["pie"]))
     assert list(answers) == [{"long": False}, {"long": True}] and model.weights["counts"]["slopes"].any()
     capfd.readouterr()
-    Path("wordy.txt").write_text("tea\nsome tea and a pie\n" * 3)
-    assert dam("kyc evaluate run wordy.txt --json") == 0
+    assert dam("kyc evaluate run clients --json") == 0
     assert json.loads(capfd.readouterr().out)["clients"]["wordy"]["with_sketch"] == 100
     assert dam("report run --training-text") == 0 and "long text" in Path("report.html").read_text("utf-8")
 

@@ -36,7 +36,7 @@ def evaluate(
         it was `seen` in training. A client with labels that the model lacks also has `unknown_labels`, and one with
         rows that the run trained on has their number, `trained_on`. `not_scored` says why any other has no score.
 
-    >>> rows = [("bax is joy!", "up"), ("bax is woe!", "down")]
+    >>> rows = [("bax is joy", "up"), ("bax is woe", "down")]
     >>> evaluate(kyc.load(kyc_run), {"new": {"train": rows, "test": rows}})["clients"]["new"]["without_sketch"]
     100.0
     """

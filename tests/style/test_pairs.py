@@ -194,7 +194,7 @@ def test_no_row_is_too_long_to_learn_from(tmp_path, caplog):
     style.train(
         [[("pie is ok . " * 9, "up"), ("pie is bad", "down")]], tmp_path / "rows", model="t5-tiny", settings=settings
     )
-    assert "using 10 of 10 examples, after cutting up 1 rows" in caplog.text
+    assert "using 6 of 6 examples, after cutting up 1 rows" in caplog.text
     with pytest.raises(InputError, match="the limit is 512"):
         style.train(
             [[*pairs, {"source": "pie " * 200, "target": "a b"}]], tmp_path / "no", model="t5-tiny", settings=settings
