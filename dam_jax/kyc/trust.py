@@ -15,7 +15,7 @@ from dam_jax.kyc.virtual import RowPool, TrainingSet, VirtualClient
 
 LEVELS = (0.0, 0.25, 0.5, 0.75, 1.0)
 LEAST_CLIENTS = 3  # that must have been held out, to tell whether a correction carries over
-_CONFIDENCE = 0.84  # that the true gain is at least the one that counts; with many clients, one standard error below
+_CONFIDENCE = 0.84  # that a gain is real; with many clients, that is one standard error above zero
 # The most that is scored: virtual clients of one real one, and the rows, units and logits of each of those.
 _MOST_CLIENTS, _MOST_ROWS, _MOST_UNITS, _MOST_LOGITS = 8, 200, 2000, 10**7
 
@@ -66,13 +66,6 @@ def _opening(row: Encoded) -> Encoded:
     return Encoded(text, row.features[: text.units])
 
 
-def sure_gains(gains_by_client: Sequence[np.ndarray]) -> np.ndarray:
-    """At each level, what the clients' agreement vouches for. With too few clients that is nothing."""
-    if (count := len(gains_by_client)) < LEAST_CLIENTS:
-        return np.zeros(len(LEVELS))
-    return np.mean(gains_by_client, 0) - stats.t.ppf(_CONFIDENCE, count - 1) * stats.sem(gains_by_client, 0)
-
-
 class Choice(NamedTuple):
     correction: str
     level: float
@@ -86,10 +79,13 @@ def choose(gains_by_correction: Mapping[str, Gains], novelty: float = 1.0) -> Ch
     overshoots. For a new client the rise is taken to be `novelty` times as steep, and the bend to be the same.
     """
 
-    def merits(own: Gains) -> np.ndarray:
-        known = sure_gains(own.as_written)
-        rise = max(known[1], 0) / LEVELS[1] * np.array(LEVELS)
-        return np.where(known > 0, known + (novelty - 1) * rise, 0)
+    def merits(own: Sequence[np.ndarray]) -> np.ndarray:
+        if len(own) < LEAST_CLIENTS:
+            return np.zeros(len(LEVELS))
+        means = np.mean(own, 0)
+        margins = stats.t.ppf(_CONFIDENCE, len(own) - 1) * stats.sem(own, 0)
+        rise = max(means[1], 0) / LEVELS[1] * np.array(LEVELS)
+        return np.where(means > margins, means + (novelty - 1) * rise, 0)
 
-    name, best = max(gains_by_correction.items(), key=lambda each: merits(each[1]).max())
-    return Choice(name, LEVELS[merits(best).argmax()], LEVELS[sure_gains(best.recased).argmax()])
+    name, best = max(gains_by_correction.items(), key=lambda each: merits(each[1].as_written).max())
+    return Choice(name, *(LEVELS[merits(own).argmax()] for own in best))
