@@ -1,5 +1,6 @@
-"""T5, BART, BERT and the Mogrifier LSTM in Flax Linen, written to be differentiated twice, and their weights."""
+"""Llama, Qwen, GPT-2, T5, BART, BERT and the Mogrifier LSTM, written to be differentiated twice, and their weights."""
 
+from dam_jax.models import language
 from dam_jax.models.bart import Bart, BartConfig
 from dam_jax.models.bert import Bert, BertConfig
 from dam_jax.models.mogrifier import Mogrifier, MogrifierConfig
@@ -16,6 +17,7 @@ __all__ = [
     "MogrifierConfig",
     "Pretrained",
     "T5Config",
+    "language",
     "load",
     "save",
 ]

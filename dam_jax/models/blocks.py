@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from dam_jax.models.decoders import DOWN, UP, Attend, adapted
 from dam_jax.models.layers import ACTIVATIONS, AnyArray, attend, project, recomputed, with_cached
 
 INIT = nn.initializers.normal(0.02)
@@ -36,7 +37,9 @@ class Linear(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "batch length input"]) -> Float[Array, "batch length features"]:
         kernel = self.param("kernel", INIT, (x.shape[-1], self.features))
-        return project(x, kernel, 0, self.dtype) + self.param("bias", nn.initializers.zeros, (self.features,))
+        own = {name: self.get_variable("params", name) for name in (DOWN, UP) if self.has_variable("params", name)}
+        own["bias"] = self.param("bias", nn.initializers.zeros, (self.features,))
+        return adapted(own, x, project(x, kernel, 0, self.dtype))
 
 
 class Norm(nn.Module):
@@ -58,11 +61,12 @@ class _Layer(nn.Module):
     dtype: Any
     dropout: float
     norm_first: bool
+    attend: Attend | None  # in place of the layer's own attention, with its biases and its cache
 
     @nn.compact
     def __call__(
-        self, x: Array, memory: Array | None, cache: Array | None, bias: Array, memory_bias: Array | None, at: Any
-    ) -> tuple[Array, Array | None]:
+        self, x: Array, memory: Array | None, cache: Any, bias: Array | None, memory_bias: Array | None, at: Any
+    ) -> tuple[Array, Any]:
         config, linear = self.config, partial(Linear, dtype=self.dtype)
         drop = nn.Dropout(self.dropout, deterministic=False)
         to_cache = None  # the new tokens' keys and values
@@ -79,6 +83,10 @@ class _Layer(nn.Module):
         def own_attention(x: Array) -> Array:
             nonlocal to_cache
             queries, seen = jnp.split(linear(3 * config.width, name="self_qkv")(x), [config.width], -1)
+            if self.attend:
+                heads = (own.reshape(*x.shape[:2], config.heads, -1) for own in (queries, *jnp.split(seen, 2, -1)))
+                mixed, to_cache = self.attend(*heads, cache)  # type: ignore[call-arg]
+                return linear(config.width, name="self_out")(mixed.reshape(x.shape))
             if cache is not None:
                 to_cache, seen = seen, with_cached(seen, cache, at)
             return linear(config.width, name="self_out")(attention(queries, seen, bias))
@@ -97,14 +105,22 @@ class _Layer(nn.Module):
         return residual("feed", x, feed_forward), to_cache
 
 
-def layers(config: Shape, depth: int, dtype: Any, dropout: float, norm_first: bool = False) -> nn.Module:
+def layers(
+    config: Shape,
+    depth: int,
+    dtype: Any,
+    dropout: float,
+    norm_first: bool = False,
+    attend: Attend | None = None,
+    recomputes: bool = False,
+) -> nn.Module:
     """`depth` scanned layers, called as (x, memory, cache, bias, memory_bias, at); memory and cache are per layer."""
     scanned = nn.scan(
-        _Layer,
+        nn.remat(_Layer, prevent_cse=False) if recomputes else _Layer,
         variable_axes={"params": 0},
         split_rngs={"params": True, "dropout": True},
         in_axes=(0, 0, nn.broadcast, nn.broadcast, nn.broadcast),
         length=depth,
         check_constancy_invariants=False,
     )
-    return scanned(config, dtype, dropout, norm_first, name="layers")
+    return scanned(config, dtype, dropout, norm_first, attend, name="layers")

@@ -1,7 +1,7 @@
 """GPT-2 (Radford et al. 2019), and where the hub keeps its weights."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import flax.linen as nn
@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from dam_jax.errors import InputError
 from dam_jax.models import blocks
+from dam_jax.models.decoders import Pass, TextFormat
 from dam_jax.models.layers import AnyArray, causal_bias, project
 from dam_jax.models.weights import hub_layout
 from dam_jax.models.weights.hub_layout import Place, Tensors, biased
@@ -30,6 +31,12 @@ class Gpt2Config:
     activation: str = "gelu_new"
     epsilon: float = 1e-5
     start_id: int = 50256
+    stated_text: TextFormat = field(default=TextFormat(), repr=False)
+
+    @property
+    def text(self) -> TextFormat:
+        """One token starts a text and ends it, unless the files say more."""
+        return self.stated_text._replace(start_id=self.start_id, end_ids=self.stated_text.end_ids or (self.start_id,))
 
 
 def _states(
@@ -65,6 +72,31 @@ class Gpt2States(nn.Module):
     @nn.compact
     def __call__(self, tokens: Int[AnyArray, "batch length"], mask: Any = None) -> Float[Array, "batch length width"]:
         return _states(self, self.config, tokens, None, self.dropout)[0]
+
+
+class _OnePass(nn.Module):
+    """`Gpt2States` with the caller's attention and positions."""
+
+    config: Gpt2Config
+
+    @nn.compact
+    def __call__(self, tokens: Int[AnyArray, "rows length"], way: Pass) -> tuple[Array, Any]:
+        config, stored = self.config, self.variables["params"]
+        x = jnp.take(stored["embedding"], tokens, axis=0) + jnp.take(stored["positions"], way.positions, axis=0)
+        layers = blocks.layers(config, config.layers, way.dtype, way.dropout, True, way.attend, way.recomputes)
+        x, to_cache = layers(nn.Dropout(way.dropout, deterministic=False)(x), None, way.cache, None, None, None)
+        return blocks.Norm(config.epsilon, name="norm")(x), to_cache
+
+
+def states(config: Gpt2Config, params: Any, tokens: Int[AnyArray, "rows length"], way: Pass) -> Any:
+    """As `llama.states`. The layers are stacked, and so is their cache."""
+    return _OnePass(config).apply(
+        {"params": params}, tokens, way, rngs=None if way.key is None else {"dropout": way.key}
+    )
+
+
+def head(config: Gpt2Config, params: Any) -> Float[AnyArray, "width vocab"]:
+    return params["embedding"].T
 
 
 def init(config: Gpt2Config, key: Array) -> dict[str, Any]:
@@ -108,7 +140,7 @@ def from_hub(stated: Mapping[str, Any], tensors: Tensors) -> tuple[Gpt2Config, d
 
 def config_to_hub(config: Gpt2Config) -> dict[str, Any]:
     stated = {theirs: getattr(config, ours) for ours, theirs in _CONFIG_NAMES.items()}
-    return stated | {"eos_token_id": config.start_id, "architectures": ["GPT2Model"]}
+    return stated | {"architectures": ["GPT2Model"]}
 
 
 def places(config: Gpt2Config) -> Iterator[Place]:

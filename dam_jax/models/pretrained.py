@@ -1,5 +1,7 @@
 """Loads a model with its tokenizer from the hub, a folder or a built-in size, and saves it to a folder."""
 
+import contextlib
+import dataclasses
 import functools
 import json
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -10,12 +12,14 @@ import jax
 import numpy as np
 import tokenizers
 from etils import epath
+from jax.sharding import Mesh
 from tokenizers import Tokenizer
 
 from dam_jax.errors import InputError
-from dam_jax.models import bart, bert, bert_kin, gpt2, t5
+from dam_jax.models import bart, bert, bert_kin, decoders, gpt2, llama, t5
+from dam_jax.models.decoders import TextFormat
 from dam_jax.models.layers import ACTIVATIONS
-from dam_jax.models.weights import hub_layout, t5_weights, tensor_files, tokenizer_files
+from dam_jax.models.weights import hub_layout, sharding, t5_weights, tensor_files, text_files, tokenizer_files
 from dam_jax.models.weights.model_files import CONFIG, TOKENIZER, WEIGHTS, Files
 
 
@@ -31,6 +35,11 @@ class _Family(NamedTuple):
 def _roberta(config: type[bert_kin.RobertaConfig]) -> _Family:
     from_hub = functools.partial(bert_kin.roberta_from_hub, config)
     return _Family(config, bert.Bert, bert.init, from_hub, bert_kin.roberta_to_hub, bert.places)
+
+
+def _llama(config: type[llama.LlamaConfig]) -> _Family:
+    from_hub = functools.partial(llama.from_hub, config)
+    return _Family(config, llama.Llama, llama.init, from_hub, llama.config_to_hub, llama.places)
 
 
 # By config.json's model_type.
@@ -49,14 +58,26 @@ _FAMILIES = {
         bert_kin.distil_places,
     ),
     "gpt2": _Family(gpt2.Gpt2Config, gpt2.Gpt2, gpt2.init, gpt2.from_hub, gpt2.config_to_hub, gpt2.places),
+    "llama": _llama(llama.LlamaConfig),
+    "qwen2": _llama(llama.Qwen2Config),
+    "qwen3": _llama(llama.Qwen3Config),
 }
 ENCODERS = tuple(kind for kind, family in _FAMILIES.items() if family.network is bert.Bert)
 _MOST_BYTE_TOKENS = 1000
+_TINY_CHAT = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
 _TINY = {
     "t5-tiny": t5.SIZES["t5-tiny"],
     "bart-tiny": bart.BartConfig(384, 64, 4, 128, 2, 2, 256, pad_id=0, begin_id=1, end_id=1, start_id=1),
     "bert-tiny": bert.BertConfig(384, 64, 4, 128, 2),
     "gpt2-tiny": gpt2.Gpt2Config(384, 64, 4, 128, 2, start_id=1),
+    "llama-tiny": llama.LlamaConfig(
+        *(384, 64, 4, 2, 16, 128, 2, 8192),
+        tied=True,
+        text=TextFormat(1, (1,), _TINY_CHAT, (("eos_token", "</s>"),)),
+    ),
 }
 
 
@@ -69,7 +90,7 @@ class Pretrained(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """One of t5, bart, bert, roberta, xlm-roberta, distilbert and gpt2."""
+        """One of t5, bart, bert, roberta, xlm-roberta, distilbert, gpt2, llama, qwen2 and qwen3."""
         return _kind_of(self.config)
 
     @property
@@ -112,18 +133,29 @@ def is_built_in(name: str) -> bool:
     return name in _TINY
 
 
-def load(name: str, seed: int = 0, *, kinds: Collection[str] = tuple(_FAMILIES)) -> Pretrained:
-    """Loads a T5, BART, BERT, RoBERTa, XLM-RoBERTa, DistilBERT or GPT-2 with its tokenizer.
+def load(
+    name: str,
+    seed: int = 0,
+    *,
+    kinds: Collection[str] = tuple(_FAMILIES),
+    dtype: Any = np.float32,
+    mesh: Mesh | None = None,
+    axis: str | None = None,
+) -> Pretrained:
+    """Loads a Llama, Qwen2, Qwen3, GPT-2, T5, BART, BERT, RoBERTa, XLM-RoBERTa or DistilBERT with its tokenizer.
 
     Args:
-        name: A folder, a name on the Hugging Face hub, or one of "t5-tiny", "bart-tiny", "bert-tiny" and "gpt2-tiny".
-            The tiny models have random weights, read bytes, and need no download.
+        name: A folder, a name on the Hugging Face hub, or one of "llama-tiny", "gpt2-tiny", "t5-tiny", "bart-tiny"
+            and "bert-tiny". The tiny models have random weights, read bytes, and need no download.
         seed: For a tiny model's weights.
         kinds: The `model_type`s to accept. Another is refused before its weights are downloaded, as is any model
             whose configuration or tokenizer is not supported.
+        dtype: Of the weights, whatever the files have.
+        mesh: Each weight goes onto it as it is read, and each matrix is cut over one of its axes.
+        axis: That axis. By default it is the one called "model", or else the last.
 
     Returns:
-        The model, with float32 weights in NumPy arrays.
+        The model. Without a mesh, its weights are NumPy arrays.
 
     Raises:
         InputError: If it cannot be found or is not supported.
@@ -138,9 +170,19 @@ def load(name: str, seed: int = 0, *, kinds: Collection[str] = tuple(_FAMILIES))
         if kind not in tuple(kinds):
             raise InputError(f"the model {name} is of type {kind}; only {' or '.join(kinds)} is supported here")
 
+    if axis is not None and (mesh is None or axis not in mesh.axis_names):
+        raise InputError(f"there is no mesh with an axis {axis!r}")
+
+    def put(leaf: np.ndarray) -> Any:
+        if mesh is None:
+            return leaf
+        cut_over = axis or ("model" if "model" in mesh.axis_names else mesh.axis_names[-1])
+        return sharding.put(leaf, sharding.of(leaf.shape, mesh, cut_over))
+
     if is_built_in(name):
         require(_kind_of(_TINY[name]))
-        return Pretrained(_TINY[name], {}, _byte_tokenizer()).with_random_weights(seed)
+        tiny = Pretrained(_TINY[name], {}, _byte_tokenizer()).with_random_weights(seed)
+        return tiny._replace(params=jax.tree.map(lambda leaf: put(np.array(leaf, dtype)), tiny.params))
     files = Files(name)
     try:
         stated = files.config()
@@ -153,6 +195,7 @@ def load(name: str, seed: int = 0, *, kinds: Collection[str] = tuple(_FAMILIES))
             raise InputError(f"the model {name} is quantised, which is not supported")
         tokenizer = tokenizer_files.read(files, stated["model_type"])
         stated = _with_known_tokens(stated, family, tokenizer, name)
+        text = _text_format(family, files, stated, tokenizer)
         tensors = files.tensors()
     except InputError:
         raise
@@ -161,9 +204,20 @@ def load(name: str, seed: int = 0, *, kinds: Collection[str] = tuple(_FAMILIES))
     try:
         config, renamed = family.from_hub(stated, tensors)
         shapes = jax.eval_shape(lambda: family.init(config, jax.random.key(0)))
-        return Pretrained(config, hub_layout.from_hub(shapes, family.places(config), renamed), tokenizer)
+        params = hub_layout.from_hub(shapes, family.places(config), renamed, dtype, put)
+        return Pretrained(dataclasses.replace(config, **text), params, tokenizer)
     except KeyError as error:
         raise InputError(f"the model {name} lacks the weight {error}") from error
+
+
+def _text_format(family: _Family, files: Files, stated: dict[str, Any], tokenizer: Tokenizer) -> dict[str, TextFormat]:
+    """The field of a decoder's configuration that its other files fill."""
+    if family.network is llama.Llama:
+        return {"text": text_files.read(files, stated, tokenizer)}
+    # A GPT-2 needs none of those files, so one whose cache lacks them still loads offline.
+    with contextlib.suppress(InputError):
+        return {"stated_text": text_files.read(files, stated, tokenizer)} if family.network is gpt2.Gpt2 else {}
+    return {}
 
 
 def _with_known_tokens(stated: dict[str, Any], family: _Family, tokenizer: Tokenizer, name: str) -> dict[str, Any]:
@@ -191,6 +245,8 @@ def load_helper(name: str | None, default: str, kind: str, way_out: str) -> Pret
 def save(model: Pretrained, folder: epath.PathLike) -> None:
     """Writes `config.json`, `model.safetensors` and `tokenizer.json`, with the hub's names and shapes.
 
+    A decoder's adapters are merged into its weights, and it also gets its chat template and special tokens.
+
     Args:
         model: To save trained weights, pass `model._replace(params=trained)`.
         folder: It is made if need be.
@@ -205,8 +261,14 @@ def save(model: Pretrained, folder: epath.PathLike) -> None:
     family, folder = _FAMILIES[model.kind], epath.Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     stated = {"model_type": model.kind} | family.config_to_hub(model.config)
+    if text := getattr(model.config, "text", None):
+        stated |= text_files.config_entries(text)
+        text_files.write(text, model.config.max_length, folder)
     (folder / CONFIG).write_text(json.dumps(stated, indent=2))
-    tensor_files.write(hub_layout.to_hub(model.params, family.places(model.config)), folder / WEIGHTS)
+    tensor_files.write(
+        hub_layout.to_hub(decoders.merged(jax.tree.map(sharding.fetch, model.params)), family.places(model.config)),
+        folder / WEIGHTS,
+    )
     (folder / TOKENIZER).write_text(model.tokenizer.to_str())
 
 

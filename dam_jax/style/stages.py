@@ -8,6 +8,7 @@ import optax
 from jax.sharding import Mesh
 
 from dam_jax import meta
+from dam_jax.models.weights import sharding
 from dam_jax.style import batches
 from dam_jax.style.batches import BatchAt, Domain
 from dam_jax.style.losses import Loss, Losses, summed
@@ -121,4 +122,4 @@ def start(
 
 
 def weights_in(state: descent.State | descent.Averaged) -> Weights:
-    return Weights(**jax.tree.map(placement.fetch, state.trained | state.frozen))
+    return Weights(**jax.tree.map(sharding.fetch, state.trained | state.frozen))

@@ -1,14 +1,13 @@
 """One stage's checkpoints. Orbax writes each whole or not at all; the one before stays, in case it is damaged later."""
 
 import logging
-import zlib
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from dam_jax.training import hosts, placement, storage
+from dam_jax.training import host_arrays, hosts, storage
 
 _log = logging.getLogger(__name__)
 
@@ -52,8 +51,8 @@ def restore(folder: epath.Path, state: Any) -> tuple[int, Any]:
         try:
             restored = checkpointer.restore(path, args=ocp.args.StandardRestore(state))
             written = (checkpointer.metadata(path).custom_metadata or {}).get("crc32")
-            if written is None or written == _checksum(restored):
-                return step, restored
+            if written is None or written == host_arrays.checksum(restored):
+                return step, jax.tree.map(_as_free_as, restored, state)
             cause = "its checksum is wrong"
         except jax.errors.JaxRuntimeError:  # such as a device out of memory, which says nothing about the files
             raise
@@ -71,8 +70,9 @@ def restore(folder: epath.Path, state: Any) -> tuple[int, Any]:
 def save(folder: epath.Path, step: int, state: Any) -> None:
     storage.forget_listings(folder)  # another host may have removed a step that this one remembers
     try:
-        arguments = ocp.args.StandardSave(state)
-        _checkpointer().save(folder / str(step), args=arguments, custom_metadata={"crc32": _checksum(state)})
+        # Orbax notices a missing or shortened file, but not every changed byte.
+        arguments, checksum = ocp.args.StandardSave(state), host_arrays.checksum(state)
+        _checkpointer().save(folder / str(step), args=arguments, custom_metadata={"crc32": checksum})
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as the latter
         raise OSError(f"cannot save step {step} in {folder}; {what_is_kept(folder)}: {_first_words(error)}") from error
     if hosts.is_writer():
@@ -97,12 +97,10 @@ def _checkpointer() -> ocp.Checkpointer:
     return ocp.Checkpointer(ocp.StandardCheckpointHandler())
 
 
-def _checksum(state: Any) -> int:
-    """Orbax notices a missing or shortened file, but not every changed byte."""
-    total = 0
-    for leaf in jax.tree.leaves(state):
-        total = zlib.crc32(placement.fetch(leaf).tobytes(), total)
-    return total
+def _as_free_as(restored: Any, given: Any) -> Any:
+    """Orbax ties each array to its devices, and a step with a mesh of its own would then refuse it."""
+    is_free = isinstance(given, jax.Array) and not given.committed
+    return host_arrays.to_device(host_arrays.to_host(restored), host_arrays.type_of(given)) if is_free else restored
 
 
 def _first_words(error: Exception) -> str:

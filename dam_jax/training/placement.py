@@ -1,15 +1,16 @@
 """Where a stage's tasks and weights lie: whole on every device, or sharded."""
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh
 
 from dam_jax.meta import targets
+from dam_jax.models.weights import sharding as shardings
 from dam_jax.training import machine
-from dam_kernels.jaxprs.tracing import count_bytes
+from dam_kernels.jaxprs.tracing import count_bytes, walk
 
 Sharding = Literal["auto", "none", "fsdp", "tensor"]
 
@@ -20,6 +21,7 @@ _COPIES = 5
 class Placement(NamedTuple):
     mesh: Mesh | None  # None for a single device
     weight_axis: str | None = None  # the axis that matrices are sharded over, if any
+    as_given: bool = False  # whether arrays that are on the mesh stay as they are, and without one all are left to jit
 
 
 def choose(sharding: Sharding = "none", weights: Any = None) -> Placement:
@@ -33,29 +35,36 @@ def choose(sharding: Sharding = "none", weights: Any = None) -> Placement:
     return Placement(mesh, "tasks" if sharding == "fsdp" or (sharding == "auto" and is_large) else None)
 
 
-def _spec(shape: tuple[int, ...], placement: Placement) -> PartitionSpec:
-    """A matrix, or each in a stack, is cut along the longer of its sides that the devices divide."""
-    if placement.mesh is None or placement.weight_axis is None or len(shape) < 2:
-        return PartitionSpec()
-    sides = [axis for axis in (len(shape) - 2, len(shape) - 1) if shape[axis] % placement.mesh.size == 0]
-    cut = max(sides, key=shape.__getitem__, default=None)
-    return PartitionSpec(*(placement.weight_axis if axis == cut else None for axis in range(len(shape))))
+def around(weights: Any, mesh: Mesh | None) -> Placement:
+    """For a caller's own step. Without a `mesh` it takes the weights', or the one that has been set, if any."""
+    meshes = (getattr(getattr(leaf, "sharding", None), "mesh", None) for leaf in jax.tree.leaves(weights))
+    found = next((each for each in (mesh, *meshes, jax.sharding.get_mesh()) if each and not each.empty), None)
+    return Placement(found, as_given=True)
+
+
+def mesh_within(function: Callable[[], Any]) -> Mesh:
+    """The mesh that a function spreads its work over, or else one of all devices. Nothing runs."""
+    traced = jax.make_jaxpr(function)()
+    meshes = (getattr(value, "mesh", value) for eqn in walk(traced.jaxpr) for value in eqn.params.values())
+    found = next((each for each in meshes if isinstance(each, Mesh)), Mesh(np.array(jax.devices()), ("tasks",)))
+    # Inside, the function may give its axes other types than its results have.
+    of_results = (result.sharding.mesh for result in traced.out_avals)
+    typed = next((each for each in of_results if each.axis_names == found.axis_names), found)
+    return Mesh(found.devices, found.axis_names, typed.axis_types)
 
 
 def place(tree: Any, placement: Placement) -> Any:
     """Puts on the devices weights of which each process holds an equal copy. Each device gets only its own part."""
     mesh = placement.mesh
     if mesh is None:
-        return jax.device_put(tree, jax.devices()[0])
+        return tree if placement.as_given else jax.device_put(tree, jax.devices()[0])
 
     def one(leaf: Any) -> jax.Array:
-        wanted = NamedSharding(mesh, _spec(np.shape(leaf), placement))
+        wanted = shardings.of(np.shape(leaf), mesh, placement.weight_axis)
         if isinstance(leaf, jax.Array) and getattr(leaf.sharding, "mesh", None) == mesh:
-            return leaf if leaf.sharding.is_equivalent_to(wanted, leaf.ndim) else jax.device_put(leaf, wanted)
-        # Unlike device_put, this does not send the array between hosts to check that they agree.
-        return jax.make_array_from_callback(
-            np.shape(leaf), wanted, lambda part: leaf[part] if any(wanted.spec) else leaf
-        )
+            stays = placement.as_given or leaf.sharding.is_equivalent_to(wanted, leaf.ndim)
+            return leaf if stays else jax.device_put(leaf, wanted)
+        return shardings.put(leaf, wanted)
 
     return jax.tree.map(one, tree)
 
@@ -63,9 +72,3 @@ def place(tree: Any, placement: Placement) -> Any:
 def replicate(tree: Any, placement: Placement) -> Any:
     """As `place`, whole on every device."""
     return place(tree, placement._replace(weight_axis=None))
-
-
-def fetch(leaf: Any) -> np.ndarray:
-    """The whole array on this host. If parts of it are on other hosts, they must all ask for it together."""
-    is_here = not isinstance(leaf, jax.Array) or leaf.is_fully_addressable or leaf.is_fully_replicated
-    return np.asarray(leaf if is_here else multihost_utils.process_allgather(leaf, tiled=True))

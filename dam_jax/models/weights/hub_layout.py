@@ -1,11 +1,11 @@
 """Moves weights between our fused, stacked leaves and the hub's tensors. Runs are stored the hub's way."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from flax import traverse_util
 
 from dam_jax.errors import InputError
 
@@ -40,17 +40,36 @@ def config_fields(names: Mapping[str, str], stated: Mapping[str, Any]) -> dict[s
     return {ours: stated[theirs] for ours, theirs in names.items() if stated.get(theirs) is not None}
 
 
-def from_hub(shapes: Any, places: Iterable[Place], tensors: Tensors) -> dict[str, Any]:
-    flat = {
-        path: np.empty(leaf.shape, np.float32) for path, leaf in traverse_util.flatten_dict(shapes, sep="/").items()
+def _by_path(tree: Any) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in jax.tree.leaves_with_path(tree)
     }
-    for name, part in (pair for place in places for pair in place.parts(flat)):
-        if tensors[name].shape != part.shape:
-            raise InputError(f"the weight {name} does not have the shape that config.json implies")
-        part[...] = tensors[name]
-    return traverse_util.unflatten_dict(flat, sep="/")
+
+
+def from_hub(
+    shapes: Any,
+    places: Iterable[Place],
+    tensors: Tensors,
+    dtype: Any = np.float32,
+    put: Callable[[np.ndarray], Any] = lambda leaf: leaf,
+) -> dict[str, Any]:
+    """Each leaf is `put` where it belongs before the next is read, so the host need never hold them all."""
+    by_leaf = defaultdict(list)
+    for place in places:
+        by_leaf[place.path].append(place)
+
+    def filled(path: str, shape: tuple[int, ...]) -> Any:
+        leaf = np.empty(shape, dtype)
+        for name, part in (pair for place in by_leaf[path] for pair in place.parts({path: leaf})):
+            if tensors[name].shape != part.shape:
+                raise InputError(f"the weight {name} does not have the shape that config.json implies")
+            part[...] = tensors[name]
+        return put(leaf)
+
+    leaves = [filled(path, leaf.shape) for path, leaf in _by_path(shapes).items()]
+    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
 def to_hub(params: Mapping[str, Any], places: Iterable[Place]) -> dict[str, np.ndarray]:
-    flat = traverse_util.flatten_dict(jax.device_get(dict(params)), sep="/")
+    flat = _by_path(jax.device_get(dict(params)))
     return {name: np.ascontiguousarray(part) for place in places for name, part in place.parts(flat)}

@@ -40,10 +40,10 @@ class Files(NamedTuple):
     def tensors(self) -> dict[str, Any]:
         """From one file, or from its shards."""
         if whole := self.find(WEIGHTS):
-            return tensor_files.read(whole)
+            return tensor_files.mapped(whole)
         if index := self.find(_INDEX):
             shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-            return {name: tensor for shard in shards for name, tensor in tensor_files.read(self.need(shard)).items()}
+            return {name: tensor for shard in shards for name, tensor in tensor_files.mapped(self.need(shard)).items()}
         if self._is_folder and not any(map(self.find, _PICKLED)):
             raise InputError(f"the model {self.name} has no {WEIGHTS}")
         raise InputError(

@@ -1,6 +1,8 @@
 """Trees of arrays as safetensors files, on a disk or in a bucket. Reading one runs no code."""
 
-from collections.abc import Mapping
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,17 +17,37 @@ _DTYPES = {"BF16": jnp.bfloat16, "BOOL": bool} | {
 }
 
 
-def read(path: epath.Path) -> dict[str, Any]:
+@contextlib.contextmanager
+def _reading(path: epath.Path) -> Iterator[None]:
     try:
-        parts = safetensors.deserialize(path.read_bytes())
-        flat = {
-            name: np.frombuffer(part["data"], _DTYPES[part["dtype"]]).reshape(part["shape"]) for name, part in parts
-        }
+        yield
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path.name}: {error}") from error
     except KeyError as error:
         raise ValueError(f"{path.name} has weights of the type {error}, which is not supported") from error
+
+
+def read(path: epath.Path) -> dict[str, Any]:
+    with _reading(path):
+        parts = safetensors.deserialize(path.read_bytes())
+        flat = {
+            name: np.frombuffer(part["data"], _DTYPES[part["dtype"]]).reshape(part["shape"]) for name, part in parts
+        }
     return traverse_util.unflatten_dict(flat, sep="/")
+
+
+def mapped(path: epath.Path) -> dict[str, Any]:
+    """As `read`, but from a disk a tensor is read only once it is used. The file must not change meanwhile."""
+    if "://" in str(path):
+        return read(path)
+    with _reading(path), safetensors.safe_open(path, "numpy") as checked:
+        slices = {name: checked.get_slice(name) for name in checked.offset_keys()}
+        kinds = {name: (np.dtype(_DTYPES[own.get_dtype()]), own.get_shape()) for name, own in slices.items()}
+    # The library gives only copies. Its format has the tensors end to end, in this order, up to the end of the file.
+    sizes = [dtype.itemsize * math.prod(shape) for dtype, shape in kinds.values()]
+    whole = np.memmap(path, np.uint8, "r")
+    parts = np.split(whole[len(whole) - sum(sizes) :], np.cumsum(sizes)[:-1].astype(int))
+    return {name: part.view(dtype).reshape(shape) for (name, (dtype, shape)), part in zip(kinds.items(), parts)}
 
 
 def write(tree: Mapping[str, Any], path: epath.Path) -> None:

@@ -15,8 +15,8 @@ _SENTINELS = 100  # T5's, unless the settings say otherwise
 
 
 def read(files: Files, kind: str) -> Tokenizer:
-    older_file, build = _OLDER_FORMS[kind]
-    if whole := files.find(TOKENIZER):
+    older_file, build = _OLDER_FORMS.get(kind, ("", _byte_pairs))
+    if whole := files.find(TOKENIZER) if older_file else files.need(TOKENIZER):
         tokenizer = Tokenizer.from_str(whole.read_text())
     elif older := files.find(older_file):
         stated = files.find(_SETTINGS)

@@ -1,0 +1,233 @@
+"""Writes a continuation of many prompts at once, with a cache of keys and values.
+
+The tokens that all prompts open with are read once, and all rows attend to one copy of their cache. The rest of each
+prompt is padded on the left, so that every row writes its next token into the same place of its own cache.
+"""
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from dam_jax.errors import InputError
+from dam_jax.models.decoders import Pass
+from dam_jax.models.language import networks, texts
+from dam_jax.models.language.texts import Prompt
+from dam_jax.models.pretrained import Pretrained
+from dam_kernels import causal_attention
+
+_HIDDEN = -1e30  # an attention score; finite, so that padding gives no NaN
+_LEAST_SHARED = 8  # tokens; fewer are not worth a pass of their own
+
+
+class _Padded(NamedTuple):
+    """`[rows, tokens]`, padded on the left."""
+
+    tokens: Any
+    is_real: Any
+
+
+class _Sampling(NamedTuple):
+    keys: Any  # one for each row
+    temperature: Any
+    top_p: Any  # None keeps every token
+
+
+def generate(
+    model: Pretrained,
+    params: Any,
+    prompts: Sequence[Prompt],
+    max_tokens: int = 40,
+    *,
+    key: jax.Array | None = None,
+    temperature: float = 1.0,
+    top_p: float = 1.0,
+    batch_size: int = 64,
+) -> list[str]:
+    """Continues each prompt until the model's end token, or for `max_tokens`.
+
+    Args:
+        model: A decoder from `models.load`.
+        params: Its weights. Put them on the device first if you call this often.
+        prompts: Texts, or conversations as `chat` takes them.
+        max_tokens: The most that are written for each.
+        key: With one, tokens are sampled, and prompt i gets `fold_in(key, i)`. Without, each is the likeliest.
+        temperature: Divides the logits before sampling.
+        top_p: Samples among the fewest likeliest tokens that have this much probability.
+        batch_size: How many prompts are continued at once. It does not change the result, but for rounding.
+
+    Returns:
+        What was written after each prompt, without special tokens.
+
+    >>> model = models.load("llama-tiny")
+    >>> len(generate(model, model.params, ["The soup", "A"], max_tokens=3))
+    2
+    """
+    decoder, config = networks.of(model), model.config
+    if max_tokens < 0 or batch_size < 1 or temperature <= 0 or not 0 < top_p <= 1:
+        raise InputError(
+            "max_tokens cannot be negative, batch_size and temperature must be positive, and top_p in (0, 1]"
+        )
+    if key is None and (temperature, top_p) != (1, 1):
+        raise InputError("temperature and top_p act only on sampling, which needs a key")
+    rows = [_prompt_tokens(model, text, max_tokens) for text in texts.spelled_out(model, prompts)]
+    if not (rows and max_tokens):
+        return [""] * len(rows)
+
+    common = list(itertools.takewhile(lambda same: len(set(same)) == 1, zip(*(row[:-1] for row in rows))))
+    skipped = len(common) if len(rows) > 1 and len(common) >= _LEAST_SHARED else 0
+    params, shared = jax.tree.map(jnp.asarray, params), _padded([rows[0][:skipped]])
+    cache = _read_shared(decoder, config, params, shared) if skipped else None
+    order, written = sorted(range(len(rows)), key=lambda number: -len(rows[number])), {}
+    size = min(batch_size, _rounded_up(len(rows), least=1))
+    for first in range(0, len(rows), size):
+        numbers = np.resize(order[first : first + size], size)  # copies fill the last batch, so that it compiles once
+        keys = None if key is None else jax.vmap(partial(jax.random.fold_in, key))(numbers)
+        sampling = None if key is None else _Sampling(keys, temperature, None if top_p == 1 else top_p)
+        own = _padded([rows[number][skipped:] for number in numbers])
+        room = _rounded_up(max_tokens)
+        tokens, counts = jax.device_get(_write(decoder, config, room, params, shared, cache, own, max_tokens, sampling))
+        written |= {number: row[:count].tolist() for number, row, count in zip(numbers, tokens, counts)}
+    return [_decoded(model, row, written[number]) for number, row in enumerate(rows)]
+
+
+def _prompt_tokens(model: Pretrained, text: str, max_tokens: int) -> list[int]:
+    ids, form = texts.tokenized(model, text).ids, model.config.text
+    if not (ids := ids or [each for each in (form.start_id, *form.end_ids) if each is not None][:1]):
+        raise InputError("a prompt is empty, and this model has no token to start from")
+    if len(ids) + max_tokens > model.config.max_length:
+        raise InputError(
+            f"a prompt of {len(ids)} tokens and {max_tokens} more pass the model's {model.config.max_length} positions"
+        )
+    return ids
+
+
+def _decoded(model: Pretrained, prompt: list[int], written: list[int]) -> str:
+    """After its prompt, since some tokenizers drop the space that a text opens with."""
+    opening, whole = model.tokenizer.decode(prompt), model.tokenizer.decode(prompt + written)
+    return whole[len(opening) :] if whole.startswith(opening) else model.tokenizer.decode(written)
+
+
+def _rounded_up(count: int, least: int = 8) -> int:
+    """To one of four sizes between powers of two, so that few shapes are compiled."""
+    step = max(least, 1 << max(count.bit_length() - 3, 0))
+    return -(-count // step) * step
+
+
+def _padded(rows: Sequence[Sequence[int]]) -> _Padded:
+    length = _rounded_up(max(map(len, rows)))
+    tokens = np.array([[0] * (length - len(row)) + list(row) for row in rows], np.int32)
+    return _Padded(tokens, np.arange(length) >= length - np.array(list(map(len, rows)))[:, None])
+
+
+def _read(decoder: ModuleType, config: Any, params: Any, own: _Padded, shared: _Padded | None, cache: Any) -> Any:
+    """The states of `own` tokens, which follow the `shared` ones, and their keys and values with the heads first."""
+    rows = len(own.tokens)
+    before = jnp.zeros((rows, 0), bool) if shared is None else jnp.repeat(shared.is_real, rows, 0)
+    is_real = jnp.concatenate([before, own.is_real], 1)
+
+    def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, earlier: Any) -> Any:
+        seen = keys, values
+        if earlier is not None:
+            seen = jax.tree.map(
+                lambda old, new: jnp.concatenate([jnp.repeat(old, rows, 0).swapaxes(1, 2), new], 1), earlier, seen
+            )
+        return causal_attention(queries, *seen, key_mask=is_real), (keys.swapaxes(1, 2), values.swapaxes(1, 2))
+
+    positions = (is_real.cumsum(1) - 1).clip(0)[:, before.shape[1] :]
+    return decoder.states(config, params, own.tokens, Pass(positions, attend, cache))
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _read_shared(decoder: ModuleType, config: Any, params: Any, shared: _Padded) -> Any:
+    return networks.sharded_by_the_compiler(lambda *given: _read(decoder, config, *given, None, None)[1])(
+        params, shared
+    )
+
+
+def _attend_to_caches(masks: Any, queries: jax.Array, keys: jax.Array, values: jax.Array, caches: Any) -> Any:
+    """One token in each row attends to itself and to each cache `[rows or 1, heads, tokens, width]`, where they lie."""
+    rows, _, heads, width = keys.shape
+    new = keys.swapaxes(1, 2), values.swapaxes(1, 2)
+    grouped, wide = queries.reshape(rows, heads, -1, width) * width**-0.5, jnp.promote_types(queries.dtype, jnp.float32)
+
+    def product(left: jax.Array, right: jax.Array, pattern: str) -> jax.Array:
+        is_shared = len(right) < rows
+        own = pattern.replace(",r", ",") if is_shared else pattern
+        return jnp.einsum(own, left.astype(right.dtype), right[0] if is_shared else right, preferred_element_type=wide)
+
+    parts = [*zip(caches, masks), (new, jnp.ones((1, 1), bool))]
+    scores = [
+        jnp.where(mask[:, None, None], product(grouped, own[0], "rhgd,rhtd->rhgt"), _HIDDEN) for own, mask in parts
+    ]
+    ends = np.cumsum([each.shape[-1] for each in scores])[:-1]
+    weights = jnp.split(jax.nn.softmax(jnp.concatenate(scores, -1)), ends, -1)
+    mixed = sum(product(share, own[1], "rhgt,rhtd->rhgd") for share, (own, _) in zip(weights, parts))
+    return jnp.reshape(mixed, queries.shape).astype(values.dtype), new
+
+
+def _choose(logits: jax.Array, sampling: _Sampling | None, step: Any) -> jax.Array:
+    if sampling is None:
+        return logits.argmax(-1).astype(jnp.int32)
+    logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32)) / sampling.temperature
+    if sampling.top_p is not None:
+        ranked = jnp.sort(logits, descending=True)
+        chances = jax.nn.softmax(ranked)
+        least = jnp.where(chances.cumsum(-1) - chances < sampling.top_p, ranked, jnp.inf).min(-1, keepdims=True)
+        logits = jnp.where(logits >= least, logits, -jnp.inf)
+    draw = jax.vmap(lambda key, own: jax.random.categorical(jax.random.fold_in(key, step), own))
+    return draw(sampling.keys, logits).astype(jnp.int32)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _write(decoder: ModuleType, config: Any, room: int, *arguments: Any) -> tuple[jax.Array, jax.Array]:
+    return networks.sharded_by_the_compiler(partial(_continued, decoder, config, room))(*arguments)
+
+
+def _continued(
+    decoder: ModuleType,
+    config: Any,
+    room: int,
+    params: Any,
+    shared: _Padded,
+    shared_cache: Any,
+    own: _Padded,
+    max_tokens: Any,
+    sampling: _Sampling | None,
+) -> tuple[jax.Array, jax.Array]:
+    """`[rows, room]` tokens, and how many of each row's come before its end."""
+    (rows, length), ends = own.tokens.shape, jnp.array(config.text.end_ids, jnp.int32)
+    has_shared = shared_cache is not None
+    states, cache = _read(decoder, config, params, own, shared if has_shared else None, shared_cache)
+    cache = jax.tree.map(lambda leaf: jnp.pad(leaf, [(0, 0)] * (leaf.ndim - 2) + [(0, room), (0, 0)]), cache)
+    prompt_lengths = own.is_real.sum(1, keepdims=True) + shared.is_real.sum()
+
+    def emit(states: jax.Array, step: Any, tokens: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
+        chosen = _choose(states[:, -1] @ decoder.head(config, params), sampling, step)
+        return tokens.at[:, step].set(chosen), counts + ((counts == step) & ~jnp.isin(chosen, ends))
+
+    def advance(carry: Any) -> Any:
+        step, cache, tokens, counts = carry  # token `step` is the last that was written
+        masks = [jnp.concatenate([own.is_real, jnp.broadcast_to(jnp.arange(room) < step, (rows, room))], 1)]
+        by_layer = _paired(cache, *[shared_cache] * has_shared)
+        way = Pass(prompt_lengths + step, partial(_attend_to_caches, masks + [shared.is_real] * has_shared), by_layer)
+        states, new = decoder.states(config, params, lax.dynamic_slice_in_dim(tokens, step, 1, 1), way)
+        cache = jax.tree.map(lambda old, one: lax.dynamic_update_slice_in_dim(old, one, length + step, -2), cache, new)
+        return step + 1, cache, *emit(states, step + 1, tokens, counts)
+
+    def goes_on(carry: Any) -> jax.Array:
+        return (carry[0] + 1 < max_tokens) & (carry[3] > carry[0]).any()
+
+    first = emit(states, 0, jnp.zeros((rows, room), jnp.int32), jnp.zeros(rows, jnp.int32))
+    return lax.while_loop(goes_on, advance, (jnp.int32(0), cache, *first))[2:]
+
+
+def _paired(*caches: Any) -> Any:
+    """So that a layer gets its part of each. A decoder has a list of layers, or arrays in which they are stacked."""
+    return list(zip(*caches)) if isinstance(caches[0], list) else caches

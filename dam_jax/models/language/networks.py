@@ -1,0 +1,34 @@
+"""The decoders, behind one pair of functions."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+from dam_jax.errors import InputError
+from dam_jax.models import gpt2, llama
+from dam_jax.models.pretrained import Pretrained
+from dam_kernels.jaxprs import meshes
+
+
+def of(model: Pretrained) -> ModuleType:
+    """The module with its `states` and its `head`."""
+    if isinstance(model.config, llama.LlamaConfig | gpt2.Gpt2Config):
+        return llama if isinstance(model.config, llama.LlamaConfig) else gpt2
+    raise InputError(f"a {model.kind} model is no decoder; this takes a Llama, Qwen2, Qwen3 or GPT-2")
+
+
+def sharded_by_the_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """On a mesh's Explicit axes, each product of sharded arrays would have to be told how to shard its result."""
+
+    def call(*arguments: Any) -> Any:
+        if not any(map(meshes.is_sharded, jax.tree.leaves(arguments))):
+            return function(*arguments)
+        mesh = meshes.mesh_of(arguments) or jax.sharding.get_abstract_mesh()
+        with meshes.automatic(mesh):
+            result = function(*meshes.untyped(arguments))
+        return jax.tree.map(lambda leaf: meshes.typed(leaf, mesh, PartitionSpec()), result)
+
+    return call

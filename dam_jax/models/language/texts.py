@@ -1,0 +1,172 @@
+"""From texts and conversations to a decoder's tokens."""
+
+import datetime
+import functools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jinja2
+import jinja2.sandbox
+import numpy as np
+from tokenizers import Encoding
+
+from dam_jax.errors import InputError
+from dam_jax.models.language import networks
+from dam_jax.models.pretrained import Pretrained
+
+Messages = Sequence[Mapping[str, Any]]
+Prompt = str | Messages
+
+_UNSEEN = "\u200b"  # a space of no width
+
+
+class Batch(NamedTuple):
+    """Two arrays of the shape `[rows, tokens]`."""
+
+    tokens: Any
+    scored: Any
+    """False on padding, on a prompt, and on a row's first token, which nothing precedes."""
+
+
+def chat(model: Pretrained, messages: Messages, *, add_generation_prompt: bool = True, **variables: Any) -> str:
+    """A conversation as the model's own template spells it. The template runs in a sandbox.
+
+    Args:
+        model: A decoder whose files have a chat template.
+        messages: Each is `{"role": ..., "content": ...}`. A content that spells a special token stays text, since a
+            space of no width is put into it.
+        add_generation_prompt: Whether to end with the opening of the model's turn.
+        **variables: Further ones for the template, such as Qwen3's `enable_thinking`.
+
+    Returns:
+        A text for `generate`, or for the `prompts` of `encode`.
+
+    >>> chat(models.load("llama-tiny"), [{"role": "user", "content": "Hi"}])
+    'user: Hi</s>assistant:'
+    """
+    networks.of(model)
+    if (template := model.config.text.chat_template) is None:
+        raise InputError("this model has no chat template; give it plain text, or load its instruction-tuned version")
+    special = [own.content for own in model.tokenizer.get_added_tokens_decoder().values() if own.special]
+    spelled = re.compile("|".join(map(re.escape, special)) or "(?!)")
+
+    def as_text(content: Any) -> Any:
+        return (
+            spelled.sub(lambda found: found[0][0] + _UNSEEN + found[0][1:], content)
+            if isinstance(content, str)
+            else content
+        )
+
+    safe = [{name: as_text(value) for name, value in message.items()} for message in messages]
+    given = dict(model.config.text.special_tokens) | variables
+    try:
+        return _compiled(template).render(messages=safe, add_generation_prompt=add_generation_prompt, **given)
+    except jinja2.TemplateError as error:
+        raise InputError(f"the model's chat template failed: {error}") from None
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(template: str) -> jinja2.Template:
+    """With the settings and the few functions that templates on the hub count on."""
+
+    def fail(message: str) -> None:
+        raise jinja2.TemplateError(message)
+
+    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    sandbox.filters["tojson"] = lambda value, ensure_ascii=False, **options: json.dumps(
+        value, ensure_ascii=ensure_ascii, **options
+    )
+    sandbox.globals |= {"raise_exception": fail, "strftime_now": lambda form: datetime.datetime.now().strftime(form)}
+    # These tags only mark the model's own turns for training.
+    return sandbox.from_string(
+        re.sub(
+            r"(\{%-?\s*)(end)?generation(\s*-?%\})",
+            lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}",
+            template,
+        )
+    )
+
+
+def spelled_out(model: Pretrained, prompts: Sequence[Prompt]) -> list[str]:
+    if isinstance(prompts, str) or any(isinstance(each, Mapping) for each in prompts):
+        raise TypeError("expected a list of texts or of conversations; wrap a single one in a list")
+    return [each if isinstance(each, str) else chat(model, each) for each in prompts]
+
+
+def tokenized(model: Pretrained, text: str) -> Encoding:
+    """A chat template may have written the first token, which the tokenizer would add again."""
+    start = dict(model.config.text.special_tokens).get("bos_token")
+    return model.tokenizer.encode(text, add_special_tokens=not (start and text.startswith(start)))
+
+
+def encode(
+    model: Pretrained,
+    texts: Sequence[str],
+    length: int,
+    *,
+    prompts: Sequence[Prompt] | None = None,
+    add_end: bool = False,
+    truncate: bool = False,
+) -> Batch:
+    """Turns texts into a batch for `loss` and `token_losses`.
+
+    Args:
+        model: A decoder from `models.load`.
+        texts: One for each row.
+        length: The number of tokens that the rows are padded to.
+        prompts: For each row, a text or a conversation that comes before its text, and is not scored.
+        add_end: Whether the model's end token follows each text, so that it learns to stop.
+        truncate: Whether a longer row is cut. By default it is refused.
+
+    Returns:
+        A `Batch` of NumPy arrays.
+
+    >>> encode(models.load("llama-tiny"), ["cd"], 6, prompts=["ab"]).scored.astype(int).tolist()
+    [[0, 0, 0, 1, 1, 0]]
+    """
+    networks.of(model)
+    if isinstance(texts, str):
+        raise TypeError("encode takes a list of texts; wrap a single string in a list")
+    openings = [""] * len(texts) if prompts is None else spelled_out(model, prompts)
+    if len(openings) != len(texts):
+        raise InputError(f"there are {len(texts)} texts but {len(openings)} prompts")
+    if add_end and not model.config.text.end_ids:
+        raise InputError("this model's files name no end token")
+    batch = Batch(np.zeros((len(texts), length), np.int32), np.zeros((len(texts), length), bool))
+    for row, (opening, text) in enumerate(zip(openings, texts)):
+        encoded = tokenized(model, opening + text)
+        ids = encoded.ids + list(model.config.text.end_ids[:add_end])
+        if len(ids) > length and not truncate:
+            raise InputError(
+                f"text {row + 1} has {len(ids)} tokens, more than the length of {length}; pass truncate=True to cut it"
+            )
+        first = next((place for place, (_, end) in enumerate(encoded.offsets) if end > len(opening)), len(encoded.ids))
+        batch.tokens[row, : len(ids)] = ids[:length]
+        batch.scored[row, max(first, 1) : len(ids)] = True
+    return batch
+
+
+def chunks(model: Pretrained, text: str, length: int) -> Batch:
+    """Cuts one long text into rows. Each opens with the last token of the one before, so every token is scored once.
+
+    Args:
+        model: A decoder from `models.load`.
+        text: Of any length.
+        length: The number of tokens in a row. The last is padded.
+
+    Returns:
+        A `Batch`, whose rows can be a learner's steps.
+
+    >>> chunks(models.load("llama-tiny"), "abcde", 4).scored.sum(1).tolist()
+    [3, 2]
+    """
+    networks.of(model)
+    if length < 2:
+        raise InputError(f"a row needs at least 2 tokens; got {length}")
+    ids = np.array(tokenized(model, text).ids, np.int32)
+    places = np.arange(0, len(ids) - 1, length - 1)[:, None] + np.arange(length)
+    return Batch(np.pad(ids, (0, length))[places], (places < len(ids)) & (np.arange(length) > 0))

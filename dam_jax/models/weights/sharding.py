@@ -1,0 +1,28 @@
+"""How weights are spread over a mesh's axis."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+
+def of(shape: tuple[int, ...], mesh: Mesh, axis: str | None) -> NamedSharding:
+    """A matrix, or each in a stack, is cut along the longer of its sides that the axis's devices divide."""
+    if axis is None or len(shape) < 2:
+        return NamedSharding(mesh, PartitionSpec())
+    sides = [side for side in (len(shape) - 2, len(shape) - 1) if shape[side] % mesh.shape[axis] == 0]
+    cut = max(sides, key=shape.__getitem__, default=None)
+    return NamedSharding(mesh, PartitionSpec(*(axis if side == cut else None for side in range(len(shape)))))
+
+
+def put(leaf: Any, wanted: NamedSharding) -> jax.Array:
+    """For a value of which each process has an equal copy. Unlike device_put, it asks no other host to check that."""
+    return jax.make_array_from_callback(np.shape(leaf), wanted, lambda part: leaf[part] if any(wanted.spec) else leaf)
+
+
+def fetch(leaf: Any) -> np.ndarray:
+    """The whole array on this host. If parts of it are on other hosts, they must all ask for it together."""
+    is_here = not isinstance(leaf, jax.Array) or leaf.is_fully_addressable or leaf.is_fully_replicated
+    return np.asarray(leaf if is_here else multihost_utils.process_allgather(leaf, tiled=True))

@@ -1,0 +1,43 @@
+"""Takes any array to the host and back, random keys and sharded weights among them."""
+
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dam_jax.models.weights import sharding
+
+
+def _is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _numbers(leaf: Any) -> np.ndarray:
+    return sharding.fetch(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+
+
+def to_host(leaf: Any) -> np.ndarray:
+    """A copy. On a CPU, a view would keep the device's buffer alive."""
+    return np.array(_numbers(leaf))
+
+
+def type_of(leaf: Any) -> jax.ShapeDtypeStruct:
+    """With a sharding only if the array is tied to its devices."""
+    own = jax.typeof(leaf)
+    return jax.ShapeDtypeStruct(own.shape, own.dtype, sharding=leaf.sharding if getattr(leaf, "committed", 0) else None)
+
+
+def to_device(numbers: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
+    if _is_key(like):
+        return jax.device_put(jax.random.wrap_key_data(numbers, dtype=like.dtype), like.sharding)
+    # NumPy's files give bfloat16 back as plain bytes.
+    return jax.device_put(numbers.view(like.dtype) if numbers.dtype.kind == "V" else numbers, like.sharding)
+
+
+def checksum(tree: Any, earlier: int = 0) -> int:
+    """The CRC-32 of all its leaves' bytes, going on from an `earlier` one."""
+    for leaf in jax.tree.leaves(tree):
+        earlier = zlib.crc32(_numbers(leaf).tobytes(), earlier)
+    return earlier
