@@ -29,6 +29,11 @@ class Layout(NamedTuple):
         found = dict(zip(self.stepped, stepped, strict=True))
         return jax.tree.unflatten(self.structure, [found.get(i) for i in range(self.structure.num_leaves)])
 
+    def stepped_in(self, tree: PyTree) -> Leaves:
+        """From a tree like `params`, such as its gradient, what lies where the stepped weights do."""
+        values, rows = self.structure.flatten_up_to(tree), dict(self.rows)
+        return [picked(values[i], rows[i]) if i in rows else values[i] for i in self.stepped]
+
     def as_params(self, stepped: Leaves, frozen: Leaves) -> PyTree:
         moved, kept = dict(zip(self.stepped, stepped, strict=True)), dict(zip(self.frozen, frozen, strict=True))
         found = dict(self.constants) | kept | moved | {i: _merged(moved[i], kept[i], rows) for i, rows in self.rows}

@@ -91,12 +91,12 @@ def current() -> Target:
     if chosen.value is not None:
         return chosen.value
     device = jax.local_devices()[0]
-    memory = _host_memory() if device.platform == "cpu" else (device.memory_stats() or {}).get("bytes_limit")
+    memory = host_memory() if device.platform == "cpu" else (device.memory_stats() or {}).get("bytes_limit")
     return describe(device.platform, device.device_kind, memory)
 
 
 @functools.cache
-def _host_memory() -> int | None:
+def host_memory() -> int | None:
     """Three quarters, as of a GPU, of the machine's memory or of a container's limit."""
     if not hasattr(os, "sysconf"):
         return None

@@ -1,3 +1,20 @@
-"""The one training loop, the run folder, and the machine that they run on."""
+"""Loops that run on the host: `train` descends your own gradient, and `attribute` traces a run to its data.
 
-__all__: list[str] = []
+See docs/training.md. The commands' run folders and their use of the machine are in this package too.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dam_jax.training.attribution import Attribution, attribute
+    from dam_jax.training.own_step import train
+
+__all__ = ["Attribution", "attribute", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    """They load on first use, since commands that need no JAX import other parts of this package."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{'own_step' if name == 'train' else 'attribution'}"), name)

@@ -88,8 +88,8 @@ def averaged(step: Step, state: State, recency: float = 8) -> tuple[Step, Averag
     It removes a constant rate's noise as a decaying rate would, without fixing the number of steps beforehand.
     """
 
-    def averaging_step(state: Averaged, batch: Any, key: jax.Array) -> tuple[Averaged, dict[str, jax.Array]]:
-        latest, metrics = step(state.latest, batch, key)
+    def averaging_step(state: Averaged, *given: Any) -> tuple[Averaged, dict[str, jax.Array]]:
+        latest, metrics = step(state.latest, *given)
         mean = optax.incremental_update(latest.trained, state.trained, recency / (state.steps + recency))
         return Averaged(latest, mean, state.steps + 1), metrics  # type: ignore[arg-type]
 

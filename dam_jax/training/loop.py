@@ -1,22 +1,21 @@
 """The training loop. It knows no loss and no optimiser."""
 
+import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from etils import epath
-from rich import progress
-from rich.console import Console
 
 from dam_jax.errors import Diverged
-from dam_jax.training import checkpoints, history, hosts, locks, machine, placement, signals
+from dam_jax.training import checkpoints, history, hosts, locks, machine, placement, progress, signals
 
 _log = logging.getLogger(__name__)
 
-Step = Callable[[Any, Any, jax.Array], tuple[Any, dict[str, jax.Array]]]  # (state, batch, key) -> (state, metrics)
+Step = Callable[..., tuple[Any, dict[str, jax.Array]]]  # (state, batch, key, *constants) -> (state, metrics)
 
 
 class Stage(NamedTuple):
@@ -25,6 +24,7 @@ class Stage(NamedTuple):
     step: Step  # its metrics are scalars, "loss" among them
     batch_at: Callable[[int], Any]
     placed: placement.Placement | None = None  # by default, whole on every device
+    constants: tuple[Any, ...] = ()  # arrays that no step changes, and so no checkpoint holds
 
 
 class Saving(NamedTuple):
@@ -34,54 +34,59 @@ class Saving(NamedTuple):
     every_seconds: float
 
 
-def train(stage: Stage, state: Any, key: jax.Array, saving: Saving) -> Any:
+class Watching(NamedTuple):
+    """Both functions get the number of steps that have been taken."""
+
+    log: Callable[[int, dict[str, float]], object] | None = None
+    evaluate: Callable[[int, Any], Mapping[str, float]] | None = None  # from the state, further metrics
+    evaluate_every: int = 1
+
+
+def train(stage: Stage, state: Any, key: jax.Array, saving: Saving | None, watching: Watching | None = None) -> Any:
     """Takes the steps that the stage's latest checkpoint has not, and returns the final state.
 
     Step n gets `batch_at(n)` and `fold_in(key, n)`, so resuming needs nothing but the state. The state is donated.
-    On SIGTERM or Ctrl-C it saves the last step that it has started, and raises SystemExit.
+    When it is saving, SIGTERM or Ctrl-C makes it save the last step that it has started, and raise SystemExit.
     """
-    folder, placed = checkpoints.folder_of(saving.folder, stage.name), stage.placed or placement.choose()
-    done, state = checkpoints.restore(folder, placement.place(state, placed))
+    placed, watching = stage.placed or placement.choose(), watching or Watching()
+    done, state = 0, placement.place(state, placed)
+    if saving:
+        done, state = checkpoints.restore(checkpoints.folder_of(saving.folder, stage.name), state)
     if done >= stage.steps:
         return state
-    if done:
-        _log.info("resuming %s after step %d", stage.name, done)
-    log = _go_on_from(stage.name, done, saving)
+    saver = _Saver(stage.name, done, saving) if saving else None
     step = hosts.compiling_together(machine.jit(stage.step, donate_argnums=0))
-    batch, saved_at = stage.batch_at(done), time.monotonic()
-    with signals.held() as received, _progress_bar() as bar:
-        line = bar.add_task(stage.name, total=stage.steps, completed=done, loss="")
-        unread: list[tuple[int, dict[str, jax.Array]]] = []  # the metrics of steps that may still be running
-        last_finished = time.perf_counter()
+    batch = stage.batch_at(done)
+    with signals.held() if saver else contextlib.nullcontext(list[int]()) as received, progress.bar() as bar:
+        line = bar.add_task(stage.name, total=stage.steps, completed=done, note="")
 
-        def read_metrics(leave: int) -> None:
-            nonlocal last_finished
-            while len(unread) > leave:
-                finished, on_device = unread.pop(0)
-                metrics = {name: float(value) for name, value in on_device.items()}
-                _require_finite(metrics, stage.name, finished, folder)
-                started, last_finished = last_finished, time.perf_counter()
-                if log:
-                    log.append(finished, metrics | {"seconds": round(last_finished - started, 3)})
-                bar.update(line, completed=finished, loss=f"loss {metrics['loss']:.3f}")
+        def report(number: int, metrics: dict[str, float]) -> None:
+            if saver and saver.history:
+                saver.history.append(number, metrics)
+            if watching.log and hosts.is_writer():
+                watching.log(number, metrics)
+            bar.update(line, completed=number, note=f"loss {metrics['loss']:.3f}")
 
-        def wishes() -> tuple[int, bool]:
-            return max(received, default=0), time.monotonic() - saved_at > saving.every_seconds
-
+        running = _Running(stage.name, saver)
         for number in range(done + 1, stage.steps + 1):
-            decision = hosts.vote(wishes)
-            state, on_device = step(state, *placement.replicate((batch, jax.random.fold_in(key, number - 1)), placed))
-            unread.append((number, on_device))
-            batch = stage.batch_at(number)
-            read_metrics(leave=1)  # so that the device always has a step waiting
+            decision = hosts.vote(lambda: (max(received, default=0), saver is not None and saver.is_overdue()))
+            given = placement.replicate((batch, jax.random.fold_in(key, number - 1)), placed)
+            state, running.metrics[number] = step(state, *given, *stage.constants)
+            is_last = number == stage.steps
+            batch = None if is_last else stage.batch_at(number)
+            if number - 1 in running.metrics:  # read one step behind, so that the device always has one waiting
+                report(number - 1, running.finish(number - 1))
             stop, overdue = decision()
-            if stop or overdue or number % saving.every_steps == 0 or number == stage.steps:
-                read_metrics(leave=0)  # a step that diverged must not be saved
-                locks.require_still_held(saving.folder)
-                if log:
-                    log.secure()
-                checkpoints.save(folder, number, state)
-                saved_at, last_finished = time.monotonic(), time.perf_counter()
+            saves = saving and (stop or overdue or is_last or number % saving.every_steps == 0)
+            evaluates = watching.evaluate and (is_last or number % watching.evaluate_every == 0)
+            if saves or evaluates or is_last:
+                metrics = running.finish(number)  # first, since a step that diverged must not be saved
+                if watching.evaluate and evaluates:
+                    metrics = dict(watching.evaluate(number, state)) | metrics
+                report(number, metrics)
+                if saver and saves:
+                    saver.save(number, state)
+                running.restart_the_clock()
             if stop:
                 break
     if stop := hosts.highest(max(received, default=0))[0]:
@@ -90,35 +95,52 @@ def train(stage: Stage, state: Any, key: jax.Array, saving: Saving) -> Any:
     return state
 
 
-def _go_on_from(stage: str, done: int, saving: Saving) -> history.Writer | None:
-    """Later stages began from weights that this one is about to move past, so they will start again."""
-    place, log = saving.stages.index(stage), None
-    hosts.wait_for_all("before tidying")
-    if hosts.is_writer():
-        for later in saving.stages[place + 1 :]:
-            checkpoints.discard(checkpoints.folder_of(saving.folder, later))
-        checkpoints.clear_drafts(checkpoints.folder_of(saving.folder, stage))
-        log = history.Writer(saving.folder, saving.stages[:place], stage, done)
-    hosts.wait_for_all("after tidying")
-    return log
+class _Saver:
+    """A stage's checkpoints and its part of the log, from step `done` on."""
+
+    def __init__(self, stage: str, done: int, saving: Saving) -> None:
+        self.folder, self.history = checkpoints.folder_of(saving.folder, stage), None
+        if done:
+            _log.info("resuming %s after step %d", stage, done)
+        place = saving.stages.index(stage)
+        hosts.wait_for_all("before tidying")
+        if hosts.is_writer():
+            # Later stages began from weights that this one is about to move past, so they will start again.
+            for later in saving.stages[place + 1 :]:
+                checkpoints.discard(checkpoints.folder_of(saving.folder, later))
+            checkpoints.clear_drafts(self.folder)
+            self.history = history.Writer(saving.folder, saving.stages[:place], stage, done)
+        hosts.wait_for_all("after tidying")
+        self._saving, self._saved_at = saving, time.monotonic()
+
+    def is_overdue(self) -> bool:
+        return time.monotonic() - self._saved_at > self._saving.every_seconds
+
+    def save(self, step: int, state: Any) -> None:
+        locks.require_still_held(self._saving.folder)
+        if self.history:
+            self.history.secure()
+        checkpoints.save(self.folder, step, state)
+        self._saved_at = time.monotonic()
 
 
-def _require_finite(metrics: dict[str, float], stage: str, step: int, folder: epath.Path) -> None:
-    for name, value in metrics.items():
-        if not math.isfinite(value):
-            kept = checkpoints.what_is_kept(folder)
-            raise Diverged(f"{name} is {value} at step {step} of {stage}; {kept}. Try a lower learning rate")
+class _Running:
+    """The metrics of the steps that a device may not have finished yet."""
 
+    def __init__(self, stage: str, saver: _Saver | None) -> None:
+        self.metrics: dict[int, dict[str, jax.Array]] = {}
+        self._stage, self._saver = stage, saver
+        self.restart_the_clock()
 
-def _progress_bar() -> progress.Progress:
-    return progress.Progress(
-        progress.TextColumn("{task.description:<9}"),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TextColumn("{task.fields[loss]}"),
-        progress.TimeRemainingColumn(elapsed_when_finished=True),
-        console=Console(stderr=True),
-        refresh_per_second=1,
-        speed_estimate_period=300,
-        disable=not hosts.is_writer(),
-    )
+    def restart_the_clock(self) -> None:
+        self._since = time.perf_counter()
+
+    def finish(self, step: int) -> dict[str, float]:
+        """Waits for the step, and refuses one that diverged."""
+        metrics = {name: float(value) for name, value in self.metrics.pop(step).items()}
+        for name, value in metrics.items():
+            if not math.isfinite(value):
+                kept = f"; {checkpoints.what_is_kept(self._saver.folder)}" if self._saver else ""
+                raise Diverged(f"{name} is {value} at step {step} of {self._stage}{kept}. Try a lower learning rate")
+        started, self._since = self._since, time.perf_counter()
+        return metrics | {"seconds": round(self._since - started, 4)}

@@ -1,0 +1,134 @@
+"""The commands' loop, around a caller's own gradient."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from etils import epath
+from jax.sharding import Mesh
+
+from dam_jax.errors import InputError
+from dam_jax.meta import fit as fits
+from dam_jax.training import checkpoints, descent, hosts, loop, optimizers, placement, work_folder
+
+_STAGE = "train"
+
+
+def train(
+    gradient: Callable[..., tuple[Any, Any]],
+    params: Any,
+    batch_at: Callable[[int], Sequence[Any]],
+    key: jax.Array,
+    *,
+    optimizer: optax.GradientTransformation,
+    steps: int,
+    folder: epath.PathLike | None = None,
+    log: Callable[[int, dict[str, float]], object] | None = None,
+    mask: Any = True,
+    evaluate: Callable[[int, Any], Mapping[str, Any] | None] | None = None,
+    evaluate_every: int = 100,
+    average: float | None = None,
+    mesh: Mesh | None = None,
+    checkpoint_every: int = 500,
+    checkpoint_seconds: float = 600,
+) -> Any:
+    """Descends a gradient with an Optax optimiser, with a progress bar, checkpoints and hooks.
+
+    Args:
+        gradient: Step n, from 0, calls `gradient(params, *batch_at(n), fold_in(key, n))` under `jit`. It returns
+            `(value, grads)` or `((value, aux), grads)`, as `meta.value_and_grad` and `jax.value_and_grad` make it.
+        params: Any pytree. It is left as it is.
+        batch_at: Gives a tuple of arguments. To resume exactly it must depend on n alone, alike in every process.
+        key: A JAX random key.
+        optimizer: It sees a tree like `params`, with None for each leaf that is not trained.
+        steps: How many in all. A finished folder goes on if you ask for more.
+        folder: On a disk or in a bucket. With one, the same call resumes bit for bit, and SIGTERM saves first.
+        log: `log(steps taken, metrics)` is called after each step, in the first process. The metrics are floats:
+            "loss", "grad_norm", "seconds", the mean of each leaf of `aux`, and whatever `evaluate` returned.
+        mask: Which weights are trained, as for `meta.learner`. The others are in no checkpoint.
+        evaluate: `evaluate(steps taken, params)` is called in every process, and may return more metrics.
+        evaluate_every: In steps. It is also called after the last.
+        average: With 10, the result and `evaluate` get a moving average of about the last tenth of the steps.
+        mesh: The weights and batches that are not on it yet are copied to all its devices. By default it is the
+            weights' own, or with several processes the one that `gradient` uses.
+        checkpoint_every: In steps.
+        checkpoint_seconds: The longest time between two checkpoints.
+
+    Returns:
+        The trained `params`.
+
+    Raises:
+        Diverged: If the value or the gradient is not finite. Such a step is never saved.
+        InputError: If the folder holds something else, or a run with other starting weights, key or optimiser.
+
+    >>> gradient = jax.value_and_grad(lambda w, target, key: (w - target) ** 2)
+    >>> float(train(gradient, 0.0, lambda n: (2.0,), jax.random.key(0), optimizer=optax.sgd(0.25), steps=2))
+    1.5
+    """
+    if steps < 0 or min(evaluate_every, checkpoint_every, 1 if average is None else average) < 1:
+        raise InputError("steps cannot be negative, and evaluate_every, checkpoint_every and average must be 1 or more")
+    placed = placement.around(params, mesh)
+    if placed.mesh is None and jax.process_count() > 1:  # the processes can share a state only on a mesh
+        placed = placement.around(params, placement.mesh_within(lambda: gradient(params, *batch_at(0), key)))
+    layout, weights, frozen = fits.split(params, mask)
+    if not weights:
+        raise InputError("there is nothing to train: params has no floating-point leaf that the mask lets through")
+    # The state is donated, so it gets copies. Their types are strong, as those of a restored state are.
+    weights = placement.place([jnp.array(leaf, leaf.dtype) for leaf in weights], placed)
+    frozen = placement.place([jnp.asarray(leaf) for leaf in frozen], placed)
+    trained = layout.as_tree(weights)
+    step, state = _descent(gradient, layout, optimizer), descent.State(trained, {}, optimizer.init(trained))
+    step, first = descent.averaged(step, state, average) if average else (step, state)
+
+    def arguments_at(number: int) -> tuple[Any, ...]:
+        if not isinstance(arguments := batch_at(number), tuple | list):
+            raise TypeError(f"batch_at must return a tuple of arguments, such as (batch,); got {type(arguments)}")
+        return tuple(arguments)
+
+    def evaluated(number: int, state: Any) -> dict[str, float]:
+        own = [jnp.array(leaf) for leaf in jax.tree.leaves(state.trained)]  # the hook may keep what it gets
+        found = evaluate(number, layout.as_params(own, frozen)) if evaluate else None
+        return {name: float(value) for name, value in (found or {}).items()}
+
+    with contextlib.ExitStack() as held:
+        saving = None
+        if folder is not None or jax.process_count() > 1:
+            start = work_folder.describe_start(weights, frozen, key)
+            hosts.require_same(start | {"steps": steps})
+        if folder is not None:
+            saving = loop.Saving(epath.Path(folder), [_STAGE], checkpoint_every, checkpoint_seconds)
+            made_from = start | {"optimizer": optimizers.signature(optimizer, trained), "average": [average or 0]}
+            held.enter_context(work_folder.held(saving.folder, "train", made_from))
+            if (taken := max(checkpoints.steps_in(checkpoints.folder_of(saving.folder, _STAGE)), default=0)) > steps:
+                raise InputError(f"{folder} has taken {taken} steps, and steps can only be added; got {steps}")
+        stage = loop.Stage(_STAGE, steps, step, arguments_at, placed, (frozen,))
+        last = loop.train(stage, first, key, saving, loop.Watching(log, evaluate and evaluated, evaluate_every))
+    return layout.as_params(jax.tree.leaves(last.trained), frozen)
+
+
+def _descent(gradient: Callable[..., Any], layout: fits.Layout, optimizer: optax.GradientTransformation) -> loop.Step:
+    update = optax.with_extra_args_support(optimizer).update
+
+    def step(state: descent.State, batch: Any, key: jax.Array, frozen: Any) -> tuple[descent.State, dict[str, Any]]:
+        def at(trained: Any) -> tuple[jax.Array, Any, Any]:
+            found, grads = gradient(layout.as_params(jax.tree.leaves(trained), frozen), *batch, key)
+            value, aux = found if isinstance(found, tuple) else (found, None)
+            return value, aux, grads
+
+        value, aux, all_grads = at(state.trained)
+        grads = layout.as_tree(layout.stepped_in(all_grads))
+        for_line_searches = {"value": value, "grad": grads, "value_fn": lambda trained: at(trained)[0]}
+        changes, moments = update(grads, state.optimizer, state.trained, **for_line_searches)
+        state = state._replace(trained=optax.apply_updates(state.trained, changes), optimizer=moments)
+        return state, _means(aux) | {"loss": value, "grad_norm": optax.tree.norm(grads)}
+
+    return step
+
+
+def _means(aux: Any) -> dict[str, jax.Array]:
+    """Under "aux", so that none takes the name of one of ours."""
+    paths = jax.tree.leaves_with_path({"aux": aux})
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): jnp.mean(leaf) for path, leaf in paths}

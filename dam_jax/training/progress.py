@@ -1,0 +1,22 @@
+"""The progress bar, on standard error."""
+
+from rich import progress
+from rich.console import Console
+
+from dam_jax.training import hosts
+
+
+def bar() -> progress.Progress:
+    """Each of its tasks needs a field `note`."""
+    return progress.Progress(
+        progress.TextColumn("{task.description:<9}"),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.fields[note]}"),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        console=Console(stderr=True),
+        refresh_per_second=1,
+        speed_estimate_period=300,
+        redirect_stdout=False,  # what a hook prints stays on standard output
+        disable=not hosts.is_writer(),
+    )
