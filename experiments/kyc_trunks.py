@@ -15,7 +15,7 @@ from dam_jax import kyc
 from dam_jax.cli.shared import start_jax
 from dam_jax.kyc import features, inference
 from experiments import common
-from experiments.kyc import baselines, measure, presets
+from experiments.kyc import baselines, measure, presets, sketch_cost
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _TUNED = {"fine_tune": True, "trunk_rate": 1e-4, "trunk_rows": 2, "sketch_hidden": 128}
@@ -56,6 +56,8 @@ def _score(model: kyc.KycModel, given: dict[str, measure.Case]) -> dict[str, dic
     found = {}
     for number, ((name, case), texts) in enumerate(zip(given.items(), encoded)):
         ways = {"none": inference.ANONYMOUS, "own": clients[number], "another's": clients[number - 1]}
+        if name not in model.clients and model.predicts_words:
+            ways["every word"] = kyc.register(model, sketch_cost.every_word([row.text for row in case.sketched]))
         found[name] = {
             way: round(model.task_definition.measure(case.scored, inference.decide(model, texts, client)), 3)
             for way, client in ways.items()
@@ -115,7 +117,11 @@ def tables(trials: dict[str, Any]) -> str:
         return f"{mean(trial, way):.1f} ({100 * (mean(trial, way) / mean(trial, 'none') - 1):+.1f}%)"
 
     language = [
-        [name, f"{mean(trial, 'none'):.1f}", *(lower(trial, way) for way in ("own", "unigrams", "another's"))]
+        [
+            name,
+            f"{mean(trial, 'none'):.1f}",
+            *(lower(trial, way) for way in ("own", "every word", "unigrams", "another's")),
+        ]
         for name, trial in trials.items()
         if trial["task"] == "lm"
     ]
@@ -124,7 +130,9 @@ def tables(trials: dict[str, Any]) -> str:
         for name, trial in trials.items()
         if trial["task"] != "lm"
     ]
-    first = common.table(("Perplexity", "No sketch", "Its sketch", "Its unigrams", "Another's sketch"), language)
+    first = common.table(
+        ("Perplexity", "No sketch", "Its sketch", "With every word", "Its unigrams", "Another's sketch"), language
+    )
     return first + "\n\n" + common.table(("F1 or accuracy", "No sketch", "Its sketch", "Another's sketch"), labelling)
 
 

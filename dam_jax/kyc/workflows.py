@@ -275,8 +275,7 @@ def _train_heads(model: KycModel, rows: Sequence[DividedRows], record: runs.Run,
         return fit("head", data)
 
     def candidates(fitted: KycModel) -> dict[str, KycModel]:
-        name = model.settings.head
-        found = model.task_definition.sketch_reading.candidates(fitted.weights[name], start.weights[name])
+        found = model.task_definition.sketch_reading.candidates(fitted.weights[model.settings.head])
         return {kind: trust.with_correction(fitted, params) for kind, params in found.items()}
 
     gains = {kind: trust.Gains([], []) for kind in candidates(start)}

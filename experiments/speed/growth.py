@@ -2,7 +2,7 @@
 
     python -m experiments.speed.growth DOMAIN WORK [--rows 15000]
 
-Each job has a process of its own. Its memory is the growth of that process's peak.
+Each job has a process of its own. Its memory is the growth of that process's peak, as Linux reports it.
 """
 
 import json
@@ -57,14 +57,19 @@ JOBS: dict[str, Callable[[Path], object]] = {
 }
 
 
+def _peak_bytes() -> int:
+    """Unlike getrusage's, this peak does not begin at the parent's."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
 def measure(job: str, folder: Path) -> dict[str, float]:
     import openpyxl  # noqa: F401 - so that importing is not timed
     import xlsxwriter  # noqa: F401
 
-    before, started = common.peak_resident_bytes(), time.perf_counter()
+    before, started = _peak_bytes(), time.perf_counter()
     JOBS[job](folder)
     seconds = time.perf_counter() - started
-    return {"seconds": round(seconds, 2), "mb": round((common.peak_resident_bytes() - before) / 1e6)}
+    return {"seconds": round(seconds, 2), "mb": round((_peak_bytes() - before) / 1e6)}
 
 
 def table(result: dict[str, Any]) -> str:

@@ -61,7 +61,7 @@ class SketchReading(NamedTuple):
     varies_label_shares: bool = False  # whether virtual clients get other label shares than their real one's
     varies_case: bool = False  # whether some virtual clients write in lower, upper or title case
     # From the correction's params as it has learned them and as they started, those to choose among, by name.
-    candidates: Callable[[Params, Params], dict[str, Params]] = lambda learned, start: {"learned": learned}
+    candidates: Callable[[Params], dict[str, Params]] = lambda learned: {"learned": learned}
     # How many times more a sketch tells of a new client than of a held-out one, whose text the trunk has learned.
     novelty: float = 1.0
     mixes_unigrams: bool = False  # whether the correction obeys the setting `unigram_share`

@@ -28,7 +28,10 @@ from dam_jax.models.weights.model_files import CONFIG, WEIGHTS
 _SIZES = {"lstm-tiny": {"width": 16, "rank": 4}, "lstm": {"width": 128}, "lstm-large": {"width": 512}}
 
 _LIGHT_PRIOR, _HEAVY_PRIOR = 2e3, 2e4  # words of usual text that a client's counts are smoothed with
-_UNIGRAM_SHARE = 0.04  # of the fixed correction, unless the setting gives one
+# The fixed correction's numbers were fitted on dev posts of newsgroups, seen and unseen.
+_UNIGRAM_SHARE = 0.033  # unless the setting gives one
+_DAMPING = 0.25  # how fast a word's bias fades as the context makes it likelier than usual
+_OWN_WORD_LOG_RATIO, _OWN_WORD_SLOPE = 2.0, 0.8  # a word so far above its usual rate is one that the trunk hardly met
 _NOVELTY = 3.0  # about what dev posts of unseen newsgroups showed, beside those of seen ones
 _EVIDENCE_COLUMNS = 5
 # The correction's few weights may learn faster than the output layer, so they are stored this much smaller.
@@ -139,26 +142,38 @@ CORRECTION = Correction(_gated_by_context, _new_correction, _word_biases)
 
 
 def _digest(params: Params, evidence: jax.Array) -> jax.Array:
-    """The words' biases. With a `unigram_share`, the logarithms of the client's lightly smoothed rates follow."""
+    """The words' biases, and for a mixture the logarithms of the client's lightly smoothed rates."""
+    light_log_ratios, heavy_log_ratios, usual_log_rates = evidence[:, 0], evidence[:, 1], 3 * evidence[:, 4]
+    log_rates = jax.nn.log_softmax(light_log_ratios + usual_log_rates)
+    if "words" not in params:
+        return jnp.concatenate([heavy_log_ratios, jax.nn.log_softmax(usual_log_rates), log_rates])
     biases = _word_biases(params, evidence)
-    if "unigram_share" not in params:
-        return biases
-    log_ratios, usual_log_rates = evidence[:, 0], 3 * evidence[:, 4]
-    return jnp.concatenate([biases, jax.nn.log_softmax(log_ratios + usual_log_rates)])
+    return jnp.concatenate([biases, log_rates]) if "unigram_share" in params else biases
+
+
+def _fixed_biases(logits: jax.Array, log_ratios: jax.Array, usual: jax.Array, log_rates: jax.Array) -> jax.Array:
+    """Where the trunk expects a word already, it has guessed the topic, and the sketch has less to add."""
+    unexpected = jax.nn.sigmoid(-_DAMPING * (jax.nn.log_softmax(logits) - usual))
+    return unexpected * log_ratios + _OWN_WORD_SLOPE * jax.nn.relu(log_rates - usual - _OWN_WORD_LOG_RATIO)
 
 
 def _shift(params: Params, features: jax.Array, logits: jax.Array, digest: jax.Array, word_features: Any) -> jax.Array:
     """A bias cannot lift a word that the trunk has all but ruled out. A share of the client's unigrams can."""
     if "unigram_share" not in params:
         return _gated_by_context(params, features, logits, digest, word_features)
-    (biases, log_rates), share = jnp.split(digest, 2), jax.lax.stop_gradient(params["unigram_share"])
-    corrected = jax.nn.log_softmax(logits + _gated_by_context(params, features, logits, biases, word_features))
-    return jnp.logaddexp(corrected + jnp.log1p(-share), log_rates + jnp.log(share)) - logits
+    parts, share = digest.reshape(-1, logits.shape[-1]), jax.lax.stop_gradient(params["unigram_share"])
+    is_learned = "words" in params
+    biases = (
+        _gated_by_context(params, features, logits, parts[0], None) if is_learned else _fixed_biases(logits, *parts)
+    )
+    corrected = jax.nn.log_softmax(logits + biases)
+    return jnp.logaddexp(corrected + jnp.log1p(-share), parts[-1] + jnp.log(share)) - logits
 
 
-def _candidates(learned: Params, start: Params) -> dict[str, Params]:
+def _candidates(learned: Params) -> dict[str, Params]:
     """On clients whose words the trunk knows well, the correction learns to do too little."""
-    return {"fixed": {"unigram_share": np.array(_UNIGRAM_SHARE, np.float32)} | start, "learned": learned}
+    fixed = {"unigram_share": learned.get("unigram_share", np.array(_UNIGRAM_SHARE, np.float32))}
+    return {"fixed": fixed, "learned": learned}
 
 
 TASK = Task(
