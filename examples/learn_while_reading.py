@@ -20,8 +20,6 @@ import os
 import re
 import time
 from collections import Counter
-from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,7 +29,7 @@ import numpy as np
 import optax
 from matplotlib.figure import Figure
 
-from dam_jax import meta
+from dam_jax import meta, training
 
 Params = dict[str, Any]
 
@@ -136,33 +134,39 @@ def score(arm: str, params: Params, rates: Rates, passages: np.ndarray) -> float
     return float(perplexity(jax.device_put(params, jax.devices()[0]), rates.inner, passages))
 
 
-def train(arm: str, rates: Rates, data: Data, size: Size, seed: int) -> Iterator[Params]:
-    """Yields, after each update and without end, a moving average of the weights."""
-    rng, params = np.random.default_rng(seed), init(size, seed)
-    state = params, optimizer(rates).init(params), params
-    state = jax.device_put(state, jax.NamedSharding(mesh(), jax.P()))
-    for count in itertools.count(1):
-        state = jax.block_until_ready(update(arm, state, *sample(data, rng), rates, count))
-        yield state[2]
+def begin(arm: str, data: Data, size: Size, seed: int, updates: int) -> tuple[Params, list[Any]]:
+    """The first weights, and each update's support and query."""
+    rng = np.random.default_rng(seed)
+    return init(size, seed), [sample(data, rng) for _ in range(updates)]
 
 
-def mesh() -> jax.sharding.Mesh:
-    return jax.sharding.Mesh(jax.devices(), "tasks")
+def gradient(arm: str, rate: float) -> Any:
+    return meta.value_and_grad(
+        lambda *task: task_loss(arm, *task, rate), mesh=jax.sharding.Mesh(jax.devices(), "tasks")
+    )
 
 
 def optimizer(rates: Rates) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rates.outer, b2=0.99, weight_decay=WEIGHT_DECAY))
 
 
-@partial(jax.jit, static_argnums=0)
-def update(arm: str, state: Any, support: Any, query: Any, rates: Rates, count: int) -> Any:
-    params, moments, average = state
-    step = meta.value_and_grad(partial(task_loss, arm), mesh=mesh())
-    _, grads = step(params, support, query, jax.random.key(count), rates.inner)
-    changes, moments = optimizer(rates).update(grads, moments, params)
-    params = optax.apply_updates(params, changes)
-    # The average covers about the last tenth of the updates. It does the work of a decaying rate, at any length.
-    return params, moments, optax.incremental_update(params, average, 10 / (count + 9))
+def train(arm: str, rates: Rates, data: Data, size: Size, seed: int, updates: int, **hooks: Any) -> Params:
+    """The weights are averaged over about the last tenth of the updates, which does the work of a decaying rate."""
+    params, batches = begin(arm, data, size, seed, updates)
+    options = {"optimizer": optimizer(rates), "steps": updates, "average": 10} | hooks
+    return training.train(gradient(arm, rates.inner), params, batches.__getitem__, jax.random.key(seed), **options)
+
+
+def best_on_dev(arm: str, data: Data, size: Size, seed: int, updates: int) -> tuple[Params, dict[float, float]]:
+    """Also returns the dev scores, by the seconds that had passed."""
+    started, curve, models = time.perf_counter(), {}, []
+
+    def evaluate(count: int, params: Params) -> None:
+        curve[time.perf_counter() - started] = score(arm, params, ARMS[arm], data["dev"])
+        models.append(params)
+
+    train(arm, ARMS[arm], data, size, seed, updates, evaluate=evaluate, evaluate_every=max(1, updates // 6))
+    return models[np.argmin(list(curve.values()))], curve
 
 
 def main() -> None:
@@ -179,12 +183,7 @@ def main() -> None:
 
     panel = Figure(layout="constrained").subplots()
     for arm in options.arms:
-        started, curve, models = time.perf_counter(), {}, []
-        for count, params in zip(range(1, updates + 1), train(arm, ARMS[arm], data, size, options.seed)):
-            if count % max(1, updates // 6) == 0:
-                curve[time.perf_counter() - started] = score(arm, params, ARMS[arm], data["dev"])
-                models.append(params)
-        best = models[np.nanargmin(list(curve.values()))]
+        best, curve = best_on_dev(arm, data, size, options.seed, updates)
         print(f"{arm}: test {METRIC} {score(arm, best, ARMS[arm], data['test']):.1f}", flush=True)
         panel.plot(curve.keys(), curve.values(), "o-", label=arm)
     panel.set(xlabel="seconds, with compiling", ylabel=f"dev {METRIC}")

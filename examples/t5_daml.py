@@ -5,7 +5,7 @@ import sys
 import jax
 import optax
 
-from dam_jax import meta, models
+from dam_jax import meta, models, training
 from dam_jax.style import losses
 
 t5 = models.load(sys.argv[1] if len(sys.argv) > 1 else "t5-small")
@@ -18,8 +18,7 @@ def task(bad: str, good: str) -> list[losses.TokenPairs]:  # a sentence to copy 
 
 
 task_loss = meta.daml(lambda p, batch, key: loss(p, batch[0], key), lambda p, batch, key: loss(p, batch[1], key), 1e-3)
-step, params = jax.jit(meta.value_and_grad(task_loss)), t5.params
-for i in range(5):  # adapt on films, and be judged on food
-    value, grads = step(params, task("dull film", "fine film"), task("dull soup", "fine soup"), jax.random.key(i))
-    params = optax.tree.add_scale(params, -0.05 / optax.tree.norm(grads), grads)
-    print(value)
+step, key = meta.value_and_grad(task_loss), jax.random.key(0)
+batch = task("dull film", "fine film"), task("dull soup", "fine soup")  # adapt on films, and be judged on food
+short_steps = optax.chain(optax.clip_by_global_norm(0.05), optax.sgd(1.0))
+training.train(step, t5.params, lambda n: batch, key, optimizer=short_steps, steps=5, log=lambda n, m: print(m["loss"]))

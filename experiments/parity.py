@@ -27,6 +27,7 @@ MODELS = [
     "FacebookAI/xlm-roberta-base",
     "distilbert/distilbert-base-uncased",
     "distilbert/distilgpt2",
+    "HuggingFaceTB/SmolLM2-135M",
 ]
 SOURCES = [
     "translate English to German: The soup was cold, and nobody came to take it back.",
@@ -42,6 +43,9 @@ CLASSES = {
     "xlm-roberta": transformers.XLMRobertaModel,
     "distilbert": transformers.DistilBertModel,
     "gpt2": transformers.GPT2LMHeadModel,
+    "llama": transformers.LlamaForCausalLM,
+    "qwen2": transformers.Qwen2ForCausalLM,
+    "qwen3": transformers.Qwen3ForCausalLM,
 }
 _T5 = {
     "d_model": 12, "d_kv": 4, "num_heads": 2, "d_ff": 20, "num_layers": 2, "num_decoder_layers": 3,
@@ -50,6 +54,11 @@ _T5 = {
 _BERT = {
     "vocab_size": 24, "hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 20,
     "max_position_embeddings": 20,
+}  # fmt: skip
+_DECODER = _BERT | {"num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size": 16, "eos_token_id": 1}
+_LLAMA_3 = {
+    "rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
 }  # fmt: skip
 TINY = {
     "v1_0": transformers.T5Config(vocab_size=24, **_T5),
@@ -68,6 +77,15 @@ TINY = {
     "gpt2": transformers.GPT2Config(
         vocab_size=24, n_embd=12, n_layer=2, n_head=3, n_positions=20, bos_token_id=1, eos_token_id=1
     ),
+    "llama": transformers.LlamaConfig(
+        **_DECODER, tie_word_embeddings=True, attention_bias=True, mlp_bias=True,
+        rope_parameters={"rope_type": "linear", "rope_theta": 1000.0, "factor": 2.0},
+    ),
+    "llama3": transformers.LlamaConfig(
+        **_DECODER | {"max_position_embeddings": 256}, head_dim=8, rope_parameters=_LLAMA_3
+    ),
+    "qwen2": transformers.Qwen2Config(**_DECODER),
+    "qwen3": transformers.Qwen3Config(**_DECODER, head_dim=6, tie_word_embeddings=True),
 }  # fmt: skip
 
 
@@ -78,12 +96,12 @@ def their_outputs(model: Any, *inputs: np.ndarray) -> np.ndarray:
 
 
 def inputs_of(kind: str, source: np.ndarray, mask: np.ndarray, fed: np.ndarray) -> tuple[np.ndarray, ...]:
-    return (source, mask, fed)[: 2 if kind in pretrained.ENCODERS else 1 if kind == "gpt2" else 3]
+    return (source, mask, fed)[: 2 if kind in pretrained.ENCODERS else 3 if kind in ("t5", "bart") else 1]
 
 
 def compare(name: str) -> dict[str, float | bool]:
     ours = models.load(name)
-    theirs, network = CLASSES[ours.kind].from_pretrained(name).eval(), ours.network()
+    theirs, network = CLASSES[ours.kind].from_pretrained(name, dtype=torch.float32).eval(), ours.network()
     ours.tokenizer.enable_padding(pad_id=getattr(ours.config, "pad_id", 0))
     sources, targets = ours.tokenizer.encode_batch(SOURCES), ours.tokenizer.encode_batch(TARGETS)
     source, mask = np.array([e.ids for e in sources]), np.array([e.attention_mask for e in sources]) > 0

@@ -14,7 +14,8 @@ from dam_kernels import factored
 from dam_kernels.dense import gradients, while_loops
 from dam_kernels.jaxprs import activity, checkpoints, equations, footprint, symmetry, tracing
 
-# The default memory budget is the larger of a share of the target's memory and a multiple of the stepped weights.
+# The default memory budget is the larger of a share of the target's memory and a multiple of the weights, frozen
+# ones too, since activations follow the size of the whole model.
 _BUDGETS_IN_MEMORY = 16
 _BUDGET_IN_WEIGHTS = 8
 
@@ -41,7 +42,7 @@ def memory_budget(spec: LoopSpec, fit: Fit) -> int:
         return spec.options.memory_budget
     target = targets.current()
     share = target.memory // _BUDGETS_IN_MEMORY
-    return min(max(share, _BUDGET_IN_WEIGHTS * tracing.count_bytes(fit.shared)), target.pass_bytes)
+    return min(max(share, _BUDGET_IN_WEIGHTS * tracing.count_bytes((fit.shared, fit.frozen))), target.pass_bytes)
 
 
 def make(spec: LoopSpec, fit: Fit, programs: Programs) -> Plan:

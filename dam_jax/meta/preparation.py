@@ -58,10 +58,12 @@ def _with_each_steps_work_done(
     kept = passed + footprint.written_bytes(found.early, checkpoints=True)
     early = hoisting.closed(found.early, loss.body.consts)
     tables = None if footprint.flop(found.early) else tracing.count_bytes(early.consts)
-    if not choice.runs_ahead(spec.steps, kept, tables, budget):
+    keeps = choice.runs_ahead(spec.steps, kept, tables, budget)
+    # Recomputed, it still stays out of the second derivative, and runs just once if no gradient of it is wanted.
+    if not keeps and not (tables is None and choice.runs_ahead(spec.steps, passed, None, budget)):
         return None
     at_once = choice.maps_steps(spec.steps, footprint.written_bytes(found.early), budget, targets.current())
-    values = hoisting.for_all_steps(early, changing, spec.inputs(fit), at_once)
+    values = hoisting.for_all_steps(early, changing, spec.inputs(fit), at_once, recomputes=not keeps)
     late = found.late.replace(invars=[*jaxpr.invars, *found.early.outvars])
     return tracing.Staged(hoisting.closed(late, loss.body.consts), loss.outputs), values
 

@@ -8,13 +8,14 @@ from jaxtyping import Array
 from dam_kernels import causal_attention
 
 DOWN, UP = "lora_a", "lora_b"  # an adapter's two factors, which lie beside the kernel that they add to
+_WHOLE = 256  # up to so many tokens, the scores are smaller than an MLP's activations, and blocks would only recompute
 
 # From queries, keys and values `[rows, tokens, heads, width]` and a layer's cache: the result, and what to cache.
 Attend = Callable[[Array, Array, Array, Any], tuple[Array, Any]]
 
 
 def attend_causally(queries: Array, keys: Array, values: Array, cache: None) -> tuple[Array, None]:
-    return causal_attention(queries, keys, values), None
+    return causal_attention(queries, keys, values, block=_WHOLE if queries.shape[1] <= _WHOLE else _WHOLE // 2), None
 
 
 class Pass(NamedTuple):

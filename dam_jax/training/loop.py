@@ -35,11 +35,12 @@ class Saving(NamedTuple):
 
 
 class Watching(NamedTuple):
-    """Both functions get the number of steps that have been taken."""
+    """The first two functions get the number of steps that have been taken."""
 
     log: Callable[[int, dict[str, float]], object] | None = None
     evaluate: Callable[[int, Any], Mapping[str, float]] | None = None  # from the state, further metrics
     evaluate_every: int = 1
+    stop_early: Callable[[], bool] = lambda: False
 
 
 def train(stage: Stage, state: Any, key: jax.Array, saving: Saving | None, watching: Watching | None = None) -> Any:
@@ -67,16 +68,19 @@ def train(stage: Stage, state: Any, key: jax.Array, saving: Saving | None, watch
                 watching.log(number, metrics)
             bar.update(line, completed=number, note=f"loss {metrics['loss']:.3f}")
 
+        def wishes() -> tuple[int, bool, bool]:
+            return max(received, default=0), saver is not None and saver.is_overdue(), bool(watching.stop_early())
+
         running = _Running(stage.name, saver)
         for number in range(done + 1, stage.steps + 1):
-            decision = hosts.vote(lambda: (max(received, default=0), saver is not None and saver.is_overdue()))
+            decision = hosts.vote(wishes)
             given = placement.replicate((batch, jax.random.fold_in(key, number - 1)), placed)
             state, running.metrics[number] = step(state, *given, *stage.constants)
-            is_last = number == stage.steps
-            batch = None if is_last else stage.batch_at(number)
+            batch = stage.batch_at(number) if number < stage.steps else None
             if number - 1 in running.metrics:  # read one step behind, so that the device always has one waiting
                 report(number - 1, running.finish(number - 1))
-            stop, overdue = decision()
+            stop, overdue, has_enough = decision()
+            is_last = has_enough or number == stage.steps
             saves = saving and (stop or overdue or is_last or number % saving.every_steps == 0)
             evaluates = watching.evaluate and (is_last or number % watching.evaluate_every == 0)
             if saves or evaluates or is_last:
@@ -87,7 +91,7 @@ def train(stage: Stage, state: Any, key: jax.Array, saving: Saving | None, watch
                 if saver and saves:
                     saver.save(number, state)
                 running.restart_the_clock()
-            if stop:
+            if stop or is_last:
                 break
     if stop := hosts.highest(max(received, default=0))[0]:
         _log.warning("stopped, with step %d of %s saved; the same command resumes it", number, stage.name)

@@ -30,6 +30,7 @@ def train(
     mask: Any = True,
     evaluate: Callable[[int, Any], Mapping[str, Any] | None] | None = None,
     evaluate_every: int = 100,
+    stop_early: Callable[[], bool] = lambda: False,
     average: float | None = None,
     mesh: Mesh | None = None,
     checkpoint_every: int = 500,
@@ -51,6 +52,7 @@ def train(
         mask: Which weights are trained, as for `meta.learner`. The others are in no checkpoint.
         evaluate: `evaluate(steps taken, params)` is called in every process, and may return more metrics.
         evaluate_every: In steps. It is also called after the last.
+        stop_early: It is asked once in each step. When it says so, in any process, that step is the last.
         average: With 10, the result and `evaluate` get a moving average of about the last tenth of the steps.
         mesh: The weights and batches that are not on it yet are copied to all its devices. By default it is the
             weights' own, or with several processes the one that `gradient` uses.
@@ -105,7 +107,8 @@ def train(
             if (taken := max(checkpoints.steps_in(checkpoints.folder_of(saving.folder, _STAGE)), default=0)) > steps:
                 raise InputError(f"{folder} has taken {taken} steps, and steps can only be added; got {steps}")
         stage = loop.Stage(_STAGE, steps, step, arguments_at, placed, (frozen,))
-        last = loop.train(stage, first, key, saving, loop.Watching(log, evaluate and evaluated, evaluate_every))
+        watching = loop.Watching(log, evaluate and evaluated, evaluate_every, stop_early)
+        last = loop.train(stage, first, key, saving, watching)
     return layout.as_params(jax.tree.leaves(last.trained), frozen)
 
 

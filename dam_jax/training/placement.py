@@ -46,7 +46,8 @@ def mesh_within(function: Callable[[], Any]) -> Mesh:
     """The mesh that a function spreads its work over, or else one of all devices. Nothing runs."""
     traced = jax.make_jaxpr(function)()
     meshes = (getattr(value, "mesh", value) for eqn in walk(traced.jaxpr) for value in eqn.params.values())
-    found = next((each for each in meshes if isinstance(each, Mesh)), Mesh(np.array(jax.devices()), ("tasks",)))
+    of_all = Mesh(np.array(jax.devices()), ("tasks",))
+    found = next((each for each in meshes if isinstance(each, Mesh) and not each.empty), of_all)
     # Inside, the function may give its axes other types than its results have.
     of_results = (result.sharding.mesh for result in traced.out_avals)
     typed = next((each for each in of_results if each.axis_names == found.axis_names), found)

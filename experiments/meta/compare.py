@@ -8,8 +8,8 @@ Equal time is the time of the first arm's updates. Each arm's update is timed on
 Rates are tuned on dev, in runs of a third of that. The result is saved after every run, and the same command resumes.
 """
 
+import contextlib
 import importlib
-import itertools
 import math
 import os
 from collections.abc import Callable
@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from dam_jax.errors import Diverged
 from experiments import common
 from experiments.meta import measuring
 
@@ -38,7 +39,8 @@ class Study(NamedTuple):
         return -math.inf if math.isnan(score) else -score if self.lower_is_better else score
 
     def stepper(self, arm: str) -> Callable[[], Any]:
-        return partial(next, self.example.train(arm, self.example.ARMS[arm], self.data, self.size, 0))
+        update, arguments = measuring.one_update(self.example, arm, self.data, self.size)
+        return lambda: jax.block_until_ready(update(*arguments))
 
 
 def time_updates(study: Study) -> dict[str, Any]:
@@ -51,14 +53,19 @@ def curve(study: Study, arm: str, rates: Any, seed: int, limits: list[int], spli
     """Scores at even intervals and at the `limits`. A run ends early once dev has been past its best for long."""
     last, points = max(limits), []
     checks = {*limits, *range(0, last, max(1, study.size.updates // _CHECKS))}
-    training = study.example.train(arm, rates, study.data, study.size, seed)
-    for count, params in enumerate(itertools.islice(training, last), 1):
+
+    def evaluate(count: int, params: Any) -> None:
         if count in checks:
             scores = {split: round(study.example.score(arm, params, rates, study.data[split]), 2) for split in splits}
             points.append({"updates": count} | scores)
-            if count > study.size.updates + best_on_dev(study.merit, points)["updates"]:
-                break
-    return points
+
+    def is_past_its_best() -> bool:
+        return bool(points) and points[-1]["updates"] > study.size.updates + best_on_dev(study.merit, points)["updates"]
+
+    hooks = {"evaluate": evaluate, "evaluate_every": 1, "stop_early": is_past_its_best}
+    with contextlib.suppress(Diverged):
+        study.example.train(arm, rates, study.data, study.size, seed, last, **hooks)
+    return points or [{"updates": 0} | dict.fromkeys(splits, math.nan)]
 
 
 def best_on_dev(merit: Callable[[float], float], points: list[dict[str, Any]], limit: float = math.inf) -> Any:

@@ -4,7 +4,11 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
+
+import jax
+import optax
 
 SEEDS = (0, 1, 2)
 TUNING_SEED = 3
@@ -21,6 +25,20 @@ def seconds(calls: dict[str, Callable[[], Any]], rounds: int, repeats: int) -> d
 
     _, *turns = [{name: timed(call) for name, call in calls.items()} for _ in range(1 + rounds)]
     return {name: round(statistics.median(turn[name] for turn in turns), 5) for name in calls}
+
+
+def one_update(example: ModuleType, arm: str, data: Any, size: Any) -> tuple[Any, tuple[Any, ...]]:
+    """What `training.train` does in each of the example's steps, jitted, and its arguments."""
+    rates, (params, (batch,)) = example.ARMS[arm], example.begin(arm, data, size, 0, 1)
+    gradient, optimizer = example.gradient(arm, rates.inner), example.optimizer(rates)
+
+    def update(params: Any, moments: Any, average: Any, *batch: Any) -> Any:
+        changes, moments = optimizer.update(gradient(params, *batch, jax.random.key(0))[1], moments, params)
+        params = optax.apply_updates(params, changes)
+        return params, moments, optax.incremental_update(params, average, 0.1)
+
+    everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "tasks"), jax.P())
+    return jax.jit(update), jax.device_put((params, optimizer.init(params), params, *batch), everywhere)
 
 
 def neighbour(rate: float, direction: int) -> float:

@@ -18,6 +18,7 @@ import numpy as np
 
 from dam_jax.training import machine
 from experiments import common
+from experiments.meta import measuring
 from experiments.speed import plain_learner, report
 from experiments.speed.points import HAND_WRITTEN
 
@@ -37,10 +38,8 @@ def _update(name: str, example: ModuleType, size: Any) -> tuple[Any, tuple[Any, 
         data = {"train": rng.integers(0, 256, (40, 20, 28, 28), np.uint8)}
     else:
         data = {"train": rng.integers(0, getattr(size, "vocabulary", 1), 10_000)}
-    update, calls, (arm, rates) = example.update, [], next(iter(example.ARMS.items()))
-    example.update = lambda *arguments: calls.append(arguments) or arguments[1]
-    next(example.train(arm, rates, data, size, 0))
-    return update.trace(*calls[0]), calls[0][1:]
+    update, arguments = measuring.one_update(example, next(iter(example.ARMS)), data, size)
+    return update.trace(*arguments), arguments
 
 
 def race(name: str, quick: bool) -> dict[str, Any]:

@@ -5,9 +5,12 @@ import json
 import numpy as np
 import pytest
 
+from dam_jax import models
 from tests.cli.helpers import dam
 from tests.experiments.helpers import experiment
 from tests.kyc.test_stored import STORED
+from tests.models.test_encoder_decoders import stored_model
+from tests.models.test_language import with_used_adapters
 from tests.style import toy
 from tests.style.test_pairs import RUN as PAIR_RUN
 
@@ -41,6 +44,24 @@ def test_the_pytorch_peers_compute_our_gradient(model, steps):
     )
     for peer in (name for name in peers if name.startswith("torch_")):
         assert np.linalg.norm(agreement.gradient(peer, point) - ours) < 5e-3 * np.linalg.norm(ours), peer
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen2", "qwen3", "gpt2"])
+def test_transformers_opens_a_decoder_that_we_saved_with_adapters(name, tmp_path):
+    import torch
+    import transformers
+
+    tuned, tokens = with_used_adapters(models.load(str(stored_model(name, tmp_path)))), np.arange(2, 19)[None]
+    models.save(tuned, tmp_path / "saved")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")(torch.tensor(tokens)).logits
+    np.testing.assert_allclose(models.language.logits(tuned, tuned.params, tokens), theirs.detach(), atol=1e-4)
+
+
+def test_the_race_on_a_decoder_has_one_text_and_one_gradient_for_both(tmp_path):
+    models.save(models.load("llama-tiny"), tmp_path / "model")
+    experiment("speed.language", "--model", tmp_path / "model", "--tokens", 8, "--rounds", 1, "--out", tmp_path)
+    found = json.loads((tmp_path / "speed_language.json").read_text())
+    assert found["logits_difference"] < 1e-5 and all(each["difference"] < 1e-3 for each in found["races"].values())
 
 
 def test_an_exported_run_of_pairs_rewrites_in_transformers_alone(tmp_path):

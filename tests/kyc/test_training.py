@@ -74,16 +74,15 @@ def test_a_share_of_the_clients_unigrams_is_mixed_in_and_not_learned(trained):
 
 
 def test_the_fixed_correction_is_its_formula(trained):
-    model, sketch = trained("lm")[1], kyc.sketch(["bax"] * 3000)
+    model, sketch = trained("lm")[1], kyc.sketch(["bax"] * 30_000)
     words, usual = ["unheard", *model.vocabulary.words[1:]], model.vocabulary.rates
     fixed = model.task_definition.sketch_reading.candidates({})["fixed"]
     model = trust.with_level(trust.with_correction(model, fixed), 1)
     plain, found = (np.exp([p["log_probability"] for p in kyc.predict(model, words, own)]) for own in (None, sketch))
-    counts = 3000 * (np.array(words) == "bax")
-    light, heavy = ((counts + prior * usual) / (3000 + prior) for prior in (2e3, 2e4))
-    lifted = (
-        plain * (heavy / usual) ** (1 / (1 + (plain / usual) ** 0.25)) * np.maximum(light / usual / np.e**2, 1) ** 0.8
-    )
+    counts = 30_000 * (np.array(words) == "bax")
+    light, heavy = ((counts + prior * usual) / (30_000 + prior) for prior in (2e3, 2e4))
+    ratios = heavy / usual
+    lifted = plain * (ratios ** (1 / (1 + (plain / usual) ** 0.25)) * np.maximum(ratios / np.e**1.2, 1)) ** 0.8
     np.testing.assert_allclose(found, 0.967 * lifted / lifted.sum() + 0.033 * light, rtol=0.02)
 
 

@@ -1,4 +1,4 @@
-"""The encoders and GPT-2 against PyTorch's stored outputs, and as readers of whole texts."""
+"""The encoders and decoders against PyTorch's stored outputs, and as readers of whole texts."""
 
 import contextlib
 import json
@@ -17,7 +17,9 @@ from tests.models.test_encoder_decoders import stored_model
 TEXTS = ["a long one " * 30, "", "short", "somewhat longer than that", "tiny"]
 
 
-@pytest.mark.parametrize("name", ["bert", "roberta", "xlm-roberta", "distilbert", "gpt2"])
+@pytest.mark.parametrize(
+    "name", ["bert", "roberta", "xlm-roberta", "distilbert", "gpt2", "llama", "llama3", "qwen2", "qwen3"]
+)
 def test_outputs_equal_pytorchs_and_survive_saving(name, tmp_path):
     folder = stored_model(name, tmp_path)
     models.save(models.load(str(folder)), tmp_path / "saved")

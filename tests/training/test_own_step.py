@@ -85,6 +85,12 @@ def test_the_hooks_get_the_average_and_the_aux():
     assert logged[1]["aux/two"] == 2
 
 
+def test_an_early_stop_ends_as_the_last_step_would():
+    seen = {}
+    found = train(100, evaluate=seen.__setitem__, evaluate_every=3, stop_early=lambda: 3 in seen)
+    assert list(seen) == [3, 4] and worst_error(found, by_hand(4)[-1][1]) < 1e-5
+
+
 def test_after_sigterm_the_same_call_ends_with_the_same_bits(tmp_path):
     options = {"optimizer": optax.chain(optax.add_noise(0.01, 0.5, key=0), ADAMW), "mask": {"layers": True, "bias": 0}}
     with pytest.raises(SystemExit, match="143"):

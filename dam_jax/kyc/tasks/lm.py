@@ -31,7 +31,8 @@ _LIGHT_PRIOR, _HEAVY_PRIOR = 2e3, 2e4  # words of usual text that a client's cou
 # The fixed correction's numbers were fitted on dev posts of newsgroups, seen and unseen.
 _UNIGRAM_SHARE = 0.033  # unless the setting gives one
 _DAMPING = 0.25  # how fast a word's bias fades as the context makes it likelier than usual
-_OWN_WORD_LOG_RATIO, _OWN_WORD_SLOPE = 2.0, 0.8  # a word so far above its usual rate is one that the trunk hardly met
+_SLOPE = 0.8  # the most that a bias takes of a word's log-ratio, and what it takes again past the next number
+_OWN_WORD_LOG_RATIO = 1.2  # a word so far above its usual rate is one that the trunk has hardly met
 _NOVELTY = 3.0  # about what dev posts of unseen newsgroups showed, beside those of seen ones
 _EVIDENCE_COLUMNS = 5
 # The correction's few weights may learn faster than the output layer, so they are stored this much smaller.
@@ -151,10 +152,10 @@ def _digest(params: Params, evidence: jax.Array) -> jax.Array:
     return jnp.concatenate([biases, log_rates]) if "unigram_share" in params else biases
 
 
-def _fixed_biases(logits: jax.Array, log_ratios: jax.Array, usual: jax.Array, log_rates: jax.Array) -> jax.Array:
+def _fixed_biases(logits: jax.Array, log_ratios: jax.Array, usual: jax.Array) -> jax.Array:
     """Where the trunk expects a word already, it has guessed the topic, and the sketch has less to add."""
     unexpected = jax.nn.sigmoid(-_DAMPING * (jax.nn.log_softmax(logits) - usual))
-    return unexpected * log_ratios + _OWN_WORD_SLOPE * jax.nn.relu(log_rates - usual - _OWN_WORD_LOG_RATIO)
+    return _SLOPE * (unexpected * log_ratios + jax.nn.relu(log_ratios - _OWN_WORD_LOG_RATIO))
 
 
 def _shift(params: Params, features: jax.Array, logits: jax.Array, digest: jax.Array, word_features: Any) -> jax.Array:
@@ -164,7 +165,7 @@ def _shift(params: Params, features: jax.Array, logits: jax.Array, digest: jax.A
     parts, share = digest.reshape(-1, logits.shape[-1]), jax.lax.stop_gradient(params["unigram_share"])
     is_learned = "words" in params
     biases = (
-        _gated_by_context(params, features, logits, parts[0], None) if is_learned else _fixed_biases(logits, *parts)
+        _gated_by_context(params, features, logits, parts[0], None) if is_learned else _fixed_biases(logits, *parts[:2])
     )
     corrected = jax.nn.log_softmax(logits + biases)
     return jnp.logaddexp(corrected + jnp.log1p(-share), parts[-1] + jnp.log(share)) - logits

@@ -103,12 +103,14 @@ def opened(loss: tracing.Staged, reaching: int) -> tracing.Staged:
     return loss.again(lambda inputs: eq.run(loss.body, inputs, equation)) if inlined else loss
 
 
-def for_all_steps(early: eq.Body, fixed: int, inputs: Any, at_once: bool) -> list[jax.Array]:
+def for_all_steps(early: eq.Body, fixed: int, inputs: Any, at_once: bool, recomputes: bool) -> list[jax.Array]:
     """Runs the early part on each entry of `inputs`. It reads none of its first `fixed` inputs."""
 
     def one(own: Any) -> list[jax.Array]:
         return eq.run(early, [*[None] * fixed, *jax.tree.leaves(own)])
 
+    if recomputes:
+        return jax.lax.map(jax.checkpoint(one, prevent_cse=False), inputs)
     mapped = [i >= fixed for i in range(len(early.jaxpr.invars))]
     if at_once and mapping.is_a_loop_under_vmap(early.jaxpr, mapped):
         return jax.vmap(one)(inputs)
