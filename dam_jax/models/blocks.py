@@ -37,7 +37,8 @@ class Linear(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "batch length input"]) -> Float[Array, "batch length features"]:
         kernel = self.param("kernel", INIT, (x.shape[-1], self.features))
-        own = {name: self.get_variable("params", name) for name in (DOWN, UP) if self.has_variable("params", name)}
+        adapters = [name for name in (DOWN, UP) if self.has_variable("params", name)]
+        own: dict[str, Any] = {name: self.get_variable("params", name) for name in adapters}
         own["bias"] = self.param("bias", nn.initializers.zeros, (self.features,))
         return adapted(own, x, project(x, kernel, 0, self.dtype))
 

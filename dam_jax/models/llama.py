@@ -70,8 +70,8 @@ def states(config: LlamaConfig, params: Params, tokens: Int[AnyArray, "rows leng
     """The last states, and what each layer's attention gave for a cache."""
     x, turns = jnp.take(params["embedding"], tokens, axis=0), _turns(config, way.positions, params["norm"].dtype)
     # One jitted layer, called many times, is traced and differentiated once.
-    layer = partial(_layer, config, way._replace(positions=None, cache=None, key=None))
-    layer, to_cache = jax.jit(jax.checkpoint(layer) if way.recomputes else layer), []
+    plain = partial(_layer, config, way._replace(positions=None, cache=None, key=None))
+    layer, to_cache = jax.jit(jax.checkpoint(plain) if way.recomputes else plain), []
     for number, own in enumerate(params["layers"]):
         key = None if way.key is None else jax.random.fold_in(way.key, number)
         x, new = layer(own, x, turns, None if way.cache is None else way.cache[number], key)

@@ -31,7 +31,7 @@ def type_of(leaf: Any) -> jax.ShapeDtypeStruct:
 
 def to_device(numbers: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
     if _is_key(like):
-        return jax.device_put(jax.random.wrap_key_data(numbers, dtype=like.dtype), like.sharding)
+        return jax.device_put(jax.random.wrap_key_data(jnp.asarray(numbers), dtype=like.dtype), like.sharding)
     # NumPy's files give bfloat16 back as plain bytes.
     return jax.device_put(numbers.view(like.dtype) if numbers.dtype.kind == "V" else numbers, like.sharding)
 

@@ -30,8 +30,9 @@ def posts(folder):
     """Each uses only five of 50 words, so there is something to learn from reading it."""
     rng = np.random.default_rng(0)
     for topic in "abcde":
-        texts = [" ".join(f"w{n}" for n in rng.choice(rng.choice(50, 5), 255)) for _ in range(5)]
-        _write(folder / topic / "train.jsonl.gz", [{"text": text} for text in texts])
+        texts = [" ".join(f"w{n}" for n in rng.choice(rng.choice(50, 5), 255)) for _ in range(10)]
+        _write(folder / topic / "train.jsonl.gz", [{"text": text} for text in texts[:8]])
+        _write(folder / topic / "test.jsonl.gz", [{"text": text} for text in texts[8:]])
     return folder
 
 

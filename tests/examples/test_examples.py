@@ -11,7 +11,14 @@ import numpy as np
 import pytest
 
 from docs import build_reference
-from examples import few_shot_images, learn_while_reading, trace_data, write_memory
+from examples import (
+    few_shot_images,
+    learn_while_reading,
+    trace_data,
+    trace_language_model,
+    train_at_test_time,
+    write_memory,
+)
 from experiments.speed import plain_learner
 from experiments.speed.points import HAND_WRITTEN
 from tests.examples import data
@@ -78,6 +85,27 @@ def test_steps_while_reading_lower_the_perplexity(run, tmp_path):
     printed = run(learn_while_reading, data.posts(tmp_path))
     frozen = printed.pop("plain, frozen")
     assert len(printed) == 3 and max(printed.values()) < frozen
+
+
+def printed_by(example, folder, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["example", str(data.posts(folder)), "--quick", "--model", "llama-tiny"])
+    example.main()
+    return capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_traced_fine_tuning_predicts_its_retraining(tmp_path, monkeypatch, capsys):
+    printed = printed_by(trace_language_model, tmp_path, monkeypatch, capsys)
+    assert printed.count("helped by") == printed.count("hurt by") == 5
+    assert float(re.search(r"exact: LDS (.*)", printed)[1]) > 0.7
+
+
+@pytest.mark.slow
+def test_every_arm_of_test_time_training_beats_the_untrained_model(tmp_path, monkeypatch, capsys):
+    printed = printed_by(train_at_test_time, tmp_path, monkeypatch, capsys)
+    found = {name: float(value) for name, value in re.findall(r"(.*) steps: .* (\S+)\n", printed)}
+    untrained = found.pop("pretrained, without")
+    assert len(found) == 7 and max(found.values()) < untrained
 
 
 def test_a_passage_predicts_each_word_once():

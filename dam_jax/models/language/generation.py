@@ -84,7 +84,7 @@ def generate(
     skipped = len(common) if len(rows) > 1 and len(common) >= _LEAST_SHARED else 0
     params, shared = jax.tree.map(jnp.asarray, params), _padded([rows[0][:skipped]])
     cache = _read_shared(decoder, config, params, shared) if skipped else None
-    order, written = sorted(range(len(rows)), key=lambda number: -len(rows[number])), {}
+    order, written = sorted(range(len(rows)), key=lambda number: -len(rows[number])), dict[int, list[int]]()
     size = min(batch_size, _rounded_up(len(rows), least=1))
     for first in range(0, len(rows), size):
         numbers = np.resize(order[first : first + size], size)  # copies fill the last batch, so that it compiles once
@@ -146,9 +146,10 @@ def _read(decoder: ModuleType, config: Any, params: Any, own: _Padded, shared: _
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _read_shared(decoder: ModuleType, config: Any, params: Any, shared: _Padded) -> Any:
-    return networks.sharded_by_the_compiler(lambda *given: _read(decoder, config, *given, None, None)[1])(
-        params, shared
-    )
+    def cache_of(params: Any, shared: _Padded) -> Any:
+        return _read(decoder, config, params, shared, None, None)[1]
+
+    return networks.sharded_by_the_compiler(cache_of)(params, shared)
 
 
 def _attend_to_caches(masks: Any, queries: jax.Array, keys: jax.Array, values: jax.Array, caches: Any) -> Any:

@@ -77,8 +77,8 @@ def token_losses(model: Pretrained, *, dtype: Any = None, dropout: float = 0.0, 
         # The last token is read too, though nothing follows it, so that a round length stays round.
         states, head = _states(model, params, tokens, **way), decoder.head(model.config, params)
         wanted = jnp.roll(jnp.where(scored & (jnp.arange(tokens.shape[-1]) > 0), tokens, -1), -1, -1)
-        operands = (each.astype(dtype or each.dtype) for each in (states, head))
-        return jnp.roll(softmax_cross_entropy(*operands, wanted), 1, -1)
+        states, head = (each.astype(dtype or each.dtype) for each in (states, head))
+        return jnp.roll(softmax_cross_entropy(states, head, wanted), 1, -1)
 
     return lambda params, batch, key=None: losses(params, batch, key)  # type: ignore[misc]
 

@@ -16,9 +16,11 @@ _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 def read(files: Files, stated: Mapping[str, Any], tokenizer: Tokenizer) -> TextFormat:
     """`stated` is config.json. A token that the tokenizer lacks is left out."""
-    settings, generation = (
-        json.loads(path.read_bytes()) if (path := files.find(name)) else {} for name in (_SETTINGS, _GENERATION)
-    )
+
+    def optional(name: str) -> dict[str, Any]:
+        return dict(json.loads(path.read_bytes())) if (path := files.find(name)) else {}
+
+    settings, generation = optional(_SETTINGS), optional(_GENERATION)
     template = path.read_text() if (path := files.find(_TEMPLATE)) else settings.get("chat_template")
     if isinstance(template, list):
         template = next((each["template"] for each in template if each["name"] == "default"), None)
