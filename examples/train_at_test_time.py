@@ -1,4 +1,4 @@
-"""Meta-learns the last MLPs of a pretrained language model, so that it learns from a passage as it reads it.
+"""Meta-learns some late MLPs of a pretrained language model, so that it learns from a passage as it reads it.
 
 This is end-to-end test-time training (Tandon et al. 2025). The model sees one chunk of a passage at a time. After it
 has predicted a chunk, those MLPs take a gradient step on it, and are then all that remembers it. Training lowers the
@@ -27,10 +27,11 @@ from dam_jax.models import language
 
 
 class Size(NamedTuple):
-    seconds: float = 90  # of training, for each arm, without compiling
-    chunks: int = 4  # in a passage
-    tokens: int = 48  # in a chunk
-    layers: int = 4  # the last ones, whose MLPs take the steps
+    seconds: float = 60  # of training, for each arm, without compiling
+    chunks: int = 6  # in a passage
+    tokens: int = 32  # in a chunk
+    layers: int = 4  # whose MLPs take the steps
+    layers_after: int = 3  # which take none: SmolLM2's very last MLPs bear only steps too small to help
     held_out_passages: int = 24  # of dev, and of test
 
 
@@ -40,13 +41,13 @@ class Arm(NamedTuple):
     inner_rate: float  # of the steps while reading
 
 
-QUICK = Size(seconds=3, chunks=3, tokens=16, layers=1, held_out_passages=4)
+QUICK = Size(seconds=3, chunks=3, tokens=16, layers=1, layers_after=0, held_out_passages=4)
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 ARMS = {
-    "exact": Arm("auto", 3e-4, 0.1),
-    "first order": Arm("first_order", 3e-4, 0.1),
-    "fine-tuned": Arm(None, 3e-4, 0.1),
-    "pretrained": Arm(None, 0, 0.1),
+    "exact": Arm("auto", 3e-4, 1.0),
+    "first order": Arm("first_order", 3e-4, 1.0),
+    "fine-tuned": Arm(None, 3e-4, 1.0),
+    "pretrained": Arm(None, 0, 1.0),
 }
 KEY = jax.random.key(0)  # the loss draws no random numbers
 
@@ -57,7 +58,8 @@ class Reader:
     def __init__(self, name: str, size: Size) -> None:
         self.model, self.size = models.load(name).on_device(), size
         self.loss = language.loss(self.model)
-        self.mask = language.select(self.model, layers=slice(-size.layers, None), parts=("mlp",))
+        end = self.model.config.layers - size.layers_after
+        self.mask = language.select(self.model, layers=slice(max(end - size.layers, 0), end), parts=("mlp",))
         self._reading_loss = jax.jit(self.reading_loss)
 
     def reading_loss(self, params: Any, passage: language.Batch, rate: float, method: str = "auto") -> jax.Array:
@@ -85,7 +87,7 @@ class Reader:
             lambda step: (passages[order[step % len(order)]],),
             KEY,
             optimizer=optax.chain(optax.clip_by_global_norm(1.0), optax.inject_hyperparams(optax.adam)(arm.outer_rate)),
-            steps=100_000,
+            steps=None,
             mask=self.mask,
             average=4,
             log=lambda step, metrics: seconds.append(metrics["seconds"]),

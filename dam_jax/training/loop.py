@@ -15,6 +15,7 @@ from dam_jax.training import checkpoints, history, hosts, locks, machine, placem
 
 _log = logging.getLogger(__name__)
 
+ENDLESS = 2**31 - 1  # steps: as many as an optimiser can count
 Step = Callable[..., tuple[Any, dict[str, jax.Array]]]  # (state, batch, key, *constants) -> (state, metrics)
 
 
@@ -59,7 +60,7 @@ def train(stage: Stage, state: Any, key: jax.Array, saving: Saving | None, watch
     step = hosts.compiling_together(machine.jit(stage.step, donate_argnums=0))
     batch = stage.batch_at(done)
     with signals.held() if saver else contextlib.nullcontext(list[int]()) as received, progress.bar() as bar:
-        line = bar.add_task(stage.name, total=stage.steps, completed=done, note="")
+        line = bar.add_task(stage.name, total=None if stage.steps == ENDLESS else stage.steps, completed=done, note="")
 
         def report(number: int, metrics: dict[str, float]) -> None:
             if saver and saver.history:

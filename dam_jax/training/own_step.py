@@ -24,7 +24,7 @@ def train(
     key: jax.Array,
     *,
     optimizer: optax.GradientTransformation,
-    steps: int,
+    steps: int | None,
     folder: epath.PathLike | None = None,
     log: Callable[[int, dict[str, float]], object] | None = None,
     mask: Any = True,
@@ -45,7 +45,7 @@ def train(
         batch_at: Gives a tuple of arguments. To resume exactly it must depend on n alone, alike in every process.
         key: A JAX random key.
         optimizer: It sees a tree like `params`, with None for each leaf that is not trained.
-        steps: How many in all. A finished folder goes on if you ask for more.
+        steps: How many in all, or None to go on until `stop_early`. A finished folder goes on if you ask for more.
         folder: On a disk or in a bucket. With one, the same call resumes bit for bit, and SIGTERM saves first.
         log: `log(steps taken, metrics)` is called after each step, in the first process. The metrics are floats:
             "loss", "grad_norm", "seconds", the mean of each leaf of `aux`, and whatever `evaluate` returned.
@@ -70,6 +70,7 @@ def train(
     >>> float(train(gradient, 0.0, lambda n: (2.0,), jax.random.key(0), optimizer=optax.sgd(0.25), steps=2))
     1.5
     """
+    steps = loop.ENDLESS if steps is None else steps
     if steps < 0 or min(evaluate_every, checkpoint_every, 1 if average is None else average) < 1:
         raise InputError("steps cannot be negative, and evaluate_every, checkpoint_every and average must be 1 or more")
     placed = placement.around(params, mesh)

@@ -87,7 +87,7 @@ def test_the_hooks_get_the_average_and_the_aux():
 
 def test_an_early_stop_ends_as_the_last_step_would():
     seen = {}
-    found = train(100, evaluate=seen.__setitem__, evaluate_every=3, stop_early=lambda: 3 in seen)
+    found = train(None, evaluate=seen.__setitem__, evaluate_every=3, stop_early=lambda: 3 in seen)
     assert list(seen) == [3, 4] and worst_error(found, by_hand(4)[-1][1]) < 1e-5
 
 
