@@ -44,10 +44,10 @@ class Arm(NamedTuple):
 QUICK = Size(seconds=3, chunks=3, tokens=16, layers=1, layers_after=0, held_out_passages=4)
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 ARMS = {
-    "exact": Arm("auto", 3e-4, 1.0),
-    "first order": Arm("first_order", 3e-4, 1.0),
-    "fine-tuned": Arm(None, 3e-4, 1.0),
-    "pretrained": Arm(None, 0, 1.0),
+    "exact": Arm("auto", 3e-4, 3.0),
+    "first order": Arm("first_order", 3e-4, 3.0),
+    "fine-tuned": Arm(None, 3e-4, 3.0),
+    "pretrained": Arm(None, 0, 3.0),
 }
 KEY = jax.random.key(0)  # the loss draws no random numbers
 

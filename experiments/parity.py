@@ -27,7 +27,6 @@ MODELS = [
     "FacebookAI/xlm-roberta-base",
     "distilbert/distilbert-base-uncased",
     "distilbert/distilgpt2",
-    "HuggingFaceTB/SmolLM2-135M",
 ]
 SOURCES = [
     "translate English to German: The soup was cold, and nobody came to take it back.",
