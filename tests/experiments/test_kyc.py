@@ -5,6 +5,8 @@ import pytest
 
 from dam_jax import kyc
 from experiments import common, kyc_crowding, kyc_trunks, other_scripts
+from experiments.kyc import sketch_cost
+from experiments.speed import growth
 from tests.experiments.helpers import experiment
 from tests.kyc import toy
 from tests.kyc.test_stored import STORED
@@ -64,4 +66,6 @@ def test_the_docs_show_the_stored_results():
 
     trials = common.load(common.RESULTS / "kyc_trunks_test.json")["trials"]
     assert all(table in page("results-kyc.md") for table in kyc_trunks.tables(trials).split("\n\n"))
+    assert sketch_cost.table(common.load(common.RESULTS / "kyc_sketch_cost.json")) in page("results-kyc.md")
+    assert growth.table(common.load(common.RESULTS / "growth.json")) in page("results-other.md")
     assert kyc_crowding.table(common.load(common.RESULTS / "kyc_crowding.json")["loads"]) in page("results-other.md")

@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from examples import trace_data
+from examples import trace_data, train_at_test_time
 from experiments import common
-from experiments.meta import compare, measuring, report
+from experiments.meta import compare, language_models, measuring, report
 from tests.examples import data
 from tests.experiments.helpers import ROOT, experiment, in_process
 
@@ -54,3 +54,12 @@ def test_an_examples_defaults_are_those_that_were_tuned_and_measured(name):
 def test_so_are_those_of_the_tracing_example():
     result = report.load(common.RESULTS)["trace_data"]
     assert (result["rate"], result["size"]) == (trace_data.RATE, trace_data.Size()._asdict())
+
+
+def test_the_page_and_the_examples_agree_with_what_was_measured_on_a_pretrained_model():
+    for job, (example, _, table) in language_models.JOBS.items():
+        result = common.load(common.RESULTS / f"language_{job}.json")
+        assert table(result) in (ROOT / "docs/when-exact-pays.md").read_text("utf-8")
+        assert (result["model"], result["size"]) == (example.MODEL, example.Size()._asdict())
+    tuned = {name: arm["rates"] for name, arm in common.load(common.RESULTS / "language_read.json")["arms"].items()}
+    assert tuned == {name: [arm.outer_rate, arm.inner_rate] for name, arm in train_at_test_time.ARMS.items()}

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from dam_jax import models
+from experiments import common
 from tests.cli.helpers import dam
-from tests.experiments.helpers import experiment
+from tests.experiments.helpers import ROOT, experiment
 from tests.kyc.test_stored import STORED
 from tests.models.test_encoder_decoders import stored_model
 from tests.models.test_language import with_used_adapters
@@ -62,6 +63,14 @@ def test_the_race_on_a_decoder_has_one_text_and_one_gradient_for_both(tmp_path):
     experiment("speed.language", "--model", tmp_path / "model", "--tokens", 8, "--rounds", 1, "--out", tmp_path)
     found = json.loads((tmp_path / "speed_language.json").read_text())
     assert found["logits_difference"] < 1e-5 and all(each["difference"] < 1e-3 for each in found["races"].values())
+
+
+def test_the_page_shows_the_stored_race():
+    from experiments.speed import language
+
+    assert language.table(common.load(common.RESULTS / "speed_language.json")) in (ROOT / "BENCHMARKS.md").read_text(
+        "utf-8"
+    )
 
 
 def test_an_exported_run_of_pairs_rewrites_in_transformers_alone(tmp_path):
