@@ -39,6 +39,10 @@ def steps_in(folder: epath.Path) -> list[int]:
     return sorted((int(path.name) for path in whole), reverse=True)
 
 
+def latest_step(run: epath.Path, stage: str) -> int:
+    return max(steps_in(folder_of(run, stage)), default=0)
+
+
 def what_is_kept(folder: epath.Path) -> str:
     saved = steps_in(folder)
     return f"the checkpoint of step {saved[0]} is kept" if saved else "this stage has no checkpoint yet"

@@ -1,6 +1,7 @@
 """The commands' loop, around a caller's own gradient."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from jax.sharding import Mesh
 
 from dam_jax.errors import InputError
 from dam_jax.meta import fit as fits
+from dam_jax.meta.leaves import Leaves
 from dam_jax.training import checkpoints, descent, hosts, loop, optimizers, placement, work_folder
 
 _STAGE = "train"
@@ -55,7 +57,7 @@ def train(
         stop_early: It is asked once in each step. When it says so, in any process, that step is the last.
         average: With 10, the result and `evaluate` get a moving average of about the last tenth of the steps.
         mesh: The weights and batches that are not on it yet are copied to all its devices. By default it is the
-            weights' own, or with several processes the one that `gradient` uses.
+            weights' own, or else the one that `gradient` uses.
         checkpoint_every: In steps.
         checkpoint_seconds: The longest time between two checkpoints.
 
@@ -73,23 +75,28 @@ def train(
     steps = loop.ENDLESS if steps is None else steps
     if steps < 0 or min(evaluate_every, checkpoint_every, 1 if average is None else average) < 1:
         raise InputError("steps cannot be negative, and evaluate_every, checkpoint_every and average must be 1 or more")
-    placed = placement.around(params, mesh)
-    if placed.mesh is None and jax.process_count() > 1:  # the processes can share a state only on a mesh
-        placed = placement.around(params, placement.mesh_within(lambda: gradient(params, *batch_at(0), key)))
     layout, weights, frozen = fits.split(params, mask)
     if not weights:
         raise InputError("there is nothing to train: params has no floating-point leaf that the mask lets through")
     # The state is donated, so it gets copies. Their types are strong, as those of a restored state are.
-    weights = placement.place([jnp.array(leaf, leaf.dtype) for leaf in weights], placed)
-    frozen = placement.place([jnp.asarray(leaf) for leaf in frozen], placed)
-    trained = layout.as_tree(weights)
-    step, state = _descent(gradient, layout, optimizer), descent.State(trained, {}, optimizer.init(trained))
-    step, first = descent.averaged(step, state, average) if average else (step, state)
+    weights, frozen = [jnp.array(leaf, leaf.dtype) for leaf in weights], [jnp.asarray(leaf) for leaf in frozen]
+    saving = None if folder is None else loop.Saving(epath.Path(folder), [_STAGE], checkpoint_every, checkpoint_seconds)
+    taken = checkpoints.latest_step(saving.folder, _STAGE) if saving else 0
 
+    @functools.lru_cache(maxsize=1)
     def arguments_at(number: int) -> tuple[Any, ...]:
         if not isinstance(arguments := batch_at(number), tuple | list):
             raise TypeError(f"batch_at must return a tuple of arguments, such as (batch,); got {type(arguments)}")
         return tuple(arguments)
+
+    on_leaves, placed = _on_leaves(gradient, layout), placement.around(params, mesh)
+    if placed.mesh is None and jax.device_count() > 1 and (taken < steps or jax.process_count() > 1):
+        batch, first_key = arguments_at(min(taken, steps - 1)), jax.random.fold_in(key, 0)
+        placed = placement.around(params, placement.mesh_within(lambda: on_leaves(weights, frozen, batch, first_key)))
+    weights, frozen = placement.place((weights, frozen), placed)
+    trained = layout.as_tree(weights)
+    step, state = _descent(on_leaves, optimizer), descent.State(trained, {}, optimizer.init(trained))
+    step, first = descent.averaged(step, state, average) if average else (step, state)
 
     def evaluated(number: int, state: Any) -> dict[str, float]:
         own = [jnp.array(leaf) for leaf in jax.tree.leaves(state.trained)]  # the hook may keep what it gets
@@ -97,15 +104,13 @@ def train(
         return {name: float(value) for name, value in (found or {}).items()}
 
     with contextlib.ExitStack() as held:
-        saving = None
-        if folder is not None or jax.process_count() > 1:
+        if saving or jax.process_count() > 1:
             start = work_folder.describe_start(weights, frozen, key)
             hosts.require_same(start | {"steps": steps})
-        if folder is not None:
-            saving = loop.Saving(epath.Path(folder), [_STAGE], checkpoint_every, checkpoint_seconds)
+        if saving:
             made_from = start | {"optimizer": optimizers.signature(optimizer, trained), "average": [average or 0]}
             held.enter_context(work_folder.held(saving.folder, "train", made_from))
-            if (taken := max(checkpoints.steps_in(checkpoints.folder_of(saving.folder, _STAGE)), default=0)) > steps:
+            if taken > steps:
                 raise InputError(f"{folder} has taken {taken} steps, and steps can only be added; got {steps}")
         stage = loop.Stage(_STAGE, steps, step, arguments_at, placed, (frozen,))
         watching = loop.Watching(log, evaluate and evaluated, evaluate_every, stop_early)
@@ -113,17 +118,26 @@ def train(
     return layout.as_params(jax.tree.leaves(last.trained), frozen)
 
 
-def _descent(gradient: Callable[..., Any], layout: fits.Layout, optimizer: optax.GradientTransformation) -> loop.Step:
+def _on_leaves(gradient: Callable[..., Any], layout: fits.Layout) -> Callable[..., Any]:
+    """The value, the aux, and the gradient of just the trained weights. It is jitted so that it is traced once."""
+
+    @jax.jit
+    def on_leaves(weights: Leaves, frozen: Leaves, batch: Any, key: jax.Array) -> tuple[jax.Array, Any, Any]:
+        found, grads = gradient(layout.as_params(weights, frozen), *batch, key)
+        value, aux = found if isinstance(found, tuple) else (found, None)
+        return value, aux, layout.as_tree(layout.stepped_in(grads))
+
+    return on_leaves
+
+
+def _descent(on_leaves: Callable[..., Any], optimizer: optax.GradientTransformation) -> loop.Step:
     update = optax.with_extra_args_support(optimizer).update
 
     def step(state: descent.State, batch: Any, key: jax.Array, frozen: Any) -> tuple[descent.State, dict[str, Any]]:
         def at(trained: Any) -> tuple[jax.Array, Any, Any]:
-            found, grads = gradient(layout.as_params(jax.tree.leaves(trained), frozen), *batch, key)
-            value, aux = found if isinstance(found, tuple) else (found, None)
-            return value, aux, grads
+            return on_leaves(jax.tree.leaves(trained), frozen, batch, key)
 
-        value, aux, all_grads = at(state.trained)
-        grads = layout.as_tree(layout.stepped_in(all_grads))
+        value, aux, grads = at(state.trained)
         for_line_searches = {"value": value, "grad": grads, "value_fn": lambda trained: at(trained)[0]}
         changes, moments = update(grads, state.optimizer, state.trained, **for_line_searches)
         state = state._replace(trained=optax.apply_updates(state.trained, changes), optimizer=moments)

@@ -42,12 +42,12 @@ def around(weights: Any, mesh: Mesh | None) -> Placement:
     return Placement(found, as_given=True)
 
 
-def mesh_within(function: Callable[[], Any]) -> Mesh:
-    """The mesh that a function spreads its work over, or else one of all devices. Nothing runs."""
+def mesh_within(function: Callable[[], Any]) -> Mesh | None:
+    """The mesh that a function spreads its work over. Several processes share a state only on one, so they get one."""
     traced = jax.make_jaxpr(function)()
     meshes = (getattr(value, "mesh", value) for eqn in walk(traced.jaxpr) for value in eqn.params.values())
-    of_all = Mesh(np.array(jax.devices()), ("tasks",))
-    found = next((each for each in meshes if isinstance(each, Mesh) and not each.empty), of_all)
+    if (found := next((each for each in meshes if isinstance(each, Mesh) and not each.empty), None)) is None:
+        return Mesh(np.array(jax.devices()), ("tasks",)) if jax.process_count() > 1 else None
     # Inside, the function may give its axes other types than its results have.
     of_results = (result.sharding.mesh for result in traced.out_avals)
     typed = next((each for each in of_results if each.axis_names == found.axis_names), found)

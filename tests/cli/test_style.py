@@ -120,7 +120,7 @@ def test_the_papers_loss_learns_to_copy(workspace, capfd):
     losses = [entry["loss"] for entry in metrics(workspace / "paper")]
     assert losses[149] < losses[0] / 3
     capfd.readouterr()
-    assert dam("style evaluate paper pets --json --limit 3") == 0
+    assert dam("style evaluate paper pets --json --limit 3 --judge tfidf --fluency-model none") == 0
     result = json.loads(capfd.readouterr().out)
     assert result["rows"] == 3 and "that the run has seen too" in result["s_acc_judge"]
     assert "24 target and 24 source rows" in result["d_acc_judge"]

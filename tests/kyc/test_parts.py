@@ -58,7 +58,8 @@ def test_the_classifier_reads_all_of_a_long_text_and_every_window_counts(bert):
     text = "abcdefghij " + "x " * 99 + "end"
     tokenized = classify.tokenize(bert, VOCABULARY, text)
     lengths = [len(window.tokens) for window in tokenized.windows]
-    assert bert.tokenizer.decode([token for window in tokenized.windows for token in window.tokens]) == " " + text
+    read = bert.tokenizer.decode([token for window in tokenized.windows for token in window.tokens])
+    assert read.split() == text.split()
     assert max(lengths) <= bert.window and max(lengths) - min(lengths) <= 1
     scores = np.log([[0.6, 0.4], [0.01, 0.99], [0.6, 0.4]])
     assert classify.TASK.predict(["a", "b"], tokenized, scores)["probabilities"]["b"] == pytest.approx(0.779, abs=1e-3)

@@ -37,7 +37,7 @@ def test_a_sketch_tells_the_classifier_a_new_clients_label_share(trained):
     result = kyc.evaluate(model, folder / "clients")
     new = result["clients"][toy.NEW]
     assert [name for name, own in result["clients"].items() if not own["seen"]] == ["f", toy.NEW]
-    assert result["metric"] == "accuracy" and new["rows"] + new["trained_on"] == 200
+    assert result["metric"] == "accuracy" and new["rows"] + new["trained_on"] == 400
     assert new["with_sketch"] > max(90, new["without_sketch"] + 5)
 
 

@@ -109,7 +109,7 @@ def test_a_shortlist_is_the_model_with_the_other_tokens_struck_out(folder):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("v1_0", {"model_type": "llama"}, "only t5"),
+        ("v1_0", {"model_type": "mamba"}, "only t5"),
         ("v1_0", {"d_ff": 7}, "shape"),
         ("v1_0", {"num_layers": 5}, "lacks the weight"),
         ("v1_0", {"dense_act_fn": "mish"}, "activation mish"),

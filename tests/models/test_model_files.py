@@ -62,8 +62,8 @@ def test_a_pickle_is_never_opened(folder, name, message):
 
 
 def test_another_architecture_and_no_network_are_named(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    with pytest.raises(InputError, match="of type llama; only t5"):
+    (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
+    with pytest.raises(InputError, match="of type mamba; only t5"):
         models.load(str(tmp_path))
     with pytest.raises(InputError, match="the hub cannot be reached"):
         models.load("t5-small")

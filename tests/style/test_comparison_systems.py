@@ -85,7 +85,7 @@ def test_catgen_knows_the_style_through_its_projector_alone(data):
 def test_dast_says_a_style_in_each_domains_own_words(data):
     own = (data / "food/train.jsonl").read_text().replace("good", "fine").replace("bad", "poor")
     (data / "diners.jsonl").write_text(own)
-    model = train(data, "dast", ["diners.jsonl"], word_dropout=0.2, batch_size=64)
+    model = train(data, "dast", ["diners.jsonl"], word_dropout=0.2, batch_size=64, held_out_share=0)
     as_source = with_params(model, domains=model.state.backbone.params["domains"][::-1])
     assert down(model) == FLIPPED
     assert sum("poor" in line for line in down(as_source, [line.replace("good", "fine") for line in LINES])) == len(

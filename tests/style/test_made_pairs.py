@@ -64,7 +64,7 @@ def pairs_in(file):
 
 @pytest.mark.slow
 def test_labelled_sentences_become_pairs_and_the_model_learns_to_write_them(trained):
-    made = pairs_in(trained / "pairs" / "after-0-steps.jsonl")
+    made = pairs_in(trained / "training_text/pairs" / "after-0-steps.jsonl")
     assert {("pie is good", "down", "pie is bad"), ("pie is bad", "up", "pie is good")} <= made
     assert list(style.transfer(style.load(trained), ["Pie is good", "a good egg"], "down")) == [
         "Pie is bad",
@@ -82,7 +82,7 @@ def test_a_resumed_run_reads_its_pairs_and_refuses_damaged_ones(trained, tmp_pat
         patch.setattr(machine, "mesh", lambda: None)
         assert dam("style train food --model model --config made.toml --out run") == 0
         assert json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])["step"] == 21
-        (tmp_path / "run/pairs/after-0-steps.jsonl").write_text('{"text": "pie')
+        (tmp_path / "run/training_text/pairs/after-0-steps.jsonl").write_text('{"text": "pie')
         with pytest.raises(InputError, match=r"damaged.*delete it"):
             style.train(["food"], "run", model="model", settings=settings)
 
@@ -96,7 +96,7 @@ def test_daml_trains_on_made_pairs_and_the_shots_get_one_round(tmp_path):
     style.train(sources, run, model=str(RUN / "model"), settings=settings, target=tmp_path / "food", shots=8)
     stages = [json.loads(line)["stage"] for line in (run / "metrics.jsonl").read_text().splitlines()]
     assert stages == ["meta", "meta", "inner", "adapt"]
-    of_sources, of_shots = (pairs_in(file) for file in sorted((run / "pairs").iterdir()))
+    of_sources, of_shots = (pairs_in(file) for file in sorted((run / "training_text/pairs").iterdir()))
     assert {("cat is good", "down", "cat is bad"), ("van is bad", "up", "van is good")} <= of_sources
     assert of_shots and all(set(text.split()) & set(toy.NOUNS["food"].split()) for text, _, _ in of_shots)
 
@@ -107,7 +107,7 @@ def test_a_bart_learns_from_the_pairs_that_a_t5_fills(tmp_path):
     steps = {"pretrain_steps": 2, "meta_steps": 1, "batch_size": 8, "buckets": (32,)}
     settings, run = style.Settings(loss="made-pairs", filler=FILLER, **steps), tmp_path / "run"
     style.train([tmp_path / "food"], run, model="bart-tiny", settings=settings)
-    assert ("pie is good", "down", "pie is bad") in pairs_in(run / "pairs" / "after-0-steps.jsonl")
+    assert ("pie is good", "down", "pie is bad") in pairs_in(run / "training_text/pairs" / "after-0-steps.jsonl")
     assert list(style.transfer(style.load(run), ["12"], "down")) == ["12"]
 
 

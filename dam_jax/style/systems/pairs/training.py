@@ -61,9 +61,8 @@ def fit_shots(model: Model, examples: Sequence[Example]) -> Model:
 def _longest(model: Model, examples: Sequence[Example]) -> int:
     sides = [side for each in examples for side in (each.words, each.target)]
     lengths = seq2seq.lengths(model, sides)
-    most = min(
-        _MOST_TOKENS, getattr(model.state.backbone.config, "max_length", _MOST_TOKENS) - writing.ROOM_TO_GROW - 8
-    )
+    positions = getattr(model.state.backbone.config, "max_length", None)  # a T5's have no end
+    most = min(_MOST_TOKENS, positions - writing.ROOM_TO_GROW - 8) if positions else _MOST_TOKENS
     if max(lengths) > max((most, *(model.system_settings.buckets or ()))):
         opening = " ".join(sides[int(np.argmax(lengths))])[:40]
         raise InputError(f"the pair with {opening!r} has {max(lengths)} tokens, and the limit is {most}; cut it up")
