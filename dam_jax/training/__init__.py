@@ -17,4 +17,6 @@ def __getattr__(name: str) -> Any:
     """They load on first use, since commands that need no JAX import other parts of this package."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{'own_step' if name == 'train' else 'attribution'}"), name)
+    module = importlib.import_module(f"{__name__}.{'own_step' if name == 'train' else 'attribution'}")
+    globals()[name] = getattr(module, name)  # tools such as pdoc read a module's own names
+    return globals()[name]
