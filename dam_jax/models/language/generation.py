@@ -5,7 +5,7 @@ prompt is padded on the left, so that every row writes its next token into the s
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -48,6 +48,7 @@ def generate(
     key: jax.Array | None = None,
     temperature: float = 1.0,
     top_p: float = 1.0,
+    bias: Sequence[Mapping[int, float]] | None = None,
     batch_size: int = 64,
 ) -> list[str]:
     """Continues each prompt until the model's end token, or for `max_tokens`.
@@ -60,6 +61,7 @@ def generate(
         key: With one, tokens are sampled, and prompt i gets `fold_in(key, i)`. Without, each is the likeliest.
         temperature: Divides the logits before sampling.
         top_p: Samples among the fewest likeliest tokens that have this much probability.
+        bias: For each prompt, what to add to some tokens' logits at every step.
         batch_size: How many prompts are continued at once. It does not change the result, but for rounding.
 
     Returns:
@@ -77,6 +79,10 @@ def generate(
     if key is None and (temperature, top_p) != (1, 1):
         raise InputError("temperature and top_p act only on sampling, which needs a key")
     rows = [_prompt_tokens(model, text, max_tokens) for text in texts.spelled_out(model, prompts)]
+    if bias is not None and len(bias) != len(rows):
+        raise InputError(f"there are {len(rows)} prompts but {len(bias)} biases")
+    if any(not 0 <= token < config.vocab_size for own in bias or () for token in own):
+        raise InputError(f"a bias names a token that is not among the model's {config.vocab_size}")
     if not (rows and max_tokens):
         return [""] * len(rows)
 
@@ -91,8 +97,9 @@ def generate(
         keys = None if key is None else jax.vmap(partial(jax.random.fold_in, key))(numbers)
         sampling = None if key is None else _Sampling(keys, temperature, None if top_p == 1 else top_p)
         own = _padded([rows[number][skipped:] for number in numbers])
-        room = _rounded_up(max_tokens)
-        tokens, counts = jax.device_get(_write(decoder, config, room, params, shared, cache, own, max_tokens, sampling))
+        added = None if bias is None else _as_rows([bias[number] for number in numbers], config.vocab_size)
+        arguments = params, shared, cache, own, max_tokens, sampling, added
+        tokens, counts = jax.device_get(_write(decoder, config, _rounded_up(max_tokens), *arguments))
         written |= {number: row[:count].tolist() for number, row, count in zip(numbers, tokens, counts)}
     return [_decoded(model, row, written[number]) for number, row in enumerate(rows)]
 
@@ -124,6 +131,13 @@ def _padded(rows: Sequence[Sequence[int]]) -> _Padded:
     length = _rounded_up(max(map(len, rows)))
     tokens = np.array([[0] * (length - len(row)) + list(row) for row in rows], np.int32)
     return _Padded(tokens, np.arange(length) >= length - np.array(list(map(len, rows)))[:, None])
+
+
+def _as_rows(biases: Sequence[Mapping[int, float]], vocab_size: int) -> np.ndarray:
+    rows = np.zeros((len(biases), vocab_size), np.float32)
+    for row, own in zip(rows, biases):
+        row[list(own)] = list(own.values())
+    return rows
 
 
 def _read(decoder: ModuleType, config: Any, params: Any, own: _Padded, shared: _Padded | None, cache: Any) -> Any:
@@ -201,6 +215,7 @@ def _continued(
     own: _Padded,
     max_tokens: Any,
     sampling: _Sampling | None,
+    bias: Any,
 ) -> tuple[jax.Array, jax.Array]:
     """`[rows, room]` tokens, and how many of each row's come before its end."""
     (rows, length), ends = own.tokens.shape, jnp.array(config.text.end_ids, jnp.int32)
@@ -210,7 +225,8 @@ def _continued(
     prompt_lengths = own.is_real.sum(1, keepdims=True) + shared.is_real.sum()
 
     def emit(states: jax.Array, step: Any, tokens: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
-        chosen = _choose(states[:, -1] @ decoder.head(config, params), sampling, step)
+        logits = states[:, -1] @ decoder.head(config, params)
+        chosen = _choose(logits if bias is None else logits + bias, sampling, step)
         return tokens.at[:, step].set(chosen), counts + ((counts == step) & ~jnp.isin(chosen, ends))
 
     def advance(carry: Any) -> Any:
