@@ -1,6 +1,6 @@
 """The README's three commands timed and scored, and the speed of `transfer`. Resumable.
 
-    python -m experiments.style_headline DATA WORK --target yelp [--loss infill] [--config FILE.toml]
+    python -m experiments.style_headline DATA WORK --target yelp [--loss infill] [--config FILE] [--adapt-config FILE]
 
 DATA holds the domains amazon, imdb, yahoo and yelp; WORK gets the runs. `experiments.score` gives the figures.
 """
@@ -37,6 +37,7 @@ def main() -> None:
     parser = common.style_parser(__doc__)
     parser.add_argument("--target", choices=("yelp", "amazon"), default="yelp")
     parser.add_argument("--loss", choices=("made-pairs", "infill"), default="made-pairs")
+    parser.add_argument("--adapt-config", type=Path, help="Settings for `adapt`. Unknown flags go to `train`.")
     options, training_flags = parser.parse_known_args()
     name, target, work = options.target, options.data / options.target, options.work / options.target / options.loss
     path = options.out / f"style_{name}_{options.loss}.json"
@@ -50,7 +51,8 @@ def main() -> None:
             common.save(path, result)
 
     once(work / "sources", "train", *common.sources_for(options.data, name), "--loss", options.loss, *training_flags)
-    once(work / "adapted", "adapt", work / "sources", target, "--shots", common.ONE_PERCENT[name])
+    adapting_flags = ("--config", options.adapt_config) if options.adapt_config else ()
+    once(work / "adapted", "adapt", work / "sources", target, "--shots", common.ONE_PERCENT[name], *adapting_flags)
     outputs = work / "outputs.txt"
     flags = ("--min-score", 0, "--json", "--outputs", outputs)
     seconds, printed = common.dam("style", "evaluate", work / "adapted", target, *flags)

@@ -21,6 +21,7 @@ from dam_jax.models.decoders import Pass, TextFormat, adapted
 from dam_jax.models.layers import ACTIVATIONS, AnyArray, project
 from dam_jax.models.weights import hub_layout
 from dam_jax.models.weights.hub_layout import Place, Tensors
+from dam_kernels import eight_bit
 
 Params = dict[str, Any]
 
@@ -83,9 +84,20 @@ def head(config: LlamaConfig, params: Params) -> Float[AnyArray, "width vocab"]:
     return params["embedding" if config.tied else "head"].T
 
 
+def in_eight_bits(params: Params) -> Params:
+    """For generating on a CPU. The layers' matrices are rounded, and all else is in float32."""
+
+    def converted(path: Any, leaf: Any) -> Any:
+        return eight_bit.rounded(leaf) if path[-1].key == "kernel" else jnp.asarray(leaf, jnp.float32)
+
+    return jax.tree.map_with_path(converted, params)
+
+
 def _layer(config: LlamaConfig, way: Pass, params: Params, x: Array, turns: Any, cache: Any, key: Any) -> Any:
     def linear(own: Params, x: Array) -> Array:
-        return adapted(own, x, project(x, own["kernel"], 0, way.dtype))
+        kernel = own["kernel"]
+        is_rounded = isinstance(kernel, eight_bit.Matrix)
+        return adapted(own, x, eight_bit.product(x, kernel) if is_rounded else project(x, kernel, 0, way.dtype))
 
     def drop(x: Array, branch: int) -> Array:
         if not way.dropout:

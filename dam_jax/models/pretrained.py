@@ -63,6 +63,7 @@ _FAMILIES = {
     "qwen3": _llama(llama.Qwen3Config),
 }
 ENCODERS = tuple(kind for kind, family in _FAMILIES.items() if family.network is bert.Bert)
+DECODERS = tuple(kind for kind, family in _FAMILIES.items() if family.network in (gpt2.Gpt2, llama.Llama))
 _MOST_BYTE_TOKENS = 1000
 _TINY_CHAT = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
@@ -131,6 +132,12 @@ def _kind_of(config: Any) -> str:
 def is_built_in(name: str) -> bool:
     """Whether it names a tiny model with random weights."""
     return name in _TINY
+
+
+def reads_bytes(name: str) -> bool:
+    """As `not load(name).has_subwords`, without reading the weights."""
+    size = 0 if is_built_in(name) else Files(name).config().get("vocab_size")
+    return isinstance(size, int) and size <= _MOST_BYTE_TOKENS
 
 
 def load(

@@ -5,10 +5,11 @@ Each is hidden behind a placeholder such as "x1", which is no lexical word, and 
 
 import itertools
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 from dam_jax.data.text import typesetting, words
 from dam_jax.data.text.words import Edit, Word
+from dam_jax.style.casing import Casing, is_one_capital
 
 # The bounds keep the search linear in a line without spaces.
 _ADDRESS = re.compile(
@@ -26,29 +27,39 @@ _SHORTEST_TITLE = 2  # words; a title's capitals say nothing of names
 class MaskedLine:
     """A line's words, with a single placeholder word for each stretch that must stay as it is."""
 
-    def __init__(self, line: str, style_words: Container[str] = ()) -> None:
+    def __init__(self, line: str, style_words: Container[str] = (), casing: Casing | None = None) -> None:
+        """With a `casing`, the words' keys have capitals."""
         self.words: list[Word] = []
         self.spellings: dict[str, str] = {}  # what each placeholder stands for
         plain = words.split(line)
-        kept = {*_in_addresses(line, plain), *_without_style(plain, set(_in_names(line, plain)), style_words)}
-        own_keys = {word.key for word in plain}
+        is_no_name = typesetting.is_pronoun if casing is None else is_one_capital
+        names = set(_in_names(line, plain, is_no_name)) if casing is None or casing.marks_names else set()
+        kept = {*_in_addresses(line, plain), *_without_style(plain, names, style_words)}
+        shown = plain if casing is None else _calmed(line, casing)
+        own_keys, hidden = {word.key for word in plain}, []
         unused = (key for number in range(1, 2 * len(plain) + 1) if (key := f"x{number}") not in own_keys)
         for position, word in enumerate(plain):
             if position not in kept:
-                self.words.append(word)
+                self.words.append(shown[position])
             elif position - 1 in kept:
                 self.words[-1] = self.words[-1]._replace(end=word.end)
             else:
+                hidden.append(len(self.words))
                 self.words.append(word._replace(key=next(unused)))
-        for word in self.words:
-            if word.key not in own_keys:
-                self.spellings[word.key] = line[word.start : word.end]
+        for word in (self.words[place] for place in hidden):
+            self.spellings[word.key] = line[word.start : word.end]
 
     def survives(self, piece: range, edits: Sequence[Edit]) -> bool:
         """Whether edits to the words of `piece`, counted from its start, leave each of its placeholders there once."""
         before = [self.words[position].key for position in piece]
         after = words.edited(before, edits)
         return sorted(filter(self.spellings.__contains__, before)) == sorted(filter(self.spellings.__contains__, after))
+
+
+def _calmed(line: str, casing: Casing) -> list[Word]:
+    cased = words.split(line, cased=True)
+    firsts = {typesetting.first_word(cased, sentence) for sentence in words.sentences(line, cased)}
+    return [word._replace(key=casing.calmed(word.key, position in firsts)) for position, word in enumerate(cased)]
 
 
 def _in_addresses(line: str, plain: Sequence[Word]) -> Iterator[int]:
@@ -71,7 +82,7 @@ def _without_style(plain: Sequence[Word], names: set[int], style_words: Containe
             yield from (position for position in run if plain[position].key not in style_words)
 
 
-def _in_names(line: str, plain: Sequence[Word]) -> Iterator[int]:
+def _in_names(line: str, plain: Sequence[Word], is_no_name: Callable[[str], bool]) -> Iterator[int]:
     """Capitalised words inside a sentence, where capitals are the exception. Capitals alone are shouting."""
     for sentence in words.sentences(line, plain):
         lexical = [position for position in sentence if words.is_lexical(plain[position].key)]
@@ -81,5 +92,5 @@ def _in_names(line: str, plain: Sequence[Word]) -> Iterator[int]:
             continue
         for position in capitalised:
             opens = position == lexical[0] or plain[position - 1].key in _OPENS_A_CLAUSE
-            if not (opens or typesetting.is_pronoun(spellings[position]) or spellings[position].isupper()):
+            if not (opens or is_no_name(spellings[position]) or spellings[position].isupper()):
                 yield position

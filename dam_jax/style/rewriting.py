@@ -1,7 +1,7 @@
 """Lines in, lines out: cuts text into pieces that the model can read, and puts its edits back."""
 
 import itertools
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -137,8 +137,11 @@ class _Line:
     """One line, in pieces that the model can read."""
 
     def __init__(self, model: StyleModel, text: str, style_words: Container[str]) -> None:
-        self._text, self._masked = text, MaskedLine(text, style_words)
-        self._moves_words = model.system.learns_from_pairs
+        casing = model.system.casing(model)
+        self._text, self._masked = text, MaskedLine(text, style_words, casing)
+        self._apply: Callable[..., str] = words.splice
+        if model.system.learns_from_pairs:
+            self._apply = typesetting.apply_cased if casing else typesetting.apply
         self.pieces = list(pieces.of(model, text, self._masked.words))
 
     def keys(self, piece: range) -> list[str]:
@@ -170,8 +173,5 @@ class _Line:
             proposal = proposals[rank if rank < len(proposals) else 0] if proposals else Proposal([], 0.0)
             edits += [Edit(piece.start + edit.first, piece.start + edit.end, edit.text) for edit in proposal.edits]
             scores += [] if proposal.score is None else [round(proposal.score, 4)]
-        if self._moves_words:
-            text = typesetting.apply(self._text, self._masked.words, edits, self._masked.spellings)
-        else:
-            text = words.splice(self._text, self._masked.words, edits, self._masked.spellings)
+        text = self._apply(self._text, self._masked.words, edits, self._masked.spellings)
         return Alternative(text, min(scores, default=None))

@@ -59,7 +59,7 @@ class _Resolution(NamedTuple):
     def unread(self) -> list[str]:
         """While the loss is open, the data may yet pick one that reads more."""
         is_open = "loss" in self.read and "loss" not in self.chosen
-        later = systems.SYSTEMS[systems.FOR_MANY_SENTENCES].settings_type.model_fields if is_open else {}
+        later = systems.SYSTEMS[systems.FOR_SENTENCES].settings_type.model_fields if is_open else {}
         return [name for name in self.chosen if name not in self.read and name not in later]
 
 

@@ -38,6 +38,7 @@ class PlannedStage(NamedTuple):
     steps: int
     sources: Literal["apart", "pooled", "none"]  # how it reads the source domains
     uses_shots: bool
+    may_stop: bool = False  # before its steps are up, if held-out pairs gain no more
 
 
 def steps_by_name(plan: Sequence[PlannedStage]) -> dict[str, int]:

@@ -10,7 +10,7 @@ from dam_jax.style import stages, systems
 from dam_jax.style.settings import Settings
 from dam_jax.style.stages import PlannedStage
 
-_ROWS_TO_MAKE_PAIRS = 1000
+_LEAST_FIRST_STEPS = 60  # in which a model learns to copy
 
 
 class Strategy(NamedTuple):
@@ -36,24 +36,19 @@ STRATEGIES = {
 
 
 def default_loss(settings: Settings, model: str, rows: Sequence[Row]) -> str:
-    """Pairs are learned from if the data has them, and made if it has enough sentences for that."""
+    """Pairs are learned from if the data has them, and otherwise made."""
     if any(isinstance(row, Pair) for row in rows):
         return systems.FOR_PAIRS
     # A model that writes whole sentences must know how to copy, which it cannot without pretraining or without steps.
-    can_write = settings.pretrained and settings.pretrain_steps > 0 and not pretrained.is_built_in(model)
-    if settings.preset == "cpu" and can_write and len(rows) >= _ROWS_TO_MAKE_PAIRS:
-        return systems.FOR_MANY_SENTENCES
-    return settings.loss
+    is_trained = settings.preset == "cpu" and settings.pretrained and settings.pretrain_steps > 0
+    return systems.FOR_SENTENCES if is_trained and not (model and pretrained.reads_bytes(model)) else settings.loss
 
 
-def for_the_data(settings: Settings, sources: int, has_shots: bool, rows: Sequence[Row]) -> Settings:
-    """Fills in, from the training `rows`, the strategy and the steps if the caller left them open."""
-    chosen = settings.chosen_values()
-    if "strategy" not in chosen and sources < STRATEGIES[settings.strategy].least_sources and (sources or has_shots):
-        settings = settings.with_values(strategy="fine-tuning" if sources else "in-domain")
-    steps_for = settings.find_system().schedule.pretrain_steps
-    if "pretrain_steps" not in chosen and steps_for and settings.preset == "cpu":
-        settings = settings.with_values(pretrain_steps=steps_for(len(rows), settings.batch_size))
+def for_the_data(settings: Settings, sources: int, has_shots: bool) -> Settings:
+    """Fills in the strategy, if the caller left it open."""
+    has_too_few = sources < STRATEGIES[settings.strategy].least_sources and (sources or has_shots)
+    if "strategy" not in settings.chosen_values() and has_too_few:
+        return settings.with_values(strategy="fine-tuning" if sources else "in-domain")
     return settings
 
 
@@ -75,11 +70,15 @@ def checked(settings: Settings, sources: int, has_shots: bool) -> Strategy:
     return strategy
 
 
-def plan_training(strategy: Strategy, settings: Settings, shots: int | None) -> list[PlannedStage]:
-    """`shots` is None where there is no target."""
-    uses_shots = strategy.target == "throughout"
+def plan_training(strategy: Strategy, settings: Settings, rows: int, shots: int | None) -> list[PlannedStage]:
+    """`rows` are the sources', and `shots` is None where there is no target."""
+    uses_shots, most_steps = strategy.target == "throughout", settings.find_system().schedule.most_steps
+    first = PlannedStage(stages.PRETRAIN, settings.pretrain_steps, "apart", uses_shots)
+    if most_steps and settings.preset == "cpu" and "pretrain_steps" not in settings.chosen_values():
+        steps = max(most_steps(rows + uses_shots * (shots or 0), settings.system_settings), _LEAST_FIRST_STEPS)
+        first = first._replace(steps=steps, may_stop=True)
     plan = [
-        PlannedStage(stages.PRETRAIN, settings.pretrain_steps, "apart", uses_shots),
+        first,
         PlannedStage(strategy.second_stage, settings.meta_steps, "pooled" if strategy.pooled else "apart", uses_shots),
     ]
     if shots is not None and strategy.target == "last":
@@ -91,10 +90,13 @@ def plan_adaptation(settings: Settings, shots: int, earlier_steps: Mapping[str, 
     """The stages on the shots alone, after stages that took `earlier_steps`."""
     if not shots:
         return [PlannedStage(stages.ADAPT, 0, "none", uses_shots=True)]
-    steps = settings.adapt_steps
-    if steps is None:
-        steps = settings.find_system().schedule.adapt_steps(shots, settings.batch_size)
-    plan = [PlannedStage(stages.ADAPT, steps, "none", uses_shots=True)]
+    steps, schedule = settings.adapt_steps, settings.find_system().schedule
+    may_stop = steps is None and schedule.most_steps is not None
+    if steps is None and schedule.most_steps:
+        steps = schedule.most_steps(shots, settings.system_settings)
+    elif steps is None:
+        steps = schedule.adapt_steps(shots, settings.batch_size)
+    plan = [PlannedStage(stages.ADAPT, steps, "none", uses_shots=True, may_stop=may_stop)]
     # Weights that come straight from meta-training first get the bare steps that they were trained to expect.
     if earlier_steps.get(stages.META.name) and not earlier_steps.get(stages.ADAPT.name):
         plan.insert(0, PlannedStage(stages.INNER, settings.inner_steps, "none", uses_shots=True))

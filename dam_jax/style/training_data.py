@@ -103,22 +103,30 @@ def keepable(spec: ModelSpec, rows: Sequence[Row]) -> set[str] | None:
 
 
 def as_examples(spec: ModelSpec, rows: Sequence[Row], kept: set[str] | None = None) -> list[Example]:
-    """A system that does not learn from pairs takes each side of one as a sentence of its own."""
-    if not _takes_pairs(spec):
-        return [
-            Example(words.keys(row.text), spec.label_number(row.label), keepable=kept) for row in domains.sides(rows)
-        ]
-    examples = []
-    for row in rows:
-        # A row that is no pair shows a text that needs nothing to have its own label.
+    """A system that is not simply given its pairs takes each side of one as a sentence of its own."""
+    number, system = spec.label_number, spec.system
+
+    def pairs_in(row: Row) -> list[Example]:
+        """A row that is no pair shows a text that needs nothing to have its own label."""
         wanted, targets = (row.to, row.references) if isinstance(row, Pair) else (row.label, (row.text,))
-        labels = spec.label_number(wanted), spec.label_number(row.label)
-        examples += [Example(words.keys(row.text), labels[0], words.keys(text), labels[1], kept) for text in targets]
-    return examples
+        source = Example(words.keys(row.text), number(wanted), (), number(row.label), kept, row.text)
+        return [source._replace(target=words.keys(text), target_text=text) for text in targets]
+
+    if system.learns_from_pairs and not system.make_pairs:
+        return [example for row in rows for example in pairs_in(row)]
+    sides = domains.sides(rows)
+    sentences = [Example(words.keys(row.text), number(row.label), keepable=kept, text=row.text) for row in sides]
+    given = [row for row in rows if isinstance(row, Pair)] if system.make_pairs else []
+    return sentences + [example for row in given for example in pairs_in(row)]
 
 
-def _takes_pairs(spec: ModelSpec) -> bool:
-    return spec.system.learns_from_pairs and not spec.system.make_pairs
+def _as_read_by(model: StyleModel, examples: Sequence[Example]) -> Sequence[Example]:
+    if model.system.casing(model) is None:
+        return examples
+    return [
+        each._replace(words=words.keys(each.text, cased=True), target=words.keys(each.target_text, cased=True))
+        for each in examples
+    ]
 
 
 def _lengths(model: StyleModel, examples: Sequence[Example]) -> list[int]:
@@ -145,14 +153,17 @@ def fitting_domain(model: StyleModel, examples: Sequence[Example], number: int) 
 
 def _cut_up(model: StyleModel, example: Example) -> list[Example]:
     """As a long line is cut for rewriting. Each piece has the whole row's label."""
+    if example.target:  # a pair cannot be cut, and among made pairs the buckets do not grow for it
+        raise InputError(f"the pair with {example.text[:40]!r} has over {model.buckets[-1]} tokens; set longer buckets")
     text = " ".join(example.words)
-    line = words.split(text)
-    return [example._replace(words=[line[at].key for at in piece]) for piece in pieces.of(model, text, line)]
+    line = words.split(text, cased=True)
+    cut = [[line[at].key for at in piece] for piece in pieces.of(model, text, line)]
+    return [example._replace(words=own, text=" ".join(own)) for own in cut]
 
 
 def usable_domain(model: StyleModel, data: Source | Shots, examples: Sequence[Example], number: int) -> Domain:
     """Cuts up the rows that are too long, and leaves out those that the system would not learn from."""
-    longest = model.buckets[-1]
+    longest, examples = model.buckets[-1], _as_read_by(model, examples)
     is_long = [length > longest for length in _lengths(model, examples)]
     cut = [own for each, long in zip(examples, is_long) for own in (_cut_up(model, each) if long else [each])]
     usable = model.system.select(model, _fitting(model, cut) if any(is_long) else cut)

@@ -8,17 +8,17 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from etils import epath
 
 from dam_jax.data import corpora, domains, sampling
 from dam_jax.data.corpora import Data
 from dam_jax.data.domains import Row
 from dam_jax.errors import InputError
-from dam_jax.style import batches, run_folder, stages, strategies, systems, training_data
+from dam_jax.style import batches, pair_files, run_folder, stages, stopping, strategies, systems, training_data
 from dam_jax.style import settings as flat_settings
 from dam_jax.style.batches import Domain
 from dam_jax.style.model import ModelSpec, StyleModel
-from dam_jax.style.pair_rounds import PairRounds
 from dam_jax.style.settings import Settings
 from dam_jax.style.stages import PlannedStage
 from dam_jax.style.system_settings import Precision
@@ -81,10 +81,11 @@ def train(
     drawn = training_data.draw_shots(target_data[0], shots or 0, labels, seed) if target_data else None
     rows = [row for source in source_data for row in source.rows] + (drawn.rows if drawn else [])
     settings = _with_a_loss(settings, model, rows, folder)
-    settings = strategies.for_the_data(settings, len(source_data), bool(shots), rows)
+    settings = _for_this_machine(strategies.for_the_data(settings, len(source_data), bool(shots)), folder)
     strategy = strategies.checked(settings, len(source_data), has_shots=bool(shots))
 
-    plan = strategies.plan_training(strategy, settings, len(drawn.rows) if drawn else None)
+    source_rows = sum(len(source.rows) for source in source_data)
+    plan = _as_planned(strategies.plan_training(strategy, settings, source_rows, drawn and len(drawn.rows)), folder)
     record = runs.Run(
         kind=run_folder.KIND,
         system=settings.system,
@@ -133,9 +134,12 @@ def adapt(
     """
     parent, spec = run_folder.describe(run)
     folder = epath.Path(out)
-    settings = _as_begun(settings or spec.settings, folder)
-    before, now = spec.settings.read_values(), settings.read_values()
-    for name in ("system", "loss", *spec.system_settings.FIXED):
+    before, fixed = spec.settings.read_values(), ("system", "loss", *spec.system_settings.FIXED)
+    settings = settings or spec.settings
+    inherited = {name: before[name] for name in fixed if name in before and name not in settings.chosen_values()}
+    settings = _for_this_machine(_as_begun(settings.with_values(**inherited), folder), folder)
+    now = settings.read_values()
+    for name in fixed:
         if before.get(name) != now.get(name):
             raise InputError(
                 f"{run} was trained with {name} = {json.dumps(before[name])}, which adapting cannot change"
@@ -143,7 +147,7 @@ def adapt(
     rows = training_data.read_target(target, settings.held_out_share, shots)
     drawn = training_data.draw_shots(rows, shots, parent.labels, seed)
 
-    plan = strategies.plan_adaptation(settings, len(drawn.rows), parent.stages)
+    plan = _as_planned(strategies.plan_adaptation(settings, len(drawn.rows), parent.stages), folder)
     record = dataclasses.replace(
         parent,
         seed=seed,
@@ -167,10 +171,25 @@ def _with_a_loss(settings: Settings, model: str | None, rows: Sequence[Row], fol
     losses = systems.members(settings.system)
     if not losses or "loss" in settings.chosen_values():
         return settings
-    loss = strategies.default_loss(settings, model or "", rows)
-    if loss == systems.FOR_MANY_SENTENCES and runs.exists(folder):
-        loss = settings.loss if runs.read(folder).settings.get("loss") == settings.loss else loss
-    return settings.with_values(loss=loss)
+    begun = runs.read(folder).settings.get("loss") if runs.exists(folder) else None
+    has_pairs = any(isinstance(row, domains.Pair) for row in rows)
+    if begun in (settings.loss, systems.FOR_SENTENCES) and not has_pairs:
+        return settings.with_values(loss=begun)
+    return settings.with_values(loss=strategies.default_loss(settings, model or "", rows))
+
+
+def _for_this_machine(settings: Settings, folder: epath.Path) -> Settings:
+    """Fills in what follows the machine. A run that has begun keeps what its first machine gave."""
+    begun = runs.read(folder).settings if runs.exists(folder) else {}
+    defaults = settings.find_system().for_this_machine()
+    left_open = (name for name in defaults if getattr(settings, name) is None)
+    return settings.with_values(**{name: begun.get(name) or defaults[name] for name in left_open})
+
+
+def _as_planned(plan: Sequence[PlannedStage], folder: epath.Path) -> list[PlannedStage]:
+    """Likewise for the steps that the caller left open."""
+    begun = runs.read(folder).stages if runs.exists(folder) else {}
+    return [each._replace(steps=begun.get(each.kind.name, each.steps)) if each.may_stop else each for each in plan]
 
 
 def _as_begun(settings: Settings, folder: epath.Path) -> Settings:
@@ -249,17 +268,10 @@ def _run_stages(
     settings = model.system_settings
     saving = loop.Saving(folder, list(record.stages), settings.checkpoint_every, settings.checkpoint_seconds)
     with runs.writing(folder, record):
-        rounds, steps_so_far = PairRounds(folder, record.seed, is_trained="parent" in record.data), 0
-        for earlier, planned in zip([None, *plan], plan):
+        for planned in plan:
             model = prepared.model_for(planned).with_weights(model.state.weights)
-            own_domains = prepared.domains_for(planned) if planned.steps else []
-            if own_domains and model.system.make_pairs:
-                if not (earlier and earlier.kind is stages.INNER):  # adapting goes on with that stage's pairs
-                    rounds.add(model, own_domains, steps_so_far)
-                own_domains = rounds.in_place_of(model, own_domains)
-            if own_domains:
+            if planned.steps and (own_domains := prepared.domains_for(planned)):
                 model = _train_stage(planned, model, own_domains, record.seed, saving)
-            steps_so_far += planned.steps
         if hosts.is_writer():
             model.system.save(model.state, folder)
             text.write(folder)
@@ -268,7 +280,19 @@ def _run_stages(
 def _train_stage(
     planned: PlannedStage, model: StyleModel, own_domains: Sequence[Domain], seed: int, saving: loop.Saving
 ) -> StyleModel:
+    if model.system.make_pairs:
+        own_domains = pair_files.in_place_of(model, own_domains, saving.folder, seed)
+    own_domains, held = stopping.divided(model, own_domains, seed) if planned.may_stop else (own_domains, [])
+    if model.system.learns_from_pairs:
+        rng = np.random.default_rng((seed, planned.kind.random_stream))
+        own_domains = [
+            training_data.fitting_domain(model, model.system.lessons(model, each.examples, rng), each.number)
+            for each in own_domains
+        ]
     drawn_from = [batches.pooled(own_domains)] if planned.sources == "pooled" else own_domains
-    stage, state = stages.start(planned.kind, model, drawn_from, planned.steps, seed)
+    (stage, state), watching = stages.start(planned.kind, model, drawn_from, planned.steps, seed), None
+    if held:
+        pairs = sum(len(each.examples) for each in own_domains)
+        stage, watching = stopping.watched(stage, planned.kind, model, pairs, held[0], saving.folder)
     key = jax.random.fold_in(jax.random.key(seed), planned.kind.random_stream)
-    return model.with_weights(stages.weights_in(loop.train(stage, state, key, saving)))
+    return model.with_weights(stages.weights_in(loop.train(stage, state, key, saving, watching)))

@@ -180,7 +180,7 @@ def _same_run(folder: epath.Path, run: Run) -> Run | None:
     def fixed(record: Run) -> dict[str, Any]:
         # Older records also list settings that their system never read, which are not compared.
         known = upgrade.settings(record.settings, record.kind) | upgrade.begun_with(record)
-        settings = {name: known.get(name) for name in run.settings if name not in _FREE}
+        settings = {name: known.get(name) for name in run.settings if name not in _FREE + upgrade.left_open(found)}
         free: dict[str, Any] = {"stages": {}, "finished": False, "version": 0, "checksums": {}, "first_version": None}
         return _as_json(dataclasses.replace(record, settings=settings, **free))
 

@@ -16,7 +16,7 @@ from dam_jax.errors import InputError
 from dam_jax.training import storage
 
 FOLDER = "training_text"
-SAMPLES, SOURCES, PAIRS, _ROW_KEYS = "samples.json", "sources.json", "pairs", "row_keys.bin"
+SAMPLES, SOURCES, PAIRS, DRAFTS, _ROW_KEYS = "samples.json", "sources.json", "pairs", "drafts", "row_keys.bin"
 MOST_SAMPLES, LONGEST_SAMPLE = 12, 600  # rows, and characters of each
 _KEY_TYPE = "<u8"
 

@@ -25,6 +25,8 @@ _UNRECORDED: dict[str, dict[str, Any]] = {
     "kyc": {"weight_penalty": None, "checkpoint_seconds": 300, "trunk_slowdown": None, "unigram_share": 0.0}
     | {"held_out_share": 0.0, "least_word_rows": 1, "text_prefix": False},
 }
+# Rules made the pairs before a teacher did. These were their settings, and these are the teacher's.
+_OF_RULES, _OF_A_TEACHER = ("filler", "proofreader", "own_drafts"), ("teacher", "styles", "drafts")
 _FROZEN_ROWS = {"classify": 8000}  # by task, the most that a frozen trunk read before format 8
 
 
@@ -47,7 +49,13 @@ class Record(Protocol):
 
 def settings(stored: Mapping[str, Any], kind: str) -> dict[str, Any]:
     """A record's settings, with those that did not yet exist. The record is left alone: other runs hold its hash."""
-    return _UNRECORDED.get(kind, {}) | dict(stored)
+    dropped = _OF_RULES + _OF_A_TEACHER if "filler" in stored else ()
+    return _UNRECORDED.get(kind, {}) | {name: value for name, value in stored.items() if name not in dropped}
+
+
+def left_open(record: Record) -> tuple[str, ...]:
+    """The settings that a run may go on with at any value, since it began before they meant anything."""
+    return _OF_A_TEACHER if "filler" in record.settings else ()
 
 
 def first_version(record: Record) -> int:

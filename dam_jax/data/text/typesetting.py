@@ -1,7 +1,7 @@
 """Applies edits that may move words or change punctuation, and spaces and cases the result as the text itself does."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from dam_jax.data.text import words
@@ -21,8 +21,6 @@ class _Placed(NamedTuple):
 
 def apply(text: str, old: Sequence[Word], edits: Sequence[Edit], spellings: Mapping[str, str]) -> str:
     """Words that were neighbours and still are keep what was between them. `spellings` fixes some words' form."""
-    if not edits:
-        return text
     placed = [_Placed(word.key, position) for position, word in enumerate(old)]
     for edit in sorted(edits, reverse=True):
         replaced = "".join(
@@ -30,10 +28,32 @@ def apply(text: str, old: Sequence[Word], edits: Sequence[Edit], spellings: Mapp
         )
         is_shouted = replaced.isupper() and len(replaced) > 1
         placed[edit.first : edit.end] = [_Placed(key, None, is_shouted) for key in words.keys(edit.text)]
+    return _set(text, old, placed, _Speller(text, old, spellings)) if edits else text
+
+
+def apply_cased(text: str, old: Sequence[Word], edits: Sequence[Edit], spellings: Mapping[str, str]) -> str:
+    """For edits that bring their own capitals. Where the keys of the old words hid some, the new words get those."""
+    written = [text[word.start : word.end] for word in old]
+    placed = [_Placed(word.key, position) for position, word in enumerate(old)]
+    for edit in sorted(edits, reverse=True):
+        replaced = [at for at in range(edit.first, edit.end) if old[at].key not in spellings]
+        hid_capitals = [written[at] for at in replaced if words.keys(written[at], cased=True) != [old[at].key]]
+        new = words.keys(edit.text, cased=True)
+        if text.isupper() or hid_capitals:
+            like = text if text.isupper() else hid_capitals[0]
+            new = [key if key in spellings else words.cased_like(like, key) for key in new]
+        placed[edit.first : edit.end] = [_Placed(key, None) for key in new]
+
+    def spell(word: _Placed, _: _Placed | None) -> str:
+        return spellings.get(word.key, word.key) if word.position is None else written[word.position]
+
+    return _set(text, old, placed, spell) if edits else text
+
+
+def _set(text: str, old: Sequence[Word], placed: Sequence[_Placed], spell: Callable[..., str]) -> str:
     if not placed:
         return ""
-    spell, spaces_marks = _Speller(text, old, spellings), bool(_SPACED_MARK.search(text))
-    parts = [text[: old[0].start]]
+    parts, spaces_marks = [text[: old[0].start]], bool(_SPACED_MARK.search(text))
     for before, word in zip([None, *placed], placed):
         if before is not None:
             parts.append(_gap(text, old, before, word, spaces_marks))
@@ -63,7 +83,7 @@ class _Speller:
     def __init__(self, text: str, old: Sequence[Word], spellings: Mapping[str, str]) -> None:
         self._fixed, self._written = spellings, [text[word.start : word.end] for word in old]
         self._is_shouted = text.isupper()
-        self._starts = {_first_word(old, sentence) for sentence in words.sentences(text, old)}
+        self._starts = {first_word(old, sentence) for sentence in words.sentences(text, old)}
         self._capitalises = any(self._written[start][0].isupper() for start in self._starts)
         has_capital = {  # of the words that could be spelled either way
             position: written[0].isupper()
@@ -108,7 +128,7 @@ class _Speller:
         return before.key in _SENTENCE_ENDS
 
 
-def _first_word(old: Sequence[Word], sentence: range) -> int:
+def first_word(old: Sequence[Word], sentence: range) -> int:
     """After any quote, bullet or emoji that opens the sentence."""
     return next((position for position in sentence if old[position].key[0].isalnum()), sentence.start)
 

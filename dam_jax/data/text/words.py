@@ -15,7 +15,7 @@ _WORD = re.compile(rf"{LETTERS}(?: ?n['’]t\b| ?['’](?:s|m|d|ll|re|ve)\b|['�
 
 
 class Word(NamedTuple):
-    key: str  # the spelling that models see: lower case, no inner space
+    key: str  # the spelling that models see: no inner space, and in lower case unless it is `cased`
     start: int
     end: int
 
@@ -28,17 +28,21 @@ class Edit(NamedTuple):
     text: str
 
 
-def split(text: str) -> list[Word]:
-    return [Word(_key(found[0]), *found.span()) for found in _WORD.finditer(text)]
+def split(text: str, cased: bool = False) -> list[Word]:
+    return [Word(_key(found[0], cased), *found.span()) for found in _WORD.finditer(text)]
 
 
-def keys(text: str) -> list[str]:
-    return list(map(_key, _WORD.findall(text)))
+def keys(text: str, cased: bool = False) -> list[str]:
+    return [_key(word, cased) for word in _WORD.findall(text)]
 
 
 @functools.lru_cache(maxsize=2**18)  # which also lets a corpus hold each word once, and not once a use
-def _key(word: str) -> str:
-    return composed(word).lower().replace(" ", "").replace("’", "'")
+def _key(word: str, cased: bool) -> str:
+    return (composed(word) if cased else composed(word).lower()).replace(" ", "").replace("’", "'")
+
+
+def lowered(keys_: Sequence[str]) -> list[str]:
+    return [key.lower() for key in keys_]
 
 
 def is_lexical(key: str) -> bool:
@@ -56,10 +60,10 @@ def sentences(text: str, words: Sequence[Word]) -> list[range]:
     return [range(first, end) for first, end in itertools.pairwise([0, *cuts, len(words)]) if end > first]
 
 
-def edited(keys_: Sequence[str], edits: Sequence[Edit]) -> list[str]:
+def edited(keys_: Sequence[str], edits: Sequence[Edit], cased: bool = False) -> list[str]:
     result = list(keys_)
     for edit in sorted(edits, reverse=True):
-        result[edit.first : edit.end] = keys(edit.text)
+        result[edit.first : edit.end] = keys(edit.text, cased)
     return result
 
 
@@ -74,13 +78,13 @@ def splice(text: str, words: Sequence[Word], edits: Sequence[Edit], fixed: Colle
             text = _joined(text[:at] + (f" {edit.text}" if edit.first else f"{edit.text} "), text[at:])
             continue
         start, end = words[edit.first].start, words[edit.end - 1].end
-        new = _cased_like(text[start:end], edit.text)
+        new = cased_like(text[start:end], edit.text)
         if not new and start and text[start - 1].isspace():  # a deletion takes one of its two gaps with it
             start -= 1
         elif not new:
             rest = text[end:].lstrip()
             is_fixed = edit.end < len(words) and words[edit.end].key in fixed
-            text = text[:end] + (rest if is_fixed else _cased_like(text[start], rest))
+            text = text[:end] + (rest if is_fixed else cased_like(text[start], rest))
         text = _joined(_joined(text[:start], new), text[end:])
     return text
 
@@ -90,7 +94,7 @@ def _joined(left: str, right: str) -> str:
     return left + " " * (left[-1:].isalnum() and right[:1].isalnum()) + right
 
 
-def _cased_like(old: str, new: str) -> str:
+def cased_like(old: str, new: str) -> str:
     if old.isupper() and len(old) > 1:
         return new.upper()
     return new[:1].upper() + new[1:] if old[0].isupper() else new

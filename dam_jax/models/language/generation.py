@@ -88,7 +88,7 @@ def generate(
 
     common = list(itertools.takewhile(lambda same: len(set(same)) == 1, zip(*(row[:-1] for row in rows))))
     skipped = len(common) if len(rows) > 1 and len(common) >= _LEAST_SHARED else 0
-    params, shared = jax.tree.map(jnp.asarray, params), _padded([rows[0][:skipped]])
+    params, shared = jax.tree.map(jnp.asarray, params), _padded([rows[0][:skipped]], multiple=32)
     cache = _read_shared(decoder, config, params, shared) if skipped else None
     order, written = sorted(range(len(rows)), key=lambda number: -len(rows[number])), dict[int, list[int]]()
     size = min(batch_size, _rounded_up(len(rows), least=1))
@@ -127,8 +127,8 @@ def _rounded_up(count: int, least: int = 8) -> int:
     return -(-count // step) * step
 
 
-def _padded(rows: Sequence[Sequence[int]]) -> _Padded:
-    length = _rounded_up(max(map(len, rows)))
+def _padded(rows: Sequence[Sequence[int]], multiple: int = 4) -> _Padded:
+    length = _rounded_up(max(map(len, rows)), multiple)
     tokens = np.array([[0] * (length - len(row)) + list(row) for row in rows], np.int32)
     return _Padded(tokens, np.arange(length) >= length - np.array(list(map(len, rows)))[:, None])
 

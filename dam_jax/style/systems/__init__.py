@@ -19,7 +19,7 @@ SYSTEMS: dict[str, System] = {
 
 DEFAULT_FAMILY = seq2seq.FAMILY
 DEFAULT_LOSSES = {"cpu": "infill", "paper": "paper"}  # by preset
-FOR_PAIRS, FOR_MANY_SENTENCES = "pairs", "made-pairs"  # the losses that `train` picks for such data
+FOR_PAIRS, FOR_SENTENCES = "pairs", "made-pairs"  # the losses that `train` picks for such data
 
 
 def names() -> list[str]:

@@ -1,8 +1,8 @@
 """What a style system provides to the training stages and the commands."""
 
 import math
-from collections.abc import Callable, Container, Sequence
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from etils import epath
@@ -11,6 +11,7 @@ from dam_jax import models
 from dam_jax.data.text import words
 from dam_jax.data.text.words import Edit
 from dam_jax.models.weights import tensor_files
+from dam_jax.style.casing import Casing
 from dam_jax.style.losses import Losses
 from dam_jax.style.model import ModelSpec, State, StyleModel, Weights
 from dam_jax.style.system_settings import TrainingSettings
@@ -30,13 +31,23 @@ class Example(NamedTuple):
     target: Sequence[str] = ()  # the words to write
     own_label: int | None = None
     keepable: Container[str] | None = None  # the words and word pairs that a table may keep; None for any
+    # And these, from which a model that reads capitals takes its words.
+    text: str = ""
+    target_text: str = ""
 
 
-class PairOrder(NamedTuple):
-    """One domain, as a system that makes its own pairs gets it."""
+class DraftKey(NamedTuple):
+    text: str
+    to: str  # the wanted label
+    attempt: int
 
-    sentences: Sequence[Example]
-    pairs: Sequence[Example]  # those of earlier rounds
+
+class DraftBook(Protocol):
+    """The drafts that a run has so far. They outlast it if it is stopped."""
+
+    def __contains__(self, key: DraftKey) -> bool: ...
+    def __getitem__(self, key: DraftKey) -> str: ...
+    def add(self, drafts: Mapping[DraftKey, str]) -> None: ...
 
 
 Status = Literal["rewritten", "already", "no_style", "failed"]
@@ -62,7 +73,9 @@ class Schedule(NamedTuple):
     least_adapt_steps: int = 10
     most_adapt_steps: int = 200
     averages: bool = False  # whether a stage ends with a mean of its recent weights
-    pretrain_steps: Callable[[int, int], int] | None = None  # from the rows and the batch size, unless they were set
+    # From the rows and the settings, the most steps of stage 1 and of adapting, unless they were set. Where there is
+    # such a function, held-out pairs may end those stages sooner, and the three numbers above are not read.
+    most_steps: Callable[[int, Any], int] | None = None
 
     def adapt_steps(self, shots: int, batch_size: int) -> int:
         by_epochs = math.ceil(self.adapt_epochs * shots / batch_size)
@@ -121,14 +134,22 @@ class System(NamedTuple, Generic[SettingsT, StateT]):
     """Of those that it was given, in the units of `buckets`. A pair cannot be cut, so the buckets grow to hold it."""
     style_words: Callable[[StyleModel[SettingsT, StateT]], Container[str]] = lambda model: ()
     """Words that clearly carry a style, and so are not taken for names where they have a capital."""
+    casing: Callable[[StyleModel[SettingsT, StateT]], Casing | None] = lambda model: None
+    """None for a model that reads lower case. Any other gets its examples' words as they were written."""
     make_pairs: (
-        Callable[[StyleModel[SettingsT, StateT], Sequence[PairOrder], bool, np.random.Generator], list[list[Example]]]
+        Callable[[StyleModel[SettingsT, StateT], Sequence[Sequence[Example]], DraftBook, int], list[list[Example]]]
         | None
     ) = None
-    """`(model, a stage's domains, whether the model has been trained, rng)` gives more pairs for each domain.
+    """`(model, some domains' examples, the drafts so far, seed)` gives pairs for each domain.
 
-    A system that has it is given labelled sentences, and trains on the pairs that it makes before each stage.
+    A system that has it is given labelled sentences, and trains on the pairs that it makes of them.
     """
+    lessons: Callable[[StyleModel[SettingsT, StateT], Sequence[Example], np.random.Generator], list[Example]] = (
+        lambda model, pairs, rng: list(pairs)
+    )
+    """What is trained on in place of a domain's pairs, once some have been held out."""
+    for_this_machine: Callable[[], Mapping[str, Any]] = dict
+    """Values for the settings that are None. A run records them, and keeps them on any machine."""
 
 
 def proposer_of(model: StyleModel) -> Proposer:

@@ -29,6 +29,13 @@ class Reranker(NamedTuple):
     def logits(self, features: np.ndarray) -> np.ndarray:
         return _standardised(self.head, features) @ self.head["weights"]
 
+    def without_style(self, features: np.ndarray) -> np.ndarray:
+        """Unit vectors, at right angles to those that tell the labels apart."""
+        centred, weights = _standardised(self.head, features)[:, :-1], self.head["weights"][:-1]
+        styles = np.linalg.qr(weights[:, 1:] - weights[:, :1])[0]
+        rest = centred - centred @ styles @ styles.T
+        return rest / np.maximum(np.linalg.norm(rest, axis=1, keepdims=True), 1e-9)
+
     def margins(self, sentences: Sequence[Sentence], labels: Sequence[int]) -> np.ndarray:
         return margins_of(self.logits(encode(self, sentences)), labels)
 

@@ -7,62 +7,29 @@ from collections.abc import Sequence
 
 from scipy import special
 
-from dam_jax.style.systems.interface import Example, Outcome, Proposal, Proposer
-from dam_jax.style.systems.made_pairs import clauses, leanings, negation
+from dam_jax.style.systems.interface import Example, Outcome, Proposal, Proposer, breaks_off
+from dam_jax.style.systems.made_pairs import before_teachers, leanings
 from dam_jax.style.systems.made_pairs.state import Model
 from dam_jax.style.systems.pairs import writing
 from dam_jax.style.systems.pairs.writing import Draft
 
 MIN_SCORE = 0.1
-_UNLIKELY = 5.0  # nats below the likeliest draft; the classifier does not read one that is further down
-_MOST_WORDS_LOST = 4  # made pairs lose only a negation or a few words of style
+_UNLIKELY = 6.0  # nats below the likeliest draft; the classifier does not read one that is further down
 # The chance that a rewrite has the wanted style is one half at this leaning, and rises this steeply.
-_DOUBTFUL_LEANING, _STEEPNESS = 0.3, 4.0
+_DOUBTFUL_LEANING, _STEEPNESS = 0.2, 4.0
 _STYLE_WEIGHT = 1.5  # of the logarithm of that chance, beside the model's log-probability of the text
-_WHOLE_LEANING = 2.0  # up to here a leaning counts as it is too, since a sentence that is half turned leans less
-_REPEAT_COST = 1.5  # for each new word that the text then has twice
+_WHOLE_LEANING = 1.5  # up to here a leaning counts as it is too, since a sentence that is half turned leans less
 # Where the model prefers to copy, the sentence's own leaning says why.
-_HAS_OTHER_STYLE, _HAS_WANTED_STYLE = -0.6, 0.6
-_CLEAR_WITHOUT_NEGATION = 1.0
-# A clause's own rewrite needs this score. Without one, a clause that leans this far spoils the whole.
-_LEAST_CLAUSE_SCORE, _SPOILING_LEANING = 0.3, -0.8
+_HAS_OTHER_STYLE, _HAS_WANTED_STYLE = -0.45, 0.5
 
 
 def proposer(model: Model) -> Proposer:
-    return functools.partial(_propose, model, writing.Writer(model, model.state.markers))
+    if model.system_settings.teacher is None:
+        return before_teachers.proposer(model)
+    return functools.partial(_propose, model, writing.Writer(model))
 
 
 def _propose(model: Model, writer: writing.Writer, examples: Sequence[Example]) -> list[Outcome]:
-    """First whole sentences, and then each clause that the best rewrite has left in its old style."""
-    outcomes = _outcomes(model, writer, examples)
-    left = [
-        (number, clause, Example(clauses.as_a_sentence(example.words, clause), example.label))
-        for number, (example, found) in enumerate(zip(examples, outcomes))
-        if found.proposals
-        for clause in clauses.left_alone(example.words, found.proposals[0].edits)
-    ]
-    leaning = leanings.of_sentences(model, [alone for _, _, alone in left])
-    has_old_style = leaning <= _HAS_OTHER_STYLE
-    unturned = list(itertools.compress(left, has_old_style))
-    again = _outcomes(model, writer, [alone for _, _, alone in unturned])
-    for (number, clause, _), own, own_leaning in zip(unturned, again, leaning[has_old_style]):
-        if change := clause_change(own, own_leaning):
-            proposals = [clauses.with_clause(whole, clause, change) for whole in outcomes[number].proposals]
-            outcomes[number] = outcomes[number]._replace(proposals=proposals)
-    return outcomes
-
-
-def clause_change(own: Outcome, leaning: float) -> Proposal | None:
-    """What a clause that still has its old style does to its sentence: an edit, just a low score, or nothing."""
-    best = own.proposals[0] if own.proposals else Proposal([], 0.0)
-    if (best.score or 0) >= _LEAST_CLAUSE_SCORE:
-        return best
-    return best._replace(edits=[]) if leaning <= _SPOILING_LEANING else None
-
-
-def _outcomes(model: Model, writer: writing.Writer, examples: Sequence[Example]) -> list[Outcome]:
-    if not examples:
-        return []
     drafts = [worth_reading(example, own) for example, own in zip(examples, writer.drafts(examples))]
     texts = [Example(draft.words, example.label) for example, own in zip(examples, drafts) for draft in own]
     leaning = iter(leanings.of_sentences(model, texts))
@@ -72,29 +39,18 @@ def _outcomes(model: Model, writer: writing.Writer, examples: Sequence[Example])
 
 def worth_reading(example: Example, drafts: Sequence[Draft]) -> list[Draft]:
     """Neither the model's probability nor the classifier minds a text that breaks off early, so its length must."""
-    whole = [draft for draft in drafts if len(example.words) - len(draft.words) <= _MOST_WORDS_LOST]
+    whole = [draft for draft in drafts if not breaks_off(example.words, draft.words)]
     return [draft for draft in whole if draft.log_probability >= whole[0].log_probability - _UNLIKELY]
 
 
 def outcome(drafts: Sequence[Draft], leaning: Sequence[float]) -> Outcome:
     """`drafts` are in the model's order, and each has its `leaning` to the wanted label."""
     rewrites = [(draft, own) for draft, own in zip(drafts, leaning) if draft.edits]
-    if not drafts or drafts[0].edits:
-        return _ranked(rewrites)
-    copy, own_leaning = drafts[0], leaning[0]
-    if own_leaning >= _HAS_WANTED_STYLE:
-        return Outcome("already")
-    # The model and the classifier both take "we didn't have to wait" for a mild complaint. Its opposite settles it.
-    affirmed = [
-        each for each in rewrites if _negations(each[0]) < _negations(copy) and each[1] >= _CLEAR_WITHOUT_NEGATION
-    ]
-    if affirmed:
-        return _ranked(affirmed)
-    return Outcome("no_style") if own_leaning > _HAS_OTHER_STYLE else _ranked(rewrites, overruled=copy)
-
-
-def _negations(draft: Draft) -> int:
-    return sum(map(negation.is_negation, draft.words))
+    if drafts and not drafts[0].edits and leaning[0] > _HAS_OTHER_STYLE:
+        return Outcome("already" if leaning[0] >= _HAS_WANTED_STYLE else "no_style")
+    ranked = sorted(rewrites, key=lambda each: -_rank(*each))
+    proposals = [Proposal(draft.edits, math.exp(_log_style(own) + draft.per_token)) for draft, own in ranked]
+    return Outcome("rewritten" if proposals else "failed", proposals)
 
 
 def _log_style(leaning: float) -> float:
@@ -102,16 +58,4 @@ def _log_style(leaning: float) -> float:
 
 
 def _rank(draft: Draft, leaning: float) -> float:
-    new_words = {word for edit in draft.edits for word in edit.text.split() if len(word) > len("and")}
-    repeats = sum(draft.words.count(word) > 1 for word in new_words)
-    style = _STYLE_WEIGHT * _log_style(leaning) + min(leaning, _WHOLE_LEANING)
-    return draft.log_probability + style - _REPEAT_COST * repeats
-
-
-def _ranked(rewrites: Sequence[tuple[Draft, float]], overruled: Draft | None = None) -> Outcome:
-    """A rewrite scores less by how much the model would rather have written the `overruled` copy."""
-    proposals = []
-    for draft, leaning in sorted(rewrites, key=lambda each: -_rank(*each)):
-        reluctance = (overruled.log_probability - draft.log_probability) / 2 if overruled else 0
-        proposals.append(Proposal(draft.edits, math.exp(_log_style(leaning) + draft.per_token - reluctance)))
-    return Outcome("rewritten" if proposals else "failed", proposals)
+    return draft.log_probability + _STYLE_WEIGHT * _log_style(leaning) + min(leaning, _WHOLE_LEANING)

@@ -1,147 +1,256 @@
-"""Drafts rewrites with no training: take out a negation, then delete the words of the old style or refill them.
+"""Makes pairs: chooses sentences, has the teacher draft their rewrites, and keeps the best draft that passes.
 
-Most drafts are poor, and `vetting` throws those away.
+1. Two short rounds on the clearest sentences find pairs to show the teacher, unless the user has given some.
+2. Every chosen sentence gets the teacher's likeliest draft.
+3. While drafts are left, those that have no good one get sampled ones.
+
+Every draft goes into a book. So after a stop, all of this is simply done again, and the teacher is asked only for what
+the book lacks.
 """
 
-import functools
 import itertools
+import logging
+import math
+import re
+import zlib
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from dam_jax import models
 from dam_jax.data.text import words
-from dam_jax.data.text.words import Edit
-from dam_jax.models.pretrained import load_helper
-from dam_jax.style.systems import seq2seq
-from dam_jax.style.systems.infill import blanks, markers, refill
-from dam_jax.style.systems.infill.blanks import Span
-from dam_jax.style.systems.infill.lexicon import Lexicon
-from dam_jax.style.systems.infill.markers import Sentence
-from dam_jax.style.systems.infill.refill import Attempt
-from dam_jax.style.systems.interface import Example
-from dam_jax.style.systems.made_pairs import leanings, negation
+from dam_jax.style import casing
+from dam_jax.style.systems import interface
+from dam_jax.style.systems.interface import DraftBook, DraftKey, Example
+from dam_jax.style.systems.made_pairs import leanings, teacher, vetting
 from dam_jax.style.systems.made_pairs.state import Model
-from dam_jax.style.systems.made_pairs.style_words import StyleWords
+from dam_jax.style.systems.made_pairs.teacher import Task, Teacher
+from dam_jax.style.systems.made_pairs.vetting import Verdict
+from dam_jax.training import progress
 
-FILLER = "t5-base"
-_READING_WEIGHT = 4.0  # of the style words' table, beside the markers, in the filler's steering
-_NEGATION_GAIN = 0.5  # in leaning; a negation that gives less is content, and stays
-_NEGATION_REACH = 3  # words
-_NEARNESS_WEIGHT = 10.0  # of the new words' cosine to the old, beside the filler's log-probability
-_FILLS_KEPT = 2
-_ABSENCE_LEANING = 0.4  # a style is the absence of others if deleting their words usually gives this much of it
-_ABSENCE_SAMPLE = 200
-_ARTICLES = ("a", "an")
+_log = logging.getLogger(__name__)
 
+_FIRST_ROUNDS, _FIRST_SENTENCES, _SHOWN = 2, 16, 5  # the last two are for each direction
+_SAMPLED_DRAFTS = 3
+_NEW_SHARE = 0.85  # of the drafts go to a sentence's first, if there are that many sentences
+_READ_PER_DRAFT = 2  # sentences, by the classifier
+_SHORT = 14  # words. Longer sentences come last: their drafts cost more, and fail more often
+_LEAST_STYLE = 0.35  # a sentence that leans less to its own label comes last too
+_MOST_PLAIN, _PLAIN_SHARE = 0.25, 0.2  # the leaning of a sentence with no style, and their number beside the pairs'
+_LEAST_TO_REVERSE = 0.45  # a milder rewrite would teach the model to find style in plain facts
+_GOOD_MERIT = 2.0  # a draft with less is kept, but a better one is looked for
+_STYLED_WORD, _CLEAR_WORD = 0.3, 0.8  # in the markers' log-odds
+_DESCRIBING_WORDS = 8
+_SPACE_BEFORE_A_MARK = re.compile(r" (?=[.,!?;:)](?:\s|$|[.!?])|n't\b|'\w{1,2}\b)")  # as a tokenised corpus has it
 
-def drafts(
-    model: Model, style_words: StyleWords, examples: Sequence[Example], before: np.ndarray
-) -> list[list[list[str]]]:
-    """Some rewrites of each example, most promising first. `before` holds their leanings to the wanted labels."""
-    bases = _without_styled_negations(model, examples, before)
-    marked = {number: Attempt(base, _spans(style_words, base)) for number, base in enumerate(bases)}
-    attempts = {number: attempt for number, attempt in marked.items() if attempt.spans}
-    absences = _absences(model, list(attempts.values()))
-    found = [[base.words] for base in bases]
-    for (number, attempt), fills in zip(
-        attempts.items(), _filled(model, style_words, list(attempts.values()), absences)
-    ):
-        deleted = [_deleted(attempt).words] if attempt.example.label in absences else []
-        found[number] = [*deleted, *fills]
-    for own, example in zip(found, examples):
-        own += filter(None, [negation.negated(example.words)])  # last, since "not bad" is a poor way to say "good"
-    return [[_with_right_articles(draft) for draft in own] for own in found]
+Direction = tuple[int, int]  # from one label to another
 
 
-def _deleted(attempt: Attempt) -> Example:
-    deletions = [Edit(first, end, "") for first, end in attempt.spans]
-    return Example(words.edited(attempt.example.words, deletions), attempt.example.label)
+class _Sentence(NamedTuple):
+    domain: int
+    request: Example  # with the wanted label, and its own
+    text: str  # as the teacher reads it
+    keeps_case: bool  # False in a corpus that has lost its capitals
+    leaning: float  # to its own label
+
+    @property
+    def direction(self) -> Direction:
+        return self.request.own_label or 0, self.request.label
 
 
-def _absences(model: Model, attempts: Sequence[Attempt]) -> set[int]:
-    """The labels that have no words of their own. "Neutral" is one beside "toxic", but "positive" is none."""
-    by_label = defaultdict(list)
-    for attempt in attempts:
-        by_label[attempt.example.label].append(_deleted(attempt))
-    return {
-        label
-        for label, deleted in by_label.items()
-        if np.median(leanings.of_sentences(model, deleted[:_ABSENCE_SAMPLE])) >= _ABSENCE_LEANING
-    }
+class _Pair(NamedTuple):
+    sentence: _Sentence
+    draft: str
+    words: list[str]
+    verdict: Verdict
 
 
-def _without_styled_negations(model: Model, examples: Sequence[Example], before: np.ndarray) -> list[Example]:
-    bases = list(examples)
-    negated = [number for number, each in enumerate(examples) if any(map(negation.is_negation, each.words))]
-    affirmed = [Example(negation.affirmed(bases[n].words, model.state.markers.rows), bases[n].label) for n in negated]
-    for number, example, after in zip(negated, affirmed, leanings.of_sentences(model, affirmed)):
-        if after - before[number] >= _NEGATION_GAIN:
-            bases[number] = example
-    return bases
-
-
-def _spans(style_words: StyleWords, example: Example) -> list[Span]:
-    """No blanks at all if they would be too many, or if a negation turns one of the words round."""
-    positions = style_words.unwanted(example)
-    near = [word for at in positions for word in example.words[max(0, at - _NEGATION_REACH) : at]]
-    spans = blanks.runs(positions)
-    return [] if len(spans) > blanks.MOST or any(map(negation.is_negation, near)) else spans
-
-
-def _filler(model: Model) -> models.Pretrained:
-    name, own = model.system_settings.filler, model.state.backbone
-    if name:
-        return models.load(name, kinds=seq2seq.KINDS)
-    return load_helper(None, FILLER, "t5", "name another with the setting filler") if own.has_subwords else own
-
-
-def _filled(
-    model: Model, style_words: StyleWords, attempts: Sequence[Attempt], absences: Container[int]
-) -> list[list[list[str]]]:
-    if not attempts:
-        return []
-    table = style_words.table._replace(weights=_READING_WEIGHT * style_words.table.weights)
-    filler = model.with_state(model.state._replace(backbone=_filler(model).on_device()))
-    lexicon = Lexicon(filler, markers.agreed([model.state.markers, table]))
-    fits = [len(blanks.blanked(filler, *attempt)) <= model.buckets[-1] for attempt in attempts]  # its tokens may differ
-    fills = iter(refill.fill(filler, lexicon, list(itertools.compress(attempts, fits))))
-    found = [next(fills) if it_fits else [] for it_fits in fits]
-    style_words.learn(words.keys(edit.text) for own in found for candidate in own for edit in candidate.edits)
-
-    def is_apt(example: Example, edit: Edit) -> bool:
-        old, new = example.words[edit.first : edit.end], words.keys(edit.text)
-        if len(new) > len(old) + 1 or not set(model.labels).isdisjoint(new):  # the filler is shown the label's name
-            return False
-        if example.label in absences:
-            return not style_words.unwanted(Example(new, example.label))
-        return style_words.has_wanted(new, example.label) and not any(map(negation.is_negation, new))
-
-    def nearness(example: Example, edit: Edit) -> float:
-        return lexicon.direction(example.words[edit.first : edit.end]) @ lexicon.direction(words.keys(edit.text))
-
-    filled = []
-    for (example, spans), candidates in zip(attempts, found):
-        promise: dict[Edit, float] = {}
-        for edits, log_probability in candidates:
-            for edit in filter(functools.partial(is_apt, example), edits):
-                promise.setdefault(edit, log_probability / len(edits) + _NEARNESS_WEIGHT * nearness(example, edit))
-        filled.append([words.edited(example.words, edits) for edits in _best_mixtures(spans, promise)])
-    return filled
-
-
-def _best_mixtures(spans: Sequence[Span], promise: dict[Edit, float]) -> list[tuple[Edit, ...]]:
-    """Each blank may take its fill from another beam, since a single beam tends to write "rude and rude"."""
-    mixtures = itertools.product(*([edit for edit in promise if edit.first == first] for first, _ in spans))
-    varied = [edits for edits in mixtures if len({edit.text for edit in edits}) == len(edits)]
-    return sorted(varied, key=lambda edits: -sum(promise[edit] for edit in edits))[:_FILLS_KEPT]
-
-
-def _with_right_articles(sentence: Sentence) -> list[str]:
+def make_pairs(model: Model, domains: Sequence[Sequence[Example]], book: DraftBook, seed: int) -> list[list[Example]]:
+    """Each domain's pairs, in both directions, with the user's own and some sentences that need no rewrite."""
+    budget, rng = model.system_settings.drafts or 0, np.random.default_rng(seed)
+    share = math.ceil(_NEW_SHARE * budget / len(domains))
+    read = [_read(model, number, examples, _READ_PER_DRAFT * share, rng) for number, examples in enumerate(domains)]
+    chosen = [each for own in read for each in _by_turns(sorted(own, key=lambda s: s.leaning < _LEAST_STYLE))[:share]]
+    given = [[each for each in examples if each.target] for examples in domains]
+    best = _Drafting(model, book, seed, budget).best_pairs(chosen, list(itertools.chain(*given)))
+    _log.info("the teacher's drafts gave pairs for %d of %d sentences", len(best), len(chosen))
+    made = [[pair for pair in best.values() if pair.sentence.domain == number] for number in range(len(domains))]
     return [
-        _ARTICLES[following[0] in "aeio" or following[:2] in ("un", "up", "ug")]
-        if word in _ARTICLES and words.is_lexical(following) and following[0] != "h"
-        else word
-        for word, following in zip(sentence, [*sentence[1:], "."])
+        [*own_given, *itertools.chain(*map(_both_ways, own_made)), *_plain(model, own_read, own_made)]
+        for own_given, own_made, own_read in zip(given, made, read)
     ]
+
+
+def _read(
+    model: Model, domain: int, examples: Sequence[Example], most: int, rng: np.random.Generator
+) -> list[_Sentence]:
+    """Some of the sentences that have no rewrite yet, in random order."""
+    paired = {tuple(side) for each in examples if each.target for side in (each.words, each.target)}
+    distinct = {tuple(each.words): each for each in examples if any(map(words.is_lexical, each.words))}
+    unpaired = [each for spelling, each in distinct.items() if spelling not in paired]
+    shuffled = sorted((unpaired[n] for n in rng.permutation(len(unpaired))), key=lambda e: max(len(e.words), _SHORT))
+    picked = [shuffled[number] for number in _turns([each.label for each in shuffled])[:most]]
+    wanted = interface.other_labels(np.array([each.label for each in picked], np.int32), len(model.labels), rng)
+    keeps_case = model.state.casing is not None and not casing.is_lost(each.words for each in picked)
+    return [
+        _Sentence(domain, Example(each.words, int(to), (), each.label), _printed(each.text), keeps_case, leaning)
+        for each, to, leaning in zip(picked, wanted, leanings.of_sentences(model, picked).tolist())
+    ]
+
+
+def _turns(labels: Sequence[int]) -> list[int]:
+    """An order in which the labels take turns."""
+    counters = defaultdict[int, Iterator[int]](itertools.count)
+    return np.argsort([next(counters[label]) for label in labels], kind="stable").tolist()
+
+
+def _by_turns(sentences: Sequence[_Sentence]) -> list[_Sentence]:
+    return [sentences[number] for number in _turns([each.direction[0] for each in sentences])]
+
+
+def _printed(text: str) -> str:
+    """On one line, and spaced as a person would write it."""
+    return _SPACE_BEFORE_A_MARK.sub("", " ".join(text.split()))
+
+
+def _both_ways(pair: _Pair) -> list[Example]:
+    """Reversed, a pair's target is a person's own sentence, with words that no teacher would have chosen."""
+    own, wanted = pair.sentence.direction
+    forward = pair.sentence.request._replace(target=pair.words)
+    is_clear = pair.verdict.leaning >= _LEAST_TO_REVERSE
+    return [forward, Example(pair.words, own, forward.words, wanted)] if is_clear else [forward]
+
+
+def _plain(model: Model, read: Sequence[_Sentence], made: Sequence[_Pair]) -> list[Example]:
+    """A corpus labels many sentences that have no style, after their documents. Those are to stay as they are."""
+    paired = {pair.sentence.text for pair in made}
+    plain = [each.request for each in read if abs(each.leaning) <= _MOST_PLAIN and each.text not in paired]
+    unmarked = [each for each in plain if leanings.against(model, each).max() < _CLEAR_WORD]
+    return [
+        Example(each.words, label, each.words, label)
+        for each in unmarked[: int(_PLAIN_SHARE * len(made))]
+        for label in (each.label, each.own_label or 0)
+    ]
+
+
+def _description(model: Model, label: int) -> str:
+    """A label such as "1" says nothing, so there the teacher is told the words that most belong to it."""
+    name = dict(model.system_settings.styles).get(model.labels[label], model.labels[label])
+    if any(map(str.isalpha, name)):
+        return name
+    known = list(filter(words.is_lexical, model.state.markers.rows))
+    weights = model.state.markers.of(known)
+    strongest = np.argsort(np.delete(weights, label, 1).max(1) - weights[:, label])[:_DESCRIBING_WORDS]
+    return f"in the style of words such as {', '.join(known[row] for row in strongest)}"
+
+
+class _Drafting:
+    def __init__(self, model: Model, book: DraftBook, seed: int, budget: int) -> None:
+        self._model, self._book, self._seed, self._left = model, book, seed, budget
+        self._teacher = Teacher(model.system_settings.teacher or "")
+        self._best: dict[tuple[int, str], _Pair] = {}  # by domain and text
+        self._given: dict[Direction, list[tuple[str, str]]] = defaultdict(list)
+        self._bar = progress.bar()
+
+    def best_pairs(self, sentences: Sequence[_Sentence], given: Sequence[Example]) -> dict[tuple[int, str], _Pair]:
+        for pair in given:
+            texts = _printed(pair.text), _printed(pair.target_text)
+            self._given[pair.own_label or 0, pair.label].append(texts)
+        with self._bar:
+            self._line = self._bar.add_task("drafts", total=self._left, note="")
+            self._find_pairs_to_show(sentences)
+            shown = {direction: self._shown(direction) for direction in {each.direction for each in sentences}}
+            for attempt in range(1 + _SAMPLED_DRAFTS):
+                lacking = [each for each in sentences if self._merit(each) < _GOOD_MERIT]
+                # A sentence that has its style clearly is the likeliest to turn at another try.
+                ordered = sorted(lacking, key=lambda each: (self._merit(each) > -math.inf, -each.leaning))
+                self._round(ordered if attempt else lacking, attempt, shown)
+        return self._best
+
+    def _merit(self, sentence: _Sentence) -> float:
+        pair = self._best.get((sentence.domain, sentence.text))
+        return pair.verdict.merit if pair else -math.inf
+
+    def _find_pairs_to_show(self, sentences: Sequence[_Sentence]) -> None:
+        """Among the clearer half of the sentences: the very clearest all have the same few words of style."""
+        by_direction = _grouped([each for each in sentences if not self._given_for(each.direction)])
+        count = min(_FIRST_SENTENCES, self._left // (4 * _FIRST_ROUNDS * max(len(by_direction), 1)))
+        for number in range(_FIRST_ROUNDS):
+            clear = []
+            for own in by_direction.values():
+                usual = np.median([each.leaning for each in own])
+                clear += [each for each in own if each.leaning >= usual][number * count :][:count]
+            self._round(
+                clear, number - _FIRST_ROUNDS, {direction: self._shown(direction) for direction in by_direction}
+            )
+
+    def _given_for(self, direction: Direction) -> list[tuple[str, str]]:
+        return self._given[direction] or [(new, old) for old, new in self._given[direction[::-1]]]
+
+    def _shown(self, direction: Direction) -> list[tuple[str, str]]:
+        """The user's pairs, or the best so far that each bring other new words."""
+        if given := self._given_for(direction):
+            return sorted(given, key=lambda pair: max(len(pair[0].split()), _SHORT))[:_SHOWN]
+        shown, used = [], set[str]()
+        for pair in sorted(self._best.values(), key=lambda pair: -pair.verdict.merit):
+            changed = set(words.lowered(pair.words)) ^ set(words.lowered(pair.sentence.request.words))
+            if direction in (pair.sentence.direction, pair.sentence.direction[::-1]) and used.isdisjoint(changed):
+                texts = self._as_read(pair.sentence), pair.draft
+                shown.append(texts if direction == pair.sentence.direction else texts[::-1])
+                used |= changed
+        return shown[:_SHOWN]
+
+    def _as_read(self, sentence: _Sentence) -> str:
+        """A teacher that is shown lower case mends it, and then goes on to mend the rest."""
+        if sentence.keeps_case:
+            return sentence.text
+        return " ".join(casing.guessed(self._model.state.backbone.tokenizer, sentence.text.split()))
+
+    def _round(
+        self, sentences: Sequence[_Sentence], attempt: int, shown: dict[Direction, list[tuple[str, str]]]
+    ) -> None:
+        sentences = sentences[: self._left]
+        self._left -= len(sentences)
+        keys = [DraftKey(each.text, self._model.labels[each.request.label], attempt) for each in sentences]
+        missing = [each for each, key in zip(sentences, keys) if key not in self._book]
+        self._bar.update(self._line, total=self._bar.tasks[0].total - len(sentences) + len(missing))  # type: ignore[operator]
+        for direction, own in _grouped(missing).items():
+            old_style, new_style = (_description(self._model, label) for label in direction)
+            task = Task(old_style, new_style, shown[direction])
+            alike, size = sorted(own, key=lambda each: self._teacher.length(each.text)), teacher.BATCH_SIZE
+            for first in range(0, len(alike), size):
+                self._ask(task, alike[first : first + size], attempt)
+        self._vet(sentences, [self._book[key] for key in keys])
+
+    def _ask(self, task: Task, sentences: Sequence[_Sentence], attempt: int) -> None:
+        texts, to = list(map(self._as_read, sentences)), self._model.labels[sentences[0].request.label]
+        stream = zlib.crc32(f"{attempt} {to} {texts[0]}".encode())
+        key = jax.random.fold_in(jax.random.key(self._seed), stream) if attempt > 0 else None
+        drafts = self._teacher.drafts(task, texts, [self._wishes(*each) for each in zip(sentences, texts)], key)
+        self._book.add({DraftKey(each.text, to, attempt): draft for each, draft in zip(sentences, drafts)})
+        self._bar.advance(self._line, len(sentences))
+
+    def _wishes(self, sentence: _Sentence, text: str) -> teacher.Wishes:
+        spelled = words.keys(text, cased=True)
+        strengths = leanings.against(self._model, Example(spelled, sentence.request.label))
+        return teacher.Wishes(
+            keep=list(itertools.compress(spelled, strengths < _STYLED_WORD)),
+            avoid=list(itertools.compress(spelled, strengths > _CLEAR_WORD)),
+        )
+
+    def _vet(self, sentences: Sequence[_Sentence], drafts: Sequence[str]) -> None:
+        written = [words.keys(draft, each.keeps_case) for each, draft in zip(sentences, drafts)]
+        examples = [each.request._replace(target=own) for each, own in zip(sentences, written)]
+        for sentence, draft, own, verdict in zip(sentences, drafts, written, vetting.verdicts(self._model, examples)):
+            if verdict and verdict.merit > self._merit(sentence):
+                self._best[sentence.domain, sentence.text] = _Pair(sentence, draft, own, verdict)
+        self._bar.update(self._line, note=f"{len(self._best)} pairs")
+
+
+def _grouped(sentences: Sequence[_Sentence]) -> dict[Direction, list[_Sentence]]:
+    by_direction = defaultdict(list)
+    for sentence in sentences:
+        by_direction[sentence.direction].append(sentence)
+    return dict(sorted(by_direction.items()))

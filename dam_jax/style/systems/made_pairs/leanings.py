@@ -1,14 +1,17 @@
-"""How far a sentence or a word leans towards a style.
+"""How far a sentence leans towards a style.
 
 A leaning is a classifier's margin, scaled so that it means the same for any data: about 1 for a sentence that clearly
 has the style, 0 for one with none, and −1 for one that clearly has another.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from dam_jax.data.text import words
+from dam_jax.errors import InputError
+from dam_jax.style import casing
 from dam_jax.style.model import ModelSpec
 from dam_jax.style.systems import seq2seq
 from dam_jax.style.systems.infill import reranker, training
@@ -21,23 +24,38 @@ _SOURCE_ROWS, _SHOTS = 1800, 1200  # the most that the reranker reads
 # style in plain facts.
 _PRIOR_VARIANCE = 0.0004
 _CLEAR_SHARE = 0.25  # of the training sentences count as clearly having their style
-_WORD_FRAME = ("it", "is")  # the encoder was trained on sentences, and reads a bare word less well
-_USUAL_WORDS = 500
+_SHOTS_TO_RESCALE = 200
 
 
 def init(spec: ModelSpec[MadePairSettings], name: str, sources: Sequence[Sequence[Example]], seed: int) -> Model:
+    _require_known_styles(spec)
+    sources = [_sentences(examples) for examples in sources]
     backbone = seq2seq.new_backbone(spec.system_settings, name, seed)
     unfitted = reranker.new(spec.system_settings.reranker, backbone)
-    state = MadePairState(backbone, training.source_markers(sources, len(spec.labels)), unfitted, clear_margin=1.0)
     sampled = [each for examples in sources for each in training.sample(examples, _SOURCE_ROWS // len(sources))]
+    habits = casing.learned([(each.text, each.label) for each in sampled], casing.Casing())
+    state = MadePairState(backbone, training.source_markers(sources, len(spec.labels)), unfitted, 1.0, habits)
     return _fit_reranker(spec.with_state(state), sampled, rescales=True)
 
 
 def fit_shots(model: Model, shots: Sequence[Example]) -> Model:
     """Both classifiers learn from the shots, with what they knew as their prior."""
-    is_untrained = not model.state.markers.weights.any()
-    refitted = model.with_state(model.state._replace(markers=training.shot_markers(shots, model.state.markers)))
-    return _fit_reranker(refitted, training.sample(shots, _SHOTS), rescales=is_untrained)
+    _require_known_styles(model)
+    shots, state = _sentences(shots), model.state
+    rescales = len(shots) >= _SHOTS_TO_RESCALE or not state.markers.weights.any()
+    habits = state.casing and casing.learned([(each.text, each.label) for each in shots], state.casing)
+    refitted = model.with_state(state._replace(markers=training.shot_markers(shots, state.markers), casing=habits))
+    return _fit_reranker(refitted, training.sample(shots, _SHOTS), rescales)
+
+
+def _require_known_styles(spec: ModelSpec[MadePairSettings]) -> None:
+    if unknown := [label for label, _ in spec.system_settings.styles if label not in spec.labels]:
+        raise InputError(f"styles describes {unknown[0]!r}, but the labels are {', '.join(spec.labels)}")
+
+
+def _sentences(examples: Sequence[Example]) -> list[Example]:
+    """Without the user's own pairs, whose sides are among them."""
+    return [example for example in examples if not example.target]
 
 
 def _fit_reranker(model: Model, examples: Sequence[Example], rescales: bool) -> Model:
@@ -55,33 +73,36 @@ def _fit_reranker(model: Model, examples: Sequence[Example], rescales: bool) -> 
     return model.with_state(state._replace(clear_margin=clear_margin) if rescales else state)
 
 
+class Reading(NamedTuple):
+    """What the classifier makes of some sentences."""
+
+    leaning: np.ndarray  # of each, towards its label
+    content: np.ndarray  # `[sentences, width]`: unit vectors that have nothing of style. Of no width without an encoder
+
+
 def _logits(model: Model, sentences: Sequence[Sentence]) -> np.ndarray:
-    state = model.state
-    if not sentences:
-        return np.zeros((0, len(model.labels)))
-    if state.reranker:
-        return state.reranker.logits(reranker.encode(state.reranker, sentences, seq2seq.operand_dtype(model)))
-    return np.array([state.markers.log_probabilities(sentence) for sentence in sentences])
+    return np.array([model.state.markers.log_probabilities(sentence) for sentence in sentences])
+
+
+def read(model: Model, examples: Sequence[Example]) -> Reading:
+    sentences, fitted = [words.lowered(example.words) for example in examples], model.state.reranker
+    content = np.zeros((len(examples), 0))
+    if not examples:
+        return Reading(np.zeros(0), content)
+    if fitted:
+        features = reranker.encode(fitted, sentences, seq2seq.operand_dtype(model))
+        logits, content = fitted.logits(features), fitted.without_style(features)
+    else:
+        logits = _logits(model, sentences)
+    margins = reranker.margins_of(logits, [example.label for example in examples])
+    return Reading(margins / model.state.clear_margin, content)
 
 
 def of_sentences(model: Model, examples: Sequence[Example]) -> np.ndarray:
-    """Of each example's words, towards its label."""
-    logits = _logits(model, [example.words for example in examples])
-    return reranker.margins_of(logits, [example.label for example in examples]) / model.state.clear_margin
+    return read(model, examples).leaning
 
 
-def _word_logits(model: Model, vocabulary: Sequence[str]) -> np.ndarray:
-    frame = _WORD_FRAME if model.state.reranker else ()
-    logits = _logits(model, [[*frame, word] for word in vocabulary])
-    return (logits - logits.mean(1, keepdims=True)) / model.state.clear_margin
-
-
-def usual_word(model: Model) -> np.ndarray:
-    """What `of_words` measures from. Most of a text's words have no style, so it is their median."""
-    known = [feature for feature in model.state.markers.rows if words.is_lexical(feature)][:_USUAL_WORDS]
-    return np.median(_word_logits(model, known or [""]), axis=0)
-
-
-def of_words(model: Model, vocabulary: Sequence[str], usual: np.ndarray) -> np.ndarray:
-    """`[words, labels]`, of each word out of any context."""
-    return _word_logits(model, vocabulary) - usual
+def against(model: Model, example: Example) -> np.ndarray:
+    """How far each word speaks against the example's label, in the markers' log-odds."""
+    table, sentence = model.state.markers, words.lowered(example.words)
+    return table.word_strengths(sentence, table.rival(sentence, example.label), example.label)

@@ -1,92 +1,104 @@
-"""From vetted pairs to what the model trains on: both directions, joined clauses, and sentences that need nothing."""
+"""More to learn from than the pairs themselves: sentences that are half turned, clauses joined, and hidden names."""
 
+import difflib
 import itertools
-from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from dam_jax.data.text import words
 from dam_jax.style.systems.interface import Example
+from dam_jax.style.systems.made_pairs.state import Model
+from dam_jax.style.systems.pairs import training
 
-_LEAST_TO_REVERSE = 0.5  # a milder rewrite would teach the model to find style in plain facts
-_JOINED_SHARE, _PLAIN_SHARE = 0.35, 0.3  # of the number of single pairs
+_JOINED_SHARE, _HALF_TURNED_CHANCE = 0.25, 0.3
 _LONGEST_CLAUSE = 8  # words
-_ANDS = (["and"], ["and"], [",", "and"], [","])
-_BUTS = (["but"], [",", "but"])
-_CONTRAST_CHANCE, _PLAIN_CLAUSE_CHANCE = 0.2, 0.15  # that the first clause already has the wanted style, or none
-_NAME_CHANCE, _NO_STOP_CHANCE = 0.12, 0.1
+_LEAST_JOINTS = 5  # pairs must show a word between two changes, before it joins clauses
+_NAME_CHANCE, _NO_STOP_CHANCE = 0.1, 0.1
+_RARE_SHARE = 0.01  # of the pairs have a word, at most, that a name may stand in for
 _PLACEHOLDER = "x1"  # as `protection` writes for a name
 
-
-class Vetted(NamedTuple):
-    words: list[str]
-    own_label: int
-    rewrite: list[str]
-    label: int
-    leaning: float  # of the rewrite, to its label
+Change = tuple[int, int, int, int]  # a span of the source, and the span of the target that replaces it
 
 
-def from_pairs(
-    vetted: Sequence[Vetted], plain: Sequence[list[str]], known_words: Container[str], rng: np.random.Generator
-) -> list[Example]:
-    """`known_words` are the training text's. Clauses are joined only if it has English's words for that."""
-    single = [Example(each.words, each.label, each.rewrite, each.own_label) for each in vetted]
-    # Reversed, a pair's target is a person's own sentence, with words that no filler would have found.
-    single += [
-        Example(each.rewrite, each.own_label, each.words, each.label)
-        for each in vetted
-        if each.leaning >= _LEAST_TO_REVERSE
+def from_pairs(model: Model, pairs: Sequence[Example], rng: np.random.Generator) -> list[Example]:
+    changes = list(map(_changes, pairs))
+    half_turned = [
+        _half_turned(pair, own[int(rng.integers(len(own)))])
+        for pair, own in zip(pairs, changes)
+        if len(own) == 2 and all(map(_swaps_words, own)) and rng.random() < _HALF_TURNED_CHANCE
     ]
-    joined = list(_joined(single, plain, rng)) if "and" in known_words and "but" in known_words else []
-    labels = sorted({pair.label for pair in single})
-    unchanged = [Example(sentence, label, sentence, label) for sentence in plain for label in labels]
-    return [_varied(each, rng) for each in single + joined + unchanged[: int(_PLAIN_SHARE * len(single))]]
+    counts = Counter(word for pair in pairs for word in set(pair.words))
+    rare = {word for word, count in counts.items() if count <= _RARE_SHARE * len(pairs) and words.is_lexical(word)}
+    lessons = [*pairs, *half_turned, *_joined(pairs, _usual_joint(pairs, changes), rng)]
+    return training.with_capitals(model, [_varied(each, rare, rng) for each in lessons], rng)
+
+
+def _changes(pair: Example) -> list[Change]:
+    matcher = difflib.SequenceMatcher(None, pair.words, list(pair.target), autojunk=False)
+    return [
+        (first, end, new_first, new_end)
+        for kind, first, end, new_first, new_end in matcher.get_opcodes()
+        if kind != "equal"
+    ]
+
+
+def _swaps_words(change: Change) -> bool:
+    first, end, new_first, new_end = change
+    return end - first == new_end - new_first == 1
+
+
+def _half_turned(pair: Example, made: Change) -> Example:
+    """The part that already has the wanted style stays."""
+    first, end, new_first, new_end = made
+    return pair._replace(words=[*pair.words[:first], *pair.target[new_first:new_end], *pair.words[end:]])
+
+
+def _usual_joint(pairs: Sequence[Example], changes: Sequence[Sequence[Change]]) -> list[str]:
+    """The word that most often stands alone between two changes, which is the language's "and"."""
+    between = Counter(
+        pair.words[before[1]]
+        for pair, own in zip(pairs, changes)
+        for before, after in itertools.pairwise(own)
+        if after[0] - before[1] == 1 and words.is_lexical(pair.words[before[1]])
+    )
+    return [word for word, count in between.most_common(1) if count >= _LEAST_JOINTS]
 
 
 def _clause(sentence: Sequence[str]) -> list[str]:
     """Empty unless the sentence is a short statement."""
     body = list(sentence[:-1] if sentence[-1] in ".!" else sentence)
-    is_simple = all(map(words.is_lexical, body)) and body[:1] not in (["and"], ["so"], ["but"])
-    return body if is_simple and len(body) <= _LONGEST_CLAUSE else []
+    return body if all(map(words.is_lexical, body)) and len(body) <= _LONGEST_CLAUSE else []
 
 
-def _joined(pairs: Sequence[Example], plain: Sequence[list[str]], rng: np.random.Generator) -> Iterator[Example]:
-    """The filler seldom turns two clauses well at once. Two good pairs, joined, show that each needs its own change."""
-    by_direction = defaultdict(list)
+def _joined(pairs: Sequence[Example], joint: list[str], rng: np.random.Generator) -> Iterator[Example]:
+    """A teacher often turns one clause of two, and such drafts fail. Two good pairs, joined, make up for them."""
+    by_label = defaultdict(list)
     for pair in pairs:
         if _clause(pair.words) and _clause(pair.target):
-            by_direction[pair.own_label, pair.label].append((_clause(pair.words), _clause(pair.target)))
-    plain_clauses = list(filter(None, map(_clause, plain)))
+            by_label[pair.label].append(pair)
+    openings = Counter(pair.words[0] for pair in pairs)
+    inner = {word for pair in pairs for word in pair.words[1:]}
 
-    def one_of(choices: Sequence[list[str]]) -> list[str]:
-        return choices[int(rng.integers(len(choices)))]
+    def second(sentence: Sequence[str]) -> list[str]:
+        first, *rest = _clause(sentence)
+        return [first if first in inner and openings[first] else first.lower(), *rest]
 
-    for (own_label, label), clauses in by_direction.items():
-        # "Good but slow" becomes "good and fast". A style that only adds or drops words leaves a contrast standing.
-        turns_meaning = np.mean([not (set(old) < set(new) or set(new) < set(old)) for old, new in clauses]) > 0.5
-        for _ in range(min(int(_JOINED_SHARE * len(pairs) / len(by_direction)), len(clauses) ** 2 // 4)):
-            (first, new_first), (second, new_second) = (clauses[n] for n in rng.choice(len(clauses), 2, replace=False))
-            joint = new_joint = one_of(_ANDS)
-            chance = rng.random()
-            if chance < _CONTRAST_CHANCE:
-                first, joint = new_first, one_of(_BUTS)
-                new_joint = [*joint[:-1], "and"] if turns_meaning else joint
-            elif chance < _CONTRAST_CHANCE + _PLAIN_CLAUSE_CHANCE and plain_clauses:
-                first = new_first = one_of(plain_clauses)
-            yield Example([*first, *joint, *second, "."], label, [*new_first, *new_joint, *new_second, "."], own_label)
+    for short in by_label.values():
+        for _ in range(min(int(_JOINED_SHARE * len(pairs) / len(by_label)), len(short) ** 2 // 4)):
+            one, other = (short[number] for number in rng.choice(len(short), 2, replace=False))
+            between = [","] * (not joint or rng.random() < 0.4) + joint
+            source = [*_clause(one.words), *between, *second(other.words), "."]
+            yield one._replace(words=source, target=[*_clause(one.target), *between, *second(other.target), "."])
 
 
-def _varied(pair: Example, rng: np.random.Generator) -> Example:
+def _varied(pair: Example, rare: set[str], rng: np.random.Generator) -> Example:
     """People's sentences have hidden names in them, and often no full stop. A corpus may have neither."""
     source, target = list(pair.words), list(pair.target)
     if rng.random() < _NO_STOP_CHANCE and source[-1] == target[-1] == "." and min(len(source), len(target)) > 1:
         source, target = source[:-1], target[:-1]
-    nouns = [
-        word for before, word in itertools.pairwise(source) if before in ("the", "this", "at", "from", "in", "our")
-    ]
-    kept = [word for word in nouns if words.is_lexical(word) and source.count(word) == target.count(word) == 1]
+    kept = [word for word in source if word in rare and source.count(word) == target.count(word) == 1]
     if kept and rng.random() < _NAME_CHANCE:
         source, target = ([_PLACEHOLDER if word == kept[-1] else word for word in side] for side in (source, target))
     return pair._replace(words=source, target=target)

@@ -1,13 +1,16 @@
 """The settings of the system that makes its own pairs, what it learns, and the files that hold it."""
 
 import json
-from typing import ClassVar, NamedTuple
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
 
+import pydantic
 from etils import epath
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from dam_jax import models
 from dam_jax.data import stored
+from dam_jax.style import casing as casings
 from dam_jax.style.model import StyleModel, Weights
 from dam_jax.style.systems import seq2seq
 from dam_jax.style.systems.infill import markers
@@ -22,10 +25,15 @@ class MadePairSettings(PairSettings):
     FIXED: ClassVar[tuple[str, ...]] = ("reranker",)
 
     reranker: str | None = None  # a BERT's name, or "none"; None takes the default where the model has subwords
-    proofreader: str | None = None  # a GPT-2's name, or "none"; likewise
-    filler: str | None = None  # the T5 or BART, never trained, that drafts the first pairs; None likewise
-    drafts: PositiveInt = 3000  # the most sentences that it rewrites for a stage, of all domains together
-    own_drafts: NonNegativeInt = 500  # and the most that the model itself does, once it has been trained
+    # Training fills in these two for its machine, so every run that had a teacher names it.
+    teacher: str | None = None
+    drafts: PositiveInt | None = None  # the most that it writes for the sources together, and again for the shots
+    styles: tuple[tuple[str, str], ...] = ()  # labels, each with what the teacher is told in its place
+
+    @pydantic.field_validator("styles", mode="before")
+    @classmethod
+    def _from_a_table(cls, styles: Any) -> Any:
+        return tuple(sorted(styles.items())) if isinstance(styles, Mapping) else styles
 
 
 class MadePairState(NamedTuple):
@@ -33,6 +41,7 @@ class MadePairState(NamedTuple):
     markers: Markers
     reranker: rerankers.Reranker | None
     clear_margin: float  # that of a sentence which clearly has its style: the reranker's, or else the markers'
+    casing: casings.Casing | None
 
     @property
     def weights(self) -> Weights:
@@ -50,8 +59,10 @@ def save(state: MadePairState, run: epath.Path) -> None:
     markers.save(state.markers, run)
     rerankers.save_in_run(state.reranker, run)
     (run / _SCALE_FILE).write_text(json.dumps({"clear": state.clear_margin}))
+    casings.save(state.casing, run)
 
 
 def load(run: epath.Path) -> MadePairState:
     clear_margin = stored.validated(run / _SCALE_FILE, dict[str, PositiveFloat])["clear"]
-    return MadePairState(seq2seq.load_backbone(run), markers.load(run), rerankers.load_from_run(run), clear_margin)
+    classifiers = markers.load(run), rerankers.load_from_run(run)
+    return MadePairState(seq2seq.load_backbone(run), *classifiers, clear_margin, casings.load(run))

@@ -29,5 +29,7 @@ SYSTEM = interface.System[state.PairSettings, state.PairState](
     sentences_at_once=lambda model: model.state.seen.sentences,
     longest_pair=lambda model: model.state.seen.longest,
     style_words=lambda model: model.state.markers.clear_words(),
-    hub_model=lambda learned: seq2seq.with_lower_casing(learned.backbone),
+    casing=lambda model: model.state.casing,
+    lessons=training.with_capitals,
+    hub_model=training.hub_model,
 )

@@ -17,12 +17,12 @@ _HAS_OTHER_STYLE, _HAS_WANTED_STYLE = 0.1, 0.7
 
 
 def proposer(model: Model) -> Proposer:
-    writer = writing.Writer(model, model.state.markers)
+    writer = writing.Writer(model)
     return lambda examples: [_outcome(model, each, own) for each, own in zip(examples, writer.drafts(examples))]
 
 
 def words_lost(source: Sequence[str], rewrite: Sequence[str]) -> int:
-    return (Counter(filter(words.is_lexical, source)) - Counter(rewrite)).total()
+    return (Counter(filter(words.is_lexical, words.lowered(source))) - Counter(words.lowered(rewrite))).total()
 
 
 def _is_whole(model: Model, source: Sequence[str], draft: Sequence[str]) -> bool:
@@ -36,7 +36,8 @@ def _outcome(model: Model, example: Example, drafts: Sequence[writing.Draft]) ->
     if not writing.has_words(example):
         return Outcome("no_style")
     whole = [draft for draft in drafts if _is_whole(model, example.words, draft.words)]
-    styled = [(draft, model.state.markers.log_probabilities(draft.words)[example.label]) for draft in whole]
+    style_of = model.state.markers.log_probabilities
+    styled = [(draft, style_of(words.lowered(draft.words))[example.label]) for draft in whole]
     ranked = sorted(styled, key=lambda each: -each[0].log_probability - _STYLE_WEIGHT * each[1])
     if ranked and not ranked[0][0].edits and (chance := math.exp(ranked[0][1])) > _HAS_OTHER_STYLE:
         return Outcome("already" if chance >= _HAS_WANTED_STYLE else "no_style")

@@ -8,6 +8,7 @@ from pydantic import PositiveFloat
 
 from dam_jax import models
 from dam_jax.data import stored
+from dam_jax.style import casing as casings
 from dam_jax.style.model import StyleModel, Weights
 from dam_jax.style.systems import seq2seq
 from dam_jax.style.systems.infill import markers
@@ -33,6 +34,7 @@ class PairState(NamedTuple):
     backbone: models.Pretrained
     markers: Markers  # they tell whether a rewrite has reached the wanted style
     seen: SeenPairs
+    casing: casings.Casing | None
 
     @property
     def weights(self) -> Weights:
@@ -49,8 +51,9 @@ def save(state: PairState, run: epath.Path) -> None:
     seq2seq.save_backbone(state.backbone, run)
     markers.save(state.markers, run)
     (run / _SEEN_FILE).write_text(json.dumps(state.seen._asdict()))
+    casings.save(state.casing, run)
 
 
 def load(run: epath.Path) -> PairState:
     seen = stored.validated(run / _SEEN_FILE, SeenPairs)
-    return PairState(seq2seq.load_backbone(run), markers.load(run), seen)
+    return PairState(seq2seq.load_backbone(run), markers.load(run), seen, casings.load(run))

@@ -1,12 +1,17 @@
 """How the pair system learns: T5 writes each pair's target, and markers learn to tell the two sides apart."""
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
+import jax
 import numpy as np
 
-from dam_jax.data.text import sentences
+from dam_jax import models
+from dam_jax.data.text import sentences, words
 from dam_jax.errors import InputError
+from dam_jax.style import casing
 from dam_jax.style.losses import Losses, TokenPairs
 from dam_jax.style.model import ModelSpec
 from dam_jax.style.systems import seq2seq
@@ -22,19 +27,21 @@ _USUAL_SHARE = 0.95  # of the training texts have at most as many sentences as a
 _WHOLE_SHARE = 0.99  # of the training pairs lose at most as many words as a rewrite may
 _MOST_TOKENS = 512  # of a pair's side, unless `buckets` has room for more
 _MARKER_EXAMPLES = 50_000  # the most that the markers read
+_MOST_PASSES, _LEAST_STEPS, _MOST_STEPS, _MOST_STEPS_ON_A_CPU = 8, 10, 50_000, 1500  # the last take two cores an hour
+_CAPITALS_CHANCE = 0.6
 
 
-def _pretrain_steps(rows: int, batch_size: int) -> int:
-    """One pass over the rows, within what two CPU cores do in an hour."""
-    return min(max(math.ceil(rows / batch_size), 30), 1200)
+def most_steps(rows: int, settings: PairSettings) -> int:
+    most = _MOST_STEPS_ON_A_CPU if jax.default_backend() == "cpu" else _MOST_STEPS
+    return min(max(math.ceil(_MOST_PASSES * rows / settings.batch_size), _LEAST_STEPS), most)
 
 
-SCHEDULE = Schedule(group=_GROUP, averages=True, pretrain_steps=_pretrain_steps)
+SCHEDULE = Schedule(group=_GROUP, averages=True, most_steps=most_steps)
 
 
 def init(spec: ModelSpec[PairSettings], name: str, sources: Sequence[Sequence[Example]], seed: int) -> Model:
-    backbone = seq2seq.new_backbone(spec.system_settings, name, seed)
-    model = spec.with_state(PairState(backbone, markers.empty(len(spec.labels)), SeenPairs([], sentences=1)))
+    backbone, no_markers = seq2seq.new_backbone(spec.system_settings, name, seed), markers.empty(len(spec.labels))
+    model = spec.with_state(PairState(backbone, no_markers, SeenPairs([], sentences=1), casing.Casing()))
     return fit_shots(model, [example for examples in sources for example in examples]) if sources else model
 
 
@@ -55,11 +62,14 @@ def fit_shots(model: Model, examples: Sequence[Example]) -> Model:
         words_lost=max(model.state.seen.words_lost or 0, math.ceil(np.quantile(lost, _WHOLE_SHARE))),
     )
     fitted = markers.fit(texts, labels, model.state.markers, keepable(examples))
-    return model.with_state(PairState(model.state.backbone, fitted, seen))
+    written = [side for each in chosen for side in ((each.text, each.own_label or 0), (each.target_text, each.label))]
+    habits = model.state.casing and casing.learned(written, model.state.casing)
+    return model.with_state(PairState(model.state.backbone, fitted, seen, habits))
 
 
 def _longest(model: Model, examples: Sequence[Example]) -> int:
-    sides = [side for each in examples for side in (each.words, each.target)]
+    cased = model.state.casing is not None
+    sides = [words.keys(text, cased) for each in examples for text in (each.text, each.target_text)]
     lengths = seq2seq.lengths(model, sides)
     positions = getattr(model.state.backbone.config, "max_length", None)  # a T5's have no end
     most = min(_MOST_TOKENS, positions - writing.ROOM_TO_GROW - 8) if positions else _MOST_TOKENS
@@ -67,6 +77,21 @@ def _longest(model: Model, examples: Sequence[Example]) -> int:
         opening = " ".join(sides[int(np.argmax(lengths))])[:40]
         raise InputError(f"the pair with {opening!r} has {max(lengths)} tokens, and the limit is {most}; cut it up")
     return max(lengths)
+
+
+def with_capitals(model: seq2seq.Model, pairs: Sequence[Example], rng: np.random.Generator) -> list[Example]:
+    """A corpus that is all in lower case would teach the model to drop capitals, so some of its pairs get them."""
+    if model.system.casing(model) is None or not casing.is_lost([*each.words, *each.target] for each in pairs):
+        return list(pairs)
+    guessed = functools.partial(casing.guessed, model.state.backbone.tokenizer)
+    return [
+        each._replace(words=guessed(each.words), target=guessed(each.target)) if chance < _CAPITALS_CHANCE else each
+        for each, chance in zip(pairs, rng.random(len(pairs)))
+    ]
+
+
+def hub_model(learned: Any) -> models.Pretrained:
+    return learned.backbone if learned.casing else seq2seq.with_lower_casing(learned.backbone)
 
 
 def default_buckets(model: seq2seq.Model) -> tuple[int, ...]:

@@ -12,8 +12,8 @@ import numpy as np
 from dam_jax.data.text import words
 from dam_jax.data.text.words import Edit
 from dam_jax.models import decoding
+from dam_jax.style.model import StyleModel
 from dam_jax.style.systems import seq2seq
-from dam_jax.style.systems.infill.markers import Markers
 from dam_jax.style.systems.interface import Example
 from dam_jax.style.systems.pairs import repeated_marks
 
@@ -21,6 +21,7 @@ _LEFT_ALONE = ("So", "Pi", "Pf")  # Unicode's categories of emoji, and of openin
 # A search writes the vocabulary's first tokens, those of the training text and those of its sources. The list is
 # padded to a multiple of this many, so that its length seldom needs a new compilation.
 _COMMON_TOKENS = 4096
+_COMMON_CASED_TOKENS = 12_288
 ROOM_TO_GROW = 4  # tokens by which a rewrite may pass its source's bucket
 
 
@@ -36,11 +37,12 @@ class Draft(NamedTuple):
 class Writer:
     """Has the model write each example in its wanted style."""
 
-    def __init__(self, model: seq2seq.Model, markers: Markers) -> None:
-        """`markers` tell which words the training text had."""
+    def __init__(self, model: StyleModel) -> None:
         self._model = model
-        seen_words = [feature for feature in markers.rows if " " not in feature]
-        self._is_listed = np.arange(model.state.backbone.config.vocab_size) < _COMMON_TOKENS
+        seen_words = [feature for feature in model.state.markers.rows if " " not in feature]
+        common = _COMMON_CASED_TOKENS if _is_cased(model) else _COMMON_TOKENS
+        seen_words += [word.capitalize() for word in seen_words] if _is_cased(model) else []
+        self._is_listed = np.arange(model.state.backbone.config.vocab_size) < common
         self._is_listed[[model.state.backbone.config.end_id, *seq2seq.tokens(model, seen_words)]] = True
 
     def drafts(self, examples: Sequence[Example]) -> list[list[Draft]]:
@@ -72,11 +74,15 @@ class Writer:
         is_worded = np.array([has_words(example) for example in examples], bool)
         hypotheses: list[list[seq2seq.Hypothesis]] = [[] for _ in examples]
         for bucket, length in enumerate(model.buckets):
-            numbers, limit = np.flatnonzero((bucket_of == bucket) & is_worded), length + ROOM_TO_GROW
-            requests = [seq2seq.Request(sources[number], end, limit) for number in numbers]
-            for number, found in zip(numbers, seq2seq.decode(model, requests, limit, among=shortlist)):
+            own, limit = np.flatnonzero((bucket_of == bucket) & is_worded), length + ROOM_TO_GROW
+            requests = [seq2seq.Request(sources[number], end, limit) for number in own]
+            for number, found in zip(own, seq2seq.decode(model, requests, limit, among=shortlist)):
                 hypotheses[number] = found
         return hypotheses
+
+
+def _is_cased(model: seq2seq.Model) -> bool:
+    return model.system.casing(model) is not None
 
 
 def has_words(example: Example) -> bool:
@@ -88,27 +94,27 @@ def _readable_positions(model: seq2seq.Model, sentence: Sequence[str]) -> list[i
     decode = model.state.backbone.tokenizer.decode
 
     def is_readable(word: str) -> bool:
-        return unicodedata.category(word[0]) not in _LEFT_ALONE and words.keys(
-            decode(seq2seq.tokens(model, [word]))
-        ) == [word]
+        is_spelled = words.keys(decode(seq2seq.tokens(model, [word])), _is_cased(model)) == [word]
+        return is_spelled and unicodedata.category(word[0]) not in _LEFT_ALONE
 
     return [position for position, word in enumerate(sentence) if is_readable(word)]
 
 
-def _numbers(sentence: Sequence[str]) -> list[str]:
+def numbers(sentence: Sequence[str]) -> list[str]:
     return sorted(word for word in sentence if any(map(str.isdigit, word)))
 
 
 def _drafts(
     model: seq2seq.Model, source: Sequence[str], positions: Sequence[int], hypotheses: Sequence[seq2seq.Hypothesis]
 ) -> list[Draft]:
-    shown = [source[position] for position in positions]
+    shown, cased = [source[position] for position in positions], _is_cased(model)
     by_wording: dict[tuple[str, ...], Draft] = {}
     for tokens, log_probability in hypotheses:
-        written = repeated_marks.restored(shown, words.keys(model.state.backbone.tokenizer.decode(tokens)))
-        if any(map(words.is_lexical, written)) and _numbers(written) == _numbers(shown):
+        written = repeated_marks.restored(shown, words.keys(model.state.backbone.tokenizer.decode(tokens), cased))
+        if any(map(words.is_lexical, written)) and numbers(written) == numbers(shown):
             edits = _edits(shown, positions, written)
-            draft = Draft(words.edited(source, edits), edits, log_probability, log_probability / (len(tokens) + 1))
+            per_token = log_probability / (len(tokens) + 1)
+            draft = Draft(words.edited(source, edits, cased), edits, log_probability, per_token)
             by_wording.setdefault(tuple(written), draft)
     return list(by_wording.values())
 

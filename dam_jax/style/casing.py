@@ -1,0 +1,89 @@
+"""What capitals mean in a run's text. It is learned from that text, since it differs between languages and styles."""
+
+import functools
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from etils import epath
+from tokenizers import Tokenizer
+
+from dam_jax.data import stored
+from dam_jax.data.text import words
+
+_FILE = "casing.json"
+_MOST_TEXTS = 5000
+_LEAST_TEXTS = 16  # of a label, to tell its habits
+_STYLE_GAP = 0.3  # between two labels' shares of texts in lower case, or of texts that shout
+_MOST_NAMES = 0.15  # of the words inside sentences; with more capitals than that, they mark nouns, as German's do
+_LEAST_CASED = 0.02  # of a corpus's texts have a capital, unless it was put into lower case
+_ONE_CAPITAL = re.compile(r"\w(?:['’]\w+)?")
+
+
+class Casing(NamedTuple):
+    is_style: bool = False  # whether the labels differ in their capitals
+    marks_names: bool = True  # whether a capital inside a sentence is the exception
+
+    def calmed(self, spelling: str, opens_a_sentence: bool) -> str:
+        """As the model is shown a word. Unless capitals are style, it need not learn "AWFUL" beside "awful"."""
+        if self.is_style or is_one_capital(spelling) or not (self.marks_names or spelling.isupper()):
+            return spelling
+        return spelling[0] + spelling[1:].lower() if opens_a_sentence else spelling.lower()
+
+
+def is_one_capital(spelling: str) -> bool:
+    """A word of one letter, perhaps with a clitic, may always have a capital. So it is neither a name nor a shout."""
+    return bool(_ONE_CAPITAL.fullmatch(spelling)) and spelling[1:] == spelling[1:].lower()
+
+
+def learned(labelled: Sequence[tuple[str, int]], before: Casing) -> Casing:
+    """From texts with their labels. A few new texts cannot undo what was known `before`."""
+    habits, inner = defaultdict(list), []
+    for number in np.random.default_rng(0).permutation(len(labelled))[:_MOST_TEXTS]:
+        text, label = labelled[number]
+        line = words.split(text, cased=True)
+        habits[label].append((text.islower(), any(each.key.isupper() and len(each.key) > 1 for each in line)))
+        later = (line[at].key for sentence in words.sentences(text, line) for at in sentence[1:])
+        inner += [word.istitle() for word in later if words.is_lexical(word) and not is_one_capital(word)]
+    shares = [np.mean(own, 0) for own in habits.values() if len(own) >= _LEAST_TEXTS]
+    if len(shares) < 2:
+        return before
+    is_style, has_many = np.ptp(shares, axis=0).max() > _STYLE_GAP, sum(inner) > _MOST_NAMES * len(inner)
+    return Casing(before.is_style or bool(is_style), before.marks_names and not has_many)
+
+
+def is_lost(sentences: Iterable[Sequence[str]]) -> bool:
+    """Whether a corpus was put into lower case."""
+    has_capital = [any(word != word.lower() for word in sentence) for sentence in sentences]
+    return sum(has_capital) <= _LEAST_CASED * len(has_capital)
+
+
+def guessed(tokenizer: Tokenizer, sentence: Sequence[str]) -> list[str]:
+    """Puts capitals into such a corpus's sentence."""
+    usual = [_usual_spelling(tokenizer, word) for word in sentence]
+    return [word[0].upper() + word[1:] for word in usual[:1]] + usual[1:]
+
+
+@functools.lru_cache(maxsize=2**16)
+def _usual_spelling(tokenizer: Tokenizer, word: str) -> str:
+    """A vocabulary has the usual spelling in fewer pieces, and in earlier ones."""
+
+    def rarity(spelling: str) -> tuple[int, list[int]]:
+        ids = tokenizer.encode(f" {spelling}", add_special_tokens=False).ids
+        return len(ids), ids
+
+    has_subwords = rarity(word)[0] <= len(word) or len(word) == 1
+    return min(word, word[0].upper() + word[1:], key=rarity) if has_subwords else word
+
+
+def save(casing: Casing | None, run: epath.Path) -> None:
+    if casing:
+        (run / _FILE).write_text(json.dumps(casing._asdict()))
+
+
+def load(run: epath.Path) -> Casing | None:
+    """None for a model that reads lower case, as all did up to run format 7."""
+    return stored.validated(run / _FILE, Casing) if (run / _FILE).exists() else None

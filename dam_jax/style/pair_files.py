@@ -1,0 +1,95 @@
+"""Has a system make its pairs, and keeps them and their drafts in the run folder, to be read and to resume from."""
+
+import json
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from etils import epath
+
+from dam_jax.errors import InputError
+from dam_jax.style import training_data
+from dam_jax.style.batches import Domain
+from dam_jax.style.model import StyleModel
+from dam_jax.style.systems.interface import TARGET, DraftKey, Example
+from dam_jax.training import hosts, storage, training_text
+
+_log = logging.getLogger(__name__)
+
+
+def in_place_of(model: StyleModel, domains: Sequence[Domain], run: epath.Path, seed: int) -> list[Domain]:
+    """The sources' pairs are made together, and the shots' apart. Each are made once, whatever stages use them."""
+    parts = {
+        "sources": [domain for domain in domains if domain.number != TARGET],
+        "target": [domain for domain in domains if domain.number == TARGET],
+    }
+    return [paired for name, own in parts.items() if own for paired in _paired(model, own, run, name, seed)]
+
+
+def _paired(model: StyleModel, domains: Sequence[Domain], run: epath.Path, name: str, seed: int) -> list[Domain]:
+    file = run / training_text.FOLDER / training_text.PAIRS / f"{name}.jsonl"
+
+    def make() -> None:
+        if file.exists():
+            return
+        assert model.system.make_pairs
+        _log.info("%s drafts pairs for the %s; they will be in %s", model.settings.teacher, name, file)
+        book = _Book(training_text.folder(run) / training_text.DRAFTS / name)
+        made = model.system.make_pairs(model, [domain.examples for domain in domains], book, seed)
+        for domain, pairs in zip(domains, made):
+            _require_a_pair(domain, pairs)
+        _write(file, (_as_row(model, each, domain.number) for domain, own in zip(domains, made) for each in own))
+
+    # Hosts may differ in their rounding, so all train on the pairs of one.
+    hosts.on_the_writer(make, "make pairs")
+    storage.forget_listings(file)
+    made: dict[int, list[Example]] = {domain.number: [] for domain in domains}
+    with _reading(file, "its pairs") as rows:
+        for row in rows:
+            label, own_label = model.label_number(row["to"]), model.label_number(row["label"])
+            made[row["domain"]].append(Example(row["text"].split(), label, row["references"][0].split(), own_label))
+    return [training_data.fitting_domain(model, pairs, number) for number, pairs in made.items()]
+
+
+def _require_a_pair(domain: Domain, pairs: Sequence[Example]) -> None:
+    if all(pair.label == pair.own_label for pair in pairs):
+        which = "the target" if domain.number == TARGET else f"source {domain.number + 1}"
+        raise InputError(
+            f"no draft for the sentences of {which} passed; give more of them, describe the styles, "
+            'name another teacher, or set loss = "infill"'
+        )
+
+
+def _as_row(model: StyleModel, pair: Example, domain: int) -> dict[str, Any]:
+    labels = {"label": model.labels[pair.own_label or 0], "to": model.labels[pair.label]}
+    return {"domain": domain, **labels, "text": " ".join(pair.words), "references": [" ".join(pair.target)]}
+
+
+def _write(file: epath.Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    storage.replace(file, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+
+
+@contextmanager
+def _reading(file: epath.Path, what: str) -> Iterator[Iterator[Any]]:
+    try:
+        yield map(json.loads, file.read_bytes().splitlines())
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"{file} is damaged ({error!r}); delete it, and {what} will be made again") from error
+
+
+class _Book(dict[DraftKey, str]):
+    """A file for each batch of drafts, since an object in a bucket cannot grow."""
+
+    def __init__(self, folder: epath.Path) -> None:
+        files = [file for file in folder.glob("*.jsonl") if file.stem.isdecimal()] if folder.exists() else []
+        self._folder, self._last = folder, max((int(file.stem) for file in files), default=0)
+        for file in sorted(files):
+            with _reading(file, "its drafts") as rows:
+                self.update({DraftKey(row["text"], row["to"], row["attempt"]): str(row["draft"]) for row in rows})
+
+    def add(self, drafts: Mapping[DraftKey, str]) -> None:
+        self._last += 1
+        _write(self._folder / f"{self._last:05}.jsonl", (key._asdict() | {"draft": own} for key, own in drafts.items()))
+        self.update(drafts)

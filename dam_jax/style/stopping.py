@@ -1,0 +1,86 @@
+"""Ends a stage once the loss on held-out pairs has stopped falling."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+
+from dam_jax.style import batches, stages, training_data
+from dam_jax.style.batches import Domain
+from dam_jax.style.model import StyleModel
+from dam_jax.training import checkpoints, history, hosts, loop, machine, placement
+
+_log = logging.getLogger(__name__)
+
+METRIC = "held_out_loss"
+_LEAST_PAIRS = 600  # with fewer, all are needed for training
+_SHARE, _MOST_TEXTS = 0.04, 200  # of the pairs' sources are held out
+_BATCHES = 5
+_CHECKS_PER_PASS, _LEAST_APART, _MOST_APART = 3, 25, 500  # the last two are steps
+_PATIENCE, _LEAST_GAIN = 3, 0.005  # so many checks in a row must gain less than this share
+
+
+def divided(model: StyleModel, domains: Sequence[Domain], seed: int) -> tuple[list[Domain], list[Domain]]:
+    """The pairs to train on, and any that are held out. All that have one text, on either side, stay together."""
+    if sum(len(domain.examples) for domain in domains) < _LEAST_PAIRS:
+        return list(domains), []
+    kept, held, rng = [], [], np.random.default_rng(seed)
+    for domain in domains:
+        texts = list(dict.fromkeys(tuple(pair.words) for pair in domain.examples if pair.label != pair.own_label))
+        count = min(int(_SHARE * len(texts)), _MOST_TEXTS // len(domains))
+        chosen = {texts[number] for number in rng.permutation(len(texts))[:count]}
+        is_held = [tuple(pair.words) in chosen or tuple(pair.target) in chosen for pair in domain.examples]
+        held += [pair for pair, own in zip(domain.examples, is_held) if own]
+        rest = [pair for pair, own in zip(domain.examples, is_held) if not own]
+        kept.append(training_data.fitting_domain(model, rest, domain.number))
+    return kept, [training_data.fitting_domain(model, held, 0)] if held else []
+
+
+def has_enough(losses: Sequence[float]) -> bool:
+    earlier, recent = losses[:-_PATIENCE], losses[-_PATIENCE:]
+    return bool(earlier) and min(recent) > (1 - _LEAST_GAIN) * min(earlier)
+
+
+def watched(
+    stage: loop.Stage, kind: stages.StageKind, model: StyleModel, pairs: int, held: Domain, run: epath.Path
+) -> tuple[loop.Stage, loop.Watching]:
+    """The loop takes one more step after the check that ends a stage. So does a run that is resumed."""
+    every = int(
+        np.clip(math.ceil(pairs / model.system_settings.batch_size / _CHECKS_PER_PASS), _LEAST_APART, _MOST_APART)
+    )
+    done = checkpoints.latest_step(run, stage.name)
+    checks = [own for own in history.read(run) if own["stage"] == stage.name and own["step"] <= done and METRIC in own]
+    losses = [own[METRIC] for own in checks if own["step"] % every == 0]
+    hosts.require_same({"metrics.jsonl": losses})
+    if has_enough(losses):
+        stage = stage._replace(steps=min(stage.steps, every * len(losses) + 1))
+
+    assert stage.placed
+    gradient, placed = kind.objective(model, stage.placed.mesh).gradient, stage.placed
+    loss_of = machine.jit(jax.default_matmul_precision(model.system_settings.precision)(lambda *own: gradient(*own)[0]))
+    one_length = _at_one_length(model, held)
+
+    def evaluate(step: int, state: Any) -> dict[str, float]:
+        given = [placement.replicate((batch, jax.random.key(0)), placed) for batch in one_length]
+        loss = float(np.mean([float(loss_of(state.trained, state.frozen, *own)) for own in given]))
+        if step % every == 0:
+            losses.append(loss)
+            if has_enough(losses):
+                _log.info(
+                    "%s ends after step %d, since the loss on held-out pairs has stopped falling", stage.name, step + 1
+                )
+        return {METRIC: loss}
+
+    return stage, loop.Watching(evaluate=evaluate, evaluate_every=every, stop_early=lambda: has_enough(losses))
+
+
+def _at_one_length(model: StyleModel, held: Domain) -> list[Any]:
+    """So that they are compiled for once."""
+    longest = max(bucket for bucket, sizes in zip(model.buckets, held.pool.sizes) if sizes.any())
+    padded = model.with_settings(model.settings.with_values(buckets=(longest,)))
+    batch_at = batches.plain_batches(padded, [training_data.fitting_domain(padded, held.examples, 0)], (0, 0))
+    return [batch_at(number) for number in range(_BATCHES)]

@@ -1,0 +1,76 @@
+"""A matrix product in eight bits, for inference on a CPU with VNNI, where it is over three times as fast as float32.
+
+A language model has a few features far larger than the rest, which would use up the eight bits. So both operands are
+first turned by a Hadamard matrix, which spreads those out and leaves the product as it was (Ashkboos et al. 2024).
+"""
+
+import functools
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jaxlib.mlir.dialects import stablehlo
+from jaxtyping import Array, Float, Int8, Int32
+
+_BLOCK = 64  # features are turned together
+_LARGEST, _ZERO = 127, 128  # the second is added to make a byte unsigned
+
+
+class Matrix(NamedTuple):
+    turned: Int8[Array, "inputs outputs"]
+    scales: Float[Array, " outputs"]
+    sums: Int32[Array, " outputs"]  # of each column of `turned`
+
+
+@jax.jit
+def rounded(matrix: Float[Array, "inputs outputs"]) -> Matrix:
+    columns, scales = _turned_and_rounded(matrix.T.astype(jnp.float32))
+    return Matrix(columns.T.astype(jnp.int8), scales[:, 0], columns.astype(jnp.int32).sum(1))
+
+
+def product(x: Float[Array, "*rows inputs"], matrix: Matrix) -> Float[Array, "*rows outputs"]:
+    """`x @ matrix`, to about a hundredth. It has no derivative."""
+    rows, scales = _turned_and_rounded(x.reshape(-1, x.shape[-1]).astype(jnp.float32))
+    whole = _bytes_product.bind((rows + _ZERO).astype(jnp.uint8), matrix.turned) - _ZERO * matrix.sums
+    return (whole.astype(jnp.float32) * scales * matrix.scales).reshape(*x.shape[:-1], -1).astype(x.dtype)
+
+
+@functools.cache
+def pays() -> bool:
+    """Without the instruction, or XLA's kernel for it, the product is right but many times slower than float32's."""
+    cpu = Path("/proc/cpuinfo")
+    if jax.default_backend() != "cpu" or not cpu.exists() or "avx512_vnni" not in cpu.read_text():
+        return False
+    operands = jax.ShapeDtypeStruct((64, 512), jnp.uint8), jax.ShapeDtypeStruct((512, 512), jnp.int8)
+    return "ynn_fusion" in (jax.jit(_bytes_product.bind).lower(*operands).compile().as_text() or "")
+
+
+def _turned_and_rounded(rows: Array) -> tuple[Array, Array]:
+    """Whole numbers, and what each row's are to be multiplied by."""
+    block = math.gcd(rows.shape[1], _BLOCK)
+    hadamard = functools.reduce(np.kron, [[[1, 1], [1, -1]]] * (block.bit_length() - 1), np.ones((1, 1)))
+    turned = (rows.reshape(-1, block) @ (hadamard / math.sqrt(block)).astype(np.float32)).reshape(rows.shape)
+    scales = jnp.maximum(jnp.abs(turned).max(1, keepdims=True), 1e-30) / _LARGEST
+    return jnp.round(turned / scales), scales
+
+
+# The instruction takes one unsigned and one signed operand. `lax.dot_general` would widen both to 32 bits first.
+_bytes_product = Primitive("bytes_product")
+_bytes_product.def_impl(lambda *operands: jax.jit(_bytes_product.bind)(*operands))
+_bytes_product.def_abstract_eval(
+    lambda x, matrix: x.update(shape=(x.shape[0], matrix.shape[1]), dtype=np.dtype("int32"))
+)
+
+
+def _lowered(context: Any, x: Any, matrix: Any) -> list[Any]:
+    axes = stablehlo.DotDimensionNumbers.get([], [], [1], [0])
+    result = mlir.ir.RankedTensorType.get(context.avals_out[0].shape, mlir.ir.IntegerType.get_signless(32))
+    return [stablehlo.dot_general(result, x, matrix, axes)]
+
+
+mlir.register_lowering(_bytes_product, _lowered)
