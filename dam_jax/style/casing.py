@@ -1,6 +1,5 @@
 """What capitals mean in a run's text. It is learned from that text, since it differs between languages and styles."""
 
-import functools
 import json
 import re
 from collections import defaultdict
@@ -9,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 from etils import epath
-from tokenizers import Tokenizer
 
 from dam_jax.data import stored
 from dam_jax.data.text import words
@@ -61,22 +59,9 @@ def is_lost(sentences: Iterable[Sequence[str]]) -> bool:
     return sum(has_capital) <= _LEAST_CASED * len(has_capital)
 
 
-def guessed(tokenizer: Tokenizer, sentence: Sequence[str]) -> list[str]:
-    """Puts capitals into such a corpus's sentence."""
-    usual = [_usual_spelling(tokenizer, word) for word in sentence]
-    return [word[0].upper() + word[1:] for word in usual[:1]] + usual[1:]
-
-
-@functools.lru_cache(maxsize=2**16)
-def _usual_spelling(tokenizer: Tokenizer, word: str) -> str:
-    """A vocabulary has the usual spelling in fewer pieces, and in earlier ones."""
-
-    def rarity(spelling: str) -> tuple[int, list[int]]:
-        ids = tokenizer.encode(f" {spelling}", add_special_tokens=False).ids
-        return len(ids), ids
-
-    has_subwords = rarity(word)[0] <= len(word) or len(word) == 1
-    return min(word, word[0].upper() + word[1:], key=rarity) if has_subwords else word
+def opened(text: str) -> str:
+    """With a capital first."""
+    return text[:1].upper() + text[1:]
 
 
 def save(casing: Casing | None, run: epath.Path) -> None:

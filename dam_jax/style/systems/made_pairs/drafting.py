@@ -51,9 +51,13 @@ Direction = tuple[int, int]  # from one label to another
 class _Sentence(NamedTuple):
     domain: int
     request: Example  # with the wanted label, and its own
-    text: str  # as the teacher reads it
+    text: str
     keeps_case: bool  # False in a corpus that has lost its capitals
     leaning: float  # to its own label
+
+    @property
+    def as_read(self) -> str:
+        return self.text if self.keeps_case else casing.opened(self.text)
 
     @property
     def direction(self) -> Direction:
@@ -197,16 +201,10 @@ class _Drafting:
         for pair in sorted(self._best.values(), key=lambda pair: -pair.verdict.merit):
             changed = set(words.lowered(pair.words)) ^ set(words.lowered(pair.sentence.request.words))
             if direction in (pair.sentence.direction, pair.sentence.direction[::-1]) and used.isdisjoint(changed):
-                texts = self._as_read(pair.sentence), pair.draft
+                texts = pair.sentence.as_read, pair.draft
                 shown.append(texts if direction == pair.sentence.direction else texts[::-1])
                 used |= changed
         return shown[:_SHOWN]
-
-    def _as_read(self, sentence: _Sentence) -> str:
-        """A teacher that is shown lower case mends it, and then goes on to mend the rest."""
-        if sentence.keeps_case:
-            return sentence.text
-        return " ".join(casing.guessed(self._model.state.backbone.tokenizer, sentence.text.split()))
 
     def _round(
         self, sentences: Sequence[_Sentence], attempt: int, shown: dict[Direction, list[tuple[str, str]]]
@@ -225,7 +223,7 @@ class _Drafting:
         self._vet(sentences, [self._book[key] for key in keys])
 
     def _ask(self, task: Task, sentences: Sequence[_Sentence], attempt: int) -> None:
-        texts, to = list(map(self._as_read, sentences)), self._model.labels[sentences[0].request.label]
+        texts, to = [each.as_read for each in sentences], self._model.labels[sentences[0].request.label]
         stream = zlib.crc32(f"{attempt} {to} {texts[0]}".encode())
         key = jax.random.fold_in(jax.random.key(self._seed), stream) if attempt > 0 else None
         drafts = self._teacher.drafts(task, texts, [self._wishes(*each) for each in zip(sentences, texts)], key)

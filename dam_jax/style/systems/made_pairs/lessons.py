@@ -32,7 +32,7 @@ def from_pairs(model: Model, pairs: Sequence[Example], rng: np.random.Generator)
     counts = Counter(word for pair in pairs for word in set(pair.words))
     rare = {word for word, count in counts.items() if count <= _RARE_SHARE * len(pairs) and words.is_lexical(word)}
     lessons = [*pairs, *half_turned, *_joined(pairs, _usual_joint(pairs, changes), rng)]
-    return training.with_capitals(model, [_varied(each, rare, rng) for each in lessons], rng)
+    return [_varied(each, rare, rng) for each in training.with_capitals(model, lessons, rng)]
 
 
 def _changes(pair: Example) -> list[Change]:
@@ -78,12 +78,11 @@ def _joined(pairs: Sequence[Example], joint: list[str], rng: np.random.Generator
     for pair in pairs:
         if _clause(pair.words) and _clause(pair.target):
             by_label[pair.label].append(pair)
-    openings = Counter(pair.words[0] for pair in pairs)
     inner = {word for pair in pairs for word in pair.words[1:]}
 
     def second(sentence: Sequence[str]) -> list[str]:
         first, *rest = _clause(sentence)
-        return [first if first in inner and openings[first] else first.lower(), *rest]
+        return [first if first in inner else first.lower(), *rest]
 
     for short in by_label.values():
         for _ in range(min(int(_JOINED_SHARE * len(pairs) / len(by_label)), len(short) ** 2 // 4)):
@@ -98,7 +97,7 @@ def _varied(pair: Example, rare: set[str], rng: np.random.Generator) -> Example:
     source, target = list(pair.words), list(pair.target)
     if rng.random() < _NO_STOP_CHANCE and source[-1] == target[-1] == "." and min(len(source), len(target)) > 1:
         source, target = source[:-1], target[:-1]
-    kept = [word for word in source if word in rare and source.count(word) == target.count(word) == 1]
+    kept = [word for word in source[1:] if word in rare and source.count(word) == target.count(word) == 1]
     if kept and rng.random() < _NAME_CHANCE:
         source, target = ([_PLACEHOLDER if word == kept[-1] else word for word in side] for side in (source, target))
     return pair._replace(words=source, target=target)

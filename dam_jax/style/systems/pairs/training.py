@@ -1,6 +1,6 @@
 """How the pair system learns: T5 writes each pair's target, and markers learn to tell the two sides apart."""
 
-import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +28,8 @@ _WHOLE_SHARE = 0.99  # of the training pairs lose at most as many words as a rew
 _MOST_TOKENS = 512  # of a pair's side, unless `buckets` has room for more
 _MARKER_EXAMPLES = 50_000  # the most that the markers read
 _MOST_PASSES, _LEAST_STEPS, _MOST_STEPS, _MOST_STEPS_ON_A_CPU = 8, 10, 50_000, 1500  # the last take two cores an hour
-_CAPITALS_CHANCE = 0.6
+# That a pair in lower case gets capitals, and then that a word inside it does. Many languages have one of one letter.
+_CAPITALS_CHANCE, _INNER_CHANCE, _ONE_LETTER_CHANCE = 0.6, 0.01, 0.5
 
 
 def most_steps(rows: int, settings: PairSettings) -> int:
@@ -83,11 +84,18 @@ def with_capitals(model: seq2seq.Model, pairs: Sequence[Example], rng: np.random
     """A corpus that is all in lower case would teach the model to drop capitals, so some of its pairs get them."""
     if model.system.casing(model) is None or not casing.is_lost([*each.words, *each.target] for each in pairs):
         return list(pairs)
-    guessed = functools.partial(casing.guessed, model.state.backbone.tokenizer)
-    return [
-        each._replace(words=guessed(each.words), target=guessed(each.target)) if chance < _CAPITALS_CHANCE else each
-        for each, chance in zip(pairs, rng.random(len(pairs)))
-    ]
+
+    def capitalised(pair: Example) -> Example:
+        kept = sorted(set(pair.words) & set(pair.target))
+        chances = [_ONE_LETTER_CHANCE if casing.is_one_capital(word) else _INNER_CHANCE for word in kept]
+        chosen = set(itertools.compress(kept, rng.random(len(kept)) < chances))
+        source, target = (
+            [casing.opened(word) if word in chosen or not place else word for place, word in enumerate(side)]
+            for side in (pair.words, pair.target)
+        )
+        return pair._replace(words=source, target=target)
+
+    return [capitalised(pair) if rng.random() < _CAPITALS_CHANCE else pair for pair in pairs]
 
 
 def hub_model(learned: Any) -> models.Pretrained:
