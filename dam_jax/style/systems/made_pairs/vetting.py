@@ -4,11 +4,8 @@ The bars were chosen by reading drafts of training sentences.
 """
 
 import difflib
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from dam_jax.data.text import words
 from dam_jax.style.systems.interface import Example
@@ -16,10 +13,11 @@ from dam_jax.style.systems.made_pairs import leanings
 from dam_jax.style.systems.made_pairs.state import Model
 from dam_jax.style.systems.pairs import writing
 
-_LEAST_LEANING, _LEAST_GAIN = 0.25, 0.6  # of a draft, and of a draft over its source
-_LEAST_OF_A_HALF = -0.3
-_WORDS_TO_HALVE = 8
-_LEAST_CONTENT = 0.5
+_LEAST_LEANING, _LEAST_GAIN = 0.1, 0.75  # of a draft, and of a draft over its source
+_LEAST_CONTENT = 0.42
+# A stretch that the draft left alone may not lean so far the old way. A change, such as a new negation, also reaches a
+# few words after it.
+_OLD_STYLE, _LEAST_STRETCH, _REACH = -0.8, 3, 2
 _CLEAR_LEANING = 0.9  # more than this makes no draft better
 
 
@@ -44,10 +42,10 @@ def verdicts(model: Model, drafts: Sequence[Example]) -> list[Verdict | None]:
             content = (content + float(before.content[row] @ after.content[row])) / 2
         if after.leaning[row] >= max(_LEAST_LEANING, before.leaning[row] + _LEAST_GAIN) and content >= _LEAST_CONTENT:
             found[number] = Verdict(float(after.leaning[row]), content)
-    passed = [number for number, verdict in enumerate(found) if verdict]
-    worst = worst_halves(model, [Example(list(drafts[number].target), drafts[number].label) for number in passed])
-    for number in itertools.compress(passed, worst < _LEAST_OF_A_HALF):
-        found[number] = None
+    left = [(number, each) for number, verdict in enumerate(found) if verdict for each in _left_alone(drafts[number])]
+    for (number, _), leaning in zip(left, leanings.of_sentences(model, [stretch for _, stretch in left])):
+        if leaning <= _OLD_STYLE:
+            found[number] = None
     return found
 
 
@@ -62,14 +60,8 @@ def _spelling_kept(draft: Example) -> float:
     return difflib.SequenceMatcher(None, old, new, autojunk=False).ratio()
 
 
-def worst_halves(model: Model, texts: Sequence[Example]) -> np.ndarray:
-    """The lesser leaning of a text's two halves, which shows a clause that kept its old style. 0 for a short text."""
-    long = [number for number, each in enumerate(texts) if len(each.words) >= _WORDS_TO_HALVE]
-    halves = [
-        Example(half, each.label)
-        for each in (texts[number] for number in long)
-        for half in (each.words[: len(each.words) // 2], each.words[len(each.words) // 2 :])
-    ]
-    worst = np.zeros(len(texts))
-    worst[long] = leanings.of_sentences(model, halves).reshape(-1, 2).min(1)
-    return worst
+def _left_alone(draft: Example) -> list[Example]:
+    """A whole text can have the new style while one of its clauses keeps the old."""
+    blocks = difflib.SequenceMatcher(None, draft.words, list(draft.target), autojunk=False).get_matching_blocks()
+    stretches = [draft.words[first + _REACH * bool(first or new) : first + size] for first, new, size in blocks]
+    return [Example(own, draft.label) for own in stretches if sum(map(words.is_lexical, own)) >= _LEAST_STRETCH]
