@@ -1,9 +1,10 @@
 """Prints a sentiment run's rewrites of 100 everyday sentences, for reading, and counts what became of them.
 
-    python -m experiments.everyday RUN
+    python -m experiments.everyday RUN [--fresh]
 
-The sentences in everyday.jsonl are model-written and model-labelled. They are a dev set, and may be tuned on. Those
-with no sentiment are rewritten both ways, and should come back unchanged.
+The sentences in everyday.jsonl are model-written and model-labelled. They are a dev set, and may be tuned on. Those in
+fresh.jsonl are made in the same way, and are only for reporting. Sentences with no sentiment are rewritten both ways,
+and should come back unchanged.
 """
 
 import argparse
@@ -14,16 +15,17 @@ from pathlib import Path
 from dam_jax import style
 from dam_jax.cli.shared import start_jax
 
-SENTENCES = Path(__file__).with_suffix(".jsonl")
+DEV, FRESH = Path(__file__).with_suffix(".jsonl"), Path(__file__).with_name("fresh.jsonl")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", type=Path)
-    run = parser.parse_args().run
+    parser.add_argument("--fresh", action="store_true")
+    options = parser.parse_args()
     start_jax()
-    model, statuses = style.load(run), Counter[tuple[str, str]]()
-    rows = [json.loads(line) for line in SENTENCES.read_text("utf-8").splitlines()]
+    model, statuses = style.load(options.run), Counter[tuple[str, str]]()
+    rows = [json.loads(line) for line in (FRESH if options.fresh else DEV).read_text("utf-8").splitlines()]
     for wanted in model.labels:
         others = [row for row in rows if row["label"] != wanted]
         for row, record in zip(others, style.rewrites(model, [row["text"] for row in others], wanted)):

@@ -34,7 +34,6 @@ def _paired(model: StyleModel, domains: Sequence[Domain], run: epath.Path, name:
         if file.exists():
             return
         assert model.system.make_pairs
-        _log.info("%s drafts pairs for the %s; they will be in %s", model.settings.teacher, name, file)
         book = _Book(training_text.folder(run) / training_text.DRAFTS / name)
         made = model.system.make_pairs(model, [domain.examples for domain in domains], book, seed)
         for domain, pairs in zip(domains, made):
@@ -49,6 +48,7 @@ def _paired(model: StyleModel, domains: Sequence[Domain], run: epath.Path, name:
         for row in rows:
             label, own_label = model.label_number(row["to"]), model.label_number(row["label"])
             made[row["domain"]].append(Example(row["text"].split(), label, row["references"][0].split(), own_label))
+    _log.info("%d pairs to train on are in %s", sum(map(len, made.values())), file)
     return [training_data.fitting_domain(model, pairs, number) for number, pairs in made.items()]
 
 

@@ -1,13 +1,14 @@
-"""The whole method on the bundled sample: three source domains, DAML, and a few shots of a fourth."""
+"""The whole method on the bundled sample: three source domains with pairs, DAML, and a few shots of a fourth without."""
 
 import logging
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from etils import epath
 
 from dam_jax import style
+from dam_jax.models import pretrained
 from dam_jax.style.scoring import evaluation
 from dam_jax.training import runs
 
@@ -26,15 +27,13 @@ class Rewrite(NamedTuple):
 
 def run(model: str, steps: int | None, seed: int, out: str | None = None) -> list[Rewrite]:
     """Trains, and rewrites the target's test sentences. The adapted run is kept only if `out` names its folder."""
-    pretrain, meta, adapt = (32, 5, 8) if steps is None else (steps,) * 3
-    settings = style.Settings(
-        pretrain_steps=pretrain,
-        meta_steps=meta,
-        adapt_steps=adapt,
-        batch_size=24,
-        warmup_steps=5,
-        buckets=(96,) if model == "t5-tiny" else (24,),  # one length, so that each stage compiles once
-    )
+    pretrain, meta, adapt = (60, 5, 10) if steps is None else (steps,) * 3
+    # A model of bytes has random weights. It could learn nothing from a teacher in so few steps, and needs no download.
+    for_the_model: dict[str, Any] = {"loss": "infill", "buckets": (96,)}
+    if not pretrained.reads_bytes(model):
+        for_the_model = {"loss": "made-pairs", "drafts": 48, "buckets": (24,)}  # one length compiles once a stage
+    sizes = {"pretrain_steps": pretrain, "meta_steps": meta, "adapt_steps": adapt, "batch_size": 24, "warmup_steps": 5}
+    settings = style.Settings(**sizes, **for_the_model)
     if out is not None:
         runs.require_empty_or_a_run(epath.Path(out))  # before the minutes of training on the sources
     _log.info("A model-written sample: learning from %s, then adapting to %s.", ", ".join(SOURCES), TARGET)

@@ -87,22 +87,6 @@ def _backbones() -> Table:
     }
 
 
-def _made_pairs() -> Table:
-    """The rows of Tables 2, 4, 5 and 6 that have our own loss, again with the one that makes pairs."""
-
-    def cell(target: str, name: str, backbone: str = "t5", **changes: Any) -> Cell:
-        return _small(target, f"made-pairs-{name}", backbone, loss="made-pairs", **changes)
-
-    table = {
-        f"{target}, {title}": cell(target, STRATEGIES[title], strategy=STRATEGIES[title])
-        for target in ("yelp", "imdb", "amazon", "yahoo")
-        for title in ("DAML", "Fine-tuning")
-    }
-    table["yelp, DAML on BART"] = cell("yelp", "daml", "bart", strategy="daml")
-    table["yelp, DAML with no reconstruction"] = cell("yelp", "no-reconstruction", reconstruction=False)
-    return table
-
-
 def curve_point(curve: str, shots: int, draw: int) -> Cell:
     changes = CURVES[curve] | {"buckets": (24, 40)}  # a label's only shot may be a long one
     return Cell(f"shots.{_slug(curve)}.{shots}.{draw}", _CURVE_TARGET, shots, changes, draw=draw, equal_time=True)
@@ -118,7 +102,6 @@ TABLES: dict[str, Table] = {
     "leave-one-out": _leave_one_out(),
     "ablations": _ablations(),
     "backbones": _backbones(),
-    "made-pairs": _made_pairs(),
     "shots": _shots(),
 }
 CELLS = {cell.name: cell for table in TABLES.values() for cell in table.values()}

@@ -12,14 +12,13 @@ from experiments.paper.cells import Cell
 class Preset(NamedTuple):
     backbones: Mapping[str, str]
     changes: Mapping[str, Any]  # to every cell's settings
-    share: float = 1  # of the steps and the drafts, in a cell without `all_steps`
+    share: float = 1  # of the steps, in a cell without `all_steps`
     test_rows: int | None = None  # in a cell without `all_rows`
     adapt_epochs: int | None = None  # None: as `dam style adapt` chooses
     judges: tuple[str | None, str | None] = (None, None)  # the encoder and the language model
 
 
-_SIZES = ("pretrain_steps", "meta_steps", "drafts", "own_drafts")  # the settings of which a cell gets a share
-_SOURCE_ROWS = 100_000  # any three of the domains have at least this many
+_SIZES = ("pretrain_steps", "meta_steps")  # the settings of which a cell gets a share
 _TINY = {"pretrain_steps": 2, "meta_steps": 2, "batch_size": 4, "buckets": (24,), "tasks": 2, "beams": 2}
 _TINY |= {"vocabulary": 32, "embedding": 8, "hidden": 8, "style_width": 4, "filters": 4, "layers": 1}
 
@@ -36,9 +35,6 @@ def settings(cell: Cell, preset: Preset) -> style.Settings:
     read = style.Settings(**cell.changes).read_values()
     whole = style.Settings(**{name: value for name, value in for_any_system.items() if name in read})
     sizes = {name: getattr(whole, name) for name in _SIZES if name in read}
-    steps_for_rows = whole.find_system().schedule.pretrain_steps
-    if steps_for_rows and not preset.changes:  # as `dam style train` chooses, which a stated size would prevent
-        sizes["pretrain_steps"] = steps_for_rows(_SOURCE_ROWS, whole.batch_size)
     return dataclasses.replace(whole, **{name: math.ceil(_share(cell, preset) * size) for name, size in sizes.items()})
 
 

@@ -12,28 +12,28 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jaxlib.mlir.dialects import stablehlo
-from jaxtyping import Array, Float, Int8, Int32
 
 _BLOCK = 64  # features are turned together
 _LARGEST, _ZERO = 127, 128  # the second is added to make a byte unsigned
 
 
 class Matrix(NamedTuple):
-    turned: Int8[Array, "inputs outputs"]
-    scales: Float[Array, " outputs"]
-    sums: Int32[Array, " outputs"]  # of each column of `turned`
+    turned: Array  # `[inputs, outputs]`, in int8
+    scales: Array  # of each column
+    sums: Array  # of each column of `turned`
 
 
 @jax.jit
-def rounded(matrix: Float[Array, "inputs outputs"]) -> Matrix:
+def rounded(matrix: Array) -> Matrix:
     columns, scales = _turned_and_rounded(matrix.T.astype(jnp.float32))
     return Matrix(columns.T.astype(jnp.int8), scales[:, 0], columns.astype(jnp.int32).sum(1))
 
 
-def product(x: Float[Array, "*rows inputs"], matrix: Matrix) -> Float[Array, "*rows outputs"]:
+def product(x: Array, matrix: Matrix) -> Array:
     """`x @ matrix`, to about a hundredth. It has no derivative."""
     rows, scales = _turned_and_rounded(x.reshape(-1, x.shape[-1]).astype(jnp.float32))
     whole = _bytes_product.bind((rows + _ZERO).astype(jnp.uint8), matrix.turned) - _ZERO * matrix.sums

@@ -37,14 +37,6 @@ def test_cells_of_one_name_are_one_run(preset):
         assert cell.shots == named.shots or strategies.STRATEGIES[settings.strategy].target == "never"
 
 
-def test_a_cell_on_made_pairs_has_a_quarter_of_the_default_steps_and_drafts():
-    cell, cpu = cells.TABLES["made-pairs"]["imdb, DAML"], presets.PRESETS["cpu"]
-    own = presets.settings(cell, cpu)
-    assert (own.pretrain_steps, own.meta_steps, presets.adapt_steps(cell, cpu, 3410)) == (55, 15, 55)
-    assert (own.drafts, own.own_drafts) == (750, 125)
-    assert presets.settings(cell, presets.PRESETS["paper"]).pretrain_steps == 100_000
-
-
 def test_the_headline_cell_has_the_default_size():
     cell, cpu = cells.TABLES["yelp-1pct"]["DAML-ATM"], presets.PRESETS["cpu"]
     assert presets.settings(cell, cpu) == style.Settings() and presets.adapt_steps(cell, cpu, 4440) == 200

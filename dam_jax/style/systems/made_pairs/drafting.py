@@ -78,11 +78,11 @@ def make_pairs(model: Model, domains: Sequence[Sequence[Example]], book: DraftBo
     read = [_read(model, number, examples, _READ_PER_DRAFT * share, rng) for number, examples in enumerate(domains)]
     chosen = [each for own in read for each in _by_turns(sorted(own, key=lambda s: s.leaning < _LEAST_STYLE))[:share]]
     given = [[each for each in examples if each.target] for examples in domains]
-    best = _Drafting(model, book, seed, budget).best_pairs(chosen, list(itertools.chain(*given)))
-    _log.info("the teacher's drafts gave pairs for %d of %d sentences", len(best), len(chosen))
+    best = _Drafting(model, book, seed, budget).best_pairs(chosen, list(itertools.chain(*given))) if chosen else {}
     made = [[pair for pair in best.values() if pair.sentence.domain == number] for number in range(len(domains))]
     return [
-        [*own_given, *itertools.chain(*map(_both_ways, own_made)), *_plain(model, own_read, own_made)]
+        [*own_given, *map(_reversed, own_given), *itertools.chain(*map(_both_ways, own_made))]
+        + _plain(model, own_read, own_made)
         for own_given, own_made, own_read in zip(given, made, read)
     ]
 
@@ -119,12 +119,14 @@ def _printed(text: str) -> str:
     return _SPACE_BEFORE_A_MARK.sub("", " ".join(text.split()))
 
 
+def _reversed(pair: Example) -> Example:
+    """Its target is then a person's own sentence, with words that no teacher would have chosen."""
+    return Example(list(pair.target), pair.own_label or 0, pair.words, pair.label)
+
+
 def _both_ways(pair: _Pair) -> list[Example]:
-    """Reversed, a pair's target is a person's own sentence, with words that no teacher would have chosen."""
-    own, wanted = pair.sentence.direction
     forward = pair.sentence.request._replace(target=pair.words)
-    is_clear = pair.verdict.leaning >= _LEAST_TO_REVERSE
-    return [forward, Example(pair.words, own, forward.words, wanted)] if is_clear else [forward]
+    return [forward, _reversed(forward)] if pair.verdict.leaning >= _LEAST_TO_REVERSE else [forward]
 
 
 def _plain(model: Model, read: Sequence[_Sentence], made: Sequence[_Pair]) -> list[Example]:
@@ -156,14 +158,18 @@ class _Drafting:
         self._teacher = Teacher(model.system_settings.teacher or "")
         self._best: dict[tuple[int, str], _Pair] = {}  # by domain and text
         self._given: dict[Direction, list[tuple[str, str]]] = defaultdict(list)
-        self._bar = progress.bar()
+        self._bar, self._to_ask = (
+            progress.bar(),
+            budget,
+        )  # the bar leaves out what the book has, to keep its estimate true
+        self._line = self._bar.add_task("drafts", total=budget, note="")
 
     def best_pairs(self, sentences: Sequence[_Sentence], given: Sequence[Example]) -> dict[tuple[int, str], _Pair]:
         for pair in given:
             texts = _printed(pair.text), _printed(pair.target_text)
             self._given[pair.own_label or 0, pair.label].append(texts)
+        _log.info("%s drafts rewrites of %d sentences", self._teacher.name, len(sentences))
         with self._bar:
-            self._line = self._bar.add_task("drafts", total=self._left, note="")
             self._find_pairs_to_show(sentences)
             shown = {direction: self._shown(direction) for direction in {each.direction for each in sentences}}
             for attempt in range(1 + _SAMPLED_DRAFTS):
@@ -171,6 +177,8 @@ class _Drafting:
                 # A sentence that has its style clearly is the likeliest to turn at another try.
                 ordered = sorted(lacking, key=lambda each: (self._merit(each) > -math.inf, -each.leaning))
                 self._round(ordered if attempt else lacking, attempt, shown)
+            self._bar.update(self._line, total=self._to_ask - self._left)
+        _log.info("%d of them have a draft that passed", len(self._best))
         return self._best
 
     def _merit(self, sentence: _Sentence) -> float:
@@ -213,7 +221,8 @@ class _Drafting:
         self._left -= len(sentences)
         keys = [DraftKey(each.text, self._model.labels[each.request.label], attempt) for each in sentences]
         missing = [each for each, key in zip(sentences, keys) if key not in self._book]
-        self._bar.update(self._line, total=self._bar.tasks[0].total - len(sentences) + len(missing))  # type: ignore[operator]
+        self._to_ask -= len(sentences) - len(missing)
+        self._bar.update(self._line, total=self._to_ask)
         for direction, own in _grouped(missing).items():
             old_style, new_style = (_description(self._model, label) for label in direction)
             task = Task(old_style, new_style, shown[direction])

@@ -1,1 +1,0 @@
-"""Does meta-learning pay where the model itself decides? See `__main__`."""
