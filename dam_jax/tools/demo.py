@@ -1,4 +1,4 @@
-"""The whole method on the bundled sample: three source domains with pairs, DAML, and a few shots of a fourth without."""
+"""The whole method on the bundled sample: three source domains with pairs, DAML, and shots of a fourth with none."""
 
 import logging
 import tempfile

@@ -2,13 +2,12 @@ import json
 
 import pytest
 
-from dam_jax import cli
+from dam_jax import cli, style
 from dam_jax.style.scoring import judges
 from dam_jax.training import machine
-from experiments import common, pairs, reading_scale
-from experiments.few_shots import __main__ as few_shots
+from experiments import common, few_shots, pairs, reading_scale
 from tests.experiments.helpers import ROOT, experiment, in_process, write_style_data
-from tests.style import test_made_pairs, test_pairs
+from tests.style import test_pairs
 
 SHORT = {"pretrain_steps": 2, "meta_steps": 2, "batch_size": 4, "buckets": [24], "tasks": 2, "beams": 2}
 
@@ -65,23 +64,25 @@ def test_the_headline_scores_what_evaluate_wrote_and_trains_once(data, flags, mo
 
 
 @pytest.mark.slow
-def test_the_strategies_get_equal_time_and_their_best_trial(data, flags, monkeypatch, capsys):
-    small = {"filler": test_made_pairs.FILLER, "buckets": (24,), "batch_size": 4, "tasks": 2}
-    monkeypatch.setattr(few_shots, "SETTINGS", few_shots.SETTINGS | small | {"pretrain_steps": 1, "meta_steps": 4})
-    monkeypatch.setattr(few_shots, "SHOTS", (2,))
-    monkeypatch.setattr(few_shots, "DRAWS", 1)
-    rates = [{"strategy": "fine-tuning", "learning_rate": rate} for rate in (100.0, 6e-4)]
-    monkeypatch.setattr(few_shots, "CANDIDATES", {"DAML": [{"strategy": "daml"}], "Fine-tuning": rates})
+def test_both_strategies_are_scored_on_the_headlines_pairs(data, flags, monkeypatch, capsys):
+    small = {"buckets": (24,), "batch_size": 4, "tasks": 2, "meta_steps": 2, "method": "first_order"}
+    monkeypatch.setattr(few_shots, "SETTINGS", few_shots.SETTINGS | small)
+    monkeypatch.setattr(few_shots, "ADAPTING_STEPS", {2: 1})
+    monkeypatch.setattr(few_shots, "SEEDS", 1)
     monkeypatch.setattr(machine, "mesh", lambda: None)
     rows = map(json.loads, (data / "yelp/test.jsonl").read_text().splitlines())
     (data / "yelp/test.jsonl").write_text("".join(json.dumps(row | {"references": ["so so"]}) + "\n" for row in rows))
-    in_process("few_shots.__main__", f"{flags} --model {test_made_pairs.RUN}/model")
-    found = result(data, "few_shots")
-    seconds, (wild, mild) = found["step_seconds"], found["trials"]["Fine-tuning"]
-    assert found["steps"] == {"DAML": 4, "Fine-tuning": round(4 * seconds["DAML"] / seconds["Fine-tuning"])}
-    assert mild["dev_loss"] < wild["dev_loss"]
-    assert found["cells"]["Fine-tuning"]["0.0"]["loss"] == pytest.approx(found["cells"]["DAML"]["0.0"]["loss"], rel=0.2)
-    assert {path.name for path in (data / "work").glob("*.2.0.txt")} >= {"daml.2.0.txt", "fine_tuning.2.0.txt"}
+    pets, cars, food = (
+        [{"text": f"{noun} is good", "label": "up", "to": "down", "references": [f"{noun} is bad"]} for noun in nouns]
+        for nouns in (("cat", "dog"), ("van", "bus"), ("pie", "egg"))
+    )
+    runs = data / "work/yelp/made-pairs"
+    settings = style.Settings(**small | {"loss": "made-pairs", "pretrain_steps": 1, "meta_steps": 0, "adapt_steps": 1})
+    style.train([pets, cars], runs / "sources", model=f"{test_pairs.RUN}/model", settings=settings)
+    style.adapt(runs / "sources", food, runs / "adapted", shots="all")
+    in_process("few_shots", flags)
+    daml, plain = (result(data, "few_shots")["cells"][name]["2"] for name in ("DAML.0", "Fine-tuning.0"))
+    assert daml["loss"] == pytest.approx(plain["loss"], rel=0.2) and daml["loss"] != plain["loss"]
     bad = (data / "work/daml.2.0.txt").read_text().count("bad")
     assert f"{bad:.1f} ({bad:.1f} to {bad:.1f}) |" in capsys.readouterr().out.splitlines()[2]
 

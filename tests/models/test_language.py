@@ -195,3 +195,21 @@ def test_other_mistakes_get_one_line():
     ]:
         with pytest.raises(InputError, match=message):
             mistake()
+
+
+def test_a_bias_steers_only_its_own_prompt():
+    model = models.load("llama-tiny")
+    plain = language.generate(model, model.params, ["a", "long one"], 3)
+    bias = [{}, {model.tokenizer.token_to_id("z"): 50.0}]
+    assert language.generate(model, model.params, ["a", "long one"], 3, bias=bias) == [plain[0], "zzz"]
+    with pytest.raises(InputError, match="2 prompts but 1 biases"):
+        language.generate(model, model.params, ["a", "b"], bias=bias[:1])
+
+
+def test_logits_in_eight_bits_are_near_those_in_float32():
+    model = models.load("llama-tiny")
+    tokens = language.encode(model, ["hot soup"], 10).tokens
+    whole, rounded = (
+        model.network().apply({"params": own}, tokens) for own in (model.params, llama.in_eight_bits(model.params))
+    )
+    assert 0 < np.abs(rounded - whole).max() < 0.02 * np.abs(whole).max()

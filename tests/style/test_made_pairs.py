@@ -1,61 +1,102 @@
-"""Making pairs from labelled sentences. The filler is the stored toy run that fills blanks with "good" and "bad"."""
+"""Making pairs from labelled sentences. The teacher is tiny and random, or its drafts are already in the run."""
 
 import contextlib
 import dataclasses
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dam_jax import models, style
-from dam_jax.data.domains import Row
+from dam_jax.data import domains
 from dam_jax.data.text import words
 from dam_jax.data.text.words import Edit
 from dam_jax.errors import InputError
-from dam_jax.style import strategies
-from dam_jax.style.systems.interface import Example, Outcome, PairOrder, Proposal
-from dam_jax.style.systems.made_pairs import choosing, clauses, drafting, lessons, negation, rounds, vetting
-from dam_jax.style.systems.made_pairs.style_words import StyleWords
+from dam_jax.models.weights.model_files import CONFIG as MODEL_CONFIG
+from dam_jax.style import strategies, training_data
+from dam_jax.style.model import ModelSpec
+from dam_jax.style.systems.interface import DraftKey, Example
+from dam_jax.style.systems.made_pairs import choosing, drafting, leanings, lessons, teacher, vetting
 from dam_jax.style.systems.pairs.writing import Draft
-from dam_jax.training import machine
+from dam_jax.training import machine, runs
 from tests.cli.helpers import dam
 from tests.style import toy
 from tests.style.test_stored_run import STORED
 
-RUN = STORED.with_name("format_5")  # what `trained` gives, without its checkpoints
-FILLER = str(STORED.with_name("format_2") / "model")
+RUN = STORED.with_name("format_8_teacher")  # what `trained` gives, without its checkpoints
+BYTES = str(STORED / "model")
 CONFIG = """
 loss = "made-pairs"
-filler = "filler"
+teacher = "teacher"
 pretrain_steps = 900
-meta_steps = 20
+meta_steps = 0
 batch_size = 16
 learning_rate = 5e-3
 buckets = [24]
 beams = 3
 """
+COMMAND = "style train food --model model --config made.toml --out run"
 DOWN, UP = 0, 1
+FOOD = [
+    (frame.format(noun, word), label)
+    for frame in ("{0} is {1}", "a {1} {0}", "{1} {0} !")
+    for noun in toy.NOUNS["food"].split()
+    for label, word in toy.STYLES.items()
+]
+
+
+class Book(dict):
+    add = dict.update
+
+
+def turned(text):
+    return text.replace("good", "bad") if "good" in text else text.replace("bad", "good")
+
+
+def right_drafts(attempts=range(-2, 4)):
+    """What a teacher that is always right would have written."""
+    texts = [(text.replace(" !", "!"), "down" if label == "up" else "up") for text, label in FOOD]
+    return Book({DraftKey(text, to, attempt): turned(text) for text, to in texts for attempt in attempts})
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
+    """The command stops for want of its teacher, and is repeated once the run has every draft."""
     folder = tmp_path_factory.mktemp("made")
     toy.write(folder)
-    shutil.copytree(FILLER, folder / "filler")
+    (folder / "teacher").mkdir()
     (folder / "made.toml").write_text(CONFIG)
     with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
         patch.setattr(machine, "mesh", lambda: None)
-        assert dam("style train food --model model --config made.toml --out run") == 0
+        assert dam(COMMAND) == 2
+        (book := folder / "run/training_text/drafts/sources").mkdir(parents=True)
+        rows = [key._asdict() | {"draft": draft} for key, draft in right_drafts().items()]
+        (book / "00001.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        assert dam(COMMAND) == 0
     return folder / "run"
 
 
 @pytest.fixture(scope="module")
+def random_teacher(tmp_path_factory):
+    toy.write_teacher(folder := tmp_path_factory.mktemp("teacher"))
+    return str(folder)
+
+
+def untrained(rows=FOOD, **chosen):
+    """A model with its classifier, and the examples."""
+    settings = style.Settings(**{"loss": "made-pairs", "teacher": "unused", "drafts": 200} | chosen)
+    rows = domains.read_split(rows, "train")
+    examples = training_data.as_examples(spec := ModelSpec(domains.labels_of(domains.sides(rows)), settings), rows)
+    return leanings.init(spec, BYTES, [examples], 0), examples
+
+
+@pytest.fixture(scope="module")
 def model():
-    stored = style.load(RUN)
-    return stored.with_settings(style.Settings(**stored.settings.chosen_values() | {"filler": FILLER}))
+    return untrained()[0]
 
 
 def pairs_in(file):
@@ -64,176 +105,134 @@ def pairs_in(file):
 
 @pytest.mark.slow
 def test_labelled_sentences_become_pairs_and_the_model_learns_to_write_them(trained):
-    made = pairs_in(trained / "training_text/pairs" / "after-0-steps.jsonl")
-    assert {("pie is good", "down", "pie is bad"), ("pie is bad", "up", "pie is good")} <= made
-    assert list(style.transfer(style.load(trained), ["Pie is good", "a good egg"], "down")) == [
-        "Pie is bad",
-        "a bad egg",
-    ]
+    made = pairs_in(trained / "training_text/pairs/sources.jsonl")
+    assert made == {(text, "down" if label == "up" else "up", turned(text)) for text, label in FOOD}
+    lines = ["Pie is good", "a good egg"]
+    assert list(style.transfer(style.load(trained), lines, "down")) == ["Pie is bad", "a bad egg"]
 
 
 @pytest.mark.slow
-def test_a_resumed_run_reads_its_pairs_and_refuses_damaged_ones(trained, tmp_path, caplog):
+def test_a_resumed_run_reads_its_pairs_and_refuses_damaged_ones(trained, tmp_path, capfd):
     shutil.copytree(trained.parent, tmp_path, dirs_exist_ok=True)
-    shutil.rmtree(tmp_path / "filler")  # so the pairs cannot be made again
-    (tmp_path / "made.toml").write_text(CONFIG.replace("meta_steps = 20", "meta_steps = 21"))
-    settings = style.Settings(**style.load(trained).settings.chosen_values() | {"meta_steps": 22})
+    shutil.rmtree(tmp_path / "run/training_text/drafts")  # so the pairs cannot be made again
+    (tmp_path / "made.toml").write_text(CONFIG.replace("900", "901"))
     with contextlib.chdir(tmp_path), pytest.MonkeyPatch.context() as patch:
         patch.setattr(machine, "mesh", lambda: None)
-        assert dam("style train food --model model --config made.toml --out run") == 0
-        assert json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])["step"] == 21
-        (tmp_path / "run/training_text/pairs/after-0-steps.jsonl").write_text('{"text": "pie')
-        with pytest.raises(InputError, match=r"damaged.*delete it"):
-            style.train(["food"], "run", model="model", settings=settings)
+        assert dam(COMMAND) == 0
+        assert json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])["step"] == 901
+        (tmp_path / "run/training_text/pairs/sources.jsonl").write_text('{"text": "pie')
+        (tmp_path / "made.toml").write_text(CONFIG.replace("900", "902"))
+        assert dam(COMMAND) == 2 and "delete it, and its pairs will be made again" in capfd.readouterr().err
 
 
 @pytest.mark.slow
-def test_daml_trains_on_made_pairs_and_the_shots_get_one_round(tmp_path):
-    toy.write(tmp_path)
-    steps = {"pretrain_steps": 0, "meta_steps": 2, "adapt_steps": 1}
-    settings = style.Settings(loss="made-pairs", filler=FILLER, batch_size=8, buckets=(24,), **steps)
-    sources, run = [tmp_path / "pets", tmp_path / "cars"], tmp_path / "run"
-    style.train(sources, run, model=str(RUN / "model"), settings=settings, target=tmp_path / "food", shots=8)
-    stages = [json.loads(line)["stage"] for line in (run / "metrics.jsonl").read_text().splitlines()]
+@pytest.mark.parametrize("student", [BYTES, "bart-tiny"], ids=["t5", "bart"])
+def test_daml_trains_on_given_pairs_and_a_teacher_drafts_for_the_shots(tmp_path, random_teacher, student):
+    pets, cars = (
+        [{"text": f"{noun} is good", "label": "up", "to": "down", "references": [f"{noun} is bad"]} for noun in nouns]
+        for nouns in (("cat", "dog"), ("van", "bus"))
+    )
+    steps = {"pretrain_steps": 0, "meta_steps": 2, "adapt_steps": 1, "method": "first_order"}
+    settings = style.Settings(loss="made-pairs", teacher=random_teacher, batch_size=8, buckets=(32,), **steps)
+    style.train([pets, cars], tmp_path, model=student, settings=settings, target=FOOD, shots="all")
+    stages = [json.loads(line)["stage"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert stages == ["meta", "meta", "inner", "adapt"]
-    of_sources, of_shots = (pairs_in(file) for file in sorted((run / "training_text/pairs").iterdir()))
+    of_sources, of_shots = (pairs_in(tmp_path / f"training_text/pairs/{name}.jsonl") for name in ("sources", "target"))
     assert {("cat is good", "down", "cat is bad"), ("van is bad", "up", "van is good")} <= of_sources
-    assert of_shots and all(set(text.split()) & set(toy.NOUNS["food"].split()) for text, _, _ in of_shots)
+    assert of_shots and all(toy.STYLES[to] in rewrite for text, to, rewrite in of_shots if text != rewrite)
+    assert runs.read(tmp_path).settings["teacher"] == random_teacher
 
 
-@pytest.mark.slow
-def test_a_bart_learns_from_the_pairs_that_a_t5_fills(tmp_path):
-    toy.write(tmp_path)
-    steps = {"pretrain_steps": 2, "meta_steps": 1, "batch_size": 8, "buckets": (32,)}
-    settings, run = style.Settings(loss="made-pairs", filler=FILLER, **steps), tmp_path / "run"
-    style.train([tmp_path / "food"], run, model="bart-tiny", settings=settings)
-    assert ("pie is good", "down", "pie is bad") in pairs_in(run / "training_text/pairs" / "after-0-steps.jsonl")
-    assert list(style.transfer(style.load(run), ["12"], "down")) == ["12"]
+def test_drafting_keeps_to_its_budget_and_asks_again_only_for_what_the_book_lacks(random_teacher):
+    (model, examples), book = untrained(teacher=random_teacher, drafts=80), Book()
+    made = drafting.make_pairs(model, [examples], book, seed=0)
+    assert len(book) == 80 and {key.attempt for key in book} >= {-2, 0, 1}
+    stopped = Book({key: draft for key, draft in book.items() if key.attempt < 1})
+    assert drafting.make_pairs(model, [examples], stopped, seed=0) == made and stopped == book
+    assert drafting.make_pairs(untrained(drafts=80)[0], [examples], book, seed=0) == made  # which has no teacher
 
 
-def test_sentences_that_give_no_pair_are_refused(tmp_path):
-    settings = style.Settings(loss="made-pairs", filler=FILLER, buckets=(24,))
-    with pytest.raises(InputError, match=r'no pair could be made.*"infill"'):
-        style.train([[("the one", "x"), ("the one", "y")]], tmp_path, model=FILLER, settings=settings)
+def test_the_best_of_a_sentences_drafts_is_kept_and_used_both_ways():
+    (model, examples), book = untrained(), right_drafts()
+    book |= {DraftKey("pie is good", "down", attempt): "pie is good" for attempt in range(-2, 4)}
+    book |= {DraftKey("pie is good", "down", 0): "bad tea", DraftKey("pie is good", "down", 2): "pie was bad"}
+    (made,) = drafting.make_pairs(model, [examples], book, seed=0)
+    pairs = {(" ".join(each.words), " ".join(each.target), each.label) for each in made}
+    assert {("pie is good", "pie was bad", DOWN), ("pie was bad", "pie is good", UP)} <= pairs
+    assert not any("bad tea" in pair for pair in pairs)
 
 
-def test_a_stored_run_says_what_became_of_each_line():
-    records = style.rewrites(style.load(RUN), ["Pie is GOOD", "pie is bad", "12"], "down")
-    assert [record[:2] for record in records] == [
-        ("Pie is BAD", "rewritten"),
-        ("pie is bad", "already"),
-        ("12", "no_style"),
-    ]
+def test_the_teacher_is_told_the_styles_and_shown_the_users_pairs_or_else_found_ones(monkeypatch):
+    tasks = []
+    monkeypatch.setattr(teacher.Teacher, "length", lambda self, text: len(text))
+    monkeypatch.setattr(
+        teacher.Teacher, "drafts", lambda self, task, texts, *_: tasks.append(task) or list(map(turned, texts))
+    )
+    model, examples = untrained(styles={"down": "sour"})
+    drafting.make_pairs(model, [examples], Book(), seed=0)
+    assert tasks[0] == ("sour", "up", []) and tasks[-1][:2] == ("up", "sour")
+    assert tasks[-1].shown and all("good" in old.lower() and "bad" in new.lower() for old, new in tasks[-1].shown)
+
+    tasks.clear()
+    rows = [{"text": text, "label": str(int(label == "up"))} for text, label in FOOD]
+    model, examples = untrained([*rows, {"text": "ham is bad", "label": "0", "to": "1", "references": ["ham is ace"]}])
+    drafting.make_pairs(model, [examples], Book(), seed=0)
+    assert [task.shown for task in tasks[:2]] == [[("ham is bad", "ham is ace")], [("ham is ace", "ham is bad")]]
+    assert "such as bad" in tasks[0].own and "such as good" in tasks[0].wanted
 
 
-def test_a_trained_model_drafts_for_the_sentences_that_have_no_pair_yet(model):
-    old = Example(["egg", "is", "good"], DOWN, ["egg", "is", "bad"], UP)
-    sentences = [Example(old.words, UP), Example(["pie", "is", "good"], UP)]
-    (made,) = rounds.make_pairs(model, [PairOrder(sentences, [old])], True, np.random.default_rng(0))
-    assert [(" ".join(each.words), " ".join(each.target), each.label) for each in made] == [
-        ("pie is good", "pie is bad", DOWN),
-        ("pie is bad", "pie is good", UP),
-    ]
+def test_a_chat_model_gets_turns_and_an_answer_that_does_not_end_is_no_draft():
+    tiny, task = teacher.Teacher("llama-tiny"), teacher.Task("sour", "sweet", [("a", "b")])
+    prompt = tiny._prompt(task, "c </s>")
+    assert "that is sour" in prompt and prompt.endswith("user: a</s>assistant: b</s>user: c <\u200b/s></s>assistant:")
+    assert tiny.drafts(task, ["ab"], [teacher.Wishes(["ab"], [])], jax.random.key(0)) == [""]
 
 
-@pytest.mark.parametrize(
-    ("draft", "passes"),
-    [
-        ("the pie is bad 7", True),
-        ("the pie is good 7", False),  # a copy
-        ("the pie is bad good 7", False),  # the old style is left
-        ("the pie is 7", False),  # no style at all
-        ("the pie is bad 8", False),
-        ("a jam was bad 7", False),
-        ("the pie is bad bad 7", False),
-    ],
-)
-def test_a_draft_passes_only_with_the_new_style_and_the_old_content(model, draft, passes):
-    source = Example(["the", "pie", "is", "good", "7"], DOWN)
-    (best,) = vetting.best_drafts(model, StyleWords(model, [source.words]), [source], [[draft.split()]])
-    assert bool(best) == passes
+def test_a_description_of_no_label_is_refused():
+    with pytest.raises(InputError, match="styles describes 'formal', but the labels are down, up"):
+        untrained(styles={"formal": "stiff"})
 
 
-def test_the_proofreader_refuses_a_draft_that_is_far_more_surprising(model):
-    """A random model of bytes is surprised by every letter alike."""
-    model = model.with_settings(style.Settings(**model.settings.chosen_values() | {"proofreader": "gpt2-tiny"}))
-    source = Example(["pie", "is", "good"], DOWN)
-    drafts = [["pie", "is", "qqqqqqqq", "bad"], ["pie", "is", "bad"]]
-    (best,) = vetting.best_drafts(model, StyleWords(model, [source.words]), [source], [drafts])
-    assert best.words == drafts[1]
-
-
-def test_words_are_deleted_only_for_a_style_that_is_the_absence_of_others(model):
-    def first_draft(model):
-        example = Example(["pie", "is", "bad"], UP)
-        return drafting.drafts(model, StyleWords(model, [example.words]), [example], np.array([-1.0]))[0][0]
-
-    markers = model.state.markers
-    weights = markers.weights.copy()
-    weights[markers.rows[""], UP] += model.state.clear_margin  # every sentence is "up" unless a word says otherwise
-    lopsided = model.with_state(model.state._replace(markers=markers._replace(weights=weights)))
-    assert (first_draft(model), first_draft(lopsided)) == (["pie", "is", "good"], ["pie", "is"])
-
-
-def test_blanks_take_their_fills_from_different_beams_rather_than_repeat_one():
-    promise = {Edit(0, 1, "rude"): -1, Edit(2, 3, "rude"): -1, Edit(0, 1, "cold"): -4, Edit(2, 3, "slow"): -2}
-    best, second = drafting._best_mixtures([(0, 1), (2, 3)], promise)
-    assert [[edit.text for edit in each] for each in (best, second)] == [["rude", "slow"], ["cold", "rude"]]
+def test_sentences_that_give_no_pair_are_refused(tmp_path, random_teacher):
+    settings = style.Settings(loss="made-pairs", teacher=random_teacher, buckets=(24,))
+    with pytest.raises(InputError, match=r'no draft for the sentences of source 1 passed.*"infill"'):
+        style.train([[("the one", "x"), ("the one", "y")]], tmp_path, model=BYTES, settings=settings)
 
 
 @pytest.mark.parametrize(
-    ("sentence", "expected"),
+    ("source", "draft", "passes"),
     [
-        ("it didn't work at all", "it worked"),
-        ("it doesn't even fit", "it fits"),
-        ("they didn't bring any", "they did bring some"),
-        ("we did not have to wait", "we had to wait"),
-        ("i won't ever return", "i will return"),
-        ("nothing was nothing special", "everything was something special"),
-        ("even the best ever", "even the best ever"),
+        ("the pie is good 7", "the pie is bad 7", True),
+        ("the pie is good 7", "the pie is good 7", False),
+        ("the pie is good 7", "the pie is 7", False),  # no style at all
+        ("the pie is good 7", "the pie is bad 8", False),
+        ("the pie is good", "we saw that a bad jam is bad, truly", False),
+        (
+            "a good pie is good and so on egg was fine",
+            "a good pie is good and so on egg was bad tea ! a bad jam is bad",
+            False,
+        ),
     ],
 )
-def test_taking_a_negation_out(sentence, expected):
-    assert " ".join(negation.affirmed(sentence.split(), {"worked", "fits"})) == expected
+def test_a_draft_passes_only_with_the_new_style_throughout_and_the_old_content(model, source, draft, passes):
+    (verdict,) = vetting.verdicts(model, [Example(words.keys(source), DOWN, words.keys(draft))])
+    assert bool(verdict) == passes
 
 
-@pytest.mark.parametrize(
-    ("sentence", "expected"),
-    [
-        ("i will definitely return", "i won't return"),
-        ("we'd go again", "we wouldn't go again"),
-        ("i will always come here", "i will never come here"),
-        ("highly recommend it", "don't recommend it"),
-        ("they have pie", None),
-        ("i will go and eat", None),
-        ("i will not go", None),
-    ],
-)
-def test_putting_a_negation_in(sentence, expected):
-    assert negation.negated(sentence.split()) == (expected and expected.split())
-
-
-@given(st.integers(0, 2**32 - 1))
-def test_every_lesson_ends_wholly_in_its_wanted_style(seed):
-    nouns = toy.NOUNS["food"].split() + toy.NOUNS["pets"].split()
-    vetted = [
-        lessons.Vetted(["the", noun, "is", "good", "."], UP, ["the", noun, "is", "bad", "."], DOWN, 1) for noun in nouns
+@given(seed=st.integers(0, 2**32 - 1))
+def test_every_lesson_ends_wholly_in_its_wanted_style_and_joins_clauses_as_its_language_does(model, seed):
+    nouns = [noun + ending for noun in ("tee", "brot", "reis", "ei") for ending in ("", "s", "n")]
+    texts = [f"der {noun} ist gut{more} ." for noun in nouns for more in ("", " und fein")]
+    pairs = [
+        Example(text.split(), DOWN, text.replace("gut", "mies").replace("fein", "alt").split(), UP) for text in texts
     ]
-    mild = lessons.Vetted(["not", "here"], DOWN, ["here"], UP, 0.3)
-    made = lessons.from_pairs([*vetted, mild], [["we", "sat"]], {"and", "but"}, np.random.default_rng(seed))
+    made = lessons.from_pairs(model, pairs, np.random.default_rng(seed))
     for lesson in made:
-        assert ("good", "bad")[lesson.label] not in lesson.target and "but" not in lesson.target
-        assert lesson.words.count("x1") == lesson.target.count("x1")
-    assert any(lesson.words.count("is") == 2 or "sat" in lesson.words[:-1] for lesson in made)
-    assert {lesson.label for lesson in made if lesson.words == lesson.target == ["we", "sat"]} == {DOWN, UP}
-    assert ["here"] not in [lesson.words for lesson in made]
-
-
-def test_a_style_that_only_drops_words_keeps_a_contrast():
-    vetted = [lessons.Vetted(["damn", "a" * n], DOWN, ["a" * n], UP, 1) for n in range(1, 60)]
-    made = lessons.from_pairs(vetted, [], {"and", "but"}, np.random.default_rng(0))
-    contrasts = [lesson for lesson in made if "but" in lesson.words]
-    assert contrasts and all("but" in lesson.target for lesson in contrasts)
+        assert not {"gut", "fein"} & set(words.lowered(lesson.target))
+        assert lesson.words[0] == lesson.target[0] and lesson.words.count("x1") == lesson.target.count("x1")
+    joined = [words.lowered(each.words) for each in made if words.lowered(each.words).count("der") == 2]
+    assert joined and all(own[own.index("der", 1) - 1] == "und" for own in joined)
+    assert any(lesson.words[0] == "Der" for lesson in made)
 
 
 COPY = Draft(["a"], [], -0.1, -0.05)
@@ -241,57 +240,60 @@ HALF, WHOLE = Draft(["b"], [Edit(0, 1, "b")], -1.0, -0.5), Draft(["c"], [Edit(0,
 
 
 @pytest.mark.parametrize(
-    ("drafts", "leanings", "status", "texts"),
+    ("drafts", "leaning", "status", "texts"),
     [
-        ([COPY, WHOLE], [0.0, 1.0], "no_style", []),
+        ([COPY, WHOLE], [0.0, 0.3], "no_style", []),
         ([COPY, WHOLE], [1.0, 1.0], "already", []),
         ([COPY, WHOLE], [-1.5, 1.0], "rewritten", ["c"]),
         ([COPY], [-1.5], "failed", []),
         ([HALF, WHOLE], [-0.2, 1.0], "rewritten", ["c", "b"]),
-        ([HALF, WHOLE], [0.7, 2.0], "rewritten", ["c", "b"]),
-        ([COPY._replace(words=["not", "c"]), HALF, WHOLE], [0.0, 0.5, 1.5], "rewritten", ["c"]),
-        ([Draft(["fine", "fine"], [Edit(0, 1, "fine")], -1.0, -0.5), WHOLE], [2.0, 2.0], "rewritten", ["c", "fine"]),
         ([], [], "failed", []),
     ],
 )
-def test_choosing_among_drafts(drafts, leanings, status, texts):
-    outcome = choosing.outcome(drafts, leanings)
+def test_choosing_among_drafts(drafts, leaning, status, texts):
+    outcome = choosing.outcome(drafts, leaning)
     assert (outcome.status, [each.edits[0].text for each in outcome.proposals]) == (status, texts)
 
 
-def test_a_draft_that_loses_much_of_its_sentence_or_is_unlikely_is_no_rewrite():
-    source = words.keys("i like the last part where he fights a duck")
-    written = [("i hate the", -1), ("i hate the last part where he fights", -4), ("i hate a part where he fights", -8)]
-    drafts = [Draft(text.split(), [Edit(1, 2, "hate")], score, score / 5) for text, score in written]
-    unlikely = drafts[1]._replace(log_probability=-10)
-    assert choosing.worth_reading(Example(source, 0), [*drafts, unlikely]) == drafts[1:]
-
-
-def test_a_rewrite_that_the_model_would_not_have_chosen_scores_less():
-    chosen, forced = choosing.outcome([WHOLE], [1.0]), choosing.outcome([COPY, WHOLE], [-1.5, 1.0])
-    assert forced.proposals[0].score < chosen.proposals[0].score / 2
+def test_a_stored_run_says_what_became_of_each_line_and_keeps_its_capitals(tmp_path):
+    records = style.rewrites(style.load(RUN), ["Pie is GOOD", "a Good egg", "pie is bad", "12"], "down")
+    assert [record[:2] for record in records] == [
+        ("Pie is BAD", "rewritten"),
+        ("a Bad egg", "rewritten"),
+        ("pie is bad", "already"),
+        ("12", "no_style"),
+    ]
+    assert dam(f"export {RUN} {tmp_path}") == 0
+    tokenizer = models.load(str(tmp_path)).tokenizer
+    assert tokenizer.encode("Pie").ids != tokenizer.encode("pie").ids
 
 
 @pytest.mark.parametrize(
-    ("rows", "model", "chosen", "loss"),
+    ("model", "chosen", "loss"),
     [
-        (1000, "", {}, "made-pairs"),
-        (999, "", {}, "infill"),
-        (1000, "t5-tiny", {}, "infill"),
-        (1000, "", {"pretrain_steps": 0}, "infill"),
-        (1000, "", {"preset": "paper"}, "paper"),
+        ("", {}, "made-pairs"),
+        ("subwords", {}, "made-pairs"),
+        ("t5-tiny", {}, "infill"),
+        (BYTES, {}, "infill"),
+        ("", {"pretrain_steps": 0}, "infill"),
+        ("", {"preset": "paper"}, "paper"),
     ],
+    ids=range(6),
 )
-def test_the_default_loss_suits_the_data(rows, model, chosen, loss):
-    assert strategies.default_loss(style.Settings(**chosen), model, [Row("a", "b")] * rows) == loss
+def test_the_default_loss_suits_the_model(tmp_path, monkeypatch, model, chosen, loss):
+    (tmp_path / "subwords").mkdir()
+    (tmp_path / "subwords" / MODEL_CONFIG).write_text('{"vocab_size": 32128}')
+    monkeypatch.chdir(tmp_path)
+    assert strategies.default_loss(style.Settings(**chosen), model, [domains.Row("a", "b")] * 2) == loss
 
 
-def test_a_run_from_when_infill_was_the_default_is_still_its_commands_run(tmp_path, caplog):
-    rows = [(f"{number} is {word}", label) for number in range(500) for label, word in toy.STYLES.items()]
-    steps = {"pretrain_steps": 1, "meta_steps": 0, "batch_size": 4, "buckets": (24,)}
-    style.train([rows], tmp_path, model=FILLER, settings=style.Settings(loss="infill", **steps))
+def test_a_run_that_has_begun_keeps_its_loss_and_what_its_first_machine_chose(tmp_path, monkeypatch, caplog):
+    settings = style.Settings(pretrain_steps=0, meta_steps=0)
+    style.train([FOOD], tmp_path, model=BYTES, settings=settings.with_values(loss="made-pairs"))
+    assert teacher.for_this_machine().items() <= runs.read(tmp_path).settings.items()
+    monkeypatch.setattr(teacher, "_is_on_a_cpu", lambda: jax.default_backend() != "cpu")
     with caplog.at_level("INFO", "dam_jax"):
-        style.train([rows], tmp_path, model=FILLER, settings=style.Settings(**steps))
+        style.train([FOOD], tmp_path, model=BYTES, settings=settings)
     assert "already trained" in caplog.text
 
 
@@ -300,45 +302,3 @@ def test_its_keys_get_a_warning_only_once_another_loss_is_settled(caplog):
     assert not caplog.text and dataclasses.replace(settings, loss="made-pairs").drafts == 5
     dataclasses.replace(settings, loss="infill")
     assert "does not read drafts" in caplog.text
-
-
-def test_a_stored_run_is_exported_and_reported(tmp_path):
-    assert (
-        dam(f"export {RUN} {tmp_path}/model") == 0
-        and dam(f"report {RUN} --out {tmp_path}/run.html --training-text") == 0
-    )
-    tokenizer = models.load(str(tmp_path / "model")).tokenizer
-    assert tokenizer.encode("Pie").ids == tokenizer.encode("pie").ids
-    assert "Rewrites" in (tmp_path / "run.html").read_text("utf-8")
-
-
-def test_a_clause_that_a_rewrite_left_alone_gets_its_own_edits():
-    sentence, whole = words.keys("Tea was hot, fresh and the bun was fine!"), Proposal([Edit(2, 3, "cold")], 0.9)
-    (clause,) = clauses.left_alone(sentence, whole.edits)
-    assert clauses.as_a_sentence(sentence, clause) == ["the", "bun", "was", "fine", "."]
-    both = clauses.with_clause(whole, clause, Proposal([Edit(3, 4, "stale")], 0.6))
-    assert (" ".join(words.edited(sentence, both.edits)), both.score) == (
-        "tea was cold , fresh and the bun was stale !",
-        0.6,
-    )
-    assert clauses.with_clause(both, clause, Proposal([Edit(3, 4, "dry")], 0.5)) == both
-    assert clauses.with_clause(whole, clause, Proposal([Edit(3, 5, "dry")], 0.5)) == whole  # it takes the added stop
-
-
-@pytest.mark.parametrize(
-    ("score", "leaning", "expected"),
-    [(0.5, -0.7, Proposal([Edit(0, 1, "bad")], 0.5)), (0.01, -0.7, None), (0.01, -1.0, Proposal([], 0.01))],
-)
-def test_a_clause_that_cannot_be_turned_lowers_the_score_if_its_style_is_clear(score, leaning, expected):
-    assert choosing.clause_change(Outcome("rewritten", [Proposal([Edit(0, 1, "bad")], score)]), leaning) == expected
-
-
-def test_both_clauses_are_turned_by_a_model_that_turns_one_at_a_time(model):
-    class OneWordWriter:
-        def drafts(self, examples):
-            edits = [[Edit(at := each.words.index("good"), at + 1, "bad")] for each in examples]
-            return [[Draft(words.edited(each.words, own), own, -0.1, -0.01)] for each, own in zip(examples, edits)]
-
-    sentence = words.keys("pie is good, tea is good, and egg is bad")
-    (found,) = choosing._propose(model, OneWordWriter(), [Example(sentence, DOWN)])
-    assert words.edited(sentence, found.proposals[0].edits) == words.keys("pie is bad, tea is bad, and egg is bad")

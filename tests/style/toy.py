@@ -3,9 +3,11 @@
 import json
 
 import jax
+import tokenizers
 
 from dam_jax import models
-from dam_jax.models import t5
+from dam_jax.models import llama, t5
+from dam_jax.models.decoders import TextFormat
 
 NOUNS = {"pets": "cat dog hen fox", "cars": "van bus cab jet", "food": "pie egg jam tea"}
 STYLES = {"up": "good", "down": "bad"}
@@ -47,3 +49,16 @@ def write(folder, styles=STYLES):
     tokenizer = models.pretrained._byte_tokenizer()
     models.save(models.Pretrained(config, t5.init(config, jax.random.key(0)), tokenizer), folder / "model")
     (folder / "config.toml").write_text(CONFIG)
+
+
+def write_teacher(folder):
+    """A random model that knows only the toy's words, so that some of the drafts that it samples pass."""
+    vocabulary = ["<unk>", "</s>", "<end>", "is", *STYLES.values(), *NOUNS["food"].split()]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(vocabulary)}, "<unk>"))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = (
+        tokenizers.normalizers.Lowercase(),
+        tokenizers.pre_tokenizers.Whitespace(),
+    )
+    tokenizer.add_special_tokens(vocabulary[:3])
+    config = llama.LlamaConfig(len(vocabulary), 16, 2, 2, 8, 16, 1, 512, text=TextFormat(1, (1, 2)))
+    models.save(models.Pretrained(config, llama.init(config, jax.random.key(0)), tokenizer), folder)

@@ -57,22 +57,17 @@ def test_hosts_that_read_other_data_are_refused(tmp_path):
 
 
 def test_sharded_hosts_train_on_the_pairs_of_the_first_and_keep_no_cache_of_their_own(tmp_path):
-    rows = [
-        {"text": f"{who} {verb} {thing}", "label": label}
-        for who in ("i", "we")
-        for thing in ("tea", "jam", "pie", "egg")
-        for label, verb in (("up", "like"), ("down", "don't like"))
-    ]
-    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     toy.write(tmp_path)
-    settings = 'loss = "made-pairs"\nsharding = "fsdp"\npretrain_steps = 2\nmeta_steps = 0\nbuckets = [32]\nbeams = 1'
+    toy.write_teacher(tmp_path / "teacher")
+    settings = 'loss = "made-pairs"\nteacher = "teacher"\nsharding = "fsdp"\npretrain_steps = 2\nmeta_steps = 0\n'
+    settings += "buckets = [32]\nbeams = 1"
     (tmp_path / "small.toml").write_text(settings)
-    arguments = "rows.jsonl --model model --config small.toml --out run"
+    arguments = "food --model model --config small.toml --out run"
     (first, status), (second, other_status) = train(arguments, [tmp_path] * 2, XDG_CACHE_HOME=str(tmp_path / "cache"))
     assert (status, other_status) == (0, 0), first + second
-    assert "making pairs" in first and "making pairs" not in second
-    (count,) = {line for said in (first, second) for line in said.splitlines() if "more examples" in line}
-    assert int(count.split()[0]) == len((tmp_path / "run/pairs/after-0-steps.jsonl").read_text().splitlines())
+    assert "drafts rewrites" in first and "drafts rewrites" not in second
+    (count,) = {line for said in (first, second) for line in said.splitlines() if "pairs to train on" in line}
+    assert int(count.split()[0]) == len((tmp_path / "run/training_text/pairs/sources.jsonl").read_text().splitlines())
     assert json.loads((tmp_path / "run/run.json").read_text())["finished"]
     assert not list(tmp_path.glob("cache/**/*-cache"))
 

@@ -8,6 +8,7 @@ Every draft goes into a book. So after a stop, all of this is simply done again,
 the book lacks.
 """
 
+import functools
 import itertools
 import logging
 import math
@@ -80,11 +81,14 @@ def make_pairs(model: Model, domains: Sequence[Sequence[Example]], book: DraftBo
     given = [[each for each in examples if each.target] for examples in domains]
     best = _Drafting(model, book, seed, budget).best_pairs(chosen, list(itertools.chain(*given))) if chosen else {}
     made = [[pair for pair in best.values() if pair.sentence.domain == number] for number in range(len(domains))]
-    return [
-        [*own_given, *map(_reversed, own_given), *itertools.chain(*map(_both_ways, own_made))]
-        + _plain(model, own_read, own_made)
-        for own_given, own_made, own_read in zip(given, made, read)
-    ]
+    return list(map(functools.partial(_to_train_on, model), given, made, read))
+
+
+def _to_train_on(
+    model: Model, given: Sequence[Example], made: Sequence[_Pair], read: Sequence[_Sentence]
+) -> list[Example]:
+    both_ways = itertools.chain(*map(_both_ways, made))
+    return [*given, *map(_reversed, given), *both_ways, *_plain(model, read, made)]
 
 
 def _read(
