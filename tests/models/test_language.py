@@ -13,7 +13,7 @@ from jax.sharding import AxisType, Mesh
 
 from dam_jax import meta, models
 from dam_jax.errors import InputError
-from dam_jax.models import language
+from dam_jax.models import language, llama
 from tests.meta.helpers import worst_error
 from tests.models.test_encoder_decoders import stored_model
 

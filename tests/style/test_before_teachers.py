@@ -36,7 +36,7 @@ def test_adapting_it_asks_this_machines_teacher_and_goes_on_reading_lower_case(t
     monkeypatch.setattr(teacher, "ON_A_CPU", f"{tmp_path}/missing")
     monkeypatch.setattr(teacher, "ON_AN_ACCELERATOR", f"{tmp_path}/missing")
     (tmp_path / "missing").mkdir()
-    with pytest.raises(InputError, match="cannot load the teacher.*missing"):
+    with pytest.raises(InputError, match=r"cannot load the teacher.*missing"):
         style.adapt(RUN, rows, tmp_path / "drafted", shots="all")
     style.adapt(RUN, rows, tmp_path / "run", shots="all", settings=style.Settings(adapt_steps=0, buckets=(24,)))
     model = style.load(tmp_path / "run")
