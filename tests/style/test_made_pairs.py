@@ -240,18 +240,21 @@ HALF, WHOLE = Draft(["b"], [Edit(0, 1, "b")], -1.0, -0.5), Draft(["c"], [Edit(0,
 
 
 @pytest.mark.parametrize(
-    ("drafts", "leaning", "status", "texts"),
+    ("before", "drafts", "leaning", "status", "texts"),
     [
-        ([COPY, WHOLE], [0.0, 0.3], "no_style", []),
-        ([COPY, WHOLE], [1.0, 1.0], "already", []),
-        ([COPY, WHOLE], [-1.5, 1.0], "rewritten", ["c"]),
-        ([COPY], [-1.5], "failed", []),
-        ([HALF, WHOLE], [-0.2, 1.0], "rewritten", ["c", "b"]),
-        ([], [], "failed", []),
+        (0.0, [COPY, WHOLE], [0.0, 1.0], "no_style", []),
+        (0.0, [WHOLE], [1.0], "rewritten", ["c"]),  # the model sees a style that the classifier does not
+        (0.0, [HALF], [0.1], "no_style", []),
+        (1.0, [COPY, WHOLE], [1.0, 1.5], "already", []),
+        (-1.0, [COPY, WHOLE], [-1.0, 1.0], "rewritten", ["c"]),
+        (-0.5, [COPY, WHOLE._replace(log_probability=-5)], [-0.5, 1.0], "failed", []),
+        (-1.0, [HALF, WHOLE], [-0.2, 1.0], "rewritten", ["c", "b"]),
+        (-1.0, [Draft(["fine", "fine"], [Edit(0, 1, "fine")], -1, -0.5), WHOLE], [1, 1], "rewritten", ["c", "fine"]),
+        (-1.0, [], [], "failed", []),
     ],
 )
-def test_choosing_among_drafts(drafts, leaning, status, texts):
-    outcome = choosing.outcome(drafts, leaning)
+def test_choosing_among_drafts(before, drafts, leaning, status, texts):
+    outcome = choosing.outcome(before, drafts, leaning)
     assert (outcome.status, [each.edits[0].text for each in outcome.proposals]) == (status, texts)
 
 

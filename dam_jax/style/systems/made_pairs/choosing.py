@@ -1,7 +1,6 @@
 """Chooses among the rewrites that the model wrote, with the classifier's help. The constants were chosen on dev."""
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -15,12 +14,16 @@ from dam_jax.style.systems.pairs.writing import Draft
 
 MIN_SCORE = 0.1
 _UNLIKELY = 6.0  # nats below the likeliest draft; the classifier does not read one that is further down
+_LEAST_GAIN = 0.4  # in leaning; a text that gains less is only reworded
 # The chance that a rewrite has the wanted style is one half at this leaning, and rises this steeply.
-_DOUBTFUL_LEANING, _STEEPNESS = 0.2, 4.0
-_STYLE_WEIGHT = 1.5  # of the logarithm of that chance, beside the model's log-probability of the text
+_DOUBTFUL_LEANING, _STEEPNESS = 0.1, 4.0
+_STYLE_WEIGHT = 2.0  # of the logarithm of that chance, beside the model's log-probability of the text
 _WHOLE_LEANING = 1.5  # up to here a leaning counts as it is too, since a sentence that is half turned leans less
-# Where the model prefers to copy, the sentence's own leaning says why.
-_HAS_OTHER_STYLE, _HAS_WANTED_STYLE = -0.45, 0.5
+_CHANGE_COST, _REPEAT_COST = 0.6, 1.5  # for each word that is lost, and for each new one that is then there twice
+_SHORTEST_REPEAT = 4  # letters
+# A sentence's own leaning says whether it needs a rewrite. The further it leans the other way, the more nats the model
+# may prefer its copy by, and still be overruled.
+_HAS_OTHER_STYLE, _HAS_WANTED_STYLE, _NATS_PER_LEANING = -0.35, 0.6, 8.0
 
 
 def proposer(model: Model) -> Proposer:
@@ -31,10 +34,17 @@ def proposer(model: Model) -> Proposer:
 
 def _propose(model: Model, writer: writing.Writer, examples: Sequence[Example]) -> list[Outcome]:
     drafts = [worth_reading(example, own) for example, own in zip(examples, writer.drafts(examples))]
-    texts = [Example(draft.words, example.label) for example, own in zip(examples, drafts) for draft in own]
-    leaning = iter(leanings.of_sentences(model, texts))
-    outcomes = [outcome(own, list(itertools.islice(leaning, len(own)))) for own in drafts]
-    return [found if writing.has_words(each) else Outcome("no_style") for each, found in zip(examples, outcomes)]
+    texts = [
+        Example(text, example.label)
+        for example, own in zip(examples, drafts)
+        for text in (example.words, *(draft.words for draft in own if draft.edits))
+    ]
+    leaning, outcomes = iter(leanings.of_sentences(model, texts).tolist()), []
+    for example, own in zip(examples, drafts):
+        before = next(leaning)
+        found = outcome(before, own, [next(leaning) if draft.edits else before for draft in own])
+        outcomes.append(found if writing.has_words(example) else Outcome("no_style"))
+    return outcomes
 
 
 def worth_reading(example: Example, drafts: Sequence[Draft]) -> list[Draft]:
@@ -43,14 +53,19 @@ def worth_reading(example: Example, drafts: Sequence[Draft]) -> list[Draft]:
     return [draft for draft in whole if draft.log_probability >= whole[0].log_probability - _UNLIKELY]
 
 
-def outcome(drafts: Sequence[Draft], leaning: Sequence[float]) -> Outcome:
-    """`drafts` are in the model's order, and each has its `leaning` to the wanted label."""
-    rewrites = [(draft, own) for draft, own in zip(drafts, leaning) if draft.edits]
-    if drafts and not drafts[0].edits and leaning[0] > _HAS_OTHER_STYLE:
-        return Outcome("already" if leaning[0] >= _HAS_WANTED_STYLE else "no_style")
-    ranked = sorted(rewrites, key=lambda each: -_rank(*each))
-    proposals = [Proposal(draft.edits, math.exp(_log_style(own) + draft.per_token)) for draft, own in ranked]
-    return Outcome("rewritten" if proposals else "failed", proposals)
+def outcome(before: float, drafts: Sequence[Draft], leaning: Sequence[float]) -> Outcome:
+    """`drafts` are in the model's order. Each has its `leaning` to the wanted label, as the source has `before`."""
+    if before >= _HAS_WANTED_STYLE:
+        return Outcome("already")
+    turned = [(draft, own) for draft, own in zip(drafts, leaning) if own >= before + _LEAST_GAIN]
+    has_other_style = before <= _HAS_OTHER_STYLE
+    of_copy = max((draft.log_probability for draft in drafts if not draft.edits), default=-math.inf)
+    if not turned or of_copy - turned[0][0].log_probability > -_NATS_PER_LEANING * before * has_other_style:
+        return Outcome("failed" if has_other_style else "no_style")
+    ranked = sorted(turned, key=lambda each: -_rank(*each))
+    return Outcome(
+        "rewritten", [Proposal(each.edits, math.exp(_log_style(own) + each.per_token)) for each, own in ranked]
+    )
 
 
 def _log_style(leaning: float) -> float:
@@ -58,4 +73,7 @@ def _log_style(leaning: float) -> float:
 
 
 def _rank(draft: Draft, leaning: float) -> float:
-    return draft.log_probability + _STYLE_WEIGHT * _log_style(leaning) + min(leaning, _WHOLE_LEANING)
+    new_words = {word for edit in draft.edits for word in edit.text.split() if len(word) >= _SHORTEST_REPEAT}
+    repeats = sum(draft.words.count(word) > 1 for word in new_words)
+    costs = _CHANGE_COST * sum(edit.end - edit.first for edit in draft.edits) + _REPEAT_COST * repeats
+    return draft.log_probability + _STYLE_WEIGHT * _log_style(leaning) + min(leaning, _WHOLE_LEANING) - costs
