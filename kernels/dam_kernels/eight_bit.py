@@ -53,7 +53,9 @@ def pays() -> bool:
 def _turned_and_rounded(rows: Array) -> tuple[Array, Array]:
     """Whole numbers, and what each row's are to be multiplied by."""
     block = math.gcd(rows.shape[1], _BLOCK)
-    hadamard = functools.reduce(np.kron, [[[1, 1], [1, -1]]] * (block.bit_length() - 1), np.ones((1, 1)))
+    hadamard = np.ones((1, 1))
+    while len(hadamard) < block:
+        hadamard = np.block([[hadamard, hadamard], [hadamard, -hadamard]])
     turned = (rows.reshape(-1, block) @ (hadamard / math.sqrt(block)).astype(np.float32)).reshape(rows.shape)
     scales = jnp.maximum(jnp.abs(turned).max(1, keepdims=True), 1e-30) / _LARGEST
     return jnp.round(turned / scales), scales

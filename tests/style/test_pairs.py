@@ -159,7 +159,7 @@ def test_a_text_with_a_source_and_a_target_class_is_no_pair_and_half_a_pair_is_r
 def test_another_system_takes_a_pairs_sides_as_labelled_sentences():
     rows = domains.read_split([{"source": "bad", "target": "good"}], "train")
     examples = training_data.as_examples(ModelSpec(["source", "target"], style.Settings(loss="infill")), rows)
-    assert examples == [Example(["bad"], 0), Example(["good"], 1)]
+    assert examples == [Example(["bad"], 0, text="bad"), Example(["good"], 1, text="good")]
 
 
 def test_the_pair_loss_needs_pairs(tmp_path):

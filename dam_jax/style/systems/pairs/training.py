@@ -30,6 +30,7 @@ _MARKER_EXAMPLES = 50_000  # the most that the markers read
 _MOST_PASSES, _LEAST_STEPS, _MOST_STEPS, _MOST_STEPS_ON_A_CPU = 8, 10, 50_000, 1500  # the last take two cores an hour
 # That a pair in lower case gets capitals, and then that a word inside it does. Many languages have one of one letter.
 _CAPITALS_CHANCE, _INNER_CHANCE, _ONE_LETTER_CHANCE = 0.6, 0.01, 0.5
+_FEW_PAIRS = 100
 
 
 def most_steps(rows: int, settings: PairSettings) -> int:
@@ -95,6 +96,8 @@ def with_capitals(model: seq2seq.Model, pairs: Sequence[Example], rng: np.random
         )
         return pair._replace(words=source, target=target)
 
+    if len(pairs) < _FEW_PAIRS:  # each is then needed in both spellings
+        return [*pairs, *map(capitalised, pairs)]
     return [capitalised(pair) if rng.random() < _CAPITALS_CHANCE else pair for pair in pairs]
 
 
