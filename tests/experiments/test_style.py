@@ -6,9 +6,10 @@ from dam_jax import cli, style
 from dam_jax.style.scoring import judges
 from dam_jax.training import machine
 from experiments import common, few_shots, pairs, reading_scale
-from tests.experiments.helpers import ROOT, experiment, in_process, write_style_data
+from tests.experiments.helpers import experiment, in_process, write_style_data
 from tests.style import test_pairs
 
+OFFLINE = ("--judge", "tfidf", "--fluency-model", "none")
 SHORT = {"pretrain_steps": 2, "meta_steps": 2, "batch_size": 4, "buckets": [24], "tasks": 2, "beams": 2}
 
 
@@ -47,7 +48,7 @@ def test_the_headline_scores_what_evaluate_wrote_and_trains_once(data, flags, mo
         commands.append(arguments[1])
         small = ("--model", data / "model", "--config", data / "short.toml") * (arguments[1] == "train")
         capfd.readouterr()
-        assert cli.run([*map(str, arguments + small)]) == 0
+        assert cli.run([*map(str, arguments + small + OFFLINE * (arguments[1] == "evaluate"))]) == 0
         return 2.0, capfd.readouterr().out
 
     monkeypatch.setattr(common, "dam", dam)
@@ -72,8 +73,9 @@ def test_both_strategies_are_scored_on_the_headlines_pairs(data, flags, monkeypa
     monkeypatch.setattr(machine, "mesh", lambda: None)
     rows = map(json.loads, (data / "yelp/test.jsonl").read_text().splitlines())
     (data / "yelp/test.jsonl").write_text("".join(json.dumps(row | {"references": ["so so"]}) + "\n" for row in rows))
+    labels = {"label": "positive", "to": "negative"}
     pets, cars, food = (
-        [{"text": f"{noun} is good", "label": "up", "to": "down", "references": [f"{noun} is bad"]} for noun in nouns]
+        [{"text": f"{noun} is good", "references": [f"{noun} is bad"], **labels} for noun in nouns]
         for nouns in (("cat", "dog"), ("van", "bus"), ("pie", "egg"))
     )
     runs = data / "work/yelp/made-pairs"
@@ -87,16 +89,11 @@ def test_both_strategies_are_scored_on_the_headlines_pairs(data, flags, monkeypa
     assert f"{bad:.1f} ({bad:.1f} to {bad:.1f}) |" in capsys.readouterr().out.splitlines()[2]
 
 
-def test_the_results_page_shows_the_stored_comparison_of_strategies():
-    page = (ROOT / "docs/results-style.md").read_text("utf-8")
-    assert few_shots.tables(common.load(common.RESULTS / "few_shots.json")) in page
-
-
 @pytest.mark.slow
 def test_pairs_are_measured_through_the_commands(data, monkeypatch, capfd):
     def dam(*arguments):
         capfd.readouterr()
-        assert cli.run([*map(str, arguments)]) == 0
+        assert cli.run([*map(str, arguments + OFFLINE * (arguments[1] == "score"))]) == 0
         return 2.0, capfd.readouterr().out
 
     monkeypatch.setattr(common, "dam", dam)

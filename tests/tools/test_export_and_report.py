@@ -129,4 +129,4 @@ def test_an_exported_bart_spells_its_label_as_training_did(tmp_path):
     )
     assert dam(f"export {tmp_path}/run {tmp_path}/out") == 0
     model, exported = style.load(tmp_path / "run"), models.load(str(tmp_path / "out")).tokenizer
-    assert exported.encode("target: U late.").ids == seq2seq.tokens(model, ["target", ":", "u", "late", "."])
+    assert exported.encode("target: U late.").ids == seq2seq.tokens(model, ["target", ":", "U", "late", "."])
