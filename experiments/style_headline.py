@@ -54,7 +54,7 @@ def main() -> None:
     adapting_flags = ("--config", options.adapt_config) if options.adapt_config else ()
     once(work / "adapted", "adapt", work / "sources", target, "--shots", common.ONE_PERCENT[name], *adapting_flags)
     outputs = work / "outputs.txt"
-    flags = ("--min-score", 0, "--json", "--outputs", outputs)
+    flags = ("--min-score", 0, "--json", "--outputs", outputs, "--force")
     seconds, printed = common.dam("style", "evaluate", work / "adapted", target, *flags)
     (scores,) = common.score(options.scorer, target / "test.jsonl", [outputs])
     result["settings"] = runs.read(work / "adapted").settings
