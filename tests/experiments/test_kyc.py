@@ -17,6 +17,10 @@ def test_the_tables_agree_with_evaluate(tmp_path):
     for task, name in (("classify", "sentiment"), ("lm", "lm")):
         toy.write(tmp_path, task)
         (tmp_path / "clients").rename(tmp_path / name)
+    # `evaluate` leaves out a row that a run trained on, and the toy's few words repeat some by chance.
+    trained = {line for path in (tmp_path / "lm").glob("*/train.jsonl") for line in path.read_text().splitlines(True)}
+    rows = tmp_path / "lm" / toy.NEW / "test.jsonl"
+    rows.write_text("".join(line for line in rows.read_text().splitlines(True) if line not in trained))
     printed = experiment("kyc", tmp_path, tmp_path / "work", "--preset", "tiny", "--out", tmp_path)
     cell = json.loads((tmp_path / "kyc_tiny_test.json").read_text())["cells"]["lm/0/ours/0"]["clients"][toy.NEW]
     expected = kyc.evaluate(kyc.load(tmp_path / "work/lm/0/ours/0"), tmp_path / "lm")["clients"][toy.NEW]
