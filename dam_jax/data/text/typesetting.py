@@ -21,6 +21,8 @@ class _Placed(NamedTuple):
 
 def apply(text: str, old: Sequence[Word], edits: Sequence[Edit], spellings: Mapping[str, str]) -> str:
     """Words that were neighbours and still are keep what was between them. `spellings` fixes some words' form."""
+    if not edits:
+        return text
     placed = [_Placed(word.key, position) for position, word in enumerate(old)]
     for edit in sorted(edits, reverse=True):
         replaced = "".join(
@@ -28,11 +30,13 @@ def apply(text: str, old: Sequence[Word], edits: Sequence[Edit], spellings: Mapp
         )
         is_shouted = replaced.isupper() and len(replaced) > 1
         placed[edit.first : edit.end] = [_Placed(key, None, is_shouted) for key in words.keys(edit.text)]
-    return _set(text, old, placed, _Speller(text, old, spellings)) if edits else text
+    return _set(text, old, placed, _Speller(text, old, spellings))
 
 
 def apply_cased(text: str, old: Sequence[Word], edits: Sequence[Edit], spellings: Mapping[str, str]) -> str:
     """For edits that bring their own capitals. Where the keys of the old words hid some, the new words get those."""
+    if not edits:
+        return text
     written = [text[word.start : word.end] for word in old]
     placed = [_Placed(word.key, position) for position, word in enumerate(old)]
     for edit in sorted(edits, reverse=True):
@@ -47,7 +51,7 @@ def apply_cased(text: str, old: Sequence[Word], edits: Sequence[Edit], spellings
     def spell(word: _Placed, _: _Placed | None) -> str:
         return spellings.get(word.key, word.key) if word.position is None else written[word.position]
 
-    return _set(text, old, placed, spell) if edits else text
+    return _set(text, old, placed, spell)
 
 
 def _set(text: str, old: Sequence[Word], placed: Sequence[_Placed], spell: Callable[..., str]) -> str:

@@ -162,10 +162,8 @@ class _Drafting:
         self._teacher = Teacher(model.system_settings.teacher or "")
         self._best: dict[tuple[int, str], _Pair] = {}  # by domain and text
         self._given: dict[Direction, list[tuple[str, str]]] = defaultdict(list)
-        self._bar, self._to_ask = (
-            progress.bar(),
-            budget,
-        )  # the bar leaves out what the book has, to keep its estimate true
+        self._to_ask = budget  # the bar leaves out what the book has, to keep its estimate true
+        self._bar = progress.bar()
         self._line = self._bar.add_task("drafts", total=budget, note="")
 
     def best_pairs(self, sentences: Sequence[_Sentence], given: Sequence[Example]) -> dict[tuple[int, str], _Pair]:
