@@ -34,7 +34,7 @@ def rounded(matrix: Array) -> Matrix:
 
 
 def product(x: Array, matrix: Matrix) -> Array:
-    """`x @ matrix`, to about a hundredth. It has no derivative."""
+    """`x @ matrix`, to a few hundredths even beside a huge feature. It has no derivative."""
     rows, scales = _turned_and_rounded(x.reshape(-1, x.shape[-1]).astype(jnp.float32))
     whole = _bytes_product.bind((rows + _ZERO).astype(jnp.uint8), matrix.turned) - _ZERO * matrix.sums
     return (whole.astype(jnp.float32) * scales * matrix.scales).reshape(*x.shape[:-1], -1).astype(x.dtype)

@@ -13,7 +13,7 @@ def test_the_product_is_near_even_beside_a_huge_feature(inputs):
     x[0, 0] = 0
     found = jax.jit(eight_bit.product)(x.astype(np.float32), eight_bit.rounded(matrix.astype(np.float32)))
     errors = np.linalg.norm(found - x @ matrix, axis=(0, 1)) / np.linalg.norm(x @ matrix, axis=(0, 1))
-    assert errors.max() < 0.15 and np.median(errors) < 0.06 and not np.asarray(found[0, 0]).any()
+    assert errors.max() < 0.1 and np.median(errors) < 0.06 and not np.asarray(found[0, 0]).any()
 
 
 def test_the_product_of_bytes_is_exact_at_the_ends_of_their_ranges():
