@@ -73,7 +73,7 @@ def _converged_lstm(trial: Trial, folder: Path, run: Path, unseen: list[str]) ->
             bare = kyc.Settings(**trial.settings | _NO_HEAD | {"trunk_steps": steps})
             kyc.train("lm", folder, run, model=trial.model, hold_out=unseen, settings=bare)
             model = kyc.load(run)
-            cases = measure.cases(folder, "lm", "dev", model.clients, _LSTM_DEV_ROWS)
+            cases = measure.cases(model, folder, "dev", _LSTM_DEV_ROWS)
             rows = [row for name in model.clients for row in cases[name].scored]
             predictions = list(kyc.predict(model, [row.text for row in rows]))
             curve[str(steps)] = round(model.task_definition.measure(rows, predictions), 2)
@@ -91,7 +91,7 @@ def run_trial(name: str, trial: Trial, unseen: list[str], folder: Path, work: Pa
     kyc.train(trial.task, folder, work / name, model=start, hold_out=unseen, settings=kyc.Settings(**trial.settings))
     model = kyc.load(work / name)
     found |= {"task": trial.task, "settings": trial.settings, "seconds": round(time.perf_counter() - started)}
-    cases = measure.cases(folder, trial.task, split, model.clients, None)
+    cases = measure.cases(model, folder, split, None)
     given = {own: cases[own]._replace(scored=cases[own].scored[: trial.rows]) for own in unseen}
     found["clients"] = _score(model, given)
     if model.head().corrects_plain:

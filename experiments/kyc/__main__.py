@@ -57,7 +57,7 @@ def main() -> None:
         settings = kyc.Settings(**plan.settings | changes)
         train(options.work / name, model=start, settings=settings, seed=seed)
         model, seconds = kyc.load(options.work / name), round(time.perf_counter() - started)
-        given = measure.cases(folder, task, options.split, model.clients, plan.seen_rows)
+        given = measure.cases(model, folder, options.split, plan.seen_rows)
         result["cells"][name] = {"train_seconds": seconds, "clients": measure.scores(model, given, variant == OURS)}
         if variant == OURS:
             result["cells"][name]["trust"] = float(model.weights["counts"]["trust"])

@@ -12,6 +12,7 @@ from dam_jax.data import corpora
 from dam_jax.data.checking import Document
 from dam_jax.data.text import word_rules
 from dam_jax.kyc import clients, features, inference, virtual
+from dam_jax.kyc.unseen import trained_keys
 
 SIZES = (500, 5000)  # words in a smaller sketch
 SHARES = (0.1, 0.8, 0.9)  # of a classifier's last label, which for sentiment is "positive"
@@ -22,13 +23,14 @@ class Case(NamedTuple):
     scored: list[Document]
 
 
-def cases(folder: Path, task: str, split: str, seen: Sequence[str], seen_rows: int | None) -> dict[str, Case]:
+def cases(model: kyc.KycModel, folder: Path, split: str, seen_rows: int | None) -> dict[str, Case]:
     """As `dam kyc evaluate` divides them, but with the sketched rows' labels, so that their shares can be changed."""
-    found = {}
-    for name, client in corpora.clients_in(folder).items():
+    given, found = corpora.clients_in(folder), {}
+    trained = trained_keys(model, given)
+    for name, client in given.items():
         if path := corpora.find_split(client, split):
-            sketched, scored, _ = clients.for_scoring(path, task, 0, labelled=True)
-            found[name] = Case(clients.shuffled(sketched), scored[: seen_rows if name in seen else None])
+            sketched, scored, _ = clients.for_scoring(path, model.task, 0, labelled=True, trained=trained)
+            found[name] = Case(clients.shuffled(sketched), scored[: seen_rows if name in model.clients else None])
     return found
 
 

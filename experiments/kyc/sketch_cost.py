@@ -95,7 +95,7 @@ def main() -> None:
         if task == "classify":
             kyc.train(task, folder, run, hold_out=plan.folds[0], settings=kyc.Settings(**plan.settings))
         model = kyc.load(run)
-        cases = measure.cases(folder, task, "test", model.clients, None)
+        cases = measure.cases(model, folder, "test", None)
         found = {
             name: costs(model, cases[name]._replace(scored=cases[name].scored[:scored_rows])) for name in plan.folds[0]
         }

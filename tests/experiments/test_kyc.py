@@ -12,19 +12,11 @@ from tests.kyc import toy
 from tests.kyc.test_stored import STORED
 
 
-def drop_trained_rows(clients, name):
-    """`evaluate` leaves out a row that a run trained on, and the toy's few words repeat some by chance."""
-    trained = {line for path in clients.glob("*/train.jsonl") for line in path.read_text().splitlines(True)}
-    rows = clients / name / "test.jsonl"
-    rows.write_text("".join(line for line in rows.read_text().splitlines(True) if line not in trained))
-
-
 @pytest.mark.slow
 def test_the_tables_agree_with_evaluate(tmp_path):
     for task, name in (("classify", "sentiment"), ("lm", "lm")):
         toy.write(tmp_path, task)
         (tmp_path / "clients").rename(tmp_path / name)
-    drop_trained_rows(tmp_path / "lm", toy.NEW)
     printed = experiment("kyc", tmp_path, tmp_path / "work", "--preset", "tiny", "--out", tmp_path)
     cell = json.loads((tmp_path / "kyc_tiny_test.json").read_text())["cells"]["lm/0/ours/0"]["clients"][toy.NEW]
     expected = kyc.evaluate(kyc.load(tmp_path / "work/lm/0/ours/0"), tmp_path / "lm")["clients"][toy.NEW]
@@ -52,7 +44,6 @@ def test_the_crowding_benchmark_runs(tmp_path):
 @pytest.mark.slow
 def test_a_trial_grows_its_lstm_and_agrees_with_evaluate(tmp_path, monkeypatch):
     toy.write(tmp_path, "lm")
-    drop_trained_rows(tmp_path / "clients", "f")
     for name in "abcd":
         shutil.copy(tmp_path / "clients" / name / "test.jsonl", tmp_path / "clients" / name / "dev.jsonl")
     monkeypatch.setattr(kyc_trunks, "_LSTM_GROWTH", 10)
