@@ -1,12 +1,13 @@
 """Which rows go into a batch or a task. Each draw depends only on its generator, so a resumed run repeats it."""
 
 import itertools
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from dam_jax.data.domains import Row, labels_of
+from dam_jax.data.domains import Row
 
 META_TRAIN_DOMAINS = 2  # the paper's choice
 
@@ -14,8 +15,14 @@ META_TRAIN_DOMAINS = 2  # the paper's choice
 def draw_shots(rows: Sequence[Row], count: int, seed: int) -> list[int]:
     """Row numbers, taking the labels in turn for as long as each lasts. A larger count extends a smaller one."""
     order = np.random.default_rng(seed).permutation(len(rows))
-    queues = [[int(i) for i in order if rows[i].label == label] for label in labels_of(rows)]
-    return [i for turn in itertools.zip_longest(*queues) for i in turn if i is not None][:count]
+    grouped = sorted(order.tolist(), key=lambda number: rows[number].label)
+    return [grouped[place] for place in by_turns([rows[number].label for number in grouped])[:count]]
+
+
+def by_turns(labels: Sequence[Hashable]) -> list[int]:
+    """An order of their places in which the labels take turns, for as long as each lasts."""
+    counters = defaultdict[Hashable, Iterator[int]](itertools.count)
+    return np.argsort([next(counters[label]) for label in labels], kind="stable").tolist()
 
 
 class Pool(NamedTuple):

@@ -162,6 +162,20 @@ def test_the_best_of_a_sentences_drafts_is_kept_and_used_both_ways():
     assert not any("bad tea" in pair for pair in pairs)
 
 
+@pytest.mark.parametrize("refused", ["good", "nothing"])
+def test_drafts_go_to_the_direction_that_the_teacher_will_write(monkeypatch, refused):
+    def drafts(self, task, texts, *_):
+        return ["I cannot." if refused in draft else draft for draft in map(turned, texts)]
+
+    monkeypatch.setattr(teacher.Teacher, "length", lambda self, text: len(text))
+    monkeypatch.setattr(teacher.Teacher, "drafts", drafts)
+    nouns = [f"{first}{second}x" for first in "abcdefgh" for second in "abcdefghijklmnop"]
+    model, examples = untrained([(f"{n} is {w}", label) for n in nouns for label, w in toy.STYLES.items()], drafts=160)
+    drafting.make_pairs(model, [examples], book := Book(), seed=0)
+    asked = [key.to for key in book if key.attempt == 0]
+    assert asked.count("up") / len(asked) == pytest.approx(0.1 if refused == "good" else 0.5, abs=0.1)
+
+
 def test_the_teacher_is_told_the_styles_and_shown_the_users_pairs_or_else_found_ones(monkeypatch):
     tasks = []
     monkeypatch.setattr(teacher.Teacher, "length", lambda self, text: len(text))

@@ -9,7 +9,7 @@ import numpy as np
 from dam_jax.data.text import words
 from dam_jax.models import decoding
 from dam_jax.style.systems import seq2seq
-from dam_jax.style.systems.infill import blanks, markers
+from dam_jax.style.systems.infill import blanks, markers, regression
 from dam_jax.style.systems.infill.markers import Markers
 from dam_jax.style.systems.interface import Example
 
@@ -34,7 +34,7 @@ class Lexicon:
     def __init__(self, model: seq2seq.Model, counted: Markers) -> None:
         self._model, self._counted, backbone = model, counted, model.state.backbone
         embedding = np.asarray(backbone.params["embedding"])
-        self._directions = _unit(embedding - embedding.mean(0))  # by token
+        self._directions = regression.unit(embedding - embedding.mean(0))  # by token
         spellings = backbone.tokenizer.decode_batch([[token] for token in range(len(embedding))], False)
         is_plain = np.array([text == text.lower() and not _NOT_IN_A_FILL.search(text) for text in spellings])
 
@@ -62,7 +62,7 @@ class Lexicon:
 
     def direction(self, phrase: Sequence[str]) -> np.ndarray:
         """A unit vector in the model's embedding. Opposites, such as hot and cold, lie close together."""
-        return _unit(self._directions[seq2seq.tokens(self._model, phrase)].sum(0))
+        return regression.unit(self._directions[seq2seq.tokens(self._model, phrase)].sum(0))
 
     def words_between(self, first: str, second: str) -> list[str]:
         """The words that the training text has both after `first` and before `second`."""
@@ -95,7 +95,3 @@ class Lexicon:
         size = len(self._directions)
         sums = [np.bincount(first_tokens, of_label * word_weights, size) for of_label in centred.T]
         return (sums / (np.bincount(first_tokens, word_weights, size) + 1e-9)).astype(np.float32)
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-9)

@@ -25,3 +25,7 @@ def shift(features: Any, labels: Sequence[int], centre: np.ndarray, variance: An
 
     best = optimize.minimize(objective, np.zeros(centre.size), jac=True, method="L-BFGS-B", options={"maxiter": 60})
     return scale * best.x.reshape(centre.shape)
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-9)

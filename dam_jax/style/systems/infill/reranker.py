@@ -33,8 +33,7 @@ class Reranker(NamedTuple):
         """Unit vectors, at right angles to those that tell the labels apart."""
         centred, weights = _standardised(self.head, features)[:, :-1], self.head["weights"][:-1]
         styles = np.linalg.qr(weights[:, 1:] - weights[:, :1])[0]
-        rest = centred - centred @ styles @ styles.T
-        return rest / np.maximum(np.linalg.norm(rest, axis=1, keepdims=True), 1e-9)
+        return regression.unit(centred - centred @ styles @ styles.T)
 
     def margins(self, sentences: Sequence[Sentence], labels: Sequence[int]) -> np.ndarray:
         return margins_of(self.logits(encode(self, sentences)), labels)

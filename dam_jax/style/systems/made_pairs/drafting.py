@@ -1,7 +1,7 @@
 """Makes pairs: chooses sentences, has the teacher draft their rewrites, and keeps the best draft that passes.
 
 1. Two short rounds on the clearest sentences find pairs to show the teacher, unless the user has given some.
-2. Every chosen sentence gets the teacher's likeliest draft.
+2. Every chosen sentence gets the teacher's likeliest draft. A direction that failed in those rounds comes last.
 3. While drafts are left, those that have no good one get sampled ones.
 
 Every draft goes into a book. So after a stop, all of this is simply done again, and the teacher is asked only for what
@@ -15,12 +15,13 @@ import math
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from dam_jax.data import sampling
 from dam_jax.data.text import words
 from dam_jax.style import casing
 from dam_jax.style.systems import interface
@@ -35,6 +36,7 @@ _log = logging.getLogger(__name__)
 
 _FIRST_ROUNDS, _FIRST_SENTENCES, _SHOWN = 2, 16, 5  # the last two are for each direction
 _SAMPLED_DRAFTS = 3
+_BARREN = 1 / 3  # of the share of drafts that pass in the opposite direction
 _NEW_SHARE = 0.85  # of the drafts go to a sentence's first, if there are that many sentences
 _READ_PER_DRAFT = 2  # sentences, by the classifier
 _SHORT = 14  # words. Longer sentences come last: their drafts cost more, and fail more often
@@ -77,9 +79,8 @@ def make_pairs(model: Model, domains: Sequence[Sequence[Example]], book: DraftBo
     budget, rng = model.system_settings.drafts or 0, np.random.default_rng(seed)
     share = math.ceil(_NEW_SHARE * budget / len(domains))
     read = [_read(model, number, examples, _READ_PER_DRAFT * share, rng) for number, examples in enumerate(domains)]
-    chosen = [each for own in read for each in _by_turns(sorted(own, key=lambda s: s.leaning < _LEAST_STYLE))[:share]]
     given = [[each for each in examples if each.target] for examples in domains]
-    best = _Drafting(model, book, seed, budget).best_pairs(chosen, list(itertools.chain(*given))) if chosen else {}
+    best = _Drafting(model, book, seed, budget).best_pairs(read, share, list(itertools.chain(*given)))
     made = [[pair for pair in best.values() if pair.sentence.domain == number] for number in range(len(domains))]
     return list(map(functools.partial(_to_train_on, model), given, made, read))
 
@@ -99,7 +100,7 @@ def _read(
     distinct = {tuple(each.words): each for each in examples if any(map(words.is_lexical, each.words))}
     unpaired = [each for spelling, each in distinct.items() if spelling not in paired]
     shuffled = sorted((unpaired[n] for n in rng.permutation(len(unpaired))), key=lambda e: max(len(e.words), _SHORT))
-    picked = [shuffled[number] for number in _turns([each.label for each in shuffled])[:most]]
+    picked = [shuffled[number] for number in sampling.by_turns([each.label for each in shuffled])[:most]]
     wanted = interface.other_labels(np.array([each.label for each in picked], np.int32), len(model.labels), rng)
     keeps_case = model.state.casing is not None and not casing.is_lost(each.words for each in picked)
     return [
@@ -108,14 +109,14 @@ def _read(
     ]
 
 
-def _turns(labels: Sequence[int]) -> list[int]:
-    """An order in which the labels take turns."""
-    counters = defaultdict[int, Iterator[int]](itertools.count)
-    return np.argsort([next(counters[label]) for label in labels], kind="stable").tolist()
-
-
-def _by_turns(sentences: Sequence[_Sentence]) -> list[_Sentence]:
-    return [sentences[number] for number in _turns([each.direction[0] for each in sentences])]
+def _chosen(read: Sequence[Sequence[_Sentence]], share: int, last: Container[Direction] = ()) -> list[_Sentence]:
+    """A `share` of each domain's sentences, whose labels take turns."""
+    chosen = []
+    for own in read:
+        ordered = sorted(own, key=lambda each: each.leaning < _LEAST_STYLE)
+        by_turns = [ordered[number] for number in sampling.by_turns([each.direction[0] for each in ordered])]
+        chosen += sorted(by_turns, key=lambda each: each.direction in last)[:share]
+    return chosen
 
 
 def _printed(text: str) -> str:
@@ -166,13 +167,17 @@ class _Drafting:
         self._bar = progress.bar()
         self._line = self._bar.add_task("drafts", total=budget, note="")
 
-    def best_pairs(self, sentences: Sequence[_Sentence], given: Sequence[Example]) -> dict[tuple[int, str], _Pair]:
+    def best_pairs(
+        self, read: Sequence[Sequence[_Sentence]], share: int, given: Sequence[Example]
+    ) -> dict[tuple[int, str], _Pair]:
+        if not (sentences := _chosen(read, share)):
+            return {}
         for pair in given:
             texts = _printed(pair.text), _printed(pair.target_text)
             self._given[pair.own_label or 0, pair.label].append(texts)
         _log.info("%s drafts rewrites of %d sentences", self._teacher.name, len(sentences))
         with self._bar:
-            self._find_pairs_to_show(sentences)
+            sentences = _chosen(read, share, last=self._barren(self._find_pairs_to_show(sentences)))
             shown = {direction: self._shown(direction) for direction in {each.direction for each in sentences}}
             for attempt in range(1 + _SAMPLED_DRAFTS):
                 lacking = [each for each in sentences if self._merit(each) < _GOOD_MERIT]
@@ -187,18 +192,28 @@ class _Drafting:
         pair = self._best.get((sentence.domain, sentence.text))
         return pair.verdict.merit if pair else -math.inf
 
-    def _find_pairs_to_show(self, sentences: Sequence[_Sentence]) -> None:
-        """Among the clearer half of the sentences: the very clearest all have the same few words of style."""
-        by_direction = _grouped([each for each in sentences if not self._given_for(each.direction)])
+    def _find_pairs_to_show(self, sentences: Sequence[_Sentence]) -> list[_Sentence]:
+        """Returns those that it tried, from the clearer half: the very clearest all have the same few words."""
+        by_direction, tried = _grouped([each for each in sentences if not self._given_for(each.direction)]), []
         count = min(_FIRST_SENTENCES, self._left // (4 * _FIRST_ROUNDS * max(len(by_direction), 1)))
         for number in range(_FIRST_ROUNDS):
             clear = []
             for own in by_direction.values():
                 usual = np.median([each.leaning for each in own])
                 clear += [each for each in own if each.leaning >= usual][number * count :][:count]
-            self._round(
-                clear, number - _FIRST_ROUNDS, {direction: self._shown(direction) for direction in by_direction}
-            )
+            shown = {direction: self._shown(direction) for direction in by_direction}
+            self._round(clear, number - _FIRST_ROUNDS, shown)
+            tried += clear
+        return tried
+
+    def _barren(self, tried: Sequence[_Sentence]) -> set[Direction]:
+        """A teacher may refuse a style, such as an offensive one. The other direction's pairs teach it, reversed."""
+        passed = {
+            direction: np.mean([self._merit(each) > -math.inf for each in own])
+            for direction, own in _grouped(tried).items()
+            if len(own) >= _FIRST_SENTENCES
+        }
+        return {direction for direction, share in passed.items() if share < _BARREN * passed.get(direction[::-1], 0)}
 
     def _given_for(self, direction: Direction) -> list[tuple[str, str]]:
         return self._given[direction] or [(new, old) for old, new in self._given[direction[::-1]]]
