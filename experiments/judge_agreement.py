@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
-from dam_jax.data.files import lines
+from dam_jax.data.disk.files import lines
 from dam_jax.style.scoring import evaluation, judges
 from experiments import common
 

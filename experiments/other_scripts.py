@@ -10,8 +10,8 @@ from pathlib import Path
 
 from dam_jax import kyc
 from dam_jax.cli.shared import start_jax
-from dam_jax.data.checking import Document
-from dam_jax.data.tags import Entity
+from dam_jax.data.rows.checking import Document
+from dam_jax.data.rows.tags import Entity
 from experiments import common
 
 _MARKED = re.compile(r"\[([^|]+)\|(\w+)\]")

@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dam_jax.data import files
+from dam_jax.data.disk import files
 from dam_jax.data.domains import Row
 from dam_jax.data.readers import label_files
-from dam_jax.data.tags import chunks
+from dam_jax.data.rows.tags import chunks
 from dam_jax.errors import InputError
 
 LABELS = ("negative", "positive")  # by their number in the style corpora

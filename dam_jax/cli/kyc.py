@@ -66,8 +66,9 @@ def sketch(
     force: shared.Force = False,
 ) -> None:
     """Count a client's words, without addresses and long numbers. It needs no model."""
-    from dam_jax.data import corpora, counting, documents, outputs
+    from dam_jax.data import corpora, counting, documents
     from dam_jax.data import summary as summaries
+    from dam_jax.data.disk import outputs
 
     splits = [corpora.need_split(shared.reader(text_column, encoding=encoding)(file), "train") for file in files]
 

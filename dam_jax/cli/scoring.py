@@ -8,8 +8,8 @@ import typer
 
 from dam_jax.cli import shared
 from dam_jax.cli.shared import AsJson, Fluency, Judge, Run, Seed, Target, report, start_jax
-from dam_jax.data import files
-from dam_jax.data.outputs import write_text
+from dam_jax.data.disk import files
+from dam_jax.data.disk.outputs import write_text
 from dam_jax.errors import InputError
 
 app = typer.Typer()

@@ -10,7 +10,8 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from dam_jax.data import Columns, Corpus, corpora, files, outputs, whole_rows
+from dam_jax.data import Columns, Corpus, corpora, whole_rows
+from dam_jax.data.disk import files, outputs
 from dam_jax.errors import InputError
 
 # Runs and corpora stay strings: a Path would spoil gs://.

@@ -7,7 +7,7 @@ import typer
 
 from dam_jax.cli import shared
 from dam_jax.cli.shared import AsJson, Seed, start_jax
-from dam_jax.data import outputs
+from dam_jax.data.disk import outputs
 from dam_jax.errors import InputError
 
 

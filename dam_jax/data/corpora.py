@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dam_jax.data import files, folders, outputs
-from dam_jax.data.columns import Columns
+from dam_jax.data.disk import files, folders, outputs
 from dam_jax.data.readers import catalog, memory, spreadsheets
+from dam_jax.data.rows.columns import Columns
 from dam_jax.errors import InputError
 
 

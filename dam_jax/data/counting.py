@@ -8,7 +8,7 @@ from typing import Annotated, Self
 import pydantic
 from pydantic import Field
 
-from dam_jax.data import stored
+from dam_jax.data.disk import stored
 from dam_jax.data.text import privacy, word_rules
 from dam_jax.errors import InputError
 

@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from dam_jax.data import corpora, files
-from dam_jax.data.checking import Document, RowChecker
-from dam_jax.data.folders import Part
+from dam_jax.data import corpora
+from dam_jax.data.disk import files
+from dam_jax.data.disk.folders import Part
 from dam_jax.data.readers import arrow, catalog, conll, label_files, memory, records, spreadsheets, tables
-from dam_jax.data.readers.cells import Cells
-from dam_jax.data.readers.reading import Notes, Reading
+from dam_jax.data.rows.cells import Cells
+from dam_jax.data.rows.checking import Document, RowChecker
+from dam_jax.data.rows.reading import Notes, Reading
 from dam_jax.errors import InputError
 
 _READERS = {

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dam_jax.data import corpora, documents, held_out
-from dam_jax.data.readers.reading import Notes
+from dam_jax.data.rows.reading import Notes
 from dam_jax.data.text import sentences, words
 from dam_jax.errors import InputError
 

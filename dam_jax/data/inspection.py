@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from dam_jax.data import corpora, documents, domains
-from dam_jax.data.checking import Document
-from dam_jax.data.columns import NoSuchColumn
 from dam_jax.data.corpora import Corpus, Split
-from dam_jax.data.readers.reading import Notes
+from dam_jax.data.rows.checking import Document
+from dam_jax.data.rows.columns import NoSuchColumn
+from dam_jax.data.rows.reading import Notes
 
 _SPLITS = ("train", "dev", "test")
 _FIRST_ROWS, _MOST_LISTED, _LONGEST_TEXT = 3, 8, 100

@@ -12,12 +12,13 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dam_jax.data import corpora, documents, files, outputs, spreadsheet_text
-from dam_jax.data.checking import RowChecker
+from dam_jax.data import corpora, documents
+from dam_jax.data.disk import files, outputs, spreadsheet_text
 from dam_jax.data.readers.number_formats import GENERAL
-from dam_jax.data.readers.reading import Notes, Reading
 from dam_jax.data.readers.spreadsheets import Shown
 from dam_jax.data.readers.tables import Untyped
+from dam_jax.data.rows.checking import RowChecker
+from dam_jax.data.rows.reading import Notes, Reading
 from dam_jax.errors import InputError
 
 Fields = dict[str, Any]

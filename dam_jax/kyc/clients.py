@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dam_jax.data import corpora, documents, held_out, inspection
-from dam_jax.data.checking import Document
 from dam_jax.data.corpora import Clients, Corpus, Split
-from dam_jax.data.readers.reading import Notes
+from dam_jax.data.rows.checking import Document
+from dam_jax.data.rows.reading import Notes
 from dam_jax.errors import InputError
 from dam_jax.kyc import tasks
 

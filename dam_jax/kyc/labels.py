@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 
-from dam_jax.data.checking import Document
+from dam_jax.data.rows.checking import Document
 from dam_jax.errors import InputError
 from dam_jax.kyc.clients import labels_in
 from dam_jax.kyc.tasks.interface import Task

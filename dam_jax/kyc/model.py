@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from etils import epath
 
-from dam_jax.data import stored
+from dam_jax.data.disk import stored
 from dam_jax.kyc import heads, tasks, trunks
 from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.settings import Settings

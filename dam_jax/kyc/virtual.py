@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dam_jax.data import counting, summary
-from dam_jax.data.checking import Document
+from dam_jax.data.rows.checking import Document
 from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.vocabulary import WordCounts
 

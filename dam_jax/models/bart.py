@@ -11,8 +11,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from dam_jax.errors import InputError
-from dam_jax.models import blocks, encoder_decoder
-from dam_jax.models.layers import AnyArray, causal_bias, padding_bias, project
+from dam_jax.models.parts import blocks, encoder_decoder
+from dam_jax.models.parts.layers import AnyArray, causal_bias, padding_bias, project
 from dam_jax.models.weights import hub_layout
 from dam_jax.models.weights.hub_layout import Place, Tensors, biased
 

@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from dam_jax.errors import InputError
-from dam_jax.models import blocks
-from dam_jax.models.layers import AnyArray, padding_bias
+from dam_jax.models.parts import blocks
+from dam_jax.models.parts.layers import AnyArray, padding_bias
 from dam_jax.models.weights import hub_layout
 from dam_jax.models.weights.hub_layout import Place, Tensors, biased
 

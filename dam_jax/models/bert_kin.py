@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from dam_jax.models import bert
 from dam_jax.models.bert import BertConfig, HeadLayout
-from dam_jax.models.layers import AnyArray
+from dam_jax.models.parts.layers import AnyArray
 from dam_jax.models.weights import hub_layout
 from dam_jax.models.weights.hub_layout import Place, Tensors
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from dam_jax.models.layers import AnyArray
+from dam_jax.models.parts.layers import AnyArray
 from dam_jax.models.recurrent import END, PAD
 
 HEADS = 4

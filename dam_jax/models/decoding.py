@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from dam_jax.models.encoder_decoder import Cache, EncoderDecoder
-from dam_jax.models.layers import AnyArray
+from dam_jax.models.parts.encoder_decoder import Cache, EncoderDecoder
+from dam_jax.models.parts.layers import AnyArray
 
 __all__ = ["Decoded", "Shortlist", "beam_search", "greedy", "shortlisted"]
 

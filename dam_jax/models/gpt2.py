@@ -11,9 +11,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from dam_jax.errors import InputError
-from dam_jax.models import blocks
-from dam_jax.models.decoders import Pass, TextFormat
-from dam_jax.models.layers import AnyArray, causal_bias, project
+from dam_jax.models.parts import blocks
+from dam_jax.models.parts.decoders import Pass, TextFormat
+from dam_jax.models.parts.layers import AnyArray, causal_bias, project
 from dam_jax.models.weights import hub_layout
 from dam_jax.models.weights.hub_layout import Place, Tensors, biased
 

@@ -17,8 +17,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from dam_jax.errors import InputError
-from dam_jax.models.decoders import Pass, TextFormat, adapted
-from dam_jax.models.layers import ACTIVATIONS, AnyArray, project
+from dam_jax.models.parts.decoders import Pass, TextFormat, adapted
+from dam_jax.models.parts.layers import ACTIVATIONS, AnyArray, project
 from dam_jax.models.weights import hub_layout
 from dam_jax.models.weights.hub_layout import Place, Tensors
 from dam_kernels import eight_bit

@@ -16,9 +16,10 @@ from jax.sharding import Mesh
 from tokenizers import Tokenizer
 
 from dam_jax.errors import InputError
-from dam_jax.models import bart, bert, bert_kin, decoders, gpt2, llama, t5
-from dam_jax.models.decoders import TextFormat
-from dam_jax.models.layers import ACTIVATIONS
+from dam_jax.models import bart, bert, bert_kin, gpt2, llama, t5
+from dam_jax.models.parts import decoders
+from dam_jax.models.parts.decoders import TextFormat
+from dam_jax.models.parts.layers import ACTIVATIONS
 from dam_jax.models.weights import hub_layout, sharding, t5_weights, tensor_files, text_files, tokenizer_files
 from dam_jax.models.weights.model_files import CONFIG, TOKENIZER, WEIGHTS, Files
 

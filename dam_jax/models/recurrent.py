@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from dam_jax.models.layers import AnyArray
+from dam_jax.models.parts.layers import AnyArray
 
 PAD, END = 0, 1
 _HIDDEN = -1e9

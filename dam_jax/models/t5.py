@@ -16,8 +16,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from dam_jax.models import encoder_decoder
-from dam_jax.models.layers import (
+from dam_jax.models.parts import encoder_decoder
+from dam_jax.models.parts.layers import (
     ACTIVATIONS,
     AnyArray,
     attend,

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from dam_jax.models.layers import AnyArray
+from dam_jax.models.parts.layers import AnyArray
 from dam_jax.models.recurrent import PAD, Sample
 
 _SPANS = (1, 2, 3)

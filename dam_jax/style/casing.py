@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from etils import epath
 
-from dam_jax.data import stored
+from dam_jax.data.disk import stored
 from dam_jax.data.text import words
 
 _FILE = "casing.json"

@@ -12,9 +12,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from dam_jax import models
-from dam_jax.models import layers
-from dam_jax.models.encoder_decoder import EncoderDecoder
-from dam_jax.models.layers import AnyArray
+from dam_jax.models.parts import layers
+from dam_jax.models.parts.encoder_decoder import EncoderDecoder
+from dam_jax.models.parts.layers import AnyArray
 
 __all__ = ["AtmBatch", "Losses", "TokenPairs", "atm_losses", "init_discriminator", "sequence_loss", "tokenize_pairs"]
 

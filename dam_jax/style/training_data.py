@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from dam_jax.data import corpora, domains, inspection, sampling
 from dam_jax.data.corpora import Data
 from dam_jax.data.domains import Pair, Row
-from dam_jax.data.readers.reading import Notes
+from dam_jax.data.rows.reading import Notes
 from dam_jax.data.text import privacy, words
 from dam_jax.errors import InputError
 from dam_jax.style import pieces

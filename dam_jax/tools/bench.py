@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from dam_jax import meta
-from dam_jax.data import outputs
+from dam_jax.data.disk import outputs
 from dam_jax.errors import InputError
 from dam_jax.meta.options import METHODS
 from dam_jax.models import t5

@@ -9,7 +9,7 @@ from etils import epath
 from tokenizers import Tokenizer
 
 from dam_jax import kyc, models, style
-from dam_jax.data import outputs
+from dam_jax.data.disk import outputs
 from dam_jax.errors import InputError
 from dam_jax.kyc import heads, trunks
 from dam_jax.models import task_heads

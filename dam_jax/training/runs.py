@@ -11,7 +11,7 @@ from typing import Any
 import pydantic
 from etils import epath
 
-from dam_jax.data import outputs, stored
+from dam_jax.data.disk import outputs, stored
 from dam_jax.errors import InputError
 from dam_jax.training import hosts, integrity, locks, machine, storage, upgrade
 

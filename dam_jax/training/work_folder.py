@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from dam_jax.data import outputs
+from dam_jax.data.disk import outputs
 from dam_jax.errors import InputError
 from dam_jax.training import host_arrays, hosts, locks, storage
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from dam_jax import kyc
 from dam_jax.data import corpora
-from dam_jax.data.checking import Document
+from dam_jax.data.rows.checking import Document
 from dam_jax.data.text import word_rules
 from dam_jax.kyc import clients, features, inference, virtual
 from dam_jax.kyc.unseen import trained_keys

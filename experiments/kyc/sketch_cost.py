@@ -16,7 +16,7 @@ import numpy as np
 
 from dam_jax import kyc
 from dam_jax.cli.shared import start_jax
-from dam_jax.data.checking import Document
+from dam_jax.data.rows.checking import Document
 from dam_jax.data.text import word_rules
 from dam_jax.kyc import features, inference
 from experiments import common

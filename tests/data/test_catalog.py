@@ -17,10 +17,10 @@ from tensorflow_datasets.text import yelp_polarity
 from tensorflow_datasets.text.conll2003 import conll2003
 
 from dam_jax.data import corpora, documents, domains
-from dam_jax.data.checking import Document
 from dam_jax.data.domains import Row
 from dam_jax.data.readers import catalog
-from dam_jax.data.tags import Entity
+from dam_jax.data.rows.checking import Document
+from dam_jax.data.rows.tags import Entity
 from dam_jax.errors import InputError
 from tests.cli.helpers import dam
 

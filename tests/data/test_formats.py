@@ -13,10 +13,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dam_jax.data import Columns, Corpus, corpora, documents, domains, files
-from dam_jax.data.checking import Document
+from dam_jax.data import Columns, Corpus, corpora, documents, domains
+from dam_jax.data.disk import files
 from dam_jax.data.domains import Row
-from dam_jax.data.tags import Entity
+from dam_jax.data.rows.checking import Document
+from dam_jax.data.rows.tags import Entity
 from dam_jax.errors import InputError
 
 ROWS = [Row('"Café", he said;\u2028no', "0"), Row("two\nlines", "1")]

@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dam_jax.data import Columns, Corpus, corpora, documents, domains, spans, whole_rows
-from dam_jax.data.readers.reading import Notes
+from dam_jax.data import Columns, Corpus, corpora, documents, domains, whole_rows
+from dam_jax.data.rows import spans
+from dam_jax.data.rows.reading import Notes
 from dam_jax.errors import InputError
 from tests.data.test_formats import saved
 

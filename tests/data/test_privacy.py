@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dam_jax import kyc
-from dam_jax.data import domains, held_out, outputs, summary
+from dam_jax.data import domains, held_out, summary
+from dam_jax.data.disk import outputs
 from dam_jax.data.domains import Pair, Row, Sentence
 from dam_jax.data.text import privacy
 from dam_jax.errors import InputError

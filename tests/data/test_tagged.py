@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dam_jax.data import Columns, Corpus, corpora, documents, domains, tags
+from dam_jax.data import Columns, Corpus, corpora, documents, domains
 from dam_jax.data.domains import Row
+from dam_jax.data.rows import tags
 from dam_jax.errors import InputError
 from tests.data.test_formats import saved
 

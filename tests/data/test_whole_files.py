@@ -10,9 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dam_jax.data import Columns, Corpus, corpora, documents, domains, files, whole_rows
+from dam_jax.data import Columns, Corpus, corpora, documents, domains, whole_rows
+from dam_jax.data.disk import files
 from dam_jax.data.readers import number_formats, records
-from dam_jax.data.readers.reading import Notes
+from dam_jax.data.rows.reading import Notes
 from dam_jax.errors import InputError
 from tests.data.test_folders import NEGATIVE, POSITIVE, ROWS, write
 from tests.data.test_formats import TABLE, saved, workbook

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from dam_jax import kyc
-from dam_jax.data.checking import Document
-from dam_jax.data.tags import Entity
+from dam_jax.data.rows.checking import Document
+from dam_jax.data.rows.tags import Entity
 from dam_jax.errors import InputError
 from dam_jax.kyc import labels, tasks
 

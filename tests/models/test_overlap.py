@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dam_jax.models import overlap
+from dam_jax.models.frozen import overlap
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="batches overlap only on a CPU")

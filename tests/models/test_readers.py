@@ -11,7 +11,7 @@ from tokenizers.processors import TemplateProcessing
 
 from dam_jax import models
 from dam_jax.errors import InputError
-from dam_jax.models import reading
+from dam_jax.models.frozen import reading
 from tests.models.test_encoder_decoders import stored_model
 
 TEXTS = ["a long one " * 30, "", "short", "somewhat longer than that", "tiny"]

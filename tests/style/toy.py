@@ -7,7 +7,7 @@ import tokenizers
 
 from dam_jax import models
 from dam_jax.models import llama, t5
-from dam_jax.models.decoders import TextFormat
+from dam_jax.models.parts.decoders import TextFormat
 
 NOUNS = {"pets": "cat dog hen fox", "cars": "van bus cab jet", "food": "pie egg jam tea"}
 STYLES = {"up": "good", "down": "bad"}

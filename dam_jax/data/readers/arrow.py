@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from dam_jax.data import files
-from dam_jax.data.readers import cells
-from dam_jax.data.readers.cells import Cells
-from dam_jax.data.readers.reading import Reading
+from dam_jax.data.disk import files
+from dam_jax.data.rows import cells
+from dam_jax.data.rows.cells import Cells
+from dam_jax.data.rows.reading import Reading
 from dam_jax.errors import InputError
 
 _BATCH = 1024

@@ -7,9 +7,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from dam_jax.data.readers import cells, memory
-from dam_jax.data.readers.cells import Cells
-from dam_jax.data.readers.reading import Reading
+from dam_jax.data.readers import memory
+from dam_jax.data.rows import cells
+from dam_jax.data.rows.cells import Cells
+from dam_jax.data.rows.reading import Reading
 from dam_jax.errors import InputError
 
 PREFIX = "tfds:"

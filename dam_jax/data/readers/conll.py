@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dam_jax.data import files, tags
-from dam_jax.data.readers.cells import Cells
-from dam_jax.data.readers.reading import Notes, Reading
+from dam_jax.data.disk import files
+from dam_jax.data.rows import tags
+from dam_jax.data.rows.cells import Cells
+from dam_jax.data.rows.reading import Notes, Reading
 from dam_jax.errors import InputError
 
 _BRACKETS = re.compile(r"(?:\(([^()*]+))?(\*?)(\)?)")  # (ORG*, *, *) and (ORG)

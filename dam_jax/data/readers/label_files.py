@@ -6,11 +6,11 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from dam_jax.data import files, folders
-from dam_jax.data.folders import Part
-from dam_jax.data.readers import cells
-from dam_jax.data.readers.cells import Cells
-from dam_jax.data.readers.reading import Reading
+from dam_jax.data.disk import files, folders
+from dam_jax.data.disk.folders import Part
+from dam_jax.data.rows import cells
+from dam_jax.data.rows.cells import Cells
+from dam_jax.data.rows.reading import Reading
 from dam_jax.errors import InputError
 
 FASTTEXT_LABEL = re.compile(r'"?((?:__label__\S+[ \t]+)+)')

@@ -11,9 +11,9 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from dam_jax.data.columns import Columns, NoSuchColumn
-from dam_jax.data.readers.cells import Cells, KeyFinder
-from dam_jax.data.readers.reading import Reading
+from dam_jax.data.rows.cells import Cells, KeyFinder
+from dam_jax.data.rows.columns import Columns, NoSuchColumn
+from dam_jax.data.rows.reading import Reading
 from dam_jax.errors import InputError
 
 Row = Mapping[Any, Any]

@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from dam_jax.data import files
+from dam_jax.data.disk import files
 
 _NEEDS_QUOTES = re.compile(r'[",;\t\n|\']|^\s|\s$|^$')  # for some program
 _MOST_VALUES = 1000  # of a column that are remembered

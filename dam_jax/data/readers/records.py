@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from dam_jax.data import files
-from dam_jax.data.columns import Columns
-from dam_jax.data.readers import headers, labelling_tools
-from dam_jax.data.readers.cells import Cells
-from dam_jax.data.readers.reading import Reading
+from dam_jax.data.disk import files
+from dam_jax.data.readers import labelling_tools
+from dam_jax.data.rows import headers
+from dam_jax.data.rows.cells import Cells
+from dam_jax.data.rows.columns import Columns
+from dam_jax.data.rows.reading import Reading
 from dam_jax.errors import InputError
 
 _OPENING = re.compile(r'\s*(?:\[\s*)?\{\s*"')

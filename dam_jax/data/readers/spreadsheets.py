@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dam_jax.data import files, folders
-from dam_jax.data.readers import headers, number_formats, open_document, tables
-from dam_jax.data.readers.cells import Cells
-from dam_jax.data.readers.reading import Reading
+from dam_jax.data.disk import files, folders
+from dam_jax.data.readers import number_formats, open_document, tables
+from dam_jax.data.rows import headers
+from dam_jax.data.rows.cells import Cells
+from dam_jax.data.rows.reading import Reading
 from dam_jax.errors import InputError
 
 _MOST_CELLS = 2**26  # counting the empty ones before a row's last

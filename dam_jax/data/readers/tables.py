@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from dam_jax.data import files
-from dam_jax.data.readers import cells, headers, labelling_tools, quoting
-from dam_jax.data.readers.cells import Cells
-from dam_jax.data.readers.reading import Reading
+from dam_jax.data.disk import files
+from dam_jax.data.readers import labelling_tools, quoting
+from dam_jax.data.rows import cells, headers
+from dam_jax.data.rows.cells import Cells
+from dam_jax.data.rows.reading import Reading
 from dam_jax.errors import InputError
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from dam_jax.kyc.heads.interface import Head, Sizes, likelihood_loss
 from dam_jax.kyc.heads.layers import Params, linear, with_hidden_layer
-from dam_jax.models.layers import AnyArray
+from dam_jax.models.parts.layers import AnyArray
 
 
 class Correction(NamedTuple):

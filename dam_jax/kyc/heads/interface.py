@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from dam_jax.kyc.heads.layers import Params
-from dam_jax.models.layers import AnyArray
+from dam_jax.models.parts.layers import AnyArray
 
 
 class Sizes(NamedTuple):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from dam_jax.models.layers import AnyArray
+from dam_jax.models.parts.layers import AnyArray
 
 Params = dict[str, Any]
 

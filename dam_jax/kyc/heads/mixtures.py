@@ -10,7 +10,7 @@ from dam_jax.kyc.heads import paper
 from dam_jax.kyc.heads.interface import Head, HeadBatch, Sizes, cross_entropy, mean_over_units
 from dam_jax.kyc.heads.layers import Params, linear, new_linear, with_hidden_layer
 from dam_jax.kyc.heads.paper import Digest, Inputs, Logits
-from dam_jax.models.layers import AnyArray
+from dam_jax.models.parts.layers import AnyArray
 
 _OTHERS_WEIGHT, _ENTROPY_WEIGHT = 0.8, 0.1  # in the loss, from the KYC authors' code
 _EXCLUDED = -1e4  # the gate's logit for an expert that is left out

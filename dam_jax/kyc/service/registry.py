@@ -16,8 +16,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dam_jax.data import outputs
 from dam_jax.data.counting import Sketch
+from dam_jax.data.disk import outputs
 from dam_jax.errors import InputError
 
 FORMAT_VERSION = 1

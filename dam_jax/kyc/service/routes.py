@@ -14,8 +14,9 @@ from fastapi.responses import JSONResponse, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import Field
 
-from dam_jax.data import counting, stored
+from dam_jax.data import counting
 from dam_jax.data.counting import Sketch
+from dam_jax.data.disk import stored
 from dam_jax.errors import InputError
 from dam_jax.kyc import inference
 from dam_jax.kyc.model import KycModel

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dam_jax.data import stored
 from dam_jax.data.counting import Sketch
+from dam_jax.data.disk import stored
 from dam_jax.kyc import features, inference, trunks, usage
 from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.service import registry

@@ -15,7 +15,8 @@ from dam_jax.kyc.settings import Settings
 from dam_jax.kyc.tasks.interface import Encoder
 from dam_jax.kyc.trunks import POOLER, TokenizedText, Trunk
 from dam_jax.kyc.vocabulary import Vocabulary
-from dam_jax.models import framing, pretrained, task_heads
+from dam_jax.models import pretrained, task_heads
+from dam_jax.models.frozen import framing
 from dam_jax.models.weights import tensor_files
 
 _log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special
 
-from dam_jax.data.checking import Document
+from dam_jax.data.rows.checking import Document
 from dam_jax.data.text import word_rules
 from dam_jax.kyc.heads import Correction
 from dam_jax.kyc.tasks import bert, label_shares, pieces

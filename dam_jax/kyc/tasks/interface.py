@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils import epath
 
-from dam_jax.data.checking import Document
+from dam_jax.data.rows.checking import Document
 from dam_jax.kyc import word_tables
 from dam_jax.kyc.heads import NO_CORRECTION, Correction
 from dam_jax.kyc.heads.layers import Params

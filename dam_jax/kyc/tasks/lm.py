@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from dam_jax.data.checking import Document
+from dam_jax.data.rows.checking import Document
 from dam_jax.data.text import word_rules
 from dam_jax.errors import InputError
 from dam_jax.kyc.heads import Correction, Sizes, layers

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dam_jax.data.checking import Document
-from dam_jax.data.tags import chunks
+from dam_jax.data.rows.checking import Document
+from dam_jax.data.rows.tags import chunks
 from dam_jax.data.text import word_rules
 from dam_jax.kyc.heads import Correction, Sizes, layers
 from dam_jax.kyc.heads.layers import Params

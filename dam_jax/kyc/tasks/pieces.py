@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from dam_jax.data import counting
 from dam_jax.data.text import word_rules
 from dam_jax.kyc.trunks import Trunk
-from dam_jax.models import framing
+from dam_jax.models.frozen import framing
 
 Span = tuple[int, int]
 

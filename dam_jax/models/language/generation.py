@@ -16,9 +16,9 @@ import numpy as np
 from jax import lax
 
 from dam_jax.errors import InputError
-from dam_jax.models.decoders import Pass
 from dam_jax.models.language import networks, texts
 from dam_jax.models.language.texts import Prompt
+from dam_jax.models.parts.decoders import Pass
 from dam_jax.models.pretrained import Pretrained
 from dam_kernels import causal_attention
 

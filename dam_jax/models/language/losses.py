@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from dam_jax.errors import InputError
-from dam_jax.models.decoders import Pass
 from dam_jax.models.language import networks
 from dam_jax.models.language.texts import Batch
+from dam_jax.models.parts.decoders import Pass
 from dam_jax.models.pretrained import Pretrained
 from dam_kernels import softmax_cross_entropy
 

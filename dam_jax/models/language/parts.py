@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from dam_jax.errors import InputError
-from dam_jax.models.decoders import DOWN, UP
 from dam_jax.models.language import networks
+from dam_jax.models.parts.decoders import DOWN, UP
 from dam_jax.models.pretrained import Pretrained
 
 Layers = slice | int | Iterable[int] | None

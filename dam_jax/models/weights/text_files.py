@@ -7,7 +7,7 @@ from typing import Any
 from etils import epath
 from tokenizers import Tokenizer
 
-from dam_jax.models.decoders import TextFormat
+from dam_jax.models.parts.decoders import TextFormat
 from dam_jax.models.weights.model_files import Files
 
 _SETTINGS, _TEMPLATE, _GENERATION = "tokenizer_config.json", "chat_template.jinja", "generation_config.json"

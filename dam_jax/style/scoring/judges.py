@@ -8,7 +8,7 @@ import numpy as np
 
 from dam_jax.data.domains import Row
 from dam_jax.data.text import words
-from dam_jax.models import framing, reading
+from dam_jax.models.frozen import framing, reading
 from dam_jax.models.pretrained import load_helper
 
 ENCODER, LANGUAGE_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"

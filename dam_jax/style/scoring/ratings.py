@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pydantic
 
-from dam_jax.data import outputs, spreadsheet_text, stored
+from dam_jax.data.disk import outputs, spreadsheet_text, stored
 from dam_jax.errors import InputError
 from dam_jax.style.scoring import metrics
 

@@ -14,8 +14,9 @@ from pydantic import Field
 from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
 from dam_jax import models
-from dam_jax.models import decoding, overlap
-from dam_jax.models.encoder_decoder import EncoderDecoder
+from dam_jax.models import decoding
+from dam_jax.models.frozen import overlap
+from dam_jax.models.parts.encoder_decoder import EncoderDecoder
 from dam_jax.style.losses import Losses, TokenPairs, ablated, sequence_loss, summed
 from dam_jax.style.model import State, StyleModel
 from dam_jax.style.system_settings import AblationSettings, MetaSettings, Probability, StrategyName

@@ -19,8 +19,8 @@ from jaxtyping import Array, Bool, Float, Int
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from dam_jax.data.text import words
-from dam_jax.models import layers
-from dam_jax.models.layers import AnyArray
+from dam_jax.models.parts import layers
+from dam_jax.models.parts.layers import AnyArray
 from dam_jax.models.recurrent import END, PAD
 from dam_jax.models.weights import tensor_files
 from dam_jax.style.losses import Losses

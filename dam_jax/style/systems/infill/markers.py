@@ -15,7 +15,7 @@ import numpy as np
 from etils import epath
 from scipy import sparse
 
-from dam_jax.data import stored
+from dam_jax.data.disk import stored
 from dam_jax.data.text import words
 from dam_jax.style.systems.infill import regression
 

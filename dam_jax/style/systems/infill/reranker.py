@@ -10,7 +10,7 @@ import numpy as np
 from etils import epath
 
 from dam_jax import models
-from dam_jax.models import framing, reading
+from dam_jax.models.frozen import framing, reading
 from dam_jax.models.pretrained import load_helper
 from dam_jax.models.weights import tensor_files
 from dam_jax.style.systems.infill import regression

@@ -9,7 +9,7 @@ from etils import epath
 from pydantic import PositiveFloat, PositiveInt
 
 from dam_jax import models
-from dam_jax.data import stored
+from dam_jax.data.disk import stored
 from dam_jax.style import casing as casings
 from dam_jax.style.model import StyleModel, Weights
 from dam_jax.style.systems import seq2seq

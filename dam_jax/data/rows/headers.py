@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from dam_jax.data.columns import Columns
+from dam_jax.data.rows.columns import Columns
 from dam_jax.errors import InputError
 
 TITLE_LINES = 50  # the most above a header

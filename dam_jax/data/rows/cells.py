@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from dam_jax.data.readers import headers
-from dam_jax.data.readers.reading import Reading
+from dam_jax.data.rows import headers
+from dam_jax.data.rows.reading import Reading
 from dam_jax.errors import InputError
 
 _REFERENCES = re.compile(r"references|(?:reference|ref)s?[ _.]?\d+")  # a list in one column, or one in each

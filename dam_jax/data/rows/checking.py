@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from dam_jax.data import files, spans, tags
-from dam_jax.data.readers.cells import Cells
-from dam_jax.data.readers.reading import Reading
-from dam_jax.data.tags import BadTag, Entity
+from dam_jax.data.disk import files
+from dam_jax.data.rows import spans, tags
+from dam_jax.data.rows.cells import Cells
+from dam_jax.data.rows.reading import Reading
+from dam_jax.data.rows.tags import BadTag, Entity
 from dam_jax.errors import InputError
 
 

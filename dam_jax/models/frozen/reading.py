@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dam_jax.models import framing, overlap
-from dam_jax.models.layers import cross_entropy
+from dam_jax.models.frozen import framing, overlap
+from dam_jax.models.parts.layers import cross_entropy
 from dam_jax.models.pretrained import Pretrained
 
 _LENGTHS = (7, 12, 16, 22, 32, 64, 128)  # each is compiled once

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dam_jax.data import files
+from dam_jax.data.disk import files
 from dam_jax.errors import InputError
 
 _SPLIT_NAMES = {

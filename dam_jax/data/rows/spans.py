@@ -8,8 +8,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from dam_jax.data.columns import Columns
-from dam_jax.data.tags import BadTag, Entity
+from dam_jax.data.rows.columns import Columns
+from dam_jax.data.rows.tags import BadTag, Entity
 
 _KEYS = (("start", "start_offset"), ("end", "end_offset"), ("label", "type", "tag", "labels"))
 

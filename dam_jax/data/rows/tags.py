@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dam_jax.data.columns import Columns
+from dam_jax.data.rows.columns import Columns
 
 OUTSIDE = "O"
 _PREFIXED, _SUFFIXED = re.compile(r"([BIESLUM])[-_](.+)"), re.compile(r"(.+)[-_]([BIESLUM])")

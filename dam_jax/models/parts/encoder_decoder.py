@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from dam_jax.models.layers import AnyArray
+from dam_jax.models.parts.layers import AnyArray
 
 
 class Cache(NamedTuple):

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from dam_jax.data.columns import Columns
+from dam_jax.data.rows.columns import Columns
 
 
 @dataclass

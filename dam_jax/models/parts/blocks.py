@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from dam_jax.models.decoders import DOWN, UP, Attend, adapted
-from dam_jax.models.layers import ACTIVATIONS, AnyArray, attend, project, recomputed, with_cached
+from dam_jax.models.parts.decoders import DOWN, UP, Attend, adapted
+from dam_jax.models.parts.layers import ACTIVATIONS, AnyArray, attend, project, recomputed, with_cached
 
 INIT = nn.initializers.normal(0.02)
 

@@ -1,0 +1,1 @@
+"""A model that is not trained, reading whole texts."""
