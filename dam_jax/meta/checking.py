@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dam_jax.meta import leaves, tasks, watching
+from dam_jax.meta import leaves, probes, tasks
 from dam_jax.meta.leaves import Leaves, PyTree
 from dam_kernels.jaxprs import equations, tracing
 from dam_kernels.jaxprs.rewriting import Rewrite
@@ -116,7 +116,7 @@ def _errors(actual: Leaves, expected: Leaves) -> np.ndarray:
 def _against_the_definition(value: _Value, ours: _Gradient, start: Leaves, may_lack: bool) -> np.ndarray:
     actual = ours(start)
     try:
-        with watching.orders(watching.Orders(method="autodiff")):
+        with probes.orders(probes.Orders(method="autodiff")):
             definition = jax.jit(jax.grad(value)).lower(start).compile()
     except Exception:  # plain JAX cannot differentiate every loss twice
         if not may_lack:
@@ -135,7 +135,7 @@ def _against_the_definition(value: _Value, ours: _Gradient, start: Leaves, may_l
 
 
 def _of_the_definition(value: _Value, point: Leaves) -> equations.Body:
-    with watching.orders(watching.Orders(method="autodiff")):
+    with probes.orders(probes.Orders(method="autodiff")):
         return tracing.trace(value, point).body
 
 

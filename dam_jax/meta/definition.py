@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dam_jax.meta import rules
+from dam_jax.meta import update_rules
 from dam_jax.meta.fit import Fit
 from dam_jax.meta.leaves import PyTree
-from dam_jax.meta.loop_spec import BoundLoss, Carry, LoopSpec, Outcome, Record, Result
+from dam_jax.meta.loop_types import BoundLoss, Carry, LoopSpec, Outcome, Record, Result
 from dam_jax.meta.options import MOST_UNROLLED_STEPS
 
 
@@ -30,17 +30,17 @@ def step(spec: LoopSpec, fit: Fit, carry: Carry, count: jax.Array, batch: PyTree
     """Takes every loss's gradient at one point, and applies them in turn."""
     weights, inputs = carry.points[-1], (carry.state, count, batch)
 
-    def differentiate(loss: BoundLoss) -> tuple[Result, rules.Gradient]:
+    def differentiate(loss: BoundLoss) -> tuple[Result, update_rules.Gradient]:
         if spec.options.method == "first_order":
             result = loss(weights, *inputs)
             grads = lax.stop_gradient(jax.grad(loss, has_aux=True)(*lax.stop_gradient((weights, *inputs)))[0])
         else:
             result, grads = jax.value_and_grad(loss, has_aux=True)(weights, *inputs)
-        norm = None if spec.options.clip_norm is None else rules.squared_norm(grads)
-        return result, rules.Gradient(grads, norm, result[0], lambda leaves: loss(leaves, *inputs)[0])
+        norm = None if spec.options.clip_norm is None else update_rules.squared_norm(grads)
+        return result, update_rules.Gradient(grads, norm, result[0], lambda leaves: loss(leaves, *inputs)[0])
 
     results, gradients = zip(*map(differentiate, spec.inner))
-    points, moments = rules.step(spec.options, fit, count, weights, carry.moments, gradients)
+    points, moments = update_rules.step(spec.options, fit, count, weights, carry.moments, gradients)
     _, (state, _) = results[0]
     watched = spec.watched and spec.watched(points[-1], state, count + 1, None)[0]
     return Carry(points, moments, state), Record.of(results, watched)

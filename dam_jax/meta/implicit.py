@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dam_jax.meta import leaves, loop, rates, rules
+from dam_jax.meta import inner_loop, leaves, rates, update_rules
 from dam_jax.meta.leaves import Leaves, PyTree
 from dam_jax.meta.objectives import adapt
 from dam_jax.meta.options import Loss, Options, Scalar, check_steps
@@ -84,7 +84,7 @@ class ImplicitTaskLoss:
             raise TypeError("implicit_maml takes real parameters only")
 
         def held(point: PyTree, batch: PyTree, key: jax.Array) -> jax.Array:
-            distance = rules.squared_norm([now - first for now, first in zip(moving.of(point), start)])
+            distance = update_rules.squared_norm([now - first for now, first in zip(moving.of(point), start)])
             return self._loss(point, batch, key, *extra) + self._proximal / 2 * distance
 
         def slope(point: Leaves) -> Leaves:
@@ -103,7 +103,7 @@ class ImplicitTaskLoss:
         )
 
     def _to_tolerance(self, slope: _Linear, params: PyTree) -> Leaves:
-        fit = loop.init(Options(inner_lr=self._inner_lr), params)
+        fit = inner_loop.init(Options(inner_lr=self._inner_lr), params)
         rates.check(self._inner_lr, fit, steps=1)
         first = slope(fit.weights)
         enough = self._aim(first) * self._scale(fit.weights, first)
@@ -156,7 +156,7 @@ def _precision(arrays: Leaves) -> float:
 
 
 def _norm(arrays: Leaves) -> jax.Array:
-    return jnp.sqrt(rules.squared_norm(arrays))
+    return jnp.sqrt(update_rules.squared_norm(arrays))
 
 
 def _ratio(norm: jax.Array, scale: jax.Array) -> jax.Array:

@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 
-from dam_jax.meta import leaves, watching
+from dam_jax.meta import leaves, probes
 from dam_jax.meta.fit import Fit
 from dam_jax.meta.leaves import Leaves
-from dam_jax.meta.loop_spec import LeafMethod
+from dam_jax.meta.loop_types import LeafMethod
 from dam_jax.meta.options import check_count
 
 
@@ -51,7 +51,7 @@ def explain(task_loss: Callable[..., Any], *args: Any, loop: int = 0, **kwargs: 
         task_loss(*given, **named)
 
     try:
-        with watching.orders(watching.orders.value._replace(report=report)):
+        with probes.orders(probes.orders.value._replace(report=report)):
             jax.eval_shape(call, shapes.of(shapes.tree))
     except _Found:
         return reports[loop]

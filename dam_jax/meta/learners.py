@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from dam_jax.meta import fit as fits
-from dam_jax.meta import loop, rules
+from dam_jax.meta import inner_loop, update_rules
 from dam_jax.meta.fit import Fit
 from dam_jax.meta.leaves import PyTree, same_structure
-from dam_jax.meta.loop_spec import EACH_STEPS_OWN, LoopSpec, bind
+from dam_jax.meta.loop_types import EACH_STEPS_OWN, LoopSpec, bind
 from dam_jax.meta.options import Loss, Optimizer, Options, Scalar, check_steps
 
 _NO_STATE: Any = object()
@@ -35,7 +35,7 @@ class Learner:
         """A fit that has taken no step. `state` goes with `has_state`."""
         if self._options.has_state == (state is _NO_STATE):
             raise TypeError("init takes a state exactly when the learner was made with has_state=True")
-        return loop.init(self._options, params, None if state is _NO_STATE else state)
+        return inner_loop.init(self._options, params, None if state is _NO_STATE else state)
 
     def run(
         self, fit: Fit, batches: PyTree, key: jax.Array, *extra: Any, query: PyTree = None, steps: int | None = None
@@ -63,7 +63,7 @@ class Learner:
             check_steps("steps", steps)
             spec = LoopSpec(options, [bind(options, self._loss, fit, batches, key, extra)], int(steps))
         watched = None if query is None else bind(options, self._loss, fit, query, key, extra)
-        outcome = loop.run(spec._replace(watched=watched), fit)
+        outcome = inner_loop.run(spec._replace(watched=watched), fit)
         return outcome.fit, RunInfo(*outcome.records.inner[0], outcome.records.watched)
 
     def evaluate(self, fit: Fit, batch: PyTree, key: jax.Array, *extra: Any, loss: Loss | None = None) -> Any:
@@ -78,7 +78,7 @@ class Learner:
         """
         _check_fit(fit)
         final = bind(self._options, self._loss if loss is None else loss, fit, batch, key, extra)
-        ((value, (_, aux)),) = loop.run(LoopSpec(self._options, final=[final]), fit).final
+        ((value, (_, aux)),) = inner_loop.run(LoopSpec(self._options, final=[final]), fit).final
         return (value, aux) if self._options.has_aux else value
 
     def params(self, fit: Fit) -> PyTree:
@@ -163,7 +163,7 @@ def _check_own_fit(options: Options, fit: Fit) -> None:
     own, _, _ = fits.split(fit.layout.as_params(fit.shared, fit.frozen), options.mask)
     if (own.stepped, own.rows) != (fit.layout.stepped, fit.layout.rows):
         raise ValueError("this fit comes from a learner with another mask; start anew from init(other.params(fit))")
-    first = jax.eval_shape(lambda weights: rules.first_moment(options, fit.layout, weights), fit.shared)
+    first = jax.eval_shape(lambda weights: update_rules.first_moment(options, fit.layout, weights), fit.shared)
     if not same_structure(first, fit.moments[0]):
         raise ValueError(
             "this fit comes from a learner with another momentum or inner_optimizer; "

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from dam_jax.meta import fit as fits
-from dam_jax.meta import loop
+from dam_jax.meta import inner_loop
 from dam_jax.meta.fit import Fit
 from dam_jax.meta.leaves import PyTree
-from dam_jax.meta.loop_spec import EACH_STEPS_OWN, LoopSpec, bind
+from dam_jax.meta.loop_types import EACH_STEPS_OWN, LoopSpec, bind
 from dam_jax.meta.options import Loss, Optimizer, Options, Scalar, check_steps
 
 
@@ -38,7 +38,7 @@ class TaskLoss:
     def __call__(self, params: PyTree, support: PyTree, query: PyTree, key: jax.Array, *extra: Any) -> Any:
         spec, fit = self._start(params, support, key, extra)
         final = [bind(self._options, loss, fit, query, key, extra) for loss in self._query]
-        outcome = loop.run(spec._replace(final=final), fit)
+        outcome = inner_loop.run(spec._replace(final=final), fit)
         values = [value for value, _ in outcome.final]
         value = sum(values[1:], values[0])
         if not self._options.has_aux:
@@ -52,7 +52,7 @@ class TaskLoss:
     def _start(self, params: PyTree, support: PyTree, key: jax.Array, extra: tuple[Any, ...]) -> tuple[LoopSpec, Fit]:
         if self._per_step:
             _check_step_axis(support, self._steps)
-        fit = loop.init(self._options, params, losses=len(self._inner))
+        fit = inner_loop.init(self._options, params, losses=len(self._inner))
         batch, batches = (EACH_STEPS_OWN, support) if self._per_step else (support, None)
         inner = [bind(self._options, loss, fit, batch, key, extra) for loss in self._inner]
         return LoopSpec(self._options, inner, int(self._steps), batches), fit
@@ -217,5 +217,5 @@ def adapt(
         memory_budget=memory_budget,
     )
     spec, fit = TaskLoss((loss,), (), steps, per_step, options)._start(params, support, key, extra)
-    adapted = fits.fold(loop.run(spec._replace(will_fold=True), fit).fit)
+    adapted = fits.fold(inner_loop.run(spec._replace(will_fold=True), fit).fit)
     return adapted.layout.as_params(adapted.weights, adapted.frozen)

@@ -13,9 +13,9 @@ import jax
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from dam_jax.meta import passes, targets
+from dam_jax.meta import targets, task_batching
 from dam_jax.meta.leaves import Leaves, PyTree
-from dam_jax.meta.passes import Each, Sum, Tasks
+from dam_jax.meta.task_batching import Each, Sum, Tasks
 from dam_kernels.jaxprs import meshes, tracing
 
 TaskAxis = str | tuple[str, ...]
@@ -89,7 +89,7 @@ def sum_over_devices(
             one_task = _for_auto_axes(one, mesh, (moving, fixed, _first(tasks, spread)))
         with meshes.automatic(mesh):
             weights, others = meshes.untyped((moving, fixed))
-            padded = passes.pad(meshes.untyped(tasks), spread.devices)
+            padded = task_batching.pad(meshes.untyped(tasks), spread.devices)
             way = _device_by_device if is_whole else _partitioned
             total, each = way(one_task, weights, others, padded, spread, per_pass, count % spread.devices > 0)
             each = jax.tree.map(lambda leaf: leaf[:count], each)
@@ -145,7 +145,7 @@ def _device_by_device(
     # Without the check of varying axes gradients stay local until the psum, and a loss needs no changes (with it,
     # a scan that starts from zeros fails).
     def on_each_device(moving: Leaves, fixed: Leaves, tasks: Tasks) -> tuple[Sum, Each]:
-        total, each = passes.sum_over_tasks(
+        total, each = task_batching.sum_over_tasks(
             lambda moving, task: one(moving, fixed, task), moving, tasks, per_pass, padded
         )
         summed = lax.psum(jax.tree.map(tracing.widened, total), spread.axes)
@@ -164,7 +164,7 @@ def _partitioned(
         spec = PartitionSpec(spread.axes, *[PartitionSpec.UNCONSTRAINED] * (leaf.ndim - 1))
         return lax.with_sharding_constraint(leaf, NamedSharding(spread.auto_mesh, spec)) if spread.axes else leaf
 
-    partition = passes.Partition(spread.devices, lambda tasks: jax.tree.map(by_task, tasks))
-    return passes.sum_over_tasks(
+    partition = task_batching.Partition(spread.devices, lambda tasks: jax.tree.map(by_task, tasks))
+    return task_batching.sum_over_tasks(
         lambda moving, task: one(moving, fixed, task), moving, tasks, per_pass, padded, partition
     )

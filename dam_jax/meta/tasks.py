@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from dam_jax.meta import leaves, passes, spreading
+from dam_jax.meta import leaves, spreading, task_batching
 from dam_jax.meta.leaves import Leaves, PyTree
-from dam_jax.meta.passes import Tasks
+from dam_jax.meta.task_batching import Tasks
 
 _SUPPORT, _QUERY, _KEY = 1, 2, 3  # among the step's arguments
 
@@ -79,7 +79,7 @@ def value_and_grad(
         if spread := given_spread or spreading.implied([*weights, *arrays], data):
             total, each = spreading.sum_over_devices(one, weights, arrays, tasks, spread, tasks_per_pass)
         else:
-            total, each = passes.sum_over_tasks(
+            total, each = task_batching.sum_over_tasks(
                 lambda weights, task: one(weights, arrays, task), weights, tasks, tasks_per_pass, padded=False
             )
         found = _as_gradient(shared, wanted, total.grads) | _as_gradient(data, wanted, each.grads)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from dam_jax.meta import leaves, tasks, watching
+from dam_jax.meta import leaves, probes, tasks
 from dam_jax.meta.leaves import Leaves, PyTree
 from dam_jax.meta.options import METHODS, check_count, check_method
 from dam_jax.meta.spreading import TaskAxis
@@ -65,7 +65,7 @@ def benchmark(
     compiled, found = {}, {}
     for method in methods:
         started = time.perf_counter()
-        with watching.orders(watching.Orders(method=method)):
+        with probes.orders(probes.Orders(method=method)):
             compiled[method] = jax.jit(step).lower(inputs).compile()
         memory: Any = compiled[method].memory_analysis()
         found[method] = {"compile_seconds": time.perf_counter() - started, "temp_bytes": memory.temp_size_in_bytes}
@@ -118,7 +118,7 @@ def estimate(
 
     def of(method: str) -> dict[str, int]:
         sizes: list[int] = []
-        with watching.orders(watching.Orders(method=method, report_pass=sizes.append)):
+        with probes.orders(probes.Orders(method=method, report_pass=sizes.append)):
             jaxpr = tracing.without_dead_code(step, shapes).body.jaxpr
         return {
             "flops": footprint.flop(jaxpr),

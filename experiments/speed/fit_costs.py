@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dam_jax import meta
-from dam_jax.meta import choice, costs, targets, watching
+from dam_jax.meta import costs, policies, probes, targets
 from dam_jax.style import Settings
 from dam_jax.tools import bench_models
 from dam_jax.training import machine
@@ -59,7 +59,7 @@ MEMORY_PRICES = tuple(round(25 * 2 ** (n / 2)) for n in range(17))
 
 class Measured(NamedTuple):
     works: dict[int, costs.Work]
-    seconds: dict[choice.Schedule | None, float]  # None stands for dense steps
+    seconds: dict[policies.Schedule | None, float]  # None stands for dense steps
 
 
 def loss(layers: list[jax.Array], x: jax.Array, key: jax.Array) -> jax.Array:
@@ -97,12 +97,12 @@ def measure(shape: Shape) -> Measured:
     own_loss, arguments = problem(shape)
     offered: list[Any] = []
 
-    def lower(schedule: choice.Schedule | None) -> Any:
-        def choose(works: dict[int, costs.Work], schedules: list[choice.Schedule]) -> choice.Choice:
+    def lower(schedule: policies.Schedule | None) -> Any:
+        def choose(works: dict[int, costs.Work], schedules: list[policies.Schedule]) -> policies.Choice:
             offered[:] = (works, schedules) if works else offered
-            return choice.Choice(schedule or schedules[0], frozenset(works if schedule else ()))
+            return policies.Choice(schedule or schedules[0], frozenset(works if schedule else ()))
 
-        with watching.orders(watching.Orders(choose=choose)):
+        with probes.orders(probes.Orders(choose=choose)):
             return machine.jit(meta.value_and_grad(meta.maml(own_loss, 0.1, shape.steps))).lower(*arguments)
 
     lowered: dict[Any, Any] = {None: lower(None)}
@@ -111,8 +111,8 @@ def measure(shape: Shape) -> Measured:
     return Measured(works, medians(lowered, arguments))
 
 
-def chosen(point: Measured, price: costs.Prices) -> choice.Schedule | None:
-    found = choice.best(point.works, price, [way for way in point.seconds if way], every_leaf=False)
+def chosen(point: Measured, price: costs.Prices) -> policies.Schedule | None:
+    found = policies.best(point.works, price, [way for way in point.seconds if way], every_leaf=False)
     return found.schedule if found.factored else None
 
 
@@ -140,7 +140,7 @@ def time_patches() -> dict[str, float]:
     return medians(lowered, arguments)
 
 
-def way_name(way: choice.Schedule | None) -> str:
+def way_name(way: policies.Schedule | None) -> str:
     return "dense" if way is None else f"folded every {way.fold_every}" if way.fold_every else "factored"
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 from dam_jax import meta
-from dam_kernels.scans import loops
+from dam_kernels.scans import budgeted
 from tests.meta.cases import CASES
 from tests.meta.helpers import KEY, factored_leaves, mlp, mlp_params, normal, other_mlp, worst_error
 
@@ -266,7 +266,7 @@ def test_no_steps_change_nothing():
 @settings(max_examples=200)
 @given(st.integers(2, 10**6), st.integers(0, 2000))
 def test_past_the_budget_the_carries_kept_grow_with_the_logarithm(steps, budget):
-    lengths = loops.levels(steps, 1, budget)
+    lengths = budgeted.levels(steps, 1, budget)
     assert steps <= np.prod(lengths) <= 2 * steps
     assert sum(lengths) <= max(budget, 5 * np.ceil(np.log(steps) / np.log(4)))
 

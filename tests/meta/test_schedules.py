@@ -7,8 +7,8 @@ import pytest
 from jax import lax
 
 from dam_jax import meta
-from dam_jax.meta import watching
-from dam_jax.meta.choice import Choice, Schedule
+from dam_jax.meta import probes
+from dam_jax.meta.policies import Choice, Schedule
 from dam_kernels.scans import deferral
 from tests.meta.cases import CASES
 from tests.meta.helpers import KEY, mlp, mlp_params, normal, worst_error
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("float64")
 
 
 def laid_out(schedule):
-    return watching.orders(watching.Orders(choose=lambda works, _: Choice(schedule, frozenset(works))))
+    return probes.orders(probes.Orders(choose=lambda works, _: Choice(schedule, frozenset(works))))
 
 
 @pytest.mark.parametrize(

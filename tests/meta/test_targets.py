@@ -10,8 +10,8 @@ import pytest
 from jax import lax
 
 from dam_jax import meta
-from dam_jax.meta import costs, targets, watching
-from dam_jax.meta.choice import Choice, Schedule
+from dam_jax.meta import costs, probes, targets
+from dam_jax.meta.policies import Choice, Schedule
 from dam_jax.style import Settings
 from dam_jax.tools import bench
 from dam_kernels.jaxprs import footprint, tracing
@@ -62,9 +62,9 @@ def test_unrolled_layers_keep_the_gradient(name, steps, options):
 @pytest.mark.usefixtures("float64")
 def test_folded_steps_in_passes_keep_the_gradient_of_unrolled_layers():
     case = CASES["scan_over_layers"]
-    folding = watching.Orders(choose=lambda works, _: Choice(Schedule(1, fold_every=2), frozenset(works)))
+    folding = probes.Orders(choose=lambda works, _: Choice(Schedule(1, fold_every=2), frozenset(works)))
     step = meta.value_and_grad(meta.maml(case.loss, 0.3, 4), tasks_per_pass=2)
-    with meta.target("tpu-v5e"), watching.orders(folding):
+    with meta.target("tpu-v5e"), probes.orders(folding):
         actual = jax.jit(step)(case.params, SUPPORT, QUERY, KEY)
     expected = one_by_one(meta.maml(case.loss, 0.3, 4, method="autodiff"), case.params, SUPPORT, QUERY)
     assert worst_error(actual, expected) < 1e-9

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
-from dam_jax.meta import choice, costs, targets
+from dam_jax.meta import costs, policies, targets
 from dam_jax.meta.fit import Fit
-from dam_jax.meta.loop_spec import BoundLoss, LoopSpec
+from dam_jax.meta.loop_types import BoundLoss, LoopSpec
 from dam_kernels import factored
 from dam_kernels.jaxprs import equations, footprint, hoisting, tracing
 from dam_kernels.refusals import Refused
@@ -58,11 +58,11 @@ def _with_each_steps_work_done(
     kept = passed + footprint.written_bytes(found.early, checkpoints=True)
     early = hoisting.closed(found.early, loss.body.consts)
     tables = None if footprint.flop(found.early) else tracing.count_bytes(early.consts)
-    keeps = choice.runs_ahead(spec.steps, kept, tables, budget)
+    keeps = policies.runs_ahead(spec.steps, kept, tables, budget)
     # Recomputed, it still stays out of the second derivative, and runs just once if no gradient of it is wanted.
-    if not keeps and not (tables is None and choice.runs_ahead(spec.steps, passed, None, budget)):
+    if not keeps and not (tables is None and policies.runs_ahead(spec.steps, passed, None, budget)):
         return None
-    at_once = choice.maps_steps(spec.steps, footprint.written_bytes(found.early), budget, targets.current())
+    at_once = policies.maps_steps(spec.steps, footprint.written_bytes(found.early), budget, targets.current())
     values = hoisting.for_all_steps(early, changing, spec.inputs(fit), at_once, recomputes=not keeps)
     late = found.late.replace(invars=[*jaxpr.invars, *found.early.outvars])
     return tracing.Staged(hoisting.closed(late, loss.body.consts), loss.outputs), values

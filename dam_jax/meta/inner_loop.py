@@ -8,33 +8,33 @@ import jax
 import numpy as np
 from jax import lax
 
-from dam_jax.meta import choice, definition, fast, plan, preparation, rates, rules, watching
+from dam_jax.meta import definition, plan_steps, policies, probes, rates, run_steps, trace_losses, update_rules
 from dam_jax.meta import fit as fits
 from dam_jax.meta.fit import Fit
 from dam_jax.meta.leaves import PyTree
-from dam_jax.meta.loop_spec import Carry, LeafMethod, LoopSpec, Outcome, Record
+from dam_jax.meta.loop_types import Carry, LeafMethod, LoopSpec, Outcome, Record
 from dam_jax.meta.options import Options
 from dam_kernels.fallbacks import attempt
 from dam_kernels.jaxprs import meshes, tracing
 from dam_kernels.jaxprs.equations import varying_axes
-from dam_kernels.scans import loops
+from dam_kernels.scans import budgeted
 
 _MAY_BE_LEARNED = "inner_lr", "momentum", "weight_decay", "clip_norm"
 
 
 def init(options: Options, params: PyTree, state: Any = None, losses: int = 1) -> Fit:
     layout, weights, frozen = fits.split(params, options.mask)
-    moments = [rules.first_moment(options, layout, weights) for _ in range(losses)]
+    moments = [update_rules.first_moment(options, layout, weights) for _ in range(losses)]
     return fits.resting(Fit(state, np.int32(0), weights, moments, {}, frozen, layout))
 
 
 def run(spec: LoopSpec, fit: Fit) -> Outcome:
-    if method := watching.orders.value.method:
+    if method := probes.orders.value.method:
         spec = spec._replace(options=dataclasses.replace(spec.options, method=method))
     if spec.steps and spec.options.inner_optimizer is None:
         rates.check(spec.options.inner_lr, fit, spec.steps)
         fit = fits.changed(fit, count=rates.count_within_range(spec.options.inner_lr, fit, spec.steps))
-    with watching.one_loop(counts=bool(spec.inner)) as report:
+    with probes.one_loop(counts=bool(spec.inner)) as report:
         fit = _one_copy_per_device(spec, fit)
         outcome, ways = _on_auto_axes(spec, fit) or _try_fast_ways(spec, fit)
         report(fit, ways)
@@ -81,7 +81,7 @@ def _try_fast_ways(spec: LoopSpec, fit: Fit) -> tuple[Outcome | None, list[LeafM
     failures: list[str] = []
     with attempt("the fast path", failures):
         return _planned(spec, fit)
-    if spec.steps > choice.FEW_STEPS:
+    if spec.steps > policies.FEW_STEPS:
         with attempt("a scan over the steps", failures):
             return _plain_scan(spec, fits.fold(fit)), all_dense(failures[0])
     return None, all_dense("; ".join(failures))
@@ -92,12 +92,12 @@ def _planned(spec: LoopSpec, fit: Fit) -> tuple[Outcome, list[LeafMethod]]:
     records = []
     while True:
         steps = 1 if spec.steps > 1 and _state_changes_type(spec, fit) else spec.steps
-        traced, programs = preparation.trace(spec.part(0, steps), fit, plan.memory_budget(spec, fit))
-        chosen = plan.make(traced, fit, programs)
-        fit, record, final = fast.solve(traced, chosen, fit)
+        traced, programs = trace_losses.trace(spec.part(0, steps), fit, plan_steps.memory_budget(spec, fit))
+        chosen = plan_steps.make(traced, fit, programs)
+        fit, record, final = run_steps.solve(traced, chosen, fit)
         records.append(record)
         if steps == spec.steps:
-            return Outcome(fit, loops.concatenate(records), final), chosen.ways
+            return Outcome(fit, budgeted.concatenate(records), final), chosen.ways
         spec = spec.part(steps, spec.steps)
 
 
@@ -116,8 +116,8 @@ def _plain_scan(spec: LoopSpec, fit: Fit) -> Outcome:
         carry, record = definition.step(spec, fit, carry, *x)
         return carry, None, record
 
-    budget = plan.memory_budget(spec, fit)
-    carry, _, records = loops.iterate(step, Carry.of(fit), spec.inputs(fit), spec.steps, parts=1, budget=budget)
+    budget = plan_steps.memory_budget(spec, fit)
+    carry, _, records = budgeted.iterate(step, Carry.of(fit), spec.inputs(fit), spec.steps, parts=1, budget=budget)
     return definition.finish(spec, fit, carry, records)
 
 
@@ -137,7 +137,7 @@ def _one_copy_per_device(spec: LoopSpec, fit: Fit) -> Fit:
         return values, first_rates, options.momentum, options.weight_decay, options.clip_norm
 
     traced = tracing.trace(deciding, fit.shared)
-    preparation.refuse_unchecked_sums(traced, len(fit.weights), len(spec.inner))
+    trace_losses.refuse_unchecked_sums(traced, len(fit.weights), len(spec.inner))
     axes = frozenset().union(*map(varying_axes, jax.tree.leaves(traced.types)))
 
     def varying(leaf: jax.Array) -> jax.Array:

@@ -10,18 +10,18 @@ import numpy as np
 from jax import lax
 
 from dam_jax.meta import fit as fits
-from dam_jax.meta import rules
+from dam_jax.meta import update_rules
 from dam_jax.meta.fit import Fit
 from dam_jax.meta.leaves import Leaves
-from dam_jax.meta.loop_spec import Carry, LoopSpec, Outcome, Record, Result
-from dam_jax.meta.plan import Plan
+from dam_jax.meta.loop_types import Carry, LoopSpec, Outcome, Record, Result
+from dam_jax.meta.plan_steps import Plan
 from dam_kernels import factored
-from dam_kernels.scans import loops
+from dam_kernels.scans import budgeted
 
 Bases = dict[int, factored.Basis]
 Entry = dict[int, tuple[factored.Update, ...]]  # the gradients of one step or of many, by factored leaf
 
-_STACKING = loops.Stacking(factored.reserve, factored.write, factored.join_entries)
+_STACKING = budgeted.Stacking(factored.reserve, factored.write, factored.join_entries)
 
 
 class _Run(NamedTuple):
@@ -47,7 +47,7 @@ def solve(spec: LoopSpec, plan: Plan, fit: Fit) -> Outcome:
     if plan.final is not None:
         with jax.named_scope("query"):
             final = factored.evaluate(plan.final, _points(fit.bases, carry.points), fit.state, fit.count, None)
-    return Outcome(fit, loops.concatenate(records), final)
+    return Outcome(fit, budgeted.concatenate(records), final)
 
 
 def _in_chunks(spec: LoopSpec, plan: Plan, fit: Fit, length: int) -> tuple[Carry, Record]:
@@ -62,7 +62,7 @@ def _in_chunks(spec: LoopSpec, plan: Plan, fit: Fit, length: int) -> tuple[Carry
 
     chunks = jax.tree.map(lambda leaf: leaf.reshape(-1, length, *leaf.shape[1:]), spec.inputs(fit))
     count = spec.steps // length
-    carry, _, records = loops.iterate(chunk, Carry.of(fit), chunks, count, parts=1, budget=plan.memory_budget)
+    carry, _, records = budgeted.iterate(chunk, Carry.of(fit), chunks, count, parts=1, budget=plan.memory_budget)
     return carry, jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), records)
 
 
@@ -78,13 +78,13 @@ def _steps(spec: LoopSpec, plan: Plan, fit: Fit) -> tuple[Fit, Carry, Record]:
         if start < stop:
             own = jax.tree.map(lambda leaf, span=slice(start, stop): leaf[span], inputs)
             step = partial(_step, run, bases, apart)
-            carry, history, record = loops.iterate(
+            carry, history, record = budgeted.iterate(
                 step, carry, own, stop - start, parts=parts, budget=plan.memory_budget, stacking=_STACKING
             )
             bases = {leaf: basis.compacted() for leaf, basis in _extended(bases, history).items()}
             records.append(record)
     fit = dataclasses.replace(carry.into(fit, spec.steps), bases=bases)
-    return fit, carry, loops.concatenate(records) if records else Record.of_no_steps(spec)
+    return fit, carry, budgeted.concatenate(records) if records else Record.of_no_steps(spec)
 
 
 @jax.named_scope("inner_step")
@@ -142,7 +142,7 @@ def _move(
     first_term: Any,
 ) -> tuple[list[Leaves], list[Any]]:
     gradients = [_gradient(spec, weights, inputs, found, values[i], i, first_term) for i in range(len(found.dense))]
-    return rules.step(spec.options, fit, inputs[1], weights, moments, gradients)
+    return update_rules.step(spec.options, fit, inputs[1], weights, moments, gradients)
 
 
 def _gradient(
@@ -153,7 +153,7 @@ def _gradient(
     value: jax.Array,
     loss: int,
     first_term: Any,
-) -> rules.Gradient:
+) -> update_rules.Gradient:
     """One loss's gradient. In a factored leaf's coordinates it is a unit vector."""
     dense = found.dense[loss]
     leaves = [
@@ -163,8 +163,8 @@ def _gradient(
     norm = None
     if spec.options.clip_norm is not None:
         parts = [factored.squared_norm(updates, 1 + loss, weights[i].dtype) for i, updates in found.factors.items()]
-        norm = sum(parts, rules.squared_norm(list(dense.values())))
-    return rules.Gradient(leaves, norm, value, lambda leaves: spec.inner[loss](leaves, *inputs)[0])
+        norm = sum(parts, update_rules.squared_norm(list(dense.values())))
+    return update_rules.Gradient(leaves, norm, value, lambda leaves: spec.inner[loss](leaves, *inputs)[0])
 
 
 def _extended(bases: Bases, history: Sequence[Entry]) -> Bases:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import jax
 
-from dam_jax.meta.choice import Choice, Schedule
 from dam_jax.meta.costs import Work
 from dam_jax.meta.fit import Fit
-from dam_jax.meta.loop_spec import LeafMethod
+from dam_jax.meta.loop_types import LeafMethod
+from dam_jax.meta.policies import Choice, Schedule
 
 Report = Callable[[Fit, list[LeafMethod]], None]
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dam_jax.meta import targets, watching
+from dam_jax.meta import probes, targets
 from dam_jax.meta.leaves import Leaves, PyTree
 from dam_kernels.fallbacks import attempt
 from dam_kernels.jaxprs import footprint, mapping, tracing
@@ -89,7 +89,7 @@ def sum_over_tasks(
             with attempt("the rewrite of scans"):
                 return _in_passes(staged, shared, tasks, limits, partial(_without_copies, weights, partition))
             return _in_passes(staged, shared, tasks, limits, lambda staged: staged)
-    watching.report_pass(1)
+    probes.report_pass(1)
     return _one_by_one(one, shared, tasks)
 
 
@@ -134,13 +134,13 @@ def _in_passes(one: OneTask, shared: Leaves, tasks: Tasks, limits: _Limits, rewr
             needed = footprint.temporary_bytes(whole.body.jaxpr) // devices
             per_pass = max(1, count * limits.temporary_bytes // max(needed, 1))
         if per_pass >= count:
-            watching.report_pass(count)
+            probes.report_pass(count)
             return whole()
 
     # A few more passes are better than padding, which is wasted work.
     fewest = math.ceil(count / per_pass)
     passes = next((n for n in range(fewest, 2 * fewest if limits.may_pad else count + 1) if count % n == 0), fewest)
-    watching.report_pass(math.ceil(count / passes))
+    probes.report_pass(math.ceil(count / passes))
     padded = pad(tasks, passes * devices)
     chunks = jax.tree.map(lambda leaf: leaf.reshape(passes, len(leaf) // passes, *leaf.shape[1:]), padded)
     total, each = _accumulate(lambda chunk: stage(chunk)(), shared, chunks)

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from dam_jax.meta import choice, costs, rates, targets, watching
+from dam_jax.meta import costs, policies, probes, rates, targets
 from dam_jax.meta.fit import Fit
-from dam_jax.meta.loop_spec import LeafMethod, LoopSpec
+from dam_jax.meta.loop_types import LeafMethod, LoopSpec
 from dam_jax.meta.options import Options
-from dam_jax.meta.preparation import Programs
+from dam_jax.meta.trace_losses import Programs
 from dam_kernels import factored
 from dam_kernels.dense import gradients, while_loops
 from dam_kernels.jaxprs import activity, checkpoints, equations, footprint, symmetry, tracing
@@ -26,7 +26,7 @@ _MAX_STACKED_DENSE_SHARE = 0.25
 class Plan(NamedTuple):
     ways: list[LeafMethod]  # one per stepped leaf
     cuts: dict[int, factored.Cut]  # of the factored ones
-    schedule: choice.Schedule
+    schedule: policies.Schedule
     dense: list[gradients.ValueAndGrad]  # of each inner loss, if nothing is factored; otherwise these two are used:
     inner: factored.LossGroup | None  # for a step that keeps their gradients apart
     summed: factored.LossGroup | None  # for a step on their sum
@@ -95,10 +95,10 @@ def _with_lasting_checkpoints(program: factored.Program) -> factored.Program:
     return program if doubled is program.staged else factored.analyse(doubled, program.leaf_count)
 
 
-def _saves_little(spec: LoopSpec, programs: Programs, schedule: choice.Schedule, works: list[costs.Work]) -> bool:
-    saved = sum(choice.saving(work, costs.prices(), schedule) for work in works)
+def _saves_little(spec: LoopSpec, programs: Programs, schedule: policies.Schedule, works: list[costs.Work]) -> bool:
+    saved = sum(policies.saving(work, costs.prices(), schedule) for work in works)
     flop = sum(footprint.flop(program.body.jaxpr) for program in programs.inner)
-    return choice.saves_little(saved, spec.steps, flop)
+    return policies.saves_little(saved, spec.steps, flop)
 
 
 def _goes_forward(spec: LoopSpec, fit: Fit, programs: Programs, is_unrolled: bool) -> bool:
@@ -113,7 +113,7 @@ def _goes_forward(spec: LoopSpec, fit: Fit, programs: Programs, is_unrolled: boo
     is_wanted = (
         any(map(activity.has_refs, jaxprs))  # JAX cannot transpose those twice within a scan
         or any(map(checkpoints.has_single, jaxprs))
-        or choice.recomputes(spec.steps, activations + stacked, memory_budget(spec, fit))
+        or policies.recomputes(spec.steps, activations + stacked, memory_budget(spec, fit))
     )
     return is_wanted and not any(map(symmetry.obstacle, jaxprs))
 
@@ -142,7 +142,7 @@ def _candidates(spec: LoopSpec, fit: Fit, programs: Programs) -> tuple[dict[int,
 
     stepping, watched, final = map(_uses_by_leaf, programs)
     # Additive steps write each weight once, but the last, which keeps the losses apart. A scan treats all alike.
-    summed_steps = max(spec.steps - 1, 0) * (options.is_additive and spec.steps <= choice.MAX_UNROLLED_STEPS)
+    summed_steps = max(spec.steps - 1, 0) * (options.is_additive and spec.steps <= policies.MAX_UNROLLED_STEPS)
     copies = summed_steps + (spec.steps - summed_steps) * len(inner)
 
     def work(leaf: int) -> costs.Work:
@@ -156,31 +156,31 @@ def _candidates(spec: LoopSpec, fit: Fit, programs: Programs) -> tuple[dict[int,
 
 def _choose(
     spec: LoopSpec, fit: Fit, programs: Programs, works: dict[int, costs.Work], forward: bool = False
-) -> choice.Choice:
+) -> policies.Choice:
     """Whether an unrolled loop would fit depends on the leaves that it leaves dense, so it is planned first."""
     stepping, budget = [*programs.inner, *programs.watched], memory_budget(spec, fit)
     count = sum(1 for program in stepping for _ in tracing.walk(program.body.jaxpr))
     if any(activity.has_refs(program.body.jaxpr) for program in stepping):  # JAX cannot differentiate a scan of those
         return _best(spec.options, works, spec.steps, spec.steps, budget)
     # Unrolled, a compiler starts to recompute several steps at once, and so needs up to twice the memory.
-    if not forward and spec.options.memory_budget is None and spec.steps <= choice.MAX_UNROLLED_STEPS:
+    if not forward and spec.options.memory_budget is None and spec.steps <= policies.MAX_UNROLLED_STEPS:
         unrolled = _best(spec.options, works, spec.steps, spec.steps, budget)
         dense = [leaf for i, leaf in enumerate(fit.shared) if i not in unrolled.factored]
         activations = sum(footprint.written_bytes(program.body.jaxpr, program.views) for program in stepping)
         step_bytes = activations + tracing.count_bytes(dense)
-        if choice.unrolls(spec.steps, count, step_bytes, budget, targets.current()):
+        if policies.unrolls(spec.steps, count, step_bytes, budget, targets.current()):
             return unrolled
-    return _best(spec.options, works, spec.steps, choice.scans(spec.steps, count, works), budget)
+    return _best(spec.options, works, spec.steps, policies.scans(spec.steps, count, works), budget)
 
 
-def _best(options: Options, works: dict[int, costs.Work], steps: int, parts: int, budget: int) -> choice.Choice:
-    candidates = choice.schedules(steps, parts, options.has_momentum, choice.factor_bytes(steps, works) <= budget)
-    if choose := watching.orders.value.choose:
+def _best(options: Options, works: dict[int, costs.Work], steps: int, parts: int, budget: int) -> policies.Choice:
+    candidates = policies.schedules(steps, parts, options.has_momentum, policies.factor_bytes(steps, works) <= budget)
+    if choose := probes.orders.value.choose:
         return choose(works, candidates)
-    return choice.best(works, costs.prices(), candidates, every_leaf=options.method == "factored")
+    return policies.best(works, costs.prices(), candidates, every_leaf=options.method == "factored")
 
 
-def _describe(work: costs.Work, schedule: choice.Schedule, is_factored: bool) -> LeafMethod:
+def _describe(work: costs.Work, schedule: policies.Schedule, is_factored: bool) -> LeafMethod:
     rows, columns = work.sides[::-1] if work.stepping and work.stepping[0].flipped else work.sides
     if is_factored and schedule.fold_every:
         rank = schedule.fold_every * work.step_rank
