@@ -18,7 +18,7 @@ from scipy import stats
 from dam_jax.data.domains import Row, read_split
 
 RESULTS = Path(__file__).parent / "results"
-SCORER = Path(__file__).parent / "score.py"
+SCORER = Path(__file__).parent / "style" / "score.py"
 ONE_PERCENT = {"yelp": 4440, "imdb": 3410, "amazon": 5540, "yahoo": 50}  # of the DAML-ATM paper's training sets
 
 
@@ -77,7 +77,7 @@ def style_parser(description: str | None, default_scorer: Path | None = SCORER) 
     parser = new_parser(description)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--scorer", type=Path, default=default_scorer, help="A script like experiments/score.py.")
+    parser.add_argument("--scorer", type=Path, default=default_scorer, help="A script like experiments/style/score.py.")
     return parser
 
 

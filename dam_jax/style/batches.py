@@ -9,8 +9,8 @@ import numpy as np
 
 from dam_jax.data import sampling
 from dam_jax.style.model import StyleModel
+from dam_jax.style.records import Example
 from dam_jax.style.system_settings import MetaSettings
-from dam_jax.style.systems.interface import Example
 
 BatchAt = Callable[[int], Any]  # from a step's number to its batch
 

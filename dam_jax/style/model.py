@@ -8,8 +8,8 @@ from dam_jax.errors import InputError
 from dam_jax.style.system_settings import TrainingSettings
 
 if TYPE_CHECKING:  # both import the systems, which import this module
+    from dam_jax.style.records import System
     from dam_jax.style.settings import Settings
-    from dam_jax.style.systems.interface import System
 
 
 class Weights(NamedTuple):

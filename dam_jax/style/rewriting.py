@@ -9,11 +9,10 @@ import jax
 from dam_jax.data.text import typesetting, words
 from dam_jax.data.text.words import Edit
 from dam_jax.errors import InputError
-from dam_jax.style import pieces
+from dam_jax.style import pieces, records, seq2seq
 from dam_jax.style.model import StyleModel
 from dam_jax.style.protection import MaskedLine
-from dam_jax.style.systems import interface, seq2seq
-from dam_jax.style.systems.interface import Example, Outcome, Proposal, Status
+from dam_jax.style.records import Example, Outcome, Proposal, Status
 from dam_jax.training import machine
 
 LINES_PER_BATCH = 512
@@ -121,7 +120,7 @@ def _records(
     model: StyleModel, requests: Iterable[Request], batch: int, min_score: float | None, alternatives: int
 ) -> Iterator[Rewrite]:
     model = model.with_weights(jax.device_put(model.state.weights))
-    propose, remaining = interface.proposer_of(model), iter(requests)
+    propose, remaining = records.proposer_of(model), iter(requests)
     style_words = model.system.style_words(model)
     least = model.system.min_score if min_score is None else min_score
     while chunk := list(itertools.islice(remaining, batch)):

@@ -14,7 +14,7 @@ from dam_jax.errors import InputError
 from dam_jax.style import pieces
 from dam_jax.style.batches import Domain
 from dam_jax.style.model import ModelSpec, StyleModel
-from dam_jax.style.systems.interface import Example
+from dam_jax.style.records import Example
 from dam_jax.training import machine
 
 _log = logging.getLogger(__name__)

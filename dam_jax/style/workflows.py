@@ -19,10 +19,10 @@ from dam_jax.style import batches, pair_files, run_folder, stages, stopping, str
 from dam_jax.style import settings as flat_settings
 from dam_jax.style.batches import Domain
 from dam_jax.style.model import ModelSpec, StyleModel
+from dam_jax.style.records import TARGET
 from dam_jax.style.settings import Settings
 from dam_jax.style.stages import PlannedStage
 from dam_jax.style.system_settings import Precision
-from dam_jax.style.systems.interface import TARGET
 from dam_jax.style.training_data import ShotCount, Shots, Source
 from dam_jax.training import hosts, loop, runs, training_text, upgrade
 

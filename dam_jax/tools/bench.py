@@ -16,10 +16,10 @@ from dam_jax.errors import InputError
 from dam_jax.meta.options import METHODS
 from dam_jax.models import t5
 from dam_jax.style import stages
+from dam_jax.style.baselines import controlgen, word_level
 from dam_jax.style.losses import AtmBatch, Loss, Losses, TokenPairs, atm_losses, init_discriminator
 from dam_jax.style.model import ModelSpec
 from dam_jax.style.settings import Settings
-from dam_jax.style.systems import controlgen, word_level
 from dam_jax.tools import bench_models
 from dam_jax.training import machine, placement, precision
 

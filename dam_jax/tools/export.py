@@ -14,7 +14,7 @@ from dam_jax.errors import InputError
 from dam_jax.kyc import heads, trunks
 from dam_jax.models import task_heads
 from dam_jax.models.weights import model_files, tensor_files
-from dam_jax.style.systems import seq2seq
+from dam_jax.style import seq2seq
 from dam_jax.training import runs
 
 _log = logging.getLogger(__name__)

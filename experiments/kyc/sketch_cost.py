@@ -2,7 +2,7 @@
 
     python -m experiments.kyc.sketch_cost DATA WORK
 
-DATA and WORK are as for `experiments.kyc_trunks`, whose `lstm` must have been run. The classifier is that of the
+DATA and WORK are as for `experiments.kyc.trunks`, whose `lstm` must have been run. The classifier is that of the
 preset `cpu`, with seed 0. The same model reads both sketches.
 """
 

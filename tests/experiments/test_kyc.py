@@ -4,9 +4,9 @@ import shutil
 import pytest
 
 from dam_jax import kyc
-from experiments import common, kyc_crowding, kyc_trunks, other_scripts
-from experiments.kyc import sketch_cost
-from experiments.speed import growth
+from experiments import common
+from experiments.corpora import growth
+from experiments.kyc import crowding, other_scripts, sketch_cost, trunks
 from tests.experiments.helpers import experiment
 from tests.kyc import toy
 from tests.kyc.test_stored import STORED
@@ -27,7 +27,7 @@ def test_the_tables_agree_with_evaluate(tmp_path):
 @pytest.mark.slow
 def test_the_speed_benchmark_runs(tmp_path):
     toy.write(tmp_path, "lm")
-    experiment("kyc_speed", STORED / "lm_2", tmp_path / "clients/a", "--tiny", "--out", tmp_path)
+    experiment("kyc.speed", STORED / "lm_2", tmp_path / "clients/a", "--tiny", "--out", tmp_path)
     result = json.loads((tmp_path / "kyc_speed.json").read_text())
     assert result["sketches"]["largest_difference"] < 1e-5 and list(result["lm"]["latency"]) == ["10", "20"]
 
@@ -36,7 +36,7 @@ def test_the_speed_benchmark_runs(tmp_path):
 def test_the_crowding_benchmark_runs(tmp_path):
     toy.write(tmp_path, "lm")
     flags = ("--seconds", 1, "--only", "most texts", "--out", tmp_path)
-    printed = experiment("kyc_crowding", STORED / "lm_2", tmp_path / "clients/a", *flags)
+    printed = experiment("kyc.crowding", STORED / "lm_2", tmp_path / "clients/a", *flags)
     (load,) = json.loads((tmp_path / "kyc_crowding.json").read_text())["loads"].values()
     assert load["crowded"]["requests"] and f"| most texts | {load['usual']['p99']:.0f} |" in printed
 
@@ -46,9 +46,9 @@ def test_a_trial_grows_its_lstm_and_agrees_with_evaluate(tmp_path, monkeypatch):
     toy.write(tmp_path, "lm")
     for name in "abcd":
         shutil.copy(tmp_path / "clients" / name / "test.jsonl", tmp_path / "clients" / name / "dev.jsonl")
-    monkeypatch.setattr(kyc_trunks, "_LSTM_GROWTH", 10)
-    trial = kyc_trunks.Trial("lm", "lstm-tiny", toy.SMALL | {"trunk_steps": 20, "head_steps": 5, "folds": 0})
-    found = kyc_trunks.run_trial("lstm", trial, ["e", "f"], tmp_path / "clients", tmp_path / "work", "test")
+    monkeypatch.setattr(trunks, "_LSTM_GROWTH", 10)
+    trial = trunks.Trial("lm", "lstm-tiny", toy.SMALL | {"trunk_steps": 20, "head_steps": 5, "folds": 0})
+    found = trunks.run_trial("lstm", trial, ["e", "f"], tmp_path / "clients", tmp_path / "work", "test")
     expected = kyc.evaluate(kyc.load(tmp_path / "work/lstm"), tmp_path / "clients")["clients"]["f"]
     assert found["dev_curve"]["20"] < found["dev_curve"]["10"]
     assert found["clients"]["f"]["own"] == pytest.approx(expected["with_sketch"], abs=0.01)
@@ -65,7 +65,7 @@ def test_the_docs_show_the_stored_results():
         return (common.RESULTS.parents[1] / "docs" / name).read_text("utf-8")
 
     trials = common.load(common.RESULTS / "kyc_trunks_test.json")["trials"]
-    assert all(table in page("results-kyc.md") for table in kyc_trunks.tables(trials).split("\n\n"))
+    assert all(table in page("results-kyc.md") for table in trunks.tables(trials).split("\n\n"))
     assert sketch_cost.table(common.load(common.RESULTS / "kyc_sketch_cost.json")) in page("results-kyc.md")
     assert growth.table(common.load(common.RESULTS / "growth.json")) in page("results-other.md")
-    assert kyc_crowding.table(common.load(common.RESULTS / "kyc_crowding.json")["loads"]) in page("results-other.md")
+    assert crowding.table(common.load(common.RESULTS / "kyc_crowding.json")["loads"]) in page("results-other.md")

@@ -4,11 +4,11 @@ import json
 import jax
 import numpy as np
 import pytest
+from experiments.style.paper import cells, presets, report, training
 
 from dam_jax import style
 from dam_jax.style import strategies
 from experiments import common
-from experiments.paper import cells, presets, report, training
 from tests.experiments.helpers import ROOT, in_process, write_style_data
 
 
@@ -23,7 +23,7 @@ def job(tmp_path, monkeypatch):
 @pytest.fixture
 def paper(job, capsys):
     def run(flags):
-        in_process("paper.__main__", f"{job.data} {job.work} --preset tiny --out {job.out} {flags}")
+        in_process("style.paper.__main__", f"{job.data} {job.work} --preset tiny --out {job.out} {flags}")
         return capsys.readouterr().out
 
     return run

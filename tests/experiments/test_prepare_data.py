@@ -9,7 +9,7 @@ import pytest
 from dam_jax.data import corpora, documents, domains
 from dam_jax.data.domains import Row
 from dam_jax.errors import InputError
-from experiments import prepare_data, releases
+from experiments.corpora import prepare, releases
 
 LI = "lijuncen/Sentiment-and-Style-Transfer/data"
 
@@ -20,9 +20,7 @@ def build(tmp_path):
         for name, content in files.items():
             (path := tmp_path / "downloads" / name).parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        prepare_data.build(
-            corpus, releases.Downloads(tmp_path / "downloads", offline=True), tmp_path / "out", **options
-        )
+        prepare.build(corpus, releases.Downloads(tmp_path / "downloads", offline=True), tmp_path / "out", **options)
         return tmp_path / "out"
 
     return built
@@ -42,7 +40,7 @@ def standard(name):
     "text", ["It isn't Bo's, at 2.50!", "it is n't bo 's , at _num_ !", "it isn t bo s ,  at num_num !"]
 )
 def test_every_releases_spelling_becomes_one(text):
-    assert prepare_data.spelled(text) == "it is n't bo 's , at _num_ !"
+    assert prepare.spelled(text) == "it is n't bo 's , at _num_ !"
 
 
 def test_yelp_has_four_references_and_no_held_out_row_in_train(build):
@@ -94,7 +92,7 @@ def test_dasts_files_are_split_without_overlap(build, name):
 
 
 def test_in_the_kyc_reviews_zero_is_positive(build):
-    parts = [f"{split}/{genre}" for split in ("train", "dev", "test") for genre in prepare_data.GENRES]
+    parts = [f"{split}/{genre}" for split in ("train", "dev", "test") for genre in prepare.GENRES]
     names = [
         f"sahil00199/KYC/Sentiment-Analysis/data/{part}.txt" for part in (*parts, "ood/Electronics", "ood/Video_Games")
     ]

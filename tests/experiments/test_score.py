@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from experiments import score
+from experiments.style import score
 from tests.experiments.helpers import in_process
 
 ROWS = [
@@ -31,8 +31,8 @@ def test_the_figures_follow_from_the_judge_and_the_references():
 def test_another_style_has_no_judge_and_a_short_file_is_refused(tmp_path, capsys):
     (tmp_path / "test.jsonl").write_text(json.dumps({"text": "you are a fool .", "label": "toxic"}))
     (tmp_path / "copy.txt").write_text("You are a fool.\n")
-    in_process("score", f"{tmp_path}/test.jsonl {tmp_path}/copy.txt")
+    in_process("style.score", f"{tmp_path}/test.jsonl {tmp_path}/copy.txt")
     assert capsys.readouterr().out == "copy self 100.0 same 100.0\n"
     (tmp_path / "copy.txt").write_text("")
     with pytest.raises(SystemExit, match="0 lines for 1 rows"):
-        in_process("score", f"{tmp_path}/test.jsonl {tmp_path}/copy.txt")
+        in_process("style.score", f"{tmp_path}/test.jsonl {tmp_path}/copy.txt")

@@ -5,7 +5,8 @@ import pytest
 from dam_jax import cli, style
 from dam_jax.style.scoring import judges
 from dam_jax.training import machine
-from experiments import common, few_shots, pairs, reading_scale
+from experiments import common
+from experiments.style import few_shots, pairs, reading_scale
 from tests.experiments.helpers import experiment, in_process, write_style_data
 from tests.style import test_pairs
 
@@ -31,7 +32,7 @@ def result(data, name):
 @pytest.mark.slow
 def test_a_comparison_system_stands_beside_its_authors_outputs(data, flags):
     (data / "controlgen_100pct.txt").write_text("bad\n" * 77)
-    printed = experiment("comparison", *f"{flags} --published {data} --only controlgen --steps 1".split())
+    printed = experiment("style.comparison", *f"{flags} --published {data} --only controlgen --steps 1".split())
     found = result(data, "comparison")["systems"]["controlgen"]
     assert found["ours"]["g"] == (data / "work/controlgen.test").read_text().count("bad")
     assert "| controlgen | 1 + 1 |" in printed and printed.endswith("| 77.0 | 77.0 | 77.0 |\n")
@@ -54,13 +55,13 @@ def test_the_headline_scores_what_evaluate_wrote_and_trains_once(data, flags, mo
     monkeypatch.setattr(common, "dam", dam)
     monkeypatch.setitem(common.ONE_PERCENT, "yelp", 4)
     for _ in range(2):
-        in_process("style_headline", f"{flags} --loss infill")
+        in_process("style.headline", f"{flags} --loss infill")
     found = result(data, "style_yelp_infill")
     assert commands == ["train", "adapt", *["evaluate", "transfer", "transfer"] * 2]
     assert found["evaluate"]["scorer"]["g"] == (data / "work/yelp/infill/outputs.txt").read_text().count("bad")
     assert found["train"]["stages"]["meta"]["steps"] == 2 and found["transfer"]["per_second"] == 8 / 4
 
-    in_process("rewriting_speed", f"{flags} {data}/work/yelp/infill/adapted")
+    in_process("style.rewriting_speed", f"{flags} {data}/work/yelp/infill/adapted")
     assert result(data, "rewriting_speed")["second"] == found["transfer"]
 
 
@@ -82,7 +83,7 @@ def test_both_strategies_are_scored_on_the_headlines_pairs(data, flags, monkeypa
     settings = style.Settings(**small | {"loss": "made-pairs", "pretrain_steps": 1, "meta_steps": 0, "adapt_steps": 1})
     style.train([pets, cars], runs / "sources", model=f"{test_pairs.RUN}/model", settings=settings)
     style.adapt(runs / "sources", food, runs / "adapted", shots="all")
-    in_process("few_shots", flags)
+    in_process("style.few_shots", flags)
     daml, plain = (result(data, "few_shots")["cells"][name]["2"] for name in ("DAML.0", "Fine-tuning.0"))
     assert daml["loss"] == pytest.approx(plain["loss"], rel=0.2) and daml["loss"] != plain["loss"]
     bad = (data / "work/daml.2.0.txt").read_text().count("bad")
@@ -105,13 +106,13 @@ def test_pairs_are_measured_through_the_commands(data, monkeypatch, capfd):
         (data / f"toy/{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (data / "short.toml").write_text("buckets = [32]\nbatch_size = 8\nlearning_rate = 1e-6")
     training = f"--model {test_pairs.RUN}/model --steps 1 --config {data}/short.toml"
-    in_process("pairs", f"{data}/toy {data}/work --pairs 6 --scorer {data}/scorer.py --out {data}/out {training}")
+    in_process("style.pairs", f"{data}/toy {data}/work --pairs 6 --scorer {data}/scorer.py --out {data}/out {training}")
     found = result(data, "pairs_toy_test")["runs"]["6"]
     assert (found["s_acc"], found["failed"], found["lines_per_second"]) == (100, 0, 3)
 
 
 def test_every_everyday_sentence_is_shown_with_its_status(capsys):
-    in_process("everyday", str(test_pairs.STORED))
+    in_process("style.everyday", str(test_pairs.STORED))
     shown = [line.split("\t") for line in capsys.readouterr().out.splitlines() if "\t" in line]
     assert len(shown) == 200  # the toy's labels are none of the file's, so each sentence goes both ways
     assert all((status == "rewritten") == (before != after) for _, _, status, _, before, after in shown)
@@ -129,7 +130,7 @@ def test_the_judges_are_set_against_the_scorer(data, monkeypatch):
         texts = [row["text"].replace("good", "bad") if i < 2 * count else row["text"] for i, row in enumerate(rows)]
         (data / f"{count}.txt").write_text("\n".join(texts))
     outputs = " ".join(f"{data}/{count}.txt" for count in (0, 2, 4))
-    in_process("judge_agreement", f"{data}/yelp {outputs} --scorer {data}/scorer.py --out {data}/out")
+    in_process("style.judge_agreement", f"{data}/yelp {outputs} --scorer {data}/scorer.py --out {data}/out")
     found = result(data, "judge_agreement")["yelp"]
     assert found["scorer"] == [4, 6, 8] and found[judges.WORD_COUNTS]["s_acc"] == [0, 25, 50]
     assert found[judges.WORD_COUNTS]["pearson"] == pytest.approx(1)
@@ -145,7 +146,7 @@ def test_the_commands_are_timed_by_method(data, monkeypatch):
 
     monkeypatch.setattr(common, "dam", dam)
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "")  # restores it afterwards
-    in_process("command_speed", f"{data}/yelp {data}/imdb --model {data}/model --out {data}/out")
+    in_process("speed.commands", f"{data}/yelp {data}/imdb --model {data}/model --out {data}/out")
     found = result(data, "command_speed")
     assert found["compile_seconds"] == {"cold": 7, "cached": 7} and list(found["train"]) == ["auto", "autodiff"]
     assert all(own["outside"] == round(1000 - sum(own["steps"]), 1) < 1000 for own in found["train"].values())
@@ -153,6 +154,6 @@ def test_the_commands_are_timed_by_method(data, monkeypatch):
 
 @pytest.mark.slow
 def test_reading_is_measured_at_both_sizes(data):
-    experiment("reading_scale", data / "yelp", data / "work", "--model", data / "model", "--out", data / "out")
+    experiment("style.reading_scale", data / "yelp", data / "work", "--model", data / "model", "--out", data / "out")
     sizes = result(data, "reading_scale")["rows"]
     assert list(sizes) == ["24", str(24 * len(reading_scale.ENDINGS))] and sizes["240"]["peak_gb"] > 0

@@ -10,9 +10,9 @@ from jax import lax
 
 from dam_jax import meta, style
 from dam_jax.models import t5
+from dam_jax.style.baselines import infill
 from dam_jax.style.losses import AtmBatch, TokenPairs, atm_losses, init_discriminator
-from dam_jax.style.systems import infill
-from dam_jax.style.systems.interface import Example
+from dam_jax.style.records import Example
 from dam_kernels import factored
 from tests.meta.cases import CASES, STACK, TWO, W
 from tests.meta.helpers import KEY, normal, worst_error

@@ -10,9 +10,9 @@ from dam_jax import models, style
 from dam_jax.data.text import words
 from dam_jax.data.text.words import Edit
 from dam_jax.errors import InputError
-from dam_jax.style.systems.interface import Example, Outcome, Proposal
-from dam_jax.style.systems.made_pairs import before_teachers, teacher
-from dam_jax.style.systems.pairs.writing import Draft
+from dam_jax.style.records import Example, Outcome, Proposal
+from dam_jax.style.rewriter.made_pairs import before_teachers, teacher
+from dam_jax.style.rewriter.writing import Draft
 from dam_jax.training import machine, runs
 from tests.cli.helpers import dam
 from tests.style import toy

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression
 
 from dam_jax import models
-from dam_jax.style.systems.infill import markers, regression, reranker
+from dam_jax.style.classifiers import markers, regression, reranker
 
 SENTENCES = [s.split() for s in ("good film", "bad film", "a good plot", "a bad plot", "so so film", "so so")]
 LABELS = [0, 1, 0, 1, 2, 2]

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from dam_jax import meta, style
 from dam_jax.data.text import words
 from dam_jax.style import Settings, stages, strategies
+from dam_jax.style.baselines import crossalign, fgim, vocabulary, word_level
 from dam_jax.style.model import ModelSpec
-from dam_jax.style.systems import crossalign, fgim, vocabulary, word_level
-from dam_jax.style.systems.interface import Example
+from dam_jax.style.records import Example
 from dam_jax.training import loop, machine
 from tests.cli.helpers import dam
 from tests.meta.helpers import worst_error

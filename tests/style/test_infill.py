@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 
 from dam_jax import models, style
 from dam_jax.data.text.words import Edit
-from dam_jax.style.systems import seq2seq
-from dam_jax.style.systems.infill import blanks, lexicon, markers, ranking, refill, reranker
-from dam_jax.style.systems.infill.ranking import Candidate
-from dam_jax.style.systems.interface import Example
+from dam_jax.style import seq2seq
+from dam_jax.style.baselines.infill import blanks, lexicon, ranking, refill
+from dam_jax.style.baselines.infill.ranking import Candidate
+from dam_jax.style.classifiers import markers, reranker
+from dam_jax.style.records import Example
 from tests.style.test_stored_run import STORED
 
 DOWN, UP = 0, 1

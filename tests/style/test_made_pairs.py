@@ -19,9 +19,9 @@ from dam_jax.errors import InputError
 from dam_jax.models.weights.model_files import CONFIG as MODEL_CONFIG
 from dam_jax.style import strategies, training_data
 from dam_jax.style.model import ModelSpec
-from dam_jax.style.systems.interface import DraftKey, Example
-from dam_jax.style.systems.made_pairs import choosing, drafting, leanings, lessons, teacher, vetting
-from dam_jax.style.systems.pairs.writing import Draft
+from dam_jax.style.records import DraftKey, Example
+from dam_jax.style.rewriter.made_pairs import choosing, drafting, leanings, lessons, teacher, vetting
+from dam_jax.style.rewriter.writing import Draft
 from dam_jax.training import machine, runs
 from tests.cli.helpers import dam
 from tests.style import toy

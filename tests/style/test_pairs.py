@@ -12,9 +12,10 @@ from dam_jax.data.text import words
 from dam_jax.errors import InputError
 from dam_jax.style import training_data
 from dam_jax.style.model import ModelSpec
-from dam_jax.style.systems.interface import Example
-from dam_jax.style.systems.pairs import choosing, repeated_marks, writing
-from dam_jax.style.systems.seq2seq import Hypothesis, tokens
+from dam_jax.style.records import Example
+from dam_jax.style.rewriter import repeated_marks, writing
+from dam_jax.style.rewriter.given_pairs import choosing
+from dam_jax.style.seq2seq import Hypothesis, tokens
 from dam_jax.training import machine
 from tests.cli.helpers import dam
 from tests.style import toy

@@ -4,7 +4,7 @@ import optax
 
 from dam_jax.data.text.words import Edit
 from dam_jax.style import Settings
-from dam_jax.style.systems import paper
+from dam_jax.style.baselines import paper
 from dam_jax.tools import bench
 
 

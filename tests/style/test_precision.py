@@ -7,8 +7,8 @@ import pytest
 
 from dam_jax import meta, style
 from dam_jax.style import stages
-from dam_jax.style.systems import infill
-from dam_jax.style.systems.interface import Example
+from dam_jax.style.baselines import infill
+from dam_jax.style.records import Example
 from dam_jax.training.precision import of_inner_steps
 from tests.style.test_stored_run import STORED
 

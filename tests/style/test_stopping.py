@@ -7,7 +7,7 @@ import pytest
 
 from dam_jax import style
 from dam_jax.style import stopping, training_data
-from dam_jax.style.systems.interface import Example
+from dam_jax.style.records import Example
 from dam_jax.training import history, runs
 from tests.style.test_pairs import RUN
 

@@ -13,7 +13,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from dam_jax import kyc, models, style
 from dam_jax.kyc import features, inference
 from dam_jax.models.weights import tensor_files
-from dam_jax.style.systems import seq2seq
+from dam_jax.style import seq2seq
 from tests.cli.helpers import dam
 from tests.kyc import toy as kyc_toy
 from tests.kyc.test_stored import STORED as KYC

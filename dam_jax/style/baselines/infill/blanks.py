@@ -1,0 +1,98 @@
+"""A sentence with blanks, and their fills, as tokens. Training and rewriting must agree on both."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from dam_jax import models
+from dam_jax.errors import InputError
+from dam_jax.style import seq2seq
+from dam_jax.style.records import Example
+from dam_jax.style.seq2seq import Model, Tokens
+
+MOST = 3  # blanks in one sentence
+# A sentinel is the token that stands for a blank. T5 has numbered ones. BART has one mask, and a few tokens that no
+# text is ever cut into.
+_SENTINEL_NAMES = (
+    *(f"<extra_id_{number}>" for number in range(MOST + 1)),
+    *("<mask>", "madeupword0000", "madeupword0001", "madeupword0002", "<|endoftext|>"),
+)
+
+Span = tuple[int, int]  # the first word, and the one after the last; equal for a gap between words
+
+
+def sentinels(backbone: models.Pretrained) -> Tokens:
+    return _sentinels(backbone.tokenizer, backbone.config.vocab_size)
+
+
+@functools.lru_cache(maxsize=8)
+def _sentinels(tokenizer: Tokenizer, vocab_size: int) -> Tokens:
+    tokens = [
+        token for token in map(tokenizer.token_to_id, _SENTINEL_NAMES) if token is not None and token < vocab_size
+    ]
+    if len(tokens) <= MOST:
+        raise InputError("the model's tokenizer has neither T5's <extra_id_N> tokens nor BART's spare ones")
+    return tokens[: MOST + 1]
+
+
+def fill_room(length: int) -> int:
+    """How many tokens the fills of a sentence of `length` tokens may take, sentinels included."""
+    return max(6, length // 4 + 2)
+
+
+def strongest(strengths: np.ndarray, cut: float) -> list[int]:
+    """The position of the strongest word, and in order those with at least `cut` times its strength."""
+    best, *others = np.argsort(-strengths, kind="stable").tolist()
+    least = cut * strengths[best]
+    return [best, *(position for position in others if strengths[position] >= least > 0)]
+
+
+def runs(positions: Sequence[int]) -> list[Span]:
+    """Neighbouring positions share a span."""
+    firsts = sorted(position for position in set(positions) if position - 1 not in positions)
+    ends = sorted(position + 1 for position in set(positions) if position + 1 not in positions)
+    return list(zip(firsts, ends))
+
+
+def spans_over(model: Model, words: list[str], positions: Sequence[int], room: int) -> list[Span]:
+    """Blanks over as many of `positions`, in that order, as fills of `room` tokens can spell; at least the first."""
+    spans: list[Span] = []
+    for count in range(1, len(positions) + 1):
+        wider = runs(positions[:count])
+        if spans and (len(wider) > MOST or len(fills(model, words, wider)) > room):
+            break
+        spans = wider
+    return spans
+
+
+def blanked(model: Model, example: Example, spans: Sequence[Span]) -> Tokens:
+    """What the encoder reads."""
+    body, position = [], 0
+    for sentinel, (first, end) in zip(sentinels(model.state.backbone), spans):
+        body += [*seq2seq.tokens(model, example.words[position:first]), sentinel]
+        position = end
+    body += seq2seq.tokens(model, example.words[position:])
+    return seq2seq.source(model, example.label, body)
+
+
+def fills(model: Model, words: list[str], spans: Sequence[Span]) -> Tokens:
+    """What the decoder writes. As in T5's pretraining, one more sentinel closes the last fill."""
+    all_sentinels, tokens = sentinels(model.state.backbone), []
+    for sentinel, (first, end) in zip(all_sentinels, spans):
+        tokens += [sentinel, *seq2seq.tokens(model, words[first:end])]
+    return [*tokens, all_sentinels[len(spans)]]
+
+
+def read_fills(model: Model, tokens: Tokens, count: int) -> list[str] | None:
+    """From what follows the first sentinel. None unless it has the other blanks' sentinels, in order."""
+    backbone = model.state.backbone
+    all_sentinels = sentinels(backbone)
+    tokens = [all_sentinels[0], *tokens]
+    places = [place for place, token in enumerate(tokens) if token in all_sentinels]
+    if [tokens[place] for place in places] != all_sentinels[:count]:
+        return None
+    pieces = (tokens[start + 1 : end] for start, end in itertools.pairwise([*places, len(tokens)]))
+    return [" ".join(backbone.tokenizer.decode(piece).lower().split()) for piece in pieces]

@@ -1,0 +1,53 @@
+"""The infill system's settings, what it learns, and the files that hold it."""
+
+from typing import ClassVar, NamedTuple
+
+import pydantic
+from etils import epath
+
+from dam_jax import models
+from dam_jax.style import seq2seq
+from dam_jax.style.classifiers import markers
+from dam_jax.style.classifiers import reranker as rerankers
+from dam_jax.style.classifiers.markers import Markers
+from dam_jax.style.model import StyleModel, Weights
+
+
+class InfillSettings(seq2seq.Seq2SeqSettings):
+    FIXED: ClassVar[tuple[str, ...]] = ("reranker",)
+
+    reranker: str | None = None  # a BERT's name, or "none"; None takes the default where the model has subwords
+    gumbel: bool = False  # the other loss's ablation: were it only ignored, its result would mislead
+
+    @pydantic.field_validator("gumbel")
+    @classmethod
+    def _is_off(cls, gumbel: bool) -> bool:
+        if gumbel:
+            raise ValueError('it needs loss = "paper"')
+        return gumbel
+
+
+class InfillState(NamedTuple):
+    backbone: models.Pretrained
+    markers: Markers
+    reranker: rerankers.Reranker | None
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(self.backbone.params, critic={})
+
+    def with_weights(self, weights: Weights) -> "InfillState":
+        return self._replace(backbone=self.backbone._replace(params=weights.params))
+
+
+Model = StyleModel[InfillSettings, InfillState]
+
+
+def save(state: InfillState, run: epath.Path) -> None:
+    seq2seq.save_backbone(state.backbone, run)
+    markers.save(state.markers, run)
+    rerankers.save_in_run(state.reranker, run)
+
+
+def load(run: epath.Path) -> InfillState:
+    return InfillState(seq2seq.load_backbone(run), markers.load(run), rerankers.load_from_run(run))

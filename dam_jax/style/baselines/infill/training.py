@@ -1,0 +1,151 @@
+"""How the infill system learns: it fits its two classifiers, and trains T5 to fill blanks.
+
+    style loss:  "negative: the soup was <0>."   ->  "<0> cold"      the blanks are the markers
+    rec loss:    "negative: the <0> was cold."   ->  "<0> soup"      the blanks are anywhere
+
+Both are likelihoods of real tokens, so the style cannot hide in the decoder's states.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from dam_jax.data.text import words
+from dam_jax.style import seq2seq
+from dam_jax.style.baselines.infill import blanks
+from dam_jax.style.baselines.infill.blanks import Span
+from dam_jax.style.baselines.infill.state import InfillSettings, InfillState, Model
+from dam_jax.style.classifiers import markers, reranker
+from dam_jax.style.losses import Losses, TokenPairs
+from dam_jax.style.model import ModelSpec
+from dam_jax.style.records import Example, keepable
+from dam_jax.style.seq2seq import Batch
+
+# The most rows that each classifier reads.
+_MARKER_ROWS_PER_SOURCE, _MARKER_SHOTS = 20_000, 200_000
+_RERANKER_SOURCE_ROWS, _RERANKER_SHOTS = 2400, 6000
+
+_CLEAREST_SHARE = 0.7  # of a large domain's sentences are trained on; the rest have no clear marker to blank
+_ALWAYS_KEPT = 200  # sentences of each label
+_REC_SHARE = 0.25  # the rec loss's weight, and the share of a plain batch's sentences that enter it
+_REC_WORDS = 2  # are blanked for the rec loss
+_CUT_RANGE = (0.2, 0.8)  # words this strong, relative to the sentence's strongest, are blanked; drawn for each sentence
+_WIDEN_CHANCE = 0.25  # that a blank takes a neighbour too, so that the model learns to write phrases
+_LEFT_AND_RIGHT = (0.7, 0.3)  # the chances of which neighbour that is
+_GAP_CHANCE = 0.15  # that one more blank hides nothing, so that the model learns when a word can simply go
+
+
+def init(spec: ModelSpec[InfillSettings], name: str, sources: Sequence[Sequence[Example]], seed: int) -> Model:
+    settings = spec.system_settings
+    backbone = seq2seq.new_backbone(settings, name, seed)
+    blanks.sentinels(backbone)  # refuses a tokenizer without them, before the slow work
+    state = InfillState(backbone, source_markers(sources, len(spec.labels)), reranker.new(settings.reranker, backbone))
+    sampled = [example for examples in sources for example in sample(examples, _RERANKER_SOURCE_ROWS // len(sources))]
+    return _fit_reranker(spec.with_state(state), sampled)
+
+
+def fit_shots(model: Model, shots: Sequence[Example]) -> Model:
+    """Both classifiers learn from the shots, with what they knew as their prior."""
+    refitted = shot_markers(shots, model.state.markers)
+    return _fit_reranker(model.with_state(model.state._replace(markers=refitted)), sample(shots, _RERANKER_SHOTS))
+
+
+def source_markers(sources: Sequence[Sequence[Example]], label_count: int) -> markers.Markers:
+    no_markers = markers.empty(label_count)
+    by_source = [_fit_markers(sample(examples, _MARKER_ROWS_PER_SOURCE), no_markers) for examples in sources]
+    return markers.agreed(by_source) if by_source else no_markers
+
+
+def shot_markers(shots: Sequence[Example], prior: markers.Markers) -> markers.Markers:
+    return _fit_markers(sample(shots, _MARKER_SHOTS), prior)
+
+
+def _fit_markers(examples: Sequence[Example], prior: markers.Markers) -> markers.Markers:
+    sentences, labels = [example.words for example in examples], [example.label for example in examples]
+    return markers.fit(sentences, labels, prior, keepable(examples))
+
+
+def _fit_reranker(model: Model, examples: Sequence[Example]) -> Model:
+    if model.state.reranker is None or not examples:
+        return model
+    sentences, labels = [example.words for example in examples], [example.label for example in examples]
+    fitted = reranker.fit(model.state.reranker, sentences, labels, len(model.labels))
+    return model.with_state(model.state._replace(reranker=fitted))
+
+
+def sample(examples: Sequence[Example], most: int) -> list[Example]:
+    """At random: a stride would find one label only in a file where they alternate."""
+    numbers = np.random.default_rng(0).permutation(len(examples))[:most]
+    return [examples[number] for number in np.sort(numbers)]
+
+
+def _strengths(model: Model, example: Example) -> np.ndarray:
+    """How far each word speaks for the example's own label."""
+    rival = model.state.markers.rival(example.words, example.label)
+    return model.state.markers.word_strengths(example.words, example.label, against=rival)
+
+
+def select(model: Model, examples: Sequence[Example]) -> list[Example]:
+    """Of each label, the sentences with the strongest markers."""
+    selected = []
+    for label in range(len(model.labels)):
+        usable = [each for each in examples if each.label == label and any(map(words.is_lexical, each.words))]
+        usable.sort(key=lambda example: -_strengths(model, example).max())
+        selected += usable[: max(_ALWAYS_KEPT, int(_CLEAREST_SHARE * len(usable)))]
+    return selected
+
+
+def _marker_positions(model: Model, example: Example, rng: np.random.Generator) -> list[int]:
+    positions = blanks.strongest(_strengths(model, example), rng.uniform(*_CUT_RANGE))
+    neighbour = positions[0] + int(rng.choice((-1, 1), p=_LEFT_AND_RIGHT))
+    can_widen = 0 <= neighbour < len(example.words) and words.is_lexical(example.words[neighbour])
+    return [*positions, neighbour] if rng.random() < _WIDEN_CHANCE and can_widen else positions
+
+
+def _random_positions(model: Model, example: Example, rng: np.random.Generator) -> list[int]:
+    lexical = [position for position, word in enumerate(example.words) if words.is_lexical(word)]
+    return rng.permutation(lexical)[:_REC_WORDS].tolist()
+
+
+def _sometimes_with_a_gap(
+    model: Model, example: Example, spans: list[Span], length: int, rng: np.random.Generator
+) -> list[Span]:
+    at = int(rng.integers(len(example.words)))
+    with_gap = sorted([*spans, (at, at)])
+    touches_a_blank = any(first <= at <= end for first, end in spans)
+    if rng.random() >= _GAP_CHANCE or len(with_gap) > blanks.MOST or touches_a_blank:
+        return spans
+    source_fits = len(blanks.blanked(model, example, with_gap)) <= length
+    fills_fit = len(blanks.fills(model, example.words, with_gap)) <= blanks.fill_room(length)
+    return with_gap if source_fits and fills_fit else spans
+
+
+def _blanked_pairs(
+    model: Model,
+    examples: Sequence[Example],
+    choose_positions: Callable[[Model, Example, np.random.Generator], list[int]],
+    length: int,
+    rng: np.random.Generator,
+) -> TokenPairs:
+    room, sources, targets = blanks.fill_room(length), [], []
+    for example in examples:
+        spans = blanks.spans_over(model, example.words, choose_positions(model, example, rng), room)
+        spans = _sometimes_with_a_gap(model, example, spans, length, rng)
+        sources.append(blanks.blanked(model, example, spans))
+        targets.append(blanks.fills(model, example.words, spans)[:room])  # a single long word may need cutting
+    return TokenPairs(seq2seq.pad(model, sources, length), seq2seq.pad(model, targets, room))
+
+
+def batch(
+    model: Model, examples: Sequence[Example], domain: int, length: int, rng: np.random.Generator, same_shapes: bool
+) -> Batch:
+    reconstructed = examples if same_shapes else examples[: math.ceil(_REC_SHARE * len(examples))]
+    return Batch(
+        rec=_blanked_pairs(model, reconstructed, _random_positions, length, rng),
+        style=_blanked_pairs(model, examples, _marker_positions, length, rng),
+    )
+
+
+def losses(model: Model) -> Losses:
+    return seq2seq.likelihood_losses(model, rec_weight=_REC_SHARE)

@@ -1,0 +1,162 @@
+"""Which words carry which style: a logistic regression on words and word pairs.
+
+It picks the words to rewrite and reranks the rewrites. Its weights on the source domains are the prior for a
+target's, so a handful of shots corrects it without replacing it.
+"""
+
+import itertools
+import json
+from array import array
+from collections import Counter
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from etils import epath
+from scipy import sparse
+
+from dam_jax.data.disk import stored
+from dam_jax.data.text import words
+from dam_jax.style.classifiers import regression
+
+Sentence = Sequence[str]  # words, as `data.text.words.keys` spells them
+
+_PRIOR_VARIANCE = 0.5
+_LEAST_LOG_RATIO = 0.1  # leaves some variance to a feature that is equally common under every label
+_FILE = "markers.json"
+_ROWS_FOR_PRUNING = 2000  # with more, a feature seen once is left out
+_LEAST_CLAIM = 0.1  # of a word to its pair's weight, relative to that weight
+_COMMON_WORD_PAIRS = 5  # a word in so many pairs counts half in `spread`
+_CLEAR_SHARE = 0.25  # of the strongest word's strength
+_BIAS = ""  # the feature that every sentence has; in a pair, it stands for the sentence's edge
+
+
+class Markers(NamedTuple):
+    rows: dict[str, int]  # feature to row of `weights`
+    weights: np.ndarray  # [features, labels]
+
+    def of(self, features: Sequence[str]) -> np.ndarray:
+        """A row of weights for each feature, with zeros for an unknown one."""
+        rows = np.array([self.rows.get(feature, -1) for feature in features], int)
+        return np.where(rows[:, None] >= 0, self.weights[rows], 0)
+
+    def clear_words(self) -> set[str]:
+        """Those whose weights differ much between the labels, by the standard of the strongest."""
+        known = list(filter(words.is_lexical, self.rows))
+        strengths = np.ptp(self.of(known), axis=1)
+        return set(itertools.compress(known, strengths > _CLEAR_SHARE * strengths.max(initial=0)))
+
+    def log_probabilities(self, sentence: Sentence) -> np.ndarray:
+        logits = self.of(_features(sentence)).sum(0)
+        return logits - np.logaddexp.reduce(logits)
+
+    def rival(self, sentence: Sentence, label: int) -> int:
+        """The likeliest of the other labels."""
+        if self.weights.shape[1] == 2:
+            return 1 - label
+        others = np.arange(self.weights.shape[1]) != label
+        return int(np.where(others, self.log_probabilities(sentence), -np.inf).argmax())
+
+    def margin(self, sentence: Sentence, label: int) -> float:
+        """The log-odds of `label` against its rival."""
+        scores = self.of(_features(sentence)).sum(0)
+        return float(scores[label] - np.delete(scores, label).max())
+
+    def word_strengths(self, sentence: Sentence, label: int, against: int) -> np.ndarray:
+        """How far each word speaks for `label` rather than `against`; −∞ for one that no edit may touch.
+
+        A pair's weight goes mostly to the word that leans its way: in "a bad" to "bad", and in "not good" to "not".
+        """
+        word_weights, pair_weights = self.of(sentence), self.of(_pairs(sentence))
+        own = word_weights[:, label] - word_weights[:, against]
+        pairs = pair_weights[:, label] - pair_weights[:, against]
+        opening, inner, closing = pairs[0], pairs[1:-1], pairs[-1]
+
+        def claim(word_strength: np.ndarray) -> np.ndarray:
+            return (np.sign(inner) * word_strength).clip(0) + _LEAST_CLAIM * np.abs(inner)
+
+        left_claim, right_claim = claim(own[:-1]), claim(own[1:])
+        to_left = inner * left_claim / np.maximum(left_claim + right_claim, 1e-12)
+        from_pair_before = np.r_[opening / 2, inner - to_left]  # half of an edge's pair stays with the edge
+        from_pair_after = np.r_[to_left, closing / 2]
+        shares = own + from_pair_before + from_pair_after
+        return np.where([words.is_lexical(key) for key in sentence], shares, -np.inf)
+
+
+def _pairs(sentence: Sentence) -> list[str]:
+    return [f"{a} {b}" for a, b in itertools.pairwise(["", *sentence, ""])]
+
+
+def _features(sentence: Sentence) -> list[str]:
+    return list(dict.fromkeys([_BIAS, *sentence, *_pairs(sentence)]))
+
+
+def empty(labels: int) -> Markers:
+    return Markers({_BIAS: 0}, np.zeros((1, labels)))
+
+
+def fit(
+    sentences: Sequence[Sentence], labels: Sequence[int], prior: Markers, keepable: Container[str] | None = None
+) -> Markers:
+    """The most probable weights under a Gaussian centred on `prior`. Every label counts equally.
+
+    It adds only features that are `keepable`. A word at a sentence's edge is so if the word is.
+    """
+    least = 2 if len(sentences) > _ROWS_FOR_PRUNING else 1
+    counts = Counter(itertools.chain.from_iterable(map(_features, sentences)))
+    names = [
+        feature
+        for feature, count in counts.items()
+        if feature in prior.rows or (count >= least and (keepable is None or feature.strip() in keepable))
+    ]
+    column = {feature: i for i, feature in enumerate(names)}
+    # The features are made twice, since a large corpus's strings would not fit in memory.
+    columns, ends = array("i"), array("i", [0])
+    for sentence in sentences:
+        columns.extend([column[feature] for feature in _features(sentence) if feature in column])
+        ends.append(len(columns))
+    present = sparse.csr_array((np.ones(len(columns)), columns, ends), (len(sentences), len(names)))
+
+    centre = prior.of(names)
+    # As in Wang and Manning (2012), a feature whose counts differ little between labels is held closer to the prior.
+    counts_by_label = present.T @ regression.balanced(labels, centre.shape[1]) + 1
+    log_ratio = np.log(counts_by_label.max(1) / counts_by_label.min(1))
+    variance = _PRIOR_VARIANCE * (log_ratio + _LEAST_LOG_RATIO)[:, None]
+    change = Markers(column, regression.shift(present, labels, centre, variance))
+    return _scaled_sum([prior, change], 1)
+
+
+def agreed(parts: Sequence[Markers]) -> Markers:
+    """The sum over √n: words of style agree between domains and gain weight; those of one domain's topics lose it."""
+    return _scaled_sum(parts, len(parts) ** -0.5)
+
+
+def spread(markers: Markers, lexicon: Sequence[str], vectors: np.ndarray) -> Markers:
+    """Adds to each word of `lexicon` the weights that its vector predicts, by ridge regression on the known words.
+
+    The logistic regression gives little to a rare word, or to one that mostly stands beside a stronger one. Left
+    in a rewrite, such words mix its styles.
+    """
+    # The table keeps no counts, but a common word is in many of its pairs.
+    pairs = Counter(word for feature in markers.rows if " " in feature for word in feature.split(" "))
+    pair_counts = np.array([pairs[word] for word in lexicon], np.float32)
+    weighted = vectors.T * (pair_counts / (pair_counts + _COMMON_WORD_PAIRS))
+    slopes = np.linalg.solve(weighted @ vectors + np.eye(len(weighted)), weighted @ markers.of(lexicon))
+    predicted = Markers({word: row for row, word in enumerate(lexicon)}, vectors @ slopes)
+    return _scaled_sum([markers, predicted], 1)
+
+
+def save(markers: Markers, run: epath.Path) -> None:
+    (run / _FILE).write_text(json.dumps(dict(zip(markers.rows, markers.weights.round(5).tolist()))))
+
+
+def load(run: epath.Path) -> Markers:
+    weights_by_feature = stored.validated(run / _FILE, dict[str, list[float]])
+    rows = {feature: row for row, feature in enumerate(weights_by_feature)}
+    return Markers(rows, np.array(list(weights_by_feature.values())))
+
+
+def _scaled_sum(parts: Sequence[Markers], factor: float) -> Markers:
+    names = list(dict.fromkeys(feature for part in parts for feature in part.rows))
+    total = np.sum([part.of(names) for part in parts], 0)
+    return Markers({feature: row for row, feature in enumerate(names)}, factor * total)

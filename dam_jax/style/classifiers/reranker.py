@@ -1,0 +1,90 @@
+"""A second opinion on a rewrite's style: a logistic regression on a frozen sentence encoder.
+
+Unlike the markers, it reads words in context, so it notices "not as bad" and a style left half changed.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from etils import epath
+
+from dam_jax import models
+from dam_jax.models.frozen import framing, reading
+from dam_jax.models.pretrained import load_helper
+from dam_jax.models.weights import tensor_files
+from dam_jax.style.classifiers import regression
+from dam_jax.style.classifiers.markers import Sentence
+
+# Tuned on retrieval and entailment, on no sentiment data; and not the encoder that judges rewrites.
+DEFAULT, NONE = "intfloat/e5-small-v2", "none"
+_PRIOR_VARIANCE = 0.005
+_FOLDER, _HEAD = "reranker", "head.safetensors"
+
+
+class Reranker(NamedTuple):
+    encoder: models.Pretrained
+    head: dict[str, np.ndarray]  # empty until it is fitted
+
+    def logits(self, features: np.ndarray) -> np.ndarray:
+        return _standardised(self.head, features) @ self.head["weights"]
+
+    def without_style(self, features: np.ndarray) -> np.ndarray:
+        """Unit vectors, at right angles to those that tell the labels apart."""
+        centred, weights = _standardised(self.head, features)[:, :-1], self.head["weights"][:-1]
+        styles = np.linalg.qr(weights[:, 1:] - weights[:, :1])[0]
+        return regression.unit(centred - centred @ styles @ styles.T)
+
+    def margins(self, sentences: Sequence[Sentence], labels: Sequence[int]) -> np.ndarray:
+        return margins_of(self.logits(encode(self, sentences)), labels)
+
+
+def new(name: str | None, backbone: models.Pretrained) -> Reranker | None:
+    """As the setting `reranker` asks. A model of bytes gets none unless one is named."""
+    if name == NONE or not (name or backbone.has_subwords):
+        return None
+    encoder = load_helper(name, DEFAULT, "bert", f'to train without a reranker, set reranker = "{NONE}"')
+    return Reranker(framing.with_its_prefix(encoder, name or DEFAULT), head={})
+
+
+def margins_of(logits: np.ndarray, labels: Sequence[int]) -> np.ndarray:
+    """The log-odds of each row's label against its likeliest rival."""
+    is_own = np.eye(logits.shape[1], dtype=bool)[np.asarray(labels, int)]
+    return logits[is_own] - np.where(is_own, -np.inf, logits).max(1)
+
+
+def encode(reranker: Reranker, sentences: Sequence[Sentence], dtype: Any = None) -> np.ndarray:
+    return reading.pooled(reranker.encoder, [" ".join(sentence) for sentence in sentences], dtype).mean
+
+
+def _standardised(head: dict[str, np.ndarray], features: np.ndarray) -> np.ndarray:
+    return np.hstack([(features - head["centre"]) / head["spread"], np.ones((len(features), 1))])
+
+
+def fit(reranker: Reranker, sentences: Sequence[Sentence], labels: Sequence[int], classes: int) -> Reranker:
+    return fit_features(reranker, encode(reranker, sentences), labels, classes, _PRIOR_VARIANCE)
+
+
+def fit_features(
+    reranker: Reranker, features: np.ndarray, labels: Sequence[int], classes: int, variance: float
+) -> Reranker:
+    """What it has already learned is the prior, as for the markers."""
+    head = reranker.head or {
+        "centre": features.mean(0),
+        "spread": features.std(0) + 1e-6,
+        "weights": np.zeros((features.shape[1] + 1, classes)),
+    }
+    shift = regression.shift(_standardised(head, features), labels, head["weights"], variance)
+    return reranker._replace(head=head | {"weights": head["weights"] + shift})
+
+
+def save_in_run(reranker: Reranker | None, run: epath.Path) -> None:
+    if reranker and reranker.head:
+        models.save(reranker.encoder, run / _FOLDER)
+        tensor_files.write(reranker.head, run / _FOLDER / _HEAD)
+
+
+def load_from_run(run: epath.Path) -> Reranker | None:
+    if not (run / _FOLDER).exists():
+        return None
+    return Reranker(models.load(str(run / _FOLDER), kinds=["bert"]), tensor_files.read(run / _FOLDER / _HEAD))

@@ -1,0 +1,108 @@
+"""How far a sentence leans towards a style.
+
+A leaning is a classifier's margin, scaled so that it means the same for any data: about 1 for a sentence that clearly
+has the style, 0 for one with none, and −1 for one that clearly has another.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dam_jax.data.text import words
+from dam_jax.errors import InputError
+from dam_jax.style import casing, seq2seq
+from dam_jax.style.baselines.infill import training
+from dam_jax.style.classifiers import reranker
+from dam_jax.style.classifiers.markers import Sentence
+from dam_jax.style.model import ModelSpec
+from dam_jax.style.records import Example
+from dam_jax.style.rewriter.made_pairs.state import MadePairSettings, MadePairState, Model
+
+_SOURCE_ROWS, _SHOTS = 1800, 1200  # the most that the reranker reads
+# It is held close to the difference of the labels' means. A freer one learns a corpus's topics too, and then finds
+# style in plain facts.
+_PRIOR_VARIANCE = 0.0004
+_CLEAR_SHARE = 0.25  # of the training sentences count as clearly having their style
+_SHOTS_TO_RESCALE = 200
+
+
+def init(spec: ModelSpec[MadePairSettings], name: str, sources: Sequence[Sequence[Example]], seed: int) -> Model:
+    _require_known_styles(spec)
+    sources = [_sentences(examples) for examples in sources]
+    backbone = seq2seq.new_backbone(spec.system_settings, name, seed)
+    unfitted = reranker.new(spec.system_settings.reranker, backbone)
+    sampled = [each for examples in sources for each in training.sample(examples, _SOURCE_ROWS // len(sources))]
+    habits = casing.learned([(each.text, each.label) for each in sampled], casing.Casing())
+    state = MadePairState(backbone, training.source_markers(sources, len(spec.labels)), unfitted, 1.0, habits)
+    return _fit_reranker(spec.with_state(state), sampled, rescales=True)
+
+
+def fit_shots(model: Model, shots: Sequence[Example]) -> Model:
+    """Both classifiers learn from the shots, with what they knew as their prior."""
+    _require_known_styles(model)
+    shots, state = _sentences(shots), model.state
+    rescales = len(shots) >= _SHOTS_TO_RESCALE or not state.markers.weights.any()
+    habits = state.casing and casing.learned([(each.text, each.label) for each in shots], state.casing)
+    refitted = model.with_state(state._replace(markers=training.shot_markers(shots, state.markers), casing=habits))
+    return _fit_reranker(refitted, training.sample(shots, _SHOTS), rescales)
+
+
+def _require_known_styles(spec: ModelSpec[MadePairSettings]) -> None:
+    if unknown := [label for label, _ in spec.system_settings.styles if label not in spec.labels]:
+        raise InputError(f"styles describes {unknown[0]!r}, but the labels are {', '.join(spec.labels)}")
+
+
+def _sentences(examples: Sequence[Example]) -> list[Example]:
+    """Without the user's own pairs, whose sides are among them."""
+    return [example for example in examples if not example.target]
+
+
+def _fit_reranker(model: Model, examples: Sequence[Example], rescales: bool) -> Model:
+    if not examples:
+        return model
+    sentences, labels = [each.words for each in examples], [each.label for each in examples]
+    state = model.state
+    if state.reranker:
+        features = reranker.encode(state.reranker, sentences, seq2seq.operand_dtype(model))
+        fitted = reranker.fit_features(state.reranker, features, labels, len(model.labels), _PRIOR_VARIANCE)
+        state, logits = state._replace(reranker=fitted), fitted.logits(features)
+    else:
+        logits = _logits(model, sentences)
+    clear_margin = max(float(np.quantile(reranker.margins_of(logits, labels), 1 - _CLEAR_SHARE)), 1e-6)
+    return model.with_state(state._replace(clear_margin=clear_margin) if rescales else state)
+
+
+class Reading(NamedTuple):
+    """What the classifier makes of some sentences."""
+
+    leaning: np.ndarray  # of each, towards its label
+    content: np.ndarray  # `[sentences, width]`: unit vectors that have nothing of style. Of no width without an encoder
+
+
+def _logits(model: Model, sentences: Sequence[Sentence]) -> np.ndarray:
+    return np.array([model.state.markers.log_probabilities(sentence) for sentence in sentences])
+
+
+def read(model: Model, examples: Sequence[Example]) -> Reading:
+    sentences, fitted = [words.lowered(example.words) for example in examples], model.state.reranker
+    content = np.zeros((len(examples), 0))
+    if not examples:
+        return Reading(np.zeros(0), content)
+    if fitted:
+        features = reranker.encode(fitted, sentences, seq2seq.operand_dtype(model))
+        logits, content = fitted.logits(features), fitted.without_style(features)
+    else:
+        logits = _logits(model, sentences)
+    margins = reranker.margins_of(logits, [example.label for example in examples])
+    return Reading(margins / model.state.clear_margin, content)
+
+
+def of_sentences(model: Model, examples: Sequence[Example]) -> np.ndarray:
+    return read(model, examples).leaning
+
+
+def against(model: Model, example: Example) -> np.ndarray:
+    """How far each word speaks against the example's label, in the markers' log-odds."""
+    table, sentence = model.state.markers, words.lowered(example.words)
+    return table.word_strengths(sentence, table.rival(sentence, example.label), example.label)

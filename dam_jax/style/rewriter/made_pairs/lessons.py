@@ -1,0 +1,103 @@
+"""More to learn from than the pairs themselves: sentences that are half turned, clauses joined, and hidden names."""
+
+import difflib
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from dam_jax.data.text import words
+from dam_jax.style.records import Example
+from dam_jax.style.rewriter import student
+from dam_jax.style.rewriter.made_pairs.state import Model
+
+_JOINED_SHARE, _HALF_TURNED_CHANCE = 0.25, 0.3
+_LONGEST_CLAUSE = 8  # words
+_LEAST_JOINTS = 5  # pairs must show a word between two changes, before it joins clauses
+_NAME_CHANCE, _NO_STOP_CHANCE = 0.1, 0.1
+_RARE_SHARE = 0.01  # of the pairs have a word, at most, that a name may stand in for
+_PLACEHOLDER = "x1"  # as `protection` writes for a name
+
+Change = tuple[int, int, int, int]  # a span of the source, and the span of the target that replaces it
+
+
+def from_pairs(model: Model, pairs: Sequence[Example], rng: np.random.Generator) -> list[Example]:
+    changes = list(map(_changes, pairs))
+    half_turned = [
+        _half_turned(pair, own[int(rng.integers(len(own)))])
+        for pair, own in zip(pairs, changes)
+        if len(own) == 2 and all(map(_swaps_words, own)) and rng.random() < _HALF_TURNED_CHANCE
+    ]
+    counts = Counter(word for pair in pairs for word in set(pair.words))
+    rare = {word for word, count in counts.items() if count <= _RARE_SHARE * len(pairs) and words.is_lexical(word)}
+    lessons = [*pairs, *half_turned, *_joined(pairs, _usual_joint(pairs, changes), rng)]
+    return [_varied(each, rare, rng) for each in student.with_capitals(model, lessons, rng)]
+
+
+def _changes(pair: Example) -> list[Change]:
+    matcher = difflib.SequenceMatcher(None, pair.words, list(pair.target), autojunk=False)
+    return [
+        (first, end, new_first, new_end)
+        for kind, first, end, new_first, new_end in matcher.get_opcodes()
+        if kind != "equal"
+    ]
+
+
+def _swaps_words(change: Change) -> bool:
+    first, end, new_first, new_end = change
+    return end - first == new_end - new_first == 1
+
+
+def _half_turned(pair: Example, made: Change) -> Example:
+    """The part that already has the wanted style stays."""
+    first, end, new_first, new_end = made
+    return pair._replace(words=[*pair.words[:first], *pair.target[new_first:new_end], *pair.words[end:]])
+
+
+def _usual_joint(pairs: Sequence[Example], changes: Sequence[Sequence[Change]]) -> list[str]:
+    """The word that most often stands alone between two changes, which is the language's "and"."""
+    between = Counter(
+        pair.words[before[1]]
+        for pair, own in zip(pairs, changes)
+        for before, after in itertools.pairwise(own)
+        if after[0] - before[1] == 1 and words.is_lexical(pair.words[before[1]])
+    )
+    return [word for word, count in between.most_common(1) if count >= _LEAST_JOINTS]
+
+
+def _clause(sentence: Sequence[str]) -> list[str]:
+    """Empty unless the sentence is a short statement."""
+    body = list(sentence[:-1] if sentence[-1] in ".!" else sentence)
+    return body if all(map(words.is_lexical, body)) and len(body) <= _LONGEST_CLAUSE else []
+
+
+def _joined(pairs: Sequence[Example], joint: list[str], rng: np.random.Generator) -> Iterator[Example]:
+    """A teacher often turns one clause of two, and such drafts fail. Two good pairs, joined, make up for them."""
+    by_label = defaultdict(list)
+    for pair in pairs:
+        if _clause(pair.words) and _clause(pair.target):
+            by_label[pair.label].append(pair)
+    inner = {word for pair in pairs for word in pair.words[1:]}
+
+    def second(sentence: Sequence[str]) -> list[str]:
+        first, *rest = _clause(sentence)
+        return [first if first in inner else first.lower(), *rest]
+
+    for short in by_label.values():
+        for _ in range(min(int(_JOINED_SHARE * len(pairs) / len(by_label)), len(short) ** 2 // 4)):
+            one, other = (short[number] for number in rng.choice(len(short), 2, replace=False))
+            between = [","] * (not joint or rng.random() < 0.4) + joint
+            source = [*_clause(one.words), *between, *second(other.words), "."]
+            yield one._replace(words=source, target=[*_clause(one.target), *between, *second(other.target), "."])
+
+
+def _varied(pair: Example, rare: set[str], rng: np.random.Generator) -> Example:
+    """People's sentences have hidden names in them, and often no full stop. A corpus may have neither."""
+    source, target = list(pair.words), list(pair.target)
+    if rng.random() < _NO_STOP_CHANCE and source[-1] == target[-1] == "." and min(len(source), len(target)) > 1:
+        source, target = source[:-1], target[:-1]
+    kept = [word for word in source[1:] if word in rare and source.count(word) == target.count(word) == 1]
+    if kept and rng.random() < _NAME_CHANCE:
+        source, target = ([_PLACEHOLDER if word == kept[-1] else word for word in side] for side in (source, target))
+    return pair._replace(words=source, target=target)

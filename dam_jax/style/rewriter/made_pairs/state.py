@@ -1,0 +1,68 @@
+"""The settings of the system that makes its own pairs, what it learns, and the files that hold it."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import pydantic
+from etils import epath
+from pydantic import PositiveFloat, PositiveInt
+
+from dam_jax import models
+from dam_jax.data.disk import stored
+from dam_jax.style import casing as casings
+from dam_jax.style import seq2seq
+from dam_jax.style.classifiers import markers
+from dam_jax.style.classifiers import reranker as rerankers
+from dam_jax.style.classifiers.markers import Markers
+from dam_jax.style.model import StyleModel, Weights
+from dam_jax.style.rewriter.given_pairs.state import PairSettings
+
+_SCALE_FILE = "margins.json"
+
+
+class MadePairSettings(PairSettings):
+    FIXED: ClassVar[tuple[str, ...]] = ("reranker",)
+
+    reranker: str | None = None  # a BERT's name, or "none"; None takes the default where the model has subwords
+    # Training fills in these two for its machine, so every run that had a teacher names it.
+    teacher: str | None = None
+    drafts: PositiveInt | None = None  # the most that it writes for the sources together, and again for the shots
+    styles: tuple[tuple[str, str], ...] = ()  # labels, each with what the teacher is told in its place
+
+    @pydantic.field_validator("styles", mode="before")
+    @classmethod
+    def _from_a_table(cls, styles: Any) -> Any:
+        return tuple(sorted(styles.items())) if isinstance(styles, Mapping) else styles
+
+
+class MadePairState(NamedTuple):
+    backbone: models.Pretrained
+    markers: Markers
+    reranker: rerankers.Reranker | None
+    clear_margin: float  # that of a sentence which clearly has its style: the reranker's, or else the markers'
+    casing: casings.Casing | None
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(self.backbone.params, critic={})
+
+    def with_weights(self, weights: Weights) -> "MadePairState":
+        return self._replace(backbone=self.backbone._replace(params=weights.params))
+
+
+Model = StyleModel[MadePairSettings, MadePairState]
+
+
+def save(state: MadePairState, run: epath.Path) -> None:
+    seq2seq.save_backbone(state.backbone, run)
+    markers.save(state.markers, run)
+    rerankers.save_in_run(state.reranker, run)
+    (run / _SCALE_FILE).write_text(json.dumps({"clear": state.clear_margin}))
+    casings.save(state.casing, run)
+
+
+def load(run: epath.Path) -> MadePairState:
+    clear_margin = stored.validated(run / _SCALE_FILE, dict[str, PositiveFloat])["clear"]
+    classifiers = markers.load(run), rerankers.load_from_run(run)
+    return MadePairState(seq2seq.load_backbone(run), *classifiers, clear_margin, casings.load(run))

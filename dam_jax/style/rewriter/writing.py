@@ -1,0 +1,133 @@
+"""How the pair system writes: a beam search over whole texts, whose results become edits to the source."""
+
+import difflib
+import itertools
+import math
+import unicodedata
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dam_jax.data.text import words
+from dam_jax.data.text.words import Edit
+from dam_jax.models import decoding
+from dam_jax.style import seq2seq
+from dam_jax.style.model import StyleModel
+from dam_jax.style.records import Example
+from dam_jax.style.rewriter import repeated_marks
+
+_LEFT_ALONE = ("So", "Pi", "Pf")  # Unicode's categories of emoji, and of opening and closing quotes
+# A search writes the vocabulary's first tokens, those of the training text and those of its sources. The list is
+# padded to a multiple of this many, so that its length seldom needs a new compilation.
+_COMMON_TOKENS = 4096
+_COMMON_CASED_TOKENS = 12_288
+ROOM_TO_GROW = 4  # tokens by which a rewrite may pass its source's bucket
+
+
+class Draft(NamedTuple):
+    """One text that the model wrote."""
+
+    words: list[str]
+    edits: list[Edit]  # that make it of the source; none if it is a copy
+    log_probability: float
+    per_token: float  # the same, divided by its length
+
+
+class Writer:
+    """Has the model write each example in its wanted style."""
+
+    def __init__(self, model: StyleModel) -> None:
+        self._model = model
+        seen_words = [feature for feature in model.state.markers.rows if " " not in feature]
+        common = _COMMON_CASED_TOKENS if _is_cased(model) else _COMMON_TOKENS
+        seen_words += [word.capitalize() for word in seen_words] if _is_cased(model) else []
+        self._is_listed = np.arange(model.state.backbone.config.vocab_size) < common
+        self._is_listed[[model.state.backbone.config.end_id, *seq2seq.tokens(model, seen_words)]] = True
+
+    def drafts(self, examples: Sequence[Example]) -> list[list[Draft]]:
+        """Likeliest first, and one for each wording. Each has its source's numbers."""
+        readable = [_readable_positions(self._model, example.words) for example in examples]
+        shown = [
+            Example(repeated_marks.shortened([example.words[position] for position in positions]), example.label)
+            for example, positions in zip(examples, readable)
+        ]
+        return [
+            _drafts(self._model, example.words, positions, hypotheses)
+            for example, positions, hypotheses in zip(examples, readable, self._decode(shown))
+        ]
+
+    def _shortlist(self, sources: Sequence[seq2seq.Tokens]) -> decoding.Shortlist:
+        is_needed = self._is_listed.copy()
+        is_needed[list(itertools.chain(*sources))] = True
+        count = math.ceil(is_needed.sum() / _COMMON_TOKENS) * _COMMON_TOKENS
+        tokens = np.sort(np.argsort(~is_needed, kind="stable")[:count]).astype(np.int32)
+        network = seq2seq.network(self._model, training=False)
+        return decoding.shortlisted(network, self._model.state.backbone.params, tokens)
+
+    def _decode(self, examples: Sequence[Example]) -> list[list[seq2seq.Hypothesis]]:
+        """Bucket by bucket, since a search's time grows with the length that it has room for."""
+        model, end = self._model, self._model.state.backbone.config.end_id
+        sources = [seq2seq.source(model, each.label, seq2seq.tokens(model, each.words)) for each in examples]
+        shortlist = self._shortlist(sources)
+        bucket_of = np.searchsorted(model.buckets, [len(source) for source in sources])
+        is_worded = np.array([has_words(example) for example in examples], bool)
+        hypotheses: list[list[seq2seq.Hypothesis]] = [[] for _ in examples]
+        for bucket, length in enumerate(model.buckets):
+            own, limit = np.flatnonzero((bucket_of == bucket) & is_worded), length + ROOM_TO_GROW
+            requests = [seq2seq.Request(sources[number], end, limit) for number in own]
+            for number, found in zip(own, seq2seq.decode(model, requests, limit, among=shortlist)):
+                hypotheses[number] = found
+        return hypotheses
+
+
+def _is_cased(model: seq2seq.Model) -> bool:
+    return model.system.casing(model) is not None
+
+
+def has_words(example: Example) -> bool:
+    return any(map(words.is_lexical, example.words))
+
+
+def _readable_positions(model: seq2seq.Model, sentence: Sequence[str]) -> list[int]:
+    """The model never sees an emoji, a curly quote or a word that its tokenizer cannot spell, so those stay."""
+    decode = model.state.backbone.tokenizer.decode
+
+    def is_readable(word: str) -> bool:
+        is_spelled = words.keys(decode(seq2seq.tokens(model, [word])), _is_cased(model)) == [word]
+        return is_spelled and unicodedata.category(word[0]) not in _LEFT_ALONE
+
+    return [position for position, word in enumerate(sentence) if is_readable(word)]
+
+
+def numbers(sentence: Sequence[str]) -> list[str]:
+    return sorted(word for word in sentence if any(map(str.isdigit, word)))
+
+
+def _drafts(
+    model: seq2seq.Model, source: Sequence[str], positions: Sequence[int], hypotheses: Sequence[seq2seq.Hypothesis]
+) -> list[Draft]:
+    shown, cased = [source[position] for position in positions], _is_cased(model)
+    by_wording: dict[tuple[str, ...], Draft] = {}
+    for tokens, log_probability in hypotheses:
+        written = repeated_marks.restored(shown, words.keys(model.state.backbone.tokenizer.decode(tokens), cased))
+        if any(map(words.is_lexical, written)) and numbers(written) == numbers(shown):
+            edits = _edits(shown, positions, written)
+            per_token = log_probability / (len(tokens) + 1)
+            draft = Draft(words.edited(source, edits, cased), edits, log_probability, per_token)
+            by_wording.setdefault(tuple(written), draft)
+    return list(by_wording.values())
+
+
+def _edits(shown: Sequence[str], positions: Sequence[int], written: Sequence[str]) -> list[Edit]:
+    """From the words that the model was shown, at these `positions`, to those that it wrote. The others stay."""
+    edits = []
+    for kind, first, end, new_first, new_end in difflib.SequenceMatcher(None, shown, written, False).get_opcodes():
+        text = " ".join(written[new_first:new_end])
+        if kind == "insert":
+            at = positions[first - 1] + 1 if first else positions[0]
+            edits.append(Edit(at, at, text))
+        elif kind != "equal":
+            edits.append(Edit(positions[first], positions[first] + 1, text))
+            edits += [Edit(position, position + 1, "") for position in positions[first + 1 : end]]
+    return edits

@@ -1,0 +1,1 @@
+"""Building the corpora from their public releases, and what reading them costs."""

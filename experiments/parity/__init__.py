@@ -1,0 +1,1 @@
+"""Our networks and exports beside transformers' in PyTorch."""

@@ -1,0 +1,1 @@
+"""Style transfer: the headline's figures, and the paper's tables."""

@@ -1,0 +1,120 @@
+"""Makes the tables and plots from the cells' results, and puts the tables in a Markdown page.
+
+    python -m experiments.style.paper.report [--out FOLDER] [--into docs/results-style.md]
+
+In the page, a table replaces what stands between `<!-- NAME -->` and `<!-- end -->`.
+"""
+
+import re
+import statistics
+from collections.abc import Callable
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+from experiments import common
+from experiments.style.paper import cells, plots, scoring
+from experiments.style.paper.plots import Curve
+
+Figure = Callable[[dict[str, Any]], float]  # of a cell's result
+
+NOT_RUN = "Not run"
+_HEADER = ("Steps", "S-Acc", "BLEU", "G-score", "D-Acc", "J", "Unchanged")
+_SHOWN = ("ControlGen, joint", "ControlGen, fine-tuning", "ControlGen, domain-shift", "ControlGen, maml", "DAML-ATM")
+
+
+def _row(title: str, result: dict[str, Any]) -> list[str]:
+    def figure(name: str) -> str:
+        value, low, high = result["figures"].get(name, (None,) * 3)
+        return "-" if value is None else f"{value:.1f} ± {(high - low) / 2:.1f}"
+
+    return [title, " + ".join(map(str, result.get("steps", "-"))), *map(figure, scoring.FIGURES)]
+
+
+def _table(results: dict[str, dict[str, Any]]) -> str:
+    rows = [_row(title, result) for title, result in results.items() if result]
+    if not rows:
+        return f"{NOT_RUN}."
+    left = len(results) - len(rows)
+    missing = f"\n\nAnother {left} rows were not run; `--list` names them."
+    if left == 1:
+        missing = "\n\nOne more row was not run; `--list` names it."
+    tested = max(result["rows"] for result in results.values() if result)
+    return common.table((f"{tested:,} test rows", *_HEADER), rows) + (missing if left else "")
+
+
+def _against_daml(own: Curve, daml: Curve, figure: Figure, digits: int) -> str:
+    """On the same shots."""
+    differences = [figure(a) - figure(b) for shots in own for a, b in zip(own[shots], daml[shots])]
+    return "-" if own is daml else common.mean_difference(differences, digits)
+
+
+def _by_shots(name: str, curves: dict[str, Curve], figure: Figure, digits: int) -> str:
+    def cell(draws: list[dict[str, Any]]) -> str:
+        values = list(map(figure, draws))
+        spread = f" ({min(values):.{digits}f} to {max(values):.{digits}f})" if len(values) > 1 else ""
+        return f"{statistics.fmean(values):.{digits}f}{spread}" if values else NOT_RUN.lower()
+
+    rows = [
+        [title, *map(cell, curve.values()), _against_daml(curve, curves["DAML"], figure, digits)]
+        for title, curve in curves.items()
+    ]
+    return common.table((name, *(f"{shots:,} shots" for shots in cells.DRAWS), "Minus DAML"), rows)
+
+
+def _shots(out: Path) -> str:
+    curves = plots.curves(out)
+    if not any(any(curve.values()) for curve in curves.values()):
+        return f"{NOT_RUN}."
+    # Without sources the markers blank other words, so that loss is not the same one.
+    alike = {title: curve for title, curve in curves.items() if title != "In-domain"}
+    return _by_shots("g", curves, plots.g_of, 1) + "\n\n" + _by_shots("Style loss", alike, itemgetter("style_loss"), 3)
+
+
+def _tsne(out: Path) -> str:
+    panels = common.load(scoring.result_path(out, "tsne")).get("panels", {})
+    rows = [[steps, f"{panel['apart']:.1f}%", f"{panel['inputs_apart']:.1f}%"] for steps, panel in panels.items()]
+    return common.table(("DAML steps", "Rewrites told apart", "Inputs told apart"), rows) if rows else f"{NOT_RUN}."
+
+
+def _examples(results: dict[str, dict[str, Any]]) -> str:
+    rows = []
+    for number, example in enumerate(scoring.examples()):
+        rows.append([f"**Input, {example.label}**", example.text])
+        rows += [[title, results[title]["examples"][number]] for title in _SHOWN if results[title]]
+    escaped = [[title, re.sub(r"([|_*<\[`])", r"\\\1", text)] for title, text in rows]
+    return common.table(("System", "Text"), escaped) if any(results[title] for title in _SHOWN) else f"{NOT_RUN}."
+
+
+def sections(out: Path) -> dict[str, str]:
+    results = {
+        name: {title: common.load(scoring.result_path(out, cell.name)) for title, cell in table.items()}
+        for name, table in cells.TABLES.items()
+    }
+    for target in ("yelp", "amazon"):
+        paths = sorted(out.glob(f"{target}.published.*.json"))
+        results[f"{target}-published"] = {path.stem.split(".", 2)[2]: common.load(path) for path in paths}
+    special = {"shots": _shots(out), "tsne": _tsne(out), "examples": _examples(results["yelp-1pct"])}
+    return {name: _table(table) for name, table in results.items()} | special
+
+
+def filled(page: str, out: Path) -> str:
+    made = sections(out)
+    pattern = re.compile(r"<!-- ([\w-]+) -->\n.*?<!-- end -->", re.DOTALL)
+    return pattern.sub(lambda found: f"<!-- {found[1]} -->\n\n{made[found[1]]}\n\n<!-- end -->", page)
+
+
+def main() -> None:
+    parser = common.new_parser(__doc__)
+    parser.add_argument("--into", type=Path, help="Without it, the tables are printed.")
+    parser.set_defaults(out=common.RESULTS / "paper_cpu")
+    options = parser.parse_args()
+    plots.draw(options.out)
+    if options.into:
+        options.into.write_text(filled(options.into.read_text("utf-8"), options.out), "utf-8")
+    else:
+        print(*(f"## {name}\n\n{text}\n" for name, text in sections(options.out).items()), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
