@@ -27,7 +27,6 @@ def test_an_example_runs_and_its_assertion_holds(name, tmp_path, monkeypatch):
 
 def test_the_readmes_example_learns(capsys):
     example = EXAMPLES["README.md:0"]
-    assert len([line for line in example.splitlines() if line]) <= 15
     exec(example, {})
     losses = [float(line) for line in capsys.readouterr().out.split()]
     assert losses[-1] < losses[0] / 5

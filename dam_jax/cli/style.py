@@ -133,8 +133,8 @@ def adapt(
     from dam_jax import style
     from dam_jax.training import configs
 
-    _, spec = style.run_folder.describe(run)
-    settings = configs.chosen(style.Settings, config, spec.settings.chosen_values(), adapt_steps=steps)
+    _, inherited = style.run_folder.describe(run)
+    settings = configs.chosen(style.Settings, config, inherited.chosen_values(), adapt_steps=steps)
     _prepare_for(settings.sharding)
     style.adapt(run, corpus(target), out, shots=count, settings=settings, seed=seed)
 
@@ -163,9 +163,9 @@ def transfer(
         start_jax()
         from dam_jax import style
 
-        _, spec = style.run_folder.describe(run)
+        described, _ = style.run_folder.describe(run)
         if to is not None:
-            spec.label_number(to)  # refuses an unknown label before the weights are read
+            style.model.label_number(described.labels, to)  # refuses an unknown label before the weights are read
         batch, statuses, answers = 1 if texts.is_typed else style.rewriting.LINES_PER_BATCH, Counter[str](), []
         for record in style.rewrites(
             style.load(run), texts.lines, to, batch=batch, min_score=min_score, alternatives=alternatives

@@ -71,12 +71,12 @@ class KycModel(NamedTuple):
         return {"weights": self.weights, "scale": self.scale, "estimator": self.estimator}
 
     def fingerprint(self) -> str:
-        """Of everything that a client's digest depends on."""
+        """Of everything that a client's digest depends on. Other runs and databases hold it, so it may never change."""
         vocabulary = dataclasses.asdict(self.vocabulary)
-        if self.vocabulary.word_rule == 1:  # such runs did not state it, and other runs record their fingerprints
+        if self.vocabulary.word_rule == 1:
             del vocabulary["word_rule"]
         settings = dataclasses.asdict(self.settings)
-        # Older runs did not state these either, and they act only through what is learned.
+        # These act only through what is learned.
         for name in ("trunk_slowdown", "unigram_share", "held_out_share", "least_word_rows", "text_prefix"):
             del settings[name]
         described = json.dumps([self.task, settings, vocabulary])
@@ -106,7 +106,7 @@ def load(run: epath.PathLike) -> KycModel:
     """
     folder = epath.Path(run)
     record = runs.read_finished(folder, KIND)
-    task, settings = record.system, configs.checked(Settings, upgrade.settings(record.settings, record.kind), folder)
+    task, settings = record.system, configs.checked(Settings, upgrade.upgrade(record).settings, folder)
     with runs.opening(folder, record):
         if not (folder / _TRUNK).is_dir():
             raise ValueError(f"its {_TRUNK} folder is missing")

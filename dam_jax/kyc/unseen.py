@@ -29,7 +29,7 @@ def _recognised(model: KycModel, name: str, client: Corpus) -> set[int]:
     if not corpora.find_split(client, "train"):
         return set()
     is_frozen = not (settings.fine_tune or "parent" in record.data)
-    most = upgrade.begun_with(record).get("rows_per_client", settings.rows_per_client)
+    most = upgrade.upgrade(record).former_defaults.get("rows_per_client", settings.rows_per_client)
     most = clients.most_rows(most, is_frozen, model.task_definition.frozen_rows, len(model.clients))
     try:
         rows = clients.divided(name, client, model.task, most, is_frozen, settings.held_out_share or 0)

@@ -23,6 +23,7 @@ from dam_jax.kyc.settings import Settings
 from dam_jax.kyc.tasks.interface import Task
 from dam_jax.kyc.virtual import RowPool, TrainingSet
 from dam_jax.training import descent, hosts, loop, runs, training_text
+from dam_jax.training.upgrade import Upgraded
 
 _log = logging.getLogger(__name__)
 
@@ -72,7 +73,8 @@ def train(
     sizes, run_folder = tasks.find(task).encoder.sizes, epath.Path(out)
     parent = _load_parent(epath.Path(model), task) if model and runs.exists(epath.Path(model)) else None
     definition = parent.task_definition if parent else tasks.find(task, is_pretrained=model not in (None, *sizes))
-    settings = _with_defaults(settings or Settings(), definition, parent, runs.begun_with(run_folder))
+    begun = runs.begun(run_folder)
+    settings = _with_defaults(settings or Settings(), definition, parent, begun.former_defaults if begun else {})
     has_trained_trunk = bool(settings.fine_tune or parent)
     training, untrained = clients.for_training(folder, hold_out)
     most = clients.most_rows(settings.rows_per_client, not has_trained_trunk, definition.frozen_rows, len(training))
@@ -97,8 +99,7 @@ def train(
     )
     if parent:
         record.data["parent"] = parent.fingerprint()
-    if (word_rule := _word_rule(run_folder, parent)) != 1:
-        record.data["word_rule"] = word_rule
+    word_rule = record.data["word_rule"] = _word_rule(begun, parent)
     if runs.is_finished(run_folder, record, kyc_model.load):
         return
     if parent:
@@ -135,15 +136,15 @@ def _load_parent(folder: epath.Path, task: str) -> KycModel:
     return parent
 
 
-def _word_rule(run_folder: epath.Path, parent: KycModel | None) -> word_rules.Rule:
+def _word_rule(begun: Upgraded | None, parent: KycModel | None) -> word_rules.Rule:
     """A run that is resumed keeps the one that it began with."""
     if parent:
         return parent.vocabulary.word_rule
-    return runs.read(run_folder).data.get("word_rule", 1) if runs.exists(run_folder) else word_rules.NEWEST
+    return begun.data.get("word_rule", word_rules.NEWEST) if begun else word_rules.NEWEST
 
 
 def _with_defaults(settings: Settings, task: Task, parent: KycModel | None, begun: Mapping[str, Any]) -> Settings:
-    """With the task's defaults in place of None, or those that an older run was `begun` with."""
+    """With the task's defaults in place of None, or those that the run was `begun` with."""
     task.check_settings(settings, parent is not None)
     if settings.unigram_share and not (task.sketch_reading.mixes_unigrams and heads.get(settings.head).corrects_plain):
         raise InputError("unigram_share is only for an LSTM with the counts head")

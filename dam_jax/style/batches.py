@@ -31,7 +31,7 @@ def pooled(domains: Sequence[Domain]) -> Domain:
 def plain_batches(model: StyleModel, domains: Sequence[Domain], seed: tuple[int, int]) -> BatchAt:
     """A batch is a stack of small groups. The domains take turns to fill them, whatever their sizes."""
     batch_size = model.system_settings.batch_size
-    group_size = math.gcd(batch_size, model.system.schedule.group)
+    group_size = math.gcd(batch_size, model.system_settings.SCHEDULE.group)
 
     def batch_at(step: int) -> Any:
         rng = np.random.default_rng((*seed, step))

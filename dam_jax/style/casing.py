@@ -70,5 +70,5 @@ def save(casing: Casing | None, run: epath.Path) -> None:
 
 
 def load(run: epath.Path) -> Casing | None:
-    """None for a model that reads lower case, as all did up to run format 7."""
+    """None for a model that reads lower case."""
     return stored.validated(run / _FILE, Casing) if (run / _FILE).exists() else None

@@ -1,15 +1,22 @@
-"""A style model: its labels, its settings, and the state that its system has learned."""
+"""A style model is labels, settings and a state. A `System` is the functions that make, train and use it."""
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, Self, TypeVar
+from collections.abc import Callable, Container, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
+import numpy as np
+from etils import epath
+
+from dam_jax import models
 from dam_jax.errors import InputError
+from dam_jax.models.weights import tensor_files
+from dam_jax.style.casing import Casing
+from dam_jax.style.losses import Losses
+from dam_jax.style.records import DraftBook, Example, Proposer
 from dam_jax.style.system_settings import TrainingSettings
 
-if TYPE_CHECKING:  # both import the systems, which import this module
-    from dam_jax.style.records import System
-    from dam_jax.style.settings import Settings
+_WEIGHTS_FILE = "weights.safetensors"
 
 
 class Weights(NamedTuple):
@@ -40,12 +47,23 @@ StateT = TypeVar("StateT", bound=State, covariant=True)
 NewStateT = TypeVar("NewStateT", bound=State)
 
 
+class Choices(Protocol):
+    """What a model needs of `style.Settings`, which has already picked a system and filled in its schema."""
+
+    @property
+    def system_settings(self) -> Any: ...
+    @property
+    def picked(self) -> "System": ...
+    def with_values(self, **changes: Any) -> Self: ...
+    def __getattr__(self, name: str) -> Any: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class ModelSpec(Generic[SettingsT]):
     """What is known of a model before it has any state."""
 
     labels: list[str]
-    settings: "Settings"
+    settings: Choices
 
     @property
     def system_settings(self) -> SettingsT:
@@ -53,7 +71,7 @@ class ModelSpec(Generic[SettingsT]):
 
     @property
     def system(self) -> "System":
-        return self.settings.find_system()
+        return self.settings.picked
 
     def label_number(self, label: str) -> int:
         return label_number(self.labels, label)
@@ -71,16 +89,87 @@ class StyleModel(ModelSpec[SettingsT], Generic[SettingsT, StateT]):
     def with_weights(self, weights: Weights) -> "StyleModel[SettingsT, StateT]":
         return self.with_state(self.state.with_weights(weights))
 
-    def with_settings(self, settings: "Settings") -> "StyleModel[SettingsT, StateT]":
+    def with_settings(self, settings: Choices) -> "StyleModel[SettingsT, StateT]":
         return StyleModel(self.labels, settings, self.state)
+
+    @property
+    def text_form(self) -> "TextForm":
+        return self.system.text_form(self)
+
+    @property
+    def writable_labels(self) -> Sequence[int]:
+        return self.text_form.writable_labels or range(len(self.labels))
 
     @property
     def buckets(self) -> list[int]:
         """The lengths that sentences are padded to, shortest first. The last is doubled until every pair fits."""
-        lengths = sorted(set(self.system_settings.buckets or self.system.default_buckets(self)))
-        while lengths[-1] < (longest := self.system.longest_pair(self)):
-            lengths.append(min(2 * lengths[-1], 8 * math.ceil(longest / 8)))
+        form = self.text_form
+        lengths = sorted(set(self.system_settings.buckets or form.default_buckets))
+        while lengths[-1] < form.longest_pair:
+            lengths.append(min(2 * lengths[-1], 8 * math.ceil(form.longest_pair / 8)))
         return lengths
+
+
+class TextForm(NamedTuple):
+    """The texts that one model can read and write."""
+
+    lengths: Callable[[Sequence[Sequence[str]]], list[int]]  # of sentences, in the units of the setting `buckets`
+    default_buckets: Sequence[int] = (16, 24, 32)
+    longest_pair: int = 0  # of those that it was given; a pair cannot be cut, so the buckets grow to hold it
+    sentences_at_once: int = 1
+    casing: Casing | None = None  # None for a model that reads lower case
+    style_words: Callable[[], Container[str]] = tuple  # these are not taken for names where they have a capital
+    writable_labels: Sequence[int] = ()  # if it cannot write them all
+
+
+def _save_weights(state: Any, folder: epath.Path) -> None:
+    tensor_files.write(state.weights._asdict(), folder / _WEIGHTS_FILE)
+
+
+def _load_weights(folder: epath.Path) -> Weights:
+    stored = tensor_files.read(folder / _WEIGHTS_FILE)
+    return Weights(stored["params"], stored.get("critic", {}))
+
+
+class Files(NamedTuple):
+    """How a state is kept in a run folder. The defaults serve one that is just `Weights`."""
+
+    save: Callable[[Any, epath.Path], None] = _save_weights
+    load: Callable[[epath.Path], Any] = _load_weights
+    hub_model: Callable[[Any], models.Pretrained] | None = None  # what `dam export` writes, if transformers can load it
+
+
+class Pairing(NamedTuple):
+    """For a system that learns from pairs. It writes whole texts, so it may move words and change punctuation."""
+
+    lessons: Callable[[StyleModel, Sequence[Example], np.random.Generator], list[Example]]
+    """What is trained on in place of a domain's pairs, once some have been held out."""
+    make: Callable[[StyleModel, Sequence[Sequence[Example]], DraftBook, int], list[list[Example]]] | None = None
+    """If the pairs are not given: `(model, some domains' sentences, the drafts so far, seed)` gives each one's."""
+
+
+class System(NamedTuple):
+    """One way to train a style model and to rewrite with it."""
+
+    settings_type: type[TrainingSettings]
+    """MAML and DAML apply if it extends `MetaSettings`. They need one frozen critic for all domains."""
+    init: Callable[[ModelSpec, str, Sequence[Sequence[Example]], int], StyleModel]
+    """`(spec, name of the pretrained model, each source domain's examples, seed)` gives an untrained model."""
+    text_form: Callable[[StyleModel], TextForm]
+    batch: Callable[[StyleModel, Sequence[Example], int, int, np.random.Generator, bool], Any]
+    """`(model, examples, their domain's number, padded length, rng, same_shapes)` gives the losses' input.
+
+    DAML sets `same_shapes`, because it can run the two losses as one if their inputs have the same shapes.
+    """
+    losses: Callable[[StyleModel], Losses]
+    proposer: Callable[[StyleModel], Proposer]
+    """Called once. The function that it returns rewrites one batch after another."""
+    fit_shots: Callable[[StyleModel, Sequence[Example]], StyleModel] = lambda model, shots: model
+    """Adds what the model learns from the target's shots without a gradient step, such as new words."""
+    select: Callable[[StyleModel, Sequence[Example]], list[Example]] = lambda model, examples: list(examples)
+    """The examples that are worth training on."""
+    files: Files = Files()
+    pairs: Pairing | None = None
 
 
 def label_number(labels: list[str], label: str) -> int:

@@ -33,9 +33,9 @@ def _paired(model: StyleModel, domains: Sequence[Domain], run: epath.Path, name:
     def make() -> None:
         if file.exists():
             return
-        assert model.system.make_pairs
+        assert model.system.pairs and model.system.pairs.make
         book = _Book(training_text.folder(run) / training_text.DRAFTS / name)
-        made = model.system.make_pairs(model, [domain.examples for domain in domains], book, seed)
+        made = model.system.pairs.make(model, [domain.examples for domain in domains], book, seed)
         for domain, pairs in zip(domains, made):
             _require_a_pair(domain, pairs)
         _write(file, (_as_row(model, each, domain.number) for domain, own in zip(domains, made) for each in own))

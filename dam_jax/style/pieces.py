@@ -9,9 +9,9 @@ from dam_jax.style.model import StyleModel
 
 def of(model: StyleModel, text: str, line: Sequence[Word]) -> Iterator[range]:
     """As many sentences as the system reads at once, cut further where they pass the longest bucket."""
-    empty_length, *lengths_alone = model.system.lengths(model, [[], *([word.key] for word in line)])
+    empty_length, *lengths_alone = model.text_form.lengths([[], *([word.key] for word in line)])
     sizes = [max(1, length - empty_length) for length in lengths_alone]
-    room, at_once = model.buckets[-1] - empty_length, model.system.sentences_at_once(model)
+    room, at_once = model.buckets[-1] - empty_length, model.text_form.sentences_at_once
     sentences = words.sentences(text, line)
     first = 0
     while group := sentences[first : first + at_once]:

@@ -9,7 +9,7 @@ import jax
 from dam_jax.data.text import typesetting, words
 from dam_jax.data.text.words import Edit
 from dam_jax.errors import InputError
-from dam_jax.style import pieces, records, seq2seq
+from dam_jax.style import pieces, seq2seq
 from dam_jax.style.model import StyleModel
 from dam_jax.style.protection import MaskedLine
 from dam_jax.style.records import Example, Outcome, Proposal, Status
@@ -95,7 +95,7 @@ def rewrites(
     if alternatives < 0:
         raise InputError(f"the number of alternatives cannot be negative; got {alternatives}")
     label = _wanted_label(model, to)
-    if model.system.learns_from_pairs and alternatives:  # each is a beam, beside the best and perhaps a mere copy
+    if model.system.pairs and alternatives:  # each is a beam, beside the best and perhaps a mere copy
         beams = min(max(model.settings.beams, alternatives + 2), seq2seq.MOST_BEAMS)
         model = model.with_settings(model.settings.with_values(beams=beams))
     return _records(model, ((line, label) for line in lines), batch, min_score, alternatives)
@@ -107,7 +107,7 @@ def rewrite(model: StyleModel, requests: Iterable[Request], min_score: float | N
 
 
 def _wanted_label(model: StyleModel, to: str | None) -> int:
-    writable = model.system.writable_labels(model)
+    writable = model.writable_labels
     names = ", ".join(model.labels[label] for label in writable)
     if to is None and len(writable) > 1:
         raise InputError(f"name the wanted style with --to: one of {names}")
@@ -120,9 +120,9 @@ def _records(
     model: StyleModel, requests: Iterable[Request], batch: int, min_score: float | None, alternatives: int
 ) -> Iterator[Rewrite]:
     model = model.with_weights(jax.device_put(model.state.weights))
-    propose, remaining = records.proposer_of(model), iter(requests)
-    style_words = model.system.style_words(model)
-    least = model.system.min_score if min_score is None else min_score
+    propose, remaining = model.system.proposer(model), iter(requests)
+    style_words = model.text_form.style_words()
+    least = model.system_settings.MIN_SCORE if min_score is None else min_score
     while chunk := list(itertools.islice(remaining, batch)):
         machine.announce()
         lines = [_Line(model, text, style_words) for text, _ in chunk]
@@ -136,10 +136,10 @@ class _Line:
     """One line, in pieces that the model can read."""
 
     def __init__(self, model: StyleModel, text: str, style_words: Container[str]) -> None:
-        casing = model.system.casing(model)
+        casing = model.text_form.casing
         self._text, self._masked = text, MaskedLine(text, style_words, casing)
         self._apply: Callable[..., str] = words.splice
-        if model.system.learns_from_pairs:
+        if model.system.pairs:
             self._apply = typesetting.apply_cased if casing else typesetting.apply
         self.pieces = list(pieces.of(model, text, self._masked.words))
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from etils import epath
 
 from dam_jax.data import domains, sampling
-from dam_jax.style import settings as flat_settings
-from dam_jax.style.model import ModelSpec, StyleModel
+from dam_jax.style.model import StyleModel
+from dam_jax.style.settings import Settings, from_record
 from dam_jax.training import runs, upgrade
 
 KIND = "style"
@@ -22,12 +22,10 @@ def sample_sources(sources: Sequence[Sequence[domains.Row]]) -> dict[str, list[s
     return samples
 
 
-def describe(folder: epath.PathLike) -> tuple[runs.Run, ModelSpec]:
-    """A finished run's record, labels and settings, without reading its weights."""
+def describe(folder: epath.PathLike) -> tuple[runs.Run, Settings]:
+    """A finished run's record and settings, without reading its weights."""
     record = runs.read_finished(epath.Path(folder), KIND)
-    begun = upgrade.begun_with(record)  # these were no choices, and a run that is adapted from it must not inherit them
-    chosen = {name: value for name, value in record.settings.items() if name not in begun}
-    return record, ModelSpec(record.labels, flat_settings.from_record(chosen, folder))
+    return record, from_record(upgrade.upgrade(record).settings, folder)
 
 
 def load(run: epath.PathLike) -> StyleModel:
@@ -46,6 +44,6 @@ def load(run: epath.PathLike) -> StyleModel:
     ['down', 'up']
     """
     folder = epath.Path(run)
-    record, spec = describe(folder)
+    record, settings = describe(folder)
     with runs.opening(folder, record):
-        return spec.with_state(spec.system.load(folder))
+        return StyleModel(record.labels, settings, settings.picked.files.load(folder))

@@ -18,10 +18,9 @@ from dam_jax.models import decoding
 from dam_jax.models.frozen import overlap
 from dam_jax.models.parts.encoder_decoder import EncoderDecoder
 from dam_jax.style.losses import Losses, TokenPairs, ablated, sequence_loss, summed
-from dam_jax.style.model import State, StyleModel
+from dam_jax.style.model import State, StyleModel, TextForm
 from dam_jax.style.system_settings import AblationSettings, MetaSettings, Probability, StrategyName
 
-FAMILY = "t5"
 MOST_BEAMS = 64
 KINDS = ("t5", "bart")
 _FOLDER = "model"
@@ -92,8 +91,8 @@ def with_opening_space(backbone: models.Pretrained) -> models.Pretrained:
     return backbone._replace(tokenizer=tokenizer)
 
 
-def default_buckets(model: Model) -> tuple[int, ...]:
-    return (16, 24, 32) if model.state.backbone.has_subwords else (128,)
+def text_form(model: Model, with_subwords: Sequence[int] = (16, 24, 32)) -> TextForm:
+    return TextForm(functools.partial(lengths, model), with_subwords if model.state.backbone.has_subwords else (128,))
 
 
 def operand_dtype(model: Model) -> Any:

@@ -1,16 +1,16 @@
-"""The flat `Settings` that users write, and its translation into the typed settings of the system that it names."""
+"""`Settings`: what the user chose. It has no schema of its own, but picks a system and fills in that one's."""
 
 import dataclasses
 import logging
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import pydantic
-from pydantic_core import ArgsKwargs
 
 from dam_jax.style import systems
+from dam_jax.style.model import System
 from dam_jax.style.system_settings import TrainingSettings
-from dam_jax.training import configs, upgrade
+from dam_jax.training import configs
 
 _log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 class _Selection(pydantic.BaseModel):
     """The settings that pick a system and its defaults."""
 
-    system: str = systems.DEFAULT_FAMILY
+    system: str = systems.FAMILY
     preset: Literal["cpu", "paper"] = "cpu"
     loss: str | None = None  # picks among the systems of a family
 
@@ -32,28 +32,39 @@ class _Selection(pydantic.BaseModel):
     @pydantic.field_validator("loss")
     @classmethod
     def _is_in_the_family(cls, loss: str | None, info: pydantic.ValidationInfo) -> str | None:
-        members = systems.members(info.data.get("system", ""))
-        if members and loss not in members:
-            raise ValueError(f"must be one of {', '.join(members)}")
+        if info.data.get("system") == systems.FAMILY and loss not in systems.LOSSES:
+            raise ValueError(f"must be one of {', '.join(systems.LOSSES)}")
         return loss
 
     def as_dict(self) -> dict[str, str]:
-        """Only a family reads `loss`."""
-        values = {"system": self.system, "preset": self.preset}
-        if systems.members(self.system):
-            values["loss"] = self.loss or systems.DEFAULT_LOSSES[self.preset]
-        return values
+        """Only the family reads `loss`."""
+        loss = {"loss": self.loss or systems.DEFAULT_LOSSES[self.preset]} if self.system == systems.FAMILY else {}
+        return {"system": self.system, "preset": self.preset} | loss
 
-    def settings_type(self) -> type[TrainingSettings]:
-        return systems.find(self.system, self.as_dict().get("loss")).settings_type
+    def name(self) -> str:
+        """In the table of systems."""
+        return self.as_dict().get("loss", self.system)
 
 
 class _Resolution(NamedTuple):
     """What became of the values that a caller chose."""
 
     chosen: dict[str, Any]
-    read: dict[str, Any]  # every setting that the system reads, with defaults filled in
+    selection: _Selection
     system_settings: TrainingSettings
+
+    @classmethod
+    def of(cls, chosen: dict[str, Any]) -> "_Resolution":
+        selection = _Selection.model_validate(chosen)
+        schema = systems.SYSTEMS[selection.name()].settings_type
+        # A key of no system at all is passed on, for this one to refuse.
+        of_others = _every_default().keys() - schema.model_fields.keys()
+        own = {name: value for name, value in chosen.items() if name not in of_others}
+        return cls(chosen, selection, schema.with_preset(selection.preset, own))
+
+    @property
+    def read(self) -> dict[str, Any]:
+        return self.selection.as_dict() | dict(self.system_settings)
 
     @property
     def unread(self) -> list[str]:
@@ -63,9 +74,9 @@ class _Resolution(NamedTuple):
         return [name for name in self.chosen if name not in self.read and name not in later]
 
 
-@pydantic.dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True, config=configs.STRICT)
+@dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
 class Settings:
-    """Any system's settings as keywords, as `--config FILE.toml` has them. docs/style.md explains each.
+    """Any system's settings as keywords, as `--config FILE.toml` has them. docs/reference/settings.md explains each.
 
     `system` and `loss` pick a system. That system checks the values, and supplies its own defaults for the `preset`.
     A key that the system does not read gets a warning. `dataclasses.replace` keeps what was chosen and works out the
@@ -77,40 +88,22 @@ class Settings:
     256
     """
 
-    # The one stored field, which `dataclasses.replace` hands on beside its changes.
-    resolution: pydantic.SkipValidation[Any] = None
+    resolution: _Resolution  # the one field, which `dataclasses.replace` hands on beside its changes
 
-    if TYPE_CHECKING:
-
-        def __init__(self, **chosen: Any) -> None: ...
-
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _resolve(cls, arguments: ArgsKwargs | dict[str, Any]) -> ArgsKwargs:
-        if not isinstance(arguments, dict) and arguments.args:
-            raise TypeError("Settings takes keywords only")
-        chosen = dict(arguments if isinstance(arguments, dict) else arguments.kwargs or {})
+    def __init__(self, /, **chosen: Any) -> None:
         replaced = chosen.pop("resolution") if isinstance(chosen.get("resolution"), _Resolution) else None
-        if replaced:
-            chosen = replaced.chosen | chosen
-        selection = _Selection(**chosen)
-        settings_type = selection.settings_type()
-        # A key of no system at all is passed on, for this one to refuse.
-        of_others = _every_default().keys() - settings_type.model_fields.keys()
-        own = {name: value for name, value in chosen.items() if name not in of_others}
-        system_settings = settings_type.with_preset(selection.preset, own)
-        resolution = _Resolution(chosen, selection.as_dict() | dict(system_settings), system_settings)
-        _warn_of_unread(resolution, replaced)
-        return ArgsKwargs((), {"resolution": resolution})
+        object.__setattr__(self, "resolution", _Resolution.of(replaced.chosen | chosen if replaced else chosen))
+        _warn_of_unread(self.resolution, replaced)
 
     @property
     def system_settings(self) -> Any:
         """The system's own typed settings."""
         return self.resolution.system_settings
 
-    def find_system(self) -> systems.System:
-        """The entry in the table of systems that these settings pick."""
-        return systems.find(self.system, self.loss)
+    @property
+    def picked(self) -> System:
+        """The system that these settings name."""
+        return systems.SYSTEMS[self.resolution.selection.name()]
 
     def with_values(self, **changes: Any) -> "Settings":
         """`dataclasses.replace`, for code whose type checker knows only the stored field."""
@@ -122,7 +115,7 @@ class Settings:
 
     def read_values(self) -> dict[str, Any]:
         """Every setting that the system reads."""
-        return dict(self.resolution.read)
+        return self.resolution.read
 
     def __getattr__(self, name: str) -> Any:
         if resolution := vars(self).get("resolution"):  # which is missing while a pickle is being read
@@ -164,9 +157,8 @@ def to_record(settings: Settings) -> dict[str, Any]:
 
 def from_record(stored: Mapping[str, Any], source: object) -> Settings:
     """Keys that the record's system does not read, or that have their default, were no choices."""
-    stored = upgrade.settings(stored, "style")
     selection = configs.checked(_Selection, stored, source)
-    defaults = dict(selection.settings_type().with_preset(selection.preset, {}))
+    defaults = dict(systems.SYSTEMS[selection.name()].settings_type.with_preset(selection.preset, {}))
     unread = _every_default().keys() - defaults.keys()
     chosen = {
         name: value

@@ -117,7 +117,7 @@ def start(
     state: descent.State | descent.Averaged
     step, state = descent.start(objective.gradient, trained, frozen, objective.optimizer)
     step = jax.default_matmul_precision(model.system_settings.precision)(step)
-    if kind.may_average and model.system.schedule.averages:
+    if kind.may_average and model.system_settings.SCHEDULE.averages:
         step, state = descent.averaged(step, state)
     return loop.Stage(kind.name, steps, step, kind.batches(model, domains, (seed, kind.random_stream)), placed), state
 

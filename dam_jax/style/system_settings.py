@@ -1,7 +1,8 @@
-"""The settings that the training stages read. Each system's own settings extend these."""
+"""The settings that the training stages read. Each system's schema extends these."""
 
+import math
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import pydantic
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -17,6 +18,18 @@ Buckets = Annotated[tuple[Annotated[int, Field(ge=8)], ...], Field(min_length=1)
 Probability = Annotated[float, Field(ge=0, lt=1)]
 
 
+class Schedule(NamedTuple):
+    group: int = 4  # the most sentences that stay together on a device, and so share a domain, in a plain step
+    adapt_epochs: int = 4
+    least_adapt_steps: int = 10
+    most_adapt_steps: int = 200
+    averages: bool = False  # whether a stage ends with a mean of its recent weights
+
+    def adapt_steps(self, shots: int, batch_size: int) -> int:
+        by_epochs = math.ceil(self.adapt_epochs * shots / batch_size)
+        return min(max(by_epochs, self.least_adapt_steps), self.most_adapt_steps)
+
+
 class TrainingSettings(pydantic.BaseModel):
     """What every system reads. A subclass adds its own fields, and may give these other defaults."""
 
@@ -28,6 +41,8 @@ class TrainingSettings(pydantic.BaseModel):
     DEFAULT_MODELS: ClassVar[Mapping[str, str]] = {}
     # The settings that give the weights their shape or meaning, which adapting therefore cannot change.
     FIXED: ClassVar[tuple[str, ...]] = ()
+    SCHEDULE: ClassVar[Schedule] = Schedule()
+    MIN_SCORE: ClassVar[float] = 0.0  # the default of `--min-score`
 
     strategy: StrategyName = "fine-tuning"
     pretrain_steps: NonNegativeInt = 120
@@ -49,6 +64,14 @@ class TrainingSettings(pydantic.BaseModel):
     def with_preset(cls, preset: str, chosen: Mapping[str, Any]) -> Self:
         """Chosen values win over the preset's, and those over the defaults."""
         return cls(**{**cls.PRESETS.get(preset, {}), **chosen})
+
+    def for_this_machine(self) -> Mapping[str, Any]:
+        """Values for the settings that are None. A run records them, and keeps them on any machine."""
+        return {}
+
+    def most_steps(self, rows: int) -> int | None:
+        """Of a stage that held-out pairs may end sooner. None leaves its length to the settings and `SCHEDULE`."""
+        return None
 
 
 class MetaSettings(TrainingSettings):

@@ -112,16 +112,16 @@ def as_examples(spec: ModelSpec, rows: Sequence[Row], kept: set[str] | None = No
         source = Example(words.keys(row.text), number(wanted), (), number(row.label), kept, row.text)
         return [source._replace(target=words.keys(text), target_text=text) for text in targets]
 
-    if system.learns_from_pairs and not system.make_pairs:
+    if system.pairs and not system.pairs.make:
         return [example for row in rows for example in pairs_in(row)]
     sides = domains.sides(rows)
     sentences = [Example(words.keys(row.text), number(row.label), keepable=kept, text=row.text) for row in sides]
-    given = [row for row in rows if isinstance(row, Pair)] if system.make_pairs else []
+    given = [row for row in rows if isinstance(row, Pair)] if system.pairs else []
     return sentences + [example for row in given for example in pairs_in(row)]
 
 
 def _as_read_by(model: StyleModel, examples: Sequence[Example]) -> Sequence[Example]:
-    if model.system.casing(model) is None:
+    if model.text_form.casing is None:
         return examples
     return [
         each._replace(words=words.keys(each.text, cased=True), target=words.keys(each.target_text, cased=True))
@@ -130,10 +130,10 @@ def _as_read_by(model: StyleModel, examples: Sequence[Example]) -> Sequence[Exam
 
 
 def _lengths(model: StyleModel, examples: Sequence[Example]) -> list[int]:
-    by_words = model.system.lengths(model, [example.words for example in examples])
-    if not model.system.learns_from_pairs:
+    by_words = model.text_form.lengths([example.words for example in examples])
+    if not model.system.pairs:
         return by_words
-    return list(map(max, by_words, model.system.lengths(model, [example.target for example in examples])))
+    return list(map(max, by_words, model.text_form.lengths([example.target for example in examples])))
 
 
 def _fitting(model: StyleModel, examples: Sequence[Example]) -> list[Example]:

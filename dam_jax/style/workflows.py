@@ -1,9 +1,7 @@
 """`train` and `adapt`: check the input, plan the stages, and take a run folder through them."""
 
-import dataclasses
 import json
 import logging
-import typing
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,16 +13,23 @@ from dam_jax.data import corpora, domains, sampling
 from dam_jax.data.corpora import Data
 from dam_jax.data.domains import Row
 from dam_jax.errors import InputError
-from dam_jax.style import batches, pair_files, run_folder, stages, stopping, strategies, systems, training_data
-from dam_jax.style import settings as flat_settings
+from dam_jax.style import (
+    batches,
+    defaults,
+    pair_files,
+    run_folder,
+    stages,
+    stopping,
+    strategies,
+    training_data,
+)
 from dam_jax.style.batches import Domain
 from dam_jax.style.model import ModelSpec, StyleModel
 from dam_jax.style.records import TARGET
-from dam_jax.style.settings import Settings
+from dam_jax.style.settings import Settings, to_record
 from dam_jax.style.stages import PlannedStage
-from dam_jax.style.system_settings import Precision
 from dam_jax.style.training_data import ShotCount, Shots, Source
-from dam_jax.training import hosts, loop, runs, training_text, upgrade
+from dam_jax.training import hosts, loop, runs, training_text
 
 _log = logging.getLogger(__name__)
 
@@ -67,7 +72,8 @@ def train(
     ['negative', 'positive']
     """
     folder = epath.Path(out)
-    settings = _as_begun(settings or Settings(), folder)
+    begun = runs.begun(folder)
+    settings = defaults.as_begun(settings or Settings(), begun)
     if (target is None) != (shots is None):
         raise InputError("--target and --shots go together")
     source_data = [training_data.read_source(corpus, settings.held_out_share) for corpus in corpora.each_of(sources)]
@@ -80,19 +86,20 @@ def train(
     labels = training_data.common_labels(source_data or target_data)
     drawn = training_data.draw_shots(target_data[0], shots or 0, labels, seed) if target_data else None
     rows = [row for source in source_data for row in source.rows] + (drawn.rows if drawn else [])
-    settings = _with_a_loss(settings, model, rows, folder)
-    settings = _for_this_machine(strategies.for_the_data(settings, len(source_data), bool(shots)), folder)
+    settings = defaults.with_a_loss(settings, model, rows, begun)
+    settings = defaults.for_this_machine(defaults.with_a_strategy(settings, len(source_data), bool(shots)), begun)
     strategy = strategies.checked(settings, len(source_data), has_shots=bool(shots))
 
     source_rows = sum(len(source.rows) for source in source_data)
-    plan = _as_planned(strategies.plan_training(strategy, settings, source_rows, drawn and len(drawn.rows)), folder)
+    plan = strategies.plan_training(strategy, settings, source_rows, drawn and len(drawn.rows))
+    plan = defaults.with_steps_as_begun(plan, begun)
     record = runs.Run(
         kind=run_folder.KIND,
         system=settings.system,
         model=_model_name(model, settings),
         labels=labels,
         seed=seed,
-        settings=flat_settings.to_record(settings),
+        settings=to_record(settings),
         stages=stages.steps_by_name(plan),
         data={"sources": [source.fingerprint for source in source_data]},
     )
@@ -132,31 +139,23 @@ def adapt(
     >>> style.load("adapted").labels
     ['down', 'up']
     """
-    parent, spec = run_folder.describe(run)
-    folder = epath.Path(out)
-    before, fixed = spec.settings.read_values(), ("system", "loss", *spec.system_settings.FIXED)
-    settings = settings or spec.settings
-    inherited = {name: before[name] for name in fixed if name in before and name not in settings.chosen_values()}
-    settings = _for_this_machine(_as_begun(settings.with_values(**inherited), folder), folder)
-    now = settings.read_values()
-    for name in fixed:
-        if before.get(name) != now.get(name):
-            raise InputError(
-                f"{run} was trained with {name} = {json.dumps(before[name])}, which adapting cannot change"
-            )
+    (parent, parents_settings), folder = run_folder.describe(run), epath.Path(out)
+    begun = runs.begun(folder)
+    settings = _with_what_is_fixed(settings or parents_settings, parents_settings, run)
+    settings = defaults.for_this_machine(defaults.as_begun(settings, begun), begun)
     rows = training_data.read_target(target, settings.held_out_share, shots)
     drawn = training_data.draw_shots(rows, shots, parent.labels, seed)
 
-    plan = _as_planned(strategies.plan_adaptation(settings, len(drawn.rows), parent.stages), folder)
-    record = dataclasses.replace(
-        parent,
+    plan = defaults.with_steps_as_begun(strategies.plan_adaptation(settings, len(drawn.rows), parent.stages), begun)
+    record = runs.Run(
+        kind=parent.kind,
+        system=parent.system,
+        model=parent.model,
+        labels=parent.labels,
         seed=seed,
-        settings=flat_settings.to_record(settings),
+        settings=to_record(settings),
         stages=stages.steps_by_name(plan),
         data=parent.data | {"parent": runs.fingerprint(parent), "target": drawn.as_record()},
-        finished=False,
-        version=runs.FORMAT_VERSION,
-        first_version=None,
     )
     if not runs.is_finished(folder, record, run_folder.load):
         trained = run_folder.load(run).with_settings(settings)
@@ -166,40 +165,17 @@ def adapt(
         _run_stages(plan, _prepare(trained, [], drawn), record, folder, text)
 
 
-def _with_a_loss(settings: Settings, model: str | None, rows: Sequence[Row], folder: epath.Path) -> Settings:
-    """Unless the caller chose one. A run that has begun keeps its own, though the default may have changed since."""
-    losses = systems.members(settings.system)
-    if not losses or "loss" in settings.chosen_values():
-        return settings
-    begun = runs.read(folder).settings.get("loss") if runs.exists(folder) else None
-    has_pairs = any(isinstance(row, domains.Pair) for row in rows)
-    if begun in (settings.loss, systems.FOR_SENTENCES) and not has_pairs:
-        return settings.with_values(loss=begun)
-    return settings.with_values(loss=strategies.default_loss(settings, model or "", rows))
-
-
-def _for_this_machine(settings: Settings, folder: epath.Path) -> Settings:
-    """Fills in what follows the machine. A run that has begun keeps what its first machine gave."""
-    begun = runs.read(folder).settings if runs.exists(folder) else {}
-    defaults = settings.find_system().for_this_machine()
-    left_open = (name for name in defaults if getattr(settings, name) is None)
-    return settings.with_values(**{name: begun.get(name) or defaults[name] for name in left_open})
-
-
-def _as_planned(plan: Sequence[PlannedStage], folder: epath.Path) -> list[PlannedStage]:
-    """Likewise for the steps that the caller left open."""
-    begun = runs.read(folder).stages if runs.exists(folder) else {}
-    return [each._replace(steps=begun.get(each.kind.name, each.steps)) if each.may_stop else each for each in plan]
-
-
-def _as_begun(settings: Settings, folder: epath.Path) -> Settings:
-    """Where the caller chose nothing, a run that has begun keeps what the defaults were then."""
-    if not runs.exists(folder):
-        return settings
-    precision = upgrade.settings(runs.read(folder).settings, run_folder.KIND)["precision"]
-    begun = runs.begun_with(folder) | ({"precision": precision} if precision in typing.get_args(Precision) else {})
-    known = settings.read_values().keys() - settings.chosen_values().keys()
-    return settings.with_values(**{name: value for name, value in begun.items() if name in known})
+def _with_what_is_fixed(settings: Settings, parents: Settings, run: epath.PathLike) -> Settings:
+    """What shapes the weights is the parent's, and choosing otherwise is refused."""
+    before, fixed = parents.read_values(), ("system", "loss", *parents.system_settings.FIXED)
+    inherited = {name: before[name] for name in fixed if name in before and name not in settings.chosen_values()}
+    settings = settings.with_values(**inherited)
+    for name in fixed:
+        if before.get(name) != settings.read_values().get(name):
+            raise InputError(
+                f"{run} was trained with {name} = {json.dumps(before[name])}, which adapting cannot change"
+            )
+    return settings
 
 
 def _model_name(given: str | None, settings: Settings) -> str:
@@ -273,20 +249,21 @@ def _run_stages(
             if planned.steps and (own_domains := prepared.domains_for(planned)):
                 model = _train_stage(planned, model, own_domains, record.seed, saving)
         if hosts.is_writer():
-            model.system.save(model.state, folder)
+            model.system.files.save(model.state, folder)
             text.write(folder)
 
 
 def _train_stage(
     planned: PlannedStage, model: StyleModel, own_domains: Sequence[Domain], seed: int, saving: loop.Saving
 ) -> StyleModel:
-    if model.system.make_pairs:
+    pairing = model.system.pairs
+    if pairing and pairing.make:
         own_domains = pair_files.in_place_of(model, own_domains, saving.folder, seed)
     own_domains, held = stopping.divided(model, own_domains, seed) if planned.may_stop else (own_domains, [])
-    if model.system.learns_from_pairs:
+    if pairing:
         rng = np.random.default_rng((seed, planned.kind.random_stream))
         own_domains = [
-            training_data.fitting_domain(model, model.system.lessons(model, each.examples, rng), each.number)
+            training_data.fitting_domain(model, pairing.lessons(model, each.examples, rng), each.number)
             for each in own_domains
         ]
     drawn_from = [batches.pooled(own_domains)] if planned.sources == "pooled" else own_domains

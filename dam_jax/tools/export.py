@@ -43,13 +43,13 @@ def write(run: epath.PathLike, out: epath.PathLike) -> None:
 
 def _style(run: epath.Path, folder: epath.Path) -> None:
     model = style.load(run)
-    if model.system.hub_model is None:
+    if model.system.files.hub_model is None:
         raise InputError(f"{run} is a {model.settings.system} model, for which transformers has no class")
-    _save(seq2seq.with_opening_space(model.system.hub_model(model.state)), folder)
-    if not model.system.learns_from_pairs:
+    _save(seq2seq.with_opening_space(model.system.files.hub_model(model.state)), folder)
+    if not model.system.pairs:
         _log.info("wrote %s, for AutoModelForSeq2SeqLM. It is the model alone, without what chooses its edits", folder)
         return
-    config, prefix = model.system.hub_model(model.state).config, model.labels[model.system.writable_labels(model)[0]]
+    config, prefix = model.system.files.hub_model(model.state).config, model.labels[model.writable_labels[0]]
     generation = {
         "decoder_start_token_id": config.start_id,
         "eos_token_id": config.end_id,

@@ -125,7 +125,7 @@ def _style_samples(run: epath.Path) -> Table:
     model, shown = style.load(run), training_text.samples(run)
     if any(each.label not in model.labels for each in shown):
         raise InputError(f"the {training_text.SAMPLES} of {run} is damaged: it has an unknown label; it can be deleted")
-    writable = model.system.writable_labels(model)
+    writable = model.writable_labels
     wanted = [next((own for own in writable if model.labels[own] != each.label), writable[0]) for each in shown]
     outputs = style.rewriting.rewrite(model, zip((each.text for each in shown), wanted))
     rows = zip(shown, wanted, outputs)

@@ -7,12 +7,12 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from dam_jax.training import host_arrays, hosts, storage
+from dam_jax.training import host_arrays, hosts, storage, upgrade
 
 _log = logging.getLogger(__name__)
 
 _KEPT = 2
-_COMMIT_FILE = "commit_success.txt"  # Orbax's
+_COMMIT_FILE, _ITEM = "commit_success.txt", "default"  # Orbax's names
 
 
 def folder_of(run: epath.Path, stage: str) -> epath.Path:
@@ -51,9 +51,9 @@ def what_is_kept(folder: epath.Path) -> str:
 def restore(folder: epath.Path, state: Any) -> tuple[int, Any]:
     """The latest step that can be read, and its state, placed as `state` is. Without one, 0 and `state`."""
     for step in steps_in(folder):
-        path, checkpointer = folder / str(step), _checkpointer()
+        path, checkpointer = folder / str(step), ocp.Checkpointer(ocp.StandardCheckpointHandler())
         try:
-            restored = checkpointer.restore(path, args=ocp.args.StandardRestore(state))
+            restored = checkpointer.restore(upgrade.checkpoint_state(path, _ITEM), args=ocp.args.StandardRestore(state))
             written = (checkpointer.metadata(path).custom_metadata or {}).get("crc32")
             if written is None or written == host_arrays.checksum(restored):
                 return step, jax.tree.map(_as_free_as, restored, state)
@@ -71,17 +71,27 @@ def restore(folder: epath.Path, state: Any) -> tuple[int, Any]:
     return 0, state
 
 
-def save(folder: epath.Path, step: int, state: Any) -> None:
+def manager(folder: epath.Path) -> ocp.CheckpointManager:
+    """Every host makes it, once the folder is tidy. It deletes the older steps."""
     storage.forget_listings(folder)  # another host may have removed a step that this one remembers
+    options = ocp.CheckpointManagerOptions(
+        max_to_keep=_KEPT,
+        enable_async_checkpointing=False,
+        save_root_metadata=False,
+        lightweight_initialize=True,  # or a damaged older step would stop it
+    )
+    return ocp.CheckpointManager(folder, options=options)
+
+
+def save(saves: ocp.CheckpointManager, step: int, state: Any) -> None:
+    folder = saves.directory
+    storage.forget_listings(folder)
     try:
         # Orbax notices a missing or shortened file, but not every changed byte.
         arguments, checksum = ocp.args.StandardSave(state), host_arrays.checksum(state)
-        _checkpointer().save(folder / str(step), args=arguments, custom_metadata={"crc32": checksum})
+        saves.save(step, args=arguments, force=True, custom_metadata={"crc32": checksum})
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as the latter
         raise OSError(f"cannot save step {step} in {folder}; {what_is_kept(folder)}: {_first_words(error)}") from error
-    if hosts.is_writer():
-        for old in steps_in(folder)[_KEPT:]:
-            discard(folder / str(old))
 
 
 def clear_drafts(folder: epath.Path) -> None:
@@ -95,10 +105,6 @@ def discard(path: epath.Path) -> None:
     if path.exists():
         (path / _COMMIT_FILE).unlink(missing_ok=True)  # first, so that what a kill leaves of it is no whole step
         path.rmtree()
-
-
-def _checkpointer() -> ocp.Checkpointer:
-    return ocp.Checkpointer(ocp.StandardCheckpointHandler())
 
 
 def _as_free_as(restored: Any, given: Any) -> Any:

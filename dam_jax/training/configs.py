@@ -1,4 +1,4 @@
-"""A frozen dataclass of settings, from flags or from `--config FILE.toml`, checked by pydantic."""
+"""Settings, from flags or from `--config FILE.toml`, checked by pydantic."""
 
 import tomllib
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ Settings = TypeVar("Settings")
 def checked(kind: type[Settings], values: Mapping[str, Any], source: object = "settings") -> Settings:
     """`values` over the class's defaults. `source` names where they came from, for the message."""
     try:
-        return pydantic.TypeAdapter(kind).validate_python(dict(values))
+        return kind(**values)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         cause = (

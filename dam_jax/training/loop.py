@@ -116,6 +116,7 @@ class _Saver:
             checkpoints.clear_drafts(self.folder)
             self.history = history.Writer(saving.folder, saving.stages[:place], stage, done)
         hosts.wait_for_all("after tidying")
+        self._saves = checkpoints.manager(self.folder)
         self._saving, self._saved_at = saving, time.monotonic()
 
     def is_overdue(self) -> bool:
@@ -125,7 +126,7 @@ class _Saver:
         locks.require_still_held(self._saving.folder)
         if self.history:
             self.history.secure()
-        checkpoints.save(self.folder, step, state)
+        checkpoints.save(self._saves, step, state)
         self._saved_at = time.monotonic()
 
 

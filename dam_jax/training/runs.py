@@ -13,11 +13,11 @@ from etils import epath
 
 from dam_jax.data.disk import outputs, stored
 from dam_jax.errors import InputError
-from dam_jax.training import hosts, integrity, locks, machine, storage, upgrade
+from dam_jax.training import hosts, integrity, locks, machine, storage, training_text
+from dam_jax.training.upgrade import FORMAT_VERSION, Upgraded, move_training_text, upgrade
 
 _log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 8
 _FILE = outputs.RECORD
 # Settings that a repeated command may change. Steps are compared through `stages`, and may only grow.
 _FREE = (
@@ -38,7 +38,7 @@ class Run:
     data: dict[str, Any]  # fingerprints
     finished: bool = False
     version: int = FORMAT_VERSION
-    checksums: dict[str, int] = dataclasses.field(default_factory=dict)  # of a finished run's files, from version 6
+    checksums: dict[str, int] = dataclasses.field(default_factory=dict)  # of a finished run's files
     first_version: int | None = None  # the one that it was begun in, if that was older
 
 
@@ -71,9 +71,9 @@ def read(folder: epath.Path) -> Run:
     return run
 
 
-def begun_with(folder: epath.Path) -> dict[str, Any]:
-    """The settings that a run in `folder` must go on with, where today's defaults differ."""
-    return upgrade.begun_with(read(folder)) if exists(folder) else {}
+def begun(folder: epath.Path) -> Upgraded | None:
+    """The run that `folder` already holds, if any."""
+    return upgrade(read(folder)) if exists(folder) else None
 
 
 def read_finished(folder: epath.Path, kind: str) -> Run:
@@ -106,7 +106,7 @@ def is_finished(folder: epath.Path, run: Run, load: Callable[[epath.Path], objec
     """Whether `folder` already holds this run, whole. Refuses one that holds anything else, or is being written."""
     hosts.require_same({"data": run.data, "settings": [run.settings, run.stages, run.seed], "model": run.model})
     found = _same_run(folder, run)
-    if found and found.finished and upgrade.stages(found, run.stages) == run.stages:
+    if found and found.finished and upgrade(found).steps_in(run.stages) == run.stages:
         try:
             load(folder)
         except Damaged as error:
@@ -127,10 +127,9 @@ def writing(folder: epath.Path, run: Run) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         _lock(folder, held)
         found = _same_run(folder, run)  # another command may have come and gone meanwhile
-        first_version = upgrade.first_version(found or dataclasses.replace(run, first_version=None))
-        run = dataclasses.replace(run, first_version=first_version if first_version < FORMAT_VERSION else None)
+        run = dataclasses.replace(run, first_version=upgrade(found).first_version if found else None)
         machine.announce()
-        hosts.on_the_writer(lambda: upgrade.move_training_text(folder), f"write {folder}")
+        hosts.on_the_writer(lambda: move_training_text(folder, training_text.folder), f"write {folder}")
         _write(folder, dataclasses.replace(run, checksums={}))
         yield
         if hosts.is_writer():
@@ -176,17 +175,18 @@ def _same_run(folder: epath.Path, run: Run) -> Run | None:
     if not exists(folder):
         return None
     found = read(folder)
+    earlier = upgrade(found)
+    compared = [name for name in run.settings if name not in _FREE + earlier.left_open]
 
-    def fixed(record: Run) -> dict[str, Any]:
-        # Older records also list settings that their system never read, which are not compared.
-        known = upgrade.settings(record.settings, record.kind) | upgrade.begun_with(record)
-        settings = {name: known.get(name) for name in run.settings if name not in _FREE + upgrade.left_open(found)}
+    def fixed(record: Run, settings: dict[str, Any], data: dict[str, Any]) -> dict[str, Any]:
         free: dict[str, Any] = {"stages": {}, "finished": False, "version": 0, "checksums": {}, "first_version": None}
-        return _as_json(dataclasses.replace(record, settings=settings, **free))
+        own = {name: settings.get(name) for name in compared}
+        return _as_json(dataclasses.replace(record, settings=own, data=data, **free))
 
-    changes = list(_changes(fixed(found), fixed(run))) or [
+    before = fixed(found, earlier.settings | earlier.former_defaults, earlier.data)
+    changes = list(_changes(before, fixed(run, run.settings, run.data))) or [
         f"{stage} had {steps} steps, now {run.stages.get(stage, 0)}, and steps can only be added"
-        for stage, steps in upgrade.stages(found, run.stages).items()
+        for stage, steps in earlier.steps_in(run.stages).items()
         if run.stages.get(stage, 0) < steps
     ]
     if changes:

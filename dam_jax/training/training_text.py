@@ -13,7 +13,7 @@ import pydantic
 from etils import epath
 
 from dam_jax.errors import InputError
-from dam_jax.training import storage
+from dam_jax.training import storage, upgrade
 
 FOLDER = "training_text"
 SAMPLES, SOURCES, PAIRS, DRAFTS, _ROW_KEYS = "samples.json", "sources.json", "pairs", "drafts", "row_keys.bin"
@@ -34,8 +34,8 @@ def folder(run: epath.Path) -> epath.Path:
 
 
 def _read(run: epath.Path, name: str, shape: Any) -> Any:
-    """None if it was deleted. A run from before format 8 has these files beside its record."""
-    path = next((own for own in (run / FOLDER / name, run / name) if own.exists()), None)
+    """None if it was deleted."""
+    path = upgrade.text_file(run / FOLDER, name)
     try:
         return path and pydantic.TypeAdapter(shape).validate_json(path.read_bytes())
     except pydantic.ValidationError:

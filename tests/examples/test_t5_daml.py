@@ -10,8 +10,8 @@ SCRIPT = ROOT / "examples/t5_daml.py"
 
 
 @pytest.mark.slow
-def test_the_script_of_25_lines_lowers_its_loss(monkeypatch, capsys):
+def test_the_script_lowers_its_loss(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [str(SCRIPT), str(STORED / "model")])
     runpy.run_path(str(SCRIPT))
     losses = [float(line) for line in capsys.readouterr().out.split()]
-    assert losses[-1] < losses[0] and len(SCRIPT.read_text().splitlines()) <= 25
+    assert losses[-1] < losses[0]

@@ -4,11 +4,11 @@ import json
 import jax
 import numpy as np
 import pytest
-from experiments.style.paper import cells, presets, report, training
 
 from dam_jax import style
 from dam_jax.style import strategies
 from experiments import common
+from experiments.style.paper import cells, presets, report, training
 from tests.experiments.helpers import ROOT, in_process, write_style_data
 
 

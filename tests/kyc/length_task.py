@@ -1,4 +1,4 @@
-"""A whole KYC task in one module, as docs/architecture.md describes.
+"""A whole KYC task in one module, as docs/contributing.md describes.
 
 It says whether a text is short or long. The answer is in the text itself, so its rows need no labels.
 """

@@ -134,7 +134,9 @@ def test_metrics_count_by_route_and_need_the_operators_key(service, tmp_path):
 @pytest.mark.parametrize("answered", [0, 1])
 def test_headers_that_never_end_lose_their_connection(service, monkeypatch, answered):
     monkeypatch.setattr(connections, "HEADER_SECONDS", 1)
-    server = uvicorn.Server(uvicorn.Config(service.app, http=connections.Connection, log_config=None))
+    server = uvicorn.Server(
+        uvicorn.Config(connections.Stopwatch(service.app), http=connections.Connection, log_config=None)
+    )
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
         thread.submit(server.run, [listener])
         try:
@@ -143,6 +145,25 @@ def test_headers_that_never_end_lose_their_connection(service, monkeypatch, answ
                 received = link.recv(4096) if answered else b""
                 link.sendall(b"GET /health HTTP/1.1\r\nHo")
                 assert (received + link.makefile("rb").read()).count(b"200 OK") == answered
+        finally:
+            server.should_exit = True
+
+
+def test_a_request_may_take_longer_than_its_headers_may(monkeypatch):
+    async def slow(scope, receive, send):
+        await asyncio.sleep(0.6)
+        await send({"type": "http.response.start", "status": 204})
+        await send({"type": "http.response.body"})
+
+    monkeypatch.setattr(connections, "HEADER_SECONDS", 0.3)
+    config = uvicorn.Config(connections.Stopwatch(slow), http=connections.Connection, lifespan="off", log_config=None)
+    server = uvicorn.Server(config)
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
+        try:
+            with socket.create_connection(listener.getsockname(), timeout=60) as link:
+                link.sendall(b"GET / HTTP/1.1\r\nHost: x\r\n\r\n" * 2)
+                thread.submit(server.run, [listener])
+                assert link.makefile("rb").read().count(b" 204 ") == 2
         finally:
             server.should_exit = True
 

@@ -1,4 +1,4 @@
-"""`stored/` holds tiny random models with PyTorch's logits; `python -m experiments.parity.networks --fixtures` wrote it."""
+"""`stored/` holds tiny random models with PyTorch's logits; `experiments.parity.networks --fixtures` wrote it."""
 
 import itertools
 import json

@@ -1,4 +1,4 @@
-"""A whole style system in one module, as docs/architecture.md describes.
+"""A whole style system in one module, as docs/contributing.md describes.
 
 It learns how likely each of a few `choices` is under each label, and swaps any of them for the likeliest.
 """
@@ -9,9 +9,9 @@ import numpy as np
 
 from dam_jax.data.text.words import Edit
 from dam_jax.style.losses import Losses
-from dam_jax.style.model import Weights
+from dam_jax.style.model import System, TextForm, Weights
+from dam_jax.style.records import unscored
 from dam_jax.style.system_settings import TrainingSettings
-from dam_jax.style.systems import System
 
 
 class SwapSettings(TrainingSettings):
@@ -36,24 +36,21 @@ def loss(params, batch, key, critic):
     return -(jax.nn.log_softmax(params["scores"])[labels] * counts).mean()
 
 
-def rewriter(model):
+def proposer(model):
     choices = model.system_settings.choices
     likeliest = [choices[number] for number in model.state.params["scores"].argmax(1)]
 
     def edits(example):
         return [Edit(i, i + 1, likeliest[example.label]) for i, word in enumerate(example.words) if word in choices]
 
-    return lambda examples: [edits(example) for example in examples]
+    return unscored(lambda examples: [edits(example) for example in examples])
 
 
 SYSTEM = System(
     settings_type=SwapSettings,
-    meta_learns=False,
     init=init,
-    fit_shots=lambda model, shots: model,
-    lengths=lambda model, sentences: [len(sentence) for sentence in sentences],
-    select=lambda model, examples: list(examples),
+    text_form=lambda model: TextForm(lengths=lambda sentences: [len(sentence) for sentence in sentences]),
     batch=batch,
     losses=lambda model: Losses(pretrain=loss, rec=loss, style=loss),
-    rewriter=rewriter,
+    proposer=proposer,
 )

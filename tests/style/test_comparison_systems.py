@@ -61,7 +61,7 @@ def with_params(model, **changes):
 
 def batch_of(model, domain=0):
     examples = [Example(words.keys(line), label) for label, lines in enumerate((FLIPPED, LINES)) for line in lines]
-    return model.settings.find_system().batch(model, examples, domain, 8, np.random.default_rng(0), False)
+    return model.settings.picked.batch(model, examples, domain, 8, np.random.default_rng(0), False)
 
 
 @pytest.mark.slow
@@ -93,7 +93,7 @@ def test_dast_says_a_style_in_each_domains_own_words(data):
     )
     assert down(as_source) != FLIPPED
 
-    pretrain = model.settings.find_system().losses(model).pretrain
+    pretrain = model.settings.picked.losses(model).pretrain
     grads = jax.jit(jax.grad(pretrain, 3))(
         model.state.backbone.params, batch_of(model, 0), jax.random.key(0), model.state.critic
     )
@@ -154,11 +154,11 @@ def test_every_strategy_feeds_controlgen_the_right_domains(data, tmp_path, monke
 def test_controlgen_takes_the_exact_daml_gradient(float64):
     settings = Settings(system="controlgen", **small("controlgen"))
     examples = [Example(words.keys(line), 0) for line in LINES + FLIPPED]
-    model = settings.find_system().init(ModelSpec(["down", "up"], settings), "", [examples], 0)
+    model = settings.picked.init(ModelSpec(["down", "up"], settings), "", [examples], 0)
     params, critic = optax.tree.cast((model.state.backbone.params, model.state.critic), "float64")
     batch = jax.tree.map(lambda leaf: leaf[7:9] if leaf.ndim else leaf, batch_of(model))
     arguments = params, batch, batch, jax.random.key(0), critic
-    losses = settings.find_system().losses(model)
+    losses = settings.picked.losses(model)
     fast, plain = (
         stages.daml_loss(losses, dataclasses.replace(settings, method=m).system_settings)
         for m in ("factored", "autodiff")

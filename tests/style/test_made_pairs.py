@@ -17,7 +17,7 @@ from dam_jax.data.text import words
 from dam_jax.data.text.words import Edit
 from dam_jax.errors import InputError
 from dam_jax.models.weights.model_files import CONFIG as MODEL_CONFIG
-from dam_jax.style import strategies, training_data
+from dam_jax.style import defaults, training_data
 from dam_jax.style.model import ModelSpec
 from dam_jax.style.records import DraftKey, Example
 from dam_jax.style.rewriter.made_pairs import choosing, drafting, leanings, lessons, teacher, vetting
@@ -301,7 +301,7 @@ def test_the_default_loss_suits_the_model(tmp_path, monkeypatch, model, chosen, 
     (tmp_path / "subwords").mkdir()
     (tmp_path / "subwords" / MODEL_CONFIG).write_text('{"vocab_size": 32128}')
     monkeypatch.chdir(tmp_path)
-    assert strategies.default_loss(style.Settings(**chosen), model, [domains.Row("a", "b")] * 2) == loss
+    assert defaults.with_a_loss(style.Settings(**chosen), model, [domains.Row("a", "b")] * 2, None).loss == loss
 
 
 def test_a_run_that_has_begun_keeps_its_loss_and_what_its_first_machine_chose(tmp_path, monkeypatch, caplog):

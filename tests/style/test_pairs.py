@@ -13,8 +13,7 @@ from dam_jax.errors import InputError
 from dam_jax.style import training_data
 from dam_jax.style.model import ModelSpec
 from dam_jax.style.records import Example
-from dam_jax.style.rewriter import repeated_marks, writing
-from dam_jax.style.rewriter.given_pairs import choosing
+from dam_jax.style.rewriter import given_pairs, repeated_marks, writing
 from dam_jax.style.seq2seq import Hypothesis, tokens
 from dam_jax.training import machine
 from tests.cli.helpers import dam
@@ -97,7 +96,7 @@ def test_a_changed_number_or_a_copy_is_no_rewrite(written, status):
     model, example = style.load(RUN), Example(["bah", ",", "7", "pie", "is", "ok"], 1)
     hypotheses = [Hypothesis(tokens(model, text.split()), -1.0) for text in written]
     drafts = writing._drafts(model, example.words, range(6), hypotheses)
-    assert choosing._outcome(model, example, drafts).status == status
+    assert given_pairs._outcome(model, example, drafts).status == status
 
 
 @pytest.mark.parametrize(
@@ -183,7 +182,7 @@ def test_a_rewrite_may_lose_about_as_much_as_the_training_pairs_did(words_lost, 
     model, example = style.load(RUN), Example(words.keys("bah , pie is ok and so is the tea we had"), 1)
     model = model.with_state(model.state._replace(seen=model.state.seen._replace(words_lost=words_lost)))
     drafts = writing._drafts(model, example.words, range(12), [Hypothesis(tokens(model, ["ok", "is", "pie"]), -1.0)])
-    assert choosing._outcome(model, example, drafts).status == status
+    assert given_pairs._outcome(model, example, drafts).status == status
 
 
 def test_no_row_is_too_long_to_learn_from(tmp_path, caplog):

@@ -1,4 +1,4 @@
-"""The flat `Settings`, and what each system makes of it."""
+"""`Settings`, and what each system makes of it."""
 
 import dataclasses
 import json
@@ -9,7 +9,7 @@ import pytest
 from dam_jax import kyc
 from dam_jax.errors import InputError
 from dam_jax.style import Settings, systems
-from dam_jax.style import settings as flat_settings
+from dam_jax.style.settings import from_record
 from dam_jax.training import configs
 from tests.style.test_stored_run import STORED
 
@@ -69,11 +69,11 @@ def test_replace_keeps_what_was_chosen_and_works_out_the_rest_again():
 def test_settings_survive_a_record_a_dictionary_and_a_pickle_in_silence(system, preset, caplog):
     settings = Settings(system=system, preset=preset, batch_size=8)
     record = json.loads(json.dumps(settings.read_values()))
-    copies = flat_settings.from_record(record, "run"), Settings(**record), pickle.loads(pickle.dumps(settings))
+    copies = from_record(record, "run"), Settings(**record), pickle.loads(pickle.dumps(settings))
     assert set(copies) == {settings} and not caplog.messages
 
 
 def test_an_old_record_has_keys_that_its_system_never_read(caplog):
     record = json.loads((STORED.with_name("controlgen_2") / "run.json").read_text())["settings"]
-    settings = flat_settings.from_record(record | {"beams": 9}, "run")
+    settings = from_record(record | {"beams": 9}, "run")
     assert (settings.hidden, settings.inner_lr) == (record["hidden"], record["inner_lr"]) and not caplog.messages

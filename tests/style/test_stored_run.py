@@ -45,7 +45,7 @@ def test_an_older_run_that_is_written_again_has_its_text_moved(tmp_path):
         pass
     assert len(text) == 4 and {name: (run / "training_text" / name).read_bytes() for name in text} == text
     assert not any((run / name).exists() for name in text)
-    assert (runs.read(run).version, runs.begun_with(run)["least_word_rows"]) == (8, 1)
+    assert (runs.read(run).version, runs.begun(run).former_defaults["least_word_rows"]) == (8, 1)
 
 
 def test_only_format_2_has_source_text():

@@ -53,13 +53,12 @@ def _replaced(owner: object, **values: Any) -> Iterator[None]:
 def for_a_first_use() -> Iterator[None]:
     """The library has no option for any of this, so its own names are replaced, and put back afterwards."""
     from tensorflow_datasets.core.download import downloader
-    from tensorflow_datasets.core.utils import gcs_utils, lazy_imports_utils
+    from tensorflow_datasets.core.utils import lazy_imports_utils
 
     open_url = functools.partial(downloader._open_url, timeout=(_SECONDS_TO_CONNECT, _SECONDS_OF_SILENCE))
     stand_in = {} if importlib.util.find_spec("tensorflow") else {"_module": _FileFunctions()}
     with (
         _replaced(downloader, MAX_RETRIES=_RETRIES, _open_url=open_url),
-        _replaced(gcs_utils, _is_gcs_disabled=True),  # it would first ask Google's bucket about the dataset
         _replaced(lazy_imports_utils.tensorflow, **stand_in),
     ):
         yield

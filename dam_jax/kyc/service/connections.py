@@ -1,34 +1,57 @@
-"""Closes a connection whose headers do not arrive. uvicorn has a time limit only for one that sends nothing at all."""
+"""Closes a connection whose headers do not arrive. uvicorn has a time limit only for one that sends nothing at all.
+
+It reads nothing of uvicorn's own state. `Connection` starts the clock, and `Stopwatch`, which is part of the
+application, stops it while a request is under way. It finds the connection in the request's ASGI state.
+"""
 
 import asyncio
 from typing import Any
 
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 HEADER_SECONDS = 20
+_KEY = "header_deadline"
+
+
+class _Deadline:
+    def __init__(self) -> None:
+        self.transport: asyncio.BaseTransport | None = None
+        self._under_way = 0  # the next request may begin before the last has quite returned
+        self._timer: asyncio.TimerHandle | None = None
+
+    def restart(self, new_requests: int = 0) -> None:
+        self._under_way += new_requests
+        if self._timer:
+            self._timer.cancel()
+        if self.transport and not self._under_way:
+            self._timer = asyncio.get_running_loop().call_later(HEADER_SECONDS, self.transport.close)
 
 
 class Connection(H11Protocol):
-    _deadline: asyncio.TimerHandle | None = None
+    def __init__(self, *, app_state: dict[str, Any], **others: Any) -> None:
+        self._deadline = _Deadline()
+        super().__init__(app_state=app_state | {_KEY: self._deadline}, **others)
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._await_a_request()
-
-    def on_response_complete(self) -> None:
-        self._await_a_request()  # first, since the next request may already be waiting
-        super().on_response_complete()
+        self._deadline.transport = transport
+        self._deadline.restart()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self._deadline:
-            self._deadline.cancel()
+        self._deadline.transport = None
+        self._deadline.restart()
         super().connection_lost(exc)
 
-    def _await_a_request(self) -> None:
-        if self._deadline:
-            self._deadline.cancel()
-        self._deadline = self.loop.call_later(HEADER_SECONDS, self._close_if_still_after, self.cycle)
 
-    def _close_if_still_after(self, last_request: object) -> None:
-        if self.cycle is last_request:  # uvicorn makes a new one once it has the headers
-            self.transport.close()
+class Stopwatch:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        deadline = scope.get("state", {}).get(_KEY) or _Deadline()
+        deadline.restart(+1)
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            deadline.restart(-1)

@@ -37,7 +37,11 @@ def serve(run: str, database: Path, host: str, port: int, operator_key: str | No
             shown = f"[{host}]" if ":" in host else host
             _log.info("serving %s on http://%s:%d, with docs at /docs", run, shown, listener.getsockname()[1])
             config = uvicorn.Config(
-                app, http=connections.Connection, log_level="warning", access_log=False, timeout_graceful_shutdown=30
+                connections.Stopwatch(app),
+                http=connections.Connection,
+                log_level="warning",
+                access_log=False,
+                timeout_graceful_shutdown=30,
             )
             uvicorn.Server(config).run([listener])
 

@@ -19,8 +19,8 @@ from dam_jax.data.text import words
 from dam_jax.models.weights import tensor_files
 from dam_jax.style import losses, seq2seq
 from dam_jax.style.losses import AtmBatch, TokenPairs
-from dam_jax.style.model import ModelSpec, StyleModel, Weights
-from dam_jax.style.records import Example, System, other_labels
+from dam_jax.style.model import Files, ModelSpec, StyleModel, System, Weights
+from dam_jax.style.records import Example, other_labels, unscored
 
 _CRITIC_FILE = "discriminator.safetensors"
 _ROOM_TO_GROW = 8  # tokens by which a rewrite may pass the longest bucket
@@ -108,18 +108,12 @@ def differences(before: list[str], after: list[str]) -> list[words.Edit]:
     ]
 
 
-SYSTEM = System[PaperSettings, PaperState](
-    family=seq2seq.FAMILY,
+SYSTEM = System(
     settings_type=PaperSettings,
     init=_init,
-    save=_save,
-    load=_load,
-    fit_shots=lambda model, shots: model,
-    default_buckets=seq2seq.default_buckets,
-    lengths=seq2seq.lengths,
-    select=lambda model, examples: list(examples),
+    text_form=seq2seq.text_form,
     batch=_batch,
     losses=_losses,
-    rewriter=lambda model: functools.partial(_rewrite, model),
-    hub_model=lambda state: state.backbone,
+    proposer=lambda model: unscored(functools.partial(_rewrite, model)),
+    files=Files(_save, _load, hub_model=lambda state: state.backbone),
 )

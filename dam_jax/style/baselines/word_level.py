@@ -26,9 +26,9 @@ from dam_jax.models.weights import tensor_files
 from dam_jax.style.baselines import vocabulary
 from dam_jax.style.baselines.vocabulary import HIDDEN, UNKNOWN
 from dam_jax.style.losses import Losses
-from dam_jax.style.model import ModelSpec, StyleModel, Weights
-from dam_jax.style.records import TARGET, Example, Schedule, System, keepable, other_labels
-from dam_jax.style.system_settings import AblationSettings, BatchSize, Buckets, MetaSettings, Probability
+from dam_jax.style.model import Files, ModelSpec, StyleModel, System, TextForm, Weights
+from dam_jax.style.records import TARGET, Example, Proposer, keepable, other_labels, unscored
+from dam_jax.style.system_settings import AblationSettings, BatchSize, Buckets, Probability, Schedule
 
 _SOURCES_SHARE = 0.5  # of the vocabulary; the rest waits for the target
 _DECODING_BATCH = 64
@@ -40,6 +40,9 @@ VocabularySize = Annotated[int, Field(ge=16)]
 
 class WordSettings(AblationSettings):
     FIXED: ClassVar[tuple[str, ...]] = ("vocabulary", "embedding", "hidden")
+    SCHEDULE: ClassVar[Schedule] = Schedule(
+        group=32, adapt_epochs=10, least_adapt_steps=30, most_adapt_steps=1500, averages=True
+    )
 
     batch_size: BatchSize = 64
     buckets: Buckets | None = (10, 16, 26)
@@ -99,7 +102,7 @@ def system(
     new_weights: Callable[[ModelSpec[SettingsT], int, Array], Weights],
     losses: Callable[[StyleModel[SettingsT, WordState]], Losses],
     transfer: Callable[[StyleModel[SettingsT, WordState]], Transfer],
-) -> System[SettingsT, WordState]:
+) -> System:
     """`new_weights` takes the spec, the number of domains, of which the last is the target, and a key."""
 
     def init(
@@ -111,19 +114,19 @@ def system(
         weights = new_weights(spec, len(sources) + 1, jax.random.key(seed))
         return spec.with_state(WordState(backbone._replace(params=weights.params), weights.critic))
 
+    def proposer(model: StyleModel[SettingsT, WordState]) -> Proposer:
+        return unscored(functools.partial(_rewrite, model, jax.jit(transfer(model), static_argnums=4)))
+
     return System(
         settings_type=settings_type,
-        meta_learns=issubclass(settings_type, MetaSettings),
         init=init,
-        save=_save,
-        load=_load,
         fit_shots=_add_the_shots_words,
-        lengths=lambda model, sentences: [len(sentence) + 1 for sentence in sentences],
+        text_form=lambda model: TextForm(lambda sentences: [len(sentence) + 1 for sentence in sentences]),
         select=lambda model, examples: [each for each in examples if any(map(words.is_lexical, each.words))],
         batch=_batch,
         losses=losses,
-        rewriter=lambda model: functools.partial(_rewrite, model, jax.jit(transfer(model), static_argnums=4)),
-        schedule=Schedule(group=32, adapt_epochs=10, least_adapt_steps=30, most_adapt_steps=1500, averages=True),
+        proposer=proposer,
+        files=Files(_save, _load),
     )
 
 

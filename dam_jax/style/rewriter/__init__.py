@@ -1,1 +1,34 @@
-"""x"""
+"""The rewriter: a T5 or BART, the student, that reads a whole text and writes its rewrite.
+
+    style loss:  "neutral: shut up , this is a damn mess"   ->  "this is a mess"
+    rec loss:    "neutral: this is a mess"                  ->  "this is a mess"     it needs nothing, so it stays
+
+`student` has its batches and losses, and `writing` its search. Its pairs are given or made. Those two differ in the
+classifiers that they fit beside it, and so in how they choose among the texts that it writes.
+"""
+
+from dam_jax.style.model import Files, Pairing, System
+from dam_jax.style.rewriter import given_pairs, student
+from dam_jax.style.rewriter.made_pairs import choosing, drafting, leanings, lessons, state
+
+FROM_GIVEN_PAIRS = System(
+    settings_type=student.PairSettings,
+    init=given_pairs.init,
+    fit_shots=given_pairs.fit_shots,
+    text_form=given_pairs.text_form,
+    batch=student.batch,
+    losses=student.losses,
+    proposer=given_pairs.proposer,
+    files=Files(given_pairs.save, given_pairs.load, student.hub_model),
+    pairs=Pairing(student.with_capitals),
+)
+
+FROM_MADE_PAIRS = FROM_GIVEN_PAIRS._replace(
+    settings_type=state.MadePairSettings,
+    init=leanings.init,
+    fit_shots=leanings.fit_shots,
+    text_form=student.text_form,
+    proposer=choosing.proposer,
+    files=Files(state.save, state.load, student.hub_model),
+    pairs=Pairing(lessons.from_pairs, make=drafting.make_pairs),
+)

@@ -82,7 +82,7 @@ class Writer:
 
 
 def _is_cased(model: seq2seq.Model) -> bool:
-    return model.system.casing(model) is not None
+    return model.text_form.casing is not None
 
 
 def has_words(example: Example) -> bool:

@@ -40,14 +40,14 @@ def read(corpus: Corpus, split: str, limit: int | None) -> tuple[list[Row], list
 
 def rows_for(run: epath.PathLike, target: Data, split: str, limit: int | None) -> UnseenRows:
     folder, corpus = epath.Path(run), corpora.at(target)
-    record, spec = run_folder.describe(folder)
+    record, settings = run_folder.describe(folder)
     if "sources" not in record.data:
         raise InputError(f"{folder} is damaged: its run.json does not say what it was trained on")
     rows, training = read(corpus, split, limit)
     if split == "train":
         return UnseenRows(split, rows[:limit], [True] * len(rows[:limit]), training)
 
-    kept, held = domains.divide(rows, spec.settings.held_out_share) if corpus.is_one_file else (rows, [])
+    kept, held = domains.divide(rows, settings.held_out_share) if corpus.is_one_file else (rows, [])
     if is_held_out := bool(held) and _is_recorded(record, kept):
         rows, training = held, kept
     if (keys := training_text.row_keys(folder)) is None:

@@ -1,9 +1,9 @@
 """Runs the cells of a table or figure that have no result yet, and prints it. Resumable.
 
-    python -m experiments.style.paper DATA WORK --table yelp-1pct [--only CELL...] [--scorer SCRIPT] [--published FOLDER]
+    python -m experiments.style.paper DATA WORK --table yelp-1pct [--only CELL...] [--scorer SCRIPT] [--published DIR]
 
-DATA is as for `experiments.style.headline`. SCRIPT, such as experiments/style/score.py, adds the figure g to each result.
- WORK gets the runs, and every cell's rewrites.
+DATA is as for `experiments.style.headline`. SCRIPT, such as experiments/style/score.py, adds g to each result.
+WORK gets the runs, and every cell's rewrites.
 FOLDER has released outputs to score, as TARGET/SYSTEM.txt. Results go to experiments/results/paper_PRESET; to run
 cells again, name an empty --out.
 """

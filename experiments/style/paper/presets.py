@@ -42,7 +42,7 @@ def adapt_steps(cell: Cell, preset: Preset, shots: int) -> int:
     own = settings(cell, preset)
     if preset.adapt_epochs:
         return math.ceil(preset.adapt_epochs * shots / own.batch_size)
-    schedule = own.find_system().schedule
+    schedule = own.system_settings.SCHEDULE
     steps = math.ceil(_share(cell, preset) * schedule.adapt_steps(shots, own.batch_size))
     return max(steps, schedule.least_adapt_steps)
 

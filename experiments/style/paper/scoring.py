@@ -48,7 +48,7 @@ def style_loss(model: style.StyleModel, rows: Sequence[domains.Row]) -> float:
     """The training loss of style, on the rows that fit. Unlike g it is the weights' alone: nothing is reranked."""
     system, length = model.system, model.buckets[-1]
     every = [Example(words.keys(row.text), model.label_number(row.label)) for row in rows]
-    lengths = system.lengths(model, [example.words for example in every])
+    lengths = model.text_form.lengths([example.words for example in every])
     fitting = system.select(model, [example for example, own in zip(every, lengths) if own <= length])
     batch = system.batch(model, fitting, TARGET, length, np.random.default_rng(0), False)
     params, critic = model.state.weights

@@ -11,8 +11,8 @@ from etils import epath
 
 from dam_jax import style
 from dam_jax.data import domains
-from dam_jax.style import settings as flat_settings
 from dam_jax.style import strategies
+from dam_jax.style.settings import to_record
 from dam_jax.training import checkpoints, runs, training_text
 from experiments import common
 from experiments.style.paper import presets
@@ -76,7 +76,7 @@ def _go_on_from(stage_one: Path, run: Path, settings: style.Settings) -> None:
     record, draft = runs.read(epath.Path(stage_one)), epath.Path(run.with_name(f"{run.name}.draft"))
     stages = {"pretrain": settings.pretrain_steps}
     shutil.rmtree(draft, ignore_errors=True)
-    own = dataclasses.replace(record, settings=flat_settings.to_record(settings), stages=stages, finished=False)
+    own = dataclasses.replace(record, settings=to_record(settings), stages=stages, finished=False)
     with runs.writing(draft, own):
         shutil.copytree(*(checkpoints.folder_of(epath.Path(each), "pretrain") for each in (stage_one, draft)))
         shutil.copy(stage_one / "metrics.jsonl", draft)

@@ -1,26 +1,25 @@
-"""The default system: blank the words that carry style, and let T5 fill the blanks under the wanted label.
+"""Blanks the words that carry style, and lets T5 fill the blanks under the wanted label.
 
-`state` holds what it learns, `markers` and `reranker` are its two classifiers, and `training` makes its batches and
-losses. To rewrite, `refill` chooses and fills blanks with the help of `lexicon`, and `ranking` picks the best result.
+`state` holds what it learns, and `training` makes its batches and losses. To rewrite, `refill` chooses and fills blanks
+with the help of `lexicon`, and `ranking` picks the best result.
+
+The markers choose the blanks. A sentence with no marker of another style stays as it is. Otherwise its strongest
+marker is filled anew, and the results are ranked by style, fluency and how little they change. If the best is not
+clearly in the wanted style, a second round blanks every marker, a wider span, or a gap between two words.
 """
 
 from dam_jax.style import seq2seq
 from dam_jax.style.baselines.infill import refill, state, training
-from dam_jax.style.records import System
+from dam_jax.style.model import Files, System
 
-SYSTEM = System[state.InfillSettings, state.InfillState](
-    family=seq2seq.FAMILY,
+SYSTEM = System(
     settings_type=state.InfillSettings,
     init=training.init,
-    save=state.save,
-    load=state.load,
     fit_shots=training.fit_shots,
-    default_buckets=seq2seq.default_buckets,
-    lengths=seq2seq.lengths,
+    text_form=lambda model: seq2seq.text_form(model)._replace(style_words=model.state.markers.clear_words),
     select=training.select,
     batch=training.batch,
     losses=training.losses,
     proposer=refill.proposer,
-    style_words=lambda model: model.state.markers.clear_words(),
-    hub_model=lambda learned: learned.backbone,
+    files=Files(state.save, state.load, hub_model=lambda learned: learned.backbone),
 )

@@ -16,15 +16,14 @@ from dam_jax.style import seq2seq
 from dam_jax.style.baselines.infill import blanks
 from dam_jax.style.baselines.infill.blanks import Span
 from dam_jax.style.baselines.infill.state import InfillSettings, InfillState, Model
-from dam_jax.style.classifiers import markers, reranker
+from dam_jax.style.classifiers import reranker
+from dam_jax.style.classifiers.fitting import sample, shot_markers, source_markers
 from dam_jax.style.losses import Losses, TokenPairs
 from dam_jax.style.model import ModelSpec
-from dam_jax.style.records import Example, keepable
+from dam_jax.style.records import Example
 from dam_jax.style.seq2seq import Batch
 
-# The most rows that each classifier reads.
-_MARKER_ROWS_PER_SOURCE, _MARKER_SHOTS = 20_000, 200_000
-_RERANKER_SOURCE_ROWS, _RERANKER_SHOTS = 2400, 6000
+_RERANKER_SOURCE_ROWS, _RERANKER_SHOTS = 2400, 6000  # the most that it reads
 
 _CLEAREST_SHARE = 0.7  # of a large domain's sentences are trained on; the rest have no clear marker to blank
 _ALWAYS_KEPT = 200  # sentences of each label
@@ -51,33 +50,12 @@ def fit_shots(model: Model, shots: Sequence[Example]) -> Model:
     return _fit_reranker(model.with_state(model.state._replace(markers=refitted)), sample(shots, _RERANKER_SHOTS))
 
 
-def source_markers(sources: Sequence[Sequence[Example]], label_count: int) -> markers.Markers:
-    no_markers = markers.empty(label_count)
-    by_source = [_fit_markers(sample(examples, _MARKER_ROWS_PER_SOURCE), no_markers) for examples in sources]
-    return markers.agreed(by_source) if by_source else no_markers
-
-
-def shot_markers(shots: Sequence[Example], prior: markers.Markers) -> markers.Markers:
-    return _fit_markers(sample(shots, _MARKER_SHOTS), prior)
-
-
-def _fit_markers(examples: Sequence[Example], prior: markers.Markers) -> markers.Markers:
-    sentences, labels = [example.words for example in examples], [example.label for example in examples]
-    return markers.fit(sentences, labels, prior, keepable(examples))
-
-
 def _fit_reranker(model: Model, examples: Sequence[Example]) -> Model:
     if model.state.reranker is None or not examples:
         return model
     sentences, labels = [example.words for example in examples], [example.label for example in examples]
     fitted = reranker.fit(model.state.reranker, sentences, labels, len(model.labels))
     return model.with_state(model.state._replace(reranker=fitted))
-
-
-def sample(examples: Sequence[Example], most: int) -> list[Example]:
-    """At random: a stride would find one label only in a file where they alternate."""
-    numbers = np.random.default_rng(0).permutation(len(examples))[:most]
-    return [examples[number] for number in np.sort(numbers)]
 
 
 def _strengths(model: Model, example: Example) -> np.ndarray:

@@ -12,7 +12,6 @@ from dam_jax.style.rewriter.made_pairs import before_teachers, leanings
 from dam_jax.style.rewriter.made_pairs.state import Model
 from dam_jax.style.rewriter.writing import Draft
 
-MIN_SCORE = 0.1
 _UNLIKELY = 6.0  # nats below the likeliest draft; the classifier does not read one that is further down
 _LEAST_GAIN = 0.4  # in leaning; a text that gains less is only reworded
 # The chance that a rewrite has the wanted style is one half at this leaning, and rises this steeply.

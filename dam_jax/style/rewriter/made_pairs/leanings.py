@@ -12,8 +12,7 @@ import numpy as np
 from dam_jax.data.text import words
 from dam_jax.errors import InputError
 from dam_jax.style import casing, seq2seq
-from dam_jax.style.baselines.infill import training
-from dam_jax.style.classifiers import reranker
+from dam_jax.style.classifiers import fitting, reranker
 from dam_jax.style.classifiers.markers import Sentence
 from dam_jax.style.model import ModelSpec
 from dam_jax.style.records import Example
@@ -32,9 +31,9 @@ def init(spec: ModelSpec[MadePairSettings], name: str, sources: Sequence[Sequenc
     sources = [_sentences(examples) for examples in sources]
     backbone = seq2seq.new_backbone(spec.system_settings, name, seed)
     unfitted = reranker.new(spec.system_settings.reranker, backbone)
-    sampled = [each for examples in sources for each in training.sample(examples, _SOURCE_ROWS // len(sources))]
+    sampled = [each for examples in sources for each in fitting.sample(examples, _SOURCE_ROWS // len(sources))]
     habits = casing.learned([(each.text, each.label) for each in sampled], casing.Casing())
-    state = MadePairState(backbone, training.source_markers(sources, len(spec.labels)), unfitted, 1.0, habits)
+    state = MadePairState(backbone, fitting.source_markers(sources, len(spec.labels)), unfitted, 1.0, habits)
     return _fit_reranker(spec.with_state(state), sampled, rescales=True)
 
 
@@ -44,8 +43,8 @@ def fit_shots(model: Model, shots: Sequence[Example]) -> Model:
     shots, state = _sentences(shots), model.state
     rescales = len(shots) >= _SHOTS_TO_RESCALE or not state.markers.weights.any()
     habits = state.casing and casing.learned([(each.text, each.label) for each in shots], state.casing)
-    refitted = model.with_state(state._replace(markers=training.shot_markers(shots, state.markers), casing=habits))
-    return _fit_reranker(refitted, training.sample(shots, _SHOTS), rescales)
+    refitted = model.with_state(state._replace(markers=fitting.shot_markers(shots, state.markers), casing=habits))
+    return _fit_reranker(refitted, fitting.sample(shots, _SHOTS), rescales)
 
 
 def _require_known_styles(spec: ModelSpec[MadePairSettings]) -> None:

@@ -16,9 +16,11 @@ from dam_jax.style.classifiers import markers
 from dam_jax.style.classifiers import reranker as rerankers
 from dam_jax.style.classifiers.markers import Markers
 from dam_jax.style.model import StyleModel, Weights
-from dam_jax.style.rewriter.given_pairs.state import PairSettings
+from dam_jax.style.rewriter.made_pairs.teacher import for_this_machine
+from dam_jax.style.rewriter.student import PairSettings
 
 _SCALE_FILE = "margins.json"
+_LESSONS_PER_SENTENCE = 1.5
 
 
 class MadePairSettings(PairSettings):
@@ -34,6 +36,12 @@ class MadePairSettings(PairSettings):
     @classmethod
     def _from_a_table(cls, styles: Any) -> Any:
         return tuple(sorted(styles.items())) if isinstance(styles, Mapping) else styles
+
+    def for_this_machine(self) -> Mapping[str, Any]:
+        return for_this_machine()
+
+    def most_steps(self, rows: int) -> int:
+        return super().most_steps(int(_LESSONS_PER_SENTENCE * min(rows, self.drafts or rows)))
 
 
 class MadePairState(NamedTuple):

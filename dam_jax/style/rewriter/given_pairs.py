@@ -1,0 +1,147 @@
+"""The student on its user's own pairs. Markers learn to tell their two sides apart, and help to choose a rewrite."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from etils import epath
+
+from dam_jax import models
+from dam_jax.data.disk import stored
+from dam_jax.data.text import sentences, words
+from dam_jax.errors import InputError
+from dam_jax.style import casing, seq2seq
+from dam_jax.style.casing import Casing
+from dam_jax.style.classifiers import markers
+from dam_jax.style.classifiers.markers import Markers
+from dam_jax.style.model import ModelSpec, StyleModel, TextForm, Weights
+from dam_jax.style.records import Example, Outcome, Proposal, Proposer, breaks_off, keepable
+from dam_jax.style.rewriter import student, writing
+from dam_jax.style.rewriter.student import PairSettings
+
+_SEEN_FILE = "pairs.json"
+_USUAL_SHARE = 0.95  # of the training texts have at most as many sentences as are rewritten at once
+_WHOLE_SHARE = 0.99  # of the training pairs lose at most as many words as a rewrite may
+_MOST_TOKENS = 512  # of a pair's side, unless `buckets` has room for more
+_MARKER_EXAMPLES = 50_000  # the most that the markers read
+_MORE_WORDS_LOST = 2  # than in the training pairs
+_STYLE_WEIGHT = 2.0  # of the markers' log-probability of the wanted label, beside the model's of the text
+# Where the model prefers to copy, the markers' probability of the wanted label says why.
+_HAS_OTHER_STYLE, _HAS_WANTED_STYLE = 0.1, 0.7
+
+
+class SeenPairs(NamedTuple):
+    """What the training pairs were like."""
+
+    wanted_labels: list[int]  # those that some pair led to
+    sentences: int  # the most that a usual text had
+    longest: int = 0  # in tokens
+    words_lost: int | None = None  # the most of its source's that a usual rewrite lacked, if they were counted
+
+
+class PairState(NamedTuple):
+    backbone: models.Pretrained
+    markers: Markers  # they tell whether a rewrite has reached the wanted style
+    seen: SeenPairs
+    casing: Casing | None
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(self.backbone.params, critic={})
+
+    def with_weights(self, weights: Weights) -> "PairState":
+        return self._replace(backbone=self.backbone._replace(params=weights.params))
+
+
+Model = StyleModel[PairSettings, PairState]
+
+
+def save(state: PairState, run: epath.Path) -> None:
+    seq2seq.save_backbone(state.backbone, run)
+    markers.save(state.markers, run)
+    (run / _SEEN_FILE).write_text(json.dumps(state.seen._asdict()))
+    casing.save(state.casing, run)
+
+
+def load(run: epath.Path) -> PairState:
+    seen = stored.validated(run / _SEEN_FILE, SeenPairs)
+    return PairState(seq2seq.load_backbone(run), markers.load(run), seen, casing.load(run))
+
+
+def text_form(model: Model) -> TextForm:
+    seen = model.state.seen
+    return student.text_form(model)._replace(
+        longest_pair=seen.longest, sentences_at_once=seen.sentences, writable_labels=seen.wanted_labels
+    )
+
+
+def init(spec: ModelSpec[PairSettings], name: str, sources: Sequence[Sequence[Example]], seed: int) -> Model:
+    backbone, no_markers = seq2seq.new_backbone(spec.system_settings, name, seed), markers.empty(len(spec.labels))
+    model = spec.with_state(PairState(backbone, no_markers, SeenPairs([], sentences=1), Casing()))
+    return fit_shots(model, [example for examples in sources for example in examples]) if sources else model
+
+
+def fit_shots(model: Model, examples: Sequence[Example]) -> Model:
+    """What the model knew is the markers' prior."""
+    pairs = [example for example in examples if example.own_label != example.label]
+    if not pairs:
+        raise InputError('loss = "pairs" needs pairs: rows with "to" and "references", or source and target columns')
+    chosen = [examples[i] for i in np.random.default_rng(0).permutation(len(examples))[:_MARKER_EXAMPLES]]
+    sides = [(each.words, each.own_label) for each in chosen] + [(each.target, each.label) for each in chosen]
+    texts, labels = zip(*dict.fromkeys((tuple(sentence), label) for sentence, label in sides))
+    sentence_counts = [max(1, len(sentences.starts(" ".join(pair.words)))) for pair in pairs]
+    lost = [words_lost(pair.words, pair.target) for pair in pairs]
+    seen = SeenPairs(
+        wanted_labels=sorted({*model.state.seen.wanted_labels, *(pair.label for pair in pairs)}),
+        sentences=max(model.state.seen.sentences, int(np.quantile(sentence_counts, _USUAL_SHARE))),
+        longest=max(model.state.seen.longest, _longest(model, examples)),
+        words_lost=max(model.state.seen.words_lost or 0, math.ceil(np.quantile(lost, _WHOLE_SHARE))),
+    )
+    fitted = markers.fit(texts, labels, model.state.markers, keepable(examples))
+    written = [side for each in chosen for side in ((each.text, each.own_label or 0), (each.target_text, each.label))]
+    habits = model.state.casing and casing.learned(written, model.state.casing)
+    return model.with_state(PairState(model.state.backbone, fitted, seen, habits))
+
+
+def _longest(model: Model, examples: Sequence[Example]) -> int:
+    cased = model.state.casing is not None
+    sides = [words.keys(text, cased) for each in examples for text in (each.text, each.target_text)]
+    lengths = seq2seq.lengths(model, sides)
+    positions = getattr(model.state.backbone.config, "max_length", None)  # a T5's have no end
+    most = min(_MOST_TOKENS, positions - writing.ROOM_TO_GROW - 8) if positions else _MOST_TOKENS
+    if max(lengths) > max((most, *(model.system_settings.buckets or ()))):
+        opening = " ".join(sides[int(np.argmax(lengths))])[:40]
+        raise InputError(f"the pair with {opening!r} has {max(lengths)} tokens, and the limit is {most}; cut it up")
+    return max(lengths)
+
+
+def proposer(model: Model) -> Proposer:
+    writer = writing.Writer(model)
+    return lambda examples: [_outcome(model, each, own) for each, own in zip(examples, writer.drafts(examples))]
+
+
+def words_lost(source: Sequence[str], rewrite: Sequence[str]) -> int:
+    return (Counter(filter(words.is_lexical, words.lowered(source))) - Counter(words.lowered(rewrite))).total()
+
+
+def _is_whole(model: Model, source: Sequence[str], draft: Sequence[str]) -> bool:
+    """On text unlike its pairs, a model drops what it cannot place, and is no less sure of the result."""
+    if (usual := model.state.seen.words_lost) is None:
+        return not breaks_off(source, draft)
+    return words_lost(source, draft) <= usual + _MORE_WORDS_LOST
+
+
+def _outcome(model: Model, example: Example, drafts: Sequence[writing.Draft]) -> Outcome:
+    if not writing.has_words(example):
+        return Outcome("no_style")
+    whole = [draft for draft in drafts if _is_whole(model, example.words, draft.words)]
+    style_of = model.state.markers.log_probabilities
+    styled = [(draft, style_of(words.lowered(draft.words))[example.label]) for draft in whole]
+    ranked = sorted(styled, key=lambda each: -each[0].log_probability - _STYLE_WEIGHT * each[1])
+    if ranked and not ranked[0][0].edits and (chance := math.exp(ranked[0][1])) > _HAS_OTHER_STYLE:
+        return Outcome("already" if chance >= _HAS_WANTED_STYLE else "no_style")
+    proposals = [Proposal(draft.edits, math.exp(style + draft.per_token)) for draft, style in ranked if draft.edits]
+    return Outcome("rewritten" if proposals else "failed", proposals)
