@@ -1,4 +1,28 @@
-"""The one inner loop. It takes the fastest way that can be traced, and the definition if none can."""
+"""The one inner loop, behind `maml`, `daml`, `adapt` and the learner. Here is the fast path, in the order it runs.
+
+Plain `grad` of `grad` writes a copy of every weight for each task and step. But a matrix that saw inputs X and got
+output cotangents D has the gradient XᵀD, so x(W − a XᵀD) = xW − a (xXᵀ)D. All tasks can share W, and keep only the
+thin X and D. Where that does not pay, what is left to save is the memory of the steps' activations.
+
+All of the following happens while JAX traces. Nothing here differentiates the loop: the caller's own `grad` does.
+
+1. `objectives` and `learners` bind each loss to its batch and key. That gives a `LoopSpec` (in `loop_types`), and a
+   `Fit`, which is where the loop stands. `run`, below, takes the two.
+2. `trace_losses` turns each loss into a jaxpr, and follows every stepped leaf to its uses. Work that no stepped leaf
+   reaches is taken out of the loop.
+3. `plan_steps` settles which leaves are factored, whether the Hessian's product is taken in forward mode, and whether
+   the steps are unrolled, scanned or folded. It gathers the facts; each rule is a function in `policies`, and `costs`
+   has the prices of the device in `targets`.
+4. `run_steps` takes the steps. A gradient comes from `dam_kernels.factored` as factors, or from `dam_kernels.dense` as
+   whole leaves. `update_rules` moves the leaves, and `dam_kernels.scans.budgeted` keeps the loop within its memory.
+5. If any of that fails, `_try_fast_ways` falls back to a plain scan and then to `definition`, which every other way is
+   tested against.
+6. `meta.value_and_grad` wraps all this for many tasks: `tasks` pads and weighs them, `spreading` shares them among
+   devices, and `task_batching` differentiates as many at once as fit, and takes the copies out of scans over layers.
+
+`probes` lets `explain`, `check` and `benchmark` look into a loop, or overrule it. docs/reference/fast-path.md tells
+the same story at more length.
+"""
 
 import dataclasses
 import functools
@@ -81,7 +105,7 @@ def _try_fast_ways(spec: LoopSpec, fit: Fit) -> tuple[Outcome | None, list[LeafM
     failures: list[str] = []
     with attempt("the fast path", failures):
         return _planned(spec, fit)
-    if spec.steps > policies.FEW_STEPS:
+    if policies.scans_after_a_failure(spec.steps):
         with attempt("a scan over the steps", failures):
             return _plain_scan(spec, fits.fold(fit)), all_dense(failures[0])
     return None, all_dense("; ".join(failures))

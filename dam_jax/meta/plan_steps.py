@@ -14,14 +14,6 @@ from dam_kernels import factored
 from dam_kernels.dense import gradients, while_loops
 from dam_kernels.jaxprs import activity, checkpoints, equations, footprint, symmetry, tracing
 
-# The default memory budget is the larger of a share of the target's memory and a multiple of the weights, frozen
-# ones too, since activations follow the size of the whole model.
-_BUDGETS_IN_MEMORY = 16
-_BUDGET_IN_WEIGHTS = 8
-
-# Where each loss has dense leaves of its own, stacking the losses copies those, so they must be a small share.
-_MAX_STACKED_DENSE_SHARE = 0.25
-
 
 class Plan(NamedTuple):
     ways: list[LeafMethod]  # one per stepped leaf
@@ -37,50 +29,54 @@ class Plan(NamedTuple):
 
 
 def memory_budget(spec: LoopSpec, fit: Fit) -> int:
-    """What one task's loop may keep for its backward pass. By default that is never more than a pass may."""
+    """What one task's loop may keep for its backward pass."""
     if spec.options.memory_budget is not None:
         return spec.options.memory_budget
-    target = targets.current()
-    share = target.memory // _BUDGETS_IN_MEMORY
-    return min(max(share, _BUDGET_IN_WEIGHTS * tracing.count_bytes((fit.shared, fit.frozen))), target.pass_bytes)
+    return policies.default_budget(tracing.count_bytes((fit.shared, fit.frozen)), targets.current())
 
 
 def make(spec: LoopSpec, fit: Fit, programs: Programs) -> Plan:
+    # Which leaves are factored, and how the steps are laid out.
     works, obstacles = _candidates(spec, fit, programs)
     schedule, chosen = _choose(spec, fit, programs, works)
-    # A few factored leaves must not keep all the others from the dense ways.
-    is_free = not chosen or (spec.options.method != "factored" and not _most_products_are_factored(fit, works, chosen))
-    forward = is_free and _goes_forward(spec, fit, programs, is_unrolled=schedule.parts >= spec.steps)
-    if forward or (is_free and chosen and _saves_little(spec, programs, schedule, [works[leaf] for leaf in chosen])):
-        obstacles |= dict.fromkeys(chosen, "does not pay while most other matrices are dense")
-        schedule, chosen = _choose(spec, fit, programs, {}, forward)
-    if not forward and spec.options.method != "first_order":
-        programs = programs._replace(inner=list(map(_with_lasting_checkpoints, programs.inner)))
+    forward = False
+    if not _keeps_to_factors(spec, fit, works, chosen):
+        forward = _goes_forward(spec, fit, programs, schedule.is_unrolled(spec.steps))
+        if forward or (chosen and _saves_little(spec, programs, schedule, [works[leaf] for leaf in chosen])):
+            obstacles |= dict.fromkeys(chosen, "does not pay while most other matrices are dense")
+            schedule, chosen = _choose(spec, fit, programs, {}, forward)
     cuts = {leaf: works[leaf].cut for leaf in sorted(chosen)}
     ways = [
         LeafMethod("dense", obstacles[leaf]) if leaf in obstacles else _describe(works[leaf], schedule, leaf in chosen)
         for leaf in range(len(fit.weights))
     ]
+
+    # How the losses are evaluated.
+    if not forward and spec.options.method != "first_order":
+        programs = programs._replace(inner=list(map(_with_lasting_checkpoints, programs.inner)))
     dense_size = sum(leaf.size for i, leaf in enumerate(fit.shared) if i not in cuts)
-    mostly_factored = dense_size <= _MAX_STACKED_DENSE_SHARE * sum(leaf.size for leaf in fit.shared)
-
-    def grouped(programs: list[factored.Program], stack: bool) -> factored.LossGroup | None:
-        return (factored.together(programs) if stack else factored.LossGroup(programs)) if programs else None
-
-    queries = grouped(programs.watched, False), grouped(programs.final, mostly_factored and not schedule.fold_every)
-    # Two losses gain by being stacked, which the interpreter of factored steps can do for dense leaves too.
-    if not cuts and (forward or len(programs.inner) == 1 or any(map(_needs_own_gradient, programs.inner))):
+    stacks = policies.stacks_losses(dense_size, sum(leaf.size for leaf in fit.shared))
+    queries = _grouped(programs.watched, False), _grouped(programs.final, stacks and not schedule.fold_every)
+    if not cuts and _takes_plain_gradients(programs, forward):
         exact = gradients.forward_over_reverse if forward else gradients.stored
         way = gradients.constant if spec.options.method == "first_order" else exact
         dense = [way(program.staged, program.leaf_count) for program in programs.inner]
         return Plan(ways, cuts, schedule, dense, None, None, 0, *queries, memory_budget(spec, fit))
 
-    # Only the last step needs the gradients apart, for DAML's `old`. But after a scan it would be compiled again.
-    may_sum = len(programs.inner) > 1 and spec.options.is_additive and not schedule.fold_every
-    summed_steps = spec.steps - 1 if may_sum and (schedule.parts >= spec.steps or not mostly_factored) else 0
-    apart = grouped(programs.inner, mostly_factored)
-    summed = apart if mostly_factored or not summed_steps else grouped(programs.inner, True)
+    has_a_sum = len(programs.inner) > 1 and spec.options.is_additive
+    summed_steps = policies.summed_steps(spec.steps, has_a_sum, schedule, stacks)
+    apart = _grouped(programs.inner, stacks)
+    summed = apart if stacks or not summed_steps else _grouped(programs.inner, True)
     return Plan(ways, cuts, schedule, [], apart, summed, summed_steps, *queries, memory_budget(spec, fit))
+
+
+def _grouped(programs: list[factored.Program], stack: bool) -> factored.LossGroup | None:
+    return (factored.together(programs) if stack else factored.LossGroup(programs)) if programs else None
+
+
+def _takes_plain_gradients(programs: Programs, forward: bool) -> bool:
+    """Where nothing is factored. Otherwise two losses go through the interpreter all the same, which can stack them."""
+    return forward or len(programs.inner) == 1 or any(map(_needs_own_gradient, programs.inner))
 
 
 def _needs_own_gradient(program: factored.Program) -> str | None:
@@ -118,11 +114,15 @@ def _goes_forward(spec: LoopSpec, fit: Fit, programs: Programs, is_unrolled: boo
     return is_wanted and not any(map(symmetry.obstacle, jaxprs))
 
 
-def _most_products_are_factored(fit: Fit, works: dict[int, costs.Work], chosen: frozenset[int]) -> bool:
+def _keeps_to_factors(spec: LoopSpec, fit: Fit, works: dict[int, costs.Work], chosen: frozenset[int]) -> bool:
     """A table that is only looked up is cheap in either form, and so does not count."""
     tables = {i for i, work in works.items() if all(isinstance(use.meaning, equations.Lookup) for use in work.stepping)}
     sizes = {i: leaf.size for i, leaf in enumerate(fit.shared) if leaf.ndim > 1 and i not in tables}
-    return 2 * sum(size for i, size in sizes.items() if i in chosen) >= sum(sizes.values())
+    factored_size, is_asked_for = (
+        sum(size for i, size in sizes.items() if i in chosen),
+        spec.options.method == "factored",
+    )
+    return bool(chosen) and policies.keeps_to_factors(is_asked_for, factored_size, sum(sizes.values()))
 
 
 def _candidates(spec: LoopSpec, fit: Fit, programs: Programs) -> tuple[dict[int, costs.Work], dict[int, str]]:
@@ -141,9 +141,7 @@ def _candidates(spec: LoopSpec, fit: Fit, programs: Programs) -> tuple[dict[int,
     obstacles |= factored.obstacles(inner, [*programs.watched, *programs.final], earlier_cuts)
 
     stepping, watched, final = map(_uses_by_leaf, programs)
-    # Additive steps write each weight once, but the last, which keeps the losses apart. A scan treats all alike.
-    summed_steps = max(spec.steps - 1, 0) * (options.is_additive and spec.steps <= policies.MAX_UNROLLED_STEPS)
-    copies = summed_steps + (spec.steps - summed_steps) * len(inner)
+    copies = policies.dense_copies(spec.steps, len(inner), options.is_additive)
 
     def work(leaf: int) -> costs.Work:
         cut = stepping[leaf][0].cut if inner else earlier_cuts[leaf]
@@ -162,8 +160,7 @@ def _choose(
     count = sum(1 for program in stepping for _ in tracing.walk(program.body.jaxpr))
     if any(activity.has_refs(program.body.jaxpr) for program in stepping):  # JAX cannot differentiate a scan of those
         return _best(spec.options, works, spec.steps, spec.steps, budget)
-    # Unrolled, a compiler starts to recompute several steps at once, and so needs up to twice the memory.
-    if not forward and spec.options.memory_budget is None and spec.steps <= policies.MAX_UNROLLED_STEPS:
+    if policies.may_unroll(spec.steps, forward, has_own_budget=spec.options.memory_budget is not None):
         unrolled = _best(spec.options, works, spec.steps, spec.steps, budget)
         dense = [leaf for i, leaf in enumerate(fit.shared) if i not in unrolled.factored]
         activations = sum(footprint.written_bytes(program.body.jaxpr, program.views) for program in stepping)

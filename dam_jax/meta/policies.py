@@ -1,25 +1,30 @@
-"""Chooses from the cost model which leaves to factor, and how to lay the steps out."""
+"""When to factor, unroll, fold, recompute and stack. Each rule is a function of plain numbers, with its reason."""
 
 from typing import NamedTuple
 
 from dam_jax.meta import costs
 from dam_jax.meta.targets import Target
 
-MAX_UNROLLED_STEPS = 8
+_MOST_UNROLLED_STEPS = 8
 
 # Compile time follows the equations compiled. A small loss is unrolled for a few steps whatever its arrays' sizes.
-_MOST_EQUATIONS, FEW_STEPS = 600, 4
+_MOST_EQUATIONS, _FEW_STEPS = 600, 4
 # Past that, only where the copies that a scan makes of so many bytes a step would be felt.
 _FEWEST_BYTES_TO_UNROLL = 32 * 2**20
 _MOST_SCANS = 4
 _FEWEST_ELEMENTS_TO_SPLIT = 2**19  # of one task's factors; with fewer, a scan's empty blocks cost next to nothing
 _MAPPED_SHARE_OF_BUDGET, _MAPPED_ON_A_CPU = 4, 64 * 2**20
 _FOLDING_LENGTHS = range(2, 65)
+_BUDGETS_IN_MEMORY, _BUDGET_IN_WEIGHTS = 16, 8
+_MOST_STACKED_DENSE_SHARE = 0.25
 
 
 class Schedule(NamedTuple):
     parts: int  # how many times the step is compiled; with one for each step, the loop is unrolled
     fold_every: int | None = None  # steps
+
+    def is_unrolled(self, steps: int) -> bool:
+        return self.parts >= steps
 
 
 class Choice(NamedTuple):
@@ -27,15 +32,31 @@ class Choice(NamedTuple):
     factored: frozenset[int]  # leaves
 
 
+def default_budget(weight_bytes: int, target: Target) -> int:
+    """A share of the device's memory, or if that is more a multiple of all the weights, which activations follow.
+
+    It is never more than a whole pass may take.
+    """
+    return min(max(target.memory // _BUDGETS_IN_MEMORY, _BUDGET_IN_WEIGHTS * weight_bytes), target.pass_bytes)
+
+
+def may_unroll(steps: int, goes_forward: bool, has_own_budget: bool) -> bool:
+    """Unrolled, a compiler starts to recompute several steps at once, and so needs up to twice the memory.
+
+    So a loop that is meant to recompute, or was given a budget, stays a scan.
+    """
+    return steps <= _MOST_UNROLLED_STEPS and not (goes_forward or has_own_budget)
+
+
 def unrolls(steps: int, equations: int, step_bytes: int, budget: int, target: Target) -> bool:
     """An unrolled loop copies no saved value, and multiplies by no factors that are still empty.
 
     But it keeps all that its steps compute, and takes longer to compile, which on a CPU only a large step repays.
     """
-    if steps <= 1 or (steps <= FEW_STEPS and steps * equations <= _MOST_EQUATIONS):
+    if steps <= 1 or (steps <= _FEW_STEPS and steps * equations <= _MOST_EQUATIONS):
         return True
     repays = not target.is_cpu or step_bytes >= _FEWEST_BYTES_TO_UNROLL
-    return steps <= MAX_UNROLLED_STEPS and repays and steps * step_bytes <= budget
+    return steps <= _MOST_UNROLLED_STEPS and repays and steps * step_bytes <= budget
 
 
 def scans(steps: int, equations: int, works: dict[int, costs.Work]) -> int:
@@ -43,6 +64,41 @@ def scans(steps: int, equations: int, works: dict[int, costs.Work]) -> int:
     affordable = max(1, _MOST_EQUATIONS // max(equations, 1))
     elements = steps * sum(work.layers * work.factor_elements for work in works.values())
     return max(1, min(affordable, _MOST_SCANS, steps // 2)) if elements >= _FEWEST_ELEMENTS_TO_SPLIT else 1
+
+
+def scans_after_a_failure(steps: int) -> bool:
+    """The definition is unrolled, which only a few steps can afford to compile."""
+    return steps > _FEW_STEPS
+
+
+def compiled_parts(schedule: Schedule, steps: int, has_factors: bool) -> int:
+    """Without factors there are no empty blocks, which are all that a second scan saves."""
+    return schedule.parts if has_factors or schedule.is_unrolled(steps) else 1
+
+
+def stacks_losses(dense_size: int, whole_size: int) -> bool:
+    """Stacked, two losses read each shared matrix once. But their dense leaves are copied, so those must be few."""
+    return dense_size <= _MOST_STACKED_DENSE_SHARE * whole_size
+
+
+def summed_steps(steps: int, is_additive: bool, schedule: Schedule, are_stacked: bool) -> int:
+    """How many steps descend the sum of two losses. Only the last needs their gradients apart, for DAML's `old`.
+
+    After a scan that step would be compiled again, which does not pay if the losses are stacked anyway.
+    """
+    pays = schedule.is_unrolled(steps) or not are_stacked
+    return steps - 1 if is_additive and pays and not schedule.fold_every else 0
+
+
+def dense_copies(steps: int, losses: int, is_additive: bool) -> int:
+    """How often dense steps write a matrix: once for a step on a sum, and else once a loss. A scan sums no step."""
+    summed = max(steps - 1, 0) * (is_additive and steps <= _MOST_UNROLLED_STEPS)
+    return summed + (steps - summed) * losses
+
+
+def keeps_to_factors(is_asked_for: bool, factored_size: int, matrices_size: int) -> bool:
+    """Factors rule out the Hessian's product in forward mode. A few small matrices must not deny that to the rest."""
+    return is_asked_for or 2 * factored_size >= matrices_size
 
 
 def recomputes(steps: int, step_bytes: int, budget: int) -> bool:
@@ -56,6 +112,11 @@ def runs_ahead(steps: int, kept_bytes: int, table_bytes: int | None, budget: int
     If it only looks rows up in tables, all that it can save is a gradient of their size at each step.
     """
     return 2 * steps * kept_bytes <= budget and (table_bytes is None or steps * kept_bytes <= table_bytes)
+
+
+def runs_ahead_and_recomputes(steps: int, result_bytes: int, table_bytes: int | None, budget: int) -> bool:
+    """If only its results fit, such work still stays out of the second derivative. Mere look-ups gain nothing by it."""
+    return table_bytes is None and runs_ahead(steps, result_bytes, None, budget)
 
 
 def maps_steps(steps: int, written_bytes: int, budget: int, target: Target) -> bool:

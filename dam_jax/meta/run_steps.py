@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from dam_jax.meta import fit as fits
-from dam_jax.meta import update_rules
+from dam_jax.meta import policies, update_rules
 from dam_jax.meta.fit import Fit
 from dam_jax.meta.leaves import Leaves
 from dam_jax.meta.loop_types import Carry, LoopSpec, Outcome, Record, Result
@@ -72,8 +72,7 @@ def _steps(spec: LoopSpec, plan: Plan, fit: Fit) -> tuple[Fit, Carry, Record]:
     move = partial(_move, spec, fit) if spec.options.inner_optimizer is None else jax.jit(partial(_move, spec, fit))
     run, carry, bases, records = _Run(spec, plan, fit, move), Carry.of(fit), fit.bases, []
     inputs = np.arange(spec.steps, dtype=np.int32), *spec.inputs(fit)
-    # Without factors there are no empty blocks, which are all that a second scan saves.
-    parts = plan.schedule.parts if plan.cuts or plan.schedule.parts >= spec.steps else 1
+    parts = policies.compiled_parts(plan.schedule, spec.steps, has_factors=bool(plan.cuts))
     for start, stop, apart in ((0, plan.summed_steps, False), (plan.summed_steps, spec.steps, True)):
         if start < stop:
             own = jax.tree.map(lambda leaf, span=slice(start, stop): leaf[span], inputs)

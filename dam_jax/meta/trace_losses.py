@@ -59,8 +59,7 @@ def _with_each_steps_work_done(
     early = hoisting.closed(found.early, loss.body.consts)
     tables = None if footprint.flop(found.early) else tracing.count_bytes(early.consts)
     keeps = policies.runs_ahead(spec.steps, kept, tables, budget)
-    # Recomputed, it still stays out of the second derivative, and runs just once if no gradient of it is wanted.
-    if not keeps and not (tables is None and policies.runs_ahead(spec.steps, passed, None, budget)):
+    if not (keeps or policies.runs_ahead_and_recomputes(spec.steps, passed, tables, budget)):
         return None
     at_once = policies.maps_steps(spec.steps, footprint.written_bytes(found.early), budget, targets.current())
     values = hoisting.for_all_steps(early, changing, spec.inputs(fit), at_once, recomputes=not keeps)

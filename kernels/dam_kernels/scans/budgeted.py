@@ -90,9 +90,9 @@ def _scan(
     carry_bytes = tracing.count_bytes(tracing.types_of(start))
     buffers = [False] * len(jax.tree.leaves(carry)) + [tracing.is_inexact(leaf) for leaf in jax.tree.leaves(room)]
     buffer_bytes = tracing.count_bytes([leaf for leaf in jax.tree.leaves(room) if tracing.is_inexact(leaf)])
-    if buffer_bytes and length * (carry_bytes - buffer_bytes) <= budget:
+    if _keeps_history_once(length, carry_bytes, buffer_bytes, budget):
         (carry, room), ys = appending.scan(staged, start, numbered, buffers, budget)
-    elif length * carry_bytes <= budget and _keeps_at_most(staged, start, first, budget / length):
+    elif _recomputes_nothing(staged, start, first, length, budget):
         (carry, room), ys = lax.scan(lambda state, x: staged(state, x), start, numbered)
     else:
         (carry, room), ys = _nested_scan(staged, start, numbered, length, levels(length, carry_bytes, budget))
@@ -130,8 +130,16 @@ def _tangent_of_wide(primals: tuple[jax.Array, jax.Array], tangents: tuple[Any, 
     return _with_tangent_of(*primals), tangents[1].astype(primals[0].dtype)
 
 
-def _keeps_at_most(iteration: tracing.Staged, carry: Any, x: Any, limit: float) -> bool:
-    """All that it writes is a bound that needs no further trace."""
+def _keeps_history_once(length: int, carry_bytes: int, history_bytes: int, budget: float) -> bool:
+    """The last history holds all the earlier ones, so only the rest of each step's carry has to fit."""
+    return history_bytes > 0 and length * (carry_bytes - history_bytes) <= budget
+
+
+def _recomputes_nothing(iteration: tracing.Staged, carry: Any, x: Any, length: int, budget: float) -> bool:
+    """Keeping is the least arithmetic, if it fits. All that a step writes is a bound that needs no further trace."""
+    if length * tracing.count_bytes(tracing.types_of(carry)) > budget:
+        return False
+    limit = budget / length
     return footprint.written_bytes(iteration.body.jaxpr) <= limit or _residual_bytes(iteration, carry, x) <= limit
 
 
