@@ -22,12 +22,23 @@ SCORER = Path(__file__).parent / "style" / "score.py"
 ONE_PERCENT = {"yelp": 4440, "imdb": 3410, "amazon": 5540, "yahoo": 50}  # of the DAML-ATM paper's training sets
 
 
+def _commit() -> str | None:
+    """It ends in "-dirty" if code was changed since. None outside a clone."""
+
+    def git(*arguments: str) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(["git", "-C", RESULTS.parents[1], *arguments], capture_output=True, text=True)
+
+    commit = git("rev-parse", "--short", "HEAD").stdout.strip()
+    return commit + "-dirty" * bool(git("diff", "--quiet", "HEAD", "--", "*.py").returncode) if commit else None
+
+
 def machine(*packages: str) -> dict[str, Any]:
+    """What makes a result: this machine, its packages, and the commit."""
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     cpu = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.processor())
     versions = {package: metadata.version(package) for package in ("jax", *packages)}
-    return {"cpu": cpu, "cores": os.cpu_count(), "python": platform.python_version(), **versions}
+    return {"cpu": cpu, "cores": os.cpu_count(), "python": platform.python_version(), **versions, "commit": _commit()}
 
 
 def peak_resident_bytes() -> int:

@@ -1,21 +1,14 @@
 """The manual's Python runs as written, its commands parse, and its links lead somewhere."""
 
 import re
-import shlex
-from pathlib import Path
 
 import pytest
-import typer
 
-from dam_jax.cli import commands
+from tests import manual
+from tests.manual import ROOT
 
-ROOT = Path(__file__).parents[1]
-PAGES = {path: path.read_text("utf-8") for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
-EXAMPLES = {
-    f"{path.name}:{number}": code
-    for path, text in PAGES.items()
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
-}
+PAGES = {path: path.read_text("utf-8") for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])}
+EXAMPLES = manual.python_in({path.relative_to(ROOT).as_posix(): text for path, text in PAGES.items()})
 
 
 @pytest.mark.parametrize("name", [name for name in EXAMPLES if not name.startswith("README")])
@@ -25,24 +18,23 @@ def test_an_example_runs_and_its_assertion_holds(name, tmp_path, monkeypatch):
     exec(EXAMPLES[name], {"__name__": __name__})  # a dataclass looks its module up
 
 
-def test_the_readmes_example_learns(capsys):
-    example = EXAMPLES["README.md:0"]
-    exec(example, {})
-    losses = [float(line) for line in capsys.readouterr().out.split()]
-    assert losses[-1] < losses[0] / 5
+def test_the_readmes_example_gains_by_its_steps(capsys):
+    exec(EXAMPLES["README.md:0"].replace("HuggingFaceTB/SmolLM2-135M", "llama-tiny"), {})
+    after, before = map(float, capsys.readouterr().out.split())
+    assert after < before
 
 
 def test_every_command_has_the_flags_that_the_pages_give_it():
-    lines = [
-        line for text in PAGES.values() for line in re.findall(r"(?:^|    |`|&& |\| )dam (\w[^`#&|\n]*)", text, re.M)
-    ]
-    assert len(lines) > 30
-    for line in lines:
-        command, words = typer.main.get_command(commands.app), shlex.split(line)
-        while hasattr(command, "commands") and words and words[0].isalpha():
-            command = command.commands[words.pop(0)]
-        known = {flag for option in command.params for flag in option.opts}
-        assert hasattr(command, "commands") or set(re.findall(r"--[a-z-]+", line)) <= known, line
+    lines = manual.mentions_in(PAGES)
+    assert len(lines) > 30 and [line for line in lines if manual.unknown_flags(line)] == []
+
+
+def test_every_script_and_page_that_is_named_exists():
+    sources = [path.read_text("utf-8") for name in ("dam_jax", "experiments") for path in (ROOT / name).rglob("*.py")]
+    text = "\n".join([*sources, *(text for path, text in PAGES.items() if path.name != "CHANGELOG.md")])
+    scripts = {name.replace(".", "/") for name in re.findall(r"(?:-m |`)(experiments(?:\.[a-z_0-9]+)+)", text)}
+    assert [name for name in scripts if not ((ROOT / name).is_dir() or (ROOT / f"{name}.py").exists())] == []
+    assert [name for name in re.findall(r"docs/[\w/-]+\.md", text) if not (ROOT / name).exists()] == []
 
 
 def test_links_lead_to_a_file_and_a_heading():

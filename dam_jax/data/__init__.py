@@ -1,4 +1,4 @@
-"""Reading corpora and drawing from them. Imports no JAX. See docs/data.md."""
+"""Reading corpora and drawing from them. Imports no JAX. See docs/reference/data.md."""
 
 from dam_jax.data.corpora import Corpus
 from dam_jax.data.rows.columns import Columns

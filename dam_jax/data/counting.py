@@ -1,4 +1,4 @@
-"""The sketch file: how often each word occurs in a client's text. docs/kyc.md has the format."""
+"""The sketch file: how often each word occurs in a client's text. docs/reference/formats.md has the format."""
 
 from collections import Counter
 from collections.abc import Iterable

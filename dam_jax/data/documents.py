@@ -1,4 +1,4 @@
-"""A split's documents, one at a time, whichever format it has. docs/data.md lists the formats."""
+"""A split's documents, one at a time, whichever format it has. docs/reference/data.md lists the formats."""
 
 import hashlib
 import itertools

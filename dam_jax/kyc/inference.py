@@ -103,7 +103,7 @@ def predict(
         batch: How many texts are read ahead.
 
     Returns:
-        An iterator with a dictionary for each text. docs/kyc.md lists its keys for each task.
+        An iterator with a dictionary for each text. docs/guides/kyc.md lists its keys for each task.
 
     >>> [answer["label"] for answer in predict(kyc.load(kyc_run), ["bax is joy", "bax is woe"])]
     ['up', 'down']

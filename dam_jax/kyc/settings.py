@@ -1,4 +1,4 @@
-"""Everything that `dam kyc train --config FILE.toml` can set. docs/kyc.md explains each."""
+"""Everything that `dam kyc train --config FILE.toml` can set. docs/reference/settings.md explains each."""
 
 from typing import Annotated, Literal
 
@@ -11,7 +11,7 @@ from dam_jax.training import configs
 
 @pydantic.dataclasses.dataclass(frozen=True, kw_only=True, config=configs.STRICT)
 class Settings:
-    """What `train` and `--config FILE.toml` can set. docs/kyc.md explains each.
+    """What `train` and `--config FILE.toml` can set. docs/reference/settings.md explains each.
 
     None stands for the task's own default, which a run records.
 

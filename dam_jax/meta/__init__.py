@@ -1,4 +1,4 @@
-"""Exact second-order meta-gradients for any JAX loss. Needs JAX alone. See docs/meta.md."""
+"""Exact second-order meta-gradients for any JAX loss. Needs JAX alone. See docs/guides/meta.md."""
 
 from dam_jax.meta.checking import check
 from dam_jax.meta.fit import Fit

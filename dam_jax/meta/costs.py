@@ -1,6 +1,6 @@
 """What a matrix costs when dense and when factored, in multiply-adds of a large product.
 
-docs/factored-steps.md derives the formulas. `python -m experiments.speed.fit_costs` measures a device's prices.
+docs/reference/fast-path.md has the formulas. `experiments.speed.fit_costs` measures a device's prices.
 """
 
 import functools

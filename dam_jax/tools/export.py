@@ -1,4 +1,4 @@
-"""Writes a run's model as a folder that transformers loads. docs/runs.md says what is and is not in it."""
+"""Writes a run's model as a folder that transformers loads. docs/reference/runs.md says what is and is not in it."""
 
 import json
 import logging

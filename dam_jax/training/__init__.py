@@ -1,6 +1,6 @@
 """Loops that run on the host: `train` descends your own gradient, and `attribute` traces a run to its data.
 
-See docs/training.md. The commands' run folders and their use of the machine are in this package too.
+See docs/guides/training.md. The commands' run folders and their use of the machine are in this package too.
 """
 
 import importlib

@@ -1,4 +1,4 @@
-"""The precision of a step that differentiates through inner steps. docs/devices.md has the measurements behind it."""
+"""The precision of a step that differentiates through inner steps. docs/guides/devices.md has its reasons."""
 
 from collections.abc import Callable
 from typing import Any

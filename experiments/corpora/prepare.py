@@ -3,7 +3,7 @@
     python -m experiments.corpora.prepare DOWNLOADS OUT [--only CORPUS...] [--offline] [--paper-pools]
 
 A file that is not in DOWNLOADS yet is downloaded there. OUT gets style, sentiment, ner and lm.
-docs/reproducing.md names each release, its makers and its terms.
+docs/results/reproducing.md names each release, its makers and its terms.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Prints the tables of docs/when-exact-pays.md from the stored results, and draws its curves."""
+"""Prints the tables of docs/results/when-exact-pays.md from the stored results, and draws its curves."""
 
 import statistics
 from collections.abc import Iterable

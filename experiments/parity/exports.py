@@ -29,7 +29,7 @@ def style_logits(run: Path, folder: str, ids: torch.Tensor) -> tuple[np.ndarray,
 
 
 def kyc_logits(run: Path, folder: str, ids: torch.Tensor) -> tuple[np.ndarray, torch.Tensor]:
-    """As log-probabilities. PyTorch's side is the recipe in docs/runs.md."""
+    """As log-probabilities. PyTorch's side is the recipe in docs/reference/runs.md."""
     model, tokens = kyc.load(run), ids.numpy()
     x = trunks.states(model.trunk.network(), model.trunk.pooled, model.trunk.params, tokens, tokens >= 0)[0]
     ours = heads.get(heads.PLAIN).log_probabilities(model.weights[heads.PLAIN], standardised(model, x), np.zeros(1))

@@ -9,6 +9,8 @@ from tests.style import toy
 
 ROOT = Path(__file__).parents[2]
 
+RESULTS_PAGES = "".join(path.read_text("utf-8") for path in ROOT.glob("docs/results/*.md"))
+
 # Stands in for the outside scorer: every metric is the number of times that the outputs have "bad".
 _SCORER = """
 import sys

@@ -7,7 +7,7 @@ from dam_jax import kyc
 from experiments import common
 from experiments.corpora import growth
 from experiments.kyc import crowding, other_scripts, sketch_cost, trunks
-from tests.experiments.helpers import experiment
+from tests.experiments.helpers import RESULTS_PAGES, experiment
 from tests.kyc import toy
 from tests.kyc.test_stored import STORED
 
@@ -61,11 +61,8 @@ def test_the_sentences_in_other_scripts_lose_their_markup():
 
 
 def test_the_docs_show_the_stored_results():
-    def page(name):
-        return (common.RESULTS.parents[1] / "docs" / name).read_text("utf-8")
-
     trials = common.load(common.RESULTS / "kyc_trunks_test.json")["trials"]
-    assert all(table in page("results-kyc.md") for table in trunks.tables(trials).split("\n\n"))
-    assert sketch_cost.table(common.load(common.RESULTS / "kyc_sketch_cost.json")) in page("results-kyc.md")
-    assert growth.table(common.load(common.RESULTS / "growth.json")) in page("results-other.md")
-    assert crowding.table(common.load(common.RESULTS / "kyc_crowding.json")["loads"]) in page("results-other.md")
+    assert all(table in RESULTS_PAGES for table in trunks.tables(trials).split("\n\n"))
+    assert sketch_cost.table(common.load(common.RESULTS / "kyc_sketch_cost.json")) in RESULTS_PAGES
+    assert growth.table(common.load(common.RESULTS / "growth.json")) in RESULTS_PAGES
+    assert crowding.table(common.load(common.RESULTS / "kyc_crowding.json")["loads"]) in RESULTS_PAGES

@@ -7,7 +7,7 @@ from examples import trace_data, train_at_test_time
 from experiments import common
 from experiments.meta import compare, language_models, measuring, report
 from tests.examples import data
-from tests.experiments.helpers import ROOT, experiment, in_process
+from tests.experiments.helpers import RESULTS_PAGES, experiment, in_process
 
 
 def test_rates_climb_to_the_best_and_a_zero_stays():
@@ -39,9 +39,8 @@ def test_the_scripts_measure_resume_and_report(tmp_path, capsys):
 
 
 def test_the_page_shows_the_stored_results():
-    page = (ROOT / "docs/when-exact-pays.md").read_text("utf-8")
     tables = report.tables(report.load(common.RESULTS))
-    assert len(tables) == 6 and all(table in page for table in tables)
+    assert len(tables) == 6 and all(table in RESULTS_PAGES for table in tables)
 
 
 @pytest.mark.parametrize("name", compare.LOWER_IS_BETTER)
@@ -59,7 +58,7 @@ def test_so_are_those_of_the_tracing_example():
 def test_the_page_and_the_examples_agree_with_what_was_measured_on_a_pretrained_model():
     for job, (example, _, table) in language_models.JOBS.items():
         result = common.load(common.RESULTS / f"language_{job}.json")
-        assert table(result) in (ROOT / "docs/when-exact-pays.md").read_text("utf-8")
+        assert table(result) in RESULTS_PAGES
         assert (result["model"], result["size"]) == (example.MODEL, example.Size()._asdict())
     tuned = {name: arm["rates"] for name, arm in common.load(common.RESULTS / "language_read.json")["arms"].items()}
     assert tuned == {name: [arm.outer_rate, arm.inner_rate] for name, arm in train_at_test_time.ARMS.items()}

@@ -101,7 +101,7 @@ def test_the_tsne_figure_has_every_sentence(job, paper, monkeypatch):
 
 
 def test_the_benchmarks_page_shows_the_stored_results():
-    page = (ROOT / "docs/results-style.md").read_text("utf-8")
+    page = (ROOT / "docs/results/style.md").read_text("utf-8")
     assert report.filled(page, common.RESULTS / "paper_cpu") == page
     shown = {cell.name for name, table in cells.TABLES.items() if f"<!-- {name} -->" in page for cell in table.values()}
     assert {path.stem for path in (common.RESULTS / "paper_cpu").glob("*.json")} & cells.CELLS.keys() <= shown

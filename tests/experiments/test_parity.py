@@ -8,7 +8,7 @@ import pytest
 from dam_jax import models
 from experiments import common
 from tests.cli.helpers import dam
-from tests.experiments.helpers import ROOT, experiment
+from tests.experiments.helpers import RESULTS_PAGES, experiment
 from tests.kyc.test_stored import STORED
 from tests.models.test_encoder_decoders import stored_model
 from tests.models.test_language import with_used_adapters
@@ -68,9 +68,7 @@ def test_the_race_on_a_decoder_has_one_text_and_one_gradient_for_both(tmp_path):
 def test_the_page_shows_the_stored_race():
     from experiments.speed import language
 
-    assert language.table(common.load(common.RESULTS / "speed_language.json")) in (ROOT / "BENCHMARKS.md").read_text(
-        "utf-8"
-    )
+    assert language.table(common.load(common.RESULTS / "speed_language.json")) in RESULTS_PAGES
 
 
 def test_an_exported_run_of_pairs_rewrites_in_transformers_alone(tmp_path):

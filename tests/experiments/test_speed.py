@@ -7,7 +7,7 @@ from dam_jax import meta
 from experiments import common
 from experiments.speed import contenders, h100, jax_peer, long_context, mlp, precision, race, report
 from experiments.speed.points import Point, Race
-from tests.experiments.helpers import ROOT, experiment
+from tests.experiments.helpers import RESULTS_PAGES, experiment
 from tests.meta import helpers
 
 
@@ -107,7 +107,8 @@ def test_the_decoders_peers_give_our_gradient(stepping, peer):
 
 
 def test_the_pages_show_the_stored_results():
-    pages = "".join((ROOT / name).read_text("utf-8") for name in ("BENCHMARKS.md", "docs/when-exact-pays.md"))
     for name in ("decoder", "examples"):
-        assert report.against_hand_written(common.load(common.RESULTS / f"speed_{name}.json")["points"]) in pages
-    assert long_context.table(common.load(common.RESULTS / "long_context.json")) in pages
+        assert (
+            report.against_hand_written(common.load(common.RESULTS / f"speed_{name}.json")["points"]) in RESULTS_PAGES
+        )
+    assert long_context.table(common.load(common.RESULTS / "long_context.json")) in RESULTS_PAGES

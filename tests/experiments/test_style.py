@@ -6,8 +6,8 @@ from dam_jax import cli, style
 from dam_jax.style.scoring import judges
 from dam_jax.training import machine
 from experiments import common
-from experiments.style import few_shots, pairs, reading_scale
-from tests.experiments.helpers import experiment, in_process, write_style_data
+from experiments.style import comparison, few_shots, pairs, reading_scale
+from tests.experiments.helpers import RESULTS_PAGES, experiment, in_process, write_style_data
 from tests.style import test_pairs
 
 OFFLINE = ("--judge", "tfidf", "--fluency-model", "none")
@@ -118,9 +118,19 @@ def test_every_everyday_sentence_is_shown_with_its_status(capsys):
     assert all((status == "rewritten") == (before != after) for _, _, status, _, before, after in shown)
 
 
-def test_the_benchmarks_page_shows_the_stored_results_on_pairs():
-    stored = pairs.table(common.load(common.RESULTS / "pairs_detox_test.json"))
-    assert stored in (common.RESULTS.parents[1] / "BENCHMARKS.md").read_text("utf-8")
+def test_the_page_shows_the_stored_results():
+    assert pairs.table(common.load(common.RESULTS / "pairs_detox_unpaired_test.json")) in RESULTS_PAGES
+    assert few_shots.tables(common.load(common.RESULTS / "few_shots.json")) in RESULTS_PAGES
+    assert comparison.table(common.load(common.RESULTS / "comparison.json")) in RESULTS_PAGES
+
+
+def test_every_result_names_its_machine_and_its_commit():
+    for path in (*common.RESULTS.rglob("*.json"), *common.RESULTS.glob("*.tsv")):
+        text = path.read_text("utf-8")
+        stored = json.loads(text if path.suffix == ".json" else text.partition("\n")[0])
+        for result in stored.get("trials", {"": stored}).values():
+            assert result["machine"]["cpu"] and result["machine"]["commit"], path
+    assert common.machine().keys() >= {"cpu", "commit"}
 
 
 def test_the_judges_are_set_against_the_scorer(data, monkeypatch):

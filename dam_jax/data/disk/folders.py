@@ -1,4 +1,4 @@
-"""Which files of a folder make up a split. It goes by their names alone. docs/data.md lists the layouts."""
+"""Which files of a folder make up a split. It goes by their names alone; see docs/reference/data.md."""
 
 import re
 from collections import Counter

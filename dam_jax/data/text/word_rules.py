@@ -1,4 +1,4 @@
-"""What a word is, in each version of the sketch's format. docs/kyc.md states the rules for a client's own program."""
+"""What a word is, in each version of the sketch's format. docs/reference/formats.md states the rules."""
 
 import itertools
 import re

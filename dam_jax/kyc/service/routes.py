@@ -1,4 +1,4 @@
-"""The routes. docs/kyc-service.md describes them."""
+"""The routes. docs/reference/service.md describes them."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""The table of tasks. docs/architecture.md says how to add one."""
+"""The table of tasks. docs/contributing.md says how to add one."""
 
 from dam_jax.errors import InputError
 from dam_jax.kyc.tasks import classify, lm, ner, pretrained_lm

@@ -1,4 +1,7 @@
-"""Losses, masks, adapters and generation for a Llama, Qwen or GPT-2 from `models.load`. See docs/language.md."""
+"""Losses, masks, adapters and generation for a Llama, Qwen or GPT-2 from `models.load`.
+
+See docs/guides/language-models.md.
+"""
 
 from dam_jax.models.language.generation import generate
 from dam_jax.models.language.losses import logits, loss, token_losses

@@ -60,7 +60,7 @@ def evaluate(
         min_score: As for `transfer`.
 
     Returns:
-        `(metrics, outputs)`: the figures that docs/evaluation.md describes, and a rewrite for each row.
+        `(metrics, outputs)`: the figures that docs/reference/scoring.md describes, and a rewrite for each row.
 
     >>> rows = [("my pie is good", "up"), ("my pie is bad", "down")]
     >>> evaluate(style_run, {"train": rows, "test": rows}, judge="tfidf", fluency_model="none").outputs
@@ -114,7 +114,7 @@ def score(
         fluency_model: As for `evaluate`.
 
     Returns:
-        The figures that docs/evaluation.md describes, by name.
+        The figures that docs/reference/scoring.md describes, by name.
 
     >>> rows = [("pie is good", "up"), ("pie is bad", "down")]
     >>> score({"train": rows, "test": rows}, ["pie is bad"] * 2, judge="tfidf", fluency_model="none")["s_acc"]

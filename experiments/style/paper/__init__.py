@@ -1,1 +1,1 @@
-"""The tables and figures of the DAML-ATM paper. docs/reproducing.md maps each to its command."""
+"""The tables and figures of the DAML-ATM paper. docs/results/reproducing.md maps each to its command."""
