@@ -4,6 +4,7 @@ With DAM_TEST_ACCELERATOR=1 the tests run on the machine's GPUs or TPUs instead.
 """
 
 import atexit
+import gc
 import logging
 import os
 import shutil
@@ -22,10 +23,14 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # tests and their subprocesses comp
     os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="dam-tests-")
     atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # they take time to lower, and only a profiler reads them
+os.environ["JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS"] = "0"
+os.environ["OMP_NUM_THREADS"] = "1"  # each core has a worker of its own
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_CACHE"] = str(Path(__file__).parent / "no_models")  # nor what the machine has downloaded
 if metadata.version("jaxlib").startswith("0.10."):  # three times as quick to compile; later versions drop the flag
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+gc.set_threshold(200_000, 50, 100)  # tracing makes millions of objects that stay alive
 
 import hypothesis
 import jax
