@@ -19,7 +19,7 @@ else:
     os.environ["JAX_NUM_CPU_DEVICES"] = "4"
     os.environ["PJRT_NPROC"] = "16"  # see machine.spare_cpu_threads
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-if "PYTEST_XDIST_WORKER" not in os.environ:  # tests and their subprocesses compile many of the same programs
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # workers and their subprocesses compile many of the same programs
     os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="dam-tests-")
     atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
@@ -30,12 +30,13 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_CACHE"] = str(Path(__file__).parent / "no_models")  # nor what the machine has downloaded
 if metadata.version("jaxlib").startswith("0.10."):  # three times as quick to compile; later versions drop the flag
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-gc.set_threshold(200_000, 50, 100)  # tracing makes millions of objects that stay alive
 
 import hypothesis
 import jax
 import jaxtyping
 import pytest
+
+gc.set_threshold(200_000, 50, 100)  # tracing makes millions of objects that stay alive
 
 # From here on, each call in these modules checks the shapes that its signature states.
 jaxtyping.install_import_hook(["dam_jax.models", "dam_jax.style.losses", "dam_jax.kyc.heads"], "beartype.beartype")

@@ -11,6 +11,8 @@ from dam_jax.training import host_arrays, hosts, storage, upgrade
 
 _log = logging.getLogger(__name__)
 
+Manager = ocp.CheckpointManager
+
 _KEPT = 2
 _COMMIT_FILE, _ITEM = "commit_success.txt", "default"  # Orbax's names
 
@@ -71,7 +73,7 @@ def restore(folder: epath.Path, state: Any) -> tuple[int, Any]:
     return 0, state
 
 
-def manager(folder: epath.Path) -> ocp.CheckpointManager:
+def manager(folder: epath.Path) -> Manager:
     """Every host makes it, once the folder is tidy. It deletes the older steps."""
     storage.forget_listings(folder)  # another host may have removed a step that this one remembers
     options = ocp.CheckpointManagerOptions(
@@ -80,10 +82,10 @@ def manager(folder: epath.Path) -> ocp.CheckpointManager:
         save_root_metadata=False,
         lightweight_initialize=True,  # or a damaged older step would stop it
     )
-    return ocp.CheckpointManager(folder, options=options)
+    return Manager(folder, options=options)
 
 
-def save(saves: ocp.CheckpointManager, step: int, state: Any) -> None:
+def save(saves: Manager, step: int, state: Any) -> None:
     folder = saves.directory
     storage.forget_listings(folder)
     try:

@@ -1,6 +1,7 @@
 """The training loop. It knows no loss and no optimiser."""
 
 import contextlib
+import functools
 import logging
 import math
 import time
@@ -116,8 +117,12 @@ class _Saver:
             checkpoints.clear_drafts(self.folder)
             self.history = history.Writer(saving.folder, saving.stages[:place], stage, done)
         hosts.wait_for_all("after tidying")
-        self._saves = checkpoints.manager(self.folder)
         self._saving, self._saved_at = saving, time.monotonic()
+
+    @functools.cached_property
+    def _saves(self) -> checkpoints.Manager:
+        """Not before the first save, since it makes the folder, and a folder with no checkpoints may be used anew."""
+        return checkpoints.manager(self.folder)
 
     def is_overdue(self) -> bool:
         return time.monotonic() - self._saved_at > self._saving.every_seconds

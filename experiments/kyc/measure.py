@@ -31,7 +31,7 @@ def cases(model: kyc.KycModel, folder: Path, split: str, seen_rows: int | None) 
         if path := corpora.find_split(client, split):
             sketched, scored, _ = clients.for_scoring(path, model.task, 0, labelled=True, trained=trained)
             found[name] = Case(clients.shuffled(sketched), scored[: seen_rows if name in model.clients else None])
-    return found
+    return {name: case for name, case in found.items() if case.scored}
 
 
 def _label_counts(predictions: Sequence[dict[str, Any]]) -> dict[str, int]:

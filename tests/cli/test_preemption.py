@@ -43,7 +43,6 @@ def workspace(tmp_path_factory):
 def started(kind, out, steps=STEPS, file_size=resource.RLIM_INFINITY):
     environment = os.environ | {
         "JAX_NUM_CPU_DEVICES": "1",
-        "JAX_COMPILATION_CACHE_DIR": str(out.parent / "xla"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
     command = [sys.executable, "-m", "dam_jax.cli", *COMMANDS[kind].split(), "--out", out, "--steps", str(steps)]

@@ -138,7 +138,7 @@ def test_tasks_that_do_not_fit_are_split_unasked(monkeypatch):
         return jax.jit(meta.value_and_grad(meta.maml(mlp, 0.2))).lower(*arguments).compile()
 
     whole = compiled()
-    monkeypatch.setattr(meta.passes, "_pass_bytes", lambda weights: 1)
+    monkeypatch.setattr(meta.task_batching, "_pass_bytes", lambda weights: 1)
     split = compiled()
     assert split.memory_analysis().temp_size_in_bytes < whole.memory_analysis().temp_size_in_bytes / 4
     assert worst_error(split(*arguments), whole(*arguments)) < 1e-9

@@ -41,7 +41,8 @@ def test_a_run_that_is_adapted_from_an_older_one_has_todays_layout_and_defaults(
 def test_an_older_run_that_is_written_again_has_its_text_moved(tmp_path):
     run = epath.Path(shutil.copytree(STORED.with_name("format_5"), tmp_path / "run"))
     text = {path.relative_to(run): path.read_bytes() for path in (*run.glob("s*.json"), *run.glob("pairs/*"))}
-    with runs.writing(run, dataclasses.replace(runs.read(run), version=runs.FORMAT_VERSION)):
+    today = dataclasses.replace(runs.read(run), version=runs.FORMAT_VERSION, settings=runs.begun(run).settings)
+    with runs.writing(run, today):
         pass
     assert len(text) == 4 and {name: (run / "training_text" / name).read_bytes() for name in text} == text
     assert not any((run / name).exists() for name in text)
