@@ -19,7 +19,8 @@ def test_an_example_runs_and_its_assertion_holds(name, tmp_path, monkeypatch):
 
 
 def test_the_readmes_example_gains_by_its_steps(capsys):
-    exec(EXAMPLES["README.md:0"].replace("HuggingFaceTB/SmolLM2-135M", "llama-tiny"), {})
+    tiny = EXAMPLES["README.md:0"].replace("HuggingFaceTB/SmolLM2-135M", "llama-tiny")
+    exec(tiny.replace("slice(-8, -3)", "slice(-1, None)"), {})  # it has two layers
     after, before = map(float, capsys.readouterr().out.split())
     assert after < before
 

@@ -66,7 +66,7 @@ def _to_2(record: Record, run: Upgraded) -> Upgraded:
 def _to_3(record: Record, run: Upgraded) -> Upgraded:
     """Precision, and the settings that only the later runs of version 2 have."""
     if record.kind == "kyc":
-        return _assuming(run, checkpoint_seconds=300, weight_penalty=None)
+        return _assuming(run, weight_penalty=None)
     return _assuming(run, checkpoint_seconds=300, system="t5", preset="cpu", reranker=None, precision="highest")
 
 

@@ -26,7 +26,7 @@ class Case(NamedTuple):
 def cases(model: kyc.KycModel, folder: Path, split: str, seen_rows: int | None) -> dict[str, Case]:
     """As `dam kyc evaluate` divides them, but with the sketched rows' labels, so that their shares can be changed."""
     given, found = corpora.clients_in(folder), {}
-    trained = trained_keys(model, given)
+    trained = trained_keys(model, given) if split == "test" else set()  # heads learn from dev, but the trunk does not
     for name, client in given.items():
         if path := corpora.find_split(client, split):
             sketched, scored, _ = clients.for_scoring(path, model.task, 0, labelled=True, trained=trained)

@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import pytest
 
@@ -45,7 +44,8 @@ def test_the_crowding_benchmark_runs(tmp_path):
 def test_a_trial_grows_its_lstm_and_agrees_with_evaluate(tmp_path, monkeypatch):
     toy.write(tmp_path, "lm")
     for name in "abcd":
-        shutil.copy(tmp_path / "clients" / name / "test.jsonl", tmp_path / "clients" / name / "dev.jsonl")
+        rows = (tmp_path / "clients" / name / "test.jsonl").read_text().splitlines(True)
+        (tmp_path / "clients" / name / "dev.jsonl").write_text("".join(rows[::2]))  # the heads learn from these
     monkeypatch.setattr(trunks, "_LSTM_GROWTH", 10)
     trial = trunks.Trial("lm", "lstm-tiny", toy.SMALL | {"trunk_steps": 20, "head_steps": 5, "folds": 0})
     found = trunks.run_trial("lstm", trial, ["e", "f"], tmp_path / "clients", tmp_path / "work", "test")

@@ -31,6 +31,14 @@ def test_a_stored_run_predicts_what_it_did(task):
     assert flat(found) == pytest.approx(flat(EXPECTED[task]), abs=5e-3)
 
 
+def test_a_stored_run_keeps_the_fingerprint_that_other_runs_hold():
+    """As commit 7bd6869 gave them."""
+    assert [kyc.load(STORED / run).fingerprint() for run in ("lm_2", "lm_7")] == [
+        "d16a439341d27460",
+        "464ed04f456c26c0",
+    ]
+
+
 @pytest.mark.parametrize("run", ["lm_7", "lm_8"])
 def test_a_run_and_a_sketch_of_the_second_word_rule_predict_what_they_did(run):
     found = kyc.predict(kyc.load(STORED / run), EXPECTED["texts"], counting.read(STORED / "sketch_2.json"))
