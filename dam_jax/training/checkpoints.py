@@ -1,7 +1,7 @@
 """One stage's checkpoints. Orbax writes each whole or not at all; the one before stays, in case it is damaged later."""
 
 import logging
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import orbax.checkpoint as ocp
@@ -11,7 +11,7 @@ from dam_jax.training import host_arrays, hosts, storage, upgrade
 
 _log = logging.getLogger(__name__)
 
-Manager = ocp.CheckpointManager
+Manager: TypeAlias = ocp.CheckpointManager
 
 _KEPT = 2
 _COMMIT_FILE, _ITEM = "commit_success.txt", "default"  # Orbax's names
