@@ -29,8 +29,10 @@ def _commit() -> str | None:
     def git(*arguments: str) -> subprocess.CompletedProcess[str]:
         return subprocess.run(["git", "-C", RESULTS.parents[1], *arguments], capture_output=True, text=True)
 
+    if not (RESULTS.parents[1] / ".git").exists():
+        return None
     commit = git("rev-parse", "--short", "HEAD").stdout.strip()
-    return commit + "-dirty" * bool(git("diff", "--quiet", "HEAD", "--", "*.py").returncode) if commit else None
+    return commit + "-dirty" * bool(git("diff", "--quiet", "HEAD", "--", "*.py").returncode)
 
 
 def machine(*packages: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 MAX_STEP_SECONDS = 60
-_LONG_STEP_SECONDS = 8
+_SHORT_STEP_SECONDS, _LONG_STEP_SECONDS = 0.1, 8
 
 
 class Timed(NamedTuple):
@@ -16,9 +16,10 @@ class Timed(NamedTuple):
 
 
 def has_enough(seconds: Sequence[float]) -> bool:
-    """Five steps after two to warm up, or of long ones two after one."""
+    """Five steps after two to warm up. Of short ones it is twenty, and of long ones two after one."""
     shortest = min(seconds[1:], default=0)
-    return shortest > MAX_STEP_SECONDS or len(seconds) >= (3 if shortest > _LONG_STEP_SECONDS else 7)
+    wanted = 3 if shortest > _LONG_STEP_SECONDS else 7 if shortest > _SHORT_STEP_SECONDS else 22
+    return shortest > MAX_STEP_SECONDS or len(seconds) >= wanted
 
 
 def of_steps(seconds: list[float], norm: float) -> Timed:

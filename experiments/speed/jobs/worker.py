@@ -33,7 +33,7 @@ def measure(name: str, job: Job) -> dict[str, Any]:
         timed = in_jax.run(name, job, jit)
     held = peaks.device_bytes(is_torch) or common.peak_resident_bytes()
     return {
-        "seconds": [round(each, 4) for each in timed.seconds],
+        "seconds": [round(each, 6) for each in timed.seconds],
         "compile_seconds": round(timed.compile_seconds, 1),
         "norm": timed.norm,
         "peak_bytes": held,
