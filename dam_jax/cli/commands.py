@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from dam_jax.cli import clients, data, kyc, scoring, style, tools
+from dam_jax.cli import attribution, clients, data, kyc, scoring, style, tools
 from dam_jax.errors import Diverged, InputError
 
 app = typer.Typer(
-    help="Exact, fast meta-gradients; few-shot style transfer; and a served model that fits each client.",
+    help="Exact, fast meta-gradients; data attribution; few-shot style transfer; and a model that fits each client.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -20,6 +20,8 @@ app.add_typer(style.app, name="style")
 kyc.app.add_typer(clients.app, name="clients")
 app.add_typer(kyc.app, name="kyc")
 app.add_typer(data.app, name="data")
+app.command()(attribution.attribute)
+app.command()(attribution.select)
 app.command()(tools.demo)
 app.command()(tools.bench)
 app.command()(tools.export)

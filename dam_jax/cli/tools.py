@@ -84,7 +84,7 @@ def export(run: shared.Run, folder: Annotated[str, typer.Argument(metavar="FOLDE
 
 
 def report(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder, finished or not.")],
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or that of `dam attribute`.")],
     out: Annotated[Path, typer.Option(metavar="FILE")] = Path("report.html"),
     data: Annotated[
         list[str] | None, typer.Option(metavar="CORPUS", help="Also evaluate on this domain, or on these clients.")
@@ -101,11 +101,17 @@ def report(
     training_text: Annotated[bool, typer.Option("--training-text", help="Show rows of the training files.")] = False,
     force: shared.Force = False,
 ) -> None:
-    """Write loss curves and metrics as one HTML page."""
+    """Write loss curves and metrics, or attributions, as one HTML page."""
     given = list(map(shared.reader(text_column, label_column, rename_label, sentences, encoding=encoding), data or ()))
     shared.require_writable(out, force, run, *given, judge, fluency_model)
     start_jax()
-    from dam_jax.tools import report
+    from dam_jax.attribution import results
+    from dam_jax.tools import attribution_report, report
 
+    if results.are_in(Path(run)):
+        if given:
+            raise InputError(f"{run} is a folder of `dam attribute`, which is not evaluated on --data")
+        outputs.write_text(out, attribution_report.page(Path(run)))
+        return
     scoring = report.Scoring(given, split, limit, judge, fluency_model)
     outputs.write_text(out, report.page(run, scoring, training_text))

@@ -7,6 +7,7 @@ from dam_jax.meta.implicit import Residuals, implicit_maml
 from dam_jax.meta.inspection import explain
 from dam_jax.meta.learners import Learner, RunInfo, learner
 from dam_jax.meta.objectives import Info, adapt, daml, maml
+from dam_jax.meta.partitions import partition
 from dam_jax.meta.tasks import value_and_grad
 from dam_jax.meta.timing import benchmark, estimate
 from dam_kernels.fallbacks import FallbackWarning
@@ -27,6 +28,7 @@ __all__ = [
     "implicit_maml",
     "learner",
     "maml",
+    "partition",
     "target",
     "value_and_grad",
 ]

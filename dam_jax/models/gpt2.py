@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from dam_jax.errors import InputError
 from dam_jax.models.parts import blocks
-from dam_jax.models.parts.decoders import Pass, TextFormat
+from dam_jax.models.parts.decoders import Pass, TextFormat, embedded
 from dam_jax.models.parts.layers import AnyArray, causal_bias, project
 from dam_jax.models.weights import hub_layout
 from dam_jax.models.weights.hub_layout import Place, Tensors, biased
@@ -80,18 +80,18 @@ class _OnePass(nn.Module):
     config: Gpt2Config
 
     @nn.compact
-    def __call__(self, tokens: Int[AnyArray, "rows length"], way: Pass) -> tuple[Array, Any]:
+    def __call__(self, inputs: AnyArray, way: Pass) -> tuple[Array, Any]:
         config, stored = self.config, self.variables["params"]
-        x = jnp.take(stored["embedding"], tokens, axis=0) + jnp.take(stored["positions"], way.positions, axis=0)
+        x = embedded(stored["embedding"], inputs) + jnp.take(stored["positions"], way.positions, axis=0)
         layers = blocks.layers(config, config.layers, way.dtype, way.dropout, True, way.attend, way.recomputes)
         x, to_cache = layers(nn.Dropout(way.dropout, deterministic=False)(x), None, way.cache, None, None, None)
         return blocks.Norm(config.epsilon, name="norm")(x), to_cache
 
 
-def states(config: Gpt2Config, params: Any, tokens: Int[AnyArray, "rows length"], way: Pass) -> Any:
+def states(config: Gpt2Config, params: Any, inputs: AnyArray, way: Pass) -> Any:
     """As `llama.states`. The layers are stacked, and so is their cache."""
     return _OnePass(config).apply(
-        {"params": params}, tokens, way, rngs=None if way.key is None else {"dropout": way.key}
+        {"params": params}, inputs, way, rngs=None if way.key is None else {"dropout": way.key}
     )
 
 

@@ -17,7 +17,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from dam_jax.errors import InputError
-from dam_jax.models.parts.decoders import Pass, TextFormat, adapted
+from dam_jax.models.parts.decoders import Pass, TextFormat, adapted, embedded
 from dam_jax.models.parts.layers import ACTIVATIONS, AnyArray, project
 from dam_jax.models.weights import hub_layout
 from dam_jax.models.weights.hub_layout import Place, Tensors
@@ -67,9 +67,9 @@ class Qwen3Config(LlamaConfig):
     NORMS_HEADS: ClassVar[bool] = True
 
 
-def states(config: LlamaConfig, params: Params, tokens: Int[AnyArray, "rows length"], way: Pass) -> tuple[Array, Any]:
-    """The last states, and what each layer's attention gave for a cache."""
-    x, turns = jnp.take(params["embedding"], tokens, axis=0), _turns(config, way.positions, params["norm"].dtype)
+def states(config: LlamaConfig, params: Params, inputs: AnyArray, way: Pass) -> tuple[Array, Any]:
+    """From tokens or their embeddings: the last states, and what each layer's attention gave for a cache."""
+    x, turns = embedded(params["embedding"], inputs), _turns(config, way.positions, params["norm"].dtype)
     # One jitted layer, called many times, is traced and differentiated once.
     plain = partial(_layer, config, way._replace(positions=None, cache=None, key=None))
     layer, to_cache = jax.jit(jax.checkpoint(plain) if way.recomputes else plain), []

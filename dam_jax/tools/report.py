@@ -1,19 +1,13 @@
-"""A run as one HTML page that needs no other file, no script and no network."""
+"""A run of `style` or `kyc` as a page: its loss curves, its metrics and some of its outputs."""
 
-import base64
 import difflib
-import io
 import itertools
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
-from importlib import resources
 from typing import Any, Literal, NamedTuple
 
-import jinja2
 import numpy as np
 from etils import epath
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 from dam_jax import kyc, style
 from dam_jax.data import Corpus, corpora
@@ -22,28 +16,13 @@ from dam_jax.kyc import clients, virtual
 from dam_jax.kyc import evaluation as kyc_evaluation
 from dam_jax.kyc import unseen as kyc_unseen
 from dam_jax.style.scoring import evaluation, unseen
+from dam_jax.tools import pages
+from dam_jax.tools.pages import Cell, Piece, Table
 from dam_jax.training import history, runs, training_text
 
 _MOST_SAMPLES = training_text.MOST_SAMPLES
-_POINTS = 400  # the most in a curve; each is a mean of neighbouring steps
 
 Split = Literal["dev", "test"]
-
-
-class Piece(NamedTuple):
-    text: str
-    is_marked: bool = False
-    note: str = ""
-
-
-Cell = str | list[Piece]
-
-
-class Table(NamedTuple):
-    title: str
-    caption: str
-    header: Sequence[str]
-    rows: Sequence[Sequence[Cell]]
 
 
 class Scoring(NamedTuple):
@@ -70,32 +49,13 @@ def page(run: epath.PathLike, scoring: Scoring | None = None, shows_training_tex
         tables.append((_style_samples if is_style else _kyc_samples)(folder))
     described = {"system": record.system, "model": record.model, "labels": ", ".join(record.labels)}
     settings = described | {"seed": record.seed} | record.settings
-    template = resources.files(__package__).joinpath("report.html").read_text("utf-8")
-    return (
-        jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-        .from_string(template)
-        .render(
-            name=folder.resolve().name,
-            run=record,
-            curves={name: _curve(entries) for name, entries in by_stage.items() if entries},
-            tables=[table for table in tables if table.rows],
-            settings={name: value for name, value in settings.items() if value not in (None, "")},
-        )
-    )
-
-
-def _curve(entries: Sequence[dict[str, Any]]) -> str:
-    """As an SVG in base64."""
-    points = np.array([(entry["step"], entry["loss"]) for entry in entries])
-    means = np.array([part.mean(0) for part in np.array_split(points, min(len(points), _POINTS))])
-    figure, image = Figure((4.2, 2.6), layout="constrained"), io.BytesIO()
-    axes = figure.subplots()
-    axes.plot(*means.T, color="#1f5fa8", linewidth=1.2, marker="." if len(means) < 30 else None)
-    axes.set(xlabel="step", ylabel="loss")
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(image, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return base64.b64encode(image.getvalue()).decode()
+    curves = {
+        name: pages.loss_curve(name, [(entry["step"], entry["loss"]) for entry in entries])
+        for name, entries in by_stage.items()
+        if entries
+    }
+    summary = f"A {record.kind} run{'' if record.finished else ' that has not finished training'}."
+    return pages.render(folder.resolve().name, summary, "Loss", curves, tables, settings)
 
 
 def _stages(run: runs.Run, by_stage: dict[str, list[dict[str, Any]]]) -> Table:

@@ -1,7 +1,7 @@
 """Takes any array to the host and back, random keys and sharded weights among them."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -31,10 +31,41 @@ def type_of(leaf: Any) -> jax.ShapeDtypeStruct:
 
 
 def to_device(numbers: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
-    if _is_key(like):
-        return jax.device_put(jax.random.wrap_key_data(jnp.asarray(numbers), dtype=like.dtype), like.sharding)
-    # NumPy's files give bfloat16 back as plain bytes.
-    return jax.device_put(numbers.view(like.dtype) if numbers.dtype.kind == "V" else numbers, like.sharding)
+    return all_to_device([numbers], [like])[0]
+
+
+def all_to_host(leaves: Sequence[Any]) -> list[np.ndarray]:
+    """An accelerator's copies overlap."""
+    for leaf in leaves:
+        if isinstance(leaf, jax.Array) and leaf.is_fully_addressable:
+            leaf.copy_to_host_async()
+    return list(map(to_host, leaves))
+
+
+def all_to_device(arrays: Sequence[np.ndarray], types: Sequence[jax.ShapeDtypeStruct]) -> list[jax.Array]:
+    """There may be more types than arrays."""
+
+    def typed(numbers: np.ndarray, like: jax.ShapeDtypeStruct) -> Any:
+        if _is_key(like):
+            return jax.random.wrap_key_data(jnp.asarray(numbers), dtype=like.dtype)
+        # NumPy's files give bfloat16 back as plain bytes.
+        own = numbers.view(like.dtype) if numbers.dtype.kind == "V" else numbers
+        return own if like.sharding is None or like.sharding.is_fully_addressable else sharding.put(own, like.sharding)
+
+    return jax.device_put(list(map(typed, arrays, types)), [like.sharding for like in types[: len(arrays)]])
+
+
+def restored_like(tree: Any, arrays: Sequence[np.ndarray]) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, all_to_device(arrays, list(map(type_of, leaves))))
+
+
+def stacked_zeros(count: int, like: jax.ShapeDtypeStruct) -> jax.Array:
+    """With a new leading axis, and the others sharded alike."""
+    placed = like.sharding
+    if isinstance(placed, jax.NamedSharding):
+        placed = placed.update(spec=jax.P(None, *placed.spec))
+    return jnp.zeros((count, *like.shape), like.dtype, device=placed)
 
 
 def park(tree: Any) -> Callable[[], Any]:

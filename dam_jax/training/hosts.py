@@ -66,7 +66,8 @@ def compiling_together(step: Any) -> Callable[..., Any]:
     compiled: dict[Any, Any] = {}
 
     def call(*arguments: Any) -> Any:
-        types = tuple(map(jax.typeof, jax.tree.leaves(arguments)))
+        leaves, structure = jax.tree.flatten(arguments)
+        types = structure, *((jax.typeof(leaf), getattr(leaf, "sharding", None)) for leaf in leaves)
         if types not in compiled:
             compiled[types] = step.lower(*arguments).compile()
             wait_for_all("after compiling")

@@ -1,6 +1,7 @@
 """The devices of a run, and the settings that make them fast."""
 
 import ctypes
+import math
 import os
 import platform
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh
+
+from dam_jax.meta.engine import targets
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 _THREADS_FOR_COLLECTIVES = 32
@@ -60,6 +63,15 @@ def jit(function: Callable[..., Any], **options: Any) -> Any:
 def mesh() -> Mesh | None:
     """All devices of all processes, or None for one. The axis is Explicit, so `meta` sees whether weights are whole."""
     return Mesh(np.array(jax.devices()), ("tasks",), (AxisType.Explicit,)) if jax.device_count() > 1 else None
+
+
+def device_memory() -> int:
+    """The bytes that JAX may use on one device."""
+    return targets.current().memory
+
+
+def host_memory() -> float:
+    return targets.host_memory() or math.inf
 
 
 def describe() -> str:

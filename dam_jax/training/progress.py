@@ -6,10 +6,10 @@ from rich.console import Console
 from dam_jax.training import hosts
 
 
-def bar() -> progress.Progress:
+def bar(is_shown: bool = True) -> progress.Progress:
     """Each of its tasks needs a field `note`."""
     return progress.Progress(
-        progress.TextColumn("{task.description:<9}"),
+        progress.TextColumn("{task.description:<10}"),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TextColumn("{task.fields[note]}"),
@@ -18,5 +18,5 @@ def bar() -> progress.Progress:
         refresh_per_second=1,
         speed_estimate_period=300,
         redirect_stdout=False,  # what a hook prints stays on standard output
-        disable=not hosts.is_writer(),
+        disable=not (is_shown and hosts.is_writer()),
     )

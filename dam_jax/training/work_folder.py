@@ -1,4 +1,4 @@
-"""The folder of one call of `train` or `attribute`. Its record keeps another call from taking the work for its own.
+"""The folder of `train`, `record` or `attribute`. Its record keeps another call from taking the work for its own.
 
 Arrays are known by their checksums, and functions by the digests of their jaxprs. Another device or library may trace
 the same function to another jaxpr. There, and in a folder of version 1, a function is known by numbers that it gives.
@@ -25,7 +25,7 @@ from dam_jax.meta.engine import targets
 from dam_jax.training import host_arrays, hosts, locks, storage
 from dam_kernels.jaxprs import digests
 
-FILE, VERSION = "training.json", 2
+FILE, VERSION = "training.json", 3
 _SAVED = "checkpoints"
 _FLOAT32_TOLERANCE, _BFLOAT16_TOLERANCE = 1e-4, 5e-2
 _KEPT_BATCH_CHECKSUMS = 3  # of the two checkpoints, and of one that is being saved

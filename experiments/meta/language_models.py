@@ -1,41 +1,23 @@
-"""Measures the two examples on a pretrained language model. It saves after every run, resumes, and prints the tables.
+"""Measures examples/train_at_test_time.py on a pretrained model. It saves after every run, and resumes.
 
-    python -m experiments.meta.language_models trace FOLDER [--seeds 0 1 2]
-    python -m experiments.meta.language_models read FOLDER
+    python -m experiments.meta.language_models FOLDER
 
-For reading, the inner rate is tuned on dev with the pretrained model. Each arm's outer rate is then tuned on dev, in
+The inner rate is tuned on dev with the pretrained model. Each arm's outer rate is then tuned on dev, in
 runs of a third of the time.
 """
 
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from dam_jax.training import machine
-from examples import trace_language_model, train_at_test_time
+from examples import train_at_test_time
 from experiments import common
 from experiments.meta import measuring, report
 
 _TUNING_SHARE = 1 / 3
-
-
-def trace(options: Any, size: Any, result: dict[str, Any], save: Callable[[], None]) -> None:
-    example, runs = trace_language_model, result.setdefault("runs", {})
-    for seed in (seed for seed in options.seeds if str(seed) not in runs):
-        run, started = example.new_run(options.model, options.data, example.PASSAGE, size, seed), time.perf_counter()
-        found, traced = example.trace(run), time.perf_counter()
-        print(example.extremes(run, found.scores), flush=True)  # they are the corpus's text, and so are not stored
-        scores = {"exact": found.scores} | example.similarities(run, found.params)
-        seconds = {"exact": round(traced - started), "similarity": round(time.perf_counter() - traced)}
-        losses = {"before": jax.jit(run.measure)(run.model.params).tolist(), "after": found.value.tolist()}
-        lds = example.datamodeling_scores(run, scores, size, seed)
-        runs[str(seed)] = {"seconds": seconds, "losses": losses, "lds": lds}
-        save()
 
 
 def read(options: Any, size: Any, result: dict[str, Any], save: Callable[[], None]) -> None:
@@ -74,17 +56,7 @@ def read(options: Any, size: Any, result: dict[str, Any], save: Callable[[], Non
             save()
 
 
-def tracing_table(result: dict[str, Any]) -> str:
-    runs = list(result["runs"].values())
-
-    def row(method: str) -> list[str]:
-        each = [score for run in runs for score in run["lds"][method]]
-        return [method, f"{statistics.mean(each):.3f}", f"{min(each):.3f} to {max(each):.3f}"]
-
-    return common.table(("Prediction", "LDS", "Range over passages"), map(row, runs[0]["lds"]))
-
-
-def reading_table(result: dict[str, Any]) -> str:
+def table(result: dict[str, Any]) -> str:
     def cell(runs: list[dict[str, float]], way: str) -> str:
         return report.spread((run[way] for run in runs), 2) if len(runs) > 1 else f"{runs[0][way]:.2f}"
 
@@ -100,26 +72,22 @@ def reading_table(result: dict[str, Any]) -> str:
     return common.table(("Test perplexity", "With steps", "Without", "Updates", "Outer and inner rate"), rows)
 
 
-JOBS = {"trace": (trace_language_model, trace, tracing_table), "read": (train_at_test_time, read, reading_table)}
-
-
 def main() -> None:
     parser = common.new_parser(__doc__)
-    parser.add_argument("job", choices=JOBS)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--model", default=trace_language_model.MODEL)
+    parser.add_argument("--model", default=train_at_test_time.MODEL)
     parser.add_argument("--seeds", type=int, nargs="+", default=list(measuring.SEEDS))
     parser.add_argument("--quick", action="store_true", help="Use the example's small size.")
     options = parser.parse_args()
     machine.keep_freed_memory()
     machine.cache_compilations()
-    example, measure, table = JOBS[options.job]
-    size, path = example.QUICK if options.quick else example.Size(), options.out / f"language_{options.job}.json"
+    size = train_at_test_time.QUICK if options.quick else train_at_test_time.Size()
+    path = options.out / "language_read.json"
     described = {"model": options.model, "size": size._asdict()}
     result = {"machine": common.machine()} | described | common.load(path)
     if any(result[name] != own for name, own in described.items()):
         parser.error(f"{path} holds results of another size or model; give another --out")
-    measure(options, size, result, partial(common.save, path, result))
+    read(options, size, result, partial(common.save, path, result))
     print(table(result))
 
 

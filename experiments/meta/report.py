@@ -13,7 +13,7 @@ from experiments.meta.compare import LOWER_IS_BETTER
 
 def load(folder: Path) -> dict[str, Any]:
     """By the example's name, or by that and what `--set` changed."""
-    paths = [path for name in ("trace_data", *LOWER_IS_BETTER) for path in sorted(folder.glob(f"meta_{name}*.json"))]
+    paths = [path for name in LOWER_IS_BETTER for path in sorted(folder.glob(f"meta_{name}*.json"))]
     return {path.stem.removeprefix("meta_"): common.load(path) for path in paths}
 
 
@@ -21,24 +21,6 @@ def spread(values: Iterable[float], digits: int = 1) -> str:
     """The mean and the standard deviation over seeds."""
     values = list(values)
     return f"{statistics.mean(values):.{digits}f} ± {statistics.stdev(values):.{digits}f}"
-
-
-def tracing_tables(result: dict[str, Any]) -> list[str]:
-    runs = result["runs"]
-    shares = runs[0]["lds"]
-    correlations = [
-        [method, *(spread((run["lds"][share][method] for run in runs), 3) for share in shares)]
-        for method in next(iter(shares.values()))
-    ]
-    cleaning = [
-        [method, *(spread(100 * run["cleaning"][method][field] for run in runs) for field in ("found", "accuracy"))]
-        for method in runs[0]["cleaning"]
-    ]
-    cleaning.append(["(no label flipped)", "", spread(100 * run["accuracy"] for run in runs)])
-    return [
-        common.table(["Prediction", *(f"LDS, {float(share):.0%} dropped" for share in shares)], correlations),
-        common.table(["Rows dropped by", "Flips found, %", "Test accuracy, %"], cleaning),
-    ]
 
 
 def arms_table(result: dict[str, Any]) -> str:
@@ -57,8 +39,7 @@ def arms_table(result: dict[str, Any]) -> str:
 
 
 def tables(results: dict[str, Any]) -> list[str]:
-    tracing = tracing_tables(results["trace_data"]) if "trace_data" in results else []
-    return [*tracing, *(arms_table(result) for result in results.values() if "arms" in result)]
+    return [arms_table(result) for result in results.values()]
 
 
 def plot(results: dict[str, Any], path: Path) -> None:

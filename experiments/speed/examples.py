@@ -1,4 +1,4 @@
-"""Times one exact update of each of the four examples, beside the same example with a hand-written inner loop.
+"""Times one exact update of each of three examples, beside the same example with a hand-written inner loop.
 
     python -m experiments.speed.examples
 
@@ -22,18 +22,13 @@ from experiments.meta import measuring
 from experiments.speed import plain_learner, report
 from experiments.speed.points import HAND_WRITTEN
 
-EXAMPLES = ("trace_data", "few_shot_images", "write_memory", "learn_while_reading")
+EXAMPLES = ("few_shot_images", "write_memory", "learn_while_reading")
 _ROUNDS, _SECONDS_A_TURN = 9, 0.5
 
 
 def _update(name: str, example: ModuleType, size: Any) -> tuple[Any, tuple[Any, ...]]:
-    """The traced update, and its arguments. For `trace_data` that is one trace."""
+    """The traced update, and its arguments."""
     rng = np.random.default_rng(0)
-    if name == "trace_data":
-        words = rng.integers(0, size.vocabulary, (size.train_rows, example.WORDS_IN_ROW), np.int32)
-        rows = example.Rows(words, words[:, 0] % 2)
-        arguments = jax.device_put((example.new_run(rows, size, 0), rows.take(slice(1))))
-        return example.exact_harm.trace(*arguments), arguments
     if name == "few_shot_images":
         data = {"train": rng.integers(0, 256, (40, 20, 28, 28), np.uint8)}
     else:

@@ -6,6 +6,7 @@ Fused kernels have no second derivative. This one is plain JAX: a block of queri
 import itertools
 import math
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,7 @@ def causal_attention(
     *,
     window: int | None = None,
     key_mask: jax.Array | None = None,
+    segments: jax.Array | None = None,
     scale: float | jax.Array | None = None,
     block: int = 128,
 ) -> jax.Array:
@@ -43,13 +45,14 @@ def causal_attention(
         values: `[*batch, keys, key_heads, value_width]`.
         window: how many tokens each one sees, itself included. By default all before it.
         key_mask: `[*batch, keys]`, False for padding. A query that sees no key gives zeros.
+        segments: `[*batch, keys]`, for packed sequences. Neighbours with one number see each other, and no others.
         scale: by default 1 / √width.
         block: how many queries are handled at once. The largest array is `heads x block x keys`.
 
     Returns:
         `[*batch, tokens, heads, value_width]`, in the type of `values`. The softmax is in float32 or wider.
     """
-    _check(queries, keys, values, window, key_mask)
+    _check(queries, keys, values, window, key_mask, segments)
     blocks.check_size(block)
     *batch, tokens, heads, width = queries.shape
     length, key_heads = keys.shape[-3:-1]
@@ -62,25 +65,36 @@ def causal_attention(
     grouped = jnp.einsum("...nqhgd->n...hgqd", padded.reshape(*batch, count, block, key_heads, -1, width))
     ends = length - block * np.arange(count)[::-1]
     keys, values = jnp.swapaxes(keys, -3, -2), jnp.swapaxes(values, -3, -2)
+    reach = _reach(key_mask, segments)
 
     if count == 1:
-        results = _attend(keys, values, key_mask, window, (grouped[0], length))[None]
+        results = _attend(keys, values, reach, window, (grouped[0], length))[None]
     else:
         slides = window is not None and 2 * (window + block) <= length
         stages = 1 if slides else min(_MOST_STAGES, max(1, count // 2))
         parts = []
         for first, last in itertools.pairwise(count * np.arange(stages + 1) // stages):
             end = ends[last - 1]
-            seen = keys[..., :end, :], values[..., :end, :], None if key_mask is None else key_mask[..., :end]
+            seen = keys[..., :end, :], values[..., :end, :], None if reach is None else reach[..., :end]
             parts.append(blocks.map_blocks(partial(_attend, *seen, window), (grouped[first:last], ends[first:last])))
         results = jnp.concatenate(parts)
     return jnp.einsum("n...hgqd->...nqhgd", results).reshape(*batch, count * block, heads, -1)[..., -tokens:, :, :]
 
 
+def _reach(key_mask: jax.Array | None, segments: jax.Array | None) -> jax.Array | None:
+    """For each key, how many tokens may see it, counted from itself."""
+    if segments is None:
+        return None if key_mask is None else jnp.where(key_mask, key_mask.shape[-1], 0)
+    places = jnp.arange(segments.shape[-1])
+    ends = jnp.where(segments != jnp.roll(segments, -1, -1), places + 1, len(places))
+    reach = lax.cummin(ends, ends.ndim - 1, reverse=True) - places
+    return reach if key_mask is None else jnp.where(key_mask, reach, 0)
+
+
 def _attend(
     keys: jax.Array,
     values: jax.Array,
-    key_mask: jax.Array | None,
+    reach: jax.Array | None,
     window: int | None,
     own: tuple[jax.Array, jax.Array | int],
 ) -> jax.Array:
@@ -90,11 +104,11 @@ def _attend(
     if window is not None and (span := window + block - 1) < keys.shape[-2]:
         start = jnp.maximum(end - span, 0)
         keys, values = (lax.dynamic_slice_in_dim(each, start, span, -2) for each in (keys, values))
-        key_mask = None if key_mask is None else lax.dynamic_slice_in_dim(key_mask, start, span, -1)
+        reach = None if reach is None else lax.dynamic_slice_in_dim(reach, start, span, -1)
     behind = (end - block + jnp.arange(block))[:, None] - (start + jnp.arange(keys.shape[-2]))
     visible = (behind >= 0) if window is None else (behind >= 0) & (behind < window)
-    if key_mask is not None:
-        visible = visible & key_mask[..., None, None, None, :].astype(bool)
+    if reach is not None:
+        visible = visible & (behind < reach[..., None, None, None, :])
 
     rows = lax.collapse(queries, queries.ndim - 3, queries.ndim - 1)  # a group's heads share one product
     scores = jnp.einsum("...qd,...kd->...qk", rows, keys, preferred_element_type=wide)
@@ -107,7 +121,7 @@ def _attend(
 
 
 def _check(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None, key_mask: jax.Array | None
+    queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None, key_mask: Any, segments: Any
 ) -> None:
     shapes = f"got queries {queries.shape}, keys {keys.shape} and values {values.shape}"
     if (
@@ -122,5 +136,6 @@ def _check(
         raise ValueError(f"causal attention needs a key for every query; {shapes}")
     if window is not None and window < 1:
         raise ValueError(f"window must be 1 or more, or None; got {window}")
-    if key_mask is not None and key_mask.shape != keys.shape[:-2]:
-        raise ValueError(f"key_mask must have the shape {keys.shape[:-2]}; got {key_mask.shape}")
+    for name, own in (("key_mask", key_mask), ("segments", segments)):
+        if own is not None and own.shape != keys.shape[:-2]:
+            raise ValueError(f"{name} must have the shape {keys.shape[:-2]}; got {own.shape}")

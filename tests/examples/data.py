@@ -11,21 +11,6 @@ def _write(path, records):
     path.write_bytes(gzip.compress("".join(json.dumps(record) + "\n" for record in records).encode()))
 
 
-def reviews(folder):
-    """Each has some filler and five words, of which most hint at its label."""
-    rng = np.random.default_rng(0)
-
-    def review():
-        label, other = rng.permutation(["bad", "good"])
-        hints = rng.choice([label, other], 5, p=[0.8, 0.2])
-        words = [f"{hint}{rng.integers(10)}" for hint in hints] + [f"w{n}" for n in rng.integers(0, 100, 3)]
-        return {"text": " ".join(words), "label": label}
-
-    for split in ("train", "dev", "test"):
-        _write(folder / "shop" / f"{split}.jsonl.gz", [review() for _ in range(300)])
-    return folder
-
-
 def posts(folder):
     """Each uses only five of 50 words, so there is something to learn from reading it."""
     rng = np.random.default_rng(0)

@@ -12,10 +12,10 @@ import pytest
 
 from docs import build_reference
 from examples import (
+    check_attributions,
     few_shot_images,
+    learn_schedule_and_mixture,
     learn_while_reading,
-    trace_data,
-    trace_language_model,
     train_at_test_time,
     write_memory,
 )
@@ -53,13 +53,6 @@ def test_an_example_uses_only_the_public_interface(path):
 
 
 @pytest.mark.slow
-def test_the_gradient_predicts_retraining_and_finds_flipped_labels(run, tmp_path):
-    printed = run(trace_data, data.reviews(tmp_path))
-    assert printed["without 5% of the rows, exact"] > 0.9
-    assert printed["cleaning by exact"] > 2 * trace_data.FLIPPED_SHARE  # which is what chance finds
-
-
-@pytest.mark.slow
 def test_every_few_shot_arm_beats_chance(run, tmp_path):
     printed = run(few_shot_images, data.characters(tmp_path))
     assert list(printed) == ["nearest pixels", *few_shot_images.ARMS]
@@ -94,10 +87,16 @@ def printed_by(example, folder, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_a_traced_fine_tuning_predicts_its_retraining(tmp_path, monkeypatch, capsys):
-    printed = printed_by(trace_language_model, tmp_path, monkeypatch, capsys)
-    assert printed.count("helped by") == printed.count("hurt by") == 5
-    assert float(re.search(r"exact: LDS (.*)", printed)[1]) > 0.7
+def test_a_smooth_fine_tuning_predicts_its_retraining(tmp_path, monkeypatch, capsys):
+    printed = printed_by(check_attributions, tmp_path, monkeypatch, capsys)
+    assert float(re.findall(r"LDS (\S+),", printed)[0]) > 0.8 and printed.count("helped") == 3
+
+
+@pytest.mark.slow
+def test_a_learned_schedule_and_mixture_lower_the_held_out_loss(tmp_path, monkeypatch, capsys):
+    printed = printed_by(learn_schedule_and_mixture, tmp_path, monkeypatch, capsys)
+    first, *_, last = map(float, re.findall(r"test loss (\S+);", printed))
+    assert last < first
 
 
 @pytest.mark.slow
@@ -114,10 +113,9 @@ def test_a_passage_predicts_each_word_once():
     assert passage[:, example.CONTEXT :].ravel().tolist() == list(range(10, 10 + example.CHUNK * example.CHUNKS))
 
 
-@pytest.mark.parametrize("example", [trace_data, learn_while_reading])
-def test_a_folder_with_too_little_text_gets_one_line(example, tmp_path):
+def test_a_folder_with_too_little_text_gets_one_line(tmp_path):
     with pytest.raises(SystemExit, match="are needed"):
-        example.load(tmp_path, example.QUICK)
+        learn_while_reading.load(tmp_path, learn_while_reading.QUICK)
 
 
 @pytest.mark.usefixtures("float64")

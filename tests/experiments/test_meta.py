@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from examples import trace_data, train_at_test_time
+from examples import train_at_test_time
 from experiments import common
 from experiments.meta import compare, language_models, measuring, report
 from tests.examples import data
@@ -31,16 +31,15 @@ def test_the_scripts_measure_resume_and_report(tmp_path, capsys):
     assert result["arms"]["exact"]["updates_in_equal_time"] == result["size"]["updates"]
     assert all(run["equal_updates"]["updates"] <= result["size"]["updates"] for run in result["arms"]["exact"]["runs"])
 
-    in_process("meta.attribution", f"{data.reviews(tmp_path / 'reviews')} --quick --out {tmp_path}")
     in_process("meta.report", f"--out {tmp_path}")
     printed = capsys.readouterr().out
-    assert "| plain, frozen |" in printed and "| gradient cosine |" in printed
-    assert (tmp_path / "meta_curves.png").exists() and (tmp_path / "meta_trace_data.png").exists()
+    assert "| plain, frozen |" in printed
+    assert (tmp_path / "meta_curves.png").exists()
 
 
 def test_the_page_shows_the_stored_results():
     tables = report.tables(report.load(common.RESULTS))
-    assert len(tables) == 6 and all(table in RESULTS_PAGES for table in tables)
+    assert len(tables) == 4 and all(table in RESULTS_PAGES for table in tables)
 
 
 @pytest.mark.parametrize("name", compare.LOWER_IS_BETTER)
@@ -50,15 +49,9 @@ def test_an_examples_defaults_are_those_that_were_tuned_and_measured(name):
     assert result["size"] == example.Size()._asdict()
 
 
-def test_so_are_those_of_the_tracing_example():
-    result = report.load(common.RESULTS)["trace_data"]
-    assert (result["rate"], result["size"]) == (trace_data.RATE, trace_data.Size()._asdict())
-
-
-def test_the_page_and_the_examples_agree_with_what_was_measured_on_a_pretrained_model():
-    for job, (example, _, table) in language_models.JOBS.items():
-        result = common.load(common.RESULTS / f"language_{job}.json")
-        assert table(result) in RESULTS_PAGES
-        assert (result["model"], result["size"]) == (example.MODEL, example.Size()._asdict())
-    tuned = {name: arm["rates"] for name, arm in common.load(common.RESULTS / "language_read.json")["arms"].items()}
+def test_the_page_and_the_example_agree_with_what_was_measured_on_a_pretrained_model():
+    result = common.load(common.RESULTS / "language_read.json")
+    assert language_models.table(result) in RESULTS_PAGES
+    assert (result["model"], result["size"]) == (train_at_test_time.MODEL, train_at_test_time.Size()._asdict())
+    tuned = {name: arm["rates"] for name, arm in result["arms"].items()}
     assert tuned == {name: [arm.outer_rate, arm.inner_rate] for name, arm in train_at_test_time.ARMS.items()}

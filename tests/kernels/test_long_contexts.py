@@ -11,10 +11,12 @@ from dam_kernels import causal_attention, softmax_cross_entropy
 from tests.meta.helpers import normal, worst_error
 
 
-def plain_attention(queries, keys, values, window, key_mask):
+def plain_attention(queries, keys, values, window, key_mask, segments=None):
     keys, values = (jnp.repeat(each, queries.shape[-2] // keys.shape[-2], -2) for each in (keys, values))
     behind = np.arange(keys.shape[-3])[-queries.shape[-3] :, None] - np.arange(keys.shape[-3])
     visible = (behind >= 0) & (behind < (window or np.inf)) & key_mask[..., None, None, :]
+    if segments is not None:
+        visible &= (segments[..., -queries.shape[-3] :, None] == segments[..., None, :])[..., None, :, :]
     weights = visible * jnp.exp(jnp.einsum("...qhd,...khd->...hqk", queries, keys) / queries.shape[-1] ** 0.5)
     weights /= weights.sum(-1, keepdims=True) + ~visible.any(-1, keepdims=True)
     return jnp.einsum("...hqk,...khd->...qhd", weights, values)
@@ -54,6 +56,16 @@ def test_attention(batch, tokens, cached, heads, window, block, is_padded):
     options = {"window": window, "key_mask": key_mask if is_padded else None, "block": block}
     actual = to_second_order(lambda *own: causal_attention(*own, **options), *arrays)
     assert worst_error(actual, to_second_order(lambda *own: plain_attention(*own, window, key_mask), *arrays)) < 1e-9
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize(("window", "block"), [(None, 64), (None, 3), (3, 2)])
+def test_packed_sequences_do_not_see_each_other(window, block):
+    arrays = normal(2, 11, 2, 4), normal(2, 13, 1, 4, seed=1), normal(2, 13, 1, 3)
+    segments, key_mask = np.array([np.repeat([4, 2, 7], [5, 1, 7]), np.zeros(13, int)]), normal(2, 13) > -1
+    options = {"window": window, "key_mask": key_mask, "segments": segments}
+    actual = to_second_order(lambda *own: causal_attention(*own, **options, block=block), *arrays)
+    assert worst_error(actual, to_second_order(lambda *own: plain_attention(*own, **options), *arrays)) < 1e-9
 
 
 @pytest.mark.usefixtures("float64")

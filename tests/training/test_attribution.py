@@ -14,9 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from dam_jax import training
+from dam_jax import models, training
 from dam_jax.errors import Diverged, InputError
-from dam_jax.training.attribution import schedule, steps, sweeps
+from dam_jax.models import language
+from dam_jax.training.recording import run, schedule, sweeps
+from dam_jax.training.recording.step import Cotangents, Inputs, floats
 from tests.meta.helpers import worst_error
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -43,6 +45,7 @@ def measure(params):
 
 
 def attribute(batches=BATCHES, measure=measure, losses=losses, params=START, optimizer=ADAMW, **options):
+    options = {"require_smooth": False} | options
     return training.attribute(losses, params, batches, measure, KEY, optimizer=optimizer, **options)
 
 
@@ -124,19 +127,19 @@ def stopped(folder, at_reading, **options):
 
 
 def test_a_run_that_is_stopped_again_and_again_ends_with_the_same_bits(tmp_path, monkeypatch):
-    monkeypatch.setattr(sweeps, "_MOST_TIME_SAVING", math.inf)
+    monkeypatch.setattr(sweeps, "_MAX_SAVING_SHARE", math.inf)
     whole, last = Watched(), Watched()
-    expected = attribute(whole, measures)
+    expected = attribute(whole, measures, measures_at_once=1, checkpoints=3)
     for at_reading in (8, 18, 34):  # on the way forward, in the first walk back, and in a later one
-        stopped(tmp_path, at_reading, measure=measures)
+        stopped(tmp_path, at_reading, measure=measures, measures_at_once=1, checkpoints=3)
     for path in sorted(tmp_path.glob("checkpoints/state-*"))[-1:]:
         path.write_bytes(path.read_bytes().replace(b"NUMPY", b"NUMPZ"))
     np.testing.assert_array_equal(attribute(last, measures, folder=tmp_path).scores, expected.scores)
     assert last.readings - len(last) < whole.readings - 10  # each batch is first read to check it
-    assert sorted(path.name for path in tmp_path.glob("checkpoints/*")) == ["end.npz", "sweep.npz"]
+    assert sorted(path.name for path in tmp_path.glob("checkpoints/*")) == ["end.npz", "losses.npz", "sweep.npz"]
 
 
-@pytest.mark.parametrize("name", ["attribute_1", "attribute_2"])
+@pytest.mark.parametrize("name", ["attribute_1", "attribute_2", "attribute_3"])
 def test_a_stored_folder_goes_on(tmp_path, name):
     batches = Watched()
     found = attribute(batches, folder=shutil.copytree(STORED / name, tmp_path / "run"))
@@ -178,7 +181,46 @@ def test_a_loader_that_shuffles_anew_is_refused():
 )
 def test_an_optimiser_that_would_give_noise_is_refused(optimizer):
     with pytest.raises(InputError, match="eps_root=1e-8"):
-        attribute(optimizer=optimizer)
+        attribute(optimizer=optimizer, require_smooth=True)
+
+
+def logistic_map(w, x, key):
+    """Under SGD with a rate of one, w becomes x w (1 - w), which is chaotic for x near 3.9."""
+    return w**2 / 2 - x * (w**2 / 2 - w**3 / 3)
+
+
+def test_the_scores_of_a_chaotic_run_are_refused_after_three_retrainings_at_most():
+    def run_of(growth, **options):
+        batches = Watched(growth + 0.02 * np.cos(np.arange(160.0)).reshape(40, 4))
+        return training.attribute(logistic_map, 0.3, batches, lambda w: w, KEY, optimizer=optax.sgd(1.0), **options)
+
+    with pytest.raises(InputError, match=r"the scores are noise.*eps_root"):
+        run_of(3.7)
+    assert np.abs(run_of(3.7, require_smooth=False).scores).max() > 100 > np.abs(run_of(2.5).scores).max()
+
+
+def test_effects_below_the_rounding_are_not_taken_for_noise():
+    def coarse(params):
+        return 1000 + measure(params).astype(jnp.float32)
+
+    assert attribute(measure=coarse, optimizer=optax.sgd(1e-6), require_smooth=True).scores.any()
+
+
+def test_the_guides_recipe_takes_the_run_of_train_whatever_the_padding():
+    model = models.load("llama-tiny", dtype=np.float64)
+    loss, passage = language.loss(model), language.encode(model, ["soup"], 8)
+
+    def batches(length):
+        return [language.encode(model, own, length, prompts=["Say: "] * 2) for own in (["1234", "soup"], ["a", "tea"])]
+
+    own = batches(12)
+    trained = training.train(jax.value_and_grad(loss), model.params, lambda n: (own[n],), KEY, optimizer=ADAMW, steps=2)
+    short, long = (
+        attribute(batches(length), lambda p: loss(p, passage, KEY), language.loss_terms(model), model.params)
+        for length in (12, 40)
+    )
+    assert worst_error((short.params, long.params), (trained, trained)) < 1e-9
+    assert worst_error(long.scores[..., :12], short.scores) < 1e-9
 
 
 def test_other_mistakes_get_one_line():
@@ -202,11 +244,14 @@ def test_a_thousand_steps_hold_no_more_than_ten_copies_on_the_device():
 
     batches = Watched([np.cos(np.arange(96.0) * number)[None] for number in range(1000)], count)
     attribute(batches, lambda params: params["w"].sum(), losses, weights)
-    assert batches.readings <= 3000 and max(held) < 6.5 * weights["w"].nbytes
+    assert batches.readings <= 2010 and max(held) < 6.5 * weights["w"].nbytes
     # The most is held within the transposed step.
-    own = steps.Steps(losses, weights, KEY, ADAMW, True)
+    step = run.new_step(losses, weights, batches, KEY, ADAMW, None, True, 1, None)
+    state = step.start(None)
+    cotangents = Cotangents(jax.tree.map(lambda leaf: leaf[None], floats(state)), {})
+    others, inputs = [None if leaf.ndim else leaf for leaf in state], Inputs(batches[0], np.ones(1), None, [])
     compiled = (
-        own._backward.lower(three := [weights["w"]] * 3, own.start, [three], [], batches[0]).compile().memory_analysis()
+        step._vjps(("weights",), True).lower(cotangents, floats(state), others, inputs).compile().memory_analysis()
     )
     sizes = compiled.argument_size_in_bytes, compiled.temp_size_in_bytes, compiled.output_size_in_bytes
     assert sum(sizes) - compiled.alias_size_in_bytes <= 10 * weights["w"].nbytes
@@ -218,9 +263,9 @@ def test_the_schedule_keeps_to_its_places_and_repeats_no_more_than_it_must(count
     for wanted in range(count, -1, -1):
         kept = [each for each in kept if each <= wanted]
         taken.update(range(kept[-1], wanted))
-        kept += schedule.stops(kept, wanted, places)
+        kept += schedule.checkpoints(kept[-1], wanted, places - len(kept))
         assert len(kept) <= places
     repeats = next(each for each in range(count + 1) if math.comb(places + each, each) > count)
     # Griewank and Walther's least total, for count + 1 states.
     assert taken.total() == repeats * (count + 1) - math.comb(places + repeats, places + 1)
-    assert places < schedule.enough_places(count) or max(taken.values()) <= 2
+    assert places < math.isqrt(2 * count) + 1 or max(taken.values()) <= 2

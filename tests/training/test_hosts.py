@@ -96,3 +96,33 @@ except Exception as error:
         first, second = (host.communicate(timeout=200)[0].splitlines()[-2:] for host in hosts)
     assert first == ["True", "division by zero"]
     assert second == ["True", "process 0 could not divide; its own message says why"]
+
+
+def test_two_hosts_record_sharded_weights_in_one_folder_and_open_it_again(tmp_path):
+    program = """
+import jax, jax.numpy as jnp, numpy as np, optax
+jax.distributed.initialize("{address}", 2, {host})
+from dam_jax import training
+from dam_jax.models.weights import sharding
+
+start, batches = np.sin(np.arange(16, dtype="float32")).reshape(4, 4), np.cos(np.arange(60.0)).reshape(5, 3, 4)
+mesh = jax.sharding.Mesh(np.array(jax.devices()), ("model",))
+sharded = sharding.put(start, jax.NamedSharding(mesh, jax.P(None, "model")))
+
+def losses(w, x, key, rate):
+    return (jnp.tanh(x @ w) ** 2).sum(1)
+
+def measure(w):
+    return w.sum(0)[:2]
+
+def found(w, folder):
+    run = training.record(losses, w, batches, jax.random.key(0), optimizer=optax.adam, hyper=0.1, folder=folder)
+    both = run.grad(measure, ("weights", "hyper", "params")), run.grad(measure, ("hyper",))
+    return np.concatenate([*map(np.ravel, jax.tree.leaves(both)), run.verify(measure, 3).true.ravel()])
+
+first, again, plain = found(sharded, "run"), found(sharded, "run"), found(start, None)
+print((first == again).all(), np.allclose(first, plain, atol=1e-4))
+"""
+    with two_hosts(["-c", program], [tmp_path] * 2) as hosts:
+        ends = [host.communicate(timeout=300) for host in hosts]
+    assert [printed.splitlines()[-1:] for printed, _ in ends] == [["True True"]] * 2, ends

@@ -101,7 +101,7 @@ def test_after_sigterm_the_same_call_ends_with_the_same_bits(tmp_path):
     assert [json.loads(line)["step"] for line in (tmp_path / "metrics.jsonl").open()] == [1, 2, 3, 4, 5, 6]
 
 
-@pytest.mark.parametrize("name", ["train_1", "train_2"])
+@pytest.mark.parametrize("name", ["train_1", "train_2", "train_3"])
 def test_a_stored_folder_goes_on_and_then_knows_its_loss_and_batches(tmp_path, name):
     folder, logged = shutil.copytree(STORED / name, tmp_path / "run"), {}
     assert worst_error(train(folder=folder, log=logged.__setitem__), by_hand()[-1][1]) < 1e-5

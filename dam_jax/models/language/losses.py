@@ -1,7 +1,7 @@
 """A decoder's loss on each token, with memory that is linear in the tokens under two derivatives."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +13,49 @@ from dam_jax.models.parts.decoders import Pass
 from dam_jax.models.pretrained import Pretrained
 from dam_kernels import softmax_cross_entropy
 
-Loss = Callable[[Any, Batch, Any], jax.Array]
+Loss = Callable[[Any, Any, Any], jax.Array]
 
 _MOST_TOKENS_KEPT = 512  # in a batch; with more, each layer's activations are computed again by default
 
 
-def _states(model: Pretrained, params: Any, tokens: Any, **way: Any) -> jax.Array:
-    """Any leading axes are rows."""
-    if tokens.shape[-1] > model.config.max_length:
-        raise InputError(f"{tokens.shape[-1]} tokens are more than the model's {model.config.max_length} positions")
-    rows = jnp.reshape(tokens, (-1, tokens.shape[-1]))
-    found, _ = networks.of(model).states(model.config, params, rows, Pass(jnp.arange(rows.shape[1]), **way))
-    return found.reshape(*tokens.shape, -1)
+class Embedded(NamedTuple):
+    """A `Batch` whose inputs are vectors, so that they can be learned. `embed` makes one."""
+
+    embeddings: Any
+    """`[rows, tokens, width]`. The model reads these."""
+    tokens: Any
+    """It is scored on these, each given the embeddings before it."""
+    scored: Any
+
+
+def embed(params: Any, batch: Batch) -> Embedded:
+    """The batch with its tokens looked up. Every loss of this module takes it, and gives what the batch gives.
+
+    Args:
+        params: A decoder's weights.
+        batch: From `encode`.
+
+    Returns:
+        An `Embedded`. Change its `embeddings` with `_replace`, for a soft prompt or for data that is learned.
+
+    >>> model = models.load("llama-tiny")
+    >>> embed(model.params, models.language.encode(model, ["ab"], 5)).embeddings.shape
+    (1, 5, 64)
+    """
+    return Embedded(jnp.take(params["embedding"], batch[0], axis=0), *batch)
+
+
+def _states(model: Pretrained, params: Any, inputs: Any, **way: Any) -> jax.Array:
+    """Of tokens or of embeddings. Any leading axes are rows."""
+    are_embedded = jnp.issubdtype(inputs.dtype, jnp.floating)
+    if are_embedded and (inputs.ndim < 2 or inputs.shape[-1] != model.config.width):
+        raise InputError(f"embeddings need the shape [..., tokens, {model.config.width}]; got {inputs.shape}")
+    *leading, length = inputs.shape[: inputs.ndim - are_embedded]
+    if length > model.config.max_length:
+        raise InputError(f"{length} tokens are more than the model's {model.config.max_length} positions")
+    rows = jnp.reshape(inputs, (-1, *inputs.shape[len(leading) :]))
+    found, _ = networks.of(model).states(model.config, params, rows, Pass(jnp.arange(length), **way))
+    return found.reshape(*leading, length, -1)
 
 
 def logits(model: Pretrained, params: Any, tokens: Any) -> jax.Array:
@@ -33,7 +64,7 @@ def logits(model: Pretrained, params: Any, tokens: Any) -> jax.Array:
     Args:
         model: A decoder from `models.load`.
         params: Its weights, such as `model.params`.
-        tokens: `[..., tokens]`. Padding at the end changes no score before it.
+        tokens: `[..., tokens]`, or embeddings `[..., tokens, width]`. Padding at the end changes no score before it.
 
     Returns:
         `[..., tokens, vocabulary]`.
@@ -70,12 +101,12 @@ def token_losses(model: Pretrained, *, dtype: Any = None, dropout: float = 0.0, 
     model = model._replace(params={})  # the function must not keep the weights alive
 
     @networks.sharded_by_the_compiler
-    def losses(params: Any, batch: Batch, key: Any) -> jax.Array:
-        tokens, scored = batch
+    def losses(params: Any, batch: Batch | Embedded, key: Any) -> jax.Array:
+        inputs, (tokens, scored) = batch[0], batch[-2:]
         recomputes = tokens.size > _MOST_TOKENS_KEPT if recompute is None else recompute
         way = {"dtype": dtype, "recomputes": recomputes, "dropout": dropout, "key": key if dropout else None}
         # The last token is read too, though nothing follows it, so that a round length stays round.
-        states, head = _states(model, params, tokens, **way), decoder.head(model.config, params)
+        states, head = _states(model, params, inputs, **way), decoder.head(model.config, params)
         wanted = jnp.roll(jnp.where(scored & (jnp.arange(tokens.shape[-1]) > 0), tokens, -1), -1, -1)
         states, head = (each.astype(dtype or each.dtype) for each in (states, head))
         return jnp.roll(softmax_cross_entropy(states, head, wanted), 1, -1)
@@ -98,8 +129,36 @@ def loss(model: Pretrained, *, dtype: Any = None, dropout: float = 0.0, recomput
     """
     losses = token_losses(model, dtype=dtype, dropout=dropout, recompute=recompute)
 
-    def mean(params: Any, batch: Batch, key: Any = None) -> jax.Array:
+    def mean(params: Any, batch: Batch | Embedded, key: Any = None) -> jax.Array:
         own = losses(params, batch, key)
-        return own.sum() / jnp.maximum(jnp.sum(batch[1][..., 1:]), 1).astype(own.dtype)
+        return own.sum() / _scored_count(batch).astype(own.dtype)
 
     return mean
+
+
+def loss_terms(model: Pretrained, *, dtype: Any = None, dropout: float = 0.0, recompute: bool | None = None) -> Loss:
+    """`token_losses`, scaled so that their plain mean is `loss`, whatever the padding and the prompts.
+
+    With these, `training.record` and `training.attribute` take the very run that `training.train` takes on `loss`.
+
+    Args:
+        model: As for `token_losses`, as are `dtype`, `dropout` and `recompute`.
+
+    Returns:
+        A function `(params, batch, key) -> [rows, tokens]`.
+
+    >>> model = models.load("llama-tiny")
+    >>> round(float(loss_terms(model)(model.params, models.language.encode(model, ["soup"], 64), None).mean()))
+    6
+    """
+    losses = token_losses(model, dtype=dtype, dropout=dropout, recompute=recompute)
+
+    def terms(params: Any, batch: Batch | Embedded, key: Any = None) -> jax.Array:
+        own = losses(params, batch, key)
+        return own * (own.size / _scored_count(batch).astype(own.dtype))
+
+    return terms
+
+
+def _scored_count(batch: Batch | Embedded) -> jax.Array:
+    return jnp.maximum(jnp.sum(batch[-1][..., 1:]), 1)

@@ -34,7 +34,7 @@ def tokenized(model: Pretrained, text: str) -> Encoding:
     return model.tokenizer.encode(text, add_special_tokens=not (start and text.startswith(start)))
 
 
-def _end_of_a_text(model: Pretrained) -> int:
+def end_of_a_text(model: Pretrained) -> int:
     """Several tokens may stop a generation. The tokenizer names the one that the model's template writes."""
     text = model.config.text
     named = model.tokenizer.token_to_id(dict(text.special_tokens).get("eos_token", ""))
@@ -77,7 +77,7 @@ def encode(
     batch = Batch(np.zeros((len(texts), length), np.int32), np.zeros((len(texts), length), bool))
     for row, (opening, text) in enumerate(zip(openings, texts)):
         encoded = tokenized(model, opening + text)
-        ids = encoded.ids + ([_end_of_a_text(model)] if add_end else [])
+        ids = encoded.ids + ([end_of_a_text(model)] if add_end else [])
         if len(ids) > length and not truncate:
             raise InputError(
                 f"text {row + 1} has {len(ids)} tokens, more than the length of {length}; pass truncate=True to cut it"

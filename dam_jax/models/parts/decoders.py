@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from dam_kernels import causal_attention
@@ -16,6 +17,11 @@ Attend = Callable[[Array, Array, Array, Any], tuple[Array, Any]]
 
 def attend_causally(queries: Array, keys: Array, values: Array, cache: None) -> tuple[Array, None]:
     return causal_attention(queries, keys, values, block=_WHOLE if queries.shape[1] <= _WHOLE else _WHOLE // 2), None
+
+
+def embedded(table: Any, inputs: Any) -> Array:
+    """`inputs` are tokens `[rows, tokens]`, or already their embeddings `[rows, tokens, width]`."""
+    return jnp.take(table, inputs, axis=0) if inputs.ndim == 2 else inputs.astype(table.dtype)
 
 
 class Pass(NamedTuple):

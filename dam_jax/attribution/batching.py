@@ -1,0 +1,110 @@
+"""Shares the rows among the steps, and packs each step's into sequences of a few shapes."""
+
+import heapq
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dam_jax.attribution.examples import Example
+from dam_jax.attribution.settings import Settings
+from dam_jax.models.language.packing import Packed
+
+_ROUNDING = 8  # tokens
+_LENGTH_NOISE = 0.2  # so that each epoch puts other rows together
+
+Bins = list[list[int]]  # the rows of each packed sequence
+
+
+class Shape(NamedTuple):
+    length: int
+    slots: int  # for scored tokens
+
+
+class Batches(Sequence[Packed]):
+    """The mean of a batch's losses is the mean over its scored tokens. Each microbatch is one sequence."""
+
+    def __init__(self, examples: Sequence[Example], settings: Settings, compile_tokens: int) -> None:
+        """Compiling for one more shape takes as long as training on `compile_tokens` does."""
+        self._examples, self._steps = examples, _steps(examples, settings)
+        self._shapes = _bucketed([shape_of(examples, bins) for bins in self._steps], compile_tokens)
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __getitem__(self, number: Any) -> Any:
+        batch = pack(self._examples, self._steps[number], self._shapes[number])
+        is_scored = batch.targets > 0
+        return batch._replace(factors=is_scored * (is_scored.size / is_scored.sum()))
+
+    @property
+    def longest(self) -> int:
+        return max(shape.length for shape in self._shapes)
+
+    def slot_rows(self, number: int) -> np.ndarray:
+        """The row that each of a step's losses belongs to, or -1."""
+        found = np.full((len(self._steps[number]), self._shapes[number].slots), -1)
+        for own, rows in zip(found, self._steps[number]):
+            repeated = np.repeat(rows, [len(self._examples[row].scored) for row in rows])
+            own[: len(repeated)] = repeated
+        return found
+
+
+def pack(examples: Sequence[Example], bins: Bins, shape: Shape) -> Packed:
+    """The factors of each row's tokens add up to one."""
+    tokens, positions = np.zeros((2, len(bins), shape.length), np.int32)
+    targets, factors = np.zeros((len(bins), shape.slots), np.int32), np.zeros((len(bins), shape.slots))
+    for number, rows in enumerate(bins):
+        place = slot = 0
+        for own in (examples[row] for row in rows):
+            places, slots = slice(place, place + len(own.tokens)), slice(slot, slot + len(own.scored))
+            tokens[number, places], positions[number, places] = own.tokens, np.arange(len(own.tokens))
+            targets[number, slots], factors[number, slots] = place + own.scored, 1 / len(own.scored)
+            place, slot = places.stop, slots.stop
+    return Packed(tokens, positions, targets, factors)
+
+
+def shape_of(examples: Sequence[Example], bins: Bins) -> Shape:
+    length = max(sum(len(examples[row].tokens) for row in rows) for rows in bins)
+    slots = max(sum(len(examples[row].scored) for row in rows) for rows in bins)
+    return Shape(*(math.ceil(size / _ROUNDING) * _ROUNDING for size in (length, slots)))
+
+
+def balanced(rows: Sequence[int], lengths: np.ndarray, count: int, rng: np.random.Generator | None = None) -> Bins:
+    """So many bins of about equal length. From the longest down, each row goes to the bin that is emptiest."""
+    keys = lengths[rows] * (1 if rng is None else rng.lognormal(0, _LENGTH_NOISE, len(rows)))
+    bins: Bins = [[] for _ in range(count)]
+    loads = [(0, number) for number in range(count)]
+    for row in np.asarray(rows)[np.argsort(-keys, kind="stable")].tolist():
+        load, number = loads[0]
+        heapq.heapreplace(loads, (load + int(lengths[row]), number))
+        bins[number].append(row)
+    return bins
+
+
+def _steps(examples: Sequence[Example], settings: Settings) -> list[Bins]:
+    """Shuffled, a step has `batch_size` rows on average, and as many tokens as any other."""
+    lengths, size = np.array([len(own.tokens) for own in examples]), settings.batch_size
+    usable, rng, steps = np.flatnonzero(lengths).tolist(), np.random.default_rng(settings.seed), []
+    for _ in range(settings.epochs):
+        groups = [usable[first : first + size] for first in range(0, len(usable), size)]
+        if settings.shuffle:
+            even = balanced(usable, lengths, len(groups), rng)
+            groups = [even[number] for number in rng.permutation(len(even))]
+        steps += [balanced(rows, lengths, settings.microbatches) for rows in groups]
+    return steps
+
+
+def _bucketed(needed: Sequence[Shape], compile_tokens: int) -> list[Shape]:
+    """Each step's shape, from the buckets whose padding and compiling together cost least."""
+    lengths, counts = np.unique([shape.length for shape in needed], return_counts=True)
+    below = np.append(0, np.cumsum(counts))
+    best: list[tuple[int, list[int]]] = [(0, [])]  # for the shortest lengths: their cost, and their buckets
+    for end, length in enumerate(lengths.tolist(), 1):
+        ways = ((cost + length * (below[end] - below[start]), own) for start, (cost, own) in enumerate(best))
+        cost, earlier = min(ways)
+        best.append((cost + compile_tokens, [*earlier, length]))
+    chosen = [next(length for length in best[-1][1] if length >= shape.length) for shape in needed]
+    slots = {own: max(shape.slots for shape, length in zip(needed, chosen) if length == own) for own in set(chosen)}
+    return [Shape(length, slots[length]) for length in chosen]

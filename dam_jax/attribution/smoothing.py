@@ -1,0 +1,128 @@
+"""Chooses Adam's `eps_root`, and raises it until the scores pass their check.
+
+Adam divides by √(v + eps_root), where v is a weight's mean squared gradient. A small `eps_root` lets the least change
+in the data turn a step around, and the run's gradient is then noise. A large one slows training.
+"""
+
+import logging
+import math
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from dam_jax import meta, training
+from dam_jax.attribution.tuning import Tuning
+from dam_jax.errors import Diverged
+from dam_jax.models.language.packing import Packed
+from dam_jax.training.recording import verification
+
+_log = logging.getLogger(__name__)
+
+_SAMPLED_STEPS, _TRIAL_STEPS = 3, 12
+_FIRST_MULTIPLE, _CANDIDATES = 10, 4  # of the mean squared gradient; each candidate is ten times the one before
+_CUT_SHARE, _MAX_NONLINEARITY = 0.25, 0.1
+_PLAIN_ADAM = 1e-30  # an eps_root
+_RETRIES = 2
+
+
+class Checked(NamedTuple):
+    run: training.Run
+    eps_root: float
+    scores: Any  # for each step, with a last axis of queries
+    check: training.Verification | None
+
+
+def choose(tuning: Tuning) -> float:
+    """The least power of ten, from ten times the mean squared gradient up, under which a short trial is smooth."""
+    if tuning.settings.eps_root:
+        return tuning.settings.eps_root
+    steps, square = range(min(_TRIAL_STEPS, len(tuning.batches))), _mean_squared_gradient(tuning)
+    _log.info("choosing eps_root by trials of %d steps; the mean squared gradient is %.1e", len(steps), square)
+
+    def trial(eps_root: float, weights: np.ndarray | None = None) -> training.Run:
+        return tuning.record(eps_root, weights, steps=steps, learning_rate=tuning.settings.peak_learning_rate)
+
+    first = round(math.log10(_FIRST_MULTIPLE * max(square, _PLAIN_ADAM)))
+    for eps_root in (float(f"1e{power}") for power in range(first, first + _CANDIDATES)):
+        if (error := _nonlinearity(tuning, run := trial(eps_root), len(steps))) <= _MAX_NONLINEARITY:
+            break
+    smooth, plain = (own.losses[len(steps) // 2 :].mean() for own in (run, trial(_PLAIN_ADAM)))
+    _log.info(
+        "eps_root is %g: the trial is linear in the row weights to %.0f%%, and its training loss is %.3f, "
+        "against %.3f under plain Adam",
+        *(eps_root, 100 * error, smooth, plain),
+    )
+    return eps_root
+
+
+def announce_the_time(tuning: Tuning, eps_root: float, trainings: float) -> None:
+    """`trainings` is all the work that is ahead, as a multiple of one."""
+    tuning.record(eps_root, steps=[0])
+    started = time.perf_counter()
+    tuning.record(eps_root, steps=[0]).retrain()
+    minutes = (time.perf_counter() - started) / 2 * len(tuning.batches) * trainings / 60
+    _log.info("%d steps; all of it will take about %d min, and some compiling", len(tuning.batches), math.ceil(minutes))
+
+
+def checked_scores(
+    tuning: Tuning,
+    queries: Packed,
+    eps_root: float,
+    *,
+    checks: bool,
+    may_raise_eps_root: bool,
+    folder_for: Callable[[float], Path | None],
+    at_once: int | None = None,
+) -> Checked:
+    """Trains again with ten times the `eps_root` while the scores are noise, at most twice."""
+    for retries in reversed(range(1 + _RETRIES * may_raise_eps_root)):
+        run = tuning.record(eps_root, folder=(folder := folder_for(eps_root)))
+        scores = run.grad(tuning.query_loss, queries=queries, measures_at_once=at_once)["weights"]
+        check = run.check(tuning.query_loss, queries=queries, scores=scores, rows=tuning.slot_rows) if checks else None
+        if check is None or check.is_reliable:
+            return Checked(run, eps_root, scores, check)
+        if retries:
+            _log.info("the scores under eps_root %g are noise, so training starts again with ten times that", eps_root)
+            eps_root = float(f"{10 * eps_root:.3g}")
+            if folder and folder_for(eps_root):
+                shutil.rmtree(folder)
+    assert check is not None
+    advice = f"Pass an --eps-root above {eps_root:g}, a lower --learning-rate or a larger --batch-size"
+    raise verification.refusal(check, f"{advice}; --no-check gives the scores as they are")
+
+
+def _trained(tuning: Tuning, params: Any) -> np.ndarray:
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(meta.partition(params, tuning.mask)[0])])
+
+
+def _mean_squared_gradient(tuning: Tuning) -> float:
+    """Adam's first step is about the gradient if its rate and `eps_root` are one, so this compiles nothing new.
+
+    Half of LoRA's weights have no gradient at the start, and do not count.
+    """
+    start, squares = _trained(tuning, tuning.model.params), []
+    for number in range(min(_SAMPLED_STEPS, len(tuning.batches))):
+        moved = _trained(tuning, tuning.record(1.0, steps=[number], learning_rate=1.0).params)
+        gradient = start * (1 - tuning.settings.weight_decay) - moved
+        squares.append(np.square(gradient).sum(dtype=float) / max(1, np.count_nonzero(gradient)))
+    if not np.isfinite(squares).all():
+        raise Diverged("the gradient is not finite at the first step")
+    return float(np.mean(squares))
+
+
+def _nonlinearity(tuning: Tuning, run: training.Run, steps: int) -> float:
+    """How far the trained weights leave a straight line while some rows lose their weight, in two equal parts.
+
+    It is the second difference over the first, after the metasmoothness of Engstrom et al. (2025).
+    """
+    rows = np.unique(np.concatenate([own[own >= 0] for own in tuning.slot_rows[:steps]]))
+    cut = np.zeros(len(tuning.examples))
+    cut[np.random.default_rng(0).choice(rows, math.ceil(_CUT_SHARE * len(rows)), replace=False)] = 0.25
+    whole = _trained(tuning, run.params)
+    near, far = (_trained(tuning, run.retrain(tuning.slot_weights(1 - i * cut, range(steps)))) - whole for i in (1, 2))
+    return float(np.linalg.norm(far - 2 * near) / max(np.linalg.norm(far), np.finfo(np.float32).tiny))

@@ -1,0 +1,145 @@
+"""A fine-tuning on a file's rows, recorded so that it can be differentiated."""
+
+import functools
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax import lax
+
+from dam_jax import models, training
+from dam_jax.attribution import batching, examples
+from dam_jax.attribution.examples import Example
+from dam_jax.attribution.settings import Settings
+from dam_jax.attribution.tables import Row
+from dam_jax.errors import InputError
+from dam_jax.models import language, pretrained
+from dam_jax.models.language import packing
+from dam_jax.models.language.packing import Packed
+from dam_jax.training import machine
+
+_COMPILE_TOKENS = {True: 4_000, False: 500_000}  # on a CPU, and on an accelerator
+_QUERY_TOKENS = 512  # in one sequence of queries that are scored together
+_ACTIVATION_BYTES = 400  # for a token, a layer and a unit of width, under two derivatives
+
+
+def precision() -> AbstractContextManager[None]:
+    """TF32 on a GPU, and three bfloat16 passes on a TPU."""
+    return jax.default_matmul_precision("high")
+
+
+class Tuning:
+    """All its runs share their compiled steps. Making one checks the input, and trains nothing."""
+
+    def __init__(self, settings: Settings, rows: Sequence[Row], queries: Sequence[Row]) -> None:
+        model = models.load(settings.model, kinds=pretrained.DECODERS)
+        self.examples, self.queries = (examples.of_rows(model, own, settings) for own in (rows, queries))
+        self.token_counts = np.array([len(own.scored) for own in self.examples])
+        if not self.token_counts.any():
+            raise InputError(f"no training row has a token to score; the first is {rows[0].place}")
+        if empty := next((row for row, own in zip(queries, self.queries) if not len(own.scored)), None):
+            raise InputError(f"{empty.place}: this query has no token to score; a text needs two, and a chat an answer")
+
+        self.settings, self._key = settings, jax.random.key(settings.seed)
+        self.model = (
+            model if settings.all_weights else language.with_lora(model, settings.rank, key=self._key)
+        ).on_device()
+        self.mask = settings.all_weights or language.select(self.model, parts=("lora",))
+        self.batches = batching.Batches(self.examples, settings, _COMPILE_TOKENS[jax.default_backend() == "cpu"])
+        self.slot_rows = [self.batches.slot_rows(number) for number in range(len(self.batches))]
+        self.learning_rates = _learning_rates(settings, len(self.batches))
+
+        longest = max(len(own.tokens) for own in (*self.examples, *self.queries))
+        activations = _ACTIVATION_BYTES * model.config.layers * model.config.width * max(self.batches.longest, longest)
+        self._losses = packing.losses(model, longest, recompute=activations > machine.device_memory() / 2)
+        self.query_loss = jax.jit(self._query_loss)
+
+    def record(
+        self,
+        eps_root: float,
+        weights: np.ndarray | None = None,
+        *,
+        steps: Sequence[int] | None = None,
+        learning_rate: float | None = None,
+        folder: Path | None = None,
+    ) -> training.Run:
+        """`weights` has one for each row. A trial names its `steps` and a constant `learning_rate`."""
+        rates = self.learning_rates if learning_rate is None else np.full_like(self.learning_rates, learning_rate)
+        batches = self.batches if steps is None else [self.batches[number] for number in steps]
+        by_step = None if weights is None else self.slot_weights(weights, steps)
+        hyper = {"learning_rates": rates, "eps_root": eps_root}
+        return self._first_step.rerecord(by_step, hyper, batches=batches, folder=folder, show_progress=steps is None)
+
+    @functools.cached_property
+    def _first_step(self) -> training.Run:
+        """A run of one step, which owns the compiled programs and no checkpoint."""
+        return training.record(
+            lambda params, batch, key, hyper: self._losses(params, batch),
+            self.model.params,
+            [self.batches[0]],
+            self._key,
+            optimizer=self._optimizer,
+            hyper={"learning_rates": self.learning_rates, "eps_root": 1.0},
+            mask=self.mask,
+            microbatches=self.settings.microbatches,
+            show_progress=False,
+        )
+
+    def slot_weights(self, weights: np.ndarray, steps: Sequence[int] | None = None) -> list[np.ndarray]:
+        padded = np.append(weights, 1)
+        return [padded[self.slot_rows[number]] for number in (range(len(self.batches)) if steps is None else steps)]
+
+    def row_scores(self, scores: Sequence[np.ndarray]) -> np.ndarray:
+        """`[rows, queries]`: the sums over each row's tokens, and over the epochs."""
+        found = np.zeros((len(self.examples), scores[0].shape[-1]))
+        for own, rows in zip(scores, self.slot_rows):
+            np.add.at(found, rows[rows >= 0], own[rows >= 0])
+        return found
+
+    def token_scores(self, scores: Sequence[np.ndarray], wanted: set[int]) -> dict[int, np.ndarray]:
+        """For some rows, `[scored tokens, queries]`."""
+        found: dict[int, Any] = dict.fromkeys(wanted, 0)
+        for own, rows in zip(scores, self.slot_rows):
+            for row in wanted.intersection(rows.ravel().tolist()):
+                found[row] = found[row] + own[rows == row]
+        return found
+
+    def losses_of(self, params: Any, queries: Packed) -> np.ndarray:
+        return np.array([self.query_loss(params, Packed(*own)) for own in zip(*queries)], float)
+
+    def _query_loss(self, params: Any, query: Packed) -> jax.Array:
+        if len(query.tokens) == 1:
+            return self._losses(params, query).sum()
+        of_sequence = jax.checkpoint(lambda own: self._losses(params, Packed(*(leaf[None] for leaf in own))).sum())
+        return lax.map(of_sequence, query).sum()
+
+    def _optimizer(self, hyper: dict[str, Any]) -> optax.GradientTransformation:
+        rates, decay = hyper["learning_rates"], self.settings.weight_decay
+        return optax.adamw(lambda count: rates[count], eps_root=hyper["eps_root"], weight_decay=decay)
+
+
+def one_by_one(queries: Sequence[Example]) -> Packed:
+    """As `queries=` for `Tuning.query_loss`, which then gives each one's mean loss."""
+    bins = [[number] for number in range(len(queries))]
+    return Packed(*(leaf[:, None] for leaf in batching.pack(queries, bins, batching.shape_of(queries, bins))))
+
+
+def together(queries: Sequence[Example]) -> Packed:
+    """The same for a single query, whose loss is the mean of these ones'."""
+    lengths = np.array([len(own.tokens) for own in queries])
+    bins = batching.balanced(range(len(queries)), lengths, min(len(queries), math.ceil(lengths.sum() / _QUERY_TOKENS)))
+    packed = batching.pack(queries, bins, batching.shape_of(queries, bins))
+    return Packed(*(leaf[None] for leaf in packed._replace(factors=packed.factors / len(queries))))
+
+
+def _learning_rates(settings: Settings, steps: int) -> np.ndarray:
+    """No step has a rate of zero, or its rows would count for little."""
+    warmup = int(settings.warmup * steps)
+    done = np.arange(steps - warmup) / (steps - warmup)
+    decay = {"linear": 1 - done, "cosine": (1 + np.cos(np.pi * done)) / 2, "constant": np.ones_like(done)}
+    return settings.peak_learning_rate * np.append(np.arange(1, warmup + 1) / (warmup + 1), decay[settings.schedule])

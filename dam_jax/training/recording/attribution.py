@@ -1,0 +1,114 @@
+"""`attribute`: the short form of `record`, for the gradient in row weights, which it checks."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from etils import epath
+
+from dam_jax.errors import InputError
+from dam_jax.training import optimizers, work_folder
+from dam_jax.training.recording import run, sweeps, verification
+from dam_jax.training.recording.measures import Measures
+from dam_jax.training.recording.step import Losses
+from dam_jax.training.recording.trajectory import Trajectory
+
+_WRT, _GROUP = ("weights",), "measures_at_once"
+_ADVICE = (
+    "Training must be smoother: raise eps_root a hundredfold, lower the learning rate, or use larger batches. "
+    "require_smooth=False returns the scores unchecked"
+)
+
+
+class Attribution(NamedTuple):
+    """What `attribute` returns."""
+
+    scores: Any
+    """`scores[k]` is shaped like step k's losses, with one more axis for a vector of measures. Above zero, more
+    weight on that row raises the measure. It is one NumPy array, or a list of them if the batches differ in shape."""
+    value: jax.Array
+    """The measure of the trained model."""
+    params: Any
+    """The trained model."""
+
+
+def attribute(
+    losses: Losses,
+    params: Any,
+    batches: Sequence[Any],
+    measure: Callable[[Any], jax.Array],
+    key: jax.Array,
+    *,
+    optimizer: optax.GradientTransformation = run.SMOOTH_ADAMW,
+    folder: epath.PathLike | None = None,
+    mask: Any = True,
+    microbatches: int = 1,
+    checkpoints: int | None = None,
+    measures_at_once: int | None = None,
+    require_smooth: bool = True,
+) -> Attribution:
+    """Trains a model, and gives the exact gradient of a measure of it in the weight of each training row or token.
+
+    This is data attribution by MAGIC (Ilyas and Engstrom 2025). Step k descends
+    `mean(weights[k] * losses(params, batches[k], fold_in(key, k)))`, with weights of one. Dropping some rows changes
+    the measure by about minus the sum of their scores.
+
+    Args:
+        losses: `(params, batch, key)` to an array of any shape, such as `language.loss_terms(model)`.
+        params: The weights to start from. They are left as they are.
+        batches: Any sequence, with one for each step. Each is read several times, and must stay the same.
+        measure: From the trained `params` to a scalar or a vector, such as the losses of some passages.
+        key: A JAX random key.
+        optimizer: Any of Optax's. The default is `optax.adamw(1e-4, eps_root=1e-8)`.
+        folder: On a disk or in a bucket. With one, the same call resumes. It keeps no checkpoint once it has finished.
+        mask: As for `record`, as are `microbatches` and `checkpoints`.
+        measures_at_once: How many share one backward sweep. By default it is as many as fit on the device.
+        require_smooth: Whether to refuse scores that are noise. An optimiser whose step jumps where a gradient passes
+            zero, such as Adam without `eps_root`, is refused at once. Any other's scores are compared with two or three
+            retrainings.
+
+    Returns:
+        An `Attribution`.
+
+    Raises:
+        Diverged: If a loss or a score is not finite.
+        InputError: If the scores are noise, a batch changes between two readings, or the folder holds another run.
+
+    >>> batches = [np.array([1.0, 3.0])]
+    >>> found = attribute(
+    ...     lambda w, x, key: (w - x) ** 2, 0.0, batches, lambda w: w, jax.random.key(0), optimizer=optax.sgd(0.5)
+    ... )
+    >>> float(found.value), found.scores.tolist()
+    (2.0, [[0.5, 1.5]])
+    """
+    step = run.new_step(losses, params, batches, key, optimizer, None, mask, microbatches, checkpoints)
+    states = Trajectory(step, batches, None, None, folder, checkpoints, show_progress=True)
+    measures = Measures(Measures.compile(measure, step), None, step)
+    if require_smooth and optimizers.jumps_at_zero(optimizer, step.as_tree(step.starting_weights), len(batches)):
+        raise InputError(
+            "this optimizer's step jumps where a gradient passes zero, which makes the scores noise; "
+            "give Adam an eps_root, as in optax.adamw(1e-4, eps_root=1e-8)"
+        )
+    size = sweeps.group_size(states, measures.count, _WRT, measures_at_once)
+
+    def require_same_measure(work: work_folder.Folder) -> None:
+        """A sweep that has begun goes on in groups of the same size."""
+        nonlocal size
+        size = min(work.record.made_from.setdefault(_GROUP, size), measures.count)
+        for name, function in measures.as_functions().items():
+            work.require_same_function(name, function)
+
+    with states.opened("attribute", require_same_measure):
+        weights = states.end()
+        found = sweeps.reverse(states, measures, _WRT, size, "sweep")
+        states.drop_checkpoints()
+        if require_smooth:
+            checked = verification.Experiment(states, measures, found["weights"], None).check(np.random.default_rng(0))
+            if not checked.is_reliable:
+                raise verification.refusal(checked, _ADVICE)
+    trained = step.on_device(weights)
+    return Attribution(
+        run.as_given(found, measures)["weights"], measures.at(trained), step.as_params(trained, step.frozen)
+    )

@@ -1,0 +1,290 @@
+"""`record`, and the run that it returns."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from etils import epath
+
+from dam_jax.errors import InputError
+from dam_jax.training import progress
+from dam_jax.training.recording import sweeps, trajectory
+from dam_jax.training.recording.measures import Measures
+from dam_jax.training.recording.step import Inputs, Losses, Step
+from dam_jax.training.recording.trajectory import Trajectory
+from dam_jax.training.recording.verification import Experiment, Verification
+
+SMOOTH_ADAMW = optax.adamw(1e-4, eps_root=1e-8)
+_KIND = "record"
+
+Measure = Callable[..., jax.Array]
+
+
+def record(
+    losses: Losses,
+    params: Any,
+    batches: Sequence[Any],
+    key: jax.Array,
+    *,
+    optimizer: Any = SMOOTH_ADAMW,
+    weights: Sequence[Any] | None = None,
+    hyper: Any = None,
+    mask: Any = True,
+    folder: epath.PathLike | None = None,
+    microbatches: int = 1,
+    checkpoints: int | None = None,
+    show_progress: bool = True,
+) -> "Run":
+    """Trains a model, and keeps what is needed to differentiate the whole run (Engstrom et al. 2025).
+
+    Step k descends `mean(weights[k] * losses(params, batches[k], fold_in(key, k)))`. Device memory does not grow with
+    the steps. On several hosts, each makes the same calls with the same batches.
+
+    Args:
+        losses: `(params, batch, key)` to an array of any shape, such as `language.loss_terms(model)`. With `hyper`, it
+            takes that as a fourth argument.
+        params: The weights to start from, which may be sharded. They are left as they are.
+        batches: Any sequence, with one for each step. Each is read several times, and must stay the same.
+        key: A JAX random key.
+        optimizer: Any of Optax's. With `hyper`, a function from that to one. The default is
+            `optax.adamw(1e-4, eps_root=1e-8)`.
+        weights: For each step, an array with the shape of its losses. By default they are one.
+        hyper: Any pytree of floats, such as a learning rate for each step, or the weights of a network that rates rows.
+        mask: Which weights are trained, as for `meta.learner`.
+        folder: On a disk or in a bucket. With one, the same call resumes, or opens the finished run without training.
+        microbatches: For gradient accumulation. Each batch is cut into so many along its first axis, and microbatch i
+            gets the step's key folded with i.
+        checkpoints: The most states that are kept in memory, and the most in the folder. Fewer cost time, and change no
+            result but for a GPU's rounding. By default memory keeps all that fit in a quarter of the host's, and a
+            folder about √(2 · steps).
+        show_progress: Whether to show progress bars, on standard error.
+
+    Returns:
+        A `Run`.
+
+    Raises:
+        Diverged: If a loss is not finite.
+        InputError: If a batch changes between two readings, or the folder holds another run.
+
+    >>> run = record(
+    ...     lambda w, x, key, rate: (w - x) ** 2, 0.0, [np.array([1.0, 3.0])], jax.random.key(0),
+    ...     optimizer=optax.sgd, hyper=0.25,
+    ... )
+    >>> found = run.grad(lambda w: w, wrt=("weights", "hyper"))
+    >>> float(run.params), found["weights"].tolist(), float(found["hyper"])
+    (1.0, [[0.25, 0.75]], 4.0)
+    """
+    step = new_step(losses, params, batches, key, optimizer, hyper, mask, microbatches, checkpoints)
+    return Run(Trajectory(step, batches, weights, hyper, folder, checkpoints, show_progress), {})
+
+
+def new_step(
+    losses: Losses,
+    params: Any,
+    batches: Sequence[Any],
+    key: jax.Array,
+    optimizer: Any,
+    hyper: Any,
+    mask: Any,
+    microbatches: int,
+    checkpoints: int | None,
+) -> Step:
+    trajectory.require_one_for_each_step(batches)
+    if microbatches < 1 or (checkpoints is not None and checkpoints < 1):
+        raise InputError("checkpoints and microbatches must be 1 or more")
+    is_ready = hasattr(optimizer, "update")
+    if hyper is None and not is_ready:
+        raise TypeError("optimizer must be one of Optax's, such as optax.sgd(0.1); a function of hyper needs hyper=")
+    own_losses = losses if hyper is not None else lambda params, batch, key, _: losses(params, batch, key)
+    first = Inputs(batches[0], None, trajectory.as_hyper(hyper), [])
+    return Step(own_losses, (lambda _: optimizer) if is_ready else optimizer, params, mask, key, first, microbatches)
+
+
+class Run:
+    """A finished training run, which answers any number of calls. `record` returns one.
+
+    A *measure* is a function from the trained `params` to a scalar or a vector, such as the losses of some passages.
+    With `queries=`, a pytree whose leaves have a leading axis, it is `measure(params, query)` and gives a scalar for
+    each. That is cheaper for many queries, since each one's gradient then reads that query alone.
+    """
+
+    def __init__(self, states: Trajectory, measures: dict[Any, Any]) -> None:
+        self._trajectory, self._last_measures = states, measures
+        with states.opened(_KIND):
+            states.end()
+
+    @functools.cached_property
+    def params(self) -> Any:
+        """The trained weights, in a tree like the one that `record` was given."""
+        step = self._trajectory.step
+        return step.as_params(step.on_device(self._trajectory.end()), step.frozen)
+
+    @property
+    def losses(self) -> np.ndarray:
+        """The training loss before each step."""
+        return self._trajectory.losses.copy()
+
+    def grad(
+        self,
+        measure: Measure,
+        wrt: Collection[str] = ("weights",),
+        *,
+        queries: Any = None,
+        measures_at_once: int | None = None,
+    ) -> dict[str, Any]:
+        """The exact gradient of a measure of the trained model, through every step.
+
+        It is not checked. That of a chaotic run is exact too, and yet predicts nothing; `check` tells.
+
+        Args:
+            measure: See above. A vector adds a last axis to every gradient.
+            wrt: Any of "weights", "hyper", "params" and "batches".
+            queries: See above.
+            measures_at_once: How many share one backward sweep. By default it is as many as fit on the device.
+
+        Returns:
+            NumPy arrays, by the names in `wrt`. "weights" has one with the shape of each step's losses, stacked if all
+            are alike. "hyper" and "params" are trees like those that `record` was given, and the latter covers frozen
+            weights too. "batches" is a list of trees like each batch. A leaf that is no float has None.
+
+        Raises:
+            Diverged: If a gradient is not finite.
+        """
+        wrt, states = {wrt} if isinstance(wrt, str) else set(wrt), self._trajectory
+        if not wrt or wrt - set(sweeps.INPUTS):
+            raise InputError(f"wrt takes some of {', '.join(sweeps.INPUTS)}; got {sorted(wrt)}")
+        if "hyper" in wrt and not jax.tree.leaves(states.hyper):
+            raise InputError('"hyper" is in wrt, but the run was recorded without hyper=')
+        measures = self._measures(measure, queries)
+        with states.opened(_KIND):
+            return as_given(self._differentiate(measures, wrt, measures_at_once), measures)
+
+    def retrain(self, weights: Sequence[Any] | None = None, hyper: Any = None) -> Any:
+        """The trained weights that other row weights or hyperparameters give. It compiles and keeps nothing.
+
+        Args:
+            weights: As for `record`. By default they are the run's own.
+            hyper: Likewise.
+        """
+        states, step = self._trajectory, self._trajectory.step
+        trajectory.require_one_for_each_step(states.batches, weights)
+        own_hyper = trajectory.as_hyper(self._like_hyper(hyper), step)
+
+        def changed(number: int, inputs: Inputs) -> Inputs:
+            own = inputs.weights if weights is None else states.row_weights(inputs, weights[number], number)
+            return inputs._replace(weights=own, hyper=own_hyper)
+
+        with progress.bar(states.show_progress) as bar:
+            line = bar.add_task("retraining", total=states.count, note="")
+            (trained,) = states.retrain([changed], lambda: bar.advance(line))
+        return step.as_params(trained, step.frozen)
+
+    def rerecord(
+        self,
+        weights: Sequence[Any] | None = None,
+        hyper: Any = None,
+        *,
+        batches: Sequence[Any] | None = None,
+        folder: epath.PathLike | None = None,
+        show_progress: bool | None = None,
+    ) -> "Run":
+        """Records another run from the same start, with this one's compiled steps. It is the way to descend `hyper`.
+
+        Args:
+            weights: As for `record`. By default they are the run's own, or one if `batches` is given.
+            hyper: By default the run's own, as are `batches` and `show_progress`.
+            folder: For the new run.
+        """
+        old = self._trajectory
+        weights = old.weights if weights is None and batches is None else weights
+        batches, shows = old.batches if batches is None else batches, old.show_progress
+        options = folder, old.max_checkpoints, shows if show_progress is None else show_progress
+        return Run(Trajectory(old.step, batches, weights, self._like_hyper(hyper), *options), self._last_measures)
+
+    def verify(
+        self,
+        measure: Measure,
+        retrainings: int = 20,
+        *,
+        queries: Any = None,
+        scores: Any = None,
+        rows: Sequence[Any] | None = None,
+        fraction: float = 0.05,
+        seed: int = 0,
+    ) -> Verification:
+        """Trains again without random rows, and finds how well the row scores predict the measure's changes.
+
+        Args:
+            measure: See above, as for `queries`.
+            retrainings: How many.
+            scores: The gradient in "weights", if you have it already; or another method's scores, of the same shape.
+            rows: For each step, whole numbers with the shape of its losses, which name the row of each, or are -1. Use
+                it where rows are packed, or come again in each epoch. By default the first axis counts rows.
+            fraction: The share of the rows that each retraining leaves out.
+            seed: For the choice of rows.
+
+        Returns:
+            A `Verification`.
+        """
+        measures = self._measures(measure, queries)
+        with self._trajectory.opened(_KIND):
+            return self._experiment(measures, scores, rows).verify(retrainings, fraction, np.random.default_rng(seed))
+
+    def check(
+        self, measure: Measure, *, queries: Any = None, scores: Any = None, rows: Sequence[Any] | None = None
+    ) -> Verification:
+        """Tells reliable row scores from noise by two or three retrainings, as `attribute` does.
+
+        Args:
+            measure: As for `verify`, as are the others.
+
+        Returns:
+            A `Verification`, whose `is_reliable` is the verdict.
+        """
+        measures = self._measures(measure, queries)
+        with self._trajectory.opened(_KIND):
+            return self._experiment(measures, scores, rows).check(np.random.default_rng(0))
+
+    def _like_hyper(self, hyper: Any) -> Any:
+        own = self._trajectory.hyper
+        if hyper is not None and jax.tree.map(np.shape, hyper) != jax.tree.map(np.shape, own):
+            raise InputError("hyper needs the structure and the shapes of the one that the run was recorded with")
+        return own if hyper is None else hyper
+
+    def _measures(self, measure: Measure, queries: Any) -> Measures:
+        """As under `jit`, the same function is not traced again."""
+        if self._last_measures.get("measure") is not measure:
+            self._last_measures.update(measure=measure, compiled=Measures.compile(measure, self._trajectory.step))
+        return Measures(self._last_measures["compiled"], queries, self._trajectory.step)
+
+    def _differentiate(self, measures: Measures, wrt: set[str], at_most: int | None) -> dict[str, Any]:
+        states = self._trajectory
+
+        def name(mode: str, size: int) -> str:
+            return f"{mode}-{'-'.join(sorted(wrt))}-{size}-{measures.digest:08x}" if states.disk else ""
+
+        if wrt == {"hyper"} and (numbers := sum(map(np.size, jax.tree.leaves(states.hyper)))) < measures.count:
+            size = sweeps.group_size(states, numbers, wrt, at_most)
+            with contextlib.suppress(TypeError):  # a custom_vjp has no forward mode
+                return sweeps.forward(states, measures, size, name("forward", size))
+        size = sweeps.group_size(states, measures.count, wrt, at_most)
+        return sweeps.reverse(states, measures, wrt, size, name("sweep", size))
+
+    def _experiment(self, measures: Measures, scores: Any, rows: Any) -> Experiment:
+        if scores is None:
+            scores = self._differentiate(measures, {"weights"}, None)["weights"]
+        elif not measures.shape:
+            scores = [np.asarray(own)[..., None] for own in scores]
+        return Experiment(self._trajectory, measures, scores, rows)
+
+
+def as_given(found: dict[str, Any], measures: Measures) -> dict[str, Any]:
+    """A scalar measure adds no axis, and scores of one shape are stacked."""
+    found = jax.tree.map(lambda leaf: leaf if measures.shape else leaf[..., 0], found)
+    if len({own.shape for own in found.get("weights", ())}) == 1:
+        found["weights"] = np.stack(found["weights"])
+    return found

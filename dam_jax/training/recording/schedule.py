@@ -1,0 +1,23 @@
+"""The Revolve schedule (Griewank 1992): which states to keep, so that a backward sweep repeats the fewest steps.
+
+With s slots, and no step taken more than r times, C(s + r, r) states can be visited last to first. The first
+checkpoint cuts them in two: those after it have one slot fewer, and those before it one repeat fewer.
+"""
+
+import itertools
+import math
+
+
+def checkpoints(start: int, wanted: int, free_slots: int) -> list[int]:
+    """The states to keep on the way from the checkpoint `start` to `wanted`."""
+    found, at = list[int](), start
+    for free in range(free_slots, 0, -1):
+        if at == wanted or (at := at + _first_cut(wanted - at + 1, free + 1)) == wanted:
+            break
+        found.append(at)
+    return found
+
+
+def _first_cut(states: int, slots: int) -> int:
+    repeats = next(count for count in itertools.count(1) if math.comb(slots + count, count) >= states)
+    return min(math.comb(slots + repeats - 1, repeats - 1), states - math.comb(slots + repeats - 2, repeats - 1))

@@ -1,0 +1,159 @@
+"""Differentiates a run: by a backward sweep for each group of measures, or in forward mode for few hyperparameters."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from dam_jax.errors import Diverged, InputError
+from dam_jax.training import host_arrays, hosts, machine, progress
+from dam_jax.training.recording.measures import Measures
+from dam_jax.training.recording.step import Cotangents, State, floats
+from dam_jax.training.recording.stores import Arrays
+from dam_jax.training.recording.trajectory import Trajectory
+from dam_kernels.jaxprs import tracing
+
+# By the name that users give a gradient, its field of `Inputs`. The trained part of "params" is in the first state.
+INPUTS = {"weights": "weights", "hyper": "hyper", "params": "frozen", "batches": "batch"}
+_MAX_SAVING_SHARE = 0.05  # of a sweep's time
+
+
+class _Sweep(NamedTuple):
+    """A loop over the steps for each group of measures or of directions, which lie along each result's first axis."""
+
+    title: str
+    begin: Callable[[np.ndarray], Any]  # the carry of a group
+    advance: Callable[[Any, int], tuple[Any, Any]]  # the next carry and a step's results, after so many steps
+    finish: Callable[[Any], Any]  # the results at the end
+
+
+def group_size(trajectory: Trajectory, count: int, wrt: Collection[str], at_most: int | None = None) -> int:
+    """As many at once as fit in half of the device's free memory, in groups of equal size."""
+    if at_most is not None and at_most < 1:
+        raise InputError("measures_at_once must be 1 or more")
+    if at_most is None and count > 1:
+        step, frozen = trajectory.step, tracing.count_bytes(trajectory.step.frozen)
+        state, activations = tracing.count_bytes(step.types), step.activation_bytes(trajectory.inputs(0))
+        free = machine.device_memory() - frozen - state - activations
+        at_most = -hosts.highest(-int(free / 2 / (2 * state + activations + 2 * frozen * ("params" in wrt))))[0]
+    return math.ceil(count / math.ceil(count / max(at_most or 1, 1)))
+
+
+def reverse(trajectory: Trajectory, measures: Measures, wrt: Collection[str], size: int, name: str) -> dict[str, Any]:
+    """Each leaf has a last axis of measures. `name` is that of the sweep's file."""
+    step, count, hyper = trajectory.step, trajectory.count, trajectory.hyper
+    names = tuple(INPUTS[each] for each in INPUTS if each in wrt)
+
+    def begin(chosen: np.ndarray) -> Cotangents:
+        found = measures.cotangents(step.on_device(trajectory.end()), chosen, "params" in wrt)
+        zeros = jax.tree.map(lambda leaf: host_arrays.stacked_zeros(size, host_arrays.type_of(leaf)), hyper)
+        return found._replace(totals=found.totals | ({"hyper": zeros} if "hyper" in wrt else {}))
+
+    def advance(after: Cotangents, done: int) -> tuple[Cotangents, Any]:
+        number = count - 1 - done
+        before, grads = step.vjp(names, after, trajectory.state_before(number), trajectory.inputs(number))
+        return before, [grads.get("weights"), grads.get("batch")]
+
+    def finish(first: Cotangents) -> Any:
+        if not first.totals:
+            return []
+        of_weights, of_hyper = step.start_vjp(first.state, hyper)
+        found = [jax.tree.map(jnp.add, of_hyper, first.totals["hyper"])] if "hyper" in wrt else []
+        return [*found, *([of_weights, first.totals["frozen"]] if "params" in wrt else [])]
+
+    *by_step, at_the_end = _run(_Sweep("backward", begin, advance, finish), trajectory, measures.count, size, name)
+    by_step = [[np.moveaxis(leaf, 0, -1) for leaf in own] for own in reversed(by_step)]
+    totals, found = (np.moveaxis(leaf, 0, -1) for leaf in at_the_end), dict[str, Any]()
+    if "weights" in wrt:
+        found["weights"] = [own.pop(0) for own in by_step]
+    if "batches" in wrt:
+        structures = (jax.tree.structure(floats(trajectory.batches[number])) for number in range(count))
+        found["batches"] = list(map(jax.tree.unflatten, structures, by_step))
+    if "hyper" in wrt:
+        found["hyper"] = jax.tree.map(lambda _: next(totals), hyper)
+    if "params" in wrt:
+        parts = jax.tree.map(lambda _: next(totals), (step.starting_weights, floats(step.frozen)))
+        whole = step.as_params(*parts)
+        found["params"] = jax.tree.map(lambda own: np.asarray(own) if hasattr(own, "dtype") else None, whole)
+    return found
+
+
+def forward(trajectory: Trajectory, measures: Measures, size: int, name: str) -> dict[str, Any]:
+    """As `reverse`, in the hyperparameters alone. One pass serves every measure, and reads no checkpoint."""
+    step, hyper = trajectory.step, trajectory.hyper
+    flat, unravel = ravel_pytree(jax.tree.map(host_arrays.to_host, hyper))
+
+    def begin(chosen: np.ndarray) -> tuple[State, State, Any]:
+        directions = jax.vmap(unravel)(jax.nn.one_hot(chosen, flat.size, dtype=flat.dtype))
+        return step.on_device(trajectory.start), step.start_jvp(hyper, directions), directions
+
+    def advance(carry: tuple[State, State, Any], done: int) -> tuple[Any, Any]:
+        return (*step.jvp(*carry, trajectory.inputs(done)), carry[2]), []
+
+    def finish(carry: tuple[State, State, Any]) -> Any:
+        return measures.along(step.weights_in(carry[0]), carry[1])
+
+    (jacobian,) = _run(_Sweep("forward", begin, advance, finish), trajectory, flat.size, size, name)[-1]
+    return {"hyper": jax.tree.map(np.asarray, jax.vmap(unravel, 1, -1)(jnp.asarray(jacobian, flat.dtype)))}
+
+
+def _run(sweep: _Sweep, trajectory: Trajectory, count: int, size: int, name: str) -> list[Arrays]:
+    """The leaves of each step's results, and then of those at the end, with all groups joined."""
+    length, disk = trajectory.count + 1, trajectory.disk
+    results, saved_carry = _restored(disk and disk.get(name), length, size)
+    total, carry, save_at = length * math.ceil(count / size), None, 0.0
+    with progress.bar(trajectory.show_progress) as bar:
+        line = bar.add_task(sweep.title, total=total - total // length, note="")
+        while len(results) < total:
+            group, done = divmod(len(results), length)
+            bar.update(line, completed=len(results) - group)
+            if carry is None:  # repeats of the last fill the last group, so that it compiles once
+                carry = sweep.begin(np.minimum(group * size + np.arange(size), count - 1))
+            if saved_carry:
+                carry, saved_carry = host_arrays.restored_like(carry, saved_carry), []
+            carry, found = sweep.advance(carry, done) if done < length - 1 else (None, sweep.finish(carry))
+            results.append(host_arrays.all_to_host(jax.tree.leaves(found)))
+            if not all(np.isfinite(leaf).all() for leaf in results[-1]):
+                raise Diverged(
+                    f"the gradient is not finite after {done + 1} steps of the {sweep.title} sweep. "
+                    "Try a lower learning rate, or a larger eps_root"
+                )
+            if disk and (carry is None or hosts.highest(time.monotonic() >= save_at)[0]):
+                started = time.monotonic()
+                disk.put(name, _as_arrays(results, carry))
+                save_at = started + (time.monotonic() - started) / _MAX_SAVING_SHARE
+        bar.update(line, completed=total - total // length)
+    return [[np.concatenate(same)[:count] for same in zip(*results[place::length])] for place in range(length)]
+
+
+def _as_arrays(results: list[Arrays], carry: Any) -> Arrays:
+    """The first array has one row: the count of leaves in each result."""
+    counts = np.array([[len(own) for own in results]])
+    return [counts, *itertools.chain(*results), *host_arrays.all_to_host(jax.tree.leaves(carry))]
+
+
+def _restored(stored: Arrays | None, length: int, size: int) -> tuple[list[Arrays], Arrays]:
+    """The results so far, and the carry's leaves."""
+    if not stored:
+        return [], []
+    header, *arrays = stored
+    if header.ndim == 1:
+        return _upgraded(arrays[: header[0]], arrays[header[0] :], length, size)
+    remaining = iter(arrays)
+    return [list(itertools.islice(remaining, count)) for count in header[0]], list(remaining)
+
+
+def _upgraded(scores: Arrays, cotangents: Arrays, length: int, size: int) -> tuple[list[Arrays], Arrays]:
+    """Up to version 2, scores had the measures last, and each measure's cotangents followed those of the one before."""
+    results: list[Arrays] = []
+    for own in scores:
+        results.append([np.moveaxis(own, -1, 0)])
+        results += [[]] * (len(results) % length == length - 1)
+    leaves = len(cotangents) // size
+    return results, [np.stack(cotangents[place::leaves]) for place in range(leaves)]

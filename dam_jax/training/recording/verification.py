@@ -1,0 +1,143 @@
+"""Trains again with less weight on some rows, and compares the measures' changes with what the scores predict."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from dam_jax.errors import InputError
+from dam_jax.training import host_arrays, progress
+from dam_jax.training.recording.measures import Measures
+from dam_jax.training.recording.step import Inputs
+from dam_jax.training.recording.trajectory import Trajectory
+
+_MAX_SCALE_ERROR = 3.0  # a scale of a third goes with an LDS of about 0.55, if the error is noise
+_CHECKED_SHARE, _MAX_CHECKED_CUT = 0.1, 0.5  # of the rows, and of each one's weight
+_JITTER, _MAX_ROUNDING, _ROUNDING_UNITS = 1e-3, 1e-3, 32
+
+
+class Verification(NamedTuple):
+    """What `Run.verify` and `Run.check` return. The arrays have a row for each retraining."""
+
+    lds: float
+    """The linear datamodeling score: the rank correlation of the predicted and the true changes, averaged over the
+    measures. 1 is perfect, and 0 is noise. It is NaN from `check`, which retrains too seldom."""
+    scale: float
+    """The slope of the true changes on the predicted ones. 1 is right, and the scores of a chaotic run have about 0."""
+    is_reliable: bool
+    """Whether the scale is between a third and three, or the changes are too small to tell from rounding."""
+    predicted: np.ndarray
+    """`[retrainings, measures]`: each measure's change, by the scores."""
+    true: np.ndarray
+    """The same, by retraining."""
+    removed: np.ndarray
+    """`[retrainings, rows]`: the share of its weight that each row lost."""
+
+
+class Experiment:
+    """`scores[k]` has a last axis of measures. `rows[k]` numbers the row of each loss of step k, or has -1."""
+
+    def __init__(self, trajectory: Trajectory, measures: Measures, scores: Sequence[Any], rows: Any) -> None:
+        self._trajectory, self._measures = trajectory, measures
+        self._rows = _numbered([np.shape(own)[:-1] for own in scores]) if rows is None else list(map(np.asarray, rows))
+        if [own.shape for own in self._rows] != [np.shape(own)[:-1] for own in scores]:
+            raise InputError("rows needs an array of row numbers for each step, with the shape of its losses")
+        self._effects = np.zeros((1 + max(own.max() for own in self._rows), measures.count))  # of a row's whole weight
+        for number, (own, numbers) in enumerate(zip(scores, self._rows)):
+            weights = 1 if trajectory.weights is None else np.asarray(trajectory.weights[number])[..., None]
+            np.add.at(self._effects, numbers[numbers >= 0], (own * weights)[numbers >= 0])
+        self._present = np.unique(np.concatenate([own[own >= 0] for own in self._rows]))
+        self._value = self._measured(trajectory.step.on_device(trajectory.end()))
+        # So that each measure counts alike, whatever its unit.
+        norms = np.linalg.norm(self._effects, axis=0)
+        self._units = 1 / np.where(norms > 0, norms, 1)
+
+    def verify(self, retrainings: int, fraction: float, rng: np.random.Generator) -> Verification:
+        if retrainings < 3 or not 0 < fraction < 1:
+            raise InputError("retrainings must be 3 or more, and fraction must lie between 0 and 1")
+        count, removed = math.ceil(fraction * len(self._present)), np.zeros((retrainings, len(self._effects)))
+        for own in removed:
+            own[rng.choice(self._present, count, replace=False)] = 1
+        found = self._compare(removed)
+        varying = [pair for pair in zip(found.predicted.T, found.true.T) if np.ptp(pair[0]) and np.ptp(pair[1])]
+        return found._replace(lds=float(np.mean([stats.spearmanr(*pair).statistic for pair in varying] or math.nan)))
+
+    def check(self, rng: np.random.Generator) -> Verification:
+        """One retraining takes weight from rows that score above the median, and one from rows below it.
+
+        Random rows would mostly cancel. These add up, so two retrainings are enough to tell the scores from noise.
+        """
+        order = self._present[np.argsort(self._effects[self._present] @ self._units, kind="stable")]
+        count, removed = max(1, round(_CHECKED_SHARE * len(order))), np.zeros((2, len(self._effects)))
+        for own, half in zip(removed, np.array_split(order, 2)):
+            own[rng.permutation(half)[:count]] = _MAX_CHECKED_CUT * min(1, _CHECKED_SHARE * len(order))
+        found = self._compare(removed)
+        if found.is_reliable:
+            return found
+        # Under low-precision matmuls, a short run's effects may be smaller than its rounding errors.
+        jitter = _JITTER * rng.standard_normal((1, len(self._effects)))
+        (rounding,) = np.abs(self._changes(jitter) + jitter @ self._effects)
+        is_rounding = bool(np.all(rounding <= _MAX_ROUNDING * np.abs(self._value)))
+        return found._replace(is_reliable=is_rounding and self._error(found) <= 2 * self._norm(rounding))
+
+    def _compare(self, removed: np.ndarray) -> Verification:
+        predicted, true = -removed @ self._effects, self._changes(removed)
+        x, y = ((own - own.mean(0)) * self._units for own in (predicted, true))
+        scale = float((x * y).sum() / (x * x).sum()) if x.any() else math.nan
+        found = Verification(math.nan, scale, 1 / _MAX_SCALE_ERROR < scale < _MAX_SCALE_ERROR, predicted, true, removed)
+        rounding = _ROUNDING_UNITS * np.finfo(self._value.dtype).eps * np.abs(self._value)
+        return found._replace(is_reliable=found.is_reliable or self._error(found) <= self._norm(rounding))
+
+    def _error(self, found: Verification) -> float:
+        return self._norm((found.true - found.predicted).std(0))
+
+    def _norm(self, by_measure: np.ndarray) -> float:
+        return float(np.linalg.norm(by_measure * self._units))
+
+    def _measured(self, weights: list[Any]) -> np.ndarray:
+        found = host_arrays.to_host(self._measures.at(weights)).ravel()
+        return found.astype(np.promote_types(found.dtype, np.float32))
+
+    def _changes(self, removed: np.ndarray) -> np.ndarray:
+        """Two retrainings at a time. A folder keeps their measures, so a call that is repeated resumes."""
+        trajectory, disk, values = self._trajectory, self._trajectory.disk, []
+
+        def reweighted(cuts: np.ndarray, number: int, inputs: Inputs) -> Inputs:
+            kept = 1 - np.append(cuts, 0)[self._rows[number]]
+            return inputs._replace(weights=np.asarray(inputs.weights * kept, inputs.weights.dtype))
+
+        with progress.bar(trajectory.show_progress) as bar:
+            line = bar.add_task("retraining", total=len(removed) * trajectory.count, note="")
+            for first in range(0, len(removed), 2):
+                pair = removed[first : first + 2]
+                name = (
+                    f"retrained-{host_arrays.checksum((pair, self._rows), self._measures.digest):08x}" if disk else ""
+                )
+                if not (found := disk.get(name) if disk else None):
+                    variants = [functools.partial(reweighted, cuts) for cuts in pair]
+                    found = list(map(self._measured, trajectory.retrain(variants, lambda: bar.advance(line))))
+                    if disk:
+                        disk.put(name, found)
+                values += found
+                bar.update(line, completed=len(values) * trajectory.count)
+        return np.array(values, float) - self._value
+
+
+def _numbered(shapes: Sequence[tuple[int, ...]]) -> list[np.ndarray]:
+    """Each entry of a step's first axis is a row of its own."""
+    found, first = [], 0
+    for shape in shapes:
+        count = shape[0] if shape else 1
+        found.append(np.repeat(first + np.arange(count), math.prod(shape[1:])).reshape(shape))
+        first += count
+    return found
+
+
+def refusal(found: Verification, advice: str) -> InputError:
+    return InputError(
+        f"the scores are noise: retraining showed {found.scale:z.2g} times the change that they predict, "
+        f"where 1 is right. {advice}"
+    )

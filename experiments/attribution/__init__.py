@@ -1,0 +1,1 @@
+"""`dam attribute` and `dam select` on real files, beside bergson."""

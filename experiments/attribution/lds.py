@@ -1,0 +1,128 @@
+"""The linear datamodeling score (LDS) of `dam attribute` under its defaults, beside that of bergson's EK-FAC.
+
+    python -m experiments.attribution.lds DATA WORK [--bergson PYTHON]
+
+Both are judged by the same retrainings. EK-FAC gets the tuned adapters and our tokens, and is given the best of three
+dampings, chosen by these very retrainings. The same command resumes.
+"""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from dam_jax.attribution import results, tables, tuning
+from dam_jax.attribution.examples import Example
+from dam_jax.data import Corpus
+from experiments import common
+from experiments.attribution import peer, samples
+
+DATA_SETS = {"Yelp sentiment": samples.reviews, "20 Newsgroups": samples.newsgroups}
+DAMPINGS = (0.1, 1.0, 10.0)  # as multiples of the mean eigenvalue; the first is bergson's default
+SEED = 0
+
+
+def lds(scores: np.ndarray, check: results.Check) -> list[float]:
+    """For each query."""
+    predicted = np.array([-scores[np.array(rows) - 1].sum(0) for rows in check.rows])
+    return [round(float(stats.spearmanr(*pair).statistic), 4) for pair in zip(predicted.T, np.array(check.true).T)]
+
+
+def ours(options: Any, draw: Any, work: Path) -> dict[str, Any]:
+    train = samples.write(work / "train.jsonl", draw(options.data, "train", options.rows, SEED))
+    queries = samples.write(work / "queries.jsonl", draw(options.data, options.split, options.queries, SEED))
+    flags = "--model", options.model, "--out", work / "ours", "--retrainings", options.retrainings
+    common.dam("attribute", train, queries, *flags)
+    record = results.read(work / "ours")
+    assert record.scoring and record.scoring.check
+    return {
+        "steps": len(record.scoring.training_losses),
+        "eps_root": record.eps_root,
+        "scale": record.scoring.check.scale,
+        "query losses": [
+            np.mean([getattr(own, name) for own in record.scoring.queries]) for name in ("loss_before", "loss")
+        ],
+        "lds": lds(np.load(work / "ours/scores.npy"), record.scoring.check),
+    }
+
+
+def ekfac(python: Path, work: Path) -> dict[str, list[float]]:
+    def tokenized(name: str, examples: list[Example]) -> dict[str, str]:
+        def record(own: Example) -> dict[str, Any]:
+            labels = np.full(len(own.tokens), -100)
+            labels[own.scored] = own.tokens[own.scored]
+            return {"input_ids": own.tokens.tolist(), "labels": labels.tolist(), "length": len(labels)}
+
+        return {"dataset": str(samples.write(work / f"{name}_tokens.jsonl", map(record, examples)))}
+
+    stored = results.read(work / "ours")
+    assert stored.scoring and stored.scoring.check
+    rows = (
+        tables.read(Corpus(str(work / f"{name}.jsonl")), "train", tables.ColumnNames()) for name in ("train", "queries")
+    )
+    job = tuning.Tuning(stored.settings, *rows)
+    with tuning.precision():
+        params = job.record(stored.eps_root, folder=next(work.glob("ours/run-*"))).params
+    adapter = peer.save_adapter(job.model._replace(params=params), stored.settings.model, work / "adapter")
+    index = {"run_path": str(work / "ekfac"), "model": str(adapter), "tokenizer": stored.settings.model}
+    index |= {"data": tokenized("train", job.examples), "token_batch_size": 1024, "overwrite": True}
+    pipeline, found = {"query": tokenized("queries", job.queries) | {"aggregation": "none"}, "resume": True}, {}
+    for damping in DAMPINGS:
+        for name in ("kfac_query", "scores"):  # the factors stay
+            shutil.rmtree(work / "ekfac" / name, ignore_errors=True)
+        settings = {"index_cfg": index, "hessian_cfg": {"method": "kfac", "ev_correction": True}}
+        settings |= {"score_cfg": {}, "preprocess_cfg": {}}
+        settings["hessian_pipeline_cfg"] = pipeline | {"inversion_cfg": {"damping_factor": damping}}
+        found[str(damping)] = lds(peer.run(python, "ekfac", settings, work / "ekfac")[1], stored.scoring.check)
+    return found
+
+
+def table(result: dict[str, Any]) -> str:
+    def cell(values: list[float] | None) -> str:
+        return f"{np.mean(values):.3f} ({min(values):.2f} to {max(values):.2f})" if values else "not run"
+
+    rows = [
+        [
+            name,
+            str(own["steps"]),
+            f"{own['eps_root']:g}",
+            cell(own["lds"]),
+            f"{own['scale']:.2f}",
+            cell(max(own.get("ekfac", {}).values(), key=np.mean, default=None)),
+        ]
+        for name, own in result["data sets"].items()
+    ]
+    return common.table(["Data", "Steps", "`eps_root`", "LDS: `dam attribute`", "Its scale", "LDS: EK-FAC"], rows)
+
+
+def main() -> None:
+    parser = common.new_parser(__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--bergson", type=Path, metavar="PYTHON", help="Of bergson's environment.")
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--only", nargs="+", choices=DATA_SETS, default=DATA_SETS)
+    parser.add_argument("--split", choices=("dev", "test"), default="test", help="Of the queries.")
+    for name, default in {"rows": 1600, "queries": 4, "retrainings": 20}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options = parser.parse_args()
+    path = options.out / "attribution_lds.json"
+    size = {name: getattr(options, name) for name in ("model", "split", "rows", "queries", "retrainings")}
+    result = {"size": size, "machine": common.machine(), "data sets": {}} | common.load(path)
+    if result["size"] != size:
+        parser.error(f"{path} holds results of another size; give another --out")
+    for name in options.only:
+        work = options.work / DATA_SETS[name].__name__
+        if name not in result["data sets"]:
+            result["data sets"][name] = ours(options, DATA_SETS[name], work)
+            common.save(path, result)
+        if options.bergson and "ekfac" not in result["data sets"][name]:
+            result["data sets"][name]["ekfac"] = ekfac(options.bergson, work)
+            common.save(path, result)
+    print(table(result))
+
+
+if __name__ == "__main__":
+    main()
