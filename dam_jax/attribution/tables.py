@@ -51,7 +51,7 @@ def read(corpus: Corpus, split: str, names: ColumnNames) -> list[Row]:
         _row(f"{name}, {cells.place}", cells.fields or {"text": cells.text}, names if cells.fields else ColumnNames())
         for name, own in documents.sources(found, reading)
         for cells in own
-        if cells.fields or cells.text
+        if cells.fields or cells.text is not None
     ]
     while rows and not any(rows[-1].fields.values()):
         rows.pop()

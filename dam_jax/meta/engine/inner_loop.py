@@ -85,10 +85,11 @@ def _on_auto_axes(spec: LoopSpec, fit: Fit) -> tuple[Outcome, list[LeafMethod]] 
         if not any(meshes.has_sharded_values(tracing.trace(loss, *examples).body.jaxpr) for loss in losses):
             return None
         translate = functools.partial(meshes.translated, mesh=mesh, examples=examples)
+        optimizer = update_rules.for_auto_axes(spec.options.inner_optimizer, fit, mesh)
         with meshes.automatic(mesh):
             settings = {name: meshes.untyped(getattr(spec.options, name)) for name in _MAY_BE_LEARNED}
             untyped_spec = spec._replace(
-                options=dataclasses.replace(spec.options, **settings),
+                options=dataclasses.replace(spec.options, inner_optimizer=optimizer, **settings),
                 inner=[translate(loss) for loss in spec.inner],
                 batches=meshes.untyped(spec.batches),
                 watched=spec.watched and translate(spec.watched),

@@ -16,7 +16,7 @@ from dam_jax.meta.engine.fit import Fit, Layout
 from dam_jax.meta.engine.leaves import Leaves, same_structure
 from dam_jax.meta.engine.options import Optimizer, Options
 from dam_kernels.hvp import while_loops
-from dam_kernels.jaxprs import equations, indices, leafwise, singularities, tracing
+from dam_kernels.jaxprs import equations, indices, leafwise, meshes, singularities, tracing
 
 
 class Gradient(NamedTuple):
@@ -32,6 +32,26 @@ def first_moment(options: Options, layout: Layout, weights: Leaves) -> Any:
     if options.inner_optimizer is not None:
         return options.inner_optimizer.init(layout.as_tree(weights))
     return [jnp.zeros_like(leaf) for leaf in weights] if options.has_momentum else None
+
+
+class _Translated(NamedTuple):
+    init: Callable[..., Any]
+    update: Callable[..., Any]
+
+
+def for_auto_axes(optimizer: Any, fit: Fit, mesh: Any) -> Any:
+    """An optimiser may close over a learned setting, whose type has the mesh's Explicit axes."""
+    if optimizer is None:
+        return None
+    examples = (weights := fit.layout.as_tree(fit.shared)), fit.moments[0], weights
+    try:
+        closed_over = tracing.trace(optimizer.update, *examples).body.consts
+    except TypeError:  # it needs the loss, for a line search
+        return optimizer
+    if not any(jax.typeof(value).sharding.mesh.explicit_axes for value in closed_over):
+        return optimizer
+    update = meshes.translated(optimizer.update, mesh, examples)
+    return _Translated(optimizer.init, lambda grads, state, params: update(grads, state, params))
 
 
 def squared_norm(leaves: Sequence[jax.Array]) -> jax.Array:

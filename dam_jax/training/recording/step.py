@@ -144,7 +144,8 @@ class Step:
 
             return _mapped(along, directions)
 
-        return jax.jit(tangents)(self.on_device(self.starting_weights), hyper, directions)
+        # Most tangents are zeros, which only the unused weights tie to their devices.
+        return jax.jit(tangents, keep_unused=True)(self.on_device(self.starting_weights), hyper, directions)
 
     def _traced_losses(self, batch: Any, hyper: Any) -> tuple[Any, Any]:
         def losses(weights: list[Any], frozen: list[Any], batch: Any, hyper: Any) -> Any:

@@ -68,7 +68,10 @@ class Trajectory:
             self._checksums.append(checksum)
         if checksum != self._checksums[number + 1]:
             raise InputError(f"batches[{number}] or its weights has changed since it was first read")
-        given = Inputs(batch, None, self.hyper, self.step.frozen)
+        return self._as_inputs(batch, weights, number)
+
+    def _as_inputs(self, batch: Any, weights: Any, number: int) -> Inputs:
+        given = Inputs(placement.replicate(batch, self.step.placement), None, self.hyper, self.step.frozen)
         return given._replace(weights=self.row_weights(given, weights, number))
 
     def row_weights(self, inputs: Inputs, weights: Any, number: int) -> np.ndarray:
@@ -199,8 +202,7 @@ class Trajectory:
 
     def _require_same_run(self, work: work_folder.Folder) -> None:
         step = self.step
-        first = Inputs(self.batches[0], None, self.hyper, step.frozen)
-        first = first._replace(weights=self.row_weights(first, None, 0))
+        first = self._as_inputs(self.batches[0], None, 0)
 
         def probe() -> list[float]:
             """The first loss, and how far the first step moves the state."""
