@@ -158,7 +158,8 @@ class Step:
             batch, weights = given
             return jnp.mean(weights * self._losses(self._combine(trained, frozen), batch, key, hyper))
 
-        return meta.learner(weighted, inner_optimizer=self.optimizer(hyper))
+        # The default budget follows the weights that the learner sees. Past it, the VJP would repeat both passes.
+        return meta.learner(weighted, inner_optimizer=self.optimizer(hyper), memory_budget=machine.device_memory() // 3)
 
     def _as_state(self, fit: meta.Fit) -> State:
         leaves = jax.tree.leaves(fit)

@@ -34,15 +34,21 @@ class _Sweep(NamedTuple):
 
 
 def group_size(trajectory: Trajectory, count: int, wrt: Collection[str], at_most: int | None = None) -> int:
-    """As many at once as fit in half of the device's free memory, in groups of equal size."""
+    """Of those that fit in half of the device's free memory, the size that takes the least work.
+
+    A group's shared passes cost about as much as one more measure, and the last group is filled up with repeats.
+    """
     if at_most is not None and at_most < 1:
         raise InputError("measures_at_once must be 1 or more")
     if at_most is None and count > 1:
         step, frozen = trajectory.step, tracing.count_bytes(trajectory.step.frozen)
         state, activations = tracing.count_bytes(step.types), step.activation_bytes(trajectory.inputs(0))
         free = machine.device_memory() - frozen - state - activations
-        at_most = -hosts.highest(-int(free / 2 / (2 * state + activations + 2 * frozen * ("params" in wrt))))[0]
-    return math.ceil(count / math.ceil(count / max(at_most or 1, 1)))
+        # The compiler fuses away more than half of what the activations count.
+        each = 2 * state + activations / 2 + 2 * frozen * ("params" in wrt)
+        at_most = -hosts.highest(-int(min(count, free / 2 / each)))[0]
+    sizes = range(1, min(count, max(at_most or 1, 1)) + 1)
+    return min(sizes, key=lambda size: math.ceil(count / size) * (1 + size))
 
 
 def reverse(trajectory: Trajectory, measures: Measures, wrt: Collection[str], size: int, name: str) -> dict[str, Any]:
