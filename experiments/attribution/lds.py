@@ -6,6 +6,7 @@ Both are judged by the same retrainings. EK-FAC gets the tuned adapters and our 
 dampings, chosen by these very retrainings. The same command resumes.
 """
 
+import itertools
 import shutil
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,11 @@ from scipy import stats
 from dam_jax.attribution import results, tables, tuning
 from dam_jax.attribution.examples import Example
 from dam_jax.data import Corpus
+from dam_jax.training import machine
 from experiments import common
 from experiments.attribution import peer, samples
 
-DATA_SETS = {"Yelp sentiment": samples.reviews, "20 Newsgroups": samples.newsgroups}
+DATA_SETS = {"sentiment": samples.reviews, "newsgroups": samples.newsgroups}
 DAMPINGS = (0.1, 1.0, 10.0)  # as multiples of the mean eigenvalue; the first is bergson's default
 SEED = 0
 
@@ -41,11 +43,23 @@ def ours(options: Any, draw: Any, work: Path) -> dict[str, Any]:
         "steps": len(record.scoring.training_losses),
         "eps_root": record.eps_root,
         "scale": record.scoring.check.scale,
-        "query losses": [
-            np.mean([getattr(own, name) for own in record.scoring.queries]) for name in ("loss_before", "loss")
-        ],
+        "training loss": cost_of_smoothness(work),
         "lds": lds(np.load(work / "ours/scores.npy"), record.scoring.check),
     }
+
+
+def reopened(work: Path) -> tuple[results.Record, tuning.Tuning]:
+    stored, files = results.read(work / "ours"), (Corpus(str(work / f"{name}.jsonl")) for name in ("train", "queries"))
+    return stored, tuning.Tuning(stored.settings, *(tables.read(own, "train", tables.ColumnNames()) for own in files))
+
+
+def cost_of_smoothness(work: Path) -> dict[str, float]:
+    """The training loss over the last quarter of the steps, with the command's `eps_root` and with none."""
+    stored, job = reopened(work)
+    assert stored.scoring
+    with tuning.precision():
+        both = {"smooth": stored.scoring.training_losses, "plain Adam": job.record(0.0).losses}
+    return {name: round(float(np.mean(own[3 * len(own) // 4 :])), 4) for name, own in both.items()}
 
 
 def ekfac(python: Path, work: Path) -> dict[str, list[float]]:
@@ -57,12 +71,8 @@ def ekfac(python: Path, work: Path) -> dict[str, list[float]]:
 
         return {"dataset": str(samples.write(work / f"{name}_tokens.jsonl", map(record, examples)))}
 
-    stored = results.read(work / "ours")
+    stored, job = reopened(work)
     assert stored.scoring and stored.scoring.check
-    rows = (
-        tables.read(Corpus(str(work / f"{name}.jsonl")), "train", tables.ColumnNames()) for name in ("train", "queries")
-    )
-    job = tuning.Tuning(stored.settings, *rows)
     with tuning.precision():
         params = job.record(stored.eps_root, folder=next(work.glob("ours/run-*"))).params
     adapter = peer.save_adapter(job.model._replace(params=params), stored.settings.model, work / "adapter")
@@ -83,18 +93,13 @@ def table(result: dict[str, Any]) -> str:
     def cell(values: list[float] | None) -> str:
         return f"{np.mean(values):.3f} ({min(values):.2f} to {max(values):.2f})" if values else "not run"
 
-    rows = [
-        [
-            name,
-            str(own["steps"]),
-            f"{own['eps_root']:g}",
-            cell(own["lds"]),
-            f"{own['scale']:.2f}",
-            cell(max(own.get("ekfac", {}).values(), key=np.mean, default=None)),
-        ]
-        for name, own in result["data sets"].items()
-    ]
-    return common.table(["Data", "Steps", "`eps_root`", "LDS: `dam attribute`", "Its scale", "LDS: EK-FAC"], rows)
+    def row(name: str, own: dict[str, Any]) -> list[str]:
+        best = max(own.get("ekfac", {}).values(), key=np.mean, default=None)
+        losses = [f"{loss:.3f}" for loss in own["training loss"].values()]
+        return [name, cell(own["lds"]), cell(best), f"{own['scale']:.2f}", f"{own['eps_root']:g}", *losses]
+
+    header = "Data", "LDS: ours", "LDS: EK-FAC", "Our scale", "`eps_root`", "Training loss", "The same under plain Adam"
+    return common.table(header, itertools.starmap(row, result["data sets"].items()))
 
 
 def main() -> None:
@@ -108,6 +113,8 @@ def main() -> None:
     for name, default in {"rows": 1600, "queries": 4, "retrainings": 20}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
+    machine.keep_freed_memory()
+    machine.cache_compilations()
     path = options.out / "attribution_lds.json"
     size = {name: getattr(options, name) for name in ("model", "split", "rows", "queries", "retrainings")}
     result = {"size": size, "machine": common.machine(), "data sets": {}} | common.load(path)
