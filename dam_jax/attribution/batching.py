@@ -1,5 +1,6 @@
 """Shares the rows among the steps, and packs each step's into sequences of a few shapes."""
 
+import copy
 import heapq
 import math
 from collections.abc import Sequence
@@ -37,6 +38,11 @@ class Batches(Sequence[Packed]):
         batch = pack(self._examples, self._steps[number], self._shapes[number])
         is_scored = batch.targets > 0
         return batch._replace(factors=is_scored * (is_scored.size / is_scored.sum()))
+
+    def taking(self, steps: Sequence[int]) -> "Batches":
+        taken = copy.copy(self)
+        taken._steps, taken._shapes = [self._steps[each] for each in steps], [self._shapes[each] for each in steps]
+        return taken
 
     @property
     def longest(self) -> int:

@@ -2,12 +2,15 @@
 
 Each round trains on the rows that are kept so far, and differentiates the queries' mean loss in the weight of every
 row, dropped ones too. It then drops the rows that have done the most harm over all rounds, a few more each time.
+Each round takes the batches in another order, so that a row is judged by what it says, and less by when it came.
 """
 
+import itertools
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +20,8 @@ from dam_jax.errors import InputError
 from dam_jax.training import machine
 
 _log = logging.getLogger(__name__)
+
+_SHARING_ROWS = 32  # about so many, of neighbouring steps, share the weight of those among them that are dropped
 
 
 class Request(NamedTuple):
@@ -43,34 +48,36 @@ def select(job: tuning.Tuning, request: Request) -> Selection:
     def folder_for(eps_root: float, number: int = 1) -> Path | None:
         return request.work and request.work / f"eps-root-{eps_root:g}-round-{number}"
 
-    def held_out_loss(params: object) -> float:
-        return float(job.losses_of(params, tuning.together(held_out))[0]) if held_out else np.nan
-
     machine.announce()
     with tuning.precision():
         eps_root = smoothing.choose(job)
-        smoothing.announce_the_time(job, eps_root, 3.5 * request.rounds + 2 * request.checks + 1)
+        smoothing.announce_the_time(job, eps_root, 3.5 * request.rounds + 2 * request.checks + 2)
         options = {"checks": request.checks, "may_raise_eps_root": job.settings.eps_root is None}
         run, eps_root, scores, _ = smoothing.checked_scores(job, queries, eps_root, folder_for=folder_for, **options)
-        with_all, is_kept, harm = held_out_loss(run.params), is_usable, np.zeros(len(is_usable))
+        is_kept, harm = is_usable, np.zeros(len(is_usable))
         for number in range(1, request.rounds + 1):
+            steps = _order(job, number)
             if number > 1:
                 del run  # with its checkpoints, before the next one's come
-                run = job.record(eps_root, weights_of(job, is_kept), folder=folder_for(eps_root, number))
+                weights = _weights(job, is_kept, steps)
+                run = job.record(eps_root, weights, steps=steps, folder=folder_for(eps_root, number))
                 scores = run.grad(job.query_loss, queries=queries)["weights"]
-            harm += _relative_harm(job.row_scores(scores)[:, 0], job.token_counts, is_kept)
+            harm += _harm(job, scores, is_kept, steps)
             is_kept = without_the_highest(harm, is_usable, request.drop * number / request.rounds)
             loss = job.losses_of(run.params, queries)[0]
             _log.info("round %d: the queries' loss was %.4f, and %d rows are now kept", number, loss, is_kept.sum())
+        del run
         if not held_out:
             return Selection(is_kept, eps_root, 0, None)
-        with_kept = held_out_loss(run.retrain(job.slot_weights(weights_of(job, is_kept))))
+        trained = (trained_on(job, own, eps_root) for own in (is_usable, is_kept))
+        with_all, with_kept = (job.losses_of(params, tuning.together(held_out))[0] for params in trained)
     return Selection(is_kept, eps_root, len(held_out), (with_all, with_kept))
 
 
-def weights_of(job: tuning.Tuning, is_kept: np.ndarray) -> np.ndarray:
-    """The kept rows take over the weight of the others. Else dropping any row would act as a lower learning rate."""
-    return is_kept * (job.token_counts.sum() / job.token_counts[is_kept].sum())
+def trained_on(job: tuning.Tuning, is_kept: np.ndarray, eps_root: float) -> Any:
+    """The weights that some rows give, in an order of the batches that no round has."""
+    steps = _order(job, 0)
+    return job.record(eps_root, _weights(job, is_kept, steps), steps=steps).params
 
 
 def without_the_highest(values: np.ndarray, is_usable: np.ndarray, share: float) -> np.ndarray:
@@ -79,10 +86,39 @@ def without_the_highest(values: np.ndarray, is_usable: np.ndarray, share: float)
     return is_kept
 
 
-def _relative_harm(scores: np.ndarray, tokens: np.ndarray, is_kept: np.ndarray) -> np.ndarray:
-    """The gradient through `weights_of`, at unit size so that each round counts alike."""
-    centred = scores - tokens * scores[is_kept].sum() / tokens[is_kept].sum()
-    return centred / (np.linalg.norm(centred) or 1)
+def _order(job: tuning.Tuning, number: int) -> list[int]:
+    """Of the batches in a round. Each stays in its epoch."""
+    steps = np.arange(len(job.batches)).reshape(job.settings.epochs, -1)
+    if number != 1 and job.settings.shuffle:
+        steps = np.random.default_rng([job.settings.seed, number]).permuted(steps, axis=1)
+    return steps.ravel().tolist()
+
+
+def _neighbours(job: tuning.Tuning, steps: Sequence[int]) -> Iterator[list[np.ndarray]]:
+    """For each few steps in turn, the rows of their slots."""
+    size = math.ceil(_SHARING_ROWS / job.settings.batch_size)
+    return ([job.slot_rows[each] for each in steps[first : first + size]] for first in range(0, len(steps), size))
+
+
+def _weights(job: tuning.Tuning, is_kept: np.ndarray, steps: Sequence[int]) -> list[np.ndarray]:
+    """Kept rows take over the weight of dropped ones near them. Else dropping rows would change the learning rates."""
+    found = []
+    for rows in _neighbours(job, steps):
+        kept = [is_kept[own] & (own >= 0) for own in rows]
+        factor = sum((own >= 0).sum() for own in rows) / max(1, sum(own.sum() for own in kept))
+        found += [factor * own for own in kept]
+    return found
+
+
+def _harm(job: tuning.Tuning, scores: Sequence[np.ndarray], is_kept: np.ndarray, steps: Sequence[int]) -> np.ndarray:
+    """Each row's score beyond that of the rows that would take its weight. It has unit norm, so rounds count alike."""
+    remaining, centred = iter(scores), []
+    for rows in _neighbours(job, steps):
+        near = list(itertools.islice(remaining, len(rows)))
+        of_kept = np.concatenate([own[is_kept[slots] & (slots >= 0)] for own, slots in zip(near, rows)])
+        centred += [own - of_kept.sum() / max(1, len(of_kept)) for own in near]
+    found = job.row_scores(centred, steps)[:, 0]
+    return found / (np.linalg.norm(found) or 1)
 
 
 def _divide(queries: Sequence[Example], share: float, seed: int) -> tuple[list[Example], list[Example]]:

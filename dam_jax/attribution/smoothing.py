@@ -44,8 +44,8 @@ def choose(tuning: Tuning) -> float:
     steps, square = range(min(_TRIAL_STEPS, len(tuning.batches))), _mean_squared_gradient(tuning)
     _log.info("choosing eps_root by trials of %d steps; the mean squared gradient is %.1e", len(steps), square)
 
-    def trial(eps_root: float, weights: np.ndarray | None = None) -> training.Run:
-        return tuning.record(eps_root, weights, steps=steps, learning_rate=tuning.settings.peak_learning_rate)
+    def trial(eps_root: float) -> training.Run:
+        return tuning.record(eps_root, steps=steps, learning_rate=tuning.settings.peak_learning_rate)
 
     first = round(math.log10(_FIRST_MULTIPLE * max(square, _PLAIN_ADAM)))
     for eps_root in (float(f"1e{power}") for power in range(first, first + _CANDIDATES)):
@@ -53,7 +53,7 @@ def choose(tuning: Tuning) -> float:
             break
     smooth, plain = (own.losses[len(steps) // 2 :].mean() for own in (run, trial(_PLAIN_ADAM)))
     _log.info(
-        "eps_root is %g: the trial is linear in the row weights to %.0f%%, and its training loss is %.3f, "
+        "eps_root is %g: the trial is linear in the row weights to %.0f%%, and ends with a training loss of %.3f, "
         "against %.3f under plain Adam",
         *(eps_root, 100 * error, smooth, plain),
     )
@@ -62,9 +62,8 @@ def choose(tuning: Tuning) -> float:
 
 def announce_the_time(tuning: Tuning, eps_root: float, trainings: float) -> None:
     """`trainings` is all the work that is ahead, as a multiple of one."""
-    tuning.record(eps_root, steps=[0])
-    started = time.perf_counter()
-    tuning.record(eps_root, steps=[0]).retrain()
+    run, started = tuning.record(eps_root, steps=[0], learning_rate=0.0), time.perf_counter()
+    run.rerecord().retrain()
     minutes = (time.perf_counter() - started) / 2 * len(tuning.batches) * trainings / 60
     _log.info("%d steps; all of it will take about %d min, and some compiling", len(tuning.batches), math.ceil(minutes))
 
@@ -124,5 +123,6 @@ def _nonlinearity(tuning: Tuning, run: training.Run, steps: int) -> float:
     cut = np.zeros(len(tuning.examples))
     cut[np.random.default_rng(0).choice(rows, math.ceil(_CUT_SHARE * len(rows)), replace=False)] = 0.25
     whole = _trained(tuning, run.params)
-    near, far = (_trained(tuning, run.retrain(tuning.slot_weights(1 - i * cut, range(steps)))) - whole for i in (1, 2))
+    cuts = [cut[own] for own in tuning.slot_rows[:steps]]
+    near, far = (_trained(tuning, run.retrain([1 - parts * own for own in cuts])) - whole for parts in (1, 2))
     return float(np.linalg.norm(far - 2 * near) / max(np.linalg.norm(far), np.finfo(np.float32).tiny))

@@ -62,18 +62,19 @@ class Tuning:
     def record(
         self,
         eps_root: float,
-        weights: np.ndarray | None = None,
+        weights: Sequence[np.ndarray] | None = None,
         *,
         steps: Sequence[int] | None = None,
         learning_rate: float | None = None,
         folder: Path | None = None,
     ) -> training.Run:
-        """`weights` has one for each row. A trial names its `steps` and a constant `learning_rate`."""
+        """`steps` are the batches to take, in their order. A trial takes a few, at a constant `learning_rate`."""
         rates = self.learning_rates if learning_rate is None else np.full_like(self.learning_rates, learning_rate)
-        batches = self.batches if steps is None else [self.batches[number] for number in steps]
-        by_step = None if weights is None else self.slot_weights(weights, steps)
+        batches = self.batches if steps is None else self.batches.taking(steps)
         hyper = {"learning_rates": rates, "eps_root": eps_root}
-        return self._first_step.rerecord(by_step, hyper, batches=batches, folder=folder, show_progress=steps is None)
+        return self._first_step.rerecord(
+            weights, hyper, batches=batches, folder=folder, show_progress=learning_rate is None
+        )
 
     @functools.cached_property
     def _first_step(self) -> training.Run:
@@ -90,14 +91,11 @@ class Tuning:
             show_progress=False,
         )
 
-    def slot_weights(self, weights: np.ndarray, steps: Sequence[int] | None = None) -> list[np.ndarray]:
-        padded = np.append(weights, 1)
-        return [padded[self.slot_rows[number]] for number in (range(len(self.batches)) if steps is None else steps)]
-
-    def row_scores(self, scores: Sequence[np.ndarray]) -> np.ndarray:
+    def row_scores(self, scores: Sequence[np.ndarray], steps: Sequence[int] | None = None) -> np.ndarray:
         """`[rows, queries]`: the sums over each row's tokens, and over the epochs."""
         found = np.zeros((len(self.examples), scores[0].shape[-1]))
-        for own, rows in zip(scores, self.slot_rows):
+        for own, number in zip(scores, range(len(scores)) if steps is None else steps):
+            rows = self.slot_rows[number]
             np.add.at(found, rows[rows >= 0], own[rows >= 0])
         return found
 

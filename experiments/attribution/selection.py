@@ -2,8 +2,8 @@
 
     python -m experiments.attribution.selection DATA WORK
 
-Dev rows guide the selection, and test rows score it. Every way then trains on the same batches, in which the kept rows
-take over the weight of the others. The same command resumes.
+Dev rows guide the selection, and test rows score it. Every way then trains on the same batches, in an order that the
+selection never saw, and the kept rows take over the weight of the others. The same command resumes.
 """
 
 from pathlib import Path
@@ -42,8 +42,8 @@ def measure(options: Any, seed: int) -> dict[str, dict[str, float]]:
         np.ones(len(train), bool),
     )
     with tuning.precision():
-        run = job.record(selected.eps_root)
-        training_losses = job.losses_of(run.params, tuning.one_by_one(job.examples))
+        on_all = selection.trained_on(job, everything, selected.eps_root)
+        training_losses = job.losses_of(on_all, tuning.one_by_one(job.examples))
         ways = {
             "nothing": everything,
             "`dam select`": selected.is_kept,
@@ -53,7 +53,7 @@ def measure(options: Any, seed: int) -> dict[str, dict[str, float]]:
         }
         found = {}
         for name, is_kept in ways.items():
-            params = run.params if is_kept.all() else run.retrain(job.slot_weights(selection.weights_of(job, is_kept)))
+            params = on_all if is_kept.all() else selection.trained_on(job, is_kept, selected.eps_root)
             loss = job.losses_of(params, tuning.together(test))[0]
             found[name] = {"loss": round(loss, 5), "found": round(float(np.mean(~is_kept[is_corrupted])), 4)}
     return found
@@ -75,7 +75,7 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--split", choices=("dev", "test"), default="test", help="Of the rows that score.")
-    for name, default in {"rows": 1000, "queries": 100, "test-rows": 500}.items():
+    for name, default in {"rows": 800, "queries": 100, "test-rows": 500}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     machine.keep_freed_memory()

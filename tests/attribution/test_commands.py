@@ -145,7 +145,7 @@ def test_select_drops_the_rows_with_wrong_answers_and_lowers_the_held_out_loss(w
 
     whole_rows.write(rows(40, wrong := range(2, 40, 5)), workspace / "rows.jsonl")
     whole_rows.write(rows(8), workspace / "asked.jsonl")
-    assert dam("select rows.jsonl asked.jsonl --model llama-tiny --rounds 2 --work work --out kept.jsonl") == 0
+    assert dam("select rows.jsonl asked.jsonl --model llama-tiny --schedule constant --work work --out kept.jsonl") == 0
     kept = [json.loads(line)["n"] for line in (workspace / "kept.jsonl").read_text().splitlines()]
     words = capfd.readouterr().out.split()
     assert kept == [n for n in range(40) if n not in wrong] and float(words[-7]) < float(words[-3])
