@@ -34,6 +34,7 @@ class Check(pydantic.BaseModel):
     predicted: list[list[float]]  # for each retraining, the change in each query's loss
     true: list[list[float]]
     rows: list[list[int]]  # that lost weight in each retraining, from 1
+    had_other_queries: bool = False
 
 
 class Scoring(pydantic.BaseModel):
@@ -68,4 +69,5 @@ def verdict(check: Check | None) -> str:
     if check.scale is None:
         return f"{count} retrainings changed nothing, as the scores predict."
     lds = "" if check.lds is None else f" The linear datamodeling score (LDS) is {check.lds:.3f}."
-    return f"{count} retrainings showed {check.scale:.2f} times the predicted change, where 1 is right.{lds}"
+    when = "With earlier queries, " * check.had_other_queries
+    return f"{when}{count} retrainings showed {check.scale:.2f} times the predicted change, where 1 is right.{lds}"

@@ -57,7 +57,7 @@ def attribute(settings: Settings, rows: Sequence[Row], queries: Sequence[Row], r
         record = _earlier_record(settings, rows, folder)  # another command may have come between
         record = record or results.Record(settings=settings, rows_hash=_hash(rows), eps_root=smoothing.choose(job))
         found, scores = _score(job, record, request)
-        record.scoring = None
+        earlier_check, record.scoring = record.scoring and record.scoring.check, None
         _save(record, folder)
         with outputs.replacing(folder / SCORES) as draft:
             np.save(draft, scores)
@@ -65,6 +65,8 @@ def attribute(settings: Settings, rows: Sequence[Row], queries: Sequence[Row], r
         whole_rows.write(scored, folder / request.table)
         models.save(job.model._replace(params=found.run.params), folder / MODEL)
         record.scoring = _summary(job, found, scores, _hash(queries))
+        if earlier_check and not record.scoring.check:
+            record.scoring.check = earlier_check.model_copy(update={"had_other_queries": True})
         _save(record, folder)
     return record.scoring
 
@@ -77,8 +79,6 @@ def _score(job: tuning.Tuning, record: results.Record, request: Request) -> tupl
 
     # Whether a run is chaotic does not depend on the queries, so new ones need no training at all.
     checks, queries = request.checks and not record.passed_check, tuning.one_by_one(job.queries)
-    if record.passed_check and request.checks:
-        _log.info("this run has passed its check with earlier queries")
     trainings = (record.scoring is None) + 2 * checks + request.retrainings
     smoothing.announce_the_time(job, record.eps_root, trainings + 1.5 + len(job.queries))
     found = smoothing.checked_scores(
@@ -156,5 +156,6 @@ def _answers(record: results.Record, queries: Sequence[Row], request: Request) -
     """Whether a finished folder has all that is asked for."""
     assert record.scoring is not None
     check = record.scoring.check
-    is_verified = not request.retrainings or (check is not None and len(check.true) == request.retrainings)
+    retrainings = len(check.true) if check and not check.had_other_queries else 0
+    is_verified = request.retrainings in (0, retrainings)
     return record.scoring.queries_hash == _hash(queries) and is_verified and (record.passed_check or not request.checks)

@@ -60,7 +60,9 @@ def select(job: tuning.Tuning, request: Request) -> Selection:
             if number > 1:
                 del run  # with its checkpoints, before the next one's come
                 weights = _weights(job, is_kept, steps)
-                run = job.record(eps_root, weights, steps=steps, folder=folder_for(eps_root, number))
+                run = job.record(
+                    eps_root, weights, steps=steps, folder=folder_for(eps_root, number), keeps_checkpoints=True
+                )
                 scores = run.grad(job.query_loss, queries=queries)["weights"]
             harm += _harm(job, scores, is_kept, steps)
             is_kept = without_the_highest(harm, is_usable, request.drop * number / request.rounds)

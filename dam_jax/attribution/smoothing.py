@@ -80,7 +80,7 @@ def checked_scores(
 ) -> Checked:
     """Trains again with ten times the `eps_root` while the scores are noise, at most twice."""
     for retries in reversed(range(1 + _RETRIES * may_raise_eps_root)):
-        run = tuning.record(eps_root, folder=(folder := folder_for(eps_root)))
+        run = tuning.record(eps_root, folder=(folder := folder_for(eps_root)), keeps_checkpoints=True)
         scores = run.grad(tuning.query_loss, queries=queries, measures_at_once=at_once)["weights"]
         check = run.check(tuning.query_loss, queries=queries, scores=scores, rows=tuning.slot_rows) if checks else None
         if check is None or check.is_reliable:

@@ -67,14 +67,17 @@ class Tuning:
         steps: Sequence[int] | None = None,
         learning_rate: float | None = None,
         folder: Path | None = None,
+        keeps_checkpoints: bool = False,
     ) -> training.Run:
         """`steps` are the batches to take, in their order. A trial takes a few, at a constant `learning_rate`."""
         rates = self.learning_rates if learning_rate is None else np.full_like(self.learning_rates, learning_rate)
         batches = self.batches if steps is None else self.batches.taking(steps)
         hyper = {"learning_rates": rates, "eps_root": eps_root}
-        return self._first_step.rerecord(
-            weights, hyper, batches=batches, folder=folder, show_progress=learning_rate is None
-        )
+        options: dict[str, Any] = {
+            "checkpoints": None if keeps_checkpoints else 1,
+            "show_progress": learning_rate is None,
+        }
+        return self._first_step.rerecord(weights, hyper, batches=batches, folder=folder, **options)
 
     @functools.cached_property
     def _first_step(self) -> training.Run:

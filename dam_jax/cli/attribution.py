@@ -151,7 +151,8 @@ def _read(
     given: tuple[Corpus, Corpus], text_column: list[str] | None, prompt_column: list[str] | None
 ) -> tuple[list[tables.Row], list[tables.Row]]:
     names = tables.ColumnNames(text_column or (), prompt_column or ())
-    return tables.read(given[0], "train", names), tables.read(given[1], "test", names)
+    rows, query_split = tables.read(given[0], "train", names), "dev" if corpora.find_split(given[1], "dev") else "test"
+    return rows, tables.read(given[1], query_split, names)
 
 
 def _format(location: str) -> str:

@@ -97,6 +97,7 @@ def test_new_queries_need_force_and_no_training(finished, workspace, capfd, monk
     trained, train = [], trajectory.Trajectory._train
     monkeypatch.setattr(trajectory.Trajectory, "_train", lambda own: trained.append(own.count) or train(own))
     assert dam(f"{COMMAND} --force") == 0 and max(trained) == 1
+    assert "With earlier queries, 2 retrainings" in capfd.readouterr().out
     np.testing.assert_allclose(np.load(finished / "scores.npy"), before[:, ::-1], rtol=1e-4, atol=1e-8)
 
 

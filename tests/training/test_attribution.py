@@ -246,7 +246,7 @@ def test_a_thousand_steps_hold_no_more_than_ten_copies_on_the_device():
     attribute(batches, lambda params: params["w"].sum(), losses, weights)
     assert batches.readings <= 2010 and max(held) < 6.5 * weights["w"].nbytes
     # The most is held within the transposed step.
-    step = run.new_step(losses, weights, batches, KEY, ADAMW, None, True, 1, None)
+    step = run.new_step(losses, weights, batches, KEY, ADAMW, None, True, 1)
     state = step.start(None)
     cotangents = Cotangents(jax.tree.map(lambda leaf: leaf[None], floats(state)), {})
     others, inputs = [None if leaf.ndim else leaf for leaf in state], Inputs(batches[0], np.ones(1), None, [])

@@ -15,7 +15,7 @@ from dam_jax.training.recording.measures import Measures
 from dam_jax.training.recording.step import Losses
 from dam_jax.training.recording.trajectory import Trajectory
 
-_WRT, _GROUP = ("weights",), "measures_at_once"
+_WRT, _GROUP, _SWEEP = ("weights",), "measures_at_once", "sweep"
 _ADVICE = (
     "Training must be smoother: raise eps_root a hundredfold, lower the learning rate, or use larger batches. "
     "require_smooth=False returns the scores unchecked"
@@ -83,7 +83,7 @@ def attribute(
     >>> float(found.value), found.scores.tolist()
     (2.0, [[0.5, 1.5]])
     """
-    step = run.new_step(losses, params, batches, key, optimizer, None, mask, microbatches, checkpoints)
+    step = run.new_step(losses, params, batches, key, optimizer, None, mask, microbatches)
     states = Trajectory(step, batches, None, None, folder, checkpoints, show_progress=True)
     measures = Measures(Measures.compile(measure, step), None, step)
     if require_smooth and optimizers.jumps_at_zero(optimizer, step.as_tree(step.starting_weights), len(batches)):
@@ -96,13 +96,15 @@ def attribute(
     def require_same_measure(work: work_folder.Folder) -> None:
         """A sweep that has begun goes on in groups of the same size."""
         nonlocal size
-        size = min(work.record.made_from.setdefault(_GROUP, size), measures.count)
+        if states.disk and _SWEEP in states.disk.names():
+            size = min(work.record.made_from.get(_GROUP, size), measures.count)
+        work.record.made_from[_GROUP] = size
         for name, function in measures.as_functions().items():
             work.require_same_function(name, function)
 
     with states.opened("attribute", require_same_measure):
         weights = states.end()
-        found = sweeps.reverse(states, measures, _WRT, size, "sweep")
+        found = sweeps.reverse(states, measures, _WRT, size, _SWEEP)
         states.drop_checkpoints()
         if require_smooth:
             checked = verification.Experiment(states, measures, found["weights"], None).check(np.random.default_rng(0))

@@ -78,7 +78,7 @@ def record(
     >>> float(run.params), found["weights"].tolist(), float(found["hyper"])
     (1.0, [[0.25, 0.75]], 4.0)
     """
-    step = new_step(losses, params, batches, key, optimizer, hyper, mask, microbatches, checkpoints)
+    step = new_step(losses, params, batches, key, optimizer, hyper, mask, microbatches)
     return Run(Trajectory(step, batches, weights, hyper, folder, checkpoints, show_progress), {})
 
 
@@ -91,11 +91,10 @@ def new_step(
     hyper: Any,
     mask: Any,
     microbatches: int,
-    checkpoints: int | None,
 ) -> Step:
     trajectory.require_one_for_each_step(batches)
-    if microbatches < 1 or (checkpoints is not None and checkpoints < 1):
-        raise InputError("checkpoints and microbatches must be 1 or more")
+    if microbatches < 1:
+        raise InputError("microbatches must be 1 or more")
     is_ready = hasattr(optimizer, "update")
     if hyper is None and not is_ready:
         raise TypeError("optimizer must be one of Optax's, such as optax.sgd(0.1); a function of hyper needs hyper=")
@@ -190,19 +189,20 @@ class Run:
         *,
         batches: Sequence[Any] | None = None,
         folder: epath.PathLike | None = None,
+        checkpoints: int | None = None,
         show_progress: bool | None = None,
     ) -> "Run":
         """Records another run from the same start, with this one's compiled steps. It is the way to descend `hyper`.
 
         Args:
             weights: As for `record`. By default they are the run's own, or one if `batches` is given.
-            hyper: By default the run's own, as are `batches` and `show_progress`.
+            hyper: By default the run's own, as are `batches`, `checkpoints` and `show_progress`.
             folder: For the new run.
         """
         old = self._trajectory
         weights = old.weights if weights is None and batches is None else weights
         batches, shows = old.batches if batches is None else batches, old.show_progress
-        options = folder, old.max_checkpoints, shows if show_progress is None else show_progress
+        options = folder, checkpoints or old.max_checkpoints, shows if show_progress is None else show_progress
         return Run(Trajectory(old.step, batches, weights, self._like_hyper(hyper), *options), self._last_measures)
 
     def verify(

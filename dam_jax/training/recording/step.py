@@ -75,6 +75,7 @@ class Step:
         leaves, self._structure = jax.tree.flatten(learner.init(trained))
         positions = jax.tree.unflatten(self._structure, range(len(leaves)))
         weights, self._trained_structure = jax.tree.flatten(learner.params(positions))
+        self._weight_count = len(weights)
         self._order = [*weights, *sorted(set(range(len(leaves))) - {*weights, positions.count}), positions.count]
         state = placement.place([leaves[position] for position in self._order], self.placement)
         self.types = list(map(host_arrays.type_of, state))
@@ -87,7 +88,7 @@ class Step:
         self._vjps = functools.cache(self._compiled_vjp)
 
     def weights_in(self, state: State) -> list[Any]:
-        return state[: self._trained_structure.num_leaves]
+        return state[: self._weight_count]
 
     def as_tree(self, weights: list[Any]) -> Any:
         """As the optimiser sees them."""

@@ -112,7 +112,7 @@ def forward(trajectory: Trajectory, measures: Measures, size: int, name: str) ->
 def _run(sweep: _Sweep, trajectory: Trajectory, count: int, size: int, name: str) -> list[Arrays]:
     """The leaves of each step's results, and then of those at the end, with all groups joined."""
     length, disk = trajectory.count + 1, trajectory.disk
-    results, saved_carry = _restored(disk and disk.get(name), length, size)
+    results, saved_carry = _restored(disk.get(name) if disk else None, length, size)
     total, carry, save_at = length * math.ceil(count / size), None, 0.0
     with progress.bar(trajectory.show_progress) as bar:
         line = bar.add_task(sweep.title, total=total - total // length, note="")

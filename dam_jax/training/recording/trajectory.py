@@ -39,6 +39,8 @@ class Trajectory:
         show_progress: bool,
     ) -> None:
         require_one_for_each_step(batches, weights)
+        if checkpoints is not None and checkpoints < 1:
+            raise InputError("checkpoints must be 1 or more")
         self.step, self.batches, self.weights, self.count = step, batches, weights, len(batches)
         self.hyper, self.show_progress, self.max_checkpoints = as_hyper(hyper, step), show_progress, checkpoints
         self.losses = np.full(self.count, np.nan)
