@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from dam_jax.data import Columns, Corpus, corpora, documents
 from dam_jax.data.disk import files
+from dam_jax.data.readers.tables import Untyped
 from dam_jax.data.rows.reading import Notes, Reading
 from dam_jax.errors import InputError
 
@@ -48,16 +49,34 @@ def read(corpus: Corpus, split: str, names: ColumnNames) -> list[Row]:
     found = corpora.need_split(dataclasses.replace(corpus, columns=columns), split)
     reading = Reading(columns, corpus.encoding, labelled=False, notes=Notes(), keeps_fields=True)
     rows = [
-        _row(f"{name}, {cells.place}", cells.fields or {"text": cells.text}, names if cells.fields else ColumnNames())
+        _row(
+            f"{name}, {cells.place}",
+            cells.fields or {"text": _line(cells.text)},
+            names if cells.fields else ColumnNames(),
+        )
         for name, own in documents.sources(found, reading)
         for cells in own
-        if cells.fields or cells.text is not None
+        if cells.text is not None or (cells.fields and not _is_a_line_of_spaces(cells.fields))
     ]
-    while rows and not any(rows[-1].fields.values()):
+    while rows and all(map(_is_blank, rows[-1].fields.values())):
         rows.pop()
     if not rows:
         raise InputError(f"{found} has no rows")
     return rows
+
+
+def _line(text: Any) -> Any:
+    return Untyped(text) if isinstance(text, str) else text
+
+
+def _is_blank(cell: Any) -> bool:
+    """JSON's empty text is a value."""
+    return cell is None or (isinstance(cell, Untyped) and not cell.strip())
+
+
+def _is_a_line_of_spaces(fields: dict[str, Any]) -> bool:
+    first, *others = fields.values()
+    return isinstance(first, Untyped) and _is_blank(first) and all(cell is None for cell in others)
 
 
 def _row(place: str, fields: dict[str, Any], names: ColumnNames) -> Row:

@@ -60,6 +60,19 @@ def test_columns_can_be_named_and_an_empty_row_keeps_its_place(model, tmp_path):
     assert scored_text(model, rows) == [" tea</s>", "", "soup"]
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "count"),
+    [
+        ("a.csv", "id,text\n1,a\n  \n\n2,b\n,\n", 2),
+        ("a.csv", "id,text\n,\n2,b\n", 2),
+        ("a.jsonl", '{"text": "a"}\n{"text": ""}\n\n', 2),
+    ],
+)
+def test_blank_lines_are_no_rows_and_empty_texts_are(tmp_path, name, content, count):
+    (tmp_path / name).write_text(content)
+    assert len(tables.read(Corpus(str(tmp_path / name)), "train", NO_NAMES)) == count
+
+
 def test_plain_text_has_a_row_on_each_line(model, tmp_path):
     (tmp_path / "rows.txt").write_text("hot, thin soup\n\ncold tea\n")
     found = scored_text(model, tables.read(Corpus(str(tmp_path / "rows.txt")), "train", NO_NAMES))
