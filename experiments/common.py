@@ -55,6 +55,15 @@ def load(path: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes()) if path.exists() else {}
 
 
+def resumed(path: Path, options: argparse.Namespace, *sizes: str) -> dict[str, Any]:
+    """The results so far, which must have been measured with the same values of these options."""
+    size = {name: getattr(options, name) for name in sizes}
+    result = {"size": size, "machine": machine()} | load(path)
+    if result["size"] != size:
+        raise SystemExit(f"{path} holds results of another size; give another --out")
+    return result
+
+
 def save(path: Path, result: dict[str, Any], indent: int | None = 1) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(result, indent=indent) + "\n", "utf-8")

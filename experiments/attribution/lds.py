@@ -116,10 +116,7 @@ def main() -> None:
     machine.keep_freed_memory()
     machine.cache_compilations()
     path = options.out / "attribution_lds.json"
-    size = {name: getattr(options, name) for name in ("model", "split", "rows", "queries", "retrainings")}
-    result = {"size": size, "machine": common.machine(), "data sets": {}} | common.load(path)
-    if result["size"] != size:
-        parser.error(f"{path} holds results of another size; give another --out")
+    result = {"data sets": {}} | common.resumed(path, options, "model", "split", "rows", "queries", "retrainings")
     for name in options.only:
         work = options.work / DATA_SETS[name].__name__
         if name not in result["data sets"]:

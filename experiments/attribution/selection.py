@@ -81,10 +81,7 @@ def main() -> None:
     machine.keep_freed_memory()
     machine.cache_compilations()
     path = options.out / "attribution_selection.json"
-    size = {name: getattr(options, name) for name in ("model", "split", "rows", "queries", "test_rows")}
-    result = {"size": size, "machine": common.machine(), "runs": {}} | common.load(path)
-    if result["size"] != size:
-        parser.error(f"{path} holds results of another size; give another --out")
+    result = {"runs": {}} | common.resumed(path, options, "model", "split", "rows", "queries", "test_rows")
     for seed in (seed for seed in options.seeds if str(seed) not in result["runs"]):
         result["runs"][str(seed)] = measure(options, seed)
         print(seed, result["runs"][str(seed)], flush=True)
