@@ -29,7 +29,7 @@ class Size(NamedTuple):
 
 
 QUICK = Size(steps=8, tokens=16, queries=2, retrainings=8)
-LEARNING_RATE, EPS_ROOTS = 1e-3, (1e-5, 1e-16)
+LEARNING_RATE, TINY_EPS_ROOT = 1e-3, 1e-16
 
 
 def posts(folder: Path, split: str, count: int) -> list[str]:
@@ -45,6 +45,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--quick", action="store_true", help="Use a small size, to see that it runs.")
+    parser.add_argument("--eps-root", type=float, default=1e-5, help="About ten times the mean squared gradient.")
     options = parser.parse_args()
     size, key = QUICK if options.quick else Size(), jax.random.key(0)
 
@@ -60,7 +61,7 @@ def main() -> None:
         batches,
         key,
         optimizer=lambda eps_root: optax.adam(LEARNING_RATE, eps_root=eps_root),
-        hyper=EPS_ROOTS[0],
+        hyper=options.eps_root,
         mask=language.select(model, parts=("lora",)),
     )
     scores = run.grad(measure, queries=queries)["weights"]  # [steps, rows, tokens, queries]
@@ -70,8 +71,8 @@ def main() -> None:
         print(f"helped by {-of_the_first[row]:.5f}: {rows[row][:80]!r}")
 
     smooth = run.verify(measure, size.retrainings, queries=queries, scores=scores)
-    rough = run.rerecord(hyper=EPS_ROOTS[1]).verify(measure, size.retrainings, queries=queries)
-    for eps_root, found in zip(EPS_ROOTS, (smooth, rough)):
+    rough = run.rerecord(hyper=TINY_EPS_ROOT).verify(measure, size.retrainings, queries=queries)
+    for eps_root, found in ((options.eps_root, smooth), (TINY_EPS_ROOT, rough)):
         print(
             f"eps_root {eps_root:g}: LDS {found.lds:.3f}, and the true changes are {found.scale:.2f} of the predicted"
         )

@@ -45,7 +45,8 @@ def attribute(settings: Settings, rows: Sequence[Row], queries: Sequence[Row], r
     if earlier and earlier.scoring and not request.force:
         if not _answers(earlier, queries, request):
             raise InputError(f"{folder} has scores already, for other queries or checks; pass --force to replace them")
-        return earlier.scoring
+        if all((folder / name).exists() for name in (SCORES, request.table, MODEL)):
+            return earlier.scoring
     job = tuning.Tuning(settings, rows, queries)
     if unused := int((job.token_counts == 0).sum()):
         _log.info("%d of %d rows have no token to score, so their scores are zero", unused, len(rows))

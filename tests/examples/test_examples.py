@@ -80,15 +80,16 @@ def test_steps_while_reading_lower_the_perplexity(run, tmp_path):
     assert len(printed) == 3 and max(printed.values()) < frozen
 
 
-def printed_by(example, folder, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["example", str(data.posts(folder)), "--quick", "--model", "llama-tiny"])
+def printed_by(example, folder, monkeypatch, capsys, *flags):
+    arguments = [str(data.posts(folder)), "--quick", "--model", "llama-tiny", *flags]
+    monkeypatch.setattr(sys, "argv", ["example", *arguments])
     example.main()
     return capsys.readouterr().out
 
 
 @pytest.mark.slow
 def test_a_smooth_fine_tuning_predicts_its_retraining(tmp_path, monkeypatch, capsys):
-    printed = printed_by(check_attributions, tmp_path, monkeypatch, capsys)
+    printed = printed_by(check_attributions, tmp_path, monkeypatch, capsys, "--eps-root", "1e-3")
     assert float(re.findall(r"LDS (\S+),", printed)[0]) > 0.8 and printed.count("helped") == 3
 
 

@@ -75,7 +75,7 @@ def error(found, expected):
     [
         (ADAMW, None),
         (optax.sgd(0.3, 0.9), 1),
-        (optax.chain(optax.clip_by_global_norm(0.1), optax.adam(optax.linear_schedule(0, 0.1, 5), eps_root=1e-9)), 2),
+        (optax.chain(optax.clip_by_global_norm(0.1), optax.adam(lambda n: 0.02 * n.clip(0, 5), eps_root=1e-9)), 2),
         (optax.MultiSteps(ADAMW, 2).gradient_transformation(), 100),
     ],
 )
