@@ -6,6 +6,7 @@ Both are judged by the same retrainings. EK-FAC gets the tuned adapters and our 
 dampings, chosen by these very retrainings. The same command resumes.
 """
 
+import functools
 import itertools
 import shutil
 from pathlib import Path
@@ -21,7 +22,7 @@ from dam_jax.training import machine
 from experiments import common
 from experiments.attribution import peer, samples
 
-DATA_SETS = {"sentiment": samples.reviews, "newsgroups": samples.newsgroups}
+DATA_SETS = {"sentiment": samples.reviews, "newsgroups": functools.partial(samples.newsgroups, max_words=12)}
 DAMPINGS = (0.1, 1.0, 10.0)  # as multiples of the mean eigenvalue; the first is bergson's default
 SEED = 0
 
@@ -118,7 +119,7 @@ def main() -> None:
     path = options.out / "attribution_lds.json"
     result = {"data sets": {}} | common.resumed(path, options, "model", "split", "rows", "queries", "retrainings")
     for name in options.only:
-        work = options.work / DATA_SETS[name].__name__
+        work = options.work / name
         if name not in result["data sets"]:
             result["data sets"][name] = ours(options, DATA_SETS[name], work)
             common.save(path, result)

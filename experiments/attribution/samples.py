@@ -11,7 +11,7 @@ from dam_jax.data.disk import files
 from dam_jax.data.text import sentences
 
 Record = dict[str, Any]
-_MIN_WORDS, _MAX_WORDS, _MAX_CHARACTERS = 4, 60, 400
+_MIN_WORDS, _MAX_CHARACTERS = 4, 400
 
 
 def _records(folder: Path, split: str) -> list[Record]:
@@ -25,12 +25,12 @@ def _drawn(records: Sequence[Record], count: int, seed: int) -> list[Record]:
     return [records[number] for number in np.random.default_rng(seed).permutation(len(records))[:count]]
 
 
-def newsgroups(data: Path, split: str, count: int, seed: int) -> list[Record]:
+def newsgroups(data: Path, split: str, count: int, seed: int, max_words: int = 60) -> list[Record]:
     """Sentences of posts, one from each."""
 
     def is_prose(sentence: str) -> bool:
         has_words = sum(map(str.isalpha, sentence)) > 0.7 * len(sentence)
-        return has_words and _MIN_WORDS <= len(sentence.split()) <= _MAX_WORDS and len(sentence) <= _MAX_CHARACTERS
+        return has_words and _MIN_WORDS <= len(sentence.split()) <= max_words and len(sentence) <= _MAX_CHARACTERS
 
     posts, rng = _drawn(_records(data / "lm", split), 2 * count, seed), np.random.default_rng(seed)
     usable = (list(filter(is_prose, sentences.split(" ".join(post["text"].split())))) for post in posts)
