@@ -58,7 +58,8 @@ def in_two_calls(rate):
 
 
 def on_tensor_cores(task_loss_at):
-    return lambda rate: precision.imitating(task_loss_at(rate), 7)
+    """On an accelerator the tests ask for the highest precision, which would leave nothing to imitate."""
+    return lambda rate: jax.default_matmul_precision("default")(precision.imitating(task_loss_at(rate), 7))
 
 
 @pytest.mark.parametrize(
