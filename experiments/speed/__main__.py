@@ -2,7 +2,7 @@
 
     python -m experiments.speed --preset jobs --seed 1     twelve real jobs, drawn at random with this seed
     python -m experiments.speed --preset tuned             the real jobs that the engine was tuned to
-    python -m experiments.speed --preset gpu               checks the gradients on a GPU, and races for ten minutes
+    python -m experiments.speed --preset gpu               checks the gradients on a GPU, and then races six jobs
     python -m experiments.speed                            small batches of DAML, Conv4 and a stream, on a CPU
     python -m experiments.speed --preset h100-model        compiled for H100s and modelled; needs no GPU
     python -m experiments.speed --only t5-small:4x4x16:1   one point of a preset, again if need be
@@ -44,7 +44,7 @@ def _jobs(options: argparse.Namespace, path: Path) -> None:
     from experiments.speed.jobs import catalogue, gpu, report, running
 
     on_a_gpu = options.preset == "gpu"
-    minutes = options.minutes or (10 if on_a_gpu else math.inf)
+    minutes = options.minutes or math.inf
     if on_a_gpu:
         minutes -= gpu.prepare(path) / 60
     fixed = {"gpu": catalogue.ON_A_GPU, "tuned": catalogue.TUNED}.get(options.preset)
@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", metavar="POINT", help="Measure these points or jobs, again if need be.")
     parser.add_argument("--seed", type=int, default=0, help="Of the draw of jobs.")
     parser.add_argument("--contenders", nargs="+", metavar="NAME", help="Run only these at each job.")
-    parser.add_argument("--minutes", type=float, help="Stop the jobs after so long. On a GPU it is 10 by default.")
+    parser.add_argument("--minutes", type=float, help="Stop the jobs after so long.")
     options = parser.parse_args()
     path = options.out / f"speed_{options.preset}{f'_{options.seed}' * (options.preset == 'jobs')}.json"
     if options.preset == "h100-model":

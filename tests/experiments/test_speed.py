@@ -10,7 +10,7 @@ import pytest
 from dam_jax import meta
 from experiments import common
 from experiments.speed import contenders, depth, h100, jax_peer, long_context, mlp, precision, report
-from experiments.speed.jobs import catalogue, running
+from experiments.speed.jobs import catalogue, gpu, running
 from experiments.speed.jobs import report as jobs_report
 from experiments.speed.jobs.catalogue import Job
 from experiments.speed.points import Point
@@ -154,6 +154,7 @@ def test_the_page_shows_the_stored_results():
         long_context.table(stored("long_context")),
         precision.table(stored("precision")["rows"]),
         depth.table(stored("speed_depth")),
+        gpu.table(stored("speed_gpu")),
         jobs_report.tables(stored(draw.stem)),
     ]
     assert [table for table in tables if table not in RESULTS_PAGES] == []

@@ -59,7 +59,7 @@ TUNED = [
     Job("smollm2", "lora", "adam", 2, 64, 4),
     Job("smollm2", "all", "sgd", 4, 32, 1),
 ]
-# Quickest to compile first: small batches, in which launches and copies count, and then long ones.
+# Small batches, in which launches and copies count, and then long ones.
 ON_A_GPU = [
     Job("scan", "all", "sgd", 16, 32, 1),
     Job("loop", "all", "sgd", 16, 32, 1, "bfloat16"),

@@ -63,6 +63,14 @@ def check() -> dict[str, Any]:
     return {"backend": jax.default_backend(), "device": jax.devices()[0].device_kind, "checks": found}
 
 
+def table(result: dict[str, Any]) -> str:
+    rows = [
+        [name, f"{own['error']:.1e}", f"{own['steps_part_kept']:.2%}", "passed" if own["passed"] else "FAILED"]
+        for name, own in result["checks"].items()
+    ]
+    return common.table(["Inner steps", "Relative error", "Steps' part kept", "Check"], rows)
+
+
 def prepare(path: Path) -> float:
     """Checks in a process of its own, which gives the device back. Returns the seconds that it took."""
     started, stored = time.monotonic(), common.load(path)
@@ -71,9 +79,7 @@ def prepare(path: Path) -> float:
         printed = subprocess.check_output([sys.executable, "-m", __name__], cwd=common.RESULTS.parents[1], text=True)
         stored |= json.loads(printed.splitlines()[-1])
         common.save(path, stored)
-    for name, own in stored["checks"].items():
-        verdict = "passed" if own["passed"] else "FAILED"
-        print(f"{name}: error {own['error']:.1e}, {own['steps_part_kept']:.0%} of the steps' part kept; {verdict}")
+    print(table(stored))
     if stored["backend"] == "cpu":
         raise SystemExit("JAX sees no accelerator, so nothing is timed")
     if not all(own["passed"] for own in stored["checks"].values()):
