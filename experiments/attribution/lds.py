@@ -2,7 +2,7 @@
 
     python -m experiments.attribution.lds DATA WORK [--bergson PYTHON]
 
-Both are judged by the same retrainings. EK-FAC gets the tuned adapters and our tokens, and is given the best of three
+Both are judged by the same retrainings. EK-FAC gets the tuned adapters and our tokens, and is given the best of four
 dampings, chosen by these very retrainings. The same command resumes.
 """
 
@@ -23,7 +23,7 @@ from experiments import common
 from experiments.attribution import peer, samples
 
 DATA_SETS = {"sentiment": samples.reviews, "newsgroups": functools.partial(samples.newsgroups, max_words=12)}
-DAMPINGS = (0.1, 1.0, 10.0)  # as multiples of the mean eigenvalue; the first is bergson's default
+DAMPINGS = (0.01, 0.1, 1.0, 10.0)  # as multiples of the mean eigenvalue; 0.1 is the default of bergson
 SEED = 0
 
 
