@@ -14,6 +14,7 @@ import safetensors.numpy
 from dam_jax.data.counting import Sketch
 from dam_jax.kyc import features, heads, sketches, trunks, word_tables
 from dam_jax.kyc.features import Encoded
+from dam_jax.kyc.heads import counts as counts_head
 from dam_jax.kyc.heads import layers
 from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.tasks.interface import Prediction
@@ -132,8 +133,15 @@ def _head_scores(
 ) -> jax.Array:
     """With `classes`, only that one of each unit: a whole vocabulary's scores would be slow to fetch."""
     params, plain = (layers.tied(each, embedding) for each in weights)
-    log_p = head.log_probabilities(params, unit_features, digest.astype(unit_features.dtype), plain, word_features)
-    return log_p if classes is None else jnp.take_along_axis(log_p, classes[:, None], 1)[:, 0]
+    digest = digest.astype(unit_features.dtype)
+    log_p = head.log_probabilities(params, unit_features, digest, plain, word_features)
+    if classes is None:
+        return log_p
+    own = jnp.take_along_axis(log_p, classes[:, None], 1)
+    if counts_head.MIXES_WITH_PLAIN not in params:
+        return own[:, 0]
+    plain_log_p = heads.get(heads.PLAIN).log_probabilities(plain, unit_features, digest, plain, word_features)
+    return jnp.hstack([own, jnp.take_along_axis(plain_log_p, classes[:, None], 1)])
 
 
 def scores(model: KycModel, texts: Sequence[Encoded], client: Client) -> list[np.ndarray]:

@@ -18,6 +18,7 @@ from dam_jax.kyc import labels as client_labels
 from dam_jax.kyc import model as kyc_model
 from dam_jax.kyc.clients import DividedRows
 from dam_jax.kyc.features import Encoded
+from dam_jax.kyc.heads.counts import MIXES_WITH_PLAIN
 from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.settings import Settings
 from dam_jax.kyc.tasks.interface import Task
@@ -288,7 +289,9 @@ def _train_heads(model: KycModel, rows: Sequence[DividedRows], record: runs.Run,
 
     def candidates(fitted: KycModel) -> dict[str, KycModel]:
         found = model.task_definition.sketch_reading.candidates(fitted.weights[model.settings.head])
-        return {kind: trust.with_correction(fitted, params) for kind, params in found.items()}
+        # The choice is made for new clients, and overshoots for one whose words the trunk has learned.
+        mixture = {MIXES_WITH_PLAIN: np.ones((), np.float32)} if model.predicts_words else {}
+        return {kind: trust.with_correction(fitted, params | mixture) for kind, params in found.items()}
 
     gains = {kind: trust.Gains([], []) for kind in candidates(start)}
     for fold, stage_name in enumerate(_fold_names(model.settings, len(rows))):

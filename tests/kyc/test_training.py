@@ -89,6 +89,18 @@ def test_the_fixed_correction_is_its_formula(trained):
     np.testing.assert_allclose(found, 0.967 * lifted / lifted.sum() + 0.033 * light, rtol=0.02)
 
 
+def test_no_sketch_costs_a_text_more_than_log_two(trained):
+    model, sketch = trust.with_level(trained("lm")[1], 1), kyc.sketch(["bax"] * 30_000, min_count=1)
+    texts = ["bax " * 100, " ".join(toy.TOPICS * 4), "bex", ""]
+    unmixed = {name: own for name, own in model.weights["counts"].items() if name != "mixes_with_plain"}
+    plain, corrected, found = (
+        np.array([each["log_probability"] for each in kyc.predict(own, texts, client)])
+        for own, client in ((model, None), (trust.with_correction(model, unmixed), sketch), (model, sketch))
+    )
+    assert corrected[0] > plain[0] + 5 and corrected[1] < plain[1] - 5
+    np.testing.assert_allclose(found, np.logaddexp(plain, corrected) - np.log(2), atol=1e-3)
+
+
 def test_the_tagger_gives_offsets_through_a_text_of_many_windows(trained):
     folder, model = trained("ner")
     assert kyc.evaluate(model, folder / "clients")["clients"]["a"]["with_sketch"] > 70

@@ -12,6 +12,8 @@ from dam_jax.kyc.heads.interface import Head, Sizes, likelihood_loss
 from dam_jax.kyc.heads.layers import Params, linear, with_hidden_layer
 from dam_jax.models.parts.layers import AnyArray
 
+MIXES_WITH_PLAIN = "mixes_with_plain"  # a language model with this among its params scores a text under both heads
+
 
 class Correction(NamedTuple):
     """What the counts head adds to the plain head's logits, as pure functions."""

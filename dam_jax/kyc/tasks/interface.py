@@ -79,6 +79,7 @@ class Task(NamedTuple):
     targets: Callable[[list[str], Vocabulary, Document, TokenizedText], np.ndarray]  # a class for each unit
 
     # Answering. The scores are each unit's log-probabilities: of every label, or without labels of its own word.
+    # A language model that is a mixture of two heads has a column for each.
     predict: Callable[[list[str], TokenizedText, np.ndarray], Prediction]
     describe: Callable[[str, Prediction], str | list[tuple[str, str]]]  # for a report: words, or labelled excerpts
     metric: str

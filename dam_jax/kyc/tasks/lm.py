@@ -87,8 +87,19 @@ def _check_settings(settings: Settings, has_parent: bool) -> None:
         raise InputError("an LSTM needs fine_tune = true and hidden = 0: it starts from nothing, and is tied")
 
 
+def log_probability(scores: np.ndarray) -> float:
+    """Of a whole text. Two columns of scores make a Bayesian mixture with equal priors.
+
+    Its words then decide how far the sketch is believed, and no sketch can cost a text more than log 2.
+    """
+    if not len(scores):
+        return 0.0
+    by_head = np.ravel(scores.sum(0, dtype=float))
+    return rounded(np.logaddexp.reduce(by_head) - math.log(len(by_head)))
+
+
 def _predict(labels: list[str], text: TokenizedText, scores: np.ndarray) -> Prediction:
-    return {"log_probability": rounded(scores.sum(dtype=float)), "words": len(scores)}
+    return {"log_probability": log_probability(scores), "words": len(scores)}
 
 
 def _describe(text: str, predicted: Prediction) -> str:

@@ -14,7 +14,7 @@ from dam_jax.errors import InputError
 from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.settings import Settings
 from dam_jax.kyc.tasks import lm, word_endings
-from dam_jax.kyc.tasks.interface import Encoder, Estimator, Prediction, SketchReading, TiedOutput, WordReader, rounded
+from dam_jax.kyc.tasks.interface import Encoder, Estimator, Prediction, SketchReading, TiedOutput, WordReader
 from dam_jax.kyc.trunks import TokenizedText, Trunk
 from dam_jax.kyc.vocabulary import Vocabulary, WordCounts
 from dam_jax.models import gpt2
@@ -46,7 +46,7 @@ def tokenize(trunk: Trunk, vocabulary: Vocabulary, text: str) -> TokenizedText:
 
 
 def _predict(labels: list[str], text: TokenizedText, scores: np.ndarray) -> Prediction:
-    return {"log_probability": rounded(scores.sum(dtype=float)), "words": text.word_count, "tokens": len(scores)}
+    return {"log_probability": lm.log_probability(scores), "words": text.word_count, "tokens": len(scores)}
 
 
 def _check_settings(settings: Settings, has_parent: bool) -> None:
