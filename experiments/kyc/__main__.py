@@ -2,11 +2,13 @@
 
     python -m experiments.kyc DATA WORK [--preset cpu] [--only TASK[/FOLD[/VARIANT[/SEED]]]]
 
-DATA holds the client folders ner, sentiment and lm; WORK gets the runs.
+DATA holds the client folders ner, sentiment and lm; WORK gets the runs. The preset `paper` needs an accelerator, and
+`paper-trial` takes its models through two steps.
 """
 
 import functools
 import logging
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,6 +39,7 @@ def main() -> None:
     parser.add_argument("--only", default="")
     parser.add_argument("--split", choices=("dev", "test"), default="test")
     options = parser.parse_args()
+    os.environ.setdefault("DAM_FEATURE_CACHE_GB", "10")  # a frozen trunk then reads each text once, for all the heads
     start_jax()
     logging.getLogger("dam_jax").setLevel(logging.INFO)
     logging.basicConfig()
@@ -49,15 +52,13 @@ def main() -> None:
         started, start = time.perf_counter(), plan.model
         train = functools.partial(kyc.train, task, folder, hold_out=plan.folds[fold])
         if plan.shares_trunk:
-            start, bare = (
-                str(options.work / f"{task}/{fold}/trunk"),
-                kyc.Settings(**plan.settings | {"head": "none", "head_steps": 0}),
-            )
-            train(start, model=plan.model, settings=bare)
+            start = str(options.work / f"{task}/{fold}/trunk/{seed}")
+            bare = kyc.Settings(**plan.settings | {"head": "none", "head_steps": 0})
+            train(start, model=plan.model, settings=bare, seed=seed)
         settings = kyc.Settings(**plan.settings | changes)
         train(options.work / name, model=start, settings=settings, seed=seed)
         model, seconds = kyc.load(options.work / name), round(time.perf_counter() - started)
-        given = measure.cases(model, folder, options.split, plan.seen_rows)
+        given = measure.cases(model, folder, options.split, plan.seen_rows, plan.unseen_rows)
         result["cells"][name] = {"train_seconds": seconds, "clients": measure.scores(model, given, variant == OURS)}
         if variant == OURS:
             result["cells"][name]["trust"] = float(model.weights["counts"]["trust"])

@@ -15,6 +15,7 @@ from dam_jax.kyc import clients, features, inference, virtual
 from dam_jax.kyc.unseen import trained_keys
 
 SIZES = (500, 5000)  # words in a smaller sketch
+OPENING_WORDS = 20
 SHARES = (0.1, 0.8, 0.9)  # of a classifier's last label, which for sentiment is "positive"
 
 
@@ -23,14 +24,17 @@ class Case(NamedTuple):
     scored: list[Document]
 
 
-def cases(model: kyc.KycModel, folder: Path, split: str, seen_rows: int | None) -> dict[str, Case]:
+def cases(
+    model: kyc.KycModel, folder: Path, split: str, seen_rows: int | None, unseen_rows: int | None = None
+) -> dict[str, Case]:
     """As `dam kyc evaluate` divides them, but with the sketched rows' labels, so that their shares can be changed."""
     given, found = corpora.clients_in(folder), {}
     trained = trained_keys(model, given) if split == "test" else set()  # heads learn from dev, but the trunk does not
     for name, client in given.items():
         if path := corpora.find_split(client, split):
             sketched, scored, _ = clients.for_scoring(path, model.task, 0, labelled=True, trained=trained)
-            found[name] = Case(clients.shuffled(sketched), scored[: seen_rows if name in model.clients else None])
+            most = seen_rows if name in model.clients else unseen_rows
+            found[name] = Case(clients.shuffled(sketched), scored[:most])
     return {name: case for name, case in found.items() if case.scored}
 
 
@@ -47,6 +51,7 @@ def scores(model: kyc.KycModel, given: dict[str, Case], thorough: bool) -> dict[
         true = [e.label for row in case.scored for e in row.entities or ()] or [r.label for r in case.scored if r.label]
         found[name] = {
             "seen": name not in unseen,
+            "rows": len(case.scored),
             "with_sketch": _measure(model, case.scored, fitted),
             "without_sketch": _measure(model, case.scored, plain),
             "labels": {
@@ -58,6 +63,8 @@ def scores(model: kyc.KycModel, given: dict[str, Case], thorough: bool) -> dict[
         }
         if name in unseen and model.task_definition.sketch_reading.varies_label_shares:
             found[name]["shares"] = {str(share): _at_share(model, case, texts, plain, share) for share in SHARES}
+        if thorough and model.predicts_words:
+            found[name]["openings"] = _on_openings(model, case)
         if name in unseen and thorough:
             others = unseen if len(unseen) > 1 else list(given)
             found[name] |= _controls(model, case, texts, given[others[others.index(name) - 1]])
@@ -77,6 +84,18 @@ def first_words(rows: Sequence[Document], count: int) -> list[Document]:
     return list(rows[: np.searchsorted(np.cumsum([len(word_rules.words(row.text)) for row in rows]), count) + 1])
 
 
+def _on_openings(model: kyc.KycModel, case: Case) -> dict[str, float]:
+    """On a short text, the mixture with the plain head has few words by which to judge the sketch."""
+    rows = [row._replace(text=" ".join(row.text.split()[:OPENING_WORDS])) for row in case.scored]
+    (texts,) = features.encode_cached(model, [[row.text for row in rows]])
+    return _with_and_without(model, Case(case.sketched, rows), texts)
+
+
+def _with_and_without(model: kyc.KycModel, case: Case, texts: Sequence[features.Encoded]) -> dict[str, float]:
+    sides = {"with_sketch": case.sketched, "without_sketch": []}
+    return {side: _measure(model, case.scored, _predict(model, texts, rows)) for side, rows in sides.items()}
+
+
 def _controls(model: kyc.KycModel, case: Case, texts: Sequence[features.Encoded], other: Case) -> dict[str, Any]:
     sketches = {str(size): first_words(case.sketched, size) for size in SIZES} | {"another's": other.sketched}
     found: dict[str, Any] = {
@@ -87,10 +106,7 @@ def _controls(model: kyc.KycModel, case: Case, texts: Sequence[features.Encoded]
     if model.task_definition.sketch_reading.varies_case:
         sketched, scored = (virtual.recased(rows, str.lower) for rows in (case.sketched, case.scored[:150]))
         (lower,) = features.encode_cached(model, [[row.text for row in scored]])
-        sides = {"with_sketch": sketched, "without_sketch": []}
-        found["lower_case"] = {
-            side: _measure(model, scored, _predict(model, lower, rows)) for side, rows in sides.items()
-        }
+        found["lower_case"] = _with_and_without(model, Case(sketched, scored), lower)
     return found
 
 

@@ -18,8 +18,9 @@ class Plan(NamedTuple):
     settings: dict[str, Any]
     model: str | None = None
     seen_rows: int | None = None  # scored, of each training client
-    shares_trunk: bool = False  # between all heads and seeds, where it is trained
+    shares_trunk: bool = False  # between a seed's heads, where it is trained
     has_ablations: bool = False
+    unseen_rows: int | None = None  # scored, of each held-out client
 
 
 class Preset(NamedTuple):
@@ -40,14 +41,14 @@ _TINY = {"trunk_steps": 2, "head_steps": 2, "folds": 0, "groups": 4, "window": 3
 PRESETS = {
     "cpu": Preset(
         {
-            "classify": Plan(_folds(_SENTIMENT), _CPU | {"rows_per_client": 250}, seen_rows=50),
+            "classify": Plan(_folds(_SENTIMENT), _CPU | {"rows_per_client": 500}, seen_rows=200),
             "lm": Plan(
                 _folds("sci.space rec.autos talk.politics.mideast"),
-                {"trunk_steps": 1000, "sketch_hidden": 128},
-                seen_rows=15,
+                {"sketch_hidden": 128},
+                seen_rows=40,
                 shares_trunk=True,
             ),
-            "ner": Plan(_folds(_NER), _CPU, seen_rows=150, has_ablations=True),
+            "ner": Plan(_folds(_NER), _CPU, has_ablations=True),
         }
     ),
     "paper": Preset(
@@ -97,3 +98,16 @@ PRESETS = {
         seeds=1,
     ),
 }
+
+
+def _trial(preset: Preset) -> Preset:
+    """The same models and batches, for two steps a stage on a few rows: it shows that a machine can run the preset."""
+    few = {"trunk_steps": 2, "head_steps": 2, "rows_per_client": 8}
+    plans = {
+        task: plan._replace(folds=plan.folds[:1], settings=plan.settings | few, seen_rows=4, unseen_rows=16)
+        for task, plan in preset.plans.items()
+    }
+    return Preset(plans, seeds=1)
+
+
+PRESETS["paper-trial"] = _trial(PRESETS["paper"])

@@ -17,6 +17,16 @@ Pick = Callable[[str, dict[str, Any]], bool]  # of a client's name and record
 _TITLES = {"classify": "Sentiment, accuracy", "lm": "LM, perplexity", "ner": "NER, F1"}
 _GROUPS: dict[str, Pick] = {"**unseen**": lambda _, own: not own["seen"], "**seen**": lambda _, own: own["seen"]}
 _UNSEEN = _GROUPS["**unseen**"]
+_CLAIMS = (  # with the averages of the paper's Tables 1 to 3
+    ("ner", "unseen", "the base", "76.2 to 80.1"),
+    ("ner", "seen", "the base", "84.7 to 86.0"),
+    ("ner", "unseen", "MoE", "75.8 to 80.1"),
+    ("classify", "unseen", "the base", "86.1 to 86.6"),
+    ("classify", "seen", "the base", "88.5 to 88.9"),
+    ("lm", "unseen", "the base", "28.2 to 27.9"),
+    ("lm", "seen", "the base", "28.0 to 27.7"),
+    ("lm", "unseen", "MoE", "28.7 to 27.9"),
+)
 
 
 def _records(result: dict[str, Any], task: str, variant: str) -> list[tuple[str, str, str, dict[str, Any]]]:
@@ -68,6 +78,41 @@ def _main(result: dict[str, Any], task: str) -> str:
             [title, _cell(base), rival, _cell(moe), _cell(paper), _p(paper, paper_base), _cell(ours), _p(ours, base)]
         )
     return common.table([_TITLES[task], "Base", "Cheap rival", "MoE", "Paper's KYC", "p", "Ours", "p"], rows)
+
+
+def claims(result: dict[str, Any]) -> str:
+    """Each claim is that the paper's head beats a rival. It holds if it does so here with p < 0.05 over the seeds."""
+    rows = []
+    for task, group, rival, published in _CLAIMS:
+        pick = _GROUPS[f"**{group}**"]
+        paper = _by_seed(result, task, "paper", pick, "with_sketch")
+        variant, side = ("moe", "with_sketch") if rival == "MoE" else ("paper", "without_sketch")
+        theirs = _by_seed(result, task, variant, pick, side)
+        is_better = paper.mean() < theirs.mean() if task == "lm" else paper.mean() > theirs.mean()
+        is_sure = is_better and stats.ttest_rel(paper, theirs).pvalue < 0.05
+        verdict = "yes" if is_sure else "not significantly" if is_better else "no"
+        claim = f"KYC beats {rival} on {group} clients"
+        rows.append([_TITLES[task], claim, published, f"{theirs.mean():.1f} to {paper.mean():.1f}", verdict])
+    return common.table(["Task", "Claim", "The paper's figures", "Ours, with its head", "Held?"], rows)
+
+
+def _largest_losses(result: dict[str, Any], tasks: list[str]) -> str:
+    """Of any one client with any one seed, as a share of its score without a sketch."""
+
+    def row(title: str, task: str, part: Callable[[dict[str, Any]], dict[str, float]]) -> list[str]:
+        cells, sign = [], 1 if task == "lm" else -1
+        for pick in _GROUPS.values():
+            scores = [part(own) for _, _, name, own in _records(result, task, OURS) if pick(name, own)]
+            losses = [
+                sign * 100 * (own["with_sketch"] / own["without_sketch"] - 1) for own in scores if own["without_sketch"]
+            ]
+            cells.append(f"{max(losses):.1f}" if max(losses, default=0) > 0 else "none loses")
+        return [title, *cells]
+
+    rows = [row(_TITLES[task], task, lambda own: own) for task in tasks]
+    if "lm" in tasks:
+        rows.append(row(f"LM, on a post's first {measure.OPENING_WORDS} words", "lm", lambda own: own["openings"]))
+    return common.table(["Largest loss by registering", "Unseen clients, %", "Seen clients, %"], rows)
 
 
 def _sketch_sizes(result: dict[str, Any], tasks: list[str]) -> str:
@@ -123,6 +168,7 @@ _FURTHER_TABLES = {"classify": lambda result: [_shares(result)], "ner": _ner_ext
 def tables(result: dict[str, Any]) -> str:
     tasks = [task for task in _TITLES if _records(result, task, OURS)]
     parts = [*(_main(result, task) for task in tasks), _sketch_sizes(result, tasks)]
+    parts.append(_largest_losses(result, tasks))
     parts += [table for task in tasks if task in _FURTHER_TABLES for table in _FURTHER_TABLES[task](result)]
     return "\n\n".join(parts)
 
