@@ -2,7 +2,7 @@
 
     python -m experiments.attribution.lds DATA WORK [--bergson PYTHON]
 
-Both are judged by the same retrainings. EK-FAC gets the tuned adapters and our tokens, and is given the best of four
+Both are judged by the same retrainings. EK-FAC gets the tuned adapters and our tokens, and is given the best of five
 dampings, chosen by these very retrainings. The same command resumes.
 """
 
@@ -23,7 +23,7 @@ from experiments import common
 from experiments.attribution import peer, samples
 
 DATA_SETS = {"sentiment": samples.reviews, "newsgroups": functools.partial(samples.newsgroups, max_words=12)}
-DAMPINGS = (0.01, 0.1, 1.0, 10.0)  # as multiples of the mean eigenvalue; 0.1 is the default of bergson
+DAMPINGS = (0.01, 0.1, 1.0, 10.0, 100.0)  # as multiples of the mean eigenvalue; bergson's default is 0.1
 SEED = 0
 
 
@@ -63,7 +63,7 @@ def cost_of_smoothness(work: Path) -> dict[str, float]:
     return {name: round(float(np.mean(own[3 * len(own) // 4 :])), 4) for name, own in both.items()}
 
 
-def ekfac(python: Path, work: Path) -> dict[str, list[float]]:
+def ekfac(python: Path, work: Path, dampings: list[float]) -> dict[str, list[float]]:
     def tokenized(name: str, examples: list[Example]) -> dict[str, str]:
         def record(own: Example) -> dict[str, Any]:
             labels = np.full(len(own.tokens), -100)
@@ -80,7 +80,7 @@ def ekfac(python: Path, work: Path) -> dict[str, list[float]]:
     index = {"run_path": str(work / "ekfac"), "model": str(adapter), "tokenizer": stored.settings.model}
     index |= {"data": tokenized("train", job.examples), "token_batch_size": 1024, "overwrite": True}
     pipeline, found = {"query": tokenized("queries", job.queries) | {"aggregation": "none"}, "resume": True}, {}
-    for damping in DAMPINGS:
+    for damping in dampings:
         for name in ("kfac_query", "scores"):  # the factors stay
             shutil.rmtree(work / "ekfac" / name, ignore_errors=True)
         settings = {"index_cfg": index, "hessian_cfg": {"method": "kfac", "ev_correction": True}}
@@ -123,8 +123,9 @@ def main() -> None:
         if name not in result["data sets"]:
             result["data sets"][name] = ours(options, DATA_SETS[name], work)
             common.save(path, result)
-        if options.bergson and "ekfac" not in result["data sets"][name]:
-            result["data sets"][name]["ekfac"] = ekfac(options.bergson, work)
+        tried = result["data sets"][name].get("ekfac", {})
+        if options.bergson and (dampings := [each for each in DAMPINGS if str(each) not in tried]):
+            result["data sets"][name]["ekfac"] = tried | ekfac(options.bergson, work, dampings)
             common.save(path, result)
     print(table(result))
 
