@@ -39,6 +39,7 @@ class Trial(NamedTuple):
 
 TRIALS = {
     "lstm": Trial("lm", "lstm", _LSTM),
+    "lstm-1000": Trial("lm", "lstm", _LSTM | {"trunk_steps": 1000}),
     "distilgpt2": Trial("lm", "distilgpt2", {}, rows=30),
     # The paper's head is trained together with the encoder. Ours never moves the encoder, so its run has the base.
     "tagger": Trial("ner", MINILM, _TUNED_TAGGER),
