@@ -65,7 +65,7 @@ def main() -> None:
             if seed == 0 and task in baselines.BASELINES:
                 result["baselines"][f"{task}/{fold}"] = baselines.BASELINES[task](model, folder, given)
         common.save(path, result, indent=None)
-    print(report.tables(result))
+    print(report.claims(result), report.tables(result), sep="\n\n")
     report.plot(result, path.with_suffix(".png"))
 
 

@@ -54,8 +54,14 @@ def _cell(values: np.ndarray) -> str:
     return f"{values.mean():.1f}" + (f" ± {values.std(ddof=1):.1f}" if len(values) > 1 else "")
 
 
+def _p_value(a: np.ndarray, b: np.ndarray) -> float:
+    """Of a paired t-test over the seeds, or NaN where they allow none."""
+    return stats.ttest_rel(a, b).pvalue if len(a) == len(b) > 1 and np.ptp(a - b) > 0 else np.nan
+
+
 def _p(a: np.ndarray, b: np.ndarray) -> str:
-    return f"{stats.ttest_rel(a, b).pvalue:.2g}" if len(a) == len(b) > 1 and np.ptp(a - b) > 0 else "-"
+    value = _p_value(a, b)
+    return "-" if np.isnan(value) else f"{value:.2g}"
 
 
 def _groups(result: dict[str, Any], task: str) -> dict[str, Pick]:
@@ -88,11 +94,13 @@ def claims(result: dict[str, Any]) -> str:
         paper = _by_seed(result, task, "paper", pick, "with_sketch")
         variant, side = ("moe", "with_sketch") if rival == "MoE" else ("paper", "without_sketch")
         theirs = _by_seed(result, task, variant, pick, side)
-        is_better = paper.mean() < theirs.mean() if task == "lm" else paper.mean() > theirs.mean()
-        is_sure = is_better and stats.ttest_rel(paper, theirs).pvalue < 0.05
-        verdict = "yes" if is_sure else "not significantly" if is_better else "no"
-        claim = f"KYC beats {rival} on {group} clients"
-        rows.append([_TITLES[task], claim, published, f"{theirs.mean():.1f} to {paper.mean():.1f}", verdict])
+        ours, verdict = "not run", "-"
+        if len(paper) == len(theirs) > 1:
+            is_better = paper.mean() < theirs.mean() if task == "lm" else paper.mean() > theirs.mean()
+            is_sure = is_better and _p_value(paper, theirs) < 0.05
+            ours = f"{theirs.mean():.1f} to {paper.mean():.1f}"
+            verdict = "yes" if is_sure else "not significantly" if is_better else "no"
+        rows.append([_TITLES[task], f"KYC beats {rival} on {group} clients", published, ours, verdict])
     return common.table(["Task", "Claim", "The paper's figures", "Ours, with its head", "Held?"], rows)
 
 
