@@ -21,13 +21,14 @@ class Preset(NamedTuple):
 _SIZES = ("pretrain_steps", "meta_steps")  # the settings of which a cell gets a share
 _TINY = {"pretrain_steps": 2, "meta_steps": 2, "batch_size": 4, "buckets": (24,), "tasks": 2, "beams": 2}
 _TINY |= {"vocabulary": 32, "embedding": 8, "hidden": 8, "style_width": 4, "filters": 4, "layers": 1}
-_TRIAL = {"preset": "paper", "pretrain_steps": 2, "meta_steps": 2, "adapt_steps": 2}
+_PAPER = Preset({"t5": "t5-base", "bart": "facebook/bart-base"}, {"preset": "paper"}, adapt_epochs=50)
+_TRIAL = {**_PAPER.changes, "pretrain_steps": 2, "meta_steps": 2, "adapt_steps": 2}
 
 PRESETS = {
     "cpu": Preset({"t5": "t5-small", "bart": "facebook/bart-base"}, {}, share=0.25, test_rows=300),
-    "paper": Preset({"t5": "t5-base", "bart": "facebook/bart-base"}, {"preset": "paper"}, adapt_epochs=50),
+    "paper": _PAPER,
     # The same model and batches, for two steps a stage: it shows that a machine can run the preset above.
-    "paper-trial": Preset({"t5": "t5-base", "bart": "facebook/bart-base"}, _TRIAL, test_rows=16),
+    "paper-trial": Preset(_PAPER.backbones, _TRIAL, test_rows=16),
     "tiny": Preset({"t5": "t5-tiny", "bart": "bart-tiny"}, _TINY, 1, 4, 1, ("tfidf", "none")),
 }
 
