@@ -75,7 +75,7 @@ def test_a_job_that_failed_is_tried_again_and_one_that_ran_is_not(tmp_path):
     common.save(path, {"machine": {}, "jobs": {job.name: {"ours": {"failed": "a crash"}, "jax_unrolled": kept}}})
     result = running.run([job], 1, path, False, 10, ["ours", "jax_unrolled"])
     assert result == common.load(path) and result["jobs"][job.name]["jax_unrolled"] == kept
-    assert len(result["jobs"][job.name]["ours"]["seconds"]) == 5
+    assert len(result["jobs"][job.name]["ours"]["seconds"]) in (5, 20)  # the more, the shorter a step
     assert "gave a result of another norm" in jobs_report.tables(result)
 
 
