@@ -49,7 +49,7 @@ def main() -> None:
         name, plan, folder = f"{task}/{fold}/{variant}/{seed}", preset.plans[task], options.data / presets.FOLDERS[task]
         if name in result["cells"] or not name.startswith(options.only):
             continue
-        started, start = time.perf_counter(), plan.model
+        started, start = time.process_time(), plan.model
         train = functools.partial(kyc.train, task, folder, hold_out=plan.folds[fold])
         if plan.shares_trunk:
             start = str(options.work / f"{task}/{fold}/trunk/{seed}")
@@ -57,9 +57,9 @@ def main() -> None:
             train(start, model=plan.model, settings=bare, seed=seed)
         settings = kyc.Settings(**plan.settings | changes)
         train(options.work / name, model=start, settings=settings, seed=seed)
-        model, seconds = kyc.load(options.work / name), round(time.perf_counter() - started)
+        model, seconds = kyc.load(options.work / name), round(time.process_time() - started)
         given = measure.cases(model, folder, options.split, plan.seen_rows, plan.unseen_rows)
-        result["cells"][name] = {"train_seconds": seconds, "clients": measure.scores(model, given, variant == OURS)}
+        result["cells"][name] = {"train_cpu_seconds": seconds, "clients": measure.scores(model, given, variant == OURS)}
         if variant == OURS:
             result["cells"][name]["trust"] = float(model.weights["counts"]["trust"])
             if seed == 0 and task in baselines.BASELINES:

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from scipy import optimize, special
 
+_FOLDS, _MIN_ROWS_TO_VALIDATE = 3, 30
+
 
 def balanced(labels: Sequence[int], classes: int) -> np.ndarray:
     """One-hot rows, weighted so that every label counts equally."""
@@ -25,6 +27,31 @@ def shift(features: Any, labels: Sequence[int], centre: np.ndarray, variance: An
 
     best = optimize.minimize(objective, np.zeros(centre.size), jac=True, method="L-BFGS-B", options={"maxiter": 60})
     return scale * best.x.reshape(centre.shape)
+
+
+def tightest_variance(
+    features: np.ndarray, labels: Sequence[int], centre: np.ndarray, variances: Sequence[float], tolerance: float
+) -> float:
+    """The smallest prior variance whose cross-validated accuracy is within `tolerance` of the best one's.
+
+    A few rows' accuracy is mostly noise, so the tolerance is never less than its standard error.
+    """
+    wanted, fold_of = np.asarray(labels), np.random.default_rng(0).permutation(len(labels)) % _FOLDS
+
+    def accuracy(variance: float) -> float:
+        correct = 0
+        for fold in np.unique(fold_of):
+            is_held = fold_of == fold
+            weights = centre + shift(features[~is_held], wanted[~is_held].tolist(), centre, variance)
+            correct += ((features[is_held] @ weights).argmax(1) == wanted[is_held]).sum()
+        return correct / len(wanted)
+
+    if len(variances) == 1 or len(labels) < _MIN_ROWS_TO_VALIDATE:
+        return min(variances)
+    accuracies = {variance: accuracy(variance) for variance in variances}
+    best = max(accuracies.values())
+    enough = best - max(tolerance, np.sqrt(best * (1 - best) / len(labels)))
+    return min(variance for variance, own in accuracies.items() if own >= enough)
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:

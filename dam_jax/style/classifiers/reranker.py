@@ -16,9 +16,10 @@ from dam_jax.models.weights import tensor_files
 from dam_jax.style.classifiers import regression
 from dam_jax.style.classifiers.markers import Sentence
 
-# Tuned on retrieval and entailment, on no sentiment data; and not the encoder that judges rewrites.
-DEFAULT, NONE = "intfloat/e5-small-v2", "none"
+# Both are tuned on retrieval and entailment, on no sentiment data; and neither is the encoder that judges rewrites.
+SMALL, BASE, NONE = "intfloat/e5-small-v2", "intfloat/e5-base-v2", "none"
 _PRIOR_VARIANCE = 0.005
+_ACCURACY_TOLERANCE = 0.025
 _FOLDER, _HEAD = "reranker", "head.safetensors"
 
 
@@ -35,16 +36,20 @@ class Reranker(NamedTuple):
         styles = np.linalg.qr(weights[:, 1:] - weights[:, :1])[0]
         return regression.unit(centred - centred @ styles @ styles.T)
 
+    def with_biases_added(self, biases: np.ndarray) -> "Reranker":
+        weights = self.head["weights"]
+        return self._replace(head=self.head | {"weights": np.vstack([weights[:-1], weights[-1] + biases])})
+
     def margins(self, sentences: Sequence[Sentence], labels: Sequence[int]) -> np.ndarray:
         return margins_of(self.logits(encode(self, sentences)), labels)
 
 
-def new(name: str | None, backbone: models.Pretrained) -> Reranker | None:
+def new(name: str | None, default: str, backbone: models.Pretrained) -> Reranker | None:
     """As the setting `reranker` asks. A model of bytes gets none unless one is named."""
     if name == NONE or not (name or backbone.has_subwords):
         return None
-    encoder = load_helper(name, DEFAULT, "bert", f'to train without a reranker, set reranker = "{NONE}"')
-    return Reranker(framing.with_its_prefix(encoder, name or DEFAULT), head={})
+    encoder = load_helper(name, default, "bert", f'to train without a reranker, set reranker = "{NONE}"')
+    return Reranker(framing.with_its_prefix(encoder, name or default), head={})
 
 
 def margins_of(logits: np.ndarray, labels: Sequence[int]) -> np.ndarray:
@@ -62,20 +67,21 @@ def _standardised(head: dict[str, np.ndarray], features: np.ndarray) -> np.ndarr
 
 
 def fit(reranker: Reranker, sentences: Sequence[Sentence], labels: Sequence[int], classes: int) -> Reranker:
-    return fit_features(reranker, encode(reranker, sentences), labels, classes, _PRIOR_VARIANCE)
+    return fit_features(reranker, encode(reranker, sentences), labels, classes, [_PRIOR_VARIANCE])
 
 
 def fit_features(
-    reranker: Reranker, features: np.ndarray, labels: Sequence[int], classes: int, variance: float
+    reranker: Reranker, features: np.ndarray, labels: Sequence[int], classes: int, variances: Sequence[float]
 ) -> Reranker:
-    """What it has already learned is the prior, as for the markers."""
+    """What it has already learned is the prior, as for the markers. Its variance is the smallest that serves."""
     head = reranker.head or {
         "centre": features.mean(0),
         "spread": features.std(0) + 1e-6,
         "weights": np.zeros((features.shape[1] + 1, classes)),
     }
-    shift = regression.shift(_standardised(head, features), labels, head["weights"], variance)
-    return reranker._replace(head=head | {"weights": head["weights"] + shift})
+    inputs, prior = _standardised(head, features), head["weights"]
+    variance = regression.tightest_variance(inputs, labels, prior, variances, _ACCURACY_TOLERANCE)
+    return reranker._replace(head=head | {"weights": prior + regression.shift(inputs, labels, prior, variance)})
 
 
 def save_in_run(reranker: Reranker | None, run: epath.Path) -> None:

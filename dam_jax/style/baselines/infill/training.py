@@ -39,7 +39,8 @@ def init(spec: ModelSpec[InfillSettings], name: str, sources: Sequence[Sequence[
     settings = spec.system_settings
     backbone = seq2seq.new_backbone(settings, name, seed)
     blanks.sentinels(backbone)  # refuses a tokenizer without them, before the slow work
-    state = InfillState(backbone, source_markers(sources, len(spec.labels)), reranker.new(settings.reranker, backbone))
+    unfitted = reranker.new(settings.reranker, reranker.SMALL, backbone)
+    state = InfillState(backbone, source_markers(sources, len(spec.labels)), unfitted)
     sampled = [example for examples in sources for example in sample(examples, _RERANKER_SOURCE_ROWS // len(sources))]
     return _fit_reranker(spec.with_state(state), sampled)
 

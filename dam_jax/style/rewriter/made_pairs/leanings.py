@@ -19,9 +19,9 @@ from dam_jax.style.records import Example
 from dam_jax.style.rewriter.made_pairs.state import MadePairSettings, MadePairState, Model
 
 _SOURCE_ROWS, _SHOTS = 1800, 1200  # the most that the reranker reads
-# It is held close to the difference of the labels' means. A freer one learns a corpus's topics too, and then finds
-# style in plain facts.
-_PRIOR_VARIANCE = 0.0004
+# It is held as close to the difference of the labels' means as its accuracy allows. A freer one learns a corpus's topics
+# too, and then finds style in plain facts and misses it where it is implied.
+_PRIOR_VARIANCES = (1e-5, 1e-4, 1e-3, 1e-2)
 _CLEAR_SHARE = 0.25  # of the training sentences count as clearly having their style
 _SHOTS_TO_RESCALE = 200
 
@@ -30,7 +30,7 @@ def init(spec: ModelSpec[MadePairSettings], name: str, sources: Sequence[Sequenc
     _require_known_styles(spec)
     sources = [_sentences(examples) for examples in sources]
     backbone = seq2seq.new_backbone(spec.system_settings, name, seed)
-    unfitted = reranker.new(spec.system_settings.reranker, backbone)
+    unfitted = reranker.new(spec.system_settings.reranker, reranker.BASE, backbone)
     sampled = [each for examples in sources for each in fitting.sample(examples, _SOURCE_ROWS // len(sources))]
     habits = casing.learned([(each.text, each.label) for each in sampled], casing.Casing())
     state = MadePairState(backbone, fitting.source_markers(sources, len(spec.labels)), unfitted, 1.0, habits)
@@ -64,12 +64,25 @@ def _fit_reranker(model: Model, examples: Sequence[Example], rescales: bool) -> 
     state = model.state
     if state.reranker:
         features = reranker.encode(state.reranker, sentences, seq2seq.operand_dtype(model))
-        fitted = reranker.fit_features(state.reranker, features, labels, len(model.labels), _PRIOR_VARIANCE)
+        fitted = reranker.fit_features(state.reranker, features, labels, len(model.labels), _PRIOR_VARIANCES)
+        if rescales and len(set(labels)) == len(model.labels):
+            fitted = fitted.with_biases_added(_centring_biases(fitted.logits(features), labels))
         state, logits = state._replace(reranker=fitted), fitted.logits(features)
     else:
         logits = _logits(model, sentences)
     clear_margin = max(float(np.quantile(reranker.margins_of(logits, labels), 1 - _CLEAR_SHARE)), 1e-6)
     return model.with_state(state._replace(clear_margin=clear_margin) if rescales else state)
+
+
+def _centring_biases(logits: np.ndarray, labels: Sequence[int]) -> np.ndarray:
+    """They put zero halfway between the labels' clear sentences.
+
+    A regression puts it among the mild sentences of whichever label has more of them, as complaints have more plain
+    narrative than praise. Plain facts would then have that label's style.
+    """
+    margins, own = reranker.margins_of(logits, labels), np.asarray(labels)
+    clear = np.array([np.quantile(margins[own == label], 1 - _CLEAR_SHARE) for label in range(logits.shape[1])])
+    return (clear.mean() - clear) / 2
 
 
 class Reading(NamedTuple):

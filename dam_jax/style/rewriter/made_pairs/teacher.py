@@ -21,8 +21,9 @@ ON_AN_ACCELERATOR, ON_A_CPU = "Qwen/Qwen3-4B-Instruct-2507", "HuggingFaceTB/Smol
 _DRAFTS_ON_AN_ACCELERATOR, _DRAFTS_FOR_A_CORE, _MOST_CORES = 30_000, 1500, 8
 _LARGE_TEACHERS_BYTES = 11 * 2**30  # 7.5 GiB of weights, and a batch's keys and values
 _INSTRUCTION = (
-    "The user writes a sentence that is {own}. Rewrite it so that it is {wanted}. Change only the words that make it "
-    "{own}, and keep all the others. Answer with the rewritten sentence alone, in the same language."
+    "The user writes a sentence that is {own}, or implies so. Rewrite it so that it is clearly {wanted}, in every "
+    "part. Change as few words as that takes, and keep all the others. Answer with the rewritten sentence alone, in "
+    "the same language."
 )
 _KEEP, _AVOID = 1.0, -3.0  # on the logits. Left alone, a teacher rewords the content and often leaves the style
 _TEMPERATURE = 0.8

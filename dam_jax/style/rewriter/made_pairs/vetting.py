@@ -13,11 +13,11 @@ from dam_jax.style.rewriter import writing
 from dam_jax.style.rewriter.made_pairs import leanings
 from dam_jax.style.rewriter.made_pairs.state import Model
 
-_LEAST_LEANING, _LEAST_GAIN = 0.1, 0.75  # of a draft, and of a draft over its source
+_LEAST_LEANING, _LEAST_GAIN = 0.2, 0.75  # of a draft, and of a draft over its source
 _LEAST_CONTENT = 0.42
 # A stretch that the draft left alone may not lean so far the old way. A change, such as a new negation, also reaches a
 # few words after it.
-_OLD_STYLE, _LEAST_STRETCH, _REACH = -0.8, 3, 2
+_OLD_STYLE, _LEAST_STRETCH, _REACH = -0.65, 3, 2
 _CLEAR_LEANING = 0.9  # more than this makes no draft better
 
 
