@@ -121,21 +121,15 @@ def write_rows(path: Path, rows: Iterable["Row"]) -> None:
     path.write_text("".join(json.dumps(record) + "\n" for record in records), "utf-8")
 
 
-def flipped(model: Any, rows: Sequence["Row"]) -> list[str]:
-    """What `dam style evaluate --outputs` would write, without training its judges."""
-    from dam_jax.style import rewriting
-
-    requests = ((row.text, (model.label_number(row.label) + 1) % len(model.labels)) for row in rows)
-    return list(rewriting.rewrite(model, requests))
-
-
 def rewrite(run: Path, domain: Path, split: str) -> Path:
     """Into a file beside the run."""
     from dam_jax import style
     from dam_jax.data.domains import read_split
+    from dam_jax.style.scoring import evaluation
 
     path = run.with_name(f"{run.name}.{split}")
-    path.write_text("".join(line + "\n" for line in flipped(style.load(run), read_split(domain, split))), "utf-8")
+    outputs = evaluation.rewritten(style.load(run), read_split(domain, split))
+    path.write_text("".join(line + "\n" for line in outputs), "utf-8")
     return path
 
 

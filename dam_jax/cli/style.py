@@ -4,6 +4,8 @@ import json
 import logging
 import sys
 from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -35,9 +37,14 @@ from dam_jax.cli.shared import (
     texts_of,
 )
 from dam_jax.data import whole_rows
+from dam_jax.data.rows.columns import Columns
 from dam_jax.errors import InputError
 
 app = typer.Typer(help="Learn to rewrite sentences from one style to another.")
+
+ReuseDrafts = Annotated[
+    list[str] | None, typer.Option(metavar="RUN", help="Take the teacher's drafts from an earlier run. Repeatable.")
+]
 
 _FIELDS, _COLUMN_PREFIX = ("text", "status", "score", "alternatives"), "rewrite_"
 
@@ -79,6 +86,7 @@ def train(
     steps: Steps = None,
     seed: Seed = 0,
     config: Config = None,
+    reuse_drafts: ReuseDrafts = None,
     text_column: TextColumn = None,
     label_column: LabelColumn = None,
     rename_label: RenameLabel = None,
@@ -103,7 +111,8 @@ def train(
     )
     _prepare_for(settings.sharding)
     domains, new = [corpus(each) for each in sources or ()], None if target is None else corpus(target)
-    style.train(domains, out, model=model, settings=settings, seed=seed, target=new, shots=count)
+    reused = reuse_drafts or ()
+    style.train(domains, out, model=model, settings=settings, seed=seed, target=new, shots=count, reuse_drafts=reused)
 
 
 @app.command()
@@ -115,6 +124,7 @@ def adapt(
     steps: Steps = None,
     seed: Seed = 0,
     config: Config = None,
+    reuse_drafts: ReuseDrafts = None,
     text_column: TextColumn = None,
     label_column: LabelColumn = None,
     rename_label: RenameLabel = None,
@@ -136,7 +146,21 @@ def adapt(
     _, inherited = style.run_folder.describe(run)
     settings = configs.chosen(style.Settings, config, inherited.chosen_values(), adapt_steps=steps)
     _prepare_for(settings.sharding)
-    style.adapt(run, corpus(target), out, shots=count, settings=settings, seed=seed)
+    style.adapt(run, corpus(target), out, shots=count, settings=settings, seed=seed, reuse_drafts=reuse_drafts or ())
+
+
+def _own_labels(
+    rows: Sequence[whole_rows.Row], columns: Columns, labels: list[str], file: Path | None
+) -> list[str | None] | None:
+    """A column that nobody named may hold anything, so it counts only if all its values are the run's labels."""
+    if columns.label and not rows:
+        raise InputError("--label-column needs a table; for plain lines, give their label with --from")
+    found = whole_rows.labels(rows, columns, file)
+    unknown = sorted({label for label in found if label} - set(labels))
+    if unknown and columns.label:
+        known = f"the run's are {', '.join(labels)}; --rename-label OLD=NEW makes them agree"
+        raise InputError(f"{file} has the unknown label {unknown[0][:40]!r}; {known}")
+    return found if any(found) and not unknown else None
 
 
 @app.command()
@@ -145,6 +169,9 @@ def transfer(
     to: Annotated[
         str | None, typer.Option(metavar="LABEL", help="The style to rewrite into, unless the run knows only one.")
     ] = None,
+    from_label: Annotated[
+        str | None, typer.Option("--from", metavar="LABEL", help="The style that every line has now, if you know it.")
+    ] = None,
     file: TextFile = None,
     as_json: Annotated[bool, typer.Option("--json", help="A JSON line for each: its text, status and score.")] = False,
     alternatives: Annotated[int, typer.Option(min=0, metavar="N", help="Further rewrites; it implies --json.")] = 0,
@@ -152,6 +179,8 @@ def transfer(
     encoding: Encoding = "utf-8",
     out: Table = None,
     text_column: TextColumn = None,
+    label_column: LabelColumn = None,
+    rename_label: RenameLabel = None,
     force: Force = False,
 ) -> None:
     """Rewrite text: a line in, a line out. Or write a table back with its rewrites."""
@@ -164,11 +193,19 @@ def transfer(
         from dam_jax import style
 
         described, _ = style.run_folder.describe(run)
-        if to is not None:
-            style.model.label_number(described.labels, to)  # refuses an unknown label before the weights are read
+        columns = reader(text_column, label_column, rename_label)(file).columns
+        own = from_label or _own_labels(texts.rows, columns, described.labels, file)
+        for label in filter(None, (to, from_label)):
+            style.model.label_number(described.labels, label)  # refuses an unknown label before the weights are read
         batch, statuses, answers = 1 if texts.is_typed else style.rewriting.LINES_PER_BATCH, Counter[str](), []
         for record in style.rewrites(
-            style.load(run), texts.lines, to, batch=batch, min_score=min_score, alternatives=alternatives
+            style.load(run),
+            texts.lines,
+            to,
+            from_label=own,
+            batch=batch,
+            min_score=min_score,
+            alternatives=alternatives,
         ):
             statuses[record.status] += 1
             fields: dict[str, object] = dict(zip(_FIELDS, record[:3]))

@@ -18,6 +18,7 @@ from dam_jax.data.readers.number_formats import GENERAL
 from dam_jax.data.readers.spreadsheets import Shown
 from dam_jax.data.readers.tables import Untyped
 from dam_jax.data.rows.checking import RowChecker
+from dam_jax.data.rows.columns import Columns
 from dam_jax.data.rows.reading import Notes, Reading
 from dam_jax.errors import InputError
 
@@ -55,6 +56,16 @@ def read(split: corpora.Split) -> list[Row]:
     while rows and all(cell is None or (isinstance(cell, Untyped) and not cell) for cell in rows[-1].fields.values()):
         rows.pop()
     return rows
+
+
+def labels(rows: Sequence[Row], columns: Columns, place: object) -> list[str | None]:
+    """Each row's label, if the table has a column that clearly holds them."""
+    header = list(dict.fromkeys(itertools.chain.from_iterable(row.fields for row in rows)))
+    found = [columns.find("label", header, place)] if columns.label else columns.matches("label", header)
+    # In a table to be rewritten, a "target" may as well be the label that is wanted.
+    if len(found) != 1 or (not columns.label and "target" in header[found[0]].casefold()):
+        return [None] * len(rows)
+    return [columns.label_of(_typed(row.fields.get(header[found[0]]))) for row in rows]
 
 
 def require_new_columns(rows: Iterable[Row], names: Collection[str]) -> None:

@@ -17,24 +17,46 @@ from dam_jax.training import hosts, storage, training_text
 
 _log = logging.getLogger(__name__)
 
+Drafts = Mapping[DraftKey, str]
 
-def in_place_of(model: StyleModel, domains: Sequence[Domain], run: epath.Path, seed: int) -> list[Domain]:
+
+class NoPairs(InputError):
+    """The teacher wrote no usable draft for a domain."""
+
+
+def drafts_of(runs: Iterable[epath.PathLike]) -> Drafts:
+    """All that the teachers of these runs wrote, for their sources and their shots."""
+    found: dict[DraftKey, str] = {}
+    for run in map(epath.Path, runs):
+        folder = run / training_text.FOLDER / training_text.DRAFTS
+        if not folder.is_dir():
+            raise InputError(f"--reuse-drafts: {run} has no {training_text.FOLDER}/{training_text.DRAFTS}")
+        for part in ("sources", "target"):
+            found |= _Book(folder / part, reused={})
+    return found
+
+
+def in_place_of(
+    model: StyleModel, domains: Sequence[Domain], run: epath.Path, seed: int, reused: Drafts
+) -> list[Domain]:
     """The sources' pairs are made together, and the shots' apart. Each are made once, whatever stages use them."""
     parts = {
         "sources": [domain for domain in domains if domain.number != TARGET],
         "target": [domain for domain in domains if domain.number == TARGET],
     }
-    return [paired for name, own in parts.items() if own for paired in _paired(model, own, run, name, seed)]
+    return [paired for name, own in parts.items() if own for paired in _paired(model, own, run, name, seed, reused)]
 
 
-def _paired(model: StyleModel, domains: Sequence[Domain], run: epath.Path, name: str, seed: int) -> list[Domain]:
+def _paired(
+    model: StyleModel, domains: Sequence[Domain], run: epath.Path, name: str, seed: int, reused: Drafts
+) -> list[Domain]:
     file = run / training_text.FOLDER / training_text.PAIRS / f"{name}.jsonl"
 
     def make() -> None:
         if file.exists():
             return
         assert model.system.pairs and model.system.pairs.make
-        book = _Book(training_text.folder(run) / training_text.DRAFTS / name)
+        book = _Book(training_text.folder(run) / training_text.DRAFTS / name, reused)
         made = model.system.pairs.make(model, [domain.examples for domain in domains], book, seed)
         for domain, pairs in zip(domains, made):
             _require_a_pair(domain, pairs)
@@ -55,7 +77,7 @@ def _paired(model: StyleModel, domains: Sequence[Domain], run: epath.Path, name:
 def _require_a_pair(domain: Domain, pairs: Sequence[Example]) -> None:
     if all(pair.label == pair.own_label for pair in pairs):
         which = "the target" if domain.number == TARGET else f"source {domain.number + 1}"
-        raise InputError(
+        raise NoPairs(
             f"no draft for the sentences of {which} passed; give more of them, describe the styles, "
             'name another teacher, or set loss = "infill"'
         )
@@ -82,14 +104,15 @@ def _reading(file: epath.Path, what: str) -> Iterator[Iterator[Any]]:
 class _Book(dict[DraftKey, str]):
     """A file for each batch of drafts, since an object in a bucket cannot grow."""
 
-    def __init__(self, folder: epath.Path) -> None:
+    def __init__(self, folder: epath.Path, reused: Drafts) -> None:
+        super().__init__(reused)
         files = [file for file in folder.glob("*.jsonl") if file.stem.isdecimal()] if folder.exists() else []
         self._folder, self._last = folder, max((int(file.stem) for file in files), default=0)
         for file in sorted(files):
             with _reading(file, "its drafts") as rows:
                 self.update({DraftKey(row["text"], row["to"], row["attempt"]): str(row["draft"]) for row in rows})
 
-    def add(self, drafts: Mapping[DraftKey, str]) -> None:
+    def add(self, drafts: Drafts) -> None:
         self._last += 1
         _write(self._folder / f"{self._last:05}.jsonl", (key._asdict() | {"draft": own} for key, own in drafts.items()))
         self.update(drafts)

@@ -17,7 +17,7 @@ class Example(NamedTuple):
     label: int  # in training its own, in rewriting the wanted one
     # A system that learns from pairs trains on the wanted label too. It also gets these two.
     target: Sequence[str] = ()  # the words to write
-    own_label: int | None = None
+    own_label: int | None = None  # in rewriting, only where the user has said what it is
     keepable: Container[str] | None = None  # the words and word pairs that a table may keep; None for any
     # And these, from which a model that reads capitals takes its words.
     text: str = ""

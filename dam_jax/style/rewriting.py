@@ -12,12 +12,18 @@ from dam_jax.errors import InputError
 from dam_jax.style import facts, pieces, seq2seq, typesetting
 from dam_jax.style.model import StyleModel
 from dam_jax.style.protection import MaskedLine
-from dam_jax.style.records import Example, Outcome, Proposal, Status
+from dam_jax.style.records import Example, Outcome, Proposal, Proposer, Status
 from dam_jax.training import machine
 
 LINES_PER_BATCH = 512
 
-Request = tuple[str, int]  # a line, and the number of the label that is wanted for it
+OwnLabels = str | Iterable[str | None] | None
+
+
+class Request(NamedTuple):
+    text: str
+    wanted: int  # the number of a label
+    own: int | None = None  # that of the label which it has now, if that is known
 
 
 class Alternative(NamedTuple):
@@ -46,6 +52,7 @@ def transfer(
     lines: Iterable[str],
     to: str | None = None,
     *,
+    from_label: OwnLabels = None,
     batch: int = LINES_PER_BATCH,
     min_score: float | None = None,
 ) -> Iterator[str]:
@@ -55,6 +62,8 @@ def transfer(
         model: What `load` returned.
         lines: The texts. They are read `batch` at a time, so the iterable may be endless.
         to: The wanted label, one of `model.labels`. It can be left out if the model learned to write only one.
+        from_label: The label that the lines have now, if you know it: one for all, or one or None for each. The
+            rewriter then believes it over its own classifier, and searches longer before it leaves a line unchanged.
         batch: How many lines are read ahead.
         min_score: A line whose rewrite scores less comes back as it is. The default is the system's own.
 
@@ -64,7 +73,8 @@ def transfer(
     >>> list(transfer(style.load(style_run), ["Pie is GOOD"], to="down"))
     ['Pie is BAD']
     """
-    return (record.text for record in rewrites(model, lines, to, batch=batch, min_score=min_score))
+    records = rewrites(model, lines, to, from_label=from_label, batch=batch, min_score=min_score)
+    return (record.text for record in records)
 
 
 def rewrites(
@@ -72,6 +82,7 @@ def rewrites(
     lines: Iterable[str],
     to: str | None = None,
     *,
+    from_label: OwnLabels = None,
     batch: int = LINES_PER_BATCH,
     min_score: float | None = None,
     alternatives: int = 0,
@@ -79,7 +90,7 @@ def rewrites(
     """Rewrites each line into another style, and says whether that worked.
 
     Args:
-        model: As for `transfer`, as are `lines`, `to`, `batch` and `min_score`.
+        model: As for `transfer`, as are `lines`, `to`, `from_label`, `batch` and `min_score`.
         alternatives: The most further rewrites to give for each line. The search may find fewer.
 
     Returns:
@@ -98,11 +109,21 @@ def rewrites(
     if model.system.pairs and alternatives:  # each is a beam, beside the best and perhaps a mere copy
         beams = min(max(model.settings.beams, alternatives + 2), seq2seq.MOST_BEAMS)
         model = model.with_settings(model.settings.with_values(beams=beams))
-    return _records(model, ((line, label) for line in lines), batch, min_score, alternatives)
+    return _records(model, _requests(model, lines, label, from_label), batch, min_score, alternatives)
+
+
+def _requests(model: StyleModel, lines: Iterable[str], wanted: int, from_label: OwnLabels) -> Iterator[Request]:
+    def number(label: str | None) -> int | None:
+        return None if label is None else model.label_number(label)
+
+    if from_label is None or isinstance(from_label, str):
+        own = number(from_label)
+        return (Request(line, wanted, own) for line in lines)
+    return (Request(line, wanted, number(label)) for line, label in zip(lines, from_label, strict=True))
 
 
 def rewrite(model: StyleModel, requests: Iterable[Request], min_score: float | None = None) -> Iterator[str]:
-    """As `transfer`, with a label for each line."""
+    """As `transfer`, with a wanted label for each line."""
     return (record.text for record in _records(model, requests, LINES_PER_BATCH, min_score, alternatives=0))
 
 
@@ -125,29 +146,49 @@ def _records(
     least = model.system_settings.MIN_SCORE if min_score is None else min_score
     while chunk := list(itertools.islice(remaining, batch)):
         machine.announce()
-        lines = [_Line(model, text, style_words, is_common) for text, _ in chunk]
-        examples = [Example(line.keys(piece), label) for line, (_, label) in zip(lines, chunk) for piece in line.pieces]
-        outcomes = iter(propose(examples))
-        for line in lines:
-            yield line.record(list(itertools.islice(outcomes, len(line.pieces))), least, alternatives)
+        lines = [_Line(model, request, style_words, is_common) for request in chunk]
+        for line, outcomes in zip(lines, _outcomes(propose, lines, retries=bool(model.system.pairs))):
+            yield line.record(outcomes, least, alternatives)
+
+
+def _outcomes(propose: Proposer, lines: Sequence["_Line"], retries: bool) -> list[list[Outcome]]:
+    """For each piece of each line.
+
+    The label of a line of several sentences need not hold for each of them. So they are told it only in a second try,
+    if the first has rewritten none.
+    """
+
+    def proposed(examples: Sequence[list[Example]]) -> list[list[Outcome]]:
+        outcomes = iter(propose(list(itertools.chain(*examples))) if any(examples) else ())
+        return [list(itertools.islice(outcomes, len(own))) for own in examples]
+
+    def needs_retry(line: _Line, outcomes: Sequence[Outcome]) -> bool:
+        is_rewritten = any(outcome.status == "rewritten" for outcome in outcomes)
+        return retries and line.request.own is not None and len(line.pieces) > 1 and not is_rewritten
+
+    first = proposed([line.examples(with_own_label=len(line.pieces) == 1) for line in lines])
+    second = proposed([line.examples(True) if needs_retry(line, own) else [] for line, own in zip(lines, first)])
+    return [again or own for own, again in zip(first, second)]
 
 
 class _Line:
     """One line, in pieces that the model can read."""
 
     def __init__(
-        self, model: StyleModel, text: str, style_words: Container[str], is_common: Callable[[str], bool] | None
+        self, model: StyleModel, request: Request, style_words: Container[str], is_common: Callable[[str], bool] | None
     ) -> None:
-        casing = model.text_form.casing
+        self.request, text, casing = request, request.text, model.text_form.casing
         self._text, self._masked = text, MaskedLine(text, style_words, casing)
         self._is_common = is_common if casing is None or casing.marks_names else None
         self._apply: Callable[..., str] = words.splice
         if model.system.pairs:
             self._apply = typesetting.apply_cased if casing else typesetting.apply
-        self.pieces = list(pieces.of(model, text, self._masked.words))
+        self.pieces = [] if request.own == request.wanted else list(pieces.of(model, text, self._masked.words))
 
-    def keys(self, piece: range) -> list[str]:
-        return [self._masked.words[position].key for position in piece]
+    def examples(self, with_own_label: bool) -> list[Example]:
+        own_label = self.request.own if with_own_label else None
+        keys = ([self._masked.words[position].key for position in piece] for piece in self.pieces)
+        return [Example(own, self.request.wanted, own_label=own_label) for own in keys]
 
     def record(self, outcomes: Sequence[Outcome], min_score: float, alternatives: int) -> Rewrite:
         # For each piece that needs a rewrite, those that keep its facts.
@@ -157,7 +198,7 @@ class _Line:
             if outcome.status in ("rewritten", "failed")
         }
         if not options:
-            is_already = any(outcome.status == "already" for outcome in outcomes)
+            is_already = self.request.own == self.request.wanted or any(each.status == "already" for each in outcomes)
             return Rewrite(self._text, "already" if is_already else "no_style", None)
         ranks = range(min(alternatives + 1, max(map(len, options.values()))))
         versions = [self._version(options, rank) for rank in ranks]

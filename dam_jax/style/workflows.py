@@ -43,6 +43,7 @@ def train(
     seed: int = 0,
     target: Data | None = None,
     shots: ShotCount | None = None,
+    reuse_drafts: Sequence[epath.PathLike] = (),
 ) -> None:
     """Trains a model on source domains, and writes it to a run folder. Calling it again resumes the run.
 
@@ -56,6 +57,7 @@ def train(
         seed: Fixes every random choice.
         target: The new domain, given as a source is. Most strategies can leave it to `adapt`.
         shots: How many of the target's training rows to learn from, or `"all"`.
+        reuse_drafts: Earlier runs on some of the same sentences. The teacher is asked only for drafts that they lack.
 
     Returns:
         Nothing; `load(out)` opens the model.
@@ -109,10 +111,11 @@ def train(
     runs.note_privacy_rule(folder, record)
     if runs.is_finished(folder, record, run_folder.load):
         return
+    reused = pair_files.drafts_of(reuse_drafts)
     untrained, source_domains = _new_model(ModelSpec(labels, settings), record, source_data)
     shown = drawn.rows if drawn and drawn.rows else _rows_to_show(source_data)
     text = _TrainingText(shown, run_folder.sample_sources([each.rows for each in source_data]), domains.keys(rows))
-    _run_stages(plan, _prepare(untrained, source_domains, drawn, record), record, folder, text)
+    _run_stages(plan, _prepare(untrained, source_domains, drawn, record), record, folder, text, reused)
 
 
 def adapt(
@@ -123,6 +126,7 @@ def adapt(
     shots: ShotCount,
     settings: Settings | None = None,
     seed: int = 0,
+    reuse_drafts: Sequence[epath.PathLike] = (),
 ) -> None:
     """Fine-tunes a finished run on a few rows of a new domain. Calling it again resumes the new run.
 
@@ -133,6 +137,7 @@ def adapt(
         shots: How many of the target's training rows to learn from, or `"all"`. They are balanced over the labels.
         settings: What they leave open is the run's own. Those that shape the weights cannot change.
         seed: Fixes which rows are drawn, and every other random choice.
+        reuse_drafts: As for `train`.
 
     Returns:
         Nothing; `load(out)` opens the model.
@@ -161,11 +166,11 @@ def adapt(
     )
     runs.note_privacy_rule(folder, record)
     if not runs.is_finished(folder, record, run_folder.load):
-        trained = run_folder.load(run).with_settings(settings)
+        reused, trained = pair_files.drafts_of(reuse_drafts), run_folder.load(run).with_settings(settings)
         earlier = training_text.row_keys(epath.Path(run))
         keys = None if earlier is None else earlier | domains.keys(drawn.rows)  # a part of them would pass for all
         text = _TrainingText(drawn.rows, training_text.sources(epath.Path(run)), keys)
-        _run_stages(plan, _prepare(trained, [], drawn, record), record, folder, text)
+        _run_stages(plan, _prepare(trained, [], drawn, record), record, folder, text, reused)
 
 
 def _inheriting(settings: Settings, parents: Settings, run: epath.PathLike) -> Settings:
@@ -243,7 +248,12 @@ class _TrainingText(NamedTuple):
 
 
 def _run_stages(
-    plan: Sequence[PlannedStage], prepared: _Prepared, record: runs.Run, folder: epath.Path, text: _TrainingText
+    plan: Sequence[PlannedStage],
+    prepared: _Prepared,
+    record: runs.Run,
+    folder: epath.Path,
+    text: _TrainingText,
+    reused: pair_files.Drafts,
 ) -> None:
     model = prepared.before_shots
     settings = model.system_settings
@@ -252,18 +262,23 @@ def _run_stages(
         for planned in plan:
             model = prepared.model_for(planned).with_weights(model.state.weights)
             if planned.steps and (own_domains := prepared.domains_for(planned)):
-                model = _train_stage(planned, model, own_domains, record.seed, saving)
+                model = _train_stage(planned, model, own_domains, record.seed, saving, reused)
         if hosts.is_writer():
             model.system.files.save(model.state, folder)
             text.write(folder)
 
 
 def _train_stage(
-    planned: PlannedStage, model: StyleModel, own_domains: Sequence[Domain], seed: int, saving: loop.Saving
+    planned: PlannedStage,
+    model: StyleModel,
+    own_domains: Sequence[Domain],
+    seed: int,
+    saving: loop.Saving,
+    reused: pair_files.Drafts,
 ) -> StyleModel:
     pairing = model.system.pairs
     if pairing and pairing.make:
-        own_domains = pair_files.in_place_of(model, own_domains, saving.folder, seed)
+        own_domains = pair_files.in_place_of(model, own_domains, saving.folder, seed, reused)
     own_domains, held = stopping.divided(model, own_domains, seed) if planned.may_stop else (own_domains, [])
     if pairing:
         rng = np.random.default_rng((seed, planned.kind.random_stream))

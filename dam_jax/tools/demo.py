@@ -43,8 +43,7 @@ def run(model: str, steps: int | None, seed: int, out: str | None = None) -> lis
         style.adapt(trained, SAMPLE / TARGET, adapted, shots="all", seed=seed)
         test = evaluation.read(SAMPLE / TARGET, "test")
         rewriter = style.load(adapted)
-    requests = [(row.text, rewriter.label_number(wanted)) for row, wanted in zip(test.rows, test.wanted)]
-    outputs = style.rewriting.rewrite(rewriter, requests)
+    outputs = evaluation.rewritten(rewriter, test.rows)
     return [
         Rewrite(row.label, row.text, wanted, output) for row, wanted, output in zip(test.rows, test.wanted, outputs)
     ]

@@ -87,7 +87,8 @@ def _style_samples(run: epath.Path) -> Table:
         raise InputError(f"the {training_text.SAMPLES} of {run} is damaged: it has an unknown label; it can be deleted")
     writable = model.writable_labels
     wanted = [next((own for own in writable if model.labels[own] != each.label), writable[0]) for each in shown]
-    outputs = style.rewriting.rewrite(model, zip((each.text for each in shown), wanted))
+    own = [model.label_number(str(each.label)) for each in shown]
+    outputs = style.rewriting.rewrite(model, map(style.rewriting.Request, (each.text for each in shown), wanted, own))
     rows = zip(shown, wanted, outputs)
     return _rewrites(_TRAINED_ON, ((each.text, str(each.label), model.labels[to], text) for each, to, text in rows))
 

@@ -141,7 +141,8 @@ def _outcome(model: Model, example: Example, drafts: Sequence[writing.Draft]) ->
     style_of = model.state.markers.log_probabilities
     styled = [(draft, style_of(words.lowered(draft.words))[example.label]) for draft in whole]
     ranked = sorted(styled, key=lambda each: -each[0].log_probability - _STYLE_WEIGHT * each[1])
-    if ranked and not ranked[0][0].edits and (chance := math.exp(ranked[0][1])) > _HAS_OTHER_STYLE:
+    may_copy = example.own_label is None and ranked and not ranked[0][0].edits
+    if may_copy and (chance := math.exp(ranked[0][1])) > _HAS_OTHER_STYLE:
         return Outcome("already" if chance >= _HAS_WANTED_STYLE else "no_style")
     proposals = [Proposal(draft.edits, math.exp(style + draft.per_token)) for draft, style in ranked if draft.edits]
     return Outcome("rewritten" if proposals else "failed", proposals)

@@ -12,7 +12,7 @@ from dam_jax.data.corpora import Data
 from dam_jax.data.domains import Pair, Row
 from dam_jax.errors import InputError
 from dam_jax.style import rewriting, run_folder
-from dam_jax.style.model import label_number
+from dam_jax.style.model import StyleModel, label_number
 from dam_jax.style.scoring import judges, metrics, unseen
 from dam_jax.training import machine, training_text
 
@@ -85,11 +85,20 @@ def of_rows(
     kept_texts = [text for source, texts in kept.items() if source != fingerprint for text in texts]
     shots = len(unseen.learned_from(record, rows.training))
     measure = scorer(scored, _source_texts(sources) or kept_texts, judge, fluency_model, shots, record.seed)
-    lines = (" ".join(row.text.splitlines()) for row in rows.rewritten)
-    outputs = list(rewriting.rewrite(model, zip(lines, map(model.label_number, wanted)), min_score))
+    outputs = rewritten(model, rows.rewritten, min_score)
     figures = measure(list(itertools.compress(outputs, rows.is_scored)))
     trained_on = rows.is_scored.count(False)
     return Evaluation(figures | ({"trained_on": trained_on} if trained_on else {}), outputs)
+
+
+def rewritten(model: StyleModel, rows: Sequence[Row], min_score: float | None = None) -> list[str]:
+    """Each row in its wanted style, on one line. The rewriter is told the row's own label."""
+    number = model.label_number
+    requests = (
+        rewriting.Request(" ".join(row.text.splitlines()), number(wanted_label(model.labels, row)), number(row.label))
+        for row in rows
+    )
+    return list(rewriting.rewrite(model, requests, min_score))
 
 
 def score(

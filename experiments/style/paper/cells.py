@@ -13,9 +13,7 @@ class Cell(NamedTuple):
     changes: Mapping[str, Any]  # to the default settings
     backbone: str = "t5"
     draw: int = 0  # the seed of the shots, and of the steps on them
-    all_steps: bool = False  # whatever the preset's share
-    all_rows: bool = False
-    equal_time: bool = False  # stage 2 takes as long as DAML's
+    all_rows: bool = False  # of the test set, whatever the preset
 
 
 Table = dict[str, Cell]  # by the row's title
@@ -38,10 +36,10 @@ def _slug(title: str) -> str:
 
 
 def _main(target: str, pool: str) -> Table:
-    def cell(name: str, all_steps: bool = False, **changes: Any) -> Cell:
+    def cell(name: str, **changes: Any) -> Cell:
         shots = ONE_PERCENT[target] if pool == "1pct" else None
         where = "none" if changes.get("strategy") == "domain-shift" else pool
-        return Cell(f"{target}.{where}.{name}", target, shots, changes, all_steps=all_steps, all_rows=True)
+        return Cell(f"{target}.{where}.{name}", target, shots, changes, all_rows=True)
 
     systems = {title: cell(title.lower(), system=title.lower()) for title in ("CrossAlign", "FGIM", "DAST", "CatGen")}
     strategies = {
@@ -49,8 +47,8 @@ def _main(target: str, pool: str) -> Table:
         for name in STRATEGIES.values()
     }
     ours = {
-        "ATM alone": cell("atm", all_steps=pool == "1pct", strategy="fine-tuning"),
-        "DAML-ATM": cell("daml-atm", all_steps=True),
+        "ATM alone": cell("atm", strategy="fine-tuning"),
+        "DAML-ATM": cell("daml-atm"),
         "DAML-ATM, the loss as written": cell("as-written", loss="paper"),
     }
     return systems | strategies | ours
@@ -88,8 +86,7 @@ def _backbones() -> Table:
 
 
 def curve_point(curve: str, shots: int, draw: int) -> Cell:
-    changes = CURVES[curve] | {"buckets": (24, 40)}  # a label's only shot may be a long one
-    return Cell(f"shots.{_slug(curve)}.{shots}.{draw}", _CURVE_TARGET, shots, changes, draw=draw, equal_time=True)
+    return Cell(f"shots.{_slug(curve)}.{shots}.{draw}", _CURVE_TARGET, shots, CURVES[curve], draw=draw)
 
 
 def _shots() -> Table:

@@ -7,16 +7,12 @@ In the page, a table replaces what stands between `<!-- NAME -->` and `<!-- end 
 
 import re
 import statistics
-from collections.abc import Callable
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from experiments import common
 from experiments.style.paper import cells, plots, scoring
 from experiments.style.paper.plots import Curve
-
-Figure = Callable[[dict[str, Any]], float]  # of a cell's result
 
 NOT_RUN = "Not run"
 _HEADER = ("Steps", "S-Acc", "BLEU", "G-score", "D-Acc", "J", "Unchanged")
@@ -43,32 +39,29 @@ def _table(results: dict[str, dict[str, Any]]) -> str:
     return common.table((f"{tested:,} test rows", *_HEADER), rows) + (missing if left else "")
 
 
-def _against_daml(own: Curve, daml: Curve, figure: Figure, digits: int) -> str:
+def _against_daml(own: Curve, daml: Curve) -> str:
     """On the same shots."""
-    differences = [figure(a) - figure(b) for shots in own for a, b in zip(own[shots], daml[shots])]
-    return "-" if own is daml else common.mean_difference(differences, digits)
+    differences = [plots.g_of(a) - plots.g_of(b) for shots in own for a, b in zip(own[shots], daml[shots])]
+    return "-" if own is daml else common.mean_difference(differences, 1)
 
 
-def _by_shots(name: str, curves: dict[str, Curve], figure: Figure, digits: int) -> str:
+def _by_shots(curves: dict[str, Curve]) -> str:
     def cell(draws: list[dict[str, Any]]) -> str:
-        values = list(map(figure, draws))
-        spread = f" ({min(values):.{digits}f} to {max(values):.{digits}f})" if len(values) > 1 else ""
-        return f"{statistics.fmean(values):.{digits}f}{spread}" if values else NOT_RUN.lower()
+        values = list(map(plots.g_of, draws))
+        spread = f" ({min(values):.1f} to {max(values):.1f})" if len(values) > 1 else ""
+        return f"{statistics.fmean(values):.1f}{spread}" if values else NOT_RUN.lower()
 
     rows = [
-        [title, *map(cell, curve.values()), _against_daml(curve, curves["DAML"], figure, digits)]
-        for title, curve in curves.items()
+        [title, *map(cell, curve.values()), _against_daml(curve, curves["DAML"])] for title, curve in curves.items()
     ]
-    return common.table((name, *(f"{shots:,} shots" for shots in cells.DRAWS), "Minus DAML"), rows)
+    return common.table(("g", *(f"{shots:,} shots" for shots in cells.DRAWS), "Minus DAML"), rows)
 
 
 def _shots(out: Path) -> str:
     curves = plots.curves(out)
     if not any(any(curve.values()) for curve in curves.values()):
         return f"{NOT_RUN}."
-    # Without sources the markers blank other words, so that loss is not the same one.
-    alike = {title: curve for title, curve in curves.items() if title != "In-domain"}
-    return _by_shots("g", curves, plots.g_of, 1) + "\n\n" + _by_shots("Style loss", alike, itemgetter("style_loss"), 3)
+    return _by_shots(curves)
 
 
 def _tsne(out: Path) -> str:

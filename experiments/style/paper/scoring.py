@@ -7,17 +7,13 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
 from etils import epath
 
 from dam_jax import style
 from dam_jax.data import domains, sampling
-from dam_jax.data.text import words
-from dam_jax.style import run_folder
-from dam_jax.style.records import TARGET, Example
+from dam_jax.style import pair_files, run_folder, strategies
 from dam_jax.style.scoring import evaluation
-from dam_jax.training import machine, runs
+from dam_jax.training import runs
 from experiments import common
 from experiments.style.paper import training
 from experiments.style.paper.cells import Cell
@@ -44,20 +40,26 @@ def examples() -> list[domains.Row]:
         return domains.read_split(folder, "test")[:_EXAMPLES]
 
 
-def style_loss(model: style.StyleModel, rows: Sequence[domains.Row]) -> float:
-    """The training loss of style, on the rows that fit. Unlike g it is the weights' alone: nothing is reranked."""
-    system, length = model.system, model.buckets[-1]
-    every = [Example(words.keys(row.text), model.label_number(row.label)) for row in rows]
-    lengths = model.text_form.lengths([example.words for example in every])
-    fitting = system.select(model, [example for example, own in zip(every, lengths) if own <= length])
-    batch = system.batch(model, fitting, TARGET, length, np.random.default_rng(0), False)
-    params, critic = model.state.weights
-    return float(machine.jit(system.losses(model).style)(params, batch, jax.random.key(0), critic))
-
-
 def _steps(record: runs.Run) -> list[int]:
     adapting = [record.stages["adapt"]] if "adapt" in record.stages else []
     return [record.settings["pretrain_steps"], record.settings["meta_steps"], *adapting]
+
+
+def _rewrites(job: Job, cell: Cell, rows: Sequence[domains.Row]) -> tuple[list[str], dict[str, Any]]:
+    """With the size of what wrote them.
+
+    A few shots may give no pair. Then the run on the sources rewrites, and without sources nothing does.
+    """
+    try:
+        run = training.train(job, cell)
+    except pair_files.NoPairs:
+        settings = training.sized(job, cell)
+        if strategies.STRATEGIES[settings.strategy].target != "last":
+            return [row.text for row in rows], {"shots": 0, "steps": [0]}
+        run = training.on_sources(job, cell, settings)
+    record = runs.read(epath.Path(run))
+    size = {"model": record.model, "shots": record.data.get("target", {}).get("shots", 0), "steps": _steps(record)}
+    return evaluation.rewritten(style.load(run), rows), size
 
 
 class Scoring:
@@ -68,19 +70,9 @@ class Scoring:
 
     def cell(self, cell: Cell) -> None:
         job, count = self._job, None if cell.all_rows else self._job.preset.test_rows
-        run = training.train(job, cell)
-        model, rows, shown = style.load(run), test_rows(job, cell.target, count).rows, examples()
-        outputs = common.flipped(model, [*rows, *shown])
-        record = runs.read(epath.Path(run))
-        result = {
-            "model": record.model,
-            "shots": record.data.get("target", {}).get("shots", 0),
-            "steps": _steps(record),
-            "examples": outputs[len(rows) :],
-        }
-        if cell.equal_time:
-            result["style_loss"] = round(style_loss(model, rows), 4)
-        self._save(cell.name, cell.target, count, outputs[: len(rows)], result)
+        rows = test_rows(job, cell.target, count).rows
+        outputs, result = _rewrites(job, cell, [*rows, *examples()])
+        self._save(cell.name, cell.target, count, outputs[: len(rows)], result | {"examples": outputs[len(rows) :]})
         shutil.rmtree(training.own_folder(job, cell), ignore_errors=True)  # a hundred of them would fill a disk
 
     def published(self, name: str, target: str, outputs: Path) -> None:

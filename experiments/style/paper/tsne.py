@@ -11,8 +11,9 @@ from sklearn.manifold import TSNE
 from sklearn.model_selection import cross_val_score
 
 from dam_jax import style
+from dam_jax.style.scoring import evaluation
 from experiments import common
-from experiments.style.paper import presets, scoring, training
+from experiments.style.paper import scoring, training
 from experiments.style.paper.cells import CELLS
 from experiments.style.paper.training import Job
 
@@ -40,13 +41,13 @@ def _told_apart(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def measure(job: Job) -> dict[str, Any]:
-    settings, rows = presets.settings(_CELL, job.preset), scoring.test_rows(job, _CELL.target, _SENTENCES).rows
+    settings, rows = training.sized(job, _CELL), scoring.test_rows(job, _CELL.target, _SENTENCES).rows
     others = [source.name for source in common.sources_for(job.data, _CELL.target)]
     sources = [row.text for name in others for row in scoring.test_rows(job, name, _SENTENCES // len(others)).rows]
     panels = {}
     for steps in sorted({0, settings.meta_steps // 4, settings.meta_steps}):
         model = style.load(training.on_sources(job, _CELL, dataclasses.replace(settings, meta_steps=steps)))
-        texts = (sources, common.flipped(model, rows), [row.text for row in rows])
+        texts = (sources, evaluation.rewritten(model, rows), [row.text for row in rows])
         source, generated, inputs = (_embedded(model, each) for each in texts)
         both = np.vstack([source, generated])
         points = TSNE(perplexity=min(30, len(both) // 3), random_state=0).fit_transform(both).astype(float).round(1)

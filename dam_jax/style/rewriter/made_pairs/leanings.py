@@ -19,8 +19,8 @@ from dam_jax.style.records import Example
 from dam_jax.style.rewriter.made_pairs.state import MadePairSettings, MadePairState, Model
 
 _SOURCE_ROWS, _SHOTS = 1800, 1200  # the most that the reranker reads
-# It is held as close to the difference of the labels' means as its accuracy allows. A freer one learns a corpus's topics
-# too, and then finds style in plain facts and misses it where it is implied.
+# It is held as close to the difference of the labels' means as its accuracy allows. A freer one learns a corpus's
+# topics too, and then finds style in plain facts and misses it where it is implied.
 _PRIOR_VARIANCES = (1e-5, 1e-4, 1e-3, 1e-2)
 _CLEAR_SHARE = 0.25  # of the training sentences count as clearly having their style
 _SHOTS_TO_RESCALE = 200
