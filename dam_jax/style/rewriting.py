@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -119,7 +119,14 @@ def _requests(model: StyleModel, lines: Iterable[str], wanted: int, from_label: 
     if from_label is None or isinstance(from_label, str):
         own = number(from_label)
         return (Request(line, wanted, own) for line in lines)
-    return (Request(line, wanted, number(label)) for line, label in zip(lines, from_label, strict=True))
+    return (Request(line, wanted, number(label)) for line, label in _paired(lines, from_label))
+
+
+def _paired(lines: Iterable[str], labels: Iterable[str | None]) -> Iterator[tuple[Any, Any]]:
+    for pair in itertools.zip_longest(lines, labels, fillvalue=...):
+        if ... in pair:
+            raise InputError("from_label has fewer or more labels than there are lines")
+        yield pair
 
 
 def rewrite(model: StyleModel, requests: Iterable[Request], min_score: float | None = None) -> Iterator[str]:

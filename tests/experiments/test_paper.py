@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -8,8 +9,9 @@ import pytest
 from dam_jax import style
 from dam_jax.style import strategies
 from experiments import common
-from experiments.style.paper import cells, presets, report, training
+from experiments.style.paper import cells, claims, presets, report, training
 from tests.experiments.helpers import ROOT, in_process, write_style_data
+from tests.style import toy
 
 
 @pytest.fixture
@@ -37,9 +39,42 @@ def test_cells_of_one_name_are_one_run(preset):
         assert cell.shots == named.shots or strategies.STRATEGIES[settings.strategy].target == "never"
 
 
-def test_the_headline_cell_has_the_default_size():
-    cell, cpu = cells.TABLES["yelp-1pct"]["DAML-ATM"], presets.PRESETS["cpu"]
-    assert presets.settings(cell, cpu) == style.Settings() and presets.adapt_steps(cell, cpu, 4440) == 200
+@pytest.mark.parametrize("preset", ["cpu", "paper"])
+def test_daml_atm_is_the_default_rewriter_and_the_loss_as_written_a_row_of_its_own(preset):
+    table = cells.TABLES["yelp-1pct"]
+    rows = ("DAML-ATM", "ATM alone", "DAML-ATM, the loss as written")
+    assert [presets.settings(table[row], presets.PRESETS[preset]).loss for row in rows] == [
+        *["made-pairs"] * 2,
+        "paper",
+    ]
+
+
+def test_every_row_gets_the_same_time(job):
+    seconds = {"pretrain": 1.0, "plain": 2.0, "meta": 3.0}
+    common.save(job.out / "step_seconds.json", {"controlgen": seconds, "t5": seconds})
+    job, table = job._replace(preset=presets.PRESETS["cpu"]), cells.TABLES["yelp-1pct"]
+
+    def steps(row):
+        settings = training.sized(job, table[row])
+        return settings.pretrain_steps, settings.meta_steps
+
+    assert steps("DAML-ATM") == steps("ControlGen, maml") == (120, 30) and steps("ATM alone") == (120, 45)
+    assert steps("ControlGen, joint") == (120, 90)  # which has no stage on the target alone
+    assert [training._adapt_steps(job, table["DAML-ATM"], shots) for shots in (4440, 2)] == [45, 10]
+
+
+@pytest.mark.slow
+def test_rows_share_the_teachers_drafts_and_stage_one(job):
+    toy.write_teacher(teacher := job.data / "teacher")
+    changes = {"loss": "made-pairs", "teacher": str(teacher), "drafts": 96, "batch_size": 8, "method": "first_order"}
+    job = job._replace(preset=job.preset._replace(changes=job.preset.changes | changes))
+    first = training.train(job, cells.CELLS["yelp.1pct.atm"])
+    shutil.rmtree(teacher)
+    teacher.mkdir()  # so a run that asked for a draft would fail
+    shutil.rmtree(job.work / "sources")
+    second = training.train(job, cells.CELLS["yelp.1pct.daml-atm"])
+    assert len({(run / "training_text/pairs/target.jsonl").read_text() for run in (first, second)}) == 1
+    assert len(list((job.work / "sources").iterdir())) == 2
 
 
 @pytest.mark.slow
@@ -55,27 +90,36 @@ def test_a_shared_first_stage_gives_the_weights_of_a_run_from_the_start(job):
 
 
 @pytest.mark.slow
-def test_a_quicker_step_is_taken_more_often_and_the_curve_is_drawn(job, paper):
-    common.save(job.out / "step_seconds.json", {"DAML": 3, "Fine-tuning": 1})
+def test_a_step_is_timed_once_and_the_curve_is_drawn(job, paper, monkeypatch):
+    monkeypatch.setitem(presets.PRESETS, "tiny", job.preset._replace(seconds=0.2))
     assert "shots.in-domain.1024.0\n" in paper("--table shots --list")
     printed = paper(f"--table shots --only shots.in-domain.1024.0 --scorer {job.scorer}")
     result = json.loads((job.out / "shots.in-domain.1024.0.json").read_text())
-    assert result["steps"] == [2, 3 * 2 + 24 // 4] and result["rows"] == 4 and (job.out / "shots.png").exists()
-    assert 0 < result["style_loss"] < 2 * np.log(384)  # twice that of a guess among the toy model's tokens
+    seconds = common.load(job.out / "step_seconds.json")["t5"]
+    assert result["steps"] == pytest.approx([0.08 / seconds["pretrain"], 0.12 / seconds["plain"]], abs=1)
+    assert result["rows"] == 4 and (job.out / "shots.png").exists()
     bad = (job.work / "outputs/shots.in-domain.1024.0.txt").read_text().count("bad")
     assert f"| In-domain | not run | not run | not run | {bad:.1f} |" in printed
     assert "shots.in-domain.1024.0\n" not in paper("--table shots --list")
 
 
+@pytest.mark.parametrize(("own", "verdict"), [(50, "yes"), (43, "not significantly"), (40, "no")])
+def test_a_claim_holds_only_if_its_interval_lies_above_its_rivals(tmp_path, own, verdict):
+    for name, value in {"yelp.1pct.daml-atm": own, "yelp.1pct.atm": 41}.items():
+        common.save(tmp_path / f"{name}.json", {"figures": {"g_score": [value, value - 2, value + 2]}})
+    printed = claims.table(tmp_path)
+    assert f"| 48.9 against 42.4 | {own}.0 against 41.0 | {verdict} |" in printed
+    assert "| 48.9 against 39.7 | not run | - |" in printed
+
+
 def test_curves_are_compared_draw_by_draw(tmp_path):
     for curve, scores in {"DAML": (10, 30, 50), "MAML": (11, 32, 53)}.items():
         for draw, g in enumerate(scores):
-            result = {"scorer": {"g": g}, "figures": {"g_score": [0, 0, 0]}, "style_loss": g / 10}
+            result = {"scorer": {"g": g}, "figures": {"g_score": [0, 0, 0]}}
             common.save(tmp_path / f"{cells.curve_point(curve, 2, draw).name}.json", result)
     printed = report._shots(tmp_path)
     # The differences 1, 2 and 3 have a standard error of 1/√3, and t is 4.30 at two degrees of freedom.
     assert "| MAML | 32.0 (11.0 to 53.0) | not run | not run | not run | +2.0 ± 2.5 |" in printed
-    assert printed.count("| +0.200 ± 0.248 |") == 1
 
 
 @pytest.mark.slow

@@ -114,7 +114,7 @@ def test_pairs_are_measured_through_the_commands(data, monkeypatch, capfd):
 def test_every_everyday_sentence_is_shown_with_its_status(capsys):
     in_process("style.everyday", str(test_pairs.STORED))
     shown = [line.split("\t") for line in capsys.readouterr().out.splitlines() if "\t" in line]
-    assert len(shown) == 200  # the toy's labels are none of the file's, so each sentence goes both ways
+    assert len(shown) == 400  # the toy's labels are none of the file's, so each sentence goes both ways
     assert all((status == "rewritten") == (before != after) for _, _, status, _, before, after in shown)
 
 

@@ -1,6 +1,7 @@
 """The two classifiers that guide rewriting: the markers and the reranker."""
 
 import numpy as np
+import pytest
 from etils import epath
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,6 +20,14 @@ def test_around_zero_the_regression_is_scikit_learns():
     features, labels = rng.normal(size=(40, 5)), rng.choice(3, 40, p=(0.6, 0.3, 0.1)).tolist()
     peer = LogisticRegression(C=0.3, fit_intercept=False, class_weight="balanced", tol=1e-8).fit(features, labels)
     np.testing.assert_allclose(regression.shift(features, labels, np.zeros((5, 3)), 0.3), peer.coef_.T, atol=1e-3)
+
+
+@pytest.mark.parametrize(("shared_noise", "expected"), [(0, 1e-5), (10, 1.0)])
+def test_the_prior_is_loosened_only_where_the_labels_means_do_not_separate_them(shared_noise, expected):
+    rng, labels = np.random.default_rng(0), np.arange(300) % 2
+    # The second feature has only the noise, so it takes a free regression to subtract that from the first.
+    features = np.outer(labels - 0.5, [4, 0]) + rng.normal(size=(300, 2)) / 2 + shared_noise * rng.normal(size=(300, 1))
+    assert regression.tightest_variance(features, labels, np.zeros((2, 2)), (1e-5, 1.0), 0.025) == expected
 
 
 def test_shots_add_markers_and_keep_the_sources():

@@ -152,6 +152,22 @@ def test_drafting_keeps_to_its_budget_and_asks_again_only_for_what_the_book_lack
     assert drafting.make_pairs(untrained(drafts=80)[0], [examples], book, seed=0) == made  # which has no teacher
 
 
+def test_a_run_takes_an_earlier_runs_drafts_and_then_needs_no_teacher(tmp_path):
+    settings = style.Settings(loss="made-pairs", teacher="unused", pretrain_steps=1, meta_steps=0, buckets=(24,))
+    with pytest.raises(InputError, match="has no training_text/drafts"):
+        style.train([FOOD], tmp_path / "run", model=BYTES, settings=settings, reuse_drafts=[STORED])
+    style.train([FOOD], tmp_path / "run", model=BYTES, settings=settings, reuse_drafts=[RUN])
+    made = pairs_in(tmp_path / "run/training_text/pairs/sources.jsonl")
+    assert made == {(text, "down" if label == "up" else "up", turned(text)) for text, label in FOOD}
+
+
+def test_zero_lies_halfway_between_the_labels_clear_sentences():
+    labels, log_odds = np.arange(200) % 2, np.tile([-1.0, 5.0], 100)
+    logits = np.stack([np.zeros(200), log_odds], 1)
+    centred = logits + leanings._centring_biases(logits, labels)
+    np.testing.assert_allclose(centred[:2, 1] - centred[:2, 0], [-3, 3])
+
+
 def test_the_best_of_a_sentences_drafts_is_kept_and_used_both_ways():
     (model, examples), book = untrained(), right_drafts()
     book |= {DraftKey("pie is good", "down", attempt): "pie is good" for attempt in range(-2, 4)}

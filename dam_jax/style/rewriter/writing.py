@@ -1,10 +1,11 @@
 """How the pair system writes: a beam search over whole texts, whose results become edits to the source."""
 
 import difflib
+import functools
 import itertools
 import math
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,8 @@ _LEFT_ALONE = ("So", "Pi", "Pf")  # Unicode's categories of emoji, and of openin
 _COMMON_TOKENS = 4096
 _COMMON_CASED_TOKENS = 12_288
 ROOM_TO_GROW = 4  # tokens by which a rewrite may pass its source's bucket
+
+Penalties = Mapping[str, float]  # in nats, by word
 
 
 class Draft(NamedTuple):
@@ -45,8 +48,11 @@ class Writer:
         self._is_listed = np.arange(model.state.backbone.config.vocab_size) < common
         self._is_listed[[model.state.backbone.config.end_id, *seq2seq.tokens(model, seen_words)]] = True
 
-    def drafts(self, examples: Sequence[Example]) -> list[list[Draft]]:
-        """Likeliest first, and one for each wording. Each has its source's numbers."""
+    def drafts(self, examples: Sequence[Example], penalties: Sequence[Penalties] = ()) -> list[list[Draft]]:
+        """One for each wording, in the search's order. Each has its source's numbers.
+
+        Each example's `penalties` steer the search away from some words, and are no part of a draft's probability.
+        """
         readable = [_readable_positions(self._model, example.words) for example in examples]
         shown = [
             Example(repeated_marks.shortened([example.words[position] for position in positions]), example.label)
@@ -54,7 +60,7 @@ class Writer:
         ]
         return [
             _drafts(self._model, example.words, positions, hypotheses)
-            for example, positions, hypotheses in zip(examples, readable, self._decode(shown))
+            for example, positions, hypotheses in zip(examples, readable, self._decode(shown, penalties))
         ]
 
     def _shortlist(self, sources: Sequence[seq2seq.Tokens]) -> decoding.Shortlist:
@@ -65,7 +71,15 @@ class Writer:
         network = seq2seq.network(self._model, training=False)
         return decoding.shortlisted(network, self._model.state.backbone.params, tokens)
 
-    def _decode(self, examples: Sequence[Example]) -> list[list[seq2seq.Hypothesis]]:
+    def _logit_bias(self, shortlist: np.ndarray, penalties: Sequence[Penalties], rows: Sequence[int]) -> np.ndarray:
+        """A word's first token is enough to avoid it."""
+        bias = np.zeros((len(rows), self._model.state.backbone.config.vocab_size), np.float32)
+        for own, row in zip(bias, rows):
+            for word, penalty in penalties[row].items():
+                own[seq2seq.tokens(self._model, [word])[:1]] = -penalty
+        return bias[:, shortlist]
+
+    def _decode(self, examples: Sequence[Example], penalties: Sequence[Penalties]) -> list[list[seq2seq.Hypothesis]]:
         """Bucket by bucket, since a search's time grows with the length that it has room for."""
         model, end = self._model, self._model.state.backbone.config.end_id
         sources = [seq2seq.source(model, each.label, seq2seq.tokens(model, each.words)) for each in examples]
@@ -76,7 +90,12 @@ class Writer:
         for bucket, length in enumerate(model.buckets):
             own, limit = np.flatnonzero((bucket_of == bucket) & is_worded), length + ROOM_TO_GROW
             requests = [seq2seq.Request(sources[number], end, limit) for number in own]
-            for number, found in zip(own, seq2seq.decode(model, requests, limit, among=shortlist)):
+            steering = None
+            if penalties:
+                steering = functools.partial(
+                    self._logit_bias, np.asarray(shortlist.tokens), [penalties[n] for n in own]
+                )
+            for number, found in zip(own, seq2seq.decode(model, requests, limit, steering=steering, among=shortlist)):
                 hypotheses[number] = found
         return hypotheses
 

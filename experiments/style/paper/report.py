@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments import common
-from experiments.style.paper import cells, plots, scoring
+from experiments.style.paper import cells, claims, plots, scoring
 from experiments.style.paper.plots import Curve
 
 NOT_RUN = "Not run"
@@ -88,7 +88,7 @@ def sections(out: Path) -> dict[str, str]:
         paths = sorted(out.glob(f"{target}.published.*.json"))
         results[f"{target}-published"] = {path.stem.split(".", 2)[2]: common.load(path) for path in paths}
     special = {"shots": _shots(out), "tsne": _tsne(out), "examples": _examples(results["yelp-1pct"])}
-    return {name: _table(table) for name, table in results.items()} | special
+    return {"claims": claims.table(out)} | {name: _table(table) for name, table in results.items()} | special
 
 
 def filled(page: str, out: Path) -> str:
