@@ -73,7 +73,8 @@ def train(
     ] = None,
     preset: Annotated[str | None, typer.Option(help="cpu (the default), or paper for the authors' sizes.")] = None,
     model: Annotated[
-        str | None, typer.Option(help="A T5 or BART: a hub name, a folder, t5-tiny or bart-tiny. t5-small by default.")
+        str | None,
+        typer.Option(help="A T5 or BART: a hub name, a folder, t5-tiny or bart-tiny. By default it suits the loss."),
     ] = None,
     strategy: Annotated[
         str | None, typer.Option(help="daml (t5's default), maml, fine-tuning, domain-shift, joint or in-domain.")

@@ -30,6 +30,7 @@ from dam_jax.style.settings import Settings, to_record
 from dam_jax.style.stages import PlannedStage
 from dam_jax.style.training_data import ShotCount, Shots, Source
 from dam_jax.training import hosts, loop, runs, training_text
+from dam_jax.training.upgrade import Upgraded
 
 _log = logging.getLogger(__name__)
 
@@ -52,7 +53,8 @@ def train(
             memory: `(text, label)` pairs, or dictionaries such as `{"text": ..., "label": ...}`. If some
             rows come with their rewrites, as in `{"source": ..., "target": ...}`, the model learns to write those.
         out: The run folder.
-        model: A T5 or BART, as a hub name or a folder. The default is t5-small.
+        model: A T5 or BART, as a hub name or a folder. The default is flan-t5-base where a teacher makes the pairs,
+            and otherwise t5-small.
         settings: The system, the strategy and the rest. The default is `Settings()`.
         seed: Fixes every random choice.
         target: The new domain, given as a source is. Most strategies can leave it to `adapt`.
@@ -98,7 +100,7 @@ def train(
     record = runs.Run(
         kind=run_folder.KIND,
         system=settings.system,
-        model=_model_name(model, settings),
+        model=_model_name(model, settings, begun),
         labels=labels,
         seed=seed,
         settings=to_record(settings),
@@ -186,10 +188,10 @@ def _inheriting(settings: Settings, parents: Settings, run: epath.PathLike) -> S
     return settings
 
 
-def _model_name(given: str | None, settings: Settings) -> str:
-    """Empty for a system that starts from random weights."""
+def _model_name(given: str | None, settings: Settings, begun: Upgraded | None) -> str:
+    """Empty for a system that starts from random weights. A run that has begun keeps its own."""
     if default := settings.system_settings.DEFAULT_MODELS.get(settings.preset):
-        return given or default
+        return given or (begun and begun.model) or default
     if given:
         _log.warning("%s starts from random weights, so the model %s is not read", settings.system, given)
     return ""

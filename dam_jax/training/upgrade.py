@@ -19,6 +19,8 @@ class Record(Protocol):
     @property
     def system(self) -> str: ...
     @property
+    def model(self) -> str: ...
+    @property
     def settings(self) -> Mapping[str, Any]: ...
     @property
     def stages(self) -> Mapping[str, int]: ...
@@ -31,6 +33,7 @@ class Record(Protocol):
 
 
 class Upgraded(NamedTuple):
+    model: str
     settings: dict[str, Any]
     data: dict[str, Any]
     stages: dict[str, int]
@@ -47,7 +50,7 @@ class Upgraded(NamedTuple):
 def upgrade(record: Record) -> Upgraded:
     first = record.first_version or record.version  # a run that was resumed is still what it was begun as
     stated_first = first if first < FORMAT_VERSION else None
-    run = Upgraded(dict(record.settings), dict(record.data), dict(record.stages), stated_first, former_defaults={})
+    run = Upgraded(record.model, dict(record.settings), dict(record.data), dict(record.stages), stated_first, {})
     for version, step in _STEPS.items():
         run = step(record, run) if version > first else run
     return run

@@ -37,17 +37,24 @@ def main() -> None:
     parser = common.style_parser(__doc__)
     parser.add_argument("--target", choices=("yelp", "amazon"), default="yelp")
     parser.add_argument("--loss", choices=("made-pairs", "infill"), default="made-pairs")
+    parser.add_argument("--model", help="Another student than the default. Its result has a file of its own.")
+    parser.add_argument("--reuse-drafts", type=Path, metavar="OTHER_WORK", help="Its times then leave out drafting.")
     parser.add_argument("--adapt-config", type=Path, help="Settings for `adapt`. Unknown flags go to `train`.")
     options, training_flags = parser.parse_known_args()
     name, target, work = options.target, options.data / options.target, options.work / options.target / options.loss
-    path = options.out / f"style_{name}_{options.loss}.json"
+    student = f"_{Path(options.model).name}" if options.model else ""
+    path = options.out / f"style_{name}_{options.loss}{student}.json"
+    training_flags += ["--model", options.model] if options.model else []
     result = common.load(path) | {"machine": common.machine(), "seed": 0}
 
     def once(run: Path, command: str, *arguments: object) -> None:
         if not ((run / "run.json").exists() and runs.read(run).finished):
             before = sum(stage["seconds"] for stage in time_in_steps(run).values())  # of a run that is resumed
-            seconds, _ = common.dam("style", command, *arguments, "--out", run)
-            result[command] = {"seconds": round(before + seconds, 1), "stages": time_in_steps(run)}
+            earlier = options.reuse_drafts and options.reuse_drafts / run.relative_to(options.work)
+            reused = ("--reuse-drafts", earlier) if earlier else ()
+            seconds, _ = common.dam("style", command, *arguments, *reused, "--out", run)
+            timed = {"seconds": round(before + seconds, 1), "with_drafting": not earlier}
+            result[command] = timed | {"stages": time_in_steps(run)}
             common.save(path, result)
 
     once(work / "sources", "train", *common.sources_for(options.data, name), "--loss", options.loss, *training_flags)

@@ -24,6 +24,8 @@ _LESSONS_PER_SENTENCE = 1.5
 
 
 class MadePairSettings(PairSettings):
+    # A few thousand pairs cannot teach what the opposite of a complaint is. t5-small guesses, and this one often knows.
+    DEFAULT_MODELS: ClassVar[Mapping[str, str]] = {**PairSettings.DEFAULT_MODELS, "cpu": "google/flan-t5-base"}
     FIXED: ClassVar[tuple[str, ...]] = ("reranker",)
 
     reranker: str | None = None  # a BERT's name, or "none"; None takes the default where the model has subwords
