@@ -76,6 +76,7 @@ def train(stage: Stage, state: Any, key: jax.Array, saving: Saving | None, watch
 
         running = _Running(stage.name, saver)
         for number in range(done + 1, stage.steps + 1):
+            machine.release_freed_memory_if_short()
             decision = hosts.vote(wishes)
             given = placement.replicate((batch, jax.random.fold_in(key, number - 1)), placed)
             state, running.metrics[number] = step(state, *given, *stage.constants)

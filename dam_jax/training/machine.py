@@ -1,7 +1,9 @@
 """The devices of a run, and the settings that make them fast."""
 
 import ctypes
+import functools
 import math
+import mmap
 import os
 import platform
 from collections.abc import Callable
@@ -16,6 +18,7 @@ from dam_jax.meta.engine import targets
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 _THREADS_FOR_COLLECTIVES = 32
+_STATM = Path("/proc/self/statm")  # its second number is the resident pages
 
 
 def keep_freed_memory() -> None:
@@ -24,11 +27,26 @@ def keep_freed_memory() -> None:
     XLA allocates a CPU step's scratch space anew each time. By default that is a fresh mapping, and the kernel
     then spends seconds of every step handing out zeroed pages.
     """
-    if platform.libc_ver()[0] == "glibc":
+    if _has_glibc():
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_ARENA_MAX, 1)  # only the main arena can hold blocks above 64 MB
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def release_freed_memory_if_short() -> None:
+    """Hands glibc's free blocks back once the process holds half of the host's memory.
+
+    Under `keep_freed_memory`, steps of several shapes leave gaps that none of them can use, each as large as a step's
+    scratch space. With a large model those would fill the machine.
+    """
+    if _has_glibc() and int(_STATM.read_text().split()[1]) * mmap.PAGESIZE > host_memory() / 2:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+@functools.cache
+def _has_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
 
 
 def spare_cpu_threads() -> None:

@@ -66,6 +66,9 @@ def test_every_row_gets_the_same_time(job):
 @pytest.mark.slow
 def test_rows_share_the_teachers_drafts_and_stage_one(job):
     toy.write_teacher(teacher := job.data / "teacher")
+    for number, name in enumerate(("amazon", "imdb", "yahoo")):  # the teacher knows only the target's words
+        rows = (job.data / "yelp/train.jsonl").read_text().splitlines(True)
+        (job.data / name / "train.jsonl").write_text("".join(rows[2 * number + 2 :]))
     changes = {"loss": "made-pairs", "teacher": str(teacher), "drafts": 96, "batch_size": 8, "method": "first_order"}
     job = job._replace(preset=job.preset._replace(changes=job.preset.changes | changes))
     first = training.train(job, cells.CELLS["yelp.1pct.atm"])

@@ -20,7 +20,8 @@ from dam_jax.style.rewriter.made_pairs.teacher import for_this_machine
 from dam_jax.style.rewriter.student import PairSettings
 
 _SCALE_FILE = "margins.json"
-_LESSONS_PER_SENTENCE = 1.5
+_LESSONS_PER_SENTENCE = 1.25
+_MIN_STEP_LIMIT = 120  # a few pairs get several epochs
 
 
 class MadePairSettings(PairSettings):
@@ -43,7 +44,9 @@ class MadePairSettings(PairSettings):
         return for_this_machine()
 
     def most_steps(self, rows: int) -> int:
-        return super().most_steps(int(_LESSONS_PER_SENTENCE * min(rows, self.drafts or rows)))
+        """An epoch shows most pairs in both directions, and after it the loss on held-out pairs rises."""
+        lessons = int(_LESSONS_PER_SENTENCE * min(rows, self.drafts or rows))
+        return min(super().most_steps(lessons), max(lessons // self.batch_size, _MIN_STEP_LIMIT))
 
 
 class MadePairState(NamedTuple):
