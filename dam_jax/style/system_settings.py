@@ -65,6 +65,9 @@ class TrainingSettings(pydantic.BaseModel):
         """Chosen values win over the preset's, and those over the defaults."""
         return cls(**{**cls.PRESETS.get(preset, {}), **chosen})
 
+    def default_model(self, preset: str) -> str | None:
+        return self.DEFAULT_MODELS.get(preset)
+
     def for_this_machine(self) -> Mapping[str, Any]:
         """Values for the settings that are None. A run records them, and keeps them on any machine."""
         return {}

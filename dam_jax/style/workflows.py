@@ -30,7 +30,6 @@ from dam_jax.style.settings import Settings, to_record
 from dam_jax.style.stages import PlannedStage
 from dam_jax.style.training_data import ShotCount, Shots, Source
 from dam_jax.training import hosts, loop, runs, training_text
-from dam_jax.training.upgrade import Upgraded
 
 _log = logging.getLogger(__name__)
 
@@ -53,8 +52,8 @@ def train(
             memory: `(text, label)` pairs, or dictionaries such as `{"text": ..., "label": ...}`. If some
             rows come with their rewrites, as in `{"source": ..., "target": ...}`, the model learns to write those.
         out: The run folder.
-        model: A T5 or BART, as a hub name or a folder. The default is flan-t5-base where a teacher makes the pairs,
-            and otherwise t5-small.
+        model: A T5 or BART, as a hub name or a folder. The default is flan-t5-base where a teacher makes the pairs
+            and the machine has room for it, and otherwise t5-small.
         settings: The system, the strategy and the rest. The default is `Settings()`.
         seed: Fixes every random choice.
         target: The new domain, given as a source is. Most strategies can leave it to `adapt`.
@@ -90,6 +89,7 @@ def train(
     labels = training_data.common_labels(source_data or target_data)
     drawn = training_data.draw_shots(target_data[0], shots or 0, labels, seed) if target_data else None
     rows = [row for source in source_data for row in source.rows] + (drawn.rows if drawn else [])
+    model = model or (begun and begun.model) or None  # a run that has begun keeps its own
     settings = defaults.with_a_loss(settings, model, rows, begun)
     settings = defaults.for_this_machine(defaults.with_a_strategy(settings, len(source_data), bool(shots)), begun)
     strategy = strategies.checked(settings, len(source_data), has_shots=bool(shots))
@@ -100,7 +100,7 @@ def train(
     record = runs.Run(
         kind=run_folder.KIND,
         system=settings.system,
-        model=_model_name(model, settings, begun),
+        model=_model_name(model, settings),
         labels=labels,
         seed=seed,
         settings=to_record(settings),
@@ -188,10 +188,10 @@ def _inheriting(settings: Settings, parents: Settings, run: epath.PathLike) -> S
     return settings
 
 
-def _model_name(given: str | None, settings: Settings, begun: Upgraded | None) -> str:
-    """Empty for a system that starts from random weights. A run that has begun keeps its own."""
-    if default := settings.system_settings.DEFAULT_MODELS.get(settings.preset):
-        return given or (begun and begun.model) or default
+def _model_name(given: str | None, settings: Settings) -> str:
+    """Empty for a system that starts from random weights."""
+    if default := settings.system_settings.default_model(settings.preset):
+        return given or default
     if given:
         _log.warning("%s starts from random weights, so the model %s is not read", settings.system, given)
     return ""

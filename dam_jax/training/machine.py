@@ -35,7 +35,7 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory_if_short() -> None:
-    """Hands glibc's free blocks back once the process holds half of the host's memory.
+    """Hands glibc's free blocks back once the process holds half of `host_memory`.
 
     Under `keep_freed_memory`, steps of several shapes leave gaps that none of them can use, each as large as a step's
     scratch space. With a large model those would fill the machine.

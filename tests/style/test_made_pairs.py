@@ -20,6 +20,7 @@ from dam_jax.models.weights.model_files import CONFIG as MODEL_CONFIG
 from dam_jax.style import defaults, training_data
 from dam_jax.style.model import ModelSpec
 from dam_jax.style.records import DraftKey, Example
+from dam_jax.style.rewriter import writing
 from dam_jax.style.rewriter.made_pairs import choosing, drafting, leanings, lessons, teacher, vetting
 from dam_jax.style.rewriter.writing import Draft
 from dam_jax.training import machine, runs
@@ -267,6 +268,7 @@ def test_every_lesson_ends_wholly_in_its_wanted_style_and_joins_clauses_as_its_l
 
 COPY = Draft(["a"], [], -0.1, -0.05)
 HALF, WHOLE = Draft(["b"], [Edit(0, 1, "b")], -1.0, -0.5), Draft(["c"], [Edit(0, 1, "c")], -2.0, -1.0)
+UNLIKELY, PADDED = WHOLE._replace(log_probability=-5), Draft(["c", "a"], [Edit(0, 0, "c")], -0.05, -0.02)
 
 
 @pytest.mark.parametrize(
@@ -277,15 +279,47 @@ HALF, WHOLE = Draft(["b"], [Edit(0, 1, "b")], -1.0, -0.5), Draft(["c"], [Edit(0,
         (0.0, [HALF], [0.1], "no_style", []),
         (1.0, [COPY, WHOLE], [1.0, 1.5], "already", []),
         (-1.0, [COPY, WHOLE], [-1.0, 1.0], "rewritten", ["c"]),
-        (-0.5, [COPY, WHOLE._replace(log_probability=-5)], [-0.5, 1.0], "failed", []),
+        (-0.5, [COPY, UNLIKELY], [-0.5, 1.0], "failed", []),
         (-1.0, [HALF, WHOLE], [-0.2, 1.0], "rewritten", ["c", "b"]),
         (-1.0, [Draft(["fine", "fine"], [Edit(0, 1, "fine")], -1, -0.5), WHOLE], [1, 1], "rewritten", ["c", "fine"]),
         (-1.0, [], [], "failed", []),
     ],
 )
 def test_choosing_among_drafts(before, drafts, leaning, status, texts):
-    outcome = choosing.outcome(before, drafts, leaning)
+    outcome = choosing.outcome(before, list(map(choosing.Candidate, drafts, leaning)))
     assert (outcome.status, [each.edits[0].text for each in outcome.proposals]) == (status, texts)
+
+
+@pytest.mark.parametrize(
+    ("before", "draft", "without_label", "with_label"),
+    [
+        (-0.5, UNLIKELY, "failed", "rewritten"),
+        (-0.3, WHOLE, "no_style", "rewritten"),
+        (0.0, WHOLE, "no_style", "no_style"),
+        (0.0, PADDED, "no_style", "no_style"),  # although the model prefers it to a copy
+        (-0.3, PADDED, "no_style", "failed"),
+        (-0.5, PADDED, "rewritten", "rewritten"),
+    ],
+)
+def test_a_known_label_overrules_the_model_but_pads_no_plain_fact(before, draft, without_label, with_label):
+    candidates = [choosing.Candidate(COPY, before), choosing.Candidate(draft, 1.0)]
+    assert [choosing.outcome(before, candidates, known).status for known in (False, True)] == [
+        without_label,
+        with_label,
+    ]
+
+
+def test_a_penalty_steers_the_search_and_leaves_the_probabilities_alone():
+    writer, examples = writing.Writer(style.load(RUN)), [Example(["pie", "is", "good"], DOWN)]
+    (free,), (idle,), (steered,) = (writer.drafts(examples, own) for own in ((), [{"pie": 0.01}], [{"bad": 50}]))
+    assert free[0].words == ["pie", "is", "bad"] and all("bad" not in draft.words for draft in steered)
+    assert idle[0].log_probability == pytest.approx(free[0].log_probability, abs=1e-4)
+
+
+@pytest.mark.parametrize(("gibibytes", "student"), [(11, "t5-small"), (17, "google/flan-t5-base")])
+def test_the_default_student_fits_the_machine(monkeypatch, gibibytes, student):
+    monkeypatch.setattr(machine, "device_memory", lambda: gibibytes * 2**30)
+    assert style.Settings(loss="made-pairs").system_settings.default_model("cpu") == student
 
 
 def test_a_stored_run_says_what_became_of_each_line_and_keeps_its_capitals(tmp_path):
@@ -326,7 +360,7 @@ def test_a_run_that_has_begun_keeps_its_loss_and_what_its_first_machine_chose(tm
     assert teacher.for_this_machine().items() <= runs.read(tmp_path).settings.items()
     monkeypatch.setattr(teacher, "_is_on_a_cpu", lambda: jax.default_backend() != "cpu")
     with caplog.at_level("INFO", "dam_jax"):
-        style.train([FOOD], tmp_path, model=BYTES, settings=settings)
+        style.train([FOOD], tmp_path, settings=settings)
     assert "already trained" in caplog.text
 
 

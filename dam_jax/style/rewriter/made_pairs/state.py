@@ -18,15 +18,16 @@ from dam_jax.style.classifiers.markers import Markers
 from dam_jax.style.model import StyleModel, Weights
 from dam_jax.style.rewriter.made_pairs.teacher import for_this_machine
 from dam_jax.style.rewriter.student import PairSettings
+from dam_jax.training import machine
 
 _SCALE_FILE = "margins.json"
+# A few thousand pairs cannot teach what the opposite of a complaint is. t5-small guesses, and this one often knows.
+_LARGE_STUDENT, _LARGE_STUDENTS_BYTES = "google/flan-t5-base", 16 * 2**30
 _LESSONS_PER_SENTENCE = 1.25
 _MIN_STEP_LIMIT = 120  # a few pairs get several epochs
 
 
 class MadePairSettings(PairSettings):
-    # A few thousand pairs cannot teach what the opposite of a complaint is. t5-small guesses, and this one often knows.
-    DEFAULT_MODELS: ClassVar[Mapping[str, str]] = {**PairSettings.DEFAULT_MODELS, "cpu": "google/flan-t5-base"}
     FIXED: ClassVar[tuple[str, ...]] = ("reranker",)
 
     reranker: str | None = None  # a BERT's name, or "none"; None takes the default where the model has subwords
@@ -39,6 +40,10 @@ class MadePairSettings(PairSettings):
     @classmethod
     def _from_a_table(cls, styles: Any) -> Any:
         return tuple(sorted(styles.items())) if isinstance(styles, Mapping) else styles
+
+    def default_model(self, preset: str) -> str | None:
+        has_room = machine.device_memory() >= _LARGE_STUDENTS_BYTES
+        return _LARGE_STUDENT if preset == "cpu" and has_room else super().default_model(preset)
 
     def for_this_machine(self) -> Mapping[str, Any]:
         return for_this_machine()
