@@ -310,9 +310,10 @@ def test_a_known_label_overrules_the_model_but_pads_no_plain_fact(before, draft,
 
 
 def test_a_penalty_steers_the_search_and_leaves_the_probabilities_alone():
-    writer, examples = writing.Writer(style.load(RUN)), [Example(["pie", "is", "good"], DOWN)]
-    (free,), (idle,), (steered,) = (writer.drafts(examples, own) for own in ((), [{"pie": 0.01}], [{"bad": 50}]))
-    assert free[0].words == ["pie", "is", "bad"] and all("bad" not in draft.words for draft in steered)
+    writer, examples = writing.Writer(style.load(RUN)), [Example(["Pie", "is", "good"], DOWN)]
+    (free,), (idle,), (steered,) = (writer.drafts(examples, own) for own in ((), [{"Pie": 0.01}], [{"bad": 50}]))
+    assert free[0].words == ["Pie", "is", "bad"] and steered[0].words[:2] == ["Pie", "is"]
+    assert all("bad" not in draft.words for draft in steered)
     assert idle[0].log_probability == pytest.approx(free[0].log_probability, abs=1e-4)
 
 

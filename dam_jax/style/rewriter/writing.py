@@ -72,11 +72,13 @@ class Writer:
         return decoding.shortlisted(network, self._model.state.backbone.params, tokens)
 
     def _logit_bias(self, shortlist: np.ndarray, penalties: Sequence[Penalties], rows: Sequence[int]) -> np.ndarray:
-        """A word's first token is enough to avoid it."""
-        bias = np.zeros((len(rows), self._model.state.backbone.config.vocab_size), np.float32)
+        """A word's first token is enough to avoid it, unless that is only its space."""
+        backbone = self._model.state.backbone
+        bias = np.zeros((len(rows), backbone.config.vocab_size), np.float32)
         for own, row in zip(bias, rows):
             for word, penalty in penalties[row].items():
-                own[seq2seq.tokens(self._model, [word])[:1]] = -penalty
+                tokens = seq2seq.tokens(self._model, [word])
+                own[[token for token in tokens if backbone.tokenizer.decode([token]).strip()][:1]] = -penalty
         return bias[:, shortlist]
 
     def _decode(self, examples: Sequence[Example], penalties: Sequence[Penalties]) -> list[list[seq2seq.Hypothesis]]:
