@@ -1,10 +1,11 @@
-"""Prints a sentiment run's rewrites of 100 everyday sentences, for reading, and counts what became of them.
+"""Prints a sentiment run's rewrites of everyday sentences, for reading, and counts what became of them.
 
     python -m experiments.style.everyday RUN [--fresh | --rows FILE.jsonl]
 
 The sentences in everyday.jsonl are model-written and model-labelled. They are a dev set, and may be tuned on. Those in
 fresh.jsonl are made in the same way, and are only for reporting. Sentences with no sentiment are rewritten both ways,
-and should come back unchanged.
+and should come back unchanged. Whoever reads the output adds "usable" or "unusable" to each rewritten line, and
+`table` counts those.
 """
 
 import argparse
@@ -17,6 +18,14 @@ from dam_jax.cli.shared import start_jax
 from experiments import common
 
 DEV, FRESH = Path(__file__).with_suffix(".jsonl"), Path(__file__).with_name("fresh.jsonl")
+
+
+def table(read: Path) -> str:
+    lines = [line.split("\t") for line in read.read_text("utf-8").splitlines() if "\t" in line]
+    counts = Counter((cells[0], cells[-1] if cells[2] == "rewritten" else "unchanged") for cells in lines)
+    kinds, verdicts = list(dict.fromkeys(kind for kind, _ in counts)), ("usable", "unusable", "unchanged")
+    rows = [[kind, *(str(counts[kind, verdict]) for verdict in verdicts)] for kind in kinds]
+    return common.table(("Kind of sentence", "Usable", "Rewritten, but not usable", "Came back unchanged"), rows)
 
 
 def main() -> None:

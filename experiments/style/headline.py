@@ -6,6 +6,7 @@ DATA holds the domains amazon, imdb, yahoo and yelp; WORK gets the runs. `experi
 """
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,24 @@ def transferred(run: Path, target: Path, work: Path, scorer: Path) -> dict[str, 
     (scores,) = common.score(scorer, target / "test.jsonl", [work / "transferred.txt"])
     speed = {"sentences": len(rows), "seconds": round(seconds, 1), "per_second": round(len(rows) / seconds, 1)}
     return speed | {"scorer": scores}
+
+
+def table(results: Mapping[str, dict[str, Any]]) -> str:
+    """Of Yelp's results, by the student's name. With the label is `evaluate`, and without it `transfer`."""
+    rows = []
+    for student, result in results.items():
+        for label, measured in {"given": result["evaluate"], "not given": result["transfer"]}.items():
+            scorer, own = measured["scorer"], measured.get("own", {})
+            figures = (
+                *(scorer[name] for name in ("acc", "bleu1", "g")),
+                own.get("s_acc"),
+                own.get("j"),
+                scorer["same"],
+            )
+            cells = ("-" if each is None else f"{each:.1f}" for each in (*figures, measured.get("per_second")))
+            rows.append([student, label, *cells])
+    header = ("Student", "Own label", "Accuracy", "BLEU", "g", "S-Acc", "J", "Unchanged, %", "Sentences a second")
+    return common.table(header, rows)
 
 
 def main() -> None:

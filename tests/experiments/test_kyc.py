@@ -5,7 +5,7 @@ import pytest
 from dam_jax import kyc
 from experiments import common
 from experiments.corpora import growth
-from experiments.kyc import crowding, other_scripts, sketch_cost, trunks
+from experiments.kyc import crowding, other_scripts, report, sketch_cost, trunks
 from tests.experiments.helpers import RESULTS_PAGES, experiment
 from tests.kyc import toy
 from tests.kyc.test_stored import STORED
@@ -61,6 +61,7 @@ def test_the_sentences_in_other_scripts_lose_their_markup():
 
 
 def test_the_docs_show_the_stored_results():
+    assert report.claims(common.load(common.RESULTS / "kyc_cpu_test.json")) in RESULTS_PAGES
     trials = common.load(common.RESULTS / "kyc_trunks_test.json")["trials"]
     assert all(table in RESULTS_PAGES for table in trunks.tables(trials).split("\n\n"))
     assert sketch_cost.table(common.load(common.RESULTS / "kyc_sketch_cost.json")) in RESULTS_PAGES

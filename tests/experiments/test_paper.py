@@ -147,8 +147,8 @@ def test_the_tsne_figure_has_every_sentence(job, paper, monkeypatch):
     assert np.shape(panel["source"]) == (24, 2) and np.shape(panel["generated"]) == (8, 2)
 
 
-def test_the_benchmarks_page_shows_the_stored_results():
-    page = (ROOT / "docs/results/style.md").read_text("utf-8")
+def test_the_papers_page_shows_the_stored_results():
+    page = (ROOT / "docs/results/daml-atm.md").read_text("utf-8")
     assert report.filled(page, common.RESULTS / "paper_cpu") == page
     shown = {cell.name for name, table in cells.TABLES.items() if f"<!-- {name} -->" in page for cell in table.values()}
     assert {path.stem for path in (common.RESULTS / "paper_cpu").glob("*.json")} & cells.CELLS.keys() <= shown

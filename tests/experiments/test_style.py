@@ -6,7 +6,7 @@ from dam_jax import cli, style
 from dam_jax.style.scoring import judges
 from dam_jax.training import machine
 from experiments import common
-from experiments.style import comparison, few_shots, pairs, reading_scale
+from experiments.style import comparison, everyday, few_shots, headline, pairs, reading_scale
 from tests.experiments.helpers import RESULTS_PAGES, experiment, in_process, write_style_data
 from tests.style import test_pairs
 
@@ -119,6 +119,11 @@ def test_every_everyday_sentence_is_shown_with_its_status(capsys):
 
 
 def test_the_page_shows_the_stored_results():
+    students = {"flan-t5-base": "style_yelp_made-pairs.json", "t5-small": "style_yelp_made-pairs_t5-small.json"}
+    assert (
+        headline.table({name: common.load(common.RESULTS / file) for name, file in students.items()}) in RESULTS_PAGES
+    )
+    assert everyday.table(common.RESULTS / "fresh_made-pairs.tsv") in RESULTS_PAGES
     assert pairs.table(common.load(common.RESULTS / "pairs_detox_unpaired_test.json")) in RESULTS_PAGES
     assert few_shots.tables(common.load(common.RESULTS / "few_shots.json")) in RESULTS_PAGES
     assert comparison.table(common.load(common.RESULTS / "comparison.json")) in RESULTS_PAGES

@@ -1,6 +1,6 @@
 """Makes the tables and plots from the cells' results, and puts the tables in a Markdown page.
 
-    python -m experiments.style.paper.report [--out FOLDER] [--into docs/results/style.md]
+    python -m experiments.style.paper.report [--out FOLDER] [--into docs/results/daml-atm.md]
 
 In the page, a table replaces what stands between `<!-- NAME -->` and `<!-- end -->`.
 """
