@@ -14,11 +14,11 @@ from dam_jax.data.text import privacy, word_rules
 from dam_jax.errors import InputError
 
 FORMAT_VERSION = word_rules.NEWEST
-MOST_WORDS = 500_000  # distinct ones, in a sketch
-MOST_BYTES = 16 * 2**20
-LONGEST_WORD = 100
-LEAST_COUNT = 2  # by default; a word that is said once is the likeliest to be a secret
-SUMMARY_SENTENCES, LONGEST_SENTENCE = 10, 1000
+MAX_WORDS = 500_000  # distinct ones, in a sketch
+MAX_BYTES = 16 * 2**20
+MAX_WORD_LENGTH = 100
+MIN_COUNT = 2  # by default; a word that is said once is the likeliest to be a secret
+SUMMARY_SENTENCES, MAX_SENTENCE_LENGTH = 10, 1000
 
 _OTHER_BYTES = 2**16  # of a sketch's totals and summary
 _KEYS_AT_ONCE = 4096  # so that no single call keeps a service's other threads waiting
@@ -38,9 +38,9 @@ class Sketch(pydantic.BaseModel):
     version: word_rules.Rule = 1
     texts: _Count
     words: _Count
-    counts: Annotated[dict[str, _Count], Field(max_length=MOST_WORDS, fail_fast=True)]
+    counts: Annotated[dict[str, _Count], Field(max_length=MAX_WORDS, fail_fast=True)]
     summary: Annotated[
-        list[Annotated[str, Field(max_length=LONGEST_SENTENCE)]], Field(max_length=SUMMARY_SENTENCES)
+        list[Annotated[str, Field(max_length=MAX_SENTENCE_LENGTH)]], Field(max_length=SUMMARY_SENTENCES)
     ] = []
 
     @pydantic.model_validator(mode="after")
@@ -53,7 +53,7 @@ class Sketch(pydantic.BaseModel):
         return self.model_dump_json(exclude=None if self.summary else {"summary"})
 
 
-def sketch(texts: Iterable[str], *, min_count: int = LEAST_COUNT, version: word_rules.Rule = FORMAT_VERSION) -> Sketch:
+def sketch(texts: Iterable[str], *, min_count: int = MIN_COUNT, version: word_rules.Rule = FORMAT_VERSION) -> Sketch:
     """Counts a client's words in one pass. It needs no model.
 
     Addresses and long numbers are left out, however often they occur.
@@ -80,17 +80,17 @@ def sketch(texts: Iterable[str], *, min_count: int = LEAST_COUNT, version: word_
         counts.update(counted)
         shared.add(text, counted)
         seen, total = seen + 1, total + len(own)
-    allowed = (word for word in (shared.words if min_count > 1 else counts) if len(word) <= LONGEST_WORD)
+    allowed = (word for word in (shared.words if min_count > 1 else counts) if len(word) <= MAX_WORD_LENGTH)
     # By count and then by spelling: the order in which words first came would give away the first sentences.
-    ranked = sorted((-counts[word], word) for word in allowed if counts[word] >= min_count)[:MOST_WORDS]
+    ranked = sorted((-counts[word], word) for word in allowed if counts[word] >= min_count)[:MAX_WORDS]
     sizes = itertools.accumulate(len(f'"{word}":{-count},'.encode()) for count, word in ranked)
-    kept = {word: -count for (count, word), size in zip(ranked, sizes) if size <= MOST_BYTES - _OTHER_BYTES}
+    kept = {word: -count for (count, word), size in zip(ranked, sizes) if size <= MAX_BYTES - _OTHER_BYTES}
     return Sketch(version=version, texts=seen, words=total, counts=kept)
 
 
 def word_counts(given: Sketch, rule: word_rules.Rule) -> Counter[str]:
     """Under that word rule and its limits, even where the sketch's writer cut words another way."""
-    keys, counts = [key for key, count in given.counts.items() if count and len(key) <= LONGEST_WORD], Counter[str]()
+    keys, counts = [key for key, count in given.counts.items() if count and len(key) <= MAX_WORD_LENGTH], Counter[str]()
     for first in range(0, len(keys), _KEYS_AT_ONCE):
         some = keys[first : first + _KEYS_AT_ONCE]
         if word_rules.words(" ".join(some), rule) == some:  # the usual case, and half the time of registering otherwise
@@ -98,12 +98,12 @@ def word_counts(given: Sketch, rule: word_rules.Rule) -> Counter[str]:
             continue
         for key in some:
             for word in word_rules.words(key, rule):
-                if word in counts or len(counts) < MOST_WORDS:
+                if word in counts or len(counts) < MAX_WORDS:
                     counts[word] += given.counts[key]
     return counts
 
 
 def read(path: Path) -> Sketch:
-    if path.stat().st_size > MOST_BYTES:
-        raise InputError(f"{path} is over {MOST_BYTES >> 20} MB, too large for a sketch")
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES >> 20} MB, too large for a sketch")
     return stored.read(path, Sketch, FORMAT_VERSION, "a sketch")

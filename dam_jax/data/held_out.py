@@ -9,7 +9,7 @@ from typing import TypeVar
 from dam_jax.data.text import word_rules
 
 SHARE = 0.1
-_LEAST_TEXTS, _MOST_HELD = 10, 2000  # distinct ones: in a file that gives any, and that it gives
+_MIN_TEXTS, _MAX_HELD = 10, 2000  # distinct ones: in a file that gives any, and that it gives
 _SEED = b"dam-jax 8"  # the same for every run, so that runs on one file compare, and none learns another's test rows
 
 Row = TypeVar("Row")
@@ -35,9 +35,9 @@ def divide(
     row_keys, labels_by_key = list(map(functools.lru_cache(1)(key), texts)), defaultdict[int, set[str]](set)
     for own, its_labels in zip(row_keys, labels):
         labels_by_key[own].update(its_labels)
-    if not share or len(labels_by_key) < _LEAST_TEXTS:
+    if not share or len(labels_by_key) < _MIN_TEXTS:
         return list(rows), []
-    share, groups = min(share, _MOST_HELD / len(labels_by_key)), defaultdict[str, list[int]](list)
+    share, groups = min(share, _MAX_HELD / len(labels_by_key)), defaultdict[str, list[int]](list)
     for own in sorted(labels_by_key):
         groups[min(labels_by_key[own], default="")].append(own)
     held = {own for group in groups.values() for own in group[: max(1, round(share * len(group)))]}

@@ -12,7 +12,7 @@ from dam_jax.data.rows.columns import NoSuchColumn
 from dam_jax.data.rows.reading import Notes
 
 _SPLITS = ("train", "dev", "test")
-_FIRST_ROWS, _MOST_LISTED, _LONGEST_TEXT = 3, 8, 100
+_FIRST_ROWS, _MAX_LISTED, _MAX_TEXT_LENGTH = 3, 8, 100
 
 
 class Summary(NamedTuple):
@@ -70,8 +70,8 @@ def _read(split: Split) -> Summary:
 
 def _listed(items: Iterable[str]) -> str:
     every = [_printable(item) for item in items]
-    more = [f"and {len(every) - _MOST_LISTED:,} more"] if len(every) > _MOST_LISTED else []
-    return ", ".join(every[:_MOST_LISTED] + more)
+    more = [f"and {len(every) - _MAX_LISTED:,} more"] if len(every) > _MAX_LISTED else []
+    return ", ".join(every[:_MAX_LISTED] + more)
 
 
 def _printable(text: str) -> str:
@@ -110,7 +110,7 @@ def long_form(split: str, found: Summary) -> Iterator[str]:
 
 def _shown(row: Document) -> str:
     def quoted(text: str) -> str:
-        return repr(text[:_LONGEST_TEXT]) + "..." * (len(text) > _LONGEST_TEXT)
+        return repr(text[:_MAX_TEXT_LENGTH]) + "..." * (len(text) > _MAX_TEXT_LENGTH)
 
     parts = [quoted(row.text), *([f"({_printable(row.label)})"] if row.label else [])]
     parts += [f"[{_printable(each.label)} {quoted(row.text[each.start : each.end])}]" for each in row.entities or ()]

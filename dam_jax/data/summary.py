@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from dam_jax.data.counting import LONGEST_SENTENCE, SUMMARY_SENTENCES, Sketch
+from dam_jax.data.counting import MAX_SENTENCE_LENGTH, SUMMARY_SENTENCES, Sketch
 from dam_jax.data.text import privacy, word_rules
 from dam_jax.data.text.sentences import split
 
@@ -23,7 +23,7 @@ def sentences(texts: Iterable[str]) -> list[str]:
     from sklearn.feature_extraction.text import TfidfVectorizer
 
     every = (part for text in texts for part in split(text))
-    public = (privacy.without_identifiers(part) for part in every if len(part) <= LONGEST_SENTENCE)
+    public = (privacy.without_identifiers(part) for part in every if len(part) <= MAX_SENTENCE_LENGTH)
     usable = filter(word_rules.has_word, public)
     sample = list(dict.fromkeys(heapq.nsmallest(_CANDIDATES, usable, key=lambda part: zlib.crc32(part.encode()))))
     if len(sample) <= SUMMARY_SENTENCES:

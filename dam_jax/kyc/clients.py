@@ -57,7 +57,7 @@ def for_training(clients: Clients, hold_out: Collection[str]) -> tuple[dict[str,
     return training, [name for name in wanted if name not in training]
 
 
-def most_rows(chosen: int | None, frozen: bool, frozen_rows: int | None, clients: int) -> int | None:
+def max_rows(chosen: int | None, frozen: bool, frozen_rows: int | None, clients: int) -> int | None:
     """That the trunk reads of each client."""
     return max(2, frozen_rows // clients) if chosen is None and frozen and frozen_rows else chosen
 

@@ -22,7 +22,7 @@ _LIMIT_NAME = "DAM_FEATURE_CACHE_GB"
 
 def fetch(key: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
     """The array is mapped from its file, and stays readable if that is evicted."""
-    limit, folder = _most_bytes(), machine.cache_folder() / "features"
+    limit, folder = _max_bytes(), machine.cache_folder() / "features"
     path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npy"
     try:
         os.utime(path)
@@ -51,7 +51,7 @@ def _in_a_nameless_file(features: np.ndarray) -> np.ndarray:
         return np.memmap(file, features.dtype, "r", shape=features.shape)
 
 
-def _most_bytes() -> float:
+def _max_bytes() -> float:
     stated = os.environ.get(_LIMIT_NAME) or "0"
     with contextlib.suppress(ValueError):
         if 0 <= float(stated) <= math.inf:

@@ -14,10 +14,10 @@ from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.virtual import RowPool, TrainingSet, VirtualClient
 
 LEVELS = (0.0, 0.25, 0.5, 0.75, 1.0)
-LEAST_CLIENTS = 3  # that must have been held out, to tell whether a correction carries over
+MIN_CLIENTS = 3  # that must have been held out, to tell whether a correction carries over
 _CONFIDENCE = 0.84  # that a gain is real; with many clients, that is one standard error above zero
 # The most that is scored: virtual clients of one real one, and the rows, units and logits of each of those.
-_MOST_CLIENTS, _MOST_ROWS, _MOST_UNITS, _MOST_LOGITS = 8, 200, 2000, 10**7
+_MAX_CLIENTS, _MAX_ROWS, _MAX_UNITS, _MAX_LOGITS = 8, 200, 2000, 10**7
 
 
 class Gains(NamedTuple):
@@ -40,7 +40,7 @@ def with_level(model: KycModel, level: float, when_recased: float | None = None)
 def gains(model: KycModel, held_out: TrainingSet, encoded: Sequence[Sequence[Encoded]]) -> Gains:
     gains_by_pool = defaultdict[int, list[list[float]]](list)
     for client in held_out.clients:
-        if len(gains_by_pool[client.pool]) < _MOST_CLIENTS:
+        if len(gains_by_pool[client.pool]) < _MAX_CLIENTS:
             pool = held_out.pools[client.pool]
             gains_by_pool[client.pool].append(_gain_by_level(model, client, pool, encoded[client.pool]))
     found = Gains([], [])
@@ -50,8 +50,8 @@ def gains(model: KycModel, held_out: TrainingSet, encoded: Sequence[Sequence[Enc
 
 
 def _gain_by_level(model: KycModel, client: VirtualClient, pool: RowPool, encoded: Sequence[Encoded]) -> list[float]:
-    most = min(_MOST_UNITS, _MOST_LOGITS // model.trunk.config.vocab_size) if model.predicts_words else _MOST_UNITS
-    rows = client.rows[:_MOST_ROWS]
+    most = min(_MAX_UNITS, _MAX_LOGITS // model.trunk.config.vocab_size) if model.predicts_words else _MAX_UNITS
+    rows = client.rows[:_MAX_ROWS]
     # A language model can be scored on a row's first windows, so one long row need not use up all the units.
     texts = [_opening(encoded[row]) if model.predicts_words else encoded[row] for row in rows]
     count = np.searchsorted(np.cumsum([each.text.units for each in texts]), most) + 1
@@ -80,7 +80,7 @@ def choose(gains_by_correction: Mapping[str, Gains], novelty: float = 1.0) -> Ch
     """
 
     def merits(own: Sequence[np.ndarray]) -> np.ndarray:
-        if len(own) < LEAST_CLIENTS:
+        if len(own) < MIN_CLIENTS:
             return np.zeros(len(LEVELS))
         means = np.mean(own, 0)
         margins = stats.t.ppf(_CONFIDENCE, len(own) - 1) * stats.sem(own, 0)

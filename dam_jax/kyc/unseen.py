@@ -30,7 +30,7 @@ def _recognised(model: KycModel, name: str, client: Corpus) -> set[int]:
         return set()
     is_frozen = not (settings.fine_tune or "parent" in record.data)
     most = upgrade.upgrade(record).former_defaults.get("rows_per_client", settings.rows_per_client)
-    most = clients.most_rows(most, is_frozen, model.task_definition.frozen_rows, len(model.clients))
+    most = clients.max_rows(most, is_frozen, model.task_definition.frozen_rows, len(model.clients))
     try:
         rows = clients.divided(name, client, model.task, most, is_frozen, settings.held_out_share or 0)
     except InputError:  # a train file that serves only the sketch needs no labels

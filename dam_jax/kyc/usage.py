@@ -6,7 +6,7 @@ from dam_jax.data.counting import Sketch
 from dam_jax.kyc import inference
 from dam_jax.kyc.heads.counts import least_trust
 from dam_jax.kyc.model import KycModel
-from dam_jax.kyc.trust import LEAST_CLIENTS
+from dam_jax.kyc.trust import MIN_CLIENTS
 from dam_jax.kyc.vocabulary import UNKNOWN
 
 
@@ -52,7 +52,7 @@ def _why_unused(model: KycModel, client: inference.Client) -> str | None:
     if head.corrects_plain:
         params, correction = model.weights[model.settings.head], model.task_definition.sketch_reading.correction
         if not (params["trust"] or least_trust(correction, params, client.digest)):
-            if len(model.clients) < LEAST_CLIENTS:
-                return f"it takes {LEAST_CLIENTS} training clients to show that sketches help, so they are ignored"
+            if len(model.clients) < MIN_CLIENTS:
+                return f"it takes {MIN_CLIENTS} training clients to show that sketches help, so they are ignored"
             return "sketches did not help the clients that were held out in training, so the model ignores them"
     return None

@@ -15,7 +15,7 @@ from dam_jax.data.rows.checking import Document
 from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.vocabulary import WordCounts
 
-_FEWEST_SKETCHED = 20  # rows
+_MIN_SKETCHED = 20  # rows
 _SKEW_CHANCE = 0.75  # that a virtual client has other label shares
 _PRUNE_CHANCE, _PRUNE_COUNTS = 0.15, (1, 6)  # that its sketch has another `min_count`, and the range of that
 _RECASED_RATIO = 4  # a recased copy gets this many times fewer virtual clients
@@ -76,7 +76,7 @@ def _recased_copies(pools: Sequence[RowPool], share: float) -> list[RowPool]:
 def _resample(model: KycModel, number: int, pool: RowPool, rng: np.random.Generator) -> VirtualClient:
     sketchable = pool.sketched or pool.scored
     most = len(sketchable) if pool.sketched else max(1, 2 * len(sketchable) // 3)
-    smallest_share = min(_FEWEST_SKETCHED, most) / most
+    smallest_share = min(_MIN_SKETCHED, most) / most
     size = round(most * smallest_share ** (rng.random() ** 2))  # mostly large
 
     is_skewed = model.task_definition.sketch_reading.varies_label_shares and rng.random() < _SKEW_CHANCE
@@ -99,7 +99,7 @@ def _resample(model: KycModel, number: int, pool: RowPool, rng: np.random.Genera
     else:
         scored_numbers = rng.permutation(scored_numbers)
 
-    min_count = int(rng.integers(*_PRUNE_COUNTS)) if rng.random() < _PRUNE_CHANCE else counting.LEAST_COUNT
+    min_count = int(rng.integers(*_PRUNE_COUNTS)) if rng.random() < _PRUNE_CHANCE else counting.MIN_COUNT
     sketched = [sketchable[i] for i in sketched_numbers]
     return VirtualClient(number, _count(model, sketched, min_count), scored_numbers, _label_shares(model, sketched))
 
@@ -115,11 +115,11 @@ def _label_shares(model: KycModel, rows: Sequence[Document]) -> np.ndarray:
     return np.array([sum(row.label == label for row in rows) for label in model.labels]) / len(rows)
 
 
-def _count(model: KycModel, rows: Sequence[Document], min_count: int = counting.LEAST_COUNT) -> WordCounts:
+def _count(model: KycModel, rows: Sequence[Document], min_count: int = counting.MIN_COUNT) -> WordCounts:
     return model.vocabulary.count(sketch_for(model, [row.text for row in rows], min_count))
 
 
-def sketch_for(model: KycModel, texts: Sequence[str], min_count: int = counting.LEAST_COUNT) -> counting.Sketch:
+def sketch_for(model: KycModel, texts: Sequence[str], min_count: int = counting.MIN_COUNT) -> counting.Sketch:
     """With a summary, if the model reads one."""
     sketch = counting.sketch(texts, min_count=min_count, version=model.vocabulary.word_rule)
     return summary.added(sketch, texts) if model.settings.sketch == "summary" else sketch

@@ -74,23 +74,21 @@ def build(
     clients: Sequence[Sequence[str]],
     size: int,
     rule: word_rules.Rule,
-    least_rows: int,
+    min_rows: int,
     privacy_rule: privacy.Rule = privacy.NEWEST,
 ) -> Vocabulary:
-    """From each client's texts. Unless `least_rows` is 1, it keeps only what `privacy.common_words` allows."""
+    """From each client's texts. Unless `min_rows` is 1, it keeps only what `privacy.common_words` allows."""
     from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
     def cut(text: str) -> list[str]:
-        return [word.lower() for word in word_rules.words(text, rule) if len(word) <= counting.LONGEST_WORD]
+        return [word.lower() for word in word_rules.words(text, rule) if len(word) <= counting.MAX_WORD_LENGTH]
 
     totals, spread = Counter[str](), Counter[str]()
     for texts in clients:
         own = Counter(word for text in texts for word in cut(text))
         totals.update(own)
         spread.update(own.keys())
-    common = (
-        privacy.common_words(itertools.chain(*clients), cut, least_rows, privacy_rule) if least_rows > 1 else totals
-    )
+    common = privacy.common_words(itertools.chain(*clients), cut, min_rows, privacy_rule) if min_rows > 1 else totals
     # A word seen once stays unknown, so that a language model learns how often to expect unknown words.
     repeated = [word for word in totals if totals[word] > 1 and word in common]
     words = ["", *sorted(repeated, key=lambda word: (-totals[word], word))][:size]

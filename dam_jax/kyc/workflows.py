@@ -78,7 +78,7 @@ def train(
     settings = _with_defaults(settings or Settings(), definition, parent, begun.former_defaults if begun else {})
     has_trained_trunk = bool(settings.fine_tune or parent)
     training, untrained = clients.for_training(folder, hold_out)
-    most = clients.most_rows(settings.rows_per_client, not has_trained_trunk, definition.frozen_rows, len(training))
+    most = clients.max_rows(settings.rows_per_client, not has_trained_trunk, definition.frozen_rows, len(training))
     rows = {
         name: clients.divided(name, client, task, most, not has_trained_trunk, settings.held_out_share or 0)
         for name, client in training.items()
@@ -130,7 +130,7 @@ def train(
 
 
 def _keep_training_text(folder: epath.Path, rows: Sequence[DividedRows], parent: KycModel | None) -> None:
-    turns = zip(*(own.main[: training_text.MOST_SAMPLES] for own in rows))
+    turns = zip(*(own.main[: training_text.MAX_SAMPLES] for own in rows))
     training_text.write_samples(folder, [training_text.Sample(row.text, row.label) for turn in turns for row in turn])
     inherited = training_text.row_keys(parent.origin.folder) if parent and parent.origin else None
     keys = held_out.keys(row.text for own in rows for row in own.every)
@@ -167,7 +167,7 @@ def _with_defaults(settings: Settings, task: Task, parent: KycModel | None, begu
         "hidden": 0,
         "weight_penalty": 0.0,
         "text_prefix": True,
-        "least_word_rows": privacy.LEAST_ROWS,
+        "least_word_rows": privacy.MIN_ROWS,
         # Rows that the trunk has learned from cannot be held out afterwards.
         "held_out_share": (parent.settings.held_out_share or 0.0) if parent else held_out.SHARE,
         **task.defaults,
@@ -181,10 +181,10 @@ def _with_defaults(settings: Settings, task: Task, parent: KycModel | None, begu
 
 def _fold_names(settings: Settings, client_count: int) -> list[str]:
     """The stages that each hold some clients out, to choose how far the correction is trusted."""
-    if not (settings.folds and heads.get(settings.head).corrects_plain) or client_count < trust.LEAST_CLIENTS:
+    if not (settings.folds and heads.get(settings.head).corrects_plain) or client_count < trust.MIN_CLIENTS:
         return []
     held_so_far = np.cumsum([len(range(fold, client_count, _PARTS)) for fold in range(_PARTS)])
-    needed = int(np.searchsorted(held_so_far, trust.LEAST_CLIENTS)) + 1
+    needed = int(np.searchsorted(held_so_far, trust.MIN_CLIENTS)) + 1
     return [f"fold_{number}" for number in range(max(settings.folds, needed))]
 
 
@@ -306,7 +306,7 @@ def _train_heads(model: KycModel, rows: Sequence[DividedRows], record: runs.Run,
 
 def _log_choice(gains: Mapping[str, trust.Gains], chosen: str, level: float) -> None:
     if not gains[chosen].as_written:
-        needs = f"it takes {trust.LEAST_CLIENTS} training clients to show that they help"
+        needs = f"it takes {trust.MIN_CLIENTS} training clients to show that they help"
         _log.info("sketches will be ignored, since %s; folds = 0 applies them untried", needs)
         return
     for kind, own in gains.items():

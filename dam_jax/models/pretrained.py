@@ -72,7 +72,7 @@ _FAMILIES = {
 }
 ENCODERS = tuple(kind for kind, family in _FAMILIES.items() if family.network is bert.Bert)
 DECODERS = tuple(kind for kind, family in _FAMILIES.items() if family.network in (gpt2.Gpt2, llama.Llama))
-_MOST_BYTE_TOKENS = 1000
+_MAX_BYTE_TOKENS = 1000
 _TINY_CHAT = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
@@ -105,7 +105,7 @@ class Pretrained(NamedTuple):
     @property
     def has_subwords(self) -> bool:
         """False for a vocabulary of bytes, like the tiny models'."""
-        return self.config.vocab_size > _MOST_BYTE_TOKENS
+        return self.config.vocab_size > _MAX_BYTE_TOKENS
 
     def tokenize(self, texts: Sequence[str], length: int) -> tuple[np.ndarray, np.ndarray]:
         """Tokens padded to `length`, and a mask that is true for the real ones. A longer text is refused."""
@@ -145,7 +145,7 @@ def is_built_in(name: str) -> bool:
 def reads_bytes(name: str) -> bool:
     """As `not load(name).has_subwords`, without reading the weights."""
     size = 0 if is_built_in(name) else model_files.at(name).config().get("vocab_size")
-    return isinstance(size, int) and size <= _MOST_BYTE_TOKENS
+    return isinstance(size, int) and size <= _MAX_BYTE_TOKENS
 
 
 def load(

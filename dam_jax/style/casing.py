@@ -13,11 +13,11 @@ from dam_jax.data.disk import stored
 from dam_jax.data.text import words
 
 _FILE = "casing.json"
-_MOST_TEXTS = 5000
-_LEAST_TEXTS = 16  # of a label, to tell its habits
+_MAX_TEXTS = 5000
+_MIN_TEXTS = 16  # of a label, to tell its habits
 _STYLE_GAP = 0.3  # between two labels' shares of texts in lower case, or of texts that shout
-_MOST_NAMES = 0.15  # of the words inside sentences; with more capitals than that, they mark nouns, as German's do
-_LEAST_CASED = 0.02  # of a corpus's texts have a capital, unless it was put into lower case
+_MAX_NAMES = 0.15  # of the words inside sentences; with more capitals than that, they mark nouns, as German's do
+_MIN_CASED = 0.02  # of a corpus's texts have a capital, unless it was put into lower case
 _ONE_CAPITAL = re.compile(r"\w(?:['’]\w+)?")
 
 
@@ -40,23 +40,23 @@ def is_one_capital(spelling: str) -> bool:
 def learned(labelled: Sequence[tuple[str, int]], before: Casing) -> Casing:
     """From texts with their labels. A few new texts cannot undo what was known `before`."""
     habits, inner = defaultdict(list), []
-    for number in np.random.default_rng(0).permutation(len(labelled))[:_MOST_TEXTS]:
+    for number in np.random.default_rng(0).permutation(len(labelled))[:_MAX_TEXTS]:
         text, label = labelled[number]
         line = words.split(text, cased=True)
         habits[label].append((text.islower(), any(each.key.isupper() and len(each.key) > 1 for each in line)))
         later = (line[at].key for sentence in words.sentences(text, line) for at in sentence[1:])
         inner += [word.istitle() for word in later if words.is_lexical(word) and not is_one_capital(word)]
-    shares = [np.mean(own, 0) for own in habits.values() if len(own) >= _LEAST_TEXTS]
+    shares = [np.mean(own, 0) for own in habits.values() if len(own) >= _MIN_TEXTS]
     if len(shares) < 2:
         return before
-    is_style, has_many = np.ptp(shares, axis=0).max() > _STYLE_GAP, sum(inner) > _MOST_NAMES * len(inner)
+    is_style, has_many = np.ptp(shares, axis=0).max() > _STYLE_GAP, sum(inner) > _MAX_NAMES * len(inner)
     return Casing(before.is_style or bool(is_style), before.marks_names and not has_many)
 
 
 def is_lost(sentences: Iterable[Sequence[str]]) -> bool:
     """Whether a corpus was put into lower case."""
     has_capital = [any(word != word.lower() for word in sentence) for sentence in sentences]
-    return sum(has_capital) <= _LEAST_CASED * len(has_capital)
+    return sum(has_capital) <= _MIN_CASED * len(has_capital)
 
 
 def opened(text: str) -> str:

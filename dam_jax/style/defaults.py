@@ -40,7 +40,7 @@ def with_a_loss(settings: Settings, model: str | None, rows: Sequence[Row], begu
 
 
 def with_a_strategy(settings: Settings, sources: int, has_shots: bool) -> Settings:
-    has_too_few = sources < STRATEGIES[settings.strategy].least_sources and (sources or has_shots)
+    has_too_few = sources < STRATEGIES[settings.strategy].min_sources and (sources or has_shots)
     if "strategy" not in settings.chosen_values() and has_too_few:
         return settings.with_values(strategy="fine-tuning" if sources else "in-domain")
     return settings

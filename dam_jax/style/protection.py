@@ -22,7 +22,7 @@ _ADDRESS = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 _OPENS_A_CLAUSE = frozenset(':"“‘(-–—!?')  # a capital after one of these need not be a name
-_SHORTEST_TITLE = 2  # words; a title's capitals say nothing of names
+_MIN_TITLE_LENGTH = 2  # words; a title's capitals say nothing of names
 
 
 class MaskedLine:
@@ -89,7 +89,7 @@ def _in_names(line: str, plain: Sequence[Word], is_no_name: Callable[[str], bool
         lexical = [position for position in sentence if words.is_lexical(plain[position].key)]
         spellings = {position: line[plain[position].start : plain[position].end] for position in lexical}
         capitalised = [position for position in lexical if spellings[position][0].isupper()]
-        if len(lexical) >= _SHORTEST_TITLE and len(capitalised) >= typesetting.TITLE_CASE_SHARE * len(lexical):
+        if len(lexical) >= _MIN_TITLE_LENGTH and len(capitalised) >= typesetting.TITLE_CASE_SHARE * len(lexical):
             continue
         for position in capitalised:
             opens = position == lexical[0] or plain[position - 1].key in _OPENS_A_CLAUSE

@@ -107,7 +107,7 @@ def rewrites(
         raise InputError(f"the number of alternatives cannot be negative; got {alternatives}")
     label = _wanted_label(model, to)
     if model.system.pairs and alternatives:  # each is a beam, beside the best and perhaps a mere copy
-        beams = min(max(model.settings.beams, alternatives + 2), seq2seq.MOST_BEAMS)
+        beams = min(max(model.settings.beams, alternatives + 2), seq2seq.MAX_BEAMS)
         model = model.with_settings(model.settings.with_values(beams=beams))
     return _records(model, _requests(model, lines, label, from_label), batch, min_score, alternatives)
 

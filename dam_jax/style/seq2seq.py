@@ -21,7 +21,7 @@ from dam_jax.style.losses import Losses, TokenPairs, ablated, sequence_loss, sum
 from dam_jax.style.model import State, StyleModel, TextForm
 from dam_jax.style.system_settings import AblationSettings, MetaSettings, Probability, StrategyName
 
-MOST_BEAMS = 64
+MAX_BEAMS = 64
 KINDS = ("t5", "bart")
 _FOLDER = "model"
 _SOME_STYLE = 0.1  # of the strongest word's
@@ -48,7 +48,7 @@ class Seq2SeqSettings(AblationSettings, MetaSettings):
     strategy: StrategyName = "daml"
     dropout: Probability = 0.0
     dtype: Literal["float32", "bfloat16"] = "float32"
-    beams: Annotated[int, Field(ge=1, le=MOST_BEAMS)] = 4
+    beams: Annotated[int, Field(ge=1, le=MAX_BEAMS)] = 4
     pretrained: bool = True  # False keeps the model's shape and tokenizer, with random weights
 
 

@@ -17,21 +17,21 @@ from dam_jax.training import checkpoints, history, hosts, loop, machine, placeme
 _log = logging.getLogger(__name__)
 
 METRIC = "held_out_loss"
-_LEAST_PAIRS = 600  # with fewer, all are needed for training
-_SHARE, _MOST_TEXTS = 0.04, 200  # of the pairs' sources are held out
+_MIN_PAIRS = 600  # with fewer, all are needed for training
+_SHARE, _MAX_TEXTS = 0.04, 200  # of the pairs' sources are held out
 _BATCHES = 5
-_CHECKS_PER_PASS, _LEAST_APART, _MOST_APART = 3, 25, 500  # the last two are steps
-_PATIENCE, _LEAST_GAIN = 3, 0.005  # so many checks in a row must gain less than this share
+_CHECKS_PER_PASS, _MIN_APART, _MAX_APART = 3, 25, 500  # the last two are steps
+_PATIENCE, _MIN_GAIN = 3, 0.005  # so many checks in a row must gain less than this share
 
 
 def divided(model: StyleModel, domains: Sequence[Domain], seed: int) -> tuple[list[Domain], list[Domain]]:
     """The pairs to train on, and any that are held out. All that have one text, on either side, stay together."""
-    if sum(len(domain.examples) for domain in domains) < _LEAST_PAIRS:
+    if sum(len(domain.examples) for domain in domains) < _MIN_PAIRS:
         return list(domains), []
     kept, held, rng = [], [], np.random.default_rng(seed)
     for domain in domains:
         texts = list(dict.fromkeys(tuple(pair.words) for pair in domain.examples if pair.label != pair.own_label))
-        count = min(int(_SHARE * len(texts)), _MOST_TEXTS // len(domains))
+        count = min(int(_SHARE * len(texts)), _MAX_TEXTS // len(domains))
         chosen = {texts[number] for number in rng.permutation(len(texts))[:count]}
         is_held = [tuple(pair.words) in chosen or tuple(pair.target) in chosen for pair in domain.examples]
         held += [pair for pair, own in zip(domain.examples, is_held) if own]
@@ -42,16 +42,14 @@ def divided(model: StyleModel, domains: Sequence[Domain], seed: int) -> tuple[li
 
 def has_enough(losses: Sequence[float]) -> bool:
     earlier, recent = losses[:-_PATIENCE], losses[-_PATIENCE:]
-    return bool(earlier) and min(recent) > (1 - _LEAST_GAIN) * min(earlier)
+    return bool(earlier) and min(recent) > (1 - _MIN_GAIN) * min(earlier)
 
 
 def watched(
     stage: loop.Stage, kind: stages.StageKind, model: StyleModel, pairs: int, held: Domain, run: epath.Path
 ) -> tuple[loop.Stage, loop.Watching]:
     """The loop takes one more step after the check that ends a stage. So does a run that is resumed."""
-    every = int(
-        np.clip(math.ceil(pairs / model.system_settings.batch_size / _CHECKS_PER_PASS), _LEAST_APART, _MOST_APART)
-    )
+    every = int(np.clip(math.ceil(pairs / model.system_settings.batch_size / _CHECKS_PER_PASS), _MIN_APART, _MAX_APART))
     done = checkpoints.latest_step(run, stage.name)
     checks = [own for own in history.read(run) if own["stage"] == stage.name and own["step"] <= done and METRIC in own]
     losses = [own[METRIC] for own in checks if own["step"] % every == 0]

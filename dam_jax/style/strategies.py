@@ -9,14 +9,14 @@ from dam_jax.style.settings import Settings
 from dam_jax.style.stages import PlannedStage
 from dam_jax.style.system_settings import MetaSettings
 
-_LEAST_FIRST_STEPS = 60  # in which a model learns to copy
+_MIN_FIRST_STEPS = 60  # in which a model learns to copy
 
 
 class Strategy(NamedTuple):
     second_stage: stages.StageKind
     # "throughout": the shots are one more domain in both stages. "last": they get their own, now or by `adapt`.
     target: Literal["throughout", "last", "never"]
-    least_sources: int = 1  # 0 means that it takes none
+    min_sources: int = 1  # 0 means that it takes none
     pooled: bool = False  # stage 2 draws from all the sources' rows as one domain
 
     @property
@@ -25,24 +25,24 @@ class Strategy(NamedTuple):
 
 
 STRATEGIES = {
-    "in-domain": Strategy(stages.PLAIN, "throughout", least_sources=0),
+    "in-domain": Strategy(stages.PLAIN, "throughout", min_sources=0),
     "joint": Strategy(stages.PLAIN, "throughout"),
     "fine-tuning": Strategy(stages.PLAIN, "last"),
     "domain-shift": Strategy(stages.PLAIN, "never"),
     "maml": Strategy(stages.META, "last", pooled=True),
-    "daml": Strategy(stages.META, "last", least_sources=2),
+    "daml": Strategy(stages.META, "last", min_sources=2),
 }
 
 
 def checked(settings: Settings, sources: int, has_shots: bool) -> Strategy:
     """The strategy that the settings name, if the system and the data allow it."""
     name, strategy = settings.strategy, STRATEGIES[settings.strategy]
-    if sources and not strategy.least_sources:
+    if sources and not strategy.min_sources:
         raise InputError(f"{name} takes no source domain; name its one domain with --target")
-    if sources < strategy.least_sources:
+    if sources < strategy.min_sources:
         raise InputError(
             f"{name} needs a source domain"
-            if strategy.least_sources == 1
+            if strategy.min_sources == 1
             else "DAML needs at least two source domains: it adapts on one and is judged on another"
         )
     if strategy.target == "throughout" and not has_shots:
@@ -55,10 +55,10 @@ def checked(settings: Settings, sources: int, has_shots: bool) -> Strategy:
 def plan_training(strategy: Strategy, settings: Settings, rows: int, shots: int | None) -> list[PlannedStage]:
     """`rows` are the sources', and `shots` is None where there is no target."""
     uses_shots = strategy.target == "throughout"
-    most_steps = settings.system_settings.most_steps(rows + uses_shots * (shots or 0))
+    max_steps = settings.system_settings.max_steps(rows + uses_shots * (shots or 0))
     first = PlannedStage(stages.PRETRAIN, settings.pretrain_steps, "apart", uses_shots)
-    if most_steps and settings.preset == "cpu" and "pretrain_steps" not in settings.chosen_values():
-        first = first._replace(steps=max(most_steps, _LEAST_FIRST_STEPS), may_stop=True)
+    if max_steps and settings.preset == "cpu" and "pretrain_steps" not in settings.chosen_values():
+        first = first._replace(steps=max(max_steps, _MIN_FIRST_STEPS), may_stop=True)
     plan = [
         first,
         PlannedStage(strategy.second_stage, settings.meta_steps, "pooled" if strategy.pooled else "apart", uses_shots),
@@ -73,10 +73,10 @@ def plan_adaptation(settings: Settings, shots: int, earlier_steps: Mapping[str, 
     if not shots:
         return [PlannedStage(stages.ADAPT, 0, "none", uses_shots=True)]
     own = settings.system_settings
-    steps, most_steps = own.adapt_steps, own.most_steps(shots)
-    may_stop = steps is None and most_steps is not None
+    steps, max_steps = own.adapt_steps, own.max_steps(shots)
+    may_stop = steps is None and max_steps is not None
     if steps is None:
-        steps = most_steps or own.SCHEDULE.adapt_steps(shots, own.batch_size)
+        steps = max_steps or own.SCHEDULE.adapt_steps(shots, own.batch_size)
     plan = [PlannedStage(stages.ADAPT, steps, "none", uses_shots=True, may_stop=may_stop)]
     # Weights that come straight from meta-training first get the bare steps that they were trained to expect.
     if earlier_steps.get(stages.META.name) and not earlier_steps.get(stages.ADAPT.name):

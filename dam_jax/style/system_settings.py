@@ -21,13 +21,13 @@ Probability = Annotated[float, Field(ge=0, lt=1)]
 class Schedule(NamedTuple):
     group: int = 4  # the most sentences that stay together on a device, and so share a domain, in a plain step
     adapt_epochs: int = 4
-    least_adapt_steps: int = 10
-    most_adapt_steps: int = 200
+    min_adapt_steps: int = 10
+    max_adapt_steps: int = 200
     averages: bool = False  # whether a stage ends with a mean of its recent weights
 
     def adapt_steps(self, shots: int, batch_size: int) -> int:
         by_epochs = math.ceil(self.adapt_epochs * shots / batch_size)
-        return min(max(by_epochs, self.least_adapt_steps), self.most_adapt_steps)
+        return min(max(by_epochs, self.min_adapt_steps), self.max_adapt_steps)
 
 
 class TrainingSettings(pydantic.BaseModel):
@@ -54,7 +54,7 @@ class TrainingSettings(pydantic.BaseModel):
     clip_norm: PositiveFloat = 1.0
     buckets: Buckets | None = None  # None lets the system choose from the model
     held_out_share: Annotated[float, Field(ge=0, le=0.4)] = held_out.SHARE  # of a domain that is one file
-    least_word_rows: PositiveInt = privacy.LEAST_ROWS  # that have a word, before a table keeps it; 1 keeps any
+    least_word_rows: PositiveInt = privacy.MIN_ROWS  # that have a word, before a table keeps it; 1 keeps any
     precision: Precision = "high"  # of float32 products on an accelerator
     sharding: Sharding = "auto"  # of the weights, over several devices
     checkpoint_every: PositiveInt = 100
@@ -72,7 +72,7 @@ class TrainingSettings(pydantic.BaseModel):
         """Values for the settings that are None. A run records them, and keeps them on any machine."""
         return {}
 
-    def most_steps(self, rows: int) -> int | None:
+    def max_steps(self, rows: int) -> int | None:
         """Of a stage that held-out pairs may end sooner. None leaves its length to the settings and `SCHEDULE`."""
         return None
 

@@ -44,8 +44,8 @@ class Shots(NamedTuple):
         return {"rows": self.target_fingerprint, "shots": len(self.rows)}
 
 
-def read_source(domain: Data, held_out_share: float, least_rows: int = 0) -> Source:
-    """One file has that share held out, unless fewer than `least_rows` would be left."""
+def read_source(domain: Data, held_out_share: float, min_rows: int = 0) -> Source:
+    """One file has that share held out, unless fewer than `min_rows` would be left."""
     corpus, notes = corpora.at(domain), Notes()
     rows = domains.read_split(corpus, "train", notes)
     if len(domains.labels_of(rows)) < 2:
@@ -54,13 +54,13 @@ def read_source(domain: Data, held_out_share: float, least_rows: int = 0) -> Sou
     how_read = inspection.short_form(str(corpus), summary)
     if corpus.is_one_file:
         kept, held = domains.divide(rows, held_out_share)
-        rows, held = (kept, held) if len(kept) >= least_rows else (rows, [])
+        rows, held = (kept, held) if len(kept) >= min_rows else (rows, [])
         how_read += f"; held out for evaluate: {len(held):,}"
     return Source(str(corpus), rows, domains.fingerprint(rows), how_read)
 
 
 def read_target(domain: Data, held_out_share: float, shots: ShotCount | None) -> Source:
-    return read_source(domain, held_out_share, least_rows=shots if isinstance(shots, int) else 0)
+    return read_source(domain, held_out_share, min_rows=shots if isinstance(shots, int) else 0)
 
 
 def common_labels(sources: Sequence[Source]) -> list[str]:

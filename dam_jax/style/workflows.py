@@ -198,7 +198,7 @@ def _model_name(given: str | None, settings: Settings) -> str:
 
 
 def _rows_to_show(sources: Sequence[Source]) -> list[Row]:
-    count = max(2, training_text.MOST_SAMPLES // len(sources))
+    count = max(2, training_text.MAX_SAMPLES // len(sources))
     return [source.rows[number] for source in sources for number in sampling.draw_shots(source.rows, count, seed=0)]
 
 
@@ -242,7 +242,7 @@ class _TrainingText(NamedTuple):
     row_keys: set[int] | None
 
     def write(self, folder: epath.Path) -> None:
-        shown = self.shown[: training_text.MOST_SAMPLES]
+        shown = self.shown[: training_text.MAX_SAMPLES]
         training_text.write_samples(folder, [training_text.Sample(row.text, row.label) for row in shown])
         training_text.write_sources(folder, self.sources)
         if self.row_keys is not None:

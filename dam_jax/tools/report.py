@@ -20,7 +20,7 @@ from dam_jax.tools import pages
 from dam_jax.tools.pages import Cell, Piece, Table
 from dam_jax.training import history, runs, training_text
 
-_MOST_SAMPLES = training_text.MOST_SAMPLES
+_MAX_SAMPLES = training_text.MAX_SAMPLES
 
 Split = Literal["dev", "test"]
 
@@ -110,7 +110,7 @@ def _style_scores(run: epath.Path, scoring: Scoring, shows_training_text: bool) 
     if shows_training_text or not rows.is_held_out:
         scored = list(itertools.compress(zip(rows.rewritten, outputs), rows.is_scored))
         # From all over, since a file may be sorted by label.
-        chosen = [scored[at] for at in np.unique(np.linspace(0, len(scored) - 1, _MOST_SAMPLES).astype(int))]
+        chosen = [scored[at] for at in np.unique(np.linspace(0, len(scored) - 1, _MAX_SAMPLES).astype(int))]
         shown = ((row.text, row.label, evaluation.wanted_label(labels, row), output) for row, output in chosen)
         yield _rewrites(f"Rows of {split}, not picked.", shown)
 
@@ -145,14 +145,14 @@ def _kyc_scores(run: epath.Path, scoring: Scoring, shows_training_text: bool) ->
     yield Table("Metrics", caption, ("Client", "", "Rows", *ways), scores)
     rows, found = [], corpora.clients_in(data)
     trained = kyc_unseen.trained_keys(model, found)
-    for name in sorted(result["clients"], key=model.clients.__contains__)[:_MOST_SAMPLES]:
+    for name in sorted(result["clients"], key=model.clients.__contains__)[:_MAX_SAMPLES]:
         own = corpora.need_split(found[name], split)
         sketched, scored, trained_on = clients.for_scoring(own, model.task, 0, trained=trained)
         is_a_training_file = found[name].is_one_file and (name in model.clients or trained_on >= len(scored))
         if is_a_training_file and not shows_training_text:
             continue
-        scored = scored[: max(1, _MOST_SAMPLES // len(result["clients"]))]
-        texts = [row.text[: training_text.LONGEST_SAMPLE] for row in scored]
+        scored = scored[: max(1, _MAX_SAMPLES // len(result["clients"]))]
+        texts = [row.text[: training_text.MAX_SAMPLE_LENGTH] for row in scored]
         sketch = virtual.sketch_for(model, [row.text for row in sketched])
         for row, text, *both in zip(scored, texts, kyc.predict(model, texts), kyc.predict(model, texts, sketch)):
             rows.append([name, text, row.label or "", *(_said(model, text, answer) for answer in both)])

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dam_jax.errors import InputError
 
-_LONGEST_WAIT_MS = 7 * 24 * 3600 * 1000  # a process that has died is noticed by its missing heartbeat, not by this
+_MAX_WAIT_MS = 7 * 24 * 3600 * 1000  # a process that has died is noticed by its missing heartbeat, not by this
 _barriers = itertools.count()
 
 
@@ -27,7 +27,7 @@ def wait_for_all(name: str) -> None:
     if jax.process_count() > 1:
         import orbax.checkpoint as ocp
 
-        ocp.multihost.get_barrier_sync_fn()(key=f"dam {next(_barriers)} {name}", timeout_ms=_LONGEST_WAIT_MS)
+        ocp.multihost.get_barrier_sync_fn()(key=f"dam {next(_barriers)} {name}", timeout_ms=_MAX_WAIT_MS)
 
 
 def highest(*values: int) -> list[int]:

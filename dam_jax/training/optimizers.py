@@ -46,7 +46,7 @@ def _linear(grads: Any, point: Any) -> jax.Array:
 
 
 def _moves(
-    optimizer: optax.GradientTransformation, types: Any, cases: list[tuple[float, int]], most_steps: int
+    optimizer: optax.GradientTransformation, types: Any, cases: list[tuple[float, int]], max_steps: int
 ) -> np.ndarray:
     """`[cases, leaves]`: how far three updates move each leaf's first element. A case is its gradient, and a step.
 
@@ -75,7 +75,7 @@ def _moves(
         start = jax.tree.map(lambda leaf: later(jnp.asarray(leaf)), optimizer.init(ones))
         value_at = functools.partial(_linear, grads)
         unmoved = jnp.zeros(sum(leaf.size > 0 for leaf in jax.tree.leaves(types)), jnp.float32)
-        return lax.while_loop(lambda own: (own[0] < most_steps) & (own[1] < _UPDATES), once, (0, 0, unmoved, start))[2]
+        return lax.while_loop(lambda own: (own[0] < max_steps) & (own[1] < _UPDATES), once, (0, 0, unmoved, start))[2]
 
     compiled = jax.jit(moves)
     return np.array([compiled(np.float32(first), np.int32(count)) for first, count in cases])

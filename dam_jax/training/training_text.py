@@ -17,7 +17,7 @@ from dam_jax.training import storage, upgrade
 
 FOLDER = "training_text"
 SAMPLES, SOURCES, PAIRS, DRAFTS, _ROW_KEYS = "samples.json", "sources.json", "pairs", "drafts", "row_keys.bin"
-MOST_SAMPLES, LONGEST_SAMPLE = 12, 600  # rows, and characters of each
+MAX_SAMPLES, MAX_SAMPLE_LENGTH = 12, 600  # rows, and characters of each
 _KEY_TYPE = "<u8"
 
 
@@ -43,7 +43,7 @@ def _read(run: epath.Path, name: str, shape: Any) -> Any:
 
 
 def write_samples(run: epath.Path, samples: Sequence[Sample]) -> None:
-    shortened = [(text[:LONGEST_SAMPLE], label) for text, label in samples[:MOST_SAMPLES]]
+    shortened = [(text[:MAX_SAMPLE_LENGTH], label) for text, label in samples[:MAX_SAMPLES]]
     (folder(run) / SAMPLES).write_text(json.dumps(shortened))
 
 

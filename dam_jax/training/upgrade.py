@@ -96,9 +96,9 @@ def _kyc_to_8(record: Record, run: Upgraded) -> Upgraded:
     """Only the later runs of version 7 state the second word rule, a slowdown and a share of unigrams."""
     run = _assuming(run, trunk_slowdown=None, unigram_share=0.0, text_prefix=False, **run.former_defaults)
     former = run.former_defaults | {"text_prefix": False, "folds": run.settings.get("folds")}
-    most_rows = {"classify": 8000}.get(record.system)  # that a frozen trunk read
-    if most_rows and not (run.settings.get("fine_tune") or "parent" in run.data):
-        each = max(2, most_rows // max(1, len(run.data.get("clients", ()))))
+    max_rows = {"classify": 8000}.get(record.system)  # that a frozen trunk read
+    if max_rows and not (run.settings.get("fine_tune") or "parent" in run.data):
+        each = max(2, max_rows // max(1, len(run.data.get("clients", ()))))
         former["rows_per_client"] = run.settings.get("rows_per_client") or each
     # It also held out other numbers of folds.
     return run._replace(data={"word_rule": 1} | run.data, former_defaults=former, has_other_stages=True)

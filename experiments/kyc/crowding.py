@@ -42,11 +42,11 @@ def _sketch(keys: Sequence[str]) -> dict[str, Any]:
 
 LOADS = {
     "longest texts, all punctuation": Load(
-        lambda: {"texts": ["!?" * (limits.LONGEST_TEXT // 2)] * 20}, limits.PER_CLIENT
+        lambda: {"texts": ["!?" * (limits.MAX_TEXT_LENGTH // 2)] * 20}, limits.PER_CLIENT
     ),
     "longest texts, all combining marks": Load(lambda: {"texts": ["a" + _MARKS * 1000] * 10}, limits.PER_CLIENT),
-    "most texts": Load(lambda: {"texts": ["so it goes. " * 160] * limits.MOST_TEXTS}, limits.PER_CLIENT),
-    "sketches of the most words": Load(lambda: _sketch([f"é-{n:020}" for n in range(counting.MOST_WORDS)]), 4),
+    "most texts": Load(lambda: {"texts": ["so it goes. " * 160] * limits.MAX_TEXTS}, limits.PER_CLIENT),
+    "sketches of the most words": Load(lambda: _sketch([f"é-{n:020}" for n in range(counting.MAX_WORDS)]), 4),
     "sketches of combining marks": Load(lambda: _sketch([f"{n}{_MARKS[5:]}" for n in range(80_000)]), 4),
     "one text at a time, just short of large": Load(lambda: {"texts": ["!?" * 2040]}, 1),
 }

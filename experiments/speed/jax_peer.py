@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import optax
 
-_MOST_UNROLLED_STEPS = 5
+_MAX_UNROLLED_STEPS = 5
 
 Loss = Callable[..., jax.Array]
 Differentiate = Callable[[Loss], Callable[..., tuple[jax.Array, Any]]]  # as `jax.value_and_grad`
@@ -87,7 +87,7 @@ def _repeat(
     step: Callable[[Any, Any], tuple[Any, Any]], point: Any, xs: Any, steps: int, recompute: bool
 ) -> tuple[Any, Any]:
     """The last point, and the sum of what the steps return."""
-    if steps > _MOST_UNROLLED_STEPS:
+    if steps > _MAX_UNROLLED_STEPS:
         point, values = jax.lax.scan(jax.checkpoint(step, prevent_cse=False) if recompute else step, point, xs, steps)
         return point, values.sum()
     total = 0.0

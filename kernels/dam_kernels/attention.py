@@ -17,7 +17,7 @@ from dam_kernels import blocks
 
 # Queries are cut into at most so many stages, and each reads only the keys up to its own end. Four skip three eighths
 # of the scores. Each is compiled on its own.
-_MOST_STAGES = 4
+_MAX_STAGES = 4
 _HIDDEN = -1e30  # finite, so that a query with nothing to see gives no NaN
 
 
@@ -71,7 +71,7 @@ def causal_attention(
         results = _attend(keys, values, reach, window, (grouped[0], length))[None]
     else:
         slides = window is not None and 2 * (window + block) <= length
-        stages = 1 if slides else min(_MOST_STAGES, max(1, count // 2))
+        stages = 1 if slides else min(_MAX_STAGES, max(1, count // 2))
         parts = []
         for first, last in itertools.pairwise(count * np.arange(stages + 1) // stages):
             end = ends[last - 1]

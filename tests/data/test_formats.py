@@ -204,7 +204,9 @@ def test_a_bad_file_is_named_with_its_line(tmp_path, name, content, message):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
-@pytest.mark.parametrize(("limit", "message"), [("MOST_BYTES", "limit for one file"), ("LONGEST_LINE", "line 1: over")])
+@pytest.mark.parametrize(
+    ("limit", "message"), [("MAX_BYTES", "limit for one file"), ("MAX_LINE_LENGTH", "line 1: over")]
+)
 def test_past_a_limit_nothing_is_parsed(tmp_path, monkeypatch, name, limit, message):
     monkeypatch.setattr(files, limit, 500)
     with pytest.raises(InputError, match=message):

@@ -145,7 +145,7 @@ def test_an_array_that_does_not_end_well_is_refused(tmp_path, ending):
 
 
 def test_an_array_may_pass_the_limit_of_a_line_but_its_rows_may_not(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "LONGEST_LINE", 200)
+    monkeypatch.setattr(files, "MAX_LINE_LENGTH", 200)
     monkeypatch.setattr(records, "_CHUNK", 64)
     assert len(domains.read_split(saved(tmp_path, "a.json", f"[{','.join([NEGATIVE] * 50)}]"), "train")) == 50
     with pytest.raises(InputError, match="a row has over 200"):

@@ -15,7 +15,7 @@ from dam_jax.kyc.tasks import classify, lm, ner
 from dam_jax.kyc.tasks.bert import load_trunk
 from dam_jax.models import mogrifier
 
-VOCABULARY = vocabulary.build([["a b c"] * 2], 10, rule=2, least_rows=1)
+VOCABULARY = vocabulary.build([["a b c"] * 2], 10, rule=2, min_rows=1)
 TEXTS = st.lists(st.sampled_from(["a", "Bb", "c" * 40, "é,", "e\u0301", "🍲", "\n"]), max_size=60).map(" ".join)
 
 

@@ -54,7 +54,7 @@ def test_a_word_is_cut_no_further_and_spans_cover_all_that_is_visible(text):
 
 def test_a_model_of_the_first_rule_counts_a_new_sketch_as_it_did_the_old():
     old, new = kyc.sketch(HINDI * 2, min_count=1, version=1), kyc.sketch(HINDI * 2, min_count=1)
-    known = vocabulary.build([HINDI * 2], 99, rule=1, least_rows=1)
+    known = vocabulary.build([HINDI * 2], 99, rule=1, min_rows=1)
     assert "खाना" in new.counts and "खाना" not in old.counts and json.loads(new.to_json())["version"] == 2
     assert known.count(new).cased == known.count(old).cased and known.count(new).sketch.words == old.words
 
@@ -90,7 +90,7 @@ def unigram():
 
 def test_words_that_share_a_piece_are_one_unit_with_offsets_in_the_text(unigram):
     text = "我在北京\n is  bigger🍲."
-    cut = ner.tokenize(unigram, vocabulary.build([[]], 9, rule=2, least_rows=1), text)
+    cut = ner.tokenize(unigram, vocabulary.build([[]], 9, rule=2, min_rows=1), text)
     assert [text[start:end] for start, end in cut.spans] == cut.words == ["我", "在", "北京", "is", "bigger", "🍲", "."]
     (window,) = cut.windows
     assert window.tokens == unigram.tokenizer.encode("我在北京 is bigger 🍲 .").ids

@@ -228,7 +228,7 @@ def test_a_bad_body_gets_422(service):
         assert service("POST", "/clients", content=body).status_code == 422
     assert not service.clients.listing()
     client = service.register()
-    for texts in ("a", [1], ["\ud800"], [""] * (limits.MOST_TEXTS + 1), ["a" * (limits.LONGEST_TEXT + 1)]):
+    for texts in ("a", [1], ["\ud800"], [""] * (limits.MAX_TEXTS + 1), ["a" * (limits.MAX_TEXT_LENGTH + 1)]):
         assert service("POST", "/predict", client, content=json.dumps({"texts": texts})).status_code == 422
 
 

@@ -12,8 +12,8 @@ from typing import IO, Any
 
 from dam_jax.errors import InputError
 
-MOST_BYTES = 4 * 2**30  # unpacked
-LONGEST_LINE = 2**24  # in characters; a line may be a whole book
+MAX_BYTES = 4 * 2**30  # unpacked
+MAX_LINE_LENGTH = 2**24  # in characters; a line may be a whole book
 _BEST_PACKING = 1032  # DEFLATE's
 UTF8 = "utf-8"
 
@@ -45,8 +45,8 @@ def format_of(path: Path) -> str | None:
 
 
 def require_size(size: int, name: object) -> None:
-    if size > MOST_BYTES:
-        raise InputError(f"{name} holds over {MOST_BYTES >> 30} GB, the limit for one file; take a sample of it")
+    if size > MAX_BYTES:
+        raise InputError(f"{name} holds over {MAX_BYTES >> 30} GB, the limit for one file; take a sample of it")
 
 
 @contextlib.contextmanager
@@ -56,8 +56,8 @@ def opened(path: Path) -> Iterator[Any]:
         require_size(size := path.stat().st_size, path)
         is_packed = path.suffix.lower() == ".gz"
         with gzip.open(path) if is_packed else path.open("rb") as file:
-            if is_packed and size * _BEST_PACKING > MOST_BYTES:  # unpacking alone is far quicker than reading rows
-                require_size(file.seek(MOST_BYTES + 1), path)
+            if is_packed and size * _BEST_PACKING > MAX_BYTES:  # unpacking alone is far quicker than reading rows
+                require_size(file.seek(MAX_BYTES + 1), path)
                 file.seek(0)
             yield file
     except (OSError, EOFError, zlib.error) as error:
@@ -98,10 +98,10 @@ def lines_in(stream: IO[bytes], name: object, encoding: str | None = None) -> It
     """Without their endings. `name` is for messages."""
     with _decoded(stream, name, encoding) as decoded:
         for number in itertools.count(1):
-            if not (line := decoded.readline(LONGEST_LINE + 1)):
+            if not (line := decoded.readline(MAX_LINE_LENGTH + 1)):
                 return
-            if len(line := line.removesuffix("\n")) > LONGEST_LINE:
-                raise InputError(f"{name}, line {number}: over {LONGEST_LINE:,} characters, the limit for a line")
+            if len(line := line.removesuffix("\n")) > MAX_LINE_LENGTH:
+                raise InputError(f"{name}, line {number}: over {MAX_LINE_LENGTH:,} characters, the limit for a line")
             yield _checked(line, name, number, encoding)
 
 

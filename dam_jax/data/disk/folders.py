@@ -26,7 +26,7 @@ _NOTICE = re.compile(r"(?i:readme|licen[cs]e)(?:\.\w+)?|(?:README|LICEN[CS]E)[\W
 _ABOUT_THE_DATA = re.compile(r"dataset_(?:infos?|dict)\.json|state\.json|cache-[0-9a-f]{16}.*\.arrow")
 MAPPING = "mapping.txt"  # where TweetEval names its numbered labels
 _UNLABELLED = "unsup"  # as IMDB's release calls its reviews that have no label
-_MOST_NUMBERED_LABELS = 20
+_MAX_NUMBERED_LABELS = 20
 _NUMBERED = re.compile(r"(.*\D)\d+")
 
 
@@ -266,7 +266,7 @@ def _labels_in_names(paths: Sequence[Path]) -> list[str] | None:
     if not all(map(_is_plain, paths)) or any(_NUMBERED.fullmatch(name) for name in names if "." not in name):
         return None
     if all(map(str.isdecimal, names)) and (
-        len(names) > _MOST_NUMBERED_LABELS or any(re.match(r"0\d", each) for each in names)
+        len(names) > _MAX_NUMBERED_LABELS or any(re.match(r"0\d", each) for each in names)
     ):
         return None
     stems, endings = zip(*(name.partition(".")[::2] for name in names))

@@ -22,7 +22,7 @@ _WORD_AND_TAG = re.compile(r"^(\S[^|]*+)\|(?:[^|]*+\|)?(O|[BILUES]-[^|]+)$")
 _PHRASES = frozenset(("NP", "VP", "PP", "ADJP", "ADVP", "SBAR", "PRT", "CONJP", "INTJ", "LST", "UCP", "NC", "VC", "PC"))
 _ONTONOTES_WORD, _ONTONOTES_ENTITY, _CONLLU_WIDTH = 3, 10, 10
 _SAMPLE = 50  # sentences that tell the columns
-_LEAST_OUTSIDE = 0.25  # of the words have the tag O, in a column of IO tags
+_MIN_OUTSIDE = 0.25  # of the words have the tag O, in a column of IO tags
 
 
 class _Line(NamedTuple):
@@ -176,7 +176,7 @@ def _tag_columns(lines: Sequence[_Line]) -> list[int]:
     tagged = [
         column
         for column, cells in columns.items()
-        if _share(map(tags.is_tag, cells)) > 0.5 or _share(cell == tags.OUTSIDE for cell in cells) >= _LEAST_OUTSIDE
+        if _share(map(tags.is_tag, cells)) > 0.5 or _share(cell == tags.OUTSIDE for cell in cells) >= _MIN_OUTSIDE
     ]
     phrases = [column for column in tagged if _share(cell[2:] in _PHRASES for cell in columns[column]) > 0.5]
     return [column for column in tagged if column not in phrases]

@@ -22,7 +22,7 @@ def fasttext(path: Path, reading: Reading) -> Iterator[Cells]:
     every = enumerate(files.lines(path, reading.encoding), 1)
     for number, line in every:
         if line.startswith('"__label__'):
-            while line.count('"') % 2 and len(line) <= files.LONGEST_LINE and (following := next(every, None)):
+            while line.count('"') % 2 and len(line) <= files.MAX_LINE_LENGTH and (following := next(every, None)):
                 line += "\n" + following[1]
             line = line.rstrip()[1:-1].replace('""', '"')
         found = FASTTEXT_LABEL.match(line)
@@ -47,9 +47,9 @@ def _documents(part: Part, reading: Reading) -> Iterator[Cells]:
     documents = folders.documents_in(part.path)
     reading.notes.skipped["notes and backups"] += len(folders.visible(part.path)) - len(documents)
     for path in documents:
-        text = files.text(path, reading.encoding, files.LONGEST_LINE + 1)
-        if len(text) > files.LONGEST_LINE:
-            raise InputError(f"{path} has over {files.LONGEST_LINE:,} characters, the limit for a text")
+        text = files.text(path, reading.encoding, files.MAX_LINE_LENGTH + 1)
+        if len(text) > files.MAX_LINE_LENGTH:
+            raise InputError(f"{path} has over {files.MAX_LINE_LENGTH:,} characters, the limit for a text")
         yield Cells(path.name, text, part.label if reading.labelled and text.strip() else None)
 
 

@@ -12,7 +12,7 @@ from dam_jax.data.readers import number_formats
 _OFFICE, _TABLE, _TEXT = (
     f"{{urn:oasis:names:tc:opendocument:xmlns:{name}:1.0}}" for name in ("office", "table", "text")
 )
-_MOST_ROWS, _MOST_COLUMNS = 2**24, 2**14  # LibreOffice's
+_MAX_ROWS, _MAX_COLUMNS = 2**24, 2**14  # LibreOffice's
 
 
 def rows(file: Any) -> Iterator[tuple[str, int, list[Any]]]:
@@ -23,7 +23,7 @@ def rows(file: Any) -> Iterator[tuple[str, int, list[Any]]]:
             if event == "start" and element.tag == f"{_TABLE}table":
                 sheet, number = element.get(f"{_TABLE}name", ""), 0
             elif event == "end" and element.tag == f"{_TABLE}table-row":
-                values, copies = _values(element), min(int(element.get(f"{_TABLE}number-rows-repeated", 1)), _MOST_ROWS)
+                values, copies = _values(element), min(int(element.get(f"{_TABLE}number-rows-repeated", 1)), _MAX_ROWS)
                 yield from ((sheet, number + copy, values) for copy in range(copies if values else 0))
                 number += copies
                 element.clear()
@@ -33,7 +33,7 @@ def _values(row: ElementTree.Element) -> list[Any]:
     runs = [(_value(cell), int(cell.get(f"{_TABLE}number-columns-repeated", 1))) for cell in row]
     while runs and not str(runs[-1][0]).strip():
         runs.pop()
-    return list(itertools.islice((value for value, count in runs for _ in range(count)), _MOST_COLUMNS))
+    return list(itertools.islice((value for value, count in runs for _ in range(count)), _MAX_COLUMNS))
 
 
 def _value(cell: ElementTree.Element) -> Any:

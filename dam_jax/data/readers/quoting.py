@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dam_jax.data.disk import files
 
 _NEEDS_QUOTES = re.compile(r'[",;\t\n|\']|^\s|\s$|^$')  # for some program
-_MOST_VALUES = 1000  # of a column that are remembered
+_MAX_VALUES = 1000  # of a column that are remembered
 
 
 def is_quoted(lines: Iterable[str], separator: str) -> bool:
@@ -26,7 +26,7 @@ def is_quoted(lines: Iterable[str], separator: str) -> bool:
             if not (found := cell.match(record, at)):
                 return False
             inside, outside, ending = found.groups()
-            if inside is None and number and len(bare[column]) < _MOST_VALUES:
+            if inside is None and number and len(bare[column]) < _MAX_VALUES:
                 bare[column].add(outside.strip())
             elif inside is not None and not _NEEDS_QUOTES.search(inside):
                 needlessly_quoted.add(column)
@@ -43,7 +43,7 @@ def _records(lines: Iterable[str]) -> Iterator[str]:
     for line in lines:
         begun.append(line)
         size, is_open = size + len(line), is_open != bool(line.count('"') % 2)
-        if not is_open or size > files.LONGEST_LINE:
+        if not is_open or size > files.MAX_LINE_LENGTH:
             yield "\n".join(begun)
             begun, size, is_open = [], 0, False
     if begun:

@@ -63,8 +63,8 @@ def _items(path: Path, reading: Reading) -> Iterator[Any]:
     def read_on() -> None:
         nonlocal text, at, line, has_ended
         line, text, at = line + text.count("\n", 0, at), text[at:], 0
-        if len(text) > files.LONGEST_LINE:
-            raise InputError(f"{path}, line {line}: a row has over {files.LONGEST_LINE:,} characters, the limit")
+        if len(text) > files.MAX_LINE_LENGTH:
+            raise InputError(f"{path}, line {line}: a row has over {files.MAX_LINE_LENGTH:,} characters, the limit")
         more = "".join(itertools.islice(chunks, 1 + len(text) // _CHUNK))
         text, has_ended = text + more, not more
 

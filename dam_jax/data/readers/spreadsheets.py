@@ -15,7 +15,7 @@ from dam_jax.data.rows.cells import Cells
 from dam_jax.data.rows.reading import Reading
 from dam_jax.errors import InputError
 
-_MOST_CELLS = 2**26  # counting the empty ones before a row's last
+_MAX_CELLS = 2**26  # counting the empty ones before a row's last
 
 _UNCALCULATED = tables.Untyped("")  # a formula that a library wrote, which has no value yet
 
@@ -93,8 +93,8 @@ def _sheets(path: Path, reading: Reading, only: str | None) -> dict[str, Grid]:
     sheets, cell_count = dict[str, Grid](), 0
     with _opened(path) as file:
         for name, number, row in read(file, only):
-            if (cell_count := cell_count + len(row)) > _MOST_CELLS:
-                raise InputError(f"{path} has over {_MOST_CELLS:,} cells, the limit for a spreadsheet")
+            if (cell_count := cell_count + len(row)) > _MAX_CELLS:
+                raise InputError(f"{path} has over {_MAX_CELLS:,} cells, the limit for a spreadsheet")
             if reading.keeps_fields and any(value is _UNCALCULATED for value, _ in row):
                 raise InputError(f"{path}, row {number + 1}: a formula was never calculated; save it in a spreadsheet")
             texts: list[str] = [as_text(*cell) for cell in row]

@@ -87,7 +87,7 @@ def delimited(path: Path, reading: Reading) -> Iterator[Cells]:
 
 
 def _reader(lines: Iterable[str], separator: str, is_quoted: bool = True, strict: bool = True) -> Any:
-    csv.field_size_limit(max(csv.field_size_limit(), files.LONGEST_LINE))
+    csv.field_size_limit(max(csv.field_size_limit(), files.MAX_LINE_LENGTH))
     rule: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
     ended = (line + "\n" for line in lines)
     return csv.reader(ended, delimiter=separator, quoting=rule, skipinitialspace=is_quoted, strict=strict)

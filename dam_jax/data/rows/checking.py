@@ -32,7 +32,7 @@ class _BadRow(ValueError):
 class _GuessedPairs:
     """`source` may be where a text came from, and `target` its class. Then a column repeats a few short values."""
 
-    _MOST_CLASSES, _MOST_WORDS = 20, 2
+    _MAX_CLASSES, _MAX_WORDS = 20, 2
 
     def __init__(self) -> None:
         self._rows, self._sides = 0, (set[str](), set[str]())
@@ -40,15 +40,15 @@ class _GuessedPairs:
     def add(self, document: Document) -> None:
         self._rows += 1
         for side, values in zip(self._sides, ([document.text], document.references)):
-            side.update(values if len(side) <= 4 * self._MOST_CLASSES else ())
+            side.update(values if len(side) <= 4 * self._MAX_CLASSES else ())
 
     def label_in_place_of_text(self, has_other_columns: bool) -> str | None:
         sources, targets = self._sides
         if targets and all(each.lstrip("+-").replace(".", "", 1).isdecimal() for each in targets):
             return min(targets)
         for own, other in ((sources, targets), (targets, sources)):
-            is_few = 0 < len(own) <= min(self._MOST_CLASSES, self._rows // 2)
-            is_short = all(len(each.split()) <= self._MOST_WORDS for each in own)
+            is_few = 0 < len(own) <= min(self._MAX_CLASSES, self._rows // 2)
+            is_short = all(len(each.split()) <= self._MAX_WORDS for each in own)
             has_rival = has_other_columns and (bool(targets) or all(" " not in each for each in own))
             if is_few and is_short and (has_rival or len(other) > 2 * len(own)):
                 return min(own)

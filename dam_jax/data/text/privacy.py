@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
-LEAST_ROWS = 3
+MIN_ROWS = 3
 # A run that began under rule 1 resumes under it, since its checkpoints have a column for each word that it let through.
 Rule = Literal[1, 2]
 NEWEST: Rule = 2
@@ -93,7 +93,7 @@ class SharedWords:
 
 
 def common_words(
-    rows: Iterable[str], cut: Callable[[str], Iterable[str]], least_rows: int = LEAST_ROWS, rule: Rule = NEWEST
+    rows: Iterable[str], cut: Callable[[str], Iterable[str]], min_rows: int = MIN_ROWS, rule: Rule = NEWEST
 ) -> set[str]:
     """The words of at least that many rows, which are not all copies of one. `cut` gives a text's words."""
     in_rows, in_distinct_rows, shared = Counter[str](), Counter[str](), SharedWords(cut)
@@ -102,4 +102,4 @@ def common_words(
         in_distinct_rows.update(own) if rule == 1 else shared.add(row, own)
         in_rows.update(dict.fromkeys(own, copies) if copies > 1 else own)
     twice = shared.words.union(word for word, count in in_distinct_rows.items() if count > 1)
-    return {word for word, count in in_rows.items() if count >= least_rows and (word in twice or least_rows < 2)}
+    return {word for word, count in in_rows.items() if count >= min_rows and (word in twice or min_rows < 2)}

@@ -23,9 +23,9 @@ _ZERO_WIDTH_JOINER = r"[\u200c\u200d]"  # or non-joiner; Persian and Indic scrip
 _WORD = rf"{_JOINING}{_GOING_ON}*(?:{_ZERO_WIDTH_JOINER}{_GOING_ON}+)*|{_ALONE}\p{{M}}*"
 _SECOND_WORD, _SECOND_WORD_OR_MARK = regex.compile(_WORD, regex.V1), regex.compile(rf"{_WORD}|\S\p{{M}}*", regex.V1)
 
-_MOST_MARKS = 64  # in a row that are put in order together; no language has half as many
+_MAX_MARKS = 64  # in a row that are put in order together; no language has half as many
 _MARK = r"[^\w\s\x00-\x7f]"  # any combining mark, and symbols too, which it does no harm to cut between
-_MANY_MARKS = re.compile(rf"(?<!{_MARK}){_MARK}{{{_MOST_MARKS},}}")
+_MANY_MARKS = re.compile(rf"(?<!{_MARK}){_MARK}{{{_MAX_MARKS},}}")
 
 
 def composed(text: str) -> str:
@@ -33,7 +33,7 @@ def composed(text: str) -> str:
     if text.isascii():
         return text
     # Normalising takes time that grows with the square of a run of marks, so a long run goes in parts.
-    cuts = [cut for run in _MANY_MARKS.finditer(text) for cut in range(run.start(), run.end(), _MOST_MARKS)[1:]]
+    cuts = [cut for run in _MANY_MARKS.finditer(text) for cut in range(run.start(), run.end(), _MAX_MARKS)[1:]]
     parts = itertools.pairwise([0, *cuts, len(text)])
     return "".join(unicodedata.normalize("NFC", text[start:end]) for start, end in parts)
 

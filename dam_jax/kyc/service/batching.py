@@ -12,7 +12,7 @@ from dam_jax.kyc.service.workers import Worker
 from dam_jax.kyc.tasks.interface import Prediction
 
 _BATCH_TOKENS = 2048
-_BYTES_IN_A_TOKEN, _LEAST_TOKENS = 4, 16  # to guess a text's tokens before it is cut; shorter texts are padded
+_BYTES_IN_A_TOKEN, _MIN_TOKENS = 4, 16  # to guess a text's tokens before it is cut; shorter texts are padded
 _SHORT_TURN, _LONG_TURN = 128, 1024  # tokens
 _SMALL_BACKLOG = 1024  # tokens of one client
 
@@ -20,7 +20,7 @@ _job_numbers = itertools.count()
 
 
 def _tokens(text: str) -> int:
-    return max(_LEAST_TOKENS, len(text.encode()) // _BYTES_IN_A_TOKEN)
+    return max(_MIN_TOKENS, len(text.encode()) // _BYTES_IN_A_TOKEN)
 
 
 class _Waiting(NamedTuple):

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 
 from dam_jax.kyc.service.workers import Worker
 
-MOST_TEXTS, LONGEST_TEXT, MOST_TEXT_BYTES = 1024, 100_000, 2**21
+MAX_TEXTS, MAX_TEXT_LENGTH, MAX_TEXT_BYTES = 1024, 100_000, 2**21
 PER_CLIENT, IN_ALL = 32, 256
 _BODY_SECONDS = 60
 SMALL_SKETCH_BYTES = 2**16

@@ -32,7 +32,8 @@ _NEWCOMERS = ""  # share one client's allowance
 
 class Texts(pydantic.BaseModel):
     texts: Annotated[
-        list[Annotated[str, Field(max_length=limits.LONGEST_TEXT)]], Field(max_length=limits.MOST_TEXTS, fail_fast=True)
+        list[Annotated[str, Field(max_length=limits.MAX_TEXT_LENGTH)]],
+        Field(max_length=limits.MAX_TEXTS, fail_fast=True),
     ]
 
 
@@ -127,7 +128,7 @@ def application(
         """Gives an `id` and a `token`, which is not shown again. If the operator set a key, it is the bearer token."""
         require_the_operator(bearer)
         with admission.place(_NEWCOMERS):
-            body = await limits.read(request, counting.MOST_BYTES)
+            body = await limits.read(request, counting.MAX_BYTES)
             return await sketch_work.run(_NEWCOMERS, len(body), Work.add, body)
 
     @app.get("/clients/{id}", responses=_may_answer(403, 422, 429))
@@ -140,7 +141,7 @@ def application(
     async def replace(id: str, request: Request, bearer: _Bearer) -> dict[str, str]:
         """Replaces the client's sketch. Its token stays."""
         with admission.place(caller(bearer, id)[0]):
-            body = await limits.read(request, counting.MOST_BYTES)
+            body = await limits.read(request, counting.MAX_BYTES)
             return await of_a_client(id, len(body), Work.replace, body)
 
     @app.delete("/clients/{id}", status_code=204, responses=_may_answer(202, 403, 422))
@@ -156,7 +157,7 @@ def application(
         """Gives `predictions`, one for each text, fitted to the token's client."""
         name, digest = caller(bearer)
         with admission.place(name):
-            texts = stored.parsed(await limits.read(request, limits.MOST_TEXT_BYTES), Texts).texts
+            texts = stored.parsed(await limits.read(request, limits.MAX_TEXT_BYTES), Texts).texts
             if digest.model != fingerprint:  # the model was retrained, or the operator added the client
                 digest = await of_a_client(name, clients.sketch_size(name), Work.renew, digest)
             assert digest.value is not None

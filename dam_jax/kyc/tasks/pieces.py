@@ -33,7 +33,7 @@ class Pieces(NamedTuple):
 def cut(trunk: Trunk, text: str, spans: Sequence[Span], rule: word_rules.Rule) -> Pieces:
     """`spans` are those of the words to read."""
     assert trunk.tokenizer is not None
-    (opening, closing), longest = framing.frame_of(trunk.tokenizer), counting.LONGEST_WORD + 1
+    (opening, closing), longest = framing.frame_of(trunk.tokenizer), counting.MAX_WORD_LENGTH + 1
     words = [word_rules.composed(text[start:end])[:longest] for start, end in spans]
     if rule == 1:
         return Pieces(opening, [_alone(trunk.tokenizer, word) for word in words], closing, words, spans)

@@ -19,7 +19,7 @@ from dam_jax.kyc.trunks import TokenizedText, Trunk
 from dam_jax.kyc.vocabulary import Vocabulary, WordCounts
 from dam_jax.models import gpt2
 
-_MOST_WORDS, _LONGEST_WORD = 30_000, 24  # of a sketch's, the commonest are cut into tokens, up to so many characters
+_MAX_WORDS, _MAX_WORD_LENGTH = 30_000, 24  # of a sketch's, the commonest are cut into tokens, up to so many characters
 _UNSPACED_SHARE = 0.15  # of a word's uses that are taken to follow a line break or a mark, which gives other tokens
 _LIGHT_PRIOR, _HEAVY_PRIOR = 0.3, 1.5  # uses that are added to a token's count, and to what is usual
 
@@ -58,8 +58,8 @@ def _cut_words(trunk: Trunk, counts: WordCounts) -> list[tuple[Encoding, float]]
     """Each word after a space and after none, with the uses of each."""
     assert trunk.tokenizer is not None
     spellings = [
-        (space + word[:_LONGEST_WORD], share * count)
-        for word, count in counts.cased.most_common(_MOST_WORDS)
+        (space + word[:_MAX_WORD_LENGTH], share * count)
+        for word, count in counts.cased.most_common(_MAX_WORDS)
         for space, share in ((" ", 1 - _UNSPACED_SHARE), ("", _UNSPACED_SHARE))
     ]
     encoded = trunk.tokenizer.encode_batch([text for text, _ in spellings], add_special_tokens=False)

@@ -13,7 +13,7 @@ from dam_jax.kyc.vocabulary import Vocabulary
 from dam_jax.kyc.word_tables import WordTable
 
 _CANDIDATES = 4  # for the next token
-_LONGEST_BEGINNING, _MOST_BEGINNINGS = 6, 20_000  # in tokens; in a client's table
+_MAX_PREFIX_LENGTH, _MAX_BEGINNINGS = 6, 20_000  # in tokens; in a client's table
 _MIXED_IN, _PRIOR = 0.5, 1.0  # the client's greatest share of a prediction, and uses that count against it
 
 
@@ -22,7 +22,7 @@ def beginnings(encoded: Encoding) -> list[str]:
     tokens, words, first, found = encoded.tokens, encoded.word_ids, 0, []
     for place, word in enumerate(words):
         first = first if word == words[first] else place
-        found.append("".join(tokens[first : place + 1]) if place - first < _LONGEST_BEGINNING else "")
+        found.append("".join(tokens[first : place + 1]) if place - first < _MAX_PREFIX_LENGTH else "")
     return found
 
 
@@ -39,7 +39,7 @@ def table(words: Iterable[tuple[Encoding, float]]) -> WordTable:
             uses[beginning] += count
         for beginning, token in zip(begun, encoded.ids[1:]):
             following[beginning][token] += count  # type: ignore[assignment]
-    kept = sorted(filter(None, following), key=lambda beginning: -following[beginning].total())[:_MOST_BEGINNINGS]
+    kept = sorted(filter(None, following), key=lambda beginning: -following[beginning].total())[:_MAX_BEGINNINGS]
     values = np.zeros((len(kept), 2, _CANDIDATES), np.float32)
     for row, beginning in zip(values, kept):
         tokens, counts = zip(*following[beginning].most_common(_CANDIDATES))

@@ -11,8 +11,8 @@ from dam_jax.meta.engine.leaves import PyTree, is_array
 
 METHODS: tuple[Any, ...] = ("auto", "factored", "autodiff", "first_order")
 
-MOST_STEPS = 10**7  # each has a count and a recorded loss in memory
-MOST_UNROLLED_STEPS = 10**4  # of the definition
+MAX_STEPS = 10**7  # each has a count and a recorded loss in memory
+MAX_UNROLLED_STEPS = 10**4  # of the definition
 
 Loss = Callable[..., Any]  # (params, batch, key, *extra) -> scalar, or (scalar, aux)
 Scalar = float | jax.Array
@@ -91,5 +91,5 @@ def check_count(name: str, value: Any, least: int = 0) -> None:
 
 def check_steps(name: str, value: Any, least: int = 0) -> None:
     check_count(name, value, least)
-    if value > MOST_STEPS:
-        raise ValueError(f"{name} may be at most {MOST_STEPS:,}; got {value:,}")
+    if value > MAX_STEPS:
+        raise ValueError(f"{name} may be at most {MAX_STEPS:,}; got {value:,}")

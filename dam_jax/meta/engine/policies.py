@@ -5,24 +5,24 @@ from typing import NamedTuple
 from dam_jax.meta.engine import cost_model
 from dam_jax.meta.engine.targets import Target
 
-_MOST_UNROLLED_STEPS = 8
+_MAX_UNROLLED_STEPS = 8
 
 # Compile time follows the equations compiled. A small loss is unrolled for a few steps whatever its arrays' sizes.
-_MOST_EQUATIONS, _FEW_STEPS = 600, 4
+_MAX_EQUATIONS, _FEW_STEPS = 600, 4
 # Past that, only where the copies that a scan makes of so many bytes a step would be felt.
-_FEWEST_BYTES_TO_UNROLL = 32 * 2**20
+_MIN_BYTES_TO_UNROLL = 32 * 2**20
 # These three are for a CPU, and for any other device, where a scan's copies cost far more.
 _MAX_UNROLLED_EQUATIONS = {True: 10_000, False: 40_000}  # SmolLM2's 30 layers have about 4,000
 _REROLLED_FLOP_A_BYTE = {True: 150, False: 4000}
 _BUDGET_IN_WEIGHTS = {True: 24, False: 8}  # a CPU gains little by holding many tasks at once
 _MIN_REROLLED_EQUATIONS = 4000
 _MAX_ALWAYS_ROTATED = 40  # matrices
-_MOST_SCANS = 4
-_FEWEST_ELEMENTS_TO_SPLIT = 2**19  # of one task's factors; with fewer, a scan's empty blocks cost next to nothing
+_MAX_SCANS = 4
+_MIN_ELEMENTS_TO_SPLIT = 2**19  # of one task's factors; with fewer, a scan's empty blocks cost next to nothing
 _MAPPED_SHARE_OF_BUDGET, _MAPPED_ON_A_CPU = 4, 64 * 2**20
 _FOLDING_LENGTHS = range(2, 65)
 _BUDGETS_IN_MEMORY = 16
-_MOST_STACKED_DENSE_SHARE = 0.25
+_MAX_STACKED_DENSE_SHARE = 0.25
 
 
 class Schedule(NamedTuple):
@@ -52,7 +52,7 @@ def may_unroll(steps: int, goes_forward: bool, has_own_budget: bool) -> bool:
 
     So a loop that is meant to recompute, or was given a budget, stays a scan.
     """
-    return steps <= _MOST_UNROLLED_STEPS and not (goes_forward or has_own_budget)
+    return steps <= _MAX_UNROLLED_STEPS and not (goes_forward or has_own_budget)
 
 
 def unrolls(steps: int, equations: int, step_bytes: int, budget: int, target: Target) -> bool:
@@ -60,10 +60,10 @@ def unrolls(steps: int, equations: int, step_bytes: int, budget: int, target: Ta
 
     But it keeps all that its steps compute, and takes longer to compile, which on a CPU only a large step repays.
     """
-    if steps <= 1 or (steps <= _FEW_STEPS and steps * equations <= _MOST_EQUATIONS):
+    if steps <= 1 or (steps <= _FEW_STEPS and steps * equations <= _MAX_EQUATIONS):
         return True
-    repays = not target.is_cpu or step_bytes >= _FEWEST_BYTES_TO_UNROLL
-    is_affordable = steps <= _MOST_UNROLLED_STEPS and steps * equations <= _MAX_UNROLLED_EQUATIONS[target.is_cpu]
+    repays = not target.is_cpu or step_bytes >= _MIN_BYTES_TO_UNROLL
+    is_affordable = steps <= _MAX_UNROLLED_STEPS and steps * equations <= _MAX_UNROLLED_EQUATIONS[target.is_cpu]
     return is_affordable and repays and steps * step_bytes <= budget
 
 
@@ -78,9 +78,9 @@ def rerolls(equations: int, flop: int, input_bytes: int, target: Target) -> bool
 
 def scans(steps: int, equations: int, works: dict[int, cost_model.Work]) -> int:
     """Several scans, each with room for only its own steps, spare most of the work on blocks that are still empty."""
-    affordable = max(1, _MOST_EQUATIONS // max(equations, 1))
+    affordable = max(1, _MAX_EQUATIONS // max(equations, 1))
     elements = steps * sum(work.layers * work.factor_elements for work in works.values())
-    return max(1, min(affordable, _MOST_SCANS, steps // 2)) if elements >= _FEWEST_ELEMENTS_TO_SPLIT else 1
+    return max(1, min(affordable, _MAX_SCANS, steps // 2)) if elements >= _MIN_ELEMENTS_TO_SPLIT else 1
 
 
 def scans_after_a_failure(steps: int) -> bool:
@@ -95,7 +95,7 @@ def compiled_parts(schedule: Schedule, steps: int, has_factors: bool) -> int:
 
 def stacks_losses(dense_size: int, whole_size: int) -> bool:
     """Stacked, two losses read each shared matrix once. But their dense leaves are copied, so those must be few."""
-    return dense_size <= _MOST_STACKED_DENSE_SHARE * whole_size
+    return dense_size <= _MAX_STACKED_DENSE_SHARE * whole_size
 
 
 def summed_steps(steps: int, is_additive: bool, schedule: Schedule, are_stacked: bool) -> int:
@@ -109,7 +109,7 @@ def summed_steps(steps: int, is_additive: bool, schedule: Schedule, are_stacked:
 
 def dense_copies(steps: int, losses: int, is_additive: bool) -> int:
     """How often dense steps write a matrix: once for a step on a sum, and else once a loss. A scan sums no step."""
-    summed = max(steps - 1, 0) * (is_additive and steps <= _MOST_UNROLLED_STEPS)
+    summed = max(steps - 1, 0) * (is_additive and steps <= _MAX_UNROLLED_STEPS)
     return summed + (steps - summed) * losses
 
 

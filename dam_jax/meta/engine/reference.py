@@ -8,14 +8,14 @@ from dam_jax.meta.engine import update_rules
 from dam_jax.meta.engine.fit import Fit
 from dam_jax.meta.engine.leaves import PyTree
 from dam_jax.meta.engine.loop_types import BoundLoss, Carry, LoopSpec, Outcome, Record, Result
-from dam_jax.meta.engine.options import MOST_UNROLLED_STEPS
+from dam_jax.meta.engine.options import MAX_UNROLLED_STEPS
 
 
 def solve(spec: LoopSpec, fit: Fit) -> Outcome:
     """Takes a fit whose leaves are all dense."""
-    if spec.steps > MOST_UNROLLED_STEPS:
+    if spec.steps > MAX_UNROLLED_STEPS:
         raise ValueError(
-            f"the definition is unrolled, so it takes at most {MOST_UNROLLED_STEPS:,} steps; got {spec.steps:,}"
+            f"the definition is unrolled, so it takes at most {MAX_UNROLLED_STEPS:,} steps; got {spec.steps:,}"
         )
     carry, records = Carry.of(fit), []
     for number in range(spec.steps):

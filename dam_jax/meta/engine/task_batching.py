@@ -18,7 +18,7 @@ from dam_kernels.scans import lean_scans, unstacking
 # Where small passes are faster, one may still take this much, so that reading the weights stays a small part of it.
 _CACHE_BYTES = 24 * 2**20
 _TEMPORARY_IN_WEIGHTS = 50
-_MOST_ON_A_CPU = 4 * 2**30
+_MAX_ON_A_CPU = 4 * 2**30
 # The most equations that unrolled layers may make, which compile time follows, and how often each must run. The first
 # is about twice five steps of t5-base. A CPU gains only a fifth, which repays compiling in a long loop alone.
 _UNROLLING, _UNROLLING_ON_A_CPU = (250_000, 1), (100_000, 8)
@@ -100,7 +100,7 @@ def _pass_bytes(weights: Leaves) -> int:
     """A CPU is faster on passes that fit its caches."""
     target = targets.current()
     worthwhile = max(_CACHE_BYTES, _TEMPORARY_IN_WEIGHTS * tracing.count_bytes(weights))
-    return min(target.pass_bytes, worthwhile, _MOST_ON_A_CPU) if target.is_cpu else target.pass_bytes
+    return min(target.pass_bytes, worthwhile, _MAX_ON_A_CPU) if target.is_cpu else target.pass_bytes
 
 
 def _without_copies(weights: Leaves, partition: Partition, gradient: tracing.Staged) -> tracing.Staged:

@@ -23,7 +23,7 @@ from dam_jax.models.pretrained import Pretrained
 from dam_kernels import causal_attention
 
 _HIDDEN = -1e30  # an attention score; finite, so that padding gives no NaN
-_LEAST_SHARED = 8  # tokens; fewer are not worth a pass of their own
+_MIN_SHARED = 8  # tokens; fewer are not worth a pass of their own
 
 
 class _Padded(NamedTuple):
@@ -87,7 +87,7 @@ def generate(
         return [""] * len(rows)
 
     common = list(itertools.takewhile(lambda same: len(set(same)) == 1, zip(*(row[:-1] for row in rows))))
-    skipped = len(common) if len(rows) > 1 and len(common) >= _LEAST_SHARED else 0
+    skipped = len(common) if len(rows) > 1 and len(common) >= _MIN_SHARED else 0
     params, shared = jax.tree.map(jnp.asarray, params), _padded([rows[0][:skipped]], multiple=32)
     cache = _read_shared(decoder, config, params, shared) if skipped else None
     order, written = sorted(range(len(rows)), key=lambda number: -len(rows[number])), dict[int, list[int]]()

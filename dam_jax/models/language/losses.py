@@ -15,7 +15,7 @@ from dam_kernels import softmax_cross_entropy
 
 Loss = Callable[[Any, Any, Any], jax.Array]
 
-_MOST_TOKENS_KEPT = 512  # in a batch; with more, each layer's activations are computed again by default
+_MAX_TOKENS_KEPT = 512  # in a batch; with more, each layer's activations are computed again by default
 
 
 class Embedded(NamedTuple):
@@ -103,7 +103,7 @@ def token_losses(model: Pretrained, *, dtype: Any = None, dropout: float = 0.0, 
     @networks.sharded_by_the_compiler
     def losses(params: Any, batch: Batch | Embedded, key: Any) -> jax.Array:
         inputs, (tokens, scored) = batch[0], batch[-2:]
-        recomputes = tokens.size > _MOST_TOKENS_KEPT if recompute is None else recompute
+        recomputes = tokens.size > _MAX_TOKENS_KEPT if recompute is None else recompute
         way = {"dtype": dtype, "recomputes": recomputes, "dropout": dropout, "key": key if dropout else None}
         # The last token is read too, though nothing follows it, so that a round length stays round.
         states, head = _states(model, params, inputs, **way), decoder.head(model.config, params)

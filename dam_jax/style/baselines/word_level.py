@@ -41,7 +41,7 @@ VocabularySize = Annotated[int, Field(ge=16)]
 class WordSettings(AblationSettings):
     FIXED: ClassVar[tuple[str, ...]] = ("vocabulary", "embedding", "hidden")
     SCHEDULE: ClassVar[Schedule] = Schedule(
-        group=32, adapt_epochs=10, least_adapt_steps=30, most_adapt_steps=1500, averages=True
+        group=32, adapt_epochs=10, min_adapt_steps=30, max_adapt_steps=1500, averages=True
     )
 
     batch_size: BatchSize = 64

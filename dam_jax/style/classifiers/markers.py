@@ -22,10 +22,10 @@ from dam_jax.style.classifiers import regression
 Sentence = Sequence[str]  # words, as `data.text.words.keys` spells them
 
 _PRIOR_VARIANCE = 0.5
-_LEAST_LOG_RATIO = 0.1  # leaves some variance to a feature that is equally common under every label
+_MIN_LOG_RATIO = 0.1  # leaves some variance to a feature that is equally common under every label
 _FILE = "markers.json"
 _ROWS_FOR_PRUNING = 2000  # with more, a feature seen once is left out
-_LEAST_CLAIM = 0.1  # of a word to its pair's weight, relative to that weight
+_MIN_CLAIM = 0.1  # of a word to its pair's weight, relative to that weight
 _COMMON_WORD_PAIRS = 5  # a word in so many pairs counts half in `spread`
 _CLEAR_SHARE = 0.25  # of the strongest word's strength
 _BIAS = ""  # the feature that every sentence has; in a pair, it stands for the sentence's edge
@@ -73,7 +73,7 @@ class Markers(NamedTuple):
         opening, inner, closing = pairs[0], pairs[1:-1], pairs[-1]
 
         def claim(word_strength: np.ndarray) -> np.ndarray:
-            return (np.sign(inner) * word_strength).clip(0) + _LEAST_CLAIM * np.abs(inner)
+            return (np.sign(inner) * word_strength).clip(0) + _MIN_CLAIM * np.abs(inner)
 
         left_claim, right_claim = claim(own[:-1]), claim(own[1:])
         to_left = inner * left_claim / np.maximum(left_claim + right_claim, 1e-12)
@@ -121,7 +121,7 @@ def fit(
     # As in Wang and Manning (2012), a feature whose counts differ little between labels is held closer to the prior.
     counts_by_label = present.T @ regression.balanced(labels, centre.shape[1]) + 1
     log_ratio = np.log(counts_by_label.max(1) / counts_by_label.min(1))
-    variance = _PRIOR_VARIANCE * (log_ratio + _LEAST_LOG_RATIO)[:, None]
+    variance = _PRIOR_VARIANCE * (log_ratio + _MIN_LOG_RATIO)[:, None]
     change = Markers(column, regression.shift(present, labels, centre, variance))
     return _scaled_sum([prior, change], 1)
 

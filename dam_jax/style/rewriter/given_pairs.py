@@ -25,7 +25,7 @@ from dam_jax.style.rewriter.student import PairSettings
 _SEEN_FILE = "pairs.json"
 _USUAL_SHARE = 0.95  # of the training texts have at most as many sentences as are rewritten at once
 _WHOLE_SHARE = 0.99  # of the training pairs lose at most as many words as a rewrite may
-_MOST_TOKENS = 512  # of a pair's side, unless `buckets` has room for more
+_MAX_TOKENS = 512  # of a pair's side, unless `buckets` has room for more
 _MARKER_EXAMPLES = 50_000  # the most that the markers read
 _MORE_WORDS_LOST = 2  # than in the training pairs
 _STYLE_WEIGHT = 2.0  # of the markers' log-probability of the wanted label, beside the model's of the text
@@ -111,7 +111,7 @@ def _longest(model: Model, examples: Sequence[Example]) -> int:
     sides = [words.keys(text, cased) for each in examples for text in (each.text, each.target_text)]
     lengths = seq2seq.lengths(model, sides)
     positions = getattr(model.state.backbone.config, "max_length", None)  # a T5's have no end
-    most = min(_MOST_TOKENS, positions - writing.ROOM_TO_GROW - 8) if positions else _MOST_TOKENS
+    most = min(_MAX_TOKENS, positions - writing.ROOM_TO_GROW - 8) if positions else _MAX_TOKENS
     if max(lengths) > max((most, *(model.system_settings.buckets or ()))):
         opening = " ".join(sides[int(np.argmax(lengths))])[:40]
         raise InputError(f"the pair with {opening!r} has {max(lengths)} tokens, and the limit is {most}; cut it up")

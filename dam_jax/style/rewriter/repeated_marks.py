@@ -7,11 +7,11 @@ import difflib
 import itertools
 from collections.abc import Sequence
 
-_MOST_SHOWN = 2  # enough to tell "!!" from "!", which a style may care about
+_MAX_SHOWN = 2  # enough to tell "!!" from "!", which a style may care about
 
 
 def shortened(sentence: Sequence[str]) -> list[str]:
-    return [word for run in _runs(sentence) for word in run[:_MOST_SHOWN]]
+    return [word for run in _runs(sentence) for word in run[:_MAX_SHOWN]]
 
 
 def restored(source: Sequence[str], written: Sequence[str]) -> list[str]:

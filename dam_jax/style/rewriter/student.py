@@ -19,7 +19,7 @@ from dam_jax.style.system_settings import Schedule
 
 _GROUP = 8  # sentences; in a plain step, one of them also enters the rec loss
 _REC_SHARE = 1 / _GROUP  # and this is that loss's weight
-_MOST_PASSES, _LEAST_STEPS, _MOST_STEPS, _MOST_STEPS_ON_A_CPU = 8, 10, 50_000, 1500  # the last take two cores an hour
+_MAX_PASSES, _MIN_STEPS, _MAX_STEPS, _MAX_STEPS_ON_A_CPU = 8, 10, 50_000, 1500  # the last take two cores an hour
 # That a pair in lower case gets capitals, and then that a word inside it does. Many languages have one of one letter.
 _CAPITALS_CHANCE, _INNER_CHANCE, _ONE_LETTER_CHANCE = 0.6, 0.01, 0.5
 _FEW_PAIRS = 100
@@ -31,9 +31,9 @@ class PairSettings(seq2seq.Seq2SeqSettings):
 
     learning_rate: PositiveFloat = 5e-4
 
-    def most_steps(self, rows: int) -> int:
-        most = _MOST_STEPS_ON_A_CPU if jax.default_backend() == "cpu" else _MOST_STEPS
-        return min(max(math.ceil(_MOST_PASSES * rows / self.batch_size), _LEAST_STEPS), most)
+    def max_steps(self, rows: int) -> int:
+        most = _MAX_STEPS_ON_A_CPU if jax.default_backend() == "cpu" else _MAX_STEPS
+        return min(max(math.ceil(_MAX_PASSES * rows / self.batch_size), _MIN_STEPS), most)
 
 
 def text_form(model: StyleModel) -> TextForm:

@@ -43,7 +43,7 @@ def train(job: Job, cell: Cell) -> Path:
     if strategy.target == "never":  # which is fine-tuning, up to the point where that meets the target
         return on_sources(job, cell, dataclasses.replace(settings, strategy="fine-tuning"))
     if strategy.target == "throughout":
-        sources = common.sources_for(job.data, cell.target) if strategy.least_sources else []
+        sources = common.sources_for(job.data, cell.target) if strategy.min_sources else []
         data = {"target": target, "shots": shots, "seed": cell.draw}
         with _sharing_drafts(job, run) as earlier:
             style.train(sources, run, model=_model(job, cell), settings=settings, reuse_drafts=earlier, **data)

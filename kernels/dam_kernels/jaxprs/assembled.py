@@ -23,7 +23,7 @@ from jax.extend import core
 from dam_kernels.jaxprs import equations as eq
 from dam_kernels.jaxprs import tracing
 
-_MOST_RANGES = 5  # each is compiled on its own
+_MAX_RANGES = 5  # each is compiled on its own
 _KEEPS_A_WEIGHT = ("concatenate", "slice", "dynamic_slice", "split", "unstack", "stop_gradient")
 
 
@@ -87,7 +87,7 @@ def _assembles(eqn: core.JaxprEqn) -> bool:
 
 
 def _joins(eqn: core.JaxprEqn) -> bool:
-    return eqn.primitive.name == "concatenate" and eqn.params["dimension"] == 0 and len(eqn.invars) <= _MOST_RANGES
+    return eqn.primitive.name == "concatenate" and eqn.params["dimension"] == 0 and len(eqn.invars) <= _MAX_RANGES
 
 
 def joins_layers(jaxpr: core.Jaxpr) -> bool:

@@ -17,7 +17,7 @@ from dam_kernels.jaxprs import equations as eq
 from dam_kernels.jaxprs.shared_product import shared_product
 
 # Patches that are this many times as large as the input and output together are made again for the backward pass.
-_MOST_KEPT_PATCHES = 2
+_MAX_KEPT_PATCHES = 2
 
 
 def convolve(meaning: eq.Convolution, images: jax.Array, kernel: jax.Array, dtype: Any) -> jax.Array:
@@ -37,7 +37,7 @@ def convolve(meaning: eq.Convolution, images: jax.Array, kernel: jax.Array, dtyp
 
     pixels = len(images) * math.prod(window.output)
     patches = pixels * math.prod(window.shape) * images.shape[-1]
-    is_large = patches > _MOST_KEPT_PATCHES * (images.size + pixels * kernel.shape[-1])
+    is_large = patches > _MAX_KEPT_PATCHES * (images.size + pixels * kernel.shape[-1])
     # Each derivative uses up one checkpoint, and a meta-gradient takes two.
     result = (jax.checkpoint(jax.checkpoint(on_patches)) if is_large else on_patches)(images, kernel)
     return jnp.moveaxis(result, range(result.ndim), (output_axes[0], *output_axes[2:], output_axes[1]))

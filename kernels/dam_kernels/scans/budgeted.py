@@ -23,9 +23,9 @@ Step = Callable[[Any, list[Any], Any], tuple[Any, Any, Any]]
 _Iteration = Callable[[Any, Any], tuple[Any, Any]]
 
 # The bounds on a level's length. Longer levels keep more carries; more levels recompute more often.
-_LONGEST_LEVEL = 16
-_SHORTEST_LEVEL = 4
-_MOST_SEPARATE_STACKS = 2  # past it, copying them into one costs less than reading each
+_MAX_LEVEL_LENGTH = 16
+_MIN_LEVEL_LENGTH = 4
+_MAX_SEPARATE_STACKS = 2  # past it, copying them into one costs less than reading each
 _PADDING_PRICE = 1.15  # in carries kept
 
 
@@ -53,7 +53,7 @@ def iterate(
     while done < length:
         count = math.ceil((length - done) / parts)
         x = jax.tree.map(lambda leaf, at=done: leaf[at], xs)
-        history = [stacking.join(history)] if len(history) > _MOST_SEPARATE_STACKS else history
+        history = [stacking.join(history)] if len(history) > _MAX_SEPARATE_STACKS else history
         first = tracing.stage(lambda carry, x, seen=history: step(carry, seen, x), carry, x) if count > 1 else None
         # A step that changes the carry's types, as by making it vary between devices, cannot be in a scan.
         if first is not None and tracing.same_types(first.types[0], tracing.types_of(carry)):
@@ -165,9 +165,9 @@ def levels(length: int, carry_bytes: int, budget: float) -> list[int]:
     if length * carry_bytes <= budget:
         return [length]
     depth = 1
-    while _LONGEST_LEVEL**depth < length:
+    while _MAX_LEVEL_LENGTH**depth < length:
         depth += 1
-    while _SHORTEST_LEVEL**depth < length and sum(_factors(length, depth)) * carry_bytes > budget:
+    while _MIN_LEVEL_LENGTH**depth < length and sum(_factors(length, depth)) * carry_bytes > budget:
         depth += 1
     return _factors(length, depth)
 

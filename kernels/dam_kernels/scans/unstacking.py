@@ -40,10 +40,10 @@ class _Layers:
     axis: int = dataclasses.field(metadata={"static": True})
 
 
-def unstacked(staged: tracing.Staged, weights: Sequence[Any], most_equations: int, min_repeats: int) -> tracing.Staged:
+def unstacked(staged: tracing.Staged, weights: Sequence[Any], max_equations: int, min_repeats: int) -> tracing.Staged:
     """The same function of no arguments, with the layers of those `weights` unrolled that it closes over.
 
-    It is left as it is if that would give the compiler more than `most_equations`, or if those would run fewer than
+    It is left as it is if that would give the compiler more than `max_equations`, or if those would run fewer than
     `min_repeats` times each on average.
     """
     jaxpr, stacks = staged.body.jaxpr, {id(weight) for weight in weights if jax.numpy.ndim(weight) > 2}
@@ -53,7 +53,7 @@ def unstacked(staged: tracing.Staged, weights: Sequence[Any], most_equations: in
     sources += [var for eqn in list(ranges) for var in eqn.outvars]
     found = _layer_axes(jaxpr, sources) if sources else set()
     compiled = _count_equations(jaxpr, (), found)
-    if not found or compiled > most_equations or _count_equations(jaxpr, (), None) < min_repeats * compiled:
+    if not found or compiled > max_equations or _count_equations(jaxpr, (), None) < min_repeats * compiled:
         return staged
     return tracing.trace(lambda: staged.unflatten([_split(value, None) for value in _run(staged.body, [], (), found)]))
 

@@ -13,11 +13,11 @@ from dam_jax.style import seq2seq
 from dam_jax.style.records import Example
 from dam_jax.style.seq2seq import Model, Tokens
 
-MOST = 3  # blanks in one sentence
+MAX_BLANKS = 3  # blanks in one sentence
 # A sentinel is the token that stands for a blank. T5 has numbered ones. BART has one mask, and a few tokens that no
 # text is ever cut into.
 _SENTINEL_NAMES = (
-    *(f"<extra_id_{number}>" for number in range(MOST + 1)),
+    *(f"<extra_id_{number}>" for number in range(MAX_BLANKS + 1)),
     *("<mask>", "madeupword0000", "madeupword0001", "madeupword0002", "<|endoftext|>"),
 )
 
@@ -33,9 +33,9 @@ def _sentinels(tokenizer: Tokenizer, vocab_size: int) -> Tokens:
     tokens = [
         token for token in map(tokenizer.token_to_id, _SENTINEL_NAMES) if token is not None and token < vocab_size
     ]
-    if len(tokens) <= MOST:
+    if len(tokens) <= MAX_BLANKS:
         raise InputError("the model's tokenizer has neither T5's <extra_id_N> tokens nor BART's spare ones")
-    return tokens[: MOST + 1]
+    return tokens[: MAX_BLANKS + 1]
 
 
 def fill_room(length: int) -> int:
@@ -62,7 +62,7 @@ def spans_over(model: Model, words: list[str], positions: Sequence[int], room: i
     spans: list[Span] = []
     for count in range(1, len(positions) + 1):
         wider = runs(positions[:count])
-        if spans and (len(wider) > MOST or len(fills(model, words, wider)) > room):
+        if spans and (len(wider) > MAX_BLANKS or len(fills(model, words, wider)) > room):
             break
         spans = wider
     return spans

@@ -24,7 +24,7 @@ from dam_jax.style.baselines.infill.ranking import Candidate, Scored
 from dam_jax.style.baselines.infill.state import Model
 from dam_jax.style.records import Example, Outcome, Proposal, Proposer
 
-_LEAST_STYLE = 0.9  # the least norm of a sentence's unwanted strengths; below it, the sentence carries no style
+_MIN_STYLE = 0.9  # the least norm of a sentence's unwanted strengths; below it, the sentence carries no style
 _ALREADY_MARGIN = 1.5  # at which a sentence has the wanted style as it is
 _GOOD_MARGIN = 5.0  # at which a rewrite needs no second round
 
@@ -112,7 +112,7 @@ def _outcome(lexicon: Lexicon, search: _Search) -> Outcome:
 
 
 def needs_rewriting(lexicon: Lexicon, example: Example) -> bool:
-    has_other_style = np.linalg.norm(lexicon.unwanted_strengths(example).clip(0)) > _LEAST_STYLE
+    has_other_style = np.linalg.norm(lexicon.unwanted_strengths(example).clip(0)) > _MIN_STYLE
     return bool(has_other_style and lexicon.markers.margin(example.words, example.label) < _ALREADY_MARGIN)
 
 
@@ -185,7 +185,7 @@ def fill(model: seq2seq.Model, lexicon: Lexicon, attempts: Sequence[Attempt]) ->
     decoded = seq2seq.decode(
         model,
         requests,
-        length=_token_limit(model, blanks.MOST),
+        length=_token_limit(model, blanks.MAX_BLANKS),
         opening=(sentinels[0],),
         steering=lambda numbers: _steering(lexicon, [attempts[number] for number in numbers]),
         among=lexicon.shortlist,

@@ -93,7 +93,7 @@ def _sometimes_with_a_gap(
     at = int(rng.integers(len(example.words)))
     with_gap = sorted([*spans, (at, at)])
     touches_a_blank = any(first <= at <= end for first, end in spans)
-    if rng.random() >= _GAP_CHANCE or len(with_gap) > blanks.MOST or touches_a_blank:
+    if rng.random() >= _GAP_CHANCE or len(with_gap) > blanks.MAX_BLANKS or touches_a_blank:
         return spans
     source_fits = len(blanks.blanked(model, example, with_gap)) <= length
     fills_fit = len(blanks.fills(model, example.words, with_gap)) <= blanks.fill_room(length)

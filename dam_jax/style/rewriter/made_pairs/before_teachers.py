@@ -19,7 +19,7 @@ from dam_jax.style.rewriter.made_pairs.state import Model
 from dam_jax.style.rewriter.writing import Draft
 
 _UNLIKELY = 5.0  # nats below the likeliest draft; the classifier does not read one that is further down
-_MOST_WORDS_LOST = 4  # made pairs lose only a negation or a few words of style
+_MAX_WORDS_LOST = 4  # made pairs lose only a negation or a few words of style
 # The chance that a rewrite has the wanted style is one half at this leaning, and rises this steeply.
 _DOUBTFUL_LEANING, _STEEPNESS = 0.3, 4.0
 _STYLE_WEIGHT = 1.5  # of the logarithm of that chance, beside the model's log-probability of the text
@@ -29,9 +29,9 @@ _REPEAT_COST = 1.5  # for each new word that the text then has twice
 _HAS_OTHER_STYLE, _HAS_WANTED_STYLE = -0.6, 0.6
 _CLEAR_WITHOUT_NEGATION = 1.0
 # A clause's own rewrite needs this score. Without one, a clause that leans this far spoils the whole.
-_LEAST_CLAUSE_SCORE, _SPOILING_LEANING = 0.3, -0.8
+_MIN_CLAUSE_SCORE, _SPOILING_LEANING = 0.3, -0.8
 _JOINTS = frozenset(("and", "but", "so", "yet", ",", ";", ":", ".", "!", "?"))
-_LEAST_WORDS = 3  # fewer are more often an item of a list than a clause
+_MIN_WORDS = 3  # fewer are more often an item of a list than a clause
 _STOP = "."
 _NEGATIONS = frozenset(("cannot", "never", "nothing", "nobody", "none", "neither", "nor", "no", "not"))
 
@@ -63,7 +63,7 @@ def _propose(model: Model, writer: writing.Writer, examples: Sequence[Example]) 
 def clause_change(own: Outcome, leaning: float) -> Proposal | None:
     """What a clause that still has its old style does to its sentence: an edit, just a low score, or nothing."""
     best = own.proposals[0] if own.proposals else Proposal([], 0.0)
-    if (best.score or 0) >= _LEAST_CLAUSE_SCORE:
+    if (best.score or 0) >= _MIN_CLAUSE_SCORE:
         return best
     return best._replace(edits=[]) if leaning <= _SPOILING_LEANING else None
 
@@ -80,7 +80,7 @@ def _outcomes(model: Model, writer: writing.Writer, examples: Sequence[Example])
 
 def worth_reading(example: Example, drafts: Sequence[Draft]) -> list[Draft]:
     """Neither the model's probability nor the classifier minds a text that breaks off early, so its length must."""
-    whole = [draft for draft in drafts if len(example.words) - len(draft.words) <= _MOST_WORDS_LOST]
+    whole = [draft for draft in drafts if len(example.words) - len(draft.words) <= _MAX_WORDS_LOST]
     return [draft for draft in whole if draft.log_probability >= whole[0].log_probability - _UNLIKELY]
 
 
@@ -138,7 +138,7 @@ def _touches(edits: Sequence[Edit], clause: range) -> bool:
 def left_alone(sentence: Sequence[str], edits: Sequence[Edit]) -> list[range]:
     joints = [place for place, word in enumerate(sentence) if word in _JOINTS]
     between = (range(before + 1, after) for before, after in itertools.pairwise([-1, *joints, len(sentence)]))
-    clauses = (own for own in between if sum(words.is_lexical(sentence[place]) for place in own) >= _LEAST_WORDS)
+    clauses = (own for own in between if sum(words.is_lexical(sentence[place]) for place in own) >= _MIN_WORDS)
     return [clause for clause in clauses if not _touches(edits, clause)]
 
 

@@ -19,7 +19,7 @@ from dam_jax.style.rewriter.made_pairs.state import Model
 from dam_jax.style.rewriter.writing import Draft
 
 _UNLIKELY = 12.0  # nats below the likeliest draft
-_LEAST_GAIN = 0.4  # in leaning; a text that gains less is only reworded
+_MIN_GAIN = 0.4  # in leaning; a text that gains less is only reworded
 # The chance that a rewrite has the wanted style is one half at this leaning, and rises this steeply.
 _DOUBTFUL_LEANING, _STEEPNESS = 0.3, 4.0
 # The weights in a rewrite's rank, beside the model's log-probability of it.
@@ -27,7 +27,7 @@ _STYLE_WEIGHT = 4.0  # of the logarithm of that chance
 _LEANING_WEIGHT, _WHOLE_LEANING = 5.0, 1.5  # up to the latter, since a sentence that is half turned leans less
 _CONTENT_WEIGHT = 12.0
 _CHANGE_COST, _REPEAT_COST = 0.3, 1.5  # for each word that is lost, and for each new one that is then there twice
-_SHORTEST_REPEAT = 4  # letters
+_MIN_REPEAT_LENGTH = 4  # letters
 # A sentence's own leaning says whether it needs a rewrite. The further it leans the other way, the more nats the model
 # may prefer its copy by, and still be overruled.
 _HAS_OTHER_STYLE, _HAS_WANTED_STYLE, _NATS_PER_LEANING = -0.35, 0.6, 8.0
@@ -45,7 +45,7 @@ class Candidate(NamedTuple):
 def proposer(model: Model) -> Proposer:
     if model.system_settings.teacher is None:
         return before_teachers.proposer(model)
-    wider = model.settings.with_values(beams=min(2 * model.system_settings.beams, seq2seq.MOST_BEAMS))
+    wider = model.settings.with_values(beams=min(2 * model.system_settings.beams, seq2seq.MAX_BEAMS))
     return functools.partial(_propose, model, writing.Writer(model), writing.Writer(model.with_settings(wider)))
 
 
@@ -103,7 +103,7 @@ def outcome(before: float, candidates: Sequence[Candidate], has_own_label: bool 
     turned = [
         each
         for each in candidates
-        if each.leaning >= before + _LEAST_GAIN and each.draft.log_probability >= likeliest - _UNLIKELY
+        if each.leaning >= before + _MIN_GAIN and each.draft.log_probability >= likeliest - _UNLIKELY
     ]
     if before > _HAS_OTHER_STYLE:  # to a plain fact, a word that is only added is an opinion or a denial
         turned = [each for each in turned if any(edit.end > edit.first for edit in each.draft.edits)]
@@ -126,7 +126,7 @@ def _log_style(leaning: float) -> float:
 
 def _rank(candidate: Candidate) -> float:
     draft, leaning, content = candidate
-    new_words = {word for edit in draft.edits for word in edit.text.split() if len(word) >= _SHORTEST_REPEAT}
+    new_words = {word for edit in draft.edits for word in edit.text.split() if len(word) >= _MIN_REPEAT_LENGTH}
     repeats = sum(draft.words.count(word) > 1 for word in new_words)
     costs = _CHANGE_COST * sum(edit.end - edit.first for edit in draft.edits) + _REPEAT_COST * repeats
     style = _STYLE_WEIGHT * _log_style(leaning) + _LEANING_WEIGHT * min(leaning, _WHOLE_LEANING)

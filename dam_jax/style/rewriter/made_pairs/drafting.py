@@ -39,9 +39,9 @@ _BARREN = 1 / 3  # of the share of drafts that pass in the opposite direction
 _NEW_SHARE = 0.85  # of the drafts go to a sentence's first, if there are that many sentences
 _READ_PER_DRAFT = 2  # sentences, by the classifier
 _SHORT = 14  # words. Longer sentences come last: their drafts cost more, and fail more often
-_LEAST_STYLE = 0.35  # a sentence that leans less to its own label comes last too
-_MOST_PLAIN, _PLAIN_SHARE = 0.25, 0.2  # the leaning of a sentence with no style, and their number beside the pairs'
-_LEAST_TO_REVERSE = 0.45  # a milder rewrite would teach the model to find style in plain facts
+_MIN_STYLE = 0.35  # a sentence that leans less to its own label comes last too
+_MAX_PLAIN, _PLAIN_SHARE = 0.25, 0.2  # the leaning of a sentence with no style, and their number beside the pairs'
+_MIN_TO_REVERSE = 0.45  # a milder rewrite would teach the model to find style in plain facts
 _GOOD_MERIT = 2.0  # a draft with less is kept, but a better one is looked for
 _STYLED_WORD, _CLEAR_WORD = 0.3, 0.8  # in the markers' log-odds
 _DESCRIBING_WORDS = 8
@@ -112,7 +112,7 @@ def _chosen(read: Sequence[Sequence[_Sentence]], share: int, last: Container[Dir
     """A `share` of each domain's sentences, whose labels take turns."""
     chosen = []
     for own in read:
-        ordered = sorted(own, key=lambda each: each.leaning < _LEAST_STYLE)
+        ordered = sorted(own, key=lambda each: each.leaning < _MIN_STYLE)
         by_turns = [ordered[number] for number in sampling.by_turns([each.direction[0] for each in ordered])]
         chosen += sorted(by_turns, key=lambda each: each.direction in last)[:share]
     return chosen
@@ -130,13 +130,13 @@ def _reversed(pair: Example) -> Example:
 
 def _both_ways(pair: _Pair) -> list[Example]:
     forward = pair.sentence.request._replace(target=pair.words)
-    return [forward, _reversed(forward)] if pair.verdict.leaning >= _LEAST_TO_REVERSE else [forward]
+    return [forward, _reversed(forward)] if pair.verdict.leaning >= _MIN_TO_REVERSE else [forward]
 
 
 def _plain(model: Model, read: Sequence[_Sentence], made: Sequence[_Pair]) -> list[Example]:
     """A corpus labels many sentences that have no style, after their documents. Those are to stay as they are."""
     paired = {pair.sentence.text for pair in made}
-    plain = [each.request for each in read if abs(each.leaning) <= _MOST_PLAIN and each.text not in paired]
+    plain = [each.request for each in read if abs(each.leaning) <= _MAX_PLAIN and each.text not in paired]
     unmarked = [each for each in plain if leanings.against(model, each).max() < _CLEAR_WORD]
     return [
         Example(each.words, label, each.words, label)

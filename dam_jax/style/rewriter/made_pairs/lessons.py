@@ -13,8 +13,8 @@ from dam_jax.style.rewriter import student
 from dam_jax.style.rewriter.made_pairs.state import Model
 
 _JOINED_SHARE, _HALF_TURNED_CHANCE = 0.25, 0.3
-_LONGEST_CLAUSE = 8  # words
-_LEAST_JOINTS = 5  # pairs must show a word between two changes, before it joins clauses
+_MAX_CLAUSE_LENGTH = 8  # words
+_MIN_JOINTS = 5  # pairs must show a word between two changes, before it joins clauses
 _NAME_CHANCE, _NO_STOP_CHANCE = 0.1, 0.1
 _RARE_SHARE = 0.01  # of the pairs have a word, at most, that a name may stand in for
 _PLACEHOLDER = "x1"  # as `protection` writes for a name
@@ -63,13 +63,13 @@ def _usual_joint(pairs: Sequence[Example], changes: Sequence[Sequence[Change]]) 
         for before, after in itertools.pairwise(own)
         if after[0] - before[1] == 1 and words.is_lexical(pair.words[before[1]])
     )
-    return [word for word, count in between.most_common(1) if count >= _LEAST_JOINTS]
+    return [word for word, count in between.most_common(1) if count >= _MIN_JOINTS]
 
 
 def _clause(sentence: Sequence[str]) -> list[str]:
     """Empty unless the sentence is a short statement."""
     body = list(sentence[:-1] if sentence[-1] in ".!" else sentence)
-    return body if all(map(words.is_lexical, body)) and len(body) <= _LONGEST_CLAUSE else []
+    return body if all(map(words.is_lexical, body)) and len(body) <= _MAX_CLAUSE_LENGTH else []
 
 
 def _joined(pairs: Sequence[Example], joint: list[str], rng: np.random.Generator) -> Iterator[Example]:

@@ -48,10 +48,10 @@ class MadePairSettings(PairSettings):
     def for_this_machine(self) -> Mapping[str, Any]:
         return for_this_machine()
 
-    def most_steps(self, rows: int) -> int:
+    def max_steps(self, rows: int) -> int:
         """An epoch shows most pairs in both directions, and after it the loss on held-out pairs rises."""
         lessons = int(_LESSONS_PER_SENTENCE * min(rows, self.drafts or rows))
-        return min(super().most_steps(lessons), max(lessons // self.batch_size, _MIN_STEP_LIMIT))
+        return min(super().max_steps(lessons), max(lessons // self.batch_size, _MIN_STEP_LIMIT))
 
 
 class MadePairState(NamedTuple):

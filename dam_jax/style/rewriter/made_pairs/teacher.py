@@ -18,7 +18,7 @@ from dam_kernels import eight_bit
 # Both are under Apache 2.0. The first knows many languages and answers without thinking aloud, and its 8 GB fit most
 # GPUs. The second is the smallest that turns most sentences; SmolLM2-360M mostly rewords them.
 ON_AN_ACCELERATOR, ON_A_CPU = "Qwen/Qwen3-4B-Instruct-2507", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-_DRAFTS_ON_AN_ACCELERATOR, _DRAFTS_FOR_A_CORE, _MOST_CORES = 30_000, 1500, 8
+_DRAFTS_ON_AN_ACCELERATOR, _DRAFTS_FOR_A_CORE, _MAX_CORES = 30_000, 1500, 8
 _LARGE_TEACHERS_BYTES = 11 * 2**30  # 7.5 GiB of weights, and a batch's keys and values
 _INSTRUCTION = (
     "The user writes a sentence that is {own}, or implies so. Rewrite it so that it is clearly {wanted}, in every "
@@ -53,7 +53,7 @@ def _is_on_a_cpu() -> bool:
 def for_this_machine() -> dict[str, str | int]:
     """The defaults of the settings. They depend on no clock, so that a seed still fixes a run."""
     if _is_on_a_cpu():
-        return {"teacher": ON_A_CPU, "drafts": _DRAFTS_FOR_A_CORE * min(os.cpu_count() or 1, _MOST_CORES)}
+        return {"teacher": ON_A_CPU, "drafts": _DRAFTS_FOR_A_CORE * min(os.cpu_count() or 1, _MAX_CORES)}
     has_room = targets.current().memory >= _LARGE_TEACHERS_BYTES
     return {"teacher": ON_AN_ACCELERATOR if has_room else ON_A_CPU, "drafts": _DRAFTS_ON_AN_ACCELERATOR}
 

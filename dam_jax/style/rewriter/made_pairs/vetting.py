@@ -13,11 +13,11 @@ from dam_jax.style.rewriter import writing
 from dam_jax.style.rewriter.made_pairs import leanings
 from dam_jax.style.rewriter.made_pairs.state import Model
 
-_LEAST_LEANING, _LEAST_GAIN = 0.2, 0.75  # of a draft, and of a draft over its source
-_LEAST_CONTENT = 0.42
+_MIN_LEANING, _MIN_GAIN = 0.2, 0.75  # of a draft, and of a draft over its source
+_MIN_CONTENT = 0.42
 # A stretch that the draft left alone may not lean so far the old way. A change, such as a new negation, also reaches a
 # few words after it.
-_OLD_STYLE, _LEAST_STRETCH, _REACH = -0.65, 3, 2
+_OLD_STYLE, _MIN_STRETCH, _REACH = -0.65, 3, 2
 _CLEAR_LEANING = 0.9  # more than this makes no draft better
 
 
@@ -40,7 +40,7 @@ def verdicts(model: Model, drafts: Sequence[Example]) -> list[Verdict | None]:
         content = _spelling_kept(drafts[number])
         if before.content.size:
             content = (content + float(before.content[row] @ after.content[row])) / 2
-        if after.leaning[row] >= max(_LEAST_LEANING, before.leaning[row] + _LEAST_GAIN) and content >= _LEAST_CONTENT:
+        if after.leaning[row] >= max(_MIN_LEANING, before.leaning[row] + _MIN_GAIN) and content >= _MIN_CONTENT:
             found[number] = Verdict(float(after.leaning[row]), content)
     left = [(number, each) for number, verdict in enumerate(found) if verdict for each in _left_alone(drafts[number])]
     for (number, _), leaning in zip(left, leanings.of_sentences(model, [stretch for _, stretch in left])):
@@ -64,4 +64,4 @@ def _left_alone(draft: Example) -> list[Example]:
     """A whole text can have the new style while one of its clauses keeps the old."""
     blocks = difflib.SequenceMatcher(None, draft.words, list(draft.target), autojunk=False).get_matching_blocks()
     stretches = [draft.words[first + _REACH * bool(first or new) : first + size] for first, new, size in blocks]
-    return [Example(own, draft.label) for own in stretches if sum(map(words.is_lexical, own)) >= _LEAST_STRETCH]
+    return [Example(own, draft.label) for own in stretches if sum(map(words.is_lexical, own)) >= _MIN_STRETCH]
