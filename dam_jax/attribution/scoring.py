@@ -17,7 +17,7 @@ from dam_jax.attribution.tables import Row
 from dam_jax.data import documents, whole_rows
 from dam_jax.data.disk import outputs
 from dam_jax.errors import InputError
-from dam_jax.training import locks, machine, storage
+from dam_jax.runs import announcements, locks, storage
 
 _log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def attribute(settings: Settings, rows: Sequence[Row], queries: Sequence[Row], r
     with locks.held(epath.Path(folder)), tuning.precision():
         for name in (SCORES, request.table):
             outputs.require_writable(folder / name, request.inputs, force=True)
-        machine.announce()
+        announcements.announce()
         record = _earlier_record(settings, rows, folder)  # another command may have come between
         record = record or results.Record(settings=settings, rows_hash=_hash(rows), eps_root=smoothing.choose(job))
         found, scores = _score(job, record, request)

@@ -17,7 +17,7 @@ import numpy as np
 from dam_jax.attribution import smoothing, tuning
 from dam_jax.attribution.examples import Example
 from dam_jax.errors import InputError
-from dam_jax.training import machine
+from dam_jax.runs import announcements
 
 _log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def select(job: tuning.Tuning, request: Request) -> Selection:
     def folder_for(eps_root: float, number: int = 1) -> Path | None:
         return request.work and request.work / f"eps-root-{eps_root:g}-round-{number}"
 
-    machine.announce()
+    announcements.announce()
     with tuning.precision():
         eps_root = smoothing.choose(job)
         smoothing.announce_the_time(job, eps_root, 3.5 * request.rounds + 2 * request.checks + 2)

@@ -64,9 +64,10 @@ def start_jax(
         raise InputError(f"--coordinator takes HOST:PORT, such as 10.0.0.2:8476; got {coordinator}")
 
     from dam_jax.cli import devices
+    from dam_jax.runs import announcements
     from dam_jax.training import machine
 
-    machine.ANNOUNCERS.add(devices.announce)
+    announcements.ANNOUNCERS.add(devices.announce)
     machine.keep_freed_memory()
     if distributed or coordinator:
         _join(coordinator, processes, process_id)

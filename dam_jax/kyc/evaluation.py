@@ -8,7 +8,7 @@ from dam_jax.errors import InputError
 from dam_jax.kyc import clients, features, inference, labels, unseen, virtual
 from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.tasks.interface import Prediction
-from dam_jax.training import machine
+from dam_jax.runs import announcements
 
 
 def evaluate(
@@ -54,7 +54,7 @@ def evaluate(
     for name, (sketched, scored, trained_on) in data.items():
         if name in not_scored:
             continue
-        machine.announce()
+        announcements.announce()
         rows = scored[:limit]
         client = inference.register(model, virtual.sketch_for(model, [row.text for row in sketched]))
         fitted: list[Prediction] = []

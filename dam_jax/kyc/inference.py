@@ -20,7 +20,7 @@ from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.tasks.interface import Prediction
 from dam_jax.kyc.vocabulary import WordCounts
 from dam_jax.kyc.word_tables import WordTable
-from dam_jax.training import machine
+from dam_jax.runs import announcements
 from dam_kernels import sparse_counts
 
 NO_KNOWN_WORD = "the sketch has no word that the model knows, stop words aside, so predictions ignore it"
@@ -111,7 +111,7 @@ def predict(
     """
     if isinstance(texts, str):
         raise TypeError("predict takes an iterable of texts; wrap a single string in a list")
-    machine.announce()
+    announcements.announce()
     registered = register(model, client) if isinstance(client, Sketch) else client or ANONYMOUS
     return _predictions(model, iter(texts), registered, batch)
 

@@ -14,7 +14,8 @@ from dam_jax.kyc.settings import Settings
 from dam_jax.kyc.tasks.interface import Estimator, Task, WordReader
 from dam_jax.kyc.vocabulary import Vocabulary
 from dam_jax.models.weights import model_files, tensor_files
-from dam_jax.training import configs, runs, storage, upgrade
+from dam_jax.runs import manifest, storage, upgrade
+from dam_jax.training import configs
 
 KIND = "kyc"
 _TRUNK, _HEADS, _VOCABULARY = "model", "heads.safetensors", "vocabulary.json"
@@ -22,7 +23,7 @@ _TRUNK, _HEADS, _VOCABULARY = "model", "heads.safetensors", "vocabulary.json"
 
 class Origin(NamedTuple):
     folder: epath.Path
-    record: runs.Run
+    record: manifest.Run
 
 
 class KycModel(NamedTuple):
@@ -105,9 +106,9 @@ def load(run: epath.PathLike) -> KycModel:
     ['down', 'up']
     """
     folder = epath.Path(run)
-    record = runs.read_finished(folder, KIND)
+    record = manifest.read_finished(folder, KIND)
     task, settings = record.system, configs.checked(Settings, upgrade.upgrade(record).settings, folder)
-    with runs.opening(folder, record):
+    with manifest.opening(folder, record):
         if not (folder / _TRUNK).is_dir():
             raise ValueError(f"its {_TRUNK} folder is missing")
         is_pretrained = (folder / _TRUNK / model_files.TOKENIZER).exists()

@@ -7,7 +7,7 @@ from dam_jax.data.corpora import Corpus
 from dam_jax.errors import InputError
 from dam_jax.kyc import clients
 from dam_jax.kyc.model import KycModel
-from dam_jax.training import training_text, upgrade
+from dam_jax.runs import training_text, upgrade
 
 _log = logging.getLogger(__name__)
 

@@ -23,8 +23,9 @@ from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.settings import Settings
 from dam_jax.kyc.tasks.interface import Task
 from dam_jax.kyc.virtual import RowPool, TrainingSet
-from dam_jax.training import descent, hosts, loop, runs, training_text
-from dam_jax.training.upgrade import Upgraded
+from dam_jax.runs import hosts, manifest, training_text
+from dam_jax.runs.upgrade import Upgraded
+from dam_jax.training import descent, loop
 
 _log = logging.getLogger(__name__)
 
@@ -72,9 +73,9 @@ def train(
     ['cooks', 'sailors']
     """
     sizes, run_folder = tasks.find(task).encoder.sizes, epath.Path(out)
-    parent = _load_parent(epath.Path(model), task) if model and runs.exists(epath.Path(model)) else None
+    parent = _load_parent(epath.Path(model), task) if model and manifest.exists(epath.Path(model)) else None
     definition = parent.task_definition if parent else tasks.find(task, is_pretrained=model not in (None, *sizes))
-    begun = runs.begun(run_folder)
+    begun = manifest.begun(run_folder)
     settings = _with_defaults(settings or Settings(), definition, parent, begun.former_defaults if begun else {})
     has_trained_trunk = bool(settings.fine_tune or parent)
     training, untrained = clients.for_training(folder, hold_out)
@@ -90,7 +91,7 @@ def train(
     if parent and (parent.labels, parent.clients) != (labels, list(rows)):
         raise InputError(f"{model} was trained on other clients or labels; new heads need the same")
 
-    record = runs.Run(
+    record = manifest.Run(
         kind=kyc_model.KIND,
         system=task,
         model=model or definition.encoder.default_model(has_trained_trunk),
@@ -103,10 +104,10 @@ def train(
     if parent:
         record.data["parent"] = parent.fingerprint()
     else:
-        runs.note_model_files(run_folder, record, [record.model])
-        runs.note_privacy_rule(run_folder, record)
+        manifest.note_model_files(run_folder, record, [record.model])
+        manifest.note_privacy_rule(run_folder, record)
     word_rule = record.data["word_rule"] = _word_rule(begun, parent)
-    if runs.is_finished(run_folder, record, kyc_model.load):
+    if manifest.is_finished(run_folder, record, kyc_model.load):
         return
     if parent:
         learned = parent._replace(settings=settings, weights={heads.PLAIN: parent.weights[heads.PLAIN]})
@@ -116,7 +117,7 @@ def train(
     precision = jax.config.values["jax_default_matmul_precision"] or (
         "high" if jax.default_backend() == "tpu" else None
     )
-    with runs.writing(run_folder, record), jax.default_matmul_precision(precision):
+    with manifest.writing(run_folder, record), jax.default_matmul_precision(precision):
         _log.info("training on %d clients:\n%s", len(rows), "\n".join(own.how_read for own in rows.values()))
         if untrained:
             _log.info("held out, since they have no train file: %s", ", ".join(untrained))
@@ -194,12 +195,12 @@ def _steps_by_stage(settings: Settings, client_count: int) -> dict[str, int]:
 
 
 def _new_model(
-    task: Task, record: runs.Run, settings: Settings, rows: Mapping[str, DividedRows], word_rule: word_rules.Rule
+    task: Task, record: manifest.Run, settings: Settings, rows: Mapping[str, DividedRows], word_rule: word_rules.Rule
 ) -> KycModel:
     """It has a plain head already if that is tied to the trunk, or came with it."""
     texts, encoder = [[row.text for row in own.main] for own in rows.values()], task.encoder
     known = vocabulary.build(
-        texts, settings.vocabulary, word_rule, settings.least_word_rows or 1, runs.privacy_rule(record)
+        texts, settings.vocabulary, word_rule, settings.least_word_rows or 1, manifest.privacy_rule(record)
     )
     # Runs of the first rule took over no head, and must resume as they began.
     taken_over = encoder.take_over(record.model, settings, record.labels) if word_rule > 1 else None
@@ -217,7 +218,7 @@ def _new_model(
 
 
 def _run_stage(
-    stage: loop.Stage, state: descent.Averaged, model: KycModel, record: runs.Run, folder: epath.Path
+    stage: loop.Stage, state: descent.Averaged, model: KycModel, record: manifest.Run, folder: epath.Path
 ) -> Any:
     """Returns the trained weights."""
     names, settings = list(record.stages), model.settings
@@ -226,7 +227,7 @@ def _run_stage(
     return jax.device_get(loop.train(stage, state, key, saving).trained)
 
 
-def _train_trunk(model: KycModel, rows: Sequence[DividedRows], record: runs.Run, folder: epath.Path) -> KycModel:
+def _train_trunk(model: KycModel, rows: Sequence[DividedRows], record: manifest.Run, folder: epath.Path) -> KycModel:
     weights = stages.new_weights(model, jax.random.key(record.seed), model.weights.get(heads.PLAIN))
     tied = model.task_definition.encoder.tied_output
     if tied or model.head().corrects_plain:  # such a head never moves the trunk, so it can wait
@@ -269,7 +270,7 @@ def _with_estimator(model: KycModel, data: TrainingSet) -> KycModel:
     return model._replace(estimator=fit_estimator(counts, np.stack(label_shares), [each.pool for each in data.clients]))
 
 
-def _train_heads(model: KycModel, rows: Sequence[DividedRows], record: runs.Run, folder: epath.Path) -> KycModel:
+def _train_heads(model: KycModel, rows: Sequence[DividedRows], record: manifest.Run, folder: epath.Path) -> KycModel:
     """`model.weights` has the heads that came with the trunk or were trained with it, if any."""
     data = virtual.training_set(model, [_pool_for_heads(owner, own) for owner, own in enumerate(rows)], record.seed)
     _log.info("reading %d rows with the trunk, unless they are cached", sum(len(pool.scored) for pool in data.pools))

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 from dam_jax.data.domains import Pair, Row
 from dam_jax.models import pretrained
+from dam_jax.runs.upgrade import Upgraded
 from dam_jax.style import systems
 from dam_jax.style.settings import Settings
 from dam_jax.style.stages import PlannedStage
 from dam_jax.style.strategies import STRATEGIES
 from dam_jax.style.system_settings import Precision
-from dam_jax.training.upgrade import Upgraded
 
 
 def as_begun(settings: Settings, begun: Upgraded | None) -> Settings:

@@ -9,11 +9,11 @@ from typing import Any
 from etils import epath
 
 from dam_jax.errors import InputError
+from dam_jax.runs import hosts, storage, training_text
 from dam_jax.style import training_data
 from dam_jax.style.batches import Domain
 from dam_jax.style.model import StyleModel
 from dam_jax.style.records import TARGET, DraftKey, Example
-from dam_jax.training import hosts, storage, training_text
 
 _log = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ import jax
 from dam_jax.data.text import words
 from dam_jax.data.text.words import Edit
 from dam_jax.errors import InputError
+from dam_jax.runs import announcements
 from dam_jax.style import facts, pieces, seq2seq, typesetting
 from dam_jax.style.model import StyleModel
 from dam_jax.style.protection import MaskedLine
 from dam_jax.style.records import Example, Outcome, Proposal, Proposer, Status
-from dam_jax.training import machine
 
 LINES_PER_BATCH = 512
 
@@ -152,7 +152,7 @@ def _records(
     style_words, is_common = model.text_form.style_words(), model.text_form.common_words()
     least = model.system_settings.MIN_SCORE if min_score is None else min_score
     while chunk := list(itertools.islice(remaining, batch)):
-        machine.announce()
+        announcements.announce()
         lines = [_Line(model, request, style_words, is_common) for request in chunk]
         for line, outcomes in zip(lines, _outcomes(propose, lines, retries=bool(model.system.pairs))):
             yield line.record(outcomes, least, alternatives)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from etils import epath
 
 from dam_jax.data import domains, sampling
+from dam_jax.runs import manifest, upgrade
 from dam_jax.style.model import StyleModel
 from dam_jax.style.settings import Settings, from_record
-from dam_jax.training import runs, upgrade
 
 KIND = "style"
 _SOURCE_TEXTS = 3000  # in all
@@ -22,9 +22,9 @@ def sample_sources(sources: Sequence[Sequence[domains.Row]]) -> dict[str, list[s
     return samples
 
 
-def describe(folder: epath.PathLike) -> tuple[runs.Run, Settings]:
+def describe(folder: epath.PathLike) -> tuple[manifest.Run, Settings]:
     """A finished run's record and settings, without reading its weights."""
-    record = runs.read_finished(epath.Path(folder), KIND)
+    record = manifest.read_finished(epath.Path(folder), KIND)
     return record, from_record(upgrade.upgrade(record).settings, folder)
 
 
@@ -45,5 +45,5 @@ def load(run: epath.PathLike) -> StyleModel:
     """
     folder = epath.Path(run)
     record, settings = describe(folder)
-    with runs.opening(folder, record):
+    with manifest.opening(folder, record):
         return StyleModel(record.labels, settings, settings.picked.files.load(folder))

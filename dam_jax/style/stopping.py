@@ -9,10 +9,11 @@ import jax
 import numpy as np
 from etils import epath
 
+from dam_jax.runs import checkpoints, history, hosts
 from dam_jax.style import batches, stages, training_data
 from dam_jax.style.batches import Domain
 from dam_jax.style.model import StyleModel
-from dam_jax.training import checkpoints, history, hosts, loop, machine, placement
+from dam_jax.training import loop, machine, placement
 
 _log = logging.getLogger(__name__)
 

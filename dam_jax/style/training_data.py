@@ -11,11 +11,11 @@ from dam_jax.data.domains import Pair, Row
 from dam_jax.data.rows.reading import Notes
 from dam_jax.data.text import privacy, words
 from dam_jax.errors import InputError
+from dam_jax.runs import announcements
 from dam_jax.style import pieces
 from dam_jax.style.batches import Domain
 from dam_jax.style.model import ModelSpec, StyleModel
 from dam_jax.style.records import Example
-from dam_jax.training import machine
 
 _log = logging.getLogger(__name__)
 
@@ -172,7 +172,7 @@ def usable_domain(model: StyleModel, data: Source | Shots, examples: Sequence[Ex
             f"{data.name} has no {model.labels[min(lost_labels)]!r} sentence of words within {longest} tokens; "
             "set longer buckets"
         )
-    machine.announce()
+    announcements.announce()
     _log.info("%s", data.how_read)
     were_cut = f", after cutting up {sum(is_long)} rows of over {longest} tokens" * any(is_long)
     _log.info("%s: using %d of %d examples%s", data.name, len(usable), len(cut), were_cut)

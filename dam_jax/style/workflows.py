@@ -13,6 +13,7 @@ from dam_jax.data import corpora, domains, sampling
 from dam_jax.data.corpora import Data
 from dam_jax.data.domains import Row
 from dam_jax.errors import InputError
+from dam_jax.runs import hosts, manifest, training_text
 from dam_jax.style import (
     batches,
     defaults,
@@ -29,7 +30,7 @@ from dam_jax.style.records import TARGET
 from dam_jax.style.settings import Settings, to_record
 from dam_jax.style.stages import PlannedStage
 from dam_jax.style.training_data import ShotCount, Shots, Source
-from dam_jax.training import hosts, loop, runs, training_text
+from dam_jax.training import loop
 
 _log = logging.getLogger(__name__)
 
@@ -75,7 +76,7 @@ def train(
     ['negative', 'positive']
     """
     folder = epath.Path(out)
-    begun = runs.begun(folder)
+    begun = manifest.begun(folder)
     settings = defaults.as_begun(settings or Settings(), begun)
     if (target is None) != (shots is None):
         raise InputError("--target and --shots go together")
@@ -97,7 +98,7 @@ def train(
     source_rows = sum(len(source.rows) for source in source_data)
     plan = strategies.plan_training(strategy, settings, source_rows, drawn and len(drawn.rows))
     plan = defaults.with_steps_as_begun(plan, begun)
-    record = runs.Run(
+    record = manifest.Run(
         kind=run_folder.KIND,
         system=settings.system,
         model=_model_name(model, settings),
@@ -109,9 +110,9 @@ def train(
     )
     if drawn:
         record.data["target"] = drawn.as_record()
-    runs.note_model_files(folder, record, [record.model, record.settings.get("teacher")])
-    runs.note_privacy_rule(folder, record)
-    if runs.is_finished(folder, record, run_folder.load):
+    manifest.note_model_files(folder, record, [record.model, record.settings.get("teacher")])
+    manifest.note_privacy_rule(folder, record)
+    if manifest.is_finished(folder, record, run_folder.load):
         return
     reused = pair_files.drafts_of(reuse_drafts)
     untrained, source_domains = _new_model(ModelSpec(labels, settings), record, source_data)
@@ -149,14 +150,14 @@ def adapt(
     ['down', 'up']
     """
     (parent, parents_settings), folder = run_folder.describe(run), epath.Path(out)
-    begun = runs.begun(folder)
+    begun = manifest.begun(folder)
     settings = _inheriting(settings or parents_settings, parents_settings, run)
     settings = defaults.for_this_machine(defaults.as_begun(settings, begun), begun)
     rows = training_data.read_target(target, settings.held_out_share, shots)
     drawn = training_data.draw_shots(rows, shots, parent.labels, seed)
 
     plan = defaults.with_steps_as_begun(strategies.plan_adaptation(settings, len(drawn.rows), parent.stages), begun)
-    record = runs.Run(
+    record = manifest.Run(
         kind=parent.kind,
         system=parent.system,
         model=parent.model,
@@ -164,10 +165,10 @@ def adapt(
         seed=seed,
         settings=to_record(settings),
         stages=stages.steps_by_name(plan),
-        data=parent.data | {"parent": runs.fingerprint(parent), "target": drawn.as_record()},
+        data=parent.data | {"parent": manifest.fingerprint(parent), "target": drawn.as_record()},
     )
-    runs.note_privacy_rule(folder, record)
-    if not runs.is_finished(folder, record, run_folder.load):
+    manifest.note_privacy_rule(folder, record)
+    if not manifest.is_finished(folder, record, run_folder.load):
         reused, trained = pair_files.drafts_of(reuse_drafts), run_folder.load(run).with_settings(settings)
         earlier = training_text.row_keys(epath.Path(run))
         keys = None if earlier is None else earlier | domains.keys(drawn.rows)  # a part of them would pass for all
@@ -202,8 +203,10 @@ def _rows_to_show(sources: Sequence[Source]) -> list[Row]:
     return [source.rows[number] for source in sources for number in sampling.draw_shots(source.rows, count, seed=0)]
 
 
-def _new_model(spec: ModelSpec, record: runs.Run, sources: Sequence[Source]) -> tuple[StyleModel, list[Domain]]:
-    kept = training_data.keepable(spec, [row for source in sources for row in source.rows], runs.privacy_rule(record))
+def _new_model(spec: ModelSpec, record: manifest.Run, sources: Sequence[Source]) -> tuple[StyleModel, list[Domain]]:
+    kept = training_data.keepable(
+        spec, [row for source in sources for row in source.rows], manifest.privacy_rule(record)
+    )
     examples = [training_data.as_examples(spec, source.rows, kept) for source in sources]
     model = spec.system.init(spec, record.model, examples, record.seed)
     return model, [
@@ -226,11 +229,11 @@ class _Prepared(NamedTuple):
         return ([] if stage.sources == "none" else self.sources) + (self.shots if stage.uses_shots else [])
 
 
-def _prepare(model: StyleModel, sources: list[Domain], shots: Shots | None, record: runs.Run) -> _Prepared:
+def _prepare(model: StyleModel, sources: list[Domain], shots: Shots | None, record: manifest.Run) -> _Prepared:
     if shots is None or not shots.rows:
         return _Prepared(model, model, sources, [])
     examples = training_data.as_examples(
-        model, shots.rows, training_data.keepable(model, shots.rows, runs.privacy_rule(record))
+        model, shots.rows, training_data.keepable(model, shots.rows, manifest.privacy_rule(record))
     )
     fitted = model.system.fit_shots(model, examples)
     return _Prepared(model, fitted, sources, [training_data.usable_domain(fitted, shots, examples, TARGET)])
@@ -252,7 +255,7 @@ class _TrainingText(NamedTuple):
 def _run_stages(
     plan: Sequence[PlannedStage],
     prepared: _Prepared,
-    record: runs.Run,
+    record: manifest.Run,
     folder: epath.Path,
     text: _TrainingText,
     reused: pair_files.Drafts,
@@ -260,7 +263,7 @@ def _run_stages(
     model = prepared.before_shots
     settings = model.system_settings
     saving = loop.Saving(folder, list(record.stages), settings.checkpoint_every, settings.checkpoint_seconds)
-    with runs.writing(folder, record):
+    with manifest.writing(folder, record):
         for planned in plan:
             model = prepared.model_for(planned).with_weights(model.state.weights)
             if planned.steps and (own_domains := prepared.domains_for(planned)):

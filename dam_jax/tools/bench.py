@@ -15,6 +15,7 @@ from dam_jax.data.disk import outputs
 from dam_jax.errors import InputError
 from dam_jax.meta.engine.options import METHODS
 from dam_jax.models import t5
+from dam_jax.runs import announcements
 from dam_jax.style import stages
 from dam_jax.style.baselines import controlgen, word_level
 from dam_jax.style.losses import AtmBatch, Loss, Losses, TokenPairs, atm_losses, init_discriminator
@@ -105,7 +106,7 @@ _WORKLOADS: dict[str, Callable[[str, Settings, int, int], Workload]] = {
 def run(model: str, settings: Settings, tokens: int, repeats: int, seed: int = 0) -> dict[str, Any]:
     """The median of `repeats` steps after one to warm up. Compile time includes tracing."""
     work = workload(model, settings, tokens, seed)
-    machine.announce()
+    announcements.announce()
     placed = placement.choose()
     arguments = jax.block_until_ready(placement.replicate(work.arguments, placed))
     products = precision.of_inner_steps(settings.precision, settings.method)

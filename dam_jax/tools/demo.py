@@ -9,8 +9,8 @@ from etils import epath
 
 from dam_jax import style
 from dam_jax.models import pretrained
+from dam_jax.runs import manifest
 from dam_jax.style.scoring import evaluation
-from dam_jax.training import runs
 
 SAMPLE = Path(__file__).parent / "sample"
 SOURCES, TARGET = ("films", "gadgets", "hotels"), "restaurants"
@@ -35,7 +35,7 @@ def run(model: str, steps: int | None, seed: int, out: str | None = None) -> lis
     sizes = {"pretrain_steps": pretrain, "meta_steps": meta, "adapt_steps": adapt, "batch_size": 24, "warmup_steps": 5}
     settings = style.Settings(**sizes, **for_the_model)
     if out is not None:
-        runs.require_empty_or_a_run(epath.Path(out))  # before the minutes of training on the sources
+        manifest.require_empty_or_a_run(epath.Path(out))  # before the minutes of training on the sources
     _log.info("A model-written sample: learning from %s, then adapting to %s.", ", ".join(SOURCES), TARGET)
     with tempfile.TemporaryDirectory(prefix="dam-demo-") as scratch:
         trained, adapted = Path(scratch, "sources"), out or Path(scratch, "adapted")

@@ -15,8 +15,8 @@ from dam_jax.errors import InputError
 from dam_jax.kyc import heads, trunks
 from dam_jax.models import task_heads
 from dam_jax.models.weights import model_files, tensor_files
+from dam_jax.runs import manifest
 from dam_jax.style import seq2seq
-from dam_jax.training import runs
 
 _log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ _HEAD = "head.safetensors"
 
 def write(run: epath.PathLike, out: epath.PathLike) -> None:
     source, folder = epath.Path(run), epath.Path(out)
-    is_style = runs.read(source).kind == style.run_folder.KIND
+    is_style = manifest.read(source).kind == style.run_folder.KIND
     outputs.require_outside_runs(folder)
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise InputError(f"{folder} already holds something; export into a new or empty folder")

@@ -15,10 +15,10 @@ from dam_jax.errors import InputError
 from dam_jax.kyc import clients, virtual
 from dam_jax.kyc import evaluation as kyc_evaluation
 from dam_jax.kyc import unseen as kyc_unseen
+from dam_jax.runs import history, manifest, training_text
 from dam_jax.style.scoring import evaluation, unseen
 from dam_jax.tools import pages
 from dam_jax.tools.pages import Cell, Piece, Table
-from dam_jax.training import history, runs, training_text
 
 _MAX_SAMPLES = training_text.MAX_SAMPLES
 
@@ -39,7 +39,7 @@ def page(run: epath.PathLike, scoring: Scoring | None = None, shows_training_tex
     """With data to score, the samples are its rows. Those of a file that the run was trained from need asking for."""
     scoring = scoring or Scoring()
     folder = epath.Path(run)
-    record, steps = runs.read(folder), history.read(folder)
+    record, steps = manifest.read(folder), history.read(folder)
     by_stage = {name: [entry for entry in steps if entry["stage"] == name] for name in record.stages}
     tables = [_stages(record, by_stage)]
     is_style = record.kind == style.run_folder.KIND
@@ -58,7 +58,7 @@ def page(run: epath.PathLike, scoring: Scoring | None = None, shows_training_tex
     return pages.render(folder.resolve().name, summary, "Loss", curves, tables, settings)
 
 
-def _stages(run: runs.Run, by_stage: dict[str, list[dict[str, Any]]]) -> Table:
+def _stages(run: manifest.Run, by_stage: dict[str, list[dict[str, Any]]]) -> Table:
     def row(name: str, entries: list[dict[str, Any]]) -> list[str]:
         tenth = max(1, len(entries) // 10)
         losses = [statistics.fmean(entry["loss"] for entry in part) for part in (entries[:tenth], entries[-tenth:])]

@@ -12,7 +12,8 @@ import jax
 from etils import epath
 
 from dam_jax.errors import Diverged
-from dam_jax.training import checkpoints, history, hosts, locks, machine, placement, progress, signals
+from dam_jax.runs import checkpoints, history, hosts, locks
+from dam_jax.training import machine, placement, progress, signals
 
 _log = logging.getLogger(__name__)
 

@@ -95,13 +95,3 @@ def host_memory() -> float:
 def describe() -> str:
     count = jax.device_count()
     return jax.devices()[0].device_kind + (f" x {count}" if count > 1 else "")
-
-
-# What to call when work starts on the devices. The command line adds one; the library itself probes and prints nothing.
-ANNOUNCERS: set[Callable[[], None]] = set()
-
-
-def announce() -> None:
-    """Work calls this once its input has been checked, so that a mistake still gets a single line."""
-    for announcer in ANNOUNCERS:
-        announcer()

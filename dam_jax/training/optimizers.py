@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax import lax
 
-from dam_jax.training import work_folder
+from dam_jax.runs import work_folder
 
 _UPDATES = 3
 _TINY, _ORDINARY = 1e-7, 1e-2  # one element of a gradient

@@ -3,7 +3,7 @@
 from rich import progress
 from rich.console import Console
 
-from dam_jax.training import hosts
+from dam_jax.runs import hosts
 
 
 def bar(is_shown: bool = True) -> progress.Progress:

@@ -15,8 +15,8 @@ from etils import epath
 from dam_jax import kyc, style
 from dam_jax.kyc import heads, trunks
 from dam_jax.kyc.features import standardised
+from dam_jax.runs import manifest
 from dam_jax.tools import export
-from dam_jax.training import runs
 from experiments import common
 
 TEXT = "The soup in Oslo was cold."
@@ -47,7 +47,7 @@ def kyc_logits(run: Path, folder: str, ids: torch.Tensor) -> tuple[np.ndarray, t
 
 
 def compare(run: Path) -> dict[str, object]:
-    record = runs.read(epath.Path(run))
+    record = manifest.read(epath.Path(run))
     own = style.load(run).state.backbone.tokenizer if record.kind == "style" else kyc.load(run).trunk.tokenizer
     with tempfile.TemporaryDirectory() as folder:
         export.write(run, folder)

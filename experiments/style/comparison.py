@@ -13,7 +13,7 @@ from etils import epath
 
 from dam_jax import style
 from dam_jax.cli.shared import start_jax
-from dam_jax.training import history
+from dam_jax.runs import history
 from experiments import common
 
 RELEASED = {"crossalign": "crossalign", "controlgen": "controlgen_100pct", "dast": "dast_100pct"}

@@ -20,12 +20,13 @@ from dam_jax import style
 from dam_jax.cli.shared import start_jax
 from dam_jax.data import domains, sampling
 from dam_jax.data.text import words
+from dam_jax.runs import checkpoints, manifest
 from dam_jax.style import pair_files, stages, strategies, training_data
 from dam_jax.style.batches import Domain
 from dam_jax.style.model import StyleModel, Weights
 from dam_jax.style.records import TARGET, Example
 from dam_jax.style.rewriter import writing
-from dam_jax.training import checkpoints, machine, placement, runs
+from dam_jax.training import machine, placement
 from experiments import common
 
 SEEDS, TEST_ROWS = 3, 120
@@ -61,7 +62,7 @@ class _Contest:
         # The adapted run's table of words only sets which tokens the search may write.
         model = style.load(adapted)
         self._model = model.with_settings(model.settings.with_values(**SETTINGS))
-        self._sources = self._stored_pairs(sources, range(len(runs.read(sources).data["sources"])))
+        self._sources = self._stored_pairs(sources, range(len(manifest.read(sources).data["sources"])))
         self._target = [
             each for each in self._stored_pairs(adapted, [TARGET])[0].examples if each.label != each.own_label
         ]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dam_jax.data import domains
-from dam_jax.training import runs
+from dam_jax.runs import manifest
 from experiments import common
 
 
@@ -67,7 +67,7 @@ def main() -> None:
     result = common.load(path) | {"machine": common.machine(), "seed": 0}
 
     def once(run: Path, command: str, *arguments: object) -> None:
-        if not ((run / "run.json").exists() and runs.read(run).finished):
+        if not ((run / "run.json").exists() and manifest.read(run).finished):
             before = sum(stage["seconds"] for stage in time_in_steps(run).values())  # of a run that is resumed
             earlier = options.reuse_drafts and options.reuse_drafts / run.relative_to(options.work)
             reused = ("--reuse-drafts", earlier) if earlier else ()
@@ -83,7 +83,7 @@ def main() -> None:
     flags = ("--min-score", 0, "--json", "--outputs", outputs, "--force")
     seconds, printed = common.dam("style", "evaluate", work / "adapted", target, *flags)
     (scores,) = common.score(options.scorer, target / "test.jsonl", [outputs])
-    result["settings"] = runs.read(work / "adapted").settings
+    result["settings"] = manifest.read(work / "adapted").settings
     result["steps"] = time_in_steps(work / "sources") | time_in_steps(work / "adapted")
     result["evaluate"] = {"seconds": seconds, "scorer": scores, "own": json.loads(printed)}
     common.save(path, result)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dam_jax.data import domains
-from dam_jax.training import runs
+from dam_jax.runs import manifest
 from experiments import common
 
 
@@ -30,7 +30,7 @@ def measure(corpus: Path, run: Path, pairs: str, split: str, scorer: Path, flags
         "steps": {stage: len(each) for stage, each in steps.items()},
         "minutes": round(sum(map(sum, steps.values())) / 60, 1),
         "command_minutes": round(training_seconds / 60, 1),  # with making pairs; of a resumed run, only the rest
-        "dtype": runs.read(run).settings["dtype"],
+        "dtype": manifest.read(run).settings["dtype"],
         "scorer": common.score(scorer, corpus / f"{split}.jsonl", [outputs])[0],
         "s_acc": json.loads(judged)["s_acc"],
         "failed": 100 * sum(record["status"] == "failed" for record in records) / len(rows),

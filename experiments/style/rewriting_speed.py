@@ -7,7 +7,7 @@ The Yelp test sentences are rewritten twice. The first time may have to fill the
 
 from pathlib import Path
 
-from dam_jax.training import runs
+from dam_jax.runs import manifest
 from experiments import common
 from experiments.style.headline import transferred
 
@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("run", type=Path)
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
-    record = runs.read(options.run)
+    record = manifest.read(options.run)
     result = {"machine": common.machine(), "model": record.model, "stages": record.stages}
     for name in ("first", "second"):
         timed = transferred(options.run, options.data / "yelp", options.work, options.scorer)

@@ -8,7 +8,7 @@ import pytest
 from dam_jax import kyc, style
 from dam_jax.data import corpora, documents, domains
 from dam_jax.errors import InputError
-from dam_jax.training import runs
+from dam_jax.runs import manifest
 
 PAIRS = [("cold soup", 0), ("hot soup", 1)]
 EXPECTED = [domains.Row("cold soup", "0"), domains.Row("hot soup", "1")]
@@ -86,6 +86,6 @@ def test_a_run_from_memory_is_the_run_from_files(tmp_path):
         style.train(sources, tmp_path / out / "style", settings=style_settings, target=sources[0], shots=2)
         kyc.train("classify", clients, tmp_path / out / "kyc", model="bert-tiny", settings=kyc_settings)
     for kind in ("style", "kyc"):
-        assert runs.read(tmp_path / "files" / kind) == runs.read(tmp_path / "memory" / kind)
+        assert manifest.read(tmp_path / "files" / kind) == manifest.read(tmp_path / "memory" / kind)
     with pytest.raises(InputError, match="need names"):
         kyc.train("classify", [PAIRS], tmp_path / "unnamed")

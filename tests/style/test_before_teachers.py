@@ -10,10 +10,11 @@ from dam_jax import models, style
 from dam_jax.data.text import words
 from dam_jax.data.text.words import Edit
 from dam_jax.errors import InputError
+from dam_jax.runs import manifest
 from dam_jax.style.records import Example, Outcome, Proposal
 from dam_jax.style.rewriter.made_pairs import before_teachers, teacher
 from dam_jax.style.rewriter.writing import Draft
-from dam_jax.training import machine, runs
+from dam_jax.training import machine
 from tests.cli.helpers import dam
 from tests.style import toy
 from tests.style.test_stored_run import STORED
@@ -52,7 +53,7 @@ def test_its_command_finds_it_trained_or_else_drafts_again(tmp_path, monkeypatch
     monkeypatch.setattr(machine, "mesh", lambda: None)
     run, chosen = shutil.copytree(RUN, tmp_path / "run"), style.load(RUN).settings.chosen_values()
     if not finished:
-        record = dataclasses.replace(runs.read(run), finished=False, stages={"pretrain": 1, "plain": 0})
+        record = dataclasses.replace(manifest.read(run), finished=False, stages={"pretrain": 1, "plain": 0})
         (run / "run.json").write_text(json.dumps(dataclasses.asdict(record)))
         chosen |= {"pretrain_steps": 1, "meta_steps": 0}
     with caplog.at_level("INFO", "dam_jax"):

@@ -17,13 +17,14 @@ from dam_jax.data.text import words
 from dam_jax.data.text.words import Edit
 from dam_jax.errors import InputError
 from dam_jax.models.weights.model_files import CONFIG as MODEL_CONFIG
+from dam_jax.runs import manifest
 from dam_jax.style import defaults, training_data
 from dam_jax.style.model import ModelSpec
 from dam_jax.style.records import DraftKey, Example
 from dam_jax.style.rewriter import writing
 from dam_jax.style.rewriter.made_pairs import choosing, drafting, leanings, lessons, teacher, vetting
 from dam_jax.style.rewriter.writing import Draft
-from dam_jax.training import machine, runs
+from dam_jax.training import machine
 from tests.cli.helpers import dam
 from tests.style import toy
 from tests.style.test_stored_run import STORED
@@ -141,7 +142,7 @@ def test_daml_trains_on_given_pairs_and_a_teacher_drafts_for_the_shots(tmp_path,
     of_sources, of_shots = (pairs_in(tmp_path / f"training_text/pairs/{name}.jsonl") for name in ("sources", "target"))
     assert {("cat is good", "down", "cat is bad"), ("van is bad", "up", "van is good")} <= of_sources
     assert of_shots and all(toy.STYLES[to] in rewrite for text, to, rewrite in of_shots if text != rewrite)
-    assert runs.read(tmp_path).settings["teacher"] == random_teacher
+    assert manifest.read(tmp_path).settings["teacher"] == random_teacher
 
 
 def test_drafting_keeps_to_its_budget_and_asks_again_only_for_what_the_book_lacks(random_teacher):
@@ -358,7 +359,7 @@ def test_the_default_loss_suits_the_model(tmp_path, monkeypatch, model, chosen, 
 def test_a_run_that_has_begun_keeps_its_loss_and_what_its_first_machine_chose(tmp_path, monkeypatch, caplog):
     settings = style.Settings(pretrain_steps=0, meta_steps=0)
     style.train([FOOD], tmp_path, model=BYTES, settings=settings.with_values(loss="made-pairs"))
-    assert teacher.for_this_machine().items() <= runs.read(tmp_path).settings.items()
+    assert teacher.for_this_machine().items() <= manifest.read(tmp_path).settings.items()
     monkeypatch.setattr(teacher, "_is_on_a_cpu", lambda: jax.default_backend() != "cpu")
     with caplog.at_level("INFO", "dam_jax"):
         style.train([FOOD], tmp_path, settings=settings)

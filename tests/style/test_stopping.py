@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from dam_jax import style
+from dam_jax.runs import history, manifest
 from dam_jax.style import stopping, training_data
 from dam_jax.style.records import Example
-from dam_jax.training import history, runs
 from tests.style.test_pairs import RUN
 
 
@@ -42,7 +42,7 @@ def test_a_run_that_learns_nothing_ends_early_and_at_the_same_step_when_resumed(
     first = steps_taken()
     checks = [step for step, loss in first if loss]
     assert checks == [*(checks[0] * count for count in range(1, 5)), len(first)] and len(first) == 4 * checks[0] + 1
-    assert runs.read(tmp_path).stages["pretrain"] > 4 * len(first)
+    assert manifest.read(tmp_path).stages["pretrain"] > 4 * len(first)
     for lost in ((), (len(first),)):  # as after a stop in a later stage, and in this one
         record = json.loads((tmp_path / "run.json").read_text())
         (tmp_path / "run.json").write_text(json.dumps(record | {"finished": False}))

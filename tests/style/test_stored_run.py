@@ -11,7 +11,7 @@ from etils import epath
 
 from dam_jax import style
 from dam_jax.errors import InputError
-from dam_jax.training import runs, training_text
+from dam_jax.runs import manifest, training_text
 
 STORED = Path(__file__).parent / "stored" / "format_1"
 
@@ -34,19 +34,21 @@ def test_a_run_that_is_adapted_from_an_older_one_has_todays_layout_and_defaults(
     ]
     parent = STORED.with_name("format_2")
     style.adapt(parent, rows, tmp_path, shots="all", settings=style.load(parent).settings.with_values(adapt_steps=0))
-    assert (style.load(tmp_path).settings.least_word_rows, runs.read(tmp_path).data["target"]["shots"]) == (3, 18)
+    assert (style.load(tmp_path).settings.least_word_rows, manifest.read(tmp_path).data["target"]["shots"]) == (3, 18)
     assert training_text.sources(tmp_path) == training_text.sources(parent) and not (tmp_path / "sources.json").exists()
 
 
 def test_an_older_run_that_is_written_again_has_its_text_moved(tmp_path):
     run = epath.Path(shutil.copytree(STORED.with_name("format_5"), tmp_path / "run"))
     text = {path.relative_to(run): path.read_bytes() for path in (*run.glob("s*.json"), *run.glob("pairs/*"))}
-    today = dataclasses.replace(runs.read(run), version=runs.FORMAT_VERSION, settings=runs.begun(run).settings)
-    with runs.writing(run, today):
+    today = dataclasses.replace(
+        manifest.read(run), version=manifest.FORMAT_VERSION, settings=manifest.begun(run).settings
+    )
+    with manifest.writing(run, today):
         pass
     assert len(text) == 4 and {name: (run / "training_text" / name).read_bytes() for name in text} == text
     assert not any((run / name).exists() for name in text)
-    assert (runs.read(run).version, runs.begun(run).former_defaults["least_word_rows"]) == (8, 1)
+    assert (manifest.read(run).version, manifest.begun(run).former_defaults["least_word_rows"]) == (8, 1)
 
 
 def test_only_format_2_has_source_text():

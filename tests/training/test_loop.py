@@ -11,7 +11,8 @@ import pytest
 from etils import epath
 
 from dam_jax.errors import Diverged
-from dam_jax.training import history, loop, storage
+from dam_jax.runs import history, storage
+from dam_jax.training import loop
 
 
 def noisy_step(state, batch, key):

@@ -15,6 +15,7 @@ from dam_jax.kyc import model as kyc_model
 from dam_jax.kyc.service import connections, routes, workers
 from dam_jax.kyc.service.registry import Registry
 from dam_jax.kyc.service.work import Work
+from dam_jax.runs import announcements
 from dam_jax.training import machine
 
 _log = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ def serve(run: str, database: Path, host: str, port: int, operator_key: str | No
     with _bound(host, port, operator_key) as listener:
         model = kyc_model.load(run)
         clients = Registry(database, create=True)
-        machine.announce()
+        announcements.announce()
         _log.info("compiling")
         inference.warm_up(model)
         background = workers.InBackground(functools.partial(_work_on_the_cpu, run, clients), model.fingerprint())

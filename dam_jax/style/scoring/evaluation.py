@@ -11,10 +11,10 @@ from dam_jax.data import corpora, domains, sampling
 from dam_jax.data.corpora import Data
 from dam_jax.data.domains import Pair, Row
 from dam_jax.errors import InputError
+from dam_jax.runs import announcements, training_text
 from dam_jax.style import rewriting, run_folder
 from dam_jax.style.model import StyleModel, label_number
 from dam_jax.style.scoring import judges, metrics, unseen
-from dam_jax.training import machine, training_text
 
 _ENCODER_ROWS, _WORD_COUNT_ROWS = 8000, 50_000  # the most that a judge learns from
 
@@ -170,7 +170,7 @@ def scorer(
     rows, wanted = list(itertools.compress(scored.rows, has_text)), list(itertools.compress(scored.wanted, has_text))
     scored = scored._replace(rows=rows, wanted=wanted)
     encoder, inputs = judges.encoder(judge), tuple(row.text for row in scored.rows)
-    machine.announce()
+    announcements.announce()
     most = _WORD_COUNT_ROWS if encoder.pooled is None else _ENCODER_ROWS
     drawn = [scored.training[number] for number in sampling.draw_shots(scored.training, shots + most, seed)]
     training, description = drawn[shots:], "outside the shots" if shots else "of the domain"

@@ -11,8 +11,8 @@ from dam_jax.data import corpora, domains, held_out, sampling
 from dam_jax.data.corpora import Corpus, Data
 from dam_jax.data.domains import Row
 from dam_jax.errors import InputError
+from dam_jax.runs import manifest, training_text
 from dam_jax.style import run_folder
-from dam_jax.training import runs, training_text
 
 _log = logging.getLogger(__name__)
 
@@ -67,11 +67,11 @@ def rows_for(run: epath.PathLike, target: Data, split: str, limit: int | None) -
     return UnseenRows(split, rows[:end], is_scored[:end], training, is_held_out)
 
 
-def _is_recorded(record: runs.Run, rows: Sequence[Row]) -> bool:
+def _is_recorded(record: manifest.Run, rows: Sequence[Row]) -> bool:
     return domains.fingerprint(rows) in (*record.data["sources"], (record.data.get("target") or {}).get("rows"))
 
 
-def learned_from(record: runs.Run, rows: Sequence[Row]) -> list[Row]:
+def learned_from(record: manifest.Run, rows: Sequence[Row]) -> list[Row]:
     """All of a source's training rows, a target's shots, and none of any other."""
     fingerprint, target = domains.fingerprint(rows), record.data.get("target") or {}
     if fingerprint in record.data["sources"]:

@@ -9,7 +9,8 @@ import optax
 from etils import epath
 
 from dam_jax.errors import InputError
-from dam_jax.training import optimizers, work_folder
+from dam_jax.runs import work_folder
+from dam_jax.training import optimizers
 from dam_jax.training.recording import run, sweeps, verification
 from dam_jax.training.recording.measures import Measures
 from dam_jax.training.recording.step import Losses

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from dam_jax.errors import InputError
-from dam_jax.training import host_arrays, machine, work_folder
+from dam_jax.runs import host_arrays, work_folder
+from dam_jax.training import machine
 from dam_jax.training.recording.step import Cotangents, State, Step, floats, with_floats
 from dam_jax.training.recording.stores import Arrays
 from dam_kernels.jaxprs import digests

@@ -12,7 +12,8 @@ from jax import lax
 
 from dam_jax import meta
 from dam_jax.errors import InputError
-from dam_jax.training import host_arrays, hosts, machine, placement
+from dam_jax.runs import host_arrays, hosts
+from dam_jax.training import machine, placement
 from dam_kernels.jaxprs import footprint, tracing
 
 Losses = Callable[..., jax.Array]

@@ -9,7 +9,8 @@ from typing import Protocol
 import numpy as np
 from etils import epath
 
-from dam_jax.training import hosts, locks, machine, storage
+from dam_jax.runs import hosts, locks, storage
+from dam_jax.training import machine
 
 _log = logging.getLogger(__name__)
 

@@ -12,7 +12,8 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from dam_jax.errors import Diverged, InputError
-from dam_jax.training import host_arrays, hosts, machine, progress
+from dam_jax.runs import host_arrays, hosts
+from dam_jax.training import machine, progress
 from dam_jax.training.recording.measures import Measures
 from dam_jax.training.recording.step import Cotangents, State, floats
 from dam_jax.training.recording.stores import Arrays

@@ -12,7 +12,8 @@ import numpy as np
 from etils import epath
 
 from dam_jax.errors import Diverged, InputError
-from dam_jax.training import host_arrays, hosts, optimizers, placement, progress, work_folder
+from dam_jax.runs import host_arrays, hosts, work_folder
+from dam_jax.training import optimizers, placement, progress
 from dam_jax.training.recording import schedule, stores
 from dam_jax.training.recording.step import Inputs, State, Step
 from dam_jax.training.recording.stores import Arrays, Store

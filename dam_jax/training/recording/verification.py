@@ -9,7 +9,8 @@ import numpy as np
 from scipy import stats
 
 from dam_jax.errors import InputError
-from dam_jax.training import host_arrays, progress
+from dam_jax.runs import host_arrays
+from dam_jax.training import progress
 from dam_jax.training.recording.measures import Measures
 from dam_jax.training.recording.step import Inputs
 from dam_jax.training.recording.trajectory import Trajectory

@@ -11,9 +11,9 @@ from etils import epath
 
 from dam_jax import style
 from dam_jax.data import domains, sampling
+from dam_jax.runs import manifest
 from dam_jax.style import pair_files, run_folder, strategies
 from dam_jax.style.scoring import evaluation
-from dam_jax.training import runs
 from experiments import common
 from experiments.style.paper import training
 from experiments.style.paper.cells import Cell
@@ -40,7 +40,7 @@ def examples() -> list[domains.Row]:
         return domains.read_split(folder, "test")[:_EXAMPLES]
 
 
-def _steps(record: runs.Run) -> list[int]:
+def _steps(record: manifest.Run) -> list[int]:
     adapting = [record.stages["adapt"]] if "adapt" in record.stages else []
     return [record.settings["pretrain_steps"], record.settings["meta_steps"], *adapting]
 
@@ -57,7 +57,7 @@ def _rewrites(job: Job, cell: Cell, rows: Sequence[domains.Row]) -> tuple[list[s
         if strategies.STRATEGIES[settings.strategy].target != "last":
             return [row.text for row in rows], {"shots": 0, "steps": [0]}
         run = training.on_sources(job, cell, settings)
-    record = runs.read(epath.Path(run))
+    record = manifest.read(epath.Path(run))
     size = {"model": record.model, "shots": record.data.get("target", {}).get("shots", 0), "steps": _steps(record)}
     return evaluation.rewritten(style.load(run), rows), size
 

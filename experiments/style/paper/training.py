@@ -14,9 +14,9 @@ from etils import epath
 
 from dam_jax import style
 from dam_jax.data import domains
+from dam_jax.runs import checkpoints, manifest, training_text
 from dam_jax.style import strategies
 from dam_jax.style.settings import to_record
-from dam_jax.training import checkpoints, runs, training_text
 from experiments import common
 from experiments.style.paper import presets
 from experiments.style.paper.cells import Cell
@@ -122,12 +122,12 @@ def _train_on_sources(job: Job, cell: Cell, settings: style.Settings, run: Path)
 
 def _go_on_from(stage_one: Path, run: Path, settings: style.Settings) -> None:
     """Makes `run` a run of these settings that has finished stage 1, for `train` to add the steps of stage 2."""
-    record, draft = runs.read(epath.Path(stage_one)), epath.Path(run.with_name(f"{run.name}.draft"))
+    record, draft = manifest.read(epath.Path(stage_one)), epath.Path(run.with_name(f"{run.name}.draft"))
     stages = {"pretrain": settings.pretrain_steps}
     by_the_machine = {name: record.settings[name] for name in settings.system_settings.for_this_machine()}
     shutil.rmtree(draft, ignore_errors=True)
     own = dataclasses.replace(record, settings=to_record(settings) | by_the_machine, stages=stages, finished=False)
-    with runs.writing(draft, own):
+    with manifest.writing(draft, own):
         shutil.copytree(*(checkpoints.folder_of(epath.Path(each), "pretrain") for each in (stage_one, draft)))
         shutil.copy(stage_one / "metrics.jsonl", draft)
         shutil.copytree(stage_one / training_text.FOLDER, draft / training_text.FOLDER)

@@ -4,7 +4,7 @@ import pytest
 from etils import epath
 
 from dam_jax.errors import InputError
-from dam_jax.training import locks
+from dam_jax.runs import locks
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from dam_jax.training import host_arrays, hosts, storage, upgrade
+from dam_jax.runs import host_arrays, hosts, storage, upgrade
 
 _log = logging.getLogger(__name__)
 

@@ -14,7 +14,8 @@ from jax.sharding import Mesh
 from dam_jax.errors import InputError
 from dam_jax.meta.engine import fit as fits
 from dam_jax.meta.engine.leaves import Leaves
-from dam_jax.training import checkpoints, descent, history, host_arrays, hosts, loop, optimizers, placement, work_folder
+from dam_jax.runs import checkpoints, history, host_arrays, hosts, work_folder
+from dam_jax.training import descent, loop, optimizers, placement
 
 _STAGE = "train"
 

@@ -22,7 +22,7 @@ from etils import epath
 from dam_jax.data.disk import outputs
 from dam_jax.errors import InputError
 from dam_jax.meta.engine import targets
-from dam_jax.training import host_arrays, hosts, locks, storage
+from dam_jax.runs import host_arrays, hosts, locks, storage
 from dam_kernels.jaxprs import digests
 
 FILE, VERSION = "training.json", 3

@@ -164,7 +164,7 @@ def test_two_hosts_give_what_one_does_and_only_the_first_logs(tmp_path):
     program = f"""
 import jax
 jax.distributed.initialize("{{address}}", 2, {{host}})
-from tests.training import test_own_step as own
+from tests.training import test_train as own
 
 gradient = own.on_tasks(jax.make_mesh((2,), ("mine",)))
 for steps in (2, 4):

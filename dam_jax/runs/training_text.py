@@ -13,7 +13,7 @@ import pydantic
 from etils import epath
 
 from dam_jax.errors import InputError
-from dam_jax.training import storage, upgrade
+from dam_jax.runs import storage, upgrade
 
 FOLDER = "training_text"
 SAMPLES, SOURCES, PAIRS, DRAFTS, _ROW_KEYS = "samples.json", "sources.json", "pairs", "drafts", "row_keys.bin"

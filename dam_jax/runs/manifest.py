@@ -14,8 +14,8 @@ from etils import epath
 from dam_jax.data.disk import outputs, stored
 from dam_jax.data.text import privacy
 from dam_jax.errors import InputError
-from dam_jax.training import hosts, integrity, locks, machine, storage, training_text
-from dam_jax.training.upgrade import FORMAT_VERSION, Upgraded, move_training_text, upgrade
+from dam_jax.runs import announcements, hosts, integrity, locks, storage, training_text
+from dam_jax.runs.upgrade import FORMAT_VERSION, Upgraded, move_training_text, upgrade
 
 _log = logging.getLogger(__name__)
 
@@ -154,7 +154,7 @@ def writing(folder: epath.Path, run: Run) -> Iterator[None]:
         _lock(folder, held)
         found = _same_run(folder, run)  # another command may have come and gone meanwhile
         run = dataclasses.replace(run, first_version=upgrade(found).first_version if found else None)
-        machine.announce()
+        announcements.announce()
         hosts.on_the_writer(lambda: move_training_text(folder, training_text.folder), f"write {folder}")
         _write(folder, dataclasses.replace(run, checksums={}))
         yield

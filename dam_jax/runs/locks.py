@@ -12,7 +12,7 @@ import fsspec
 from etils import epath
 
 from dam_jax.errors import InputError
-from dam_jax.training import storage
+from dam_jax.runs import storage
 
 _log = logging.getLogger(__name__)
 

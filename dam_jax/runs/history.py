@@ -8,7 +8,7 @@ from typing import Any
 import pydantic
 from etils import epath
 
-from dam_jax.training import storage
+from dam_jax.runs import storage
 
 _FILE = "metrics.jsonl"
 
