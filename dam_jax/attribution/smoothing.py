@@ -96,7 +96,7 @@ def checked_scores(
 
 
 def _trained(tuning: Tuning, params: Any) -> np.ndarray:
-    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(meta.partition(params, tuning.mask)[0])])
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(meta.partition(params, tuning.mask).stepped)])
 
 
 def _mean_squared_gradient(tuning: Tuning) -> float:

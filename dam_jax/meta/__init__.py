@@ -2,7 +2,7 @@
 
 from dam_jax.meta.checking import check
 from dam_jax.meta.engine.fit import Fit
-from dam_jax.meta.engine.targets import target
+from dam_jax.meta.engine.targets import current_target, target
 from dam_jax.meta.implicit import Residuals, implicit_maml
 from dam_jax.meta.inspection import explain
 from dam_jax.meta.learners import Learner, RunInfo, learner
@@ -22,6 +22,7 @@ __all__ = [
     "adapt",
     "benchmark",
     "check",
+    "current_target",
     "daml",
     "estimate",
     "explain",

@@ -1,7 +1,7 @@
 """Splits a model's weights by a mask, for a loop of your own that holds the stepped ones apart."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -9,20 +9,33 @@ from dam_jax.meta.engine import fit as fits
 from dam_jax.meta.engine.leaves import PyTree
 
 
-def partition(params: PyTree, mask: PyTree) -> tuple[PyTree, list[Any], Callable[[PyTree, list[Any]], PyTree]]:
+class Partition(NamedTuple):
+    stepped: PyTree
+    frozen: list[Any]
+    combine: Callable[[PyTree, list[Any]], PyTree]
+    select: Callable[[PyTree], PyTree]
+
+
+def partition(params: PyTree, mask: PyTree) -> Partition:
     """The weights that a mask lets through, the frozen ones, and a function that joins the two again.
 
-    >>> stepped, frozen, combine = partition({"a": 1.0, "b": 2.0}, {"a": True, "b": False})
-    >>> stepped["b"], frozen, combine({"a": 5.0, "b": None}, frozen)
-    (None, [2.0], {'a': 5.0, 'b': 2.0})
+    >>> stepped, frozen, combine, select = partition({"a": 1.0, "b": 2.0}, {"a": True, "b": False})
+    >>> stepped["b"], frozen, combine({"a": 5.0, "b": None}, frozen), select({"a": 3.0, "b": 4.0})
+    (None, [2.0], {'a': 5.0, 'b': 2.0}, {'a': 3.0, 'b': None})
 
     Args:
         params: any pytree.
         mask: as for `learner`.
 
     Returns:
-        A tree like `params` with None for each leaf that is not stepped, a list of the other arrays, and
-        `combine(stepped, frozen)`. Of a stack of layers, the tree has only those that the mask picks.
+        `stepped` is a tree like `params` with None for each leaf that is not stepped. Of a stack of layers, it has only
+        those that the mask picks. `frozen` is a list of the other arrays, and `combine(stepped, frozen)` joins the two.
+        `select(tree)` takes the stepped part of another tree like `params`, such as its gradient.
     """
     layout, stepped, frozen = fits.split(params, mask)
-    return layout.as_tree(stepped), frozen, lambda own, frozen: layout.as_params(jax.tree.leaves(own), frozen)
+    return Partition(
+        layout.as_tree(stepped),
+        frozen,
+        lambda stepped, frozen: layout.as_params(jax.tree.leaves(stepped), frozen),
+        lambda tree: layout.as_tree(layout.stepped_in(tree)),
+    )

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from dam_jax.meta.engine import leaves, task_batching, task_sharding
+from dam_jax.meta.engine import leaves, task_sharding
 from dam_jax.meta.engine.leaves import Leaves, PyTree
 from dam_jax.meta.engine.task_batching import Tasks
 
@@ -76,12 +76,8 @@ def value_and_grad(
             return value * task.weight.astype(value.dtype), aux
 
         weights, arrays = _moving_leaves(shared, wanted), fixed.of(shared)
-        if spread := given_spread or task_sharding.implied([*weights, *arrays], data):
-            total, each = task_sharding.sum_over_devices(one, weights, arrays, tasks, spread, tasks_per_pass)
-        else:
-            total, each = task_batching.sum_over_tasks(
-                lambda weights, task: one(weights, arrays, task), weights, tasks, tasks_per_pass, padded=False
-            )
+        spread = given_spread or task_sharding.implied([*weights, *arrays], data)
+        total, each = task_sharding.sum_over_devices(one, weights, arrays, tasks, spread, tasks_per_pass)
         found = _as_gradient(shared, wanted, total.grads) | _as_gradient(data, wanted, each.grads)
         grads = tuple(found[number] for number in wanted) if isinstance(argnums, Sequence) else found[wanted[0]]
         return ((total.value, each.aux) if has_aux else total.value), grads

@@ -19,9 +19,9 @@ import numpy as np
 import pydantic
 from etils import epath
 
+from dam_jax import meta
 from dam_jax.data.disk import outputs
 from dam_jax.errors import InputError
-from dam_jax.meta.engine import targets
 from dam_jax.runs import host_arrays, hosts, locks, storage
 from dam_kernels.jaxprs import digests
 
@@ -78,7 +78,7 @@ class Folder:
             if environment in known:
                 raise self.refusal(name)
             found = list(function.probe())
-            is_exact = function.is_portable or (self.record.version == 1 and targets.current().is_cpu)
+            is_exact = function.is_portable or (self.record.version == 1 and meta.current_target().is_cpu)
             tolerance = _FLOAT32_TOLERANCE if is_exact else _BFLOAT16_TOLERANCE
             if found and not _is_close(self.record.made_from.setdefault(name, found), found, tolerance):
                 raise self.refusal(name)
@@ -118,7 +118,7 @@ def _environment(is_portable: bool) -> str:
     """All that may change the jaxpr of a function that has not changed."""
     parts = [f"dam-jax {_own_source():08x}", *(f"{name} {metadata.version(name)}" for name in ("jax", "optax", "flax"))]
     if not is_portable:
-        target, precision = targets.current(), jax.config.values["jax_default_matmul_precision"] or "default"
+        target, precision = meta.current_target(), jax.config.values["jax_default_matmul_precision"] or "default"
         parts += [f"{jax.device_count()} x {target.name} of {target.memory} bytes", f"{precision} precision"]
     return ", ".join(parts)
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import math
 import mmap
 import os
 import platform
@@ -14,7 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
-from dam_jax.meta.engine import targets
+from dam_jax import meta
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 _THREADS_FOR_COLLECTIVES = 32
@@ -85,11 +84,11 @@ def mesh() -> Mesh | None:
 
 def device_memory() -> int:
     """The bytes that JAX may use on one device."""
-    return targets.current().memory
+    return meta.current_target().memory
 
 
 def host_memory() -> float:
-    return targets.host_memory() or math.inf
+    return meta.current_target().host_memory
 
 
 def describe() -> str:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
-from dam_jax.meta.engine import targets
+from dam_jax import meta
 from dam_jax.models.weights import sharding as shardings
 from dam_jax.training import machine
 from dam_kernels.jaxprs.meshes import named_in
@@ -27,7 +27,7 @@ class Placement(NamedTuple):
 
 def choose(sharding: Sharding = "none", weights: Any = None) -> Placement:
     """With "auto", shards weights that would leave a device too little memory for a pass."""
-    mesh, target = machine.mesh(), targets.current()
+    mesh, target = machine.mesh(), meta.current_target()
     if mesh is None:
         return Placement(None)
     if sharding == "tensor":

@@ -6,12 +6,11 @@ from typing import Any
 import jax
 
 from dam_jax import meta
-from dam_jax.meta.engine import targets
 
 
 def of_inner_steps(setting: str, method: str) -> str:
     """On a GPU "high" is TF32, whose rounding may swallow a dense step. Only "autodiff" does not dither it."""
-    return "highest" if (setting, method, targets.current().platform) == ("high", "autodiff", "gpu") else setting
+    return "highest" if (setting, method, meta.current_target().platform) == ("high", "autodiff", "gpu") else setting
 
 
 def factored_share(task_loss: Callable[..., Any], params: Any, support: Any, query: Any, *rest: Any) -> float:

@@ -11,9 +11,8 @@ import optax
 from etils import epath
 from jax.sharding import Mesh
 
+from dam_jax import meta
 from dam_jax.errors import InputError
-from dam_jax.meta.engine import fit as fits
-from dam_jax.meta.engine.leaves import Leaves
 from dam_jax.runs import checkpoints, history, host_arrays, hosts, work_folder
 from dam_jax.training import descent, loop, optimizers, placement
 
@@ -78,11 +77,12 @@ def train(
     steps = loop.ENDLESS if steps is None else steps
     if steps < 0 or min(evaluate_every, checkpoint_every, 1 if average is None else average) < 1:
         raise InputError("steps cannot be negative, and evaluate_every, checkpoint_every and average must be 1 or more")
-    layout, weights, frozen = fits.split(params, mask)
-    if not weights:
+    trained, frozen, combine, select = meta.partition(params, mask)
+    if not jax.tree.leaves(trained):
         raise InputError("there is nothing to train: params has no floating-point leaf that the mask lets through")
     # The state is donated, so it gets copies. Their types are strong, as those of a restored state are.
-    weights, frozen = [jnp.array(leaf, leaf.dtype) for leaf in weights], [jnp.asarray(leaf) for leaf in frozen]
+    trained = jax.tree.map(lambda leaf: jnp.array(leaf, leaf.dtype), trained)
+    frozen = [jnp.asarray(leaf) for leaf in frozen]
     saving = None if folder is None else loop.Saving(epath.Path(folder), [_STAGE], checkpoint_every, checkpoint_seconds)
     taken = checkpoints.latest_step(saving.folder, _STAGE) if saving else 0
 
@@ -92,23 +92,22 @@ def train(
             raise TypeError(f"batch_at must return a tuple of arguments, such as (batch,); got {type(arguments)}")
         return tuple(arguments)
 
-    on_leaves, placed = _on_leaves(gradient, layout), placement.around(params, mesh)
+    on_trained, placed = _on_trained(gradient, combine, select), placement.around(params, mesh)
     if placed.mesh is None and jax.device_count() > 1 and (taken < steps or jax.process_count() > 1):
         batch, first_key = arguments_at(min(taken, steps - 1)), jax.random.fold_in(key, 0)
-        placed = placement.around(params, placement.mesh_within(lambda: on_leaves(weights, frozen, batch, first_key)))
-    weights, frozen = placement.place((weights, frozen), placed)
-    trained = layout.as_tree(weights)
-    step, state = _descent(on_leaves, optimizer), descent.State(trained, {}, optimizer.init(trained))
+        placed = placement.around(params, placement.mesh_within(lambda: on_trained(trained, frozen, batch, first_key)))
+    trained, frozen = placement.place((trained, frozen), placed)
+    step, state = _descent(on_trained, optimizer), descent.State(trained, {}, optimizer.init(trained))
     step, first = descent.averaged(step, state, average) if average else (step, state)
 
     def evaluated(number: int, state: Any) -> dict[str, float]:
-        own = [jnp.array(leaf) for leaf in jax.tree.leaves(state.trained)]  # the hook may keep what it gets
-        found = evaluate(number, layout.as_params(own, frozen)) if evaluate else None
+        own = jax.tree.map(jnp.array, state.trained)  # the hook may keep what it gets
+        found = evaluate(number, combine(own, frozen)) if evaluate else None
         return {name: float(value) for name, value in (found or {}).items()}
 
     with contextlib.ExitStack() as held:
         if saving or jax.process_count() > 1:
-            start = work_folder.describe_start(weights, frozen, key)
+            start = work_folder.describe_start(jax.tree.leaves(trained), frozen, key)
             hosts.require_same(start | {"steps": steps})
         batches: Callable[[int], Any] = arguments_at
         if saving:
@@ -121,13 +120,13 @@ def train(
             if steps:
                 batches.require_same(taken)
                 given = placement.replicate((arguments_at(0), jax.random.fold_in(key, 0)), placed)
-                _require_same_gradient(work, on_leaves, (weights, frozen, *given))
+                _require_same_gradient(work, on_trained, (trained, frozen, *given))
             work.save()
             saving = saving._replace(before_saving=batches.note)
         stage = loop.Stage(_STAGE, steps, step, batches, placed, (frozen,))
         watching = loop.Watching(log, evaluate and evaluated, evaluate_every, stop_early)
         last = loop.train(stage, first, key, saving, watching)
-    return layout.as_params(jax.tree.leaves(last.trained), frozen)
+    return combine(last.trained, frozen)
 
 
 class _Batches:
@@ -155,7 +154,7 @@ class _Batches:
         self._work.save()
 
 
-def _require_same_gradient(work: work_folder.Folder, on_leaves: Any, first_arguments: tuple[Any, ...]) -> None:
+def _require_same_gradient(work: work_folder.Folder, on_trained: Any, first_arguments: tuple[Any, ...]) -> None:
     """The log has the first step's numbers, so a new folder need not compile the gradient apart to have them."""
     logged = [] if work.is_new else history.read(work.path)[:1]
     expected = [entry[name] for entry in logged if entry["step"] == 1 for name in ("loss", "grad_norm")]
@@ -165,30 +164,32 @@ def _require_same_gradient(work: work_folder.Folder, on_leaves: Any, first_argum
     def probe() -> list[float]:
         if not expected:
             return []
-        value, _, grads = on_leaves(*first_arguments)
+        value, _, grads = on_trained(*first_arguments)
         return [float(value), float(optax.tree.norm(grads))]
 
-    work.require_same_function("gradient", work_folder.Function(on_leaves.trace(*first_arguments).jaxpr, probe))
+    work.require_same_function("gradient", work_folder.Function(on_trained.trace(*first_arguments).jaxpr, probe))
 
 
-def _on_leaves(gradient: Callable[..., Any], layout: fits.Layout) -> Callable[..., Any]:
+def _on_trained(
+    gradient: Callable[..., Any], combine: Callable[..., Any], select: Callable[..., Any]
+) -> Callable[..., Any]:
     """The value, the aux, and the gradient of just the trained weights. It is jitted so that it is traced once."""
 
     @jax.jit
-    def on_leaves(weights: Leaves, frozen: Leaves, batch: Any, key: jax.Array) -> tuple[jax.Array, Any, Any]:
-        found, grads = gradient(layout.as_params(weights, frozen), *batch, key)
+    def on_trained(trained: Any, frozen: list[Any], batch: Any, key: jax.Array) -> tuple[jax.Array, Any, Any]:
+        found, grads = gradient(combine(trained, frozen), *batch, key)
         value, aux = found if isinstance(found, tuple) else (found, None)
-        return value, aux, layout.as_tree(layout.stepped_in(grads))
+        return value, aux, select(grads)
 
-    return on_leaves
+    return on_trained
 
 
-def _descent(on_leaves: Callable[..., Any], optimizer: optax.GradientTransformation) -> loop.Step:
+def _descent(on_trained: Callable[..., Any], optimizer: optax.GradientTransformation) -> loop.Step:
     update = optax.with_extra_args_support(optimizer).update
 
     def step(state: descent.State, batch: Any, key: jax.Array, frozen: Any) -> tuple[descent.State, dict[str, Any]]:
         def at(trained: Any) -> tuple[jax.Array, Any, Any]:
-            return on_leaves(jax.tree.leaves(trained), frozen, batch, key)
+            return on_trained(trained, frozen, batch, key)
 
         value, aux, grads = at(state.trained)
         for_line_searches = {"value": value, "grad": grads, "value_fn": lambda trained: at(trained)[0]}

@@ -149,7 +149,7 @@ def way_name(way: policies.Schedule | None) -> str:
 def main() -> None:
     parser = common.new_parser(__doc__)
     parser.add_argument("--write", action="store_true", help="Store the prices in dam_jax/meta/engine/prices.json.")
-    options, target = parser.parse_args(), targets.current()
+    options, target = parser.parse_args(), targets.current_target()
     jax.config.update("jax_default_matmul_precision", Settings().precision)
     machine.keep_freed_memory()
     shapes = SHAPES["cpu" if target.is_cpu else "gpu"]

@@ -57,7 +57,7 @@ def imitating(function: Callable[..., Any], bits: int) -> Callable[..., Any]:
     """As on a device whose matmuls keep so many bits of the mantissa, and for which `meta` plans."""
 
     def imitated(*arguments: Any) -> Any:
-        with targets.chosen(targets.current()._replace(bits=(bits, bits, 23))):
+        with targets.chosen(targets.current_target()._replace(bits=(bits, bits, 23))):
             staged = tracing.trace(function, *arguments)
         return staged.unflatten(with_rounded_products(staged.body, jax.tree.leaves(arguments), bits))
 

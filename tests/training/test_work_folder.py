@@ -86,7 +86,7 @@ def test_a_meta_gradient_has_the_same_digest_in_every_process():
 import jax, optax
 from dam_jax import meta, models
 from dam_jax.models import language
-from dam_jax.training import host_arrays
+from dam_jax.runs import host_arrays
 from dam_kernels.jaxprs import digests
 
 model = models.load("llama-tiny")

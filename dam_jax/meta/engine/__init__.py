@@ -1,1 +1,1 @@
-"""The fast path: trace the losses, plan the steps, run them, and batch the tasks. Start at `inner_loop`."""
+"""The fast path: trace the losses, plan the steps, run them, and batch the tasks. Start at `pipeline`."""

@@ -39,7 +39,7 @@ def _measured() -> dict[str, Prices]:
 
 def prices() -> Prices:
     """The target's, as measured, or else as its data sheet implies at the present precision."""
-    target = targets.current()
+    target = targets.current_target()
     if target.name in _measured():
         return _measured()[target.name]
     for_a_byte = target.peaks[targets.level(jax.default_matmul_precision.value)] / 2 / target.bandwidth
@@ -104,7 +104,7 @@ def kept_as_factors(work: Work, price: Prices, parts: int) -> float:
     products += 3 * corrections(work.finally_reading, 1, steps)
     folding = _forming(work, price, steps, 1) if work.will_fold else 0
     # On a CPU a scan over layers stays, and copies each layer's factors into a stack and out of it.
-    stacking = price.copy * steps * work.factor_elements if work.layers > 1 and targets.current().is_cpu else 0
+    stacking = price.copy * steps * work.factor_elements if work.layers > 1 and targets.current_target().is_cpu else 0
     return price.thin_product * products + price.read * seen * work.factor_elements + folding + stacking
 
 

@@ -33,11 +33,24 @@ class LoopSpec(NamedTuple):
         """Each step's count and batch. NumPy keeps a known count known under `jit`."""
         return fit.count + np.arange(self.steps, dtype=np.int32), self.batches
 
+    @property
+    def first_batch(self) -> PyTree:
+        return jax.tree.map(lambda leaf: leaf[0], self.batches) if self.steps else None
+
     def part(self, start: int, stop: int) -> "LoopSpec":
         if (start, stop) == (0, self.steps):
             return self
         batches = jax.tree.map(lambda leaf: leaf[start:stop], self.batches)
         return self._replace(steps=stop - start, batches=batches, final=self.final if stop == self.steps else ())
+
+
+class Loop(NamedTuple):
+    """What the pipeline is given."""
+
+    spec: LoopSpec
+    fit: Fit
+    memory_budget: int  # the bytes that one task's loop may keep for its backward pass
+    choose: Callable[..., Any] | None  # replaces the cost model, so that it can be measured
 
 
 class Carry(NamedTuple):
@@ -82,6 +95,11 @@ class LeafMethod(NamedTuple):
 
     name: str  # "factored" or "dense"
     reason: str
+
+
+class Solved(NamedTuple):
+    outcome: Outcome
+    methods: list[LeafMethod]  # one for each stepped leaf
 
 
 def bind(options: Options, loss: Loss, fit: Fit, batch: PyTree, key: jax.Array, extra: Sequence[Any]) -> BoundLoss:

@@ -26,7 +26,7 @@ class Rounding(NamedTuple):
 
 def roundings(fit: Fit, programs: list[low_rank.Program], stay_factored: Collection[int]) -> dict[int, Rounding]:
     """Of the float32 leaves that some matmul reads in less. Factors hold no step that could be lost."""
-    target, is_fresh = targets.current(), isinstance(fit.count, np.integer) and fit.count == 0
+    target, is_fresh = targets.current_target(), isinstance(fit.count, np.integer) and fit.count == 0
     found: dict[int, Rounding] = {}
     leaves = fit.shared
     for use in (use for program in programs for use in program.uses.values()):

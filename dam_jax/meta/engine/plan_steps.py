@@ -1,22 +1,22 @@
-"""Decides how a run goes: which leaves are factored, how the others are differentiated, and the layout of steps."""
+"""Stage 2: decides which leaves are factored, how the others are differentiated, and the layout of the steps."""
 
 from collections import defaultdict
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from dam_jax.meta.engine import cost_model, learning_rates, mixed_precision, policies, probes, targets, trace_losses
+from dam_jax.meta.engine import cost_model, learning_rates, mixed_precision, policies, targets, trace_losses
 from dam_jax.meta.engine.fit import Fit
-from dam_jax.meta.engine.loop_types import LeafMethod, LoopSpec
-from dam_jax.meta.engine.options import Options
-from dam_jax.meta.engine.trace_losses import Programs
+from dam_jax.meta.engine.loop_types import LeafMethod, Loop, LoopSpec
+from dam_jax.meta.engine.trace_losses import Programs, Traced
 from dam_kernels import low_rank
 from dam_kernels.hvp import gradients, while_loops
 from dam_kernels.jaxprs import activity, checkpoints, equations, footprint, symmetry, tracing
 
 
 class Plan(NamedTuple):
-    ways: list[LeafMethod]  # one per stepped leaf
+    loop: Loop
+    methods: list[LeafMethod]  # one per stepped leaf
     cuts: dict[int, low_rank.Cut]  # of the factored ones
     schedule: policies.Schedule
     dense: list[gradients.ValueAndGrad]  # of each inner loss, if nothing is factored; otherwise these two are used:
@@ -25,30 +25,25 @@ class Plan(NamedTuple):
     summed_steps: int  # how many steps, from the first, are on the sum
     watched: low_rank.LossGroup | None
     final: low_rank.LossGroup | None
-    memory_budget: int
     roundings: dict[int, mixed_precision.Rounding]  # of the leaves that a matmul reads in low precision
     rotates: bool  # whether factors are kept accurate under cancellation
 
 
-def memory_budget(spec: LoopSpec, fit: Fit) -> int:
-    """What one task's loop may keep for its backward pass."""
-    if spec.options.memory_budget is not None:
-        return spec.options.memory_budget
-    return policies.default_budget(tracing.count_bytes((fit.shared, fit.frozen)), targets.current())
+def plan(traced: Traced) -> Plan:
+    loop, programs = traced.loop, traced.programs
+    spec, fit = loop.spec, loop.fit
 
-
-def make(spec: LoopSpec, fit: Fit, programs: Programs, reads_only_tokens: bool) -> Plan:
     # Which leaves are factored, and how the steps are laid out.
     works, obstacles = _candidates(spec, fit, programs)
-    schedule, chosen = _choose(spec, fit, programs, works)
+    schedule, chosen = _choose(loop, programs, works)
     forward = False
     if not _keeps_to_factors(spec, fit, works, chosen):
-        forward = _goes_forward(spec, fit, programs, schedule.is_unrolled(spec.steps))
+        forward = _goes_forward(loop, programs, schedule.is_unrolled(spec.steps))
         if forward or (chosen and _saves_little(spec, programs, schedule, [works[leaf] for leaf in chosen])):
             obstacles |= dict.fromkeys(chosen, "does not pay while most other matrices are dense")
-            schedule, chosen = _choose(spec, fit, programs, {}, forward)
+            schedule, chosen = _choose(loop, programs, {}, forward)
     cuts = {leaf: works[leaf].cut for leaf in sorted(chosen)}
-    ways = [
+    methods = [
         LeafMethod("dense", obstacles[leaf]) if leaf in obstacles else _describe(works[leaf], schedule, leaf in chosen)
         for leaf in range(len(fit.weights))
     ]
@@ -59,7 +54,7 @@ def make(spec: LoopSpec, fit: Fit, programs: Programs, reads_only_tokens: bool) 
     stay_factored = () if schedule.fold_every else cuts.keys() & fit.bases.keys()
     roundings = mixed_precision.roundings(fit, [each for own in programs for each in own], stay_factored)
     matrices = sum(works[leaf].layers for leaf in cuts)
-    rest: Any = memory_budget(spec, fit), roundings, policies.rotates(matrices, reads_only_tokens)
+    rest: Any = roundings, policies.rotates(matrices, traced.reads_only_tokens)
     if not cuts:
         programs = Programs(*([trace_losses.compiled_once(each) for each in own] for own in programs))
     dense_size = sum(leaf.size for i, leaf in enumerate(fit.shared) if i not in cuts)
@@ -69,13 +64,13 @@ def make(spec: LoopSpec, fit: Fit, programs: Programs, reads_only_tokens: bool) 
         exact = gradients.forward_over_reverse if forward else gradients.stored
         way = gradients.constant if spec.options.method == "first_order" else exact
         dense = [way(program.staged, program.leaf_count) for program in programs.inner]
-        return Plan(ways, cuts, schedule, dense, None, None, 0, *queries, *rest)
+        return Plan(loop, methods, cuts, schedule, dense, None, None, 0, *queries, *rest)
 
     has_a_sum = len(programs.inner) > 1 and spec.options.is_additive
     summed_steps = policies.summed_steps(spec.steps, has_a_sum, schedule, stacks)
     apart = _grouped(programs.inner, stacks)
     summed = apart if stacks or not summed_steps else _grouped(programs.inner, True)
-    return Plan(ways, cuts, schedule, [], apart, summed, summed_steps, *queries, *rest)
+    return Plan(loop, methods, cuts, schedule, [], apart, summed, summed_steps, *queries, *rest)
 
 
 def _grouped(programs: list[low_rank.Program], stack: bool) -> low_rank.LossGroup | None:
@@ -107,8 +102,9 @@ def _saves_little(
     return policies.saves_little(saved, spec.steps, flop)
 
 
-def _goes_forward(spec: LoopSpec, fit: Fit, programs: Programs, is_unrolled: bool) -> bool:
+def _goes_forward(loop: Loop, programs: Programs, is_unrolled: bool) -> bool:
     """Whether the Hessian's product is taken in forward mode. All leaves are then dense."""
+    spec, fit = loop.spec, loop.fit
     if not programs.inner or not fit.weights or spec.options.method == "first_order":
         return False
     jaxprs = [program.body.jaxpr for program in programs.inner]
@@ -119,7 +115,7 @@ def _goes_forward(spec: LoopSpec, fit: Fit, programs: Programs, is_unrolled: boo
     is_wanted = (
         any(map(activity.has_refs, jaxprs))  # JAX cannot transpose those twice within a scan
         or any(map(checkpoints.has_single, jaxprs))
-        or policies.recomputes(spec.steps, activations + stacked, memory_budget(spec, fit))
+        or policies.recomputes(spec.steps, activations + stacked, loop.memory_budget)
     )
     return is_wanted and not any(map(symmetry.obstacle, jaxprs))
 
@@ -163,27 +159,29 @@ def _candidates(spec: LoopSpec, fit: Fit, programs: Programs) -> tuple[dict[int,
 
 
 def _choose(
-    spec: LoopSpec, fit: Fit, programs: Programs, works: dict[int, cost_model.Work], forward: bool = False
+    loop: Loop, programs: Programs, works: dict[int, cost_model.Work], forward: bool = False
 ) -> policies.Choice:
     """Whether an unrolled loop would fit depends on the leaves that it leaves dense, so it is planned first."""
-    stepping, budget = [*programs.inner, *programs.watched], memory_budget(spec, fit)
+    spec, fit, budget = loop.spec, loop.fit, loop.memory_budget
+    stepping = [*programs.inner, *programs.watched]
     count = sum(1 for program in stepping for _ in tracing.walk(program.body.jaxpr))
     if any(activity.has_refs(program.body.jaxpr) for program in stepping):  # JAX cannot differentiate a scan of those
-        return _best(spec.options, works, spec.steps, spec.steps, budget)
+        return _best(loop, works, spec.steps)
     if policies.may_unroll(spec.steps, forward, has_own_budget=spec.options.memory_budget is not None):
-        unrolled = _best(spec.options, works, spec.steps, spec.steps, budget)
+        unrolled = _best(loop, works, spec.steps)
         dense = [leaf for i, leaf in enumerate(fit.shared) if i not in unrolled.factored]
         activations = sum(footprint.written_bytes(program.body.jaxpr, program.views) for program in stepping)
         step_bytes = activations + tracing.count_bytes(dense)
-        if policies.unrolls(spec.steps, count, step_bytes, budget, targets.current()):
+        if policies.unrolls(spec.steps, count, step_bytes, budget, targets.current_target()):
             return unrolled
-    return _best(spec.options, works, spec.steps, policies.scans(spec.steps, count, works), budget)
+    return _best(loop, works, policies.scans(spec.steps, count, works))
 
 
-def _best(options: Options, works: dict[int, cost_model.Work], steps: int, parts: int, budget: int) -> policies.Choice:
+def _best(loop: Loop, works: dict[int, cost_model.Work], parts: int) -> policies.Choice:
+    options, steps, budget = loop.spec.options, loop.spec.steps, loop.memory_budget
     candidates = policies.schedules(steps, parts, options.has_momentum, policies.factor_bytes(steps, works) <= budget)
-    if choose := probes.orders.value.choose:
-        return choose(works, candidates)
+    if loop.choose:
+        return loop.choose(works, candidates)
     return policies.best(works, cost_model.prices(), candidates, every_leaf=options.method == "factored")
 
 

@@ -1,5 +1,7 @@
 """The definition of the inner loop. `jax.grad` of this is grad of grad; every other way is tested against it."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -9,6 +11,7 @@ from dam_jax.meta.engine.fit import Fit
 from dam_jax.meta.engine.leaves import PyTree
 from dam_jax.meta.engine.loop_types import BoundLoss, Carry, LoopSpec, Outcome, Record, Result
 from dam_jax.meta.engine.options import MAX_UNROLLED_STEPS
+from dam_kernels.scans import budgeted
 
 
 def solve(spec: LoopSpec, fit: Fit) -> Outcome:
@@ -23,7 +26,19 @@ def solve(spec: LoopSpec, fit: Fit) -> Outcome:
         carry, record = step(spec, fit, carry, count, batch)
         records.append(record)
     stacked = jax.tree.map(lambda *each: jnp.stack(each), *records) if records else Record.of_no_steps(spec)
-    return finish(spec, fit, carry, stacked)
+    return _finish(spec, fit, carry, stacked)
+
+
+def solve_in_a_scan(spec: LoopSpec, fit: Fit, memory_budget: int) -> Outcome:
+    """As `solve`, but with the step compiled once, and within a memory budget."""
+
+    def body(carry: Carry, _: Any, x: Any) -> tuple[Carry, None, Any]:
+        carry, record = step(spec, fit, carry, *x)
+        return carry, None, record
+
+    start, inputs = Carry.of(fit), spec.inputs(fit)
+    carry, _, records = budgeted.iterate(body, start, inputs, spec.steps, parts=1, budget=memory_budget)
+    return _finish(spec, fit, carry, records)
 
 
 def step(spec: LoopSpec, fit: Fit, carry: Carry, count: jax.Array, batch: PyTree) -> tuple[Carry, Record]:
@@ -46,7 +61,7 @@ def step(spec: LoopSpec, fit: Fit, carry: Carry, count: jax.Array, batch: PyTree
     return Carry(points, moments, state), Record.of(results, watched)
 
 
-def finish(spec: LoopSpec, fit: Fit, carry: Carry, records: Record) -> Outcome:
+def _finish(spec: LoopSpec, fit: Fit, carry: Carry, records: Record) -> Outcome:
     fit = carry.into(fit, spec.steps)
     final = [loss(point, fit.state, fit.count, None) for loss, point in zip(spec.final, carry.points)]
     return Outcome(fit, records, final)

@@ -1,4 +1,4 @@
-"""The planned inner loop: factored steps for the leaves that the plan names, and dense ones for the rest."""
+"""Stage 3: takes factored steps for the leaves that the plan names, and dense ones for the rest."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ Entry = dict[int, tuple[low_rank.Update, ...]]  # the gradients of one step or o
 _STACKING = budgeted.Stacking(low_rank.reserve, low_rank.write, low_rank.join_entries)
 
 
-class _Run(NamedTuple):
+class _Shared(NamedTuple):
     """What all steps share. The matrices stay here, so that no scan carries or batches them."""
 
     spec: LoopSpec
@@ -35,8 +35,9 @@ class _Run(NamedTuple):
     narrow: dict[int, Any]  # the types of the leaves that the loop keeps in float32
 
 
-def solve(spec: LoopSpec, plan: Plan, fit: Fit) -> Outcome:
+def run(plan: Plan) -> Outcome:
     """As `reference.solve`, for any fit."""
+    spec, fit = plan.loop.spec, plan.loop.fit
     records, carry, done = [], Carry.of(fit), 0
     if length := plan.schedule.fold_every:
         fit, done = fits.fold(fit), spec.steps // length * length
@@ -64,7 +65,7 @@ def _in_chunks(spec: LoopSpec, plan: Plan, fit: Fit, length: int) -> tuple[Carry
 
     chunks = jax.tree.map(lambda leaf: leaf.reshape(-1, length, *leaf.shape[1:]), spec.inputs(fit))
     count = spec.steps // length
-    carry, _, records = budgeted.iterate(chunk, Carry.of(fit), chunks, count, parts=1, budget=plan.memory_budget)
+    carry, _, records = budgeted.iterate(chunk, Carry.of(fit), chunks, count, parts=1, budget=plan.loop.memory_budget)
     return carry, jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), records)
 
 
@@ -73,84 +74,84 @@ def _steps(spec: LoopSpec, plan: Plan, fit: Fit) -> tuple[Fit, Carry, Record]:
     # An optimiser takes long to trace and differentiate, and under jit all steps share that work.
     move = partial(_move, spec, fit) if spec.options.inner_optimizer is None else jax.jit(partial(_move, spec, fit))
     narrow = mixed_precision.narrow_types(fit) if spec.steps else {}
-    run, bases, records = _Run(spec, plan, fit, move, narrow), fit.bases, []
-    carry = _loop_form(run, Carry.of(fit))
+    shared, bases, records = _Shared(spec, plan, fit, move, narrow), fit.bases, []
+    carry = _loop_form(shared, Carry.of(fit))
     inputs = np.arange(spec.steps, dtype=np.int32), *spec.inputs(fit)
     parts = policies.compiled_parts(plan.schedule, spec.steps, has_factors=bool(plan.cuts))
     for start, stop, apart in ((0, plan.summed_steps, False), (plan.summed_steps, spec.steps, True)):
         if start < stop:
             own = jax.tree.map(lambda leaf, span=slice(start, stop): leaf[span], inputs)
-            step = partial(_step, run, bases, apart)
+            step = partial(_step, shared, bases, apart)
             carry, history, record = budgeted.iterate(
-                step, carry, own, stop - start, parts=parts, budget=plan.memory_budget, stacking=_STACKING
+                step, carry, own, stop - start, parts=parts, budget=plan.loop.memory_budget, stacking=_STACKING
             )
             bases = {leaf: basis.compacted() for leaf, basis in _extended(bases, history).items()}
             records.append(record)
-    carry = _own_form(run, carry)
+    carry = _own_form(shared, carry)
     fit = dataclasses.replace(carry.into(fit, spec.steps), bases=bases)
     return fit, carry, budgeted.concatenate(records) if records else Record.of_no_steps(spec)
 
 
-def _loop_form(run: _Run, carry: Carry) -> Carry:
+def _loop_form(shared: _Shared, carry: Carry) -> Carry:
     """With master weights in float32, and with an optimiser's small moments stacked."""
-    weights = [leaf.astype(np.float32) if i in run.narrow else leaf for i, leaf in enumerate(run.fit.weights)]
+    weights = [leaf.astype(np.float32) if i in shared.narrow else leaf for i, leaf in enumerate(shared.fit.weights)]
     moments = carry.moments
-    if run.spec.options.inner_optimizer is not None and run.spec.steps > 1:
-        moments = [leafwise.Stacked.of(state, run.fit.layout.as_tree(weights)) for state in moments]
+    if shared.spec.options.inner_optimizer is not None and shared.spec.steps > 1:
+        moments = [leafwise.Stacked.of(state, shared.fit.layout.as_tree(weights)) for state in moments]
     return Carry([weights] * len(carry.points), moments, carry.state)
 
 
-def _own_form(run: _Run, carry: Carry) -> Carry:
+def _own_form(shared: _Shared, carry: Carry) -> Carry:
     moments = [own.state(leafwise.Stacker()) if isinstance(own, leafwise.Stacked) else own for own in carry.moments]
-    return Carry([_narrowed(run, point) for point in carry.points], moments, carry.state)
+    return Carry([_narrowed(shared, point) for point in carry.points], moments, carry.state)
 
 
-def _narrowed(run: _Run, point: Leaves) -> Leaves:
-    return [dithering.narrowed(leaf, run.narrow[i]) if i in run.narrow else leaf for i, leaf in enumerate(point)]
+def _narrowed(shared: _Shared, point: Leaves) -> Leaves:
+    return [dithering.narrowed(leaf, shared.narrow[i]) if i in shared.narrow else leaf for i, leaf in enumerate(point)]
 
 
 @jax.named_scope("inner_step")
 def _step(
-    run: _Run, bases: Bases, apart: bool, carry: Carry, history: list[Entry], x: Any
+    shared: _Shared, bases: Bases, apart: bool, carry: Carry, history: list[Entry], x: Any
 ) -> tuple[Carry, Entry, Record]:
     number, count, batch = x
-    if run.spec.options.method == "first_order":
+    if shared.spec.options.method == "first_order":
         history = lax.stop_gradient(history)
     bases, weights = _extended(bases, history), carry.points[-1]
     inputs = carry.state, count, batch
-    results, found = _differentiate(run, _points(run.plan, bases, [_narrowed(run, weights)])[0], inputs, apart)
+    results, found = _differentiate(shared, _points(shared.plan, bases, [_narrowed(shared, weights)])[0], inputs, apart)
 
     # Coordinates end with the terms of this run: one for each step and inner loss.
-    first_term = (number - run.spec.steps) * len(run.spec.inner)
+    first_term = (number - shared.spec.steps) * len(shared.spec.inner)
     entry = {}
     for leaf, updates in found.factors.items():
         terms = len(weights[leaf]) - len(bases[leaf].matrices)
         entry[leaf] = tuple(update._replace(term=update.term + terms + first_term) for update in updates)
 
     values = [value for value, _ in results]
-    points, moments = run.move(weights, carry.moments, inputs, found, values, first_term)
+    points, moments = shared.move(weights, carry.moments, inputs, found, values, first_term)
     _, (state, _) = results[0]
     watched = None
-    if run.plan.watched is not None:
-        after = _points(run.plan, _extended(bases, [entry]), [_narrowed(run, points[-1])])
-        ((watched, _),) = low_rank.evaluate(run.plan.watched, after, state, count + 1, None)
+    if shared.plan.watched is not None:
+        after = _points(shared.plan, _extended(bases, [entry]), [_narrowed(shared, points[-1])])
+        ((watched, _),) = low_rank.evaluate(shared.plan.watched, after, state, count + 1, None)
     return Carry([*carry.points[: -len(points)], *points], moments, state), entry, Record.of(results, watched)
 
 
 def _differentiate(
-    run: _Run, point: low_rank.Point, inputs: tuple[Any, ...], apart: bool
+    shared: _Shared, point: low_rank.Point, inputs: tuple[Any, ...], apart: bool
 ) -> tuple[list[Result], low_rank.Gradients]:
-    if run.plan.dense:
-        results, grads = zip(*(gradient(point.leaves, *inputs) for gradient in run.plan.dense))
+    if shared.plan.dense:
+        results, grads = zip(*(gradient(point.leaves, *inputs) for gradient in shared.plan.dense))
         return list(results), low_rank.Gradients([dict(enumerate(each)) for each in grads], {})
-    losses = run.plan.inner if apart else run.plan.summed
+    losses = shared.plan.inner if apart else shared.plan.summed
     assert losses is not None
-    if run.spec.options.method != "first_order":
-        return low_rank.gradients(losses, point, *inputs, apart=apart, rotates=run.plan.rotates)
+    if shared.spec.options.method != "first_order":
+        return low_rank.gradients(losses, point, *inputs, apart=apart, rotates=shared.plan.rotates)
     # Constant inputs, not just a constant result: the loss need have no second derivative.
     constant_point, constant_inputs = lax.stop_gradient((point, inputs))
     _, found = low_rank.gradients(
-        low_rank.as_constants(losses), constant_point, *constant_inputs, apart=apart, rotates=run.plan.rotates
+        low_rank.as_constants(losses), constant_point, *constant_inputs, apart=apart, rotates=shared.plan.rotates
     )
     return low_rank.evaluate(losses, [point] * len(losses.programs), *inputs), lax.stop_gradient(found)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import re
 from pathlib import Path
@@ -23,6 +24,11 @@ class Target(NamedTuple):
     @property
     def is_cpu(self) -> bool:
         return self.platform == "cpu"
+
+    @property
+    def host_memory(self) -> float:
+        """The bytes that may be kept on this machine's host, whichever the device."""
+        return host_memory() or math.inf
 
     @property
     def backend(self) -> str:
@@ -113,7 +119,16 @@ def target(name: str) -> contextlib.AbstractContextManager[None]:
     return chosen(TARGETS[name])
 
 
-def current() -> Target:
+def current_target() -> Target:
+    """The device that `meta` plans for: that of the enclosing `target` block, or else the first local one.
+
+    >>> with target("h100"):
+    ...     current_target().platform
+    'gpu'
+
+    Returns:
+        A record with the device's `name`, its `platform`, and the bytes of `memory` that JAX may use on it.
+    """
     if chosen.value is not None:
         return chosen.value
     device = jax.local_devices()[0]

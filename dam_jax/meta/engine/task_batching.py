@@ -1,4 +1,4 @@
-"""The sum of many tasks' gradients on one device: all at once, in passes that fit its memory, or one by one."""
+"""Stage 4: sums many tasks' gradients on one device, all at once, in microbatches that fit it, or one by one."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dam_jax.meta.engine import probes, targets
+from dam_jax.meta.engine import targets
 from dam_jax.meta.engine.leaves import Leaves, PyTree
 from dam_kernels.fallbacks import attempt, reported
 from dam_kernels.jaxprs import footprint, mapping, tracing
@@ -66,6 +66,21 @@ OneTask = Callable[..., Any]  # (shared leaves, one task) -> (its weighted loss,
 _Rewrite = Callable[[tracing.Staged], tracing.Staged]
 
 
+class Batch(NamedTuple):
+    one: OneTask
+    shared: Leaves
+    tasks: Tasks
+    per_pass: int | None  # the most tasks of one device in a microbatch
+    padded: bool = False  # whether some tasks have weight zero
+    partition: Partition = _ONE_DEVICE
+
+
+class Summed(NamedTuple):
+    total: Sum
+    each: Each
+    microbatch: int  # the tasks that one device took at once
+
+
 def pad(tasks: Tasks, multiple: int) -> Tasks:
     """Repeats tasks with weight zero. Made-up data might give NaN, which no weight would remove."""
     count = len(tasks.number)
@@ -77,10 +92,8 @@ def pad(tasks: Tasks, multiple: int) -> Tasks:
 
 
 @reported()
-def sum_over_tasks(
-    one: OneTask, shared: Leaves, tasks: Tasks, per_pass: int | None, padded: bool, partition: Partition = _ONE_DEVICE
-) -> tuple[Sum, Each]:
-    """`per_pass` counts one device's tasks. `padded` says whether some tasks have weight zero."""
+def batch(given: Batch) -> Summed:
+    one, shared, tasks, per_pass, padded, partition = given
     with attempt("mapping over tasks"):
         staged = tracing.stage(one, shared, jax.tree.map(lambda leaf: leaf[0], tasks))
         jaxpr, weights = staged.body.jaxpr, [*shared, *staged.body.consts]
@@ -92,27 +105,26 @@ def sum_over_tasks(
             with attempt("the rewrite of scans"):
                 return _in_passes(staged, shared, tasks, limits, partial(_without_copies, weights, partition))
             return _in_passes(staged, shared, tasks, limits, lambda staged: staged)
-    probes.report_pass(1)
-    return _one_by_one(one, shared, tasks)
+    return Summed(*_one_by_one(one, shared, tasks), 1)
 
 
 def _pass_bytes(weights: Leaves) -> int:
     """A CPU is faster on passes that fit its caches."""
-    target = targets.current()
+    target = targets.current_target()
     worthwhile = max(_CACHE_BYTES, _TEMPORARY_IN_WEIGHTS * tracing.count_bytes(weights))
     return min(target.pass_bytes, worthwhile, _MAX_ON_A_CPU) if target.is_cpu else target.pass_bytes
 
 
 def _without_copies(weights: Leaves, partition: Partition, gradient: tracing.Staged) -> tracing.Staged:
     """Unrolled layers may hold a second copy of the weights and of their gradient, and keep sharded ones gathered."""
-    target = targets.current()
+    target = targets.current_target()
     if partition is _ONE_DEVICE and 2 * tracing.count_bytes(weights) <= target.pass_bytes:
         limits = _UNROLLING_ON_A_CPU if target.is_cpu else _UNROLLING
         gradient = unstacking.unstacked(gradient, weights, *limits)
     return lean_scans.lean(gradient)
 
 
-def _in_passes(one: OneTask, shared: Leaves, tasks: Tasks, limits: _Limits, rewrite: _Rewrite) -> tuple[Sum, Each]:
+def _in_passes(one: OneTask, shared: Leaves, tasks: Tasks, limits: _Limits, rewrite: _Rewrite) -> Summed:
     devices, per_pass = limits.partition.devices, limits.tasks
     count = len(tasks.number) // devices
 
@@ -131,17 +143,17 @@ def _in_passes(one: OneTask, shared: Leaves, tasks: Tasks, limits: _Limits, rewr
             needed = footprint.temporary_bytes(whole.body.jaxpr) // devices
             per_pass = max(1, count * limits.temporary_bytes // max(needed, 1))
         if per_pass >= count:
-            probes.report_pass(count)
-            return whole()
+            total, each = whole()
+            return Summed(total, each, count)
 
     # A few more passes are better than padding, which is wasted work.
     fewest = math.ceil(count / per_pass)
     passes = next((n for n in range(fewest, 2 * fewest if limits.may_pad else count + 1) if count % n == 0), fewest)
-    probes.report_pass(math.ceil(count / passes))
     padded = pad(tasks, passes * devices)
     chunks = jax.tree.map(lambda leaf: leaf.reshape(passes, len(leaf) // passes, *leaf.shape[1:]), padded)
     total, each = _accumulate(lambda chunk: stage(chunk)(), shared, chunks)
-    return total, jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[: len(tasks.number)], each)
+    each = jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[: len(tasks.number)], each)
+    return Summed(total, each, math.ceil(count / passes))
 
 
 def _for_each(one: Callable[[Tasks], Any], tasks: Tasks) -> Any:

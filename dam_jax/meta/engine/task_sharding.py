@@ -13,9 +13,9 @@ import jax
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from dam_jax.meta.engine import targets, task_batching
+from dam_jax.meta.engine import probes, targets, task_batching
 from dam_jax.meta.engine.leaves import Leaves, PyTree
-from dam_jax.meta.engine.task_batching import Each, Sum, Tasks
+from dam_jax.meta.engine.task_batching import Batch, Each, Sum, Tasks
 from dam_kernels.jaxprs import meshes, tracing
 
 TaskAxis = str | tuple[str, ...]
@@ -71,14 +71,16 @@ def holds_whole_weights(spread: Spread, weights: Leaves) -> bool:
         return False
     if spread.mesh.are_all_axes_explicit:
         return not any(map(meshes.is_sharded, weights))
-    target = targets.current()
+    target = targets.current_target()
     return tracing.count_bytes(weights) <= (_SMALL_ON_A_CPU if target.is_cpu else _SMALL_SHARE * target.memory)
 
 
 def sum_over_devices(
-    one: OneTask, moving: Leaves, fixed: Leaves, tasks: Tasks, spread: Spread, per_pass: int | None
+    one: OneTask, moving: Leaves, fixed: Leaves, tasks: Tasks, spread: Spread | None, per_pass: int | None
 ) -> tuple[Sum, Each]:
-    """Each gradient comes back sharded as its weight is."""
+    """Each gradient comes back sharded as its weight is. Without a `spread` there is one device."""
+    if spread is None:
+        return _summed(Batch(_closed_over(one, fixed), moving, tasks, per_pass))
     mesh, count = spread.mesh.abstract_mesh, len(tasks.number)
     is_whole = holds_whole_weights(spread, [*moving, *fixed])
 
@@ -104,6 +106,16 @@ def sum_over_devices(
         return Sum(value, grads), jax.tree.map(lambda leaf: meshes.typed(leaf, mesh, by_task), each)
 
     return run(moving, fixed, tasks)
+
+
+def _closed_over(one: OneTask, fixed: Leaves) -> task_batching.OneTask:
+    return lambda moving, task: one(moving, fixed, task)
+
+
+def _summed(batch: Batch) -> tuple[Sum, Each]:
+    summed = task_batching.batch(batch)
+    probes.report_pass(summed.microbatch)
+    return summed.total, summed.each
 
 
 def _sharded_like(weight: jax.Array, grad: jax.Array) -> jax.Array:
@@ -145,9 +157,7 @@ def _device_by_device(
     # Without the check of varying axes gradients stay local until the psum, and a loss needs no changes (with it,
     # a scan that starts from zeros fails).
     def on_each_device(moving: Leaves, fixed: Leaves, tasks: Tasks) -> tuple[Sum, Each]:
-        total, each = task_batching.sum_over_tasks(
-            lambda moving, task: one(moving, fixed, task), moving, tasks, per_pass, padded
-        )
+        total, each = _summed(Batch(_closed_over(one, fixed), moving, tasks, per_pass, padded))
         summed = lax.psum(jax.tree.map(tracing.widened, total), spread.axes)
         return jax.tree.map(tracing.typed_like, summed, total), each
 
@@ -165,6 +175,4 @@ def _partitioned(
         return lax.with_sharding_constraint(leaf, NamedSharding(spread.auto_mesh, spec)) if spread.axes else leaf
 
     partition = task_batching.Partition(spread.devices, lambda tasks: jax.tree.map(by_task, tasks))
-    return task_batching.sum_over_tasks(
-        lambda moving, task: one(moving, fixed, task), moving, tasks, per_pass, padded, partition
-    )
+    return _summed(Batch(_closed_over(one, fixed), moving, tasks, per_pass, padded, partition))

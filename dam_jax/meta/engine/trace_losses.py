@@ -1,17 +1,16 @@
-"""Traces a loop's losses, and takes out of the steps all work that no stepped leaf reaches."""
+"""Stage 1: traces a loop's losses, and takes out of the steps all work that no stepped leaf reaches."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 
-from dam_jax.meta.engine import cost_model, policies, targets
+from dam_jax.meta.engine import cost_model, mesh_axes, policies, targets
 from dam_jax.meta.engine.fit import Fit
-from dam_jax.meta.engine.loop_types import BoundLoss, LoopSpec
+from dam_jax.meta.engine.loop_types import BoundLoss, Loop, LoopSpec
 from dam_kernels import low_rank
 from dam_kernels.jaxprs import (
     checkpoints,
-    equations,
     footprint,
     hoisting,
     matmuls,
@@ -20,7 +19,6 @@ from dam_kernels.jaxprs import (
     rerolling,
     tracing,
 )
-from dam_kernels.refusals import Refused
 
 
 class Programs(NamedTuple):
@@ -29,11 +27,14 @@ class Programs(NamedTuple):
     final: list[low_rank.Program]
 
 
-def trace(spec: LoopSpec, fit: Fit, budget: int) -> tuple[LoopSpec, Programs, bool]:
-    """A loop whose batches also hold what was computed ahead for each step, and its programs.
+class Traced(NamedTuple):
+    loop: Loop  # whose batches also hold what was computed ahead for each step
+    programs: Programs
+    reads_only_tokens: bool  # whether the inner losses embed tokens, and add no Gaussian noise
 
-    The flag says whether the inner losses embed tokens, and add no Gaussian noise.
-    """
+
+def trace(loop: Loop) -> Traced:
+    spec, fit, budget = loop.spec, loop.fit, loop.memory_budget
     leaves, patches = len(fit.weights), cost_model.prices().patches
 
     def traced(losses: Sequence[BoundLoss], state: Any, batch: Any = None) -> list[low_rank.Program]:
@@ -45,10 +46,10 @@ def trace(spec: LoopSpec, fit: Fit, budget: int) -> tuple[LoopSpec, Programs, bo
         return program if staged is program.staged else low_rank.analyse(staged, leaves)
 
     if not spec.steps:
-        return spec, Programs([], [], traced(spec.final, fit.state)), False
-    inner = traced(spec.inner, fit.state, jax.tree.map(lambda leaf: leaf[0], spec.batches))
+        return Traced(loop, Programs([], [], traced(spec.final, fit.state)), False)
+    inner = traced(spec.inner, fit.state, spec.first_batch)
     for program in inner:
-        refuse_unchecked_sums(program.staged, leaves)
+        mesh_axes.refuse_unchecked_sums(program.staged, leaves)
     reads_only_tokens = all(primitives.embeds_without_noise(program.body.jaxpr) for program in inner)
     _, (later_state, _) = inner[0].staged.types
     watched = traced([spec.watched] if spec.watched else [], later_state)
@@ -57,12 +58,14 @@ def trace(spec: LoopSpec, fit: Fit, budget: int) -> tuple[LoopSpec, Programs, bo
         staged, values = ahead
         inner = [low_rank.analyse(staged, leaves)]
         spec = spec._replace(inner=[staged], batches=(spec.batches, values))
-    return spec, Programs(inner, watched, traced(spec.final, later_state)), reads_only_tokens
+    return Traced(
+        loop._replace(spec=spec), Programs(inner, watched, traced(spec.final, later_state)), reads_only_tokens
+    )
 
 
 def for_the_compiler(program: low_rank.Program) -> low_rank.Program:
     """With matmuls whose derivatives are fast, and with a call for each residual block."""
-    staged = outlining.outlined(matmuls.rewritten(program.staged, every_type=targets.current().is_cpu))
+    staged = outlining.outlined(matmuls.rewritten(program.staged, every_type=targets.current_target().is_cpu))
     return program if staged is program.staged else low_rank.analyse(staged, program.leaf_count)
 
 
@@ -78,7 +81,9 @@ def _rerolled(staged: tracing.Staged) -> tracing.Staged:
         return staged
     count, flop = sum(1 for _ in tracing.walk(staged.body.jaxpr)), sum(map(footprint.flop, blocks))
     input_bytes = tracing.count_bytes([var.aval for block in blocks for var in block.invars])
-    return rerolling.rerolled(staged) if policies.rerolls(count, flop, input_bytes, targets.current()) else staged
+    return (
+        rerolling.rerolled(staged) if policies.rerolls(count, flop, input_bytes, targets.current_target()) else staged
+    )
 
 
 def _with_each_steps_work_done(
@@ -96,25 +101,8 @@ def _with_each_steps_work_done(
     keeps = policies.runs_ahead(spec.steps, kept, tables, budget)
     if not (keeps or policies.runs_ahead_and_recomputes(spec.steps, passed, tables, budget)):
         return None
-    at_once = policies.maps_steps(spec.steps, footprint.written_bytes(found.early), budget, targets.current())
+    at_once = policies.maps_steps(spec.steps, footprint.written_bytes(found.early), budget, targets.current_target())
     early = _rerolled(tracing.Staged(early, None)).body
     values = hoisting.for_all_steps(early, changing, spec.inputs(fit), at_once, recomputes=not keeps)
     late = found.late.replace(invars=[*jaxpr.invars, *found.early.outvars])
     return tracing.Staged(hoisting.closed(late, loss.body.consts), loss.outputs), found.stopped(values)
-
-
-def refuse_unchecked_sums(loss: tracing.Staged, leaves: int, losses: int = 1) -> None:
-    """A `psum` that does not track which values differ between devices leaves each with a gradient of its own rows.
-
-    The first `losses` results are those that are descended.
-    """
-    if not any(map(primitives.may_hold_an_unchecked_sum, loss.body.jaxpr.eqns)):
-        return
-    jaxpr = loss.again(lambda inputs: equations.run(loss.body, inputs)[:losses]).without_dead_code().body.jaxpr
-    reached = tracing.dependents(jaxpr, jaxpr.invars[:leaves])
-    for eqn in jaxpr.eqns:
-        if reached.intersection(equations.variables(eqn.invars)) and primitives.may_hold_an_unchecked_sum(eqn):
-            raise Refused(
-                "an inner loss that calls psum or pmean needs shard_map with check_vma=True; under pmap, vmap or "
-                "check_vma=False, each member would adapt on its own rows alone"
-            )

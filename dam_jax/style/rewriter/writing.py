@@ -95,7 +95,7 @@ class Writer:
             steering = None
             if penalties:
                 steering = functools.partial(
-                    self._logit_bias, np.asarray(shortlist.tokens), [penalties[n] for n in own]
+                    self._logit_bias, np.asarray(shortlist.tokens), [penalties[int(n)] for n in own]
                 )
             for number, found in zip(own, seq2seq.decode(model, requests, limit, steering=steering, among=shortlist)):
                 hypotheses[number] = found

@@ -68,7 +68,7 @@ class Step:
         self._losses = losses if microbatches == 1 else functools.partial(_in_microbatches, losses, microbatches)
         self.optimizer, self.key, self._microbatches = optimizer, key, microbatches
         self.placement = placement.around((params, first.batch), None)
-        trained, frozen, self._combine = meta.partition(params, mask)
+        trained, frozen, self._combine, _ = meta.partition(params, mask)
         _require_precise(jax.tree.leaves(trained))
         self.frozen = placement.place([jnp.asarray(leaf) for leaf in frozen], self.placement)
 

@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dam_jax import models
+from dam_jax import meta, models
 from dam_jax.errors import InputError
-from dam_jax.meta.engine import targets
 from dam_jax.models import language, llama, pretrained
 from dam_kernels import eight_bit
 
@@ -54,7 +53,7 @@ def for_this_machine() -> dict[str, str | int]:
     """The defaults of the settings. They depend on no clock, so that a seed still fixes a run."""
     if _is_on_a_cpu():
         return {"teacher": ON_A_CPU, "drafts": _DRAFTS_FOR_A_CORE * min(os.cpu_count() or 1, _MAX_CORES)}
-    has_room = targets.current().memory >= _LARGE_TEACHERS_BYTES
+    has_room = meta.current_target().memory >= _LARGE_TEACHERS_BYTES
     return {"teacher": ON_AN_ACCELERATOR if has_room else ON_A_CPU, "drafts": _DRAFTS_ON_AN_ACCELERATOR}
 
 
@@ -62,7 +61,9 @@ def _loaded(name: str) -> models.Pretrained:
     """The hub's weights are in bfloat16, which a CPU is slow in. They are widened one by one, to spare its memory."""
     model = models.load(name, kinds=pretrained.DECODERS, dtype=jnp.bfloat16)
     if not _is_on_a_cpu():
-        if (size := sum(leaf.nbytes for leaf in jax.tree.leaves(model.params))) > (room := targets.current().memory):
+        if (size := sum(leaf.nbytes for leaf in jax.tree.leaves(model.params))) > (
+            room := meta.current_target().memory
+        ):
             raise InputError(f"{name} has {size / 2**30:.1f} GiB of weights, and the device {room / 2**30:.1f}")
         return model.on_device()
     if isinstance(model.config, llama.LlamaConfig) and model.has_subwords and eight_bit.pays():
