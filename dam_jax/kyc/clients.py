@@ -71,7 +71,7 @@ def divided(name: str, client: Corpus, task_name: str, most: int | None, frozen:
         rows, held = held_out.divide(rows, (row.text for row in rows), map(labels_in, rows), share)
         how_read += f"; held out for evaluate: {len(held):,}"
     rows = shuffled(rows)
-    own = _for_a_frozen_trunk(rows, most) if frozen else _for_a_trained_trunk(rows, split, task_name, most)
+    own = _for_a_frozen_backbone(rows, most) if frozen else _for_a_trained_backbone(rows, split, task_name, most)
     return own._replace(how_read=how_read + (f"; the trunk reads {most:,}" if most and most < len(rows) else ""))
 
 
@@ -79,14 +79,14 @@ def labels_in(row: Document) -> set[str]:
     return {entity.label for entity in row.entities or ()} | ({row.label} if row.label is not None else set())
 
 
-def _for_a_frozen_trunk(rows: list[Document], most: int | None) -> DividedRows:
+def _for_a_frozen_backbone(rows: list[Document], most: int | None) -> DividedRows:
     """Counting is cheap, so the rows that the trunk does not read can serve the sketches."""
     if most and len(rows) >= 2 * most:
         return DividedRows(main=rows[most:], for_heads=rows[:most])
     return DividedRows(main=rows[:most], for_heads=[])
 
 
-def _for_a_trained_trunk(rows: list[Document], train: Split, task_name: str, most: int | None) -> DividedRows:
+def _for_a_trained_backbone(rows: list[Document], train: Split, task_name: str, most: int | None) -> DividedRows:
     """A trunk knows its own training rows too well for the heads to learn from them."""
     if not train.corpus.is_one_file and (dev := corpora.find_split(train.corpus, "dev")):
         return DividedRows(main=rows[:most], for_heads=shuffled(read(dev, task_name))[:most])

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors.numpy
 
 from dam_jax.data.counting import Sketch
-from dam_jax.kyc import features, heads, sketches, trunks, word_tables
+from dam_jax.kyc import backbones, features, heads, sketches, word_tables
 from dam_jax.kyc.features import Encoded
 from dam_jax.kyc.heads import counts as counts_head
 from dam_jax.kyc.heads import layers
@@ -118,7 +118,7 @@ def predict(
 
 def _predictions(model: KycModel, texts: Iterator[str], client: Client, batch: int) -> Iterator[Prediction]:
     while chunk := list(itertools.islice(texts, batch)):
-        yield from decide(model, features.encode(model, chunk, trunks.QUICK), client)
+        yield from decide(model, features.encode(model, chunk, backbones.QUICK), client)
 
 
 def decide(model: KycModel, texts: Sequence[Encoded], client: Client) -> list[Prediction]:
@@ -155,7 +155,7 @@ def scores(model: KycModel, texts: Sequence[Encoded], client: Client) -> list[np
     classes = np.array([own for each in texts for own in each.text.classes], np.int32) if model.predicts_words else None
 
     by_batch = []
-    for part, size in trunks.batches(units, _HEAD_BATCHES):
+    for part, size in backbones.batches(units, _HEAD_BATCHES):
         rows = np.arange(units)[part]
         padded = np.resize(rows, size)
         log_p = score(unit_features[padded], word_features[padded], None if classes is None else classes[padded])
@@ -166,14 +166,14 @@ def scores(model: KycModel, texts: Sequence[Encoded], client: Client) -> list[np
 
 def warm_up(model: KycModel) -> None:
     """Compiles every shape that `register` and `predict` can need."""
-    for length in trunks.QUICK.lengths_to(model.trunk.window):
-        for rows in trunks.QUICK.rows_for(length):
-            list(trunks.features(model.trunk, [trunks.Window([0] * length, [0])] * rows, trunks.QUICK))
+    for length in backbones.QUICK.lengths_to(model.backbone.window):
+        for rows in backbones.QUICK.rows_for(length):
+            list(backbones.features(model.backbone, [backbones.Window([0] * length, [0])] * rows, backbones.QUICK))
     known = list(itertools.compress(model.vocabulary.words, model.vocabulary.is_content))
     for power in range((len(known) // sparse_counts.BLOCK).bit_length() + 1):
         counts = dict.fromkeys(known[: (sparse_counts.BLOCK << power) - 1], 1)
         sketch = Sketch(texts=1, words=len(counts), counts=counts, summary=["a"])
         client = client_of(model, model.vocabulary.count(sketch))
-    one_word = features.encode(model, ["a"], trunks.QUICK)
+    one_word = features.encode(model, ["a"], backbones.QUICK)
     for size, each in itertools.product(_HEAD_BATCHES, (client, ANONYMOUS)):
         decide(model, one_word * size, each)

@@ -8,7 +8,7 @@ import jax
 from etils import epath
 
 from dam_jax.data.disk import stored
-from dam_jax.kyc import heads, tasks, trunks
+from dam_jax.kyc import backbones, heads, tasks
 from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.settings import Settings
 from dam_jax.kyc.tasks.interface import Estimator, Task, WordReader
@@ -18,7 +18,7 @@ from dam_jax.runs import manifest, storage, upgrade
 from dam_jax.training import configs
 
 KIND = "kyc"
-_TRUNK, _HEADS, _VOCABULARY = "model", "heads.safetensors", "vocabulary.json"
+_BACKBONE, _HEADS, _VOCABULARY = "model", "heads.safetensors", "vocabulary.json"
 
 
 class Origin(NamedTuple):
@@ -34,7 +34,7 @@ class KycModel(NamedTuple):
     clients: list[str]  # those it was trained on
     settings: Settings
     vocabulary: Vocabulary
-    trunk: trunks.Trunk
+    backbone: backbones.Backbone
     weights: Params  # the heads', by name
     scale: dict[str, Any]  # the "centre" and "spread" that standardise a frozen encoder's features; else empty
     estimator: Estimator  # what the task fitted for the counts head without gradient steps; may be empty
@@ -42,7 +42,7 @@ class KycModel(NamedTuple):
 
     @property
     def task_definition(self) -> Task:
-        return tasks.find(self.task, is_pretrained=self.trunk.tokenizer is not None)
+        return tasks.find(self.task, is_pretrained=self.backbone.tokenizer is not None)
 
     @property
     def predicts_words(self) -> bool:
@@ -62,7 +62,7 @@ class KycModel(NamedTuple):
     def shared_embedding(self) -> Any:
         """For `layers.tied`: None where the heads have their own output kernels."""
         tied = self.task_definition.encoder.tied_output
-        return self.trunk.params["embedding"] if tied and tied.stays_tied else None
+        return self.backbone.params["embedding"] if tied and tied.stays_tied else None
 
     def head(self, name: str | None = None) -> heads.Head:
         """By default the one that the settings chose."""
@@ -81,11 +81,11 @@ class KycModel(NamedTuple):
         for name in ("trunk_slowdown", "unigram_share", "held_out_share", "least_word_rows", "text_prefix"):
             del settings[name]
         described = json.dumps([self.task, settings, vocabulary])
-        return trunks.fingerprint([bytearray(described.encode()), self.learned(), self.trunk.params])
+        return backbones.fingerprint([bytearray(described.encode()), self.learned(), self.backbone.params])
 
 
 def save(model: KycModel, folder: epath.Path) -> None:
-    model.task_definition.encoder.save(model.trunk, folder / _TRUNK)
+    model.task_definition.encoder.save(model.backbone, folder / _BACKBONE)
     tensor_files.write(model.learned(), folder / _HEADS)
     (folder / _VOCABULARY).write_text(json.dumps(dataclasses.asdict(model.vocabulary)))
 
@@ -109,16 +109,16 @@ def load(run: epath.PathLike) -> KycModel:
     record = manifest.read_finished(folder, KIND)
     task, settings = record.system, configs.checked(Settings, upgrade.upgrade(record).settings, folder)
     with manifest.opening(folder, record):
-        if not (folder / _TRUNK).is_dir():
-            raise ValueError(f"its {_TRUNK} folder is missing")
-        is_pretrained = (folder / _TRUNK / model_files.TOKENIZER).exists()
-        trunk = tasks.find(task, is_pretrained).encoder.load(folder / _TRUNK, settings)
+        if not (folder / _BACKBONE).is_dir():
+            raise ValueError(f"its {_BACKBONE} folder is missing")
+        is_pretrained = (folder / _BACKBONE / model_files.TOKENIZER).exists()
+        backbone = tasks.find(task, is_pretrained).encoder.load(folder / _BACKBONE, settings)
         learned: dict[str, Any] = {"scale": {}, "estimator": {}} | tensor_files.read(folder / _HEADS)
         vocabulary = stored.validated(folder / _VOCABULARY, Vocabulary)
-        model = KycModel(task, record.labels, list(record.data["clients"]), settings, vocabulary, trunk, **learned)
-    params, weights = jax.device_put((trunk.params, model.weights))
+        model = KycModel(task, record.labels, list(record.data["clients"]), settings, vocabulary, backbone, **learned)
+    params, weights = jax.device_put((backbone.params, model.weights))
     return model._replace(
-        trunk=trunk._replace(params=params),
+        backbone=backbone._replace(params=params),
         weights=weights,
         origin=Origin(folder.resolve() if storage.is_local(folder) else folder, record),
     )

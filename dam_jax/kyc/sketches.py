@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dam_jax.errors import InputError
-from dam_jax.kyc import features, trunks, word_tables
+from dam_jax.kyc import backbones, features, word_tables
 from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.tasks.interface import WordReader
 from dam_jax.kyc.vocabulary import WordCounts
@@ -49,7 +49,7 @@ def _mean_length(model: KycModel, counts: WordCounts) -> np.ndarray:
 
 def _summary(model: KycModel, counts: WordCounts) -> np.ndarray:
     """The direction of the trunk's mean features of the summary's sentences."""
-    encoded = features.encode(model, counts.sketch.summary, trunks.QUICK)
+    encoded = features.encode(model, counts.sketch.summary, backbones.QUICK)
     by_sentence = [sentence.features for sentence in encoded if sentence.text.units]
     if not by_sentence:
         raise InputError("this model reads a summary, and the sketch has none; make it with dam kyc sketch --summary")
@@ -62,14 +62,14 @@ KINDS = {
     "tfidf": SketchKind(_vocabulary_size, _tf_idf),
     "binary": SketchKind(_vocabulary_size, _binary),
     "length": SketchKind(lambda model: 1, _mean_length),
-    "summary": SketchKind(lambda model: model.trunk.width, _summary),
+    "summary": SketchKind(lambda model: model.backbone.width, _summary),
 }
 
 
 def carried_over(model: KycModel, counts: WordCounts) -> WordCounts:
     """By the columns that the task's correction reads."""
     carry_over = model.task_definition.sketch_reading.carried_over
-    return carry_over(model.trunk, counts) if carry_over else counts
+    return carry_over(model.backbone, counts) if carry_over else counts
 
 
 def evidence(model: KycModel, counts: WordCounts) -> Any:
@@ -85,7 +85,7 @@ def evidence(model: KycModel, counts: WordCounts) -> Any:
 
 
 def word_table(model: KycModel, counts: WordCounts) -> word_tables.WordTable:
-    return model.word_reader.table(model.trunk, counts) if model.word_reader else word_tables.EMPTY
+    return model.word_reader.table(model.backbone, counts) if model.word_reader else word_tables.EMPTY
 
 
 def word_features(model: KycModel, table: word_tables.WordTable, words: Sequence[str], units: int) -> np.ndarray:

@@ -9,19 +9,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from dam_jax.kyc import features, heads, sketches, trunks
+from dam_jax.kyc import backbones, features, heads, sketches
+from dam_jax.kyc.backbones import TokenizedText
 from dam_jax.kyc.features import Encoded
 from dam_jax.kyc.heads import HeadBatch, layers
 from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.settings import Settings
-from dam_jax.kyc.trunks import TokenizedText
 from dam_jax.kyc.virtual import TrainingSet
 from dam_jax.training import descent, machine
 from dam_jax.training.loop import Stage
 from dam_kernels import sparse_counts
 
-_TRUNK_STREAM, _HEAD_STREAM = 0, 1  # of random numbers; stored runs resume with these
+_BACKBONE_STREAM, _HEAD_STREAM = 0, 1  # of random numbers; stored runs resume with these
 _EMBEDDING = "embedding"  # beside the heads' weights, where they share the trunk's
 
 DrawGroup = Callable[[int, np.random.Generator], Any]  # from a virtual client's number, its part of a batch
@@ -31,8 +31,8 @@ def new_weights(model: KycModel, key: jax.Array, plain: Params | None = None) ->
     """The plain head, unless it is given, and the chosen head."""
     settings = model.settings
     sizes = heads.Sizes(
-        features=model.trunk.width,
-        classes=model.trunk.config.vocab_size if model.predicts_words else len(model.labels),
+        features=model.backbone.width,
+        classes=model.backbone.config.vocab_size if model.predicts_words else len(model.labels),
         sketch=sketches.KINDS[settings.sketch].size(model),
         sketch_hidden=settings.sketch_hidden,
         digest=settings.digest,
@@ -53,12 +53,12 @@ def heads_with_ties(model: KycModel, trained: Params) -> Params:
     return {name: layers.tied(params, embedding) for name, params in trained["heads"].items()}
 
 
-def trunk_stage(model: KycModel, data: TrainingSet, seed: int) -> tuple[Stage, descent.Averaged]:
+def backbone_stage(model: KycModel, data: TrainingSet, seed: int) -> tuple[Stage, descent.Averaged]:
     """Trains the trunk with whichever heads `model.weights` has."""
-    settings, trunk = model.settings, model.trunk
+    settings, backbone = model.settings, model.backbone
     texts = [features.tokenize(model, [row.text for row in pool.scored]) for pool in data.pools]
     targets, evidence = _targets(model, data, texts), _evidence(model, data)
-    network, places_per_window = trunk.network(settings.dropout), 1 if trunk.pooled else trunk.window
+    network, places_per_window = backbone.network(settings.dropout), 1 if backbone.pooled else backbone.window
     # Each client's (row, window) pairs, so that a row is drawn as often as it has windows.
     windows_by_client = [
         [(row, window) for row in client.rows for window in range(len(texts[client.pool][row].windows))]
@@ -74,16 +74,16 @@ def trunk_stage(model: KycModel, data: TrainingSet, seed: int) -> tuple[Stage, d
             first_unit = sum(len(each.unit_places) for each in earlier)
             window_targets[window.unit_places] = targets[pool][row][first_unit : first_unit + len(window.unit_places)]
             windows.append(window)
-        tokens, mask = trunks.padded(windows, trunk.window)
+        tokens, mask = backbones.padded(windows, backbone.window)
         return tokens, mask, HeadBatch(wanted.ravel(), evidence[number], data.pools[pool].owner)
 
     def loss(weights: Params, group: Any, key: jax.Array) -> jax.Array:
         tokens, mask, batch = group
-        states = trunks.states(network, trunk.pooled, weights["trunk"], tokens, mask, key)
-        return _heads_loss(model, heads_with_ties(model, weights), states.reshape(-1, trunk.width), batch)
+        states = backbones.states(network, backbone.pooled, weights["trunk"], tokens, mask, key)
+        return _heads_loss(model, heads_with_ties(model, weights), states.reshape(-1, backbone.width), batch)
 
-    batch_at = _batches(model, draw_group, list(map(len, windows_by_client)), (seed, _TRUNK_STREAM))
-    step, state = _start(loss, {"trunk": trunk.params, "heads": model.weights}, {}, _trunk_optimizer(model))
+    batch_at = _batches(model, draw_group, list(map(len, windows_by_client)), (seed, _BACKBONE_STREAM))
+    step, state = _start(loss, {"trunk": backbone.params, "heads": model.weights}, {}, _backbone_optimizer(model))
     return Stage("trunk", settings.trunk_steps or 0, step, batch_at), state
 
 
@@ -97,7 +97,7 @@ def head_stage(
     # With a client's rows laid end to end, the unit at which each of them ends.
     row_ends = [np.cumsum([texts[client.pool][row].units for row in client.rows]) for client in data.clients]
     all_units = sum(text.units for pool_texts in texts for text in pool_texts)
-    penalty = (settings.weight_penalty or 0) * model.trunk.width / all_units
+    penalty = (settings.weight_penalty or 0) * model.backbone.width / all_units
 
     def draw_group(number: int, rng: np.random.Generator) -> Any:
         client, ends = data.clients[number], row_ends[number]
@@ -133,7 +133,7 @@ def _adam(settings: Settings, rate: Any, slowdown: int | None = None) -> descent
     return descent.adam(rate, settings.warmup_steps, settings.clip_norm, slowdown)
 
 
-def _trunk_optimizer(model: KycModel) -> descent.Optimizer:
+def _backbone_optimizer(model: KycModel) -> descent.Optimizer:
     """A head that learned at the trunk's rate would leave the trunk to favour the commonest label, and to forget."""
     settings = model.settings
     assert settings.head_rate is not None and settings.trunk_rate is not None

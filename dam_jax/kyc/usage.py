@@ -6,7 +6,7 @@ from dam_jax.data.counting import Sketch
 from dam_jax.kyc import inference
 from dam_jax.kyc.heads.counts import least_trust
 from dam_jax.kyc.model import KycModel
-from dam_jax.kyc.trust import MIN_CLIENTS
+from dam_jax.kyc.shrinkage import MIN_CLIENTS
 from dam_jax.kyc.vocabulary import UNKNOWN
 
 

@@ -13,7 +13,7 @@ from dam_jax.data import documents, held_out
 from dam_jax.data.corpora import Clients
 from dam_jax.data.text import privacy, word_rules
 from dam_jax.errors import InputError
-from dam_jax.kyc import clients, features, heads, sketches, stages, tasks, trust, virtual, vocabulary
+from dam_jax.kyc import clients, features, heads, shrinkage, sketches, stages, tasks, virtual, vocabulary
 from dam_jax.kyc import labels as client_labels
 from dam_jax.kyc import model as kyc_model
 from dam_jax.kyc.clients import DividedRows
@@ -77,11 +77,11 @@ def train(
     definition = parent.task_definition if parent else tasks.find(task, is_pretrained=model not in (None, *sizes))
     begun = manifest.begun(run_folder)
     settings = _with_defaults(settings or Settings(), definition, parent, begun.former_defaults if begun else {})
-    has_trained_trunk = bool(settings.fine_tune or parent)
+    has_trained_backbone = bool(settings.fine_tune or parent)
     training, untrained = clients.for_training(folder, hold_out)
-    most = clients.max_rows(settings.rows_per_client, not has_trained_trunk, definition.frozen_rows, len(training))
+    most = clients.max_rows(settings.rows_per_client, not has_trained_backbone, definition.frozen_rows, len(training))
     rows = {
-        name: clients.divided(name, client, task, most, not has_trained_trunk, settings.held_out_share or 0)
+        name: clients.divided(name, client, task, most, not has_trained_backbone, settings.held_out_share or 0)
         for name, client in training.items()
     }
     every_row = {name: own.every for name, own in rows.items()}
@@ -94,7 +94,7 @@ def train(
     record = manifest.Run(
         kind=kyc_model.KIND,
         system=task,
-        model=model or definition.encoder.default_model(has_trained_trunk),
+        model=model or definition.encoder.default_model(has_trained_backbone),
         labels=labels,
         seed=seed,
         settings=dataclasses.asdict(settings),
@@ -123,7 +123,7 @@ def train(
             _log.info("held out, since they have no train file: %s", ", ".join(untrained))
         client_labels.warn_if_they_differ(every_row)
         if settings.fine_tune:
-            learned = _train_trunk(learned, list(rows.values()), record, run_folder)
+            learned = _train_backbone(learned, list(rows.values()), record, run_folder)
         learned = _train_heads(learned, list(rows.values()), record, run_folder)
         if hosts.is_writer():
             kyc_model.save(learned, run_folder)
@@ -182,16 +182,16 @@ def _with_defaults(settings: Settings, task: Task, parent: KycModel | None, begu
 
 def _fold_names(settings: Settings, client_count: int) -> list[str]:
     """The stages that each hold some clients out, to choose how far the correction is trusted."""
-    if not (settings.folds and heads.get(settings.head).corrects_plain) or client_count < trust.MIN_CLIENTS:
+    if not (settings.folds and heads.get(settings.head).corrects_plain) or client_count < shrinkage.MIN_CLIENTS:
         return []
     held_so_far = np.cumsum([len(range(fold, client_count, _PARTS)) for fold in range(_PARTS)])
-    needed = int(np.searchsorted(held_so_far, trust.MIN_CLIENTS)) + 1
+    needed = int(np.searchsorted(held_so_far, shrinkage.MIN_CLIENTS)) + 1
     return [f"fold_{number}" for number in range(max(settings.folds, needed))]
 
 
 def _steps_by_stage(settings: Settings, client_count: int) -> dict[str, int]:
-    trunk = {"trunk": settings.trunk_steps or 0} if settings.fine_tune else {}
-    return trunk | dict.fromkeys([*_fold_names(settings, client_count), "head"], settings.head_steps or 0)
+    backbone = {"trunk": settings.trunk_steps or 0} if settings.fine_tune else {}
+    return backbone | dict.fromkeys([*_fold_names(settings, client_count), "head"], settings.head_steps or 0)
 
 
 def _new_model(
@@ -204,12 +204,12 @@ def _new_model(
     )
     # Runs of the first rule took over no head, and must resume as they began.
     taken_over = encoder.take_over(record.model, settings, record.labels) if word_rule > 1 else None
-    trunk, out = taken_over or (encoder.create(record.model, settings, known, record.seed), None)
+    backbone, out = taken_over or (encoder.create(record.model, settings, known, record.seed), None)
     model = KycModel(
-        record.system, record.labels, list(rows), settings, known, trunk, weights={}, scale={}, estimator={}
+        record.system, record.labels, list(rows), settings, known, backbone, weights={}, scale={}, estimator={}
     )
     if encoder.tied_output:
-        return model._replace(weights={heads.PLAIN: encoder.tied_output.init(trunk, known)})
+        return model._replace(weights={heads.PLAIN: encoder.tied_output.init(backbone, known)})
     if out is None:
         return model
     plain = stages.new_weights(model, jax.random.key(record.seed))[heads.PLAIN]
@@ -227,7 +227,7 @@ def _run_stage(
     return jax.device_get(loop.train(stage, state, key, saving).trained)
 
 
-def _train_trunk(model: KycModel, rows: Sequence[DividedRows], record: manifest.Run, folder: epath.Path) -> KycModel:
+def _train_backbone(model: KycModel, rows: Sequence[DividedRows], record: manifest.Run, folder: epath.Path) -> KycModel:
     weights = stages.new_weights(model, jax.random.key(record.seed), model.weights.get(heads.PLAIN))
     tied = model.task_definition.encoder.tied_output
     if tied or model.head().corrects_plain:  # such a head never moves the trunk, so it can wait
@@ -235,11 +235,11 @@ def _train_trunk(model: KycModel, rows: Sequence[DividedRows], record: manifest.
     model = model._replace(weights=weights)
 
     pools = [RowPool(owner, scored=own.main, sketched=[]) for owner, own in enumerate(rows)]
-    stage, state = stages.trunk_stage(model, virtual.training_set(model, pools, record.seed), record.seed)
+    stage, state = stages.backbone_stage(model, virtual.training_set(model, pools, record.seed), record.seed)
     trained = _run_stage(stage, state, model, record, folder)
-    trunk = model.trunk._replace(params=trained["trunk"])
+    backbone = model.backbone._replace(params=trained["trunk"])
     trained_heads = trained["heads"] if tied and tied.stays_tied else stages.heads_with_ties(model, trained)
-    return model._replace(trunk=trunk, weights=trained_heads)
+    return model._replace(backbone=backbone, weights=trained_heads)
 
 
 def _pool_for_heads(owner: int, rows: DividedRows) -> RowPool:
@@ -292,25 +292,25 @@ def _train_heads(model: KycModel, rows: Sequence[DividedRows], record: manifest.
         found = model.task_definition.sketch_reading.candidates(fitted.weights[model.settings.head])
         # The choice is made for new clients, and overshoots for one whose words the trunk has learned.
         mixture = {MIXES_WITH_PLAIN: np.ones((), np.float32)} if model.predicts_words else {}
-        return {kind: trust.with_correction(fitted, params | mixture) for kind, params in found.items()}
+        return {kind: shrinkage.with_correction(fitted, params | mixture) for kind, params in found.items()}
 
-    gains = {kind: trust.Gains([], []) for kind in candidates(start)}
+    gains = {kind: shrinkage.Gains([], []) for kind in candidates(start)}
     for fold, stage_name in enumerate(_fold_names(model.settings, len(rows))):
         learning, held = _divide_for_fold(data, fold)
         for kind, candidate in candidates(fit(stage_name, learning)).items():
-            for so_far, new in zip(gains[kind], trust.gains(candidate, held, encoded)):
+            for so_far, new in zip(gains[kind], shrinkage.gains(candidate, held, encoded)):
                 so_far += new
-    chosen, level, when_recased = trust.choose(gains, model.task_definition.sketch_reading.novelty)
+    chosen, level, when_recased = shrinkage.choose(gains, model.task_definition.sketch_reading.novelty)
     _log_choice(gains, chosen, level)
-    return trust.with_level(candidates(fit("head", data))[chosen], level, when_recased)
+    return shrinkage.with_level(candidates(fit("head", data))[chosen], level, when_recased)
 
 
-def _log_choice(gains: Mapping[str, trust.Gains], chosen: str, level: float) -> None:
+def _log_choice(gains: Mapping[str, shrinkage.Gains], chosen: str, level: float) -> None:
     if not gains[chosen].as_written:
-        needs = f"it takes {trust.MIN_CLIENTS} training clients to show that they help"
+        needs = f"it takes {shrinkage.MIN_CLIENTS} training clients to show that they help"
         _log.info("sketches will be ignored, since %s; folds = 0 applies them untried", needs)
         return
     for kind, own in gains.items():
         means = ", ".join(f"{gain:+.2f}" for gain in np.mean(own.as_written, 0))
-        _log.info("with the %s correction at %s, held-out clients gained %s", kind, trust.LEVELS, means)
+        _log.info("with the %s correction at %s, held-out clients gained %s", kind, shrinkage.LEVELS, means)
     _log.info("trusting sketches by %g, with the %s correction", level, chosen)

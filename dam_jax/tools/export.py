@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from dam_jax import kyc, models, style
 from dam_jax.data.disk import outputs
 from dam_jax.errors import InputError
-from dam_jax.kyc import heads, trunks
+from dam_jax.kyc import backbones, heads
 from dam_jax.models import task_heads
 from dam_jax.models.weights import model_files, tensor_files
 from dam_jax.runs import manifest
@@ -74,9 +74,9 @@ def _style(run: epath.Path, folder: epath.Path) -> None:
 
 def _kyc(run: epath.Path, folder: epath.Path) -> None:
     model = kyc.load(run)
-    if model.trunk.tokenizer is None:
+    if model.backbone.tokenizer is None:
         raise InputError(f"{run} is a Mogrifier LSTM, for which transformers has no class")
-    encoder = models.Pretrained(model.trunk.config, model.trunk.params, model.trunk.tokenizer)
+    encoder = models.Pretrained(model.backbone.config, model.backbone.params, model.backbone.tokenizer)
     _save(encoder, folder)
     changes: dict[str, Any] = {"architectures": ["GPT2LMHeadModel"]}
     if model.predicts_words:
@@ -90,22 +90,22 @@ def _kyc(run: epath.Path, folder: epath.Path) -> None:
 
 def _write_labelling_head(model: kyc.KycModel, folder: epath.Path) -> dict[str, Any]:
     """Into the model's own file too, if transformers has a class for the whole. Returns what config.json gains."""
-    head, trunk = plain_head(model), model.trunk
-    pooler = trunk.params.get(trunks.POOLER)
+    head, backbone = plain_head(model), model.backbone
+    pooler = backbone.params.get(backbones.POOLER)
     of_pooler = {"pooler.weight": np.asarray(pooler["kernel"]).T, "pooler.bias": pooler["bias"]} if pooler else {}
     tensor_files.write(head | of_pooler, folder / _HEAD)
     changes: dict[str, Any] = {"id2label": dict(enumerate(model.labels))}
-    if "hidden.weight" in head or (trunk.pooled and not pooler):
+    if "hidden.weight" in head or (backbone.pooled and not pooler):
         return changes
     whole = task_heads.TaskHead(model.labels, {"kernel": head["out.weight"].T, "bias": head["out.bias"]}, pooler)
     weights = folder / model_files.WEIGHTS
-    tensor_files.write(task_heads.to_hub(trunk.config, tensor_files.read(weights), whole), weights)
-    return changes | {"architectures": [task_heads.architecture(trunk.config, trunk.pooled)]}
+    tensor_files.write(task_heads.to_hub(backbone.config, tensor_files.read(weights), whole), weights)
+    return changes | {"architectures": [task_heads.architecture(backbone.config, backbone.pooled)]}
 
 
 def plain_head(model: kyc.KycModel) -> dict[str, np.ndarray]:
     """Its layers as PyTorch's Linear stores them. They take the encoder's features as they are, not standardised."""
-    found, width = dict[str, np.ndarray](), model.trunk.width
+    found, width = dict[str, np.ndarray](), model.backbone.width
     centre, spread = model.scale.get("centre", np.zeros(width)), model.scale.get("spread", np.ones(width))
     for name, layer in model.weights[heads.PLAIN].items():
         kernel = np.array(layer["kernel"])

@@ -51,7 +51,7 @@ def main() -> None:
             continue
         started, start = time.process_time(), plan.model
         train = functools.partial(kyc.train, task, folder, hold_out=plan.folds[fold])
-        if plan.shares_trunk:
+        if plan.shares_backbone:
             start = str(options.work / f"{task}/{fold}/trunk/{seed}")
             bare = kyc.Settings(**plan.settings | {"head": "none", "head_steps": 0})
             train(start, model=plan.model, settings=bare, seed=seed)

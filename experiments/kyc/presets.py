@@ -18,7 +18,7 @@ class Plan(NamedTuple):
     settings: dict[str, Any]
     model: str | None = None
     seen_rows: int | None = None  # scored, of each training client
-    shares_trunk: bool = False  # between a seed's heads, where it is trained
+    shares_backbone: bool = False  # between a seed's heads, where it is trained
     has_ablations: bool = False
     unseen_rows: int | None = None  # scored, of each held-out client
 
@@ -46,7 +46,7 @@ PRESETS = {
                 _folds("sci.space rec.autos talk.politics.mideast"),
                 {"sketch_hidden": 128},
                 seen_rows=40,
-                shares_trunk=True,
+                shares_backbone=True,
             ),
             "ner": Plan(_folds(_NER), _CPU, has_ablations=True),
         }
@@ -93,7 +93,7 @@ PRESETS = {
     "tiny": Preset(
         {
             "classify": Plan([["f"]], _TINY, "bert-tiny", 8),
-            "lm": Plan([["f"]], _TINY, "lstm-tiny", 8, shares_trunk=True),
+            "lm": Plan([["f"]], _TINY, "lstm-tiny", 8, shares_backbone=True),
         },
         seeds=1,
     ),

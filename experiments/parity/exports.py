@@ -13,7 +13,7 @@ import transformers
 from etils import epath
 
 from dam_jax import kyc, style
-from dam_jax.kyc import heads, trunks
+from dam_jax.kyc import backbones, heads
 from dam_jax.kyc.features import standardised
 from dam_jax.runs import manifest
 from dam_jax.tools import export
@@ -31,7 +31,7 @@ def style_logits(run: Path, folder: str, ids: torch.Tensor) -> tuple[np.ndarray,
 def kyc_logits(run: Path, folder: str, ids: torch.Tensor) -> tuple[np.ndarray, torch.Tensor]:
     """As log-probabilities. PyTorch's side is the recipe in docs/reference/runs.md."""
     model, tokens = kyc.load(run), ids.numpy()
-    x = trunks.states(model.trunk.network(), model.trunk.pooled, model.trunk.params, tokens, tokens >= 0)[0]
+    x = backbones.states(model.backbone.network(), model.backbone.pooled, model.backbone.params, tokens, tokens >= 0)[0]
     ours = heads.get(heads.PLAIN).log_probabilities(model.weights[heads.PLAIN], standardised(model, x), np.zeros(1))
     (architecture,) = transformers.AutoConfig.from_pretrained(folder).architectures
     if architecture.endswith("Classification"):
@@ -39,7 +39,7 @@ def kyc_logits(run: Path, folder: str, ids: torch.Tensor) -> tuple[np.ndarray, t
         return ours, logits.reshape(-1, len(model.labels)).log_softmax(-1)
     head = safetensors.torch.load_file(f"{folder}/head.safetensors")
     y = transformers.AutoModel.from_pretrained(folder)(ids).last_hidden_state[0]
-    if model.trunk.pooled:
+    if model.backbone.pooled:
         y = torch.cat([y.mean(0), y.amax(0)])[None]
     if "hidden.weight" in head:
         y = torch.cat([y, (y @ head["hidden.weight"].T + head["hidden.bias"]).relu()], -1)
@@ -48,7 +48,7 @@ def kyc_logits(run: Path, folder: str, ids: torch.Tensor) -> tuple[np.ndarray, t
 
 def compare(run: Path) -> dict[str, object]:
     record = manifest.read(epath.Path(run))
-    own = style.load(run).state.backbone.tokenizer if record.kind == "style" else kyc.load(run).trunk.tokenizer
+    own = style.load(run).state.backbone.tokenizer if record.kind == "style" else kyc.load(run).backbone.tokenizer
     with tempfile.TemporaryDirectory() as folder:
         export.write(run, folder)
         ids = transformers.AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="pt").input_ids

@@ -12,7 +12,7 @@ from scipy import special
 from dam_jax import kyc
 from dam_jax.kyc import heads, tasks, vocabulary
 from dam_jax.kyc.tasks import classify, lm, ner
-from dam_jax.kyc.tasks.bert import load_trunk
+from dam_jax.kyc.tasks.bert import load_backbone
 from dam_jax.models import mogrifier
 
 VOCABULARY = vocabulary.build([["a b c"] * 2], 10, rule=2, min_rows=1)
@@ -21,7 +21,7 @@ TEXTS = st.lists(st.sampled_from(["a", "Bb", "c" * 40, "é,", "e\u0301", "🍲",
 
 @pytest.fixture(scope="module")
 def bert():
-    return load_trunk("bert-tiny", False, 32)
+    return load_backbone("bert-tiny", False, 32)
 
 
 @given(TEXTS)

@@ -34,7 +34,7 @@ def language_model(tmp_path_factory):
 def test_without_a_sketch_the_language_model_is_the_gpt2_and_a_bias(language_model):
     folder, model = language_model
     gpt, text = models.load(str(folder / "gpt2")), "Bax, </s>!"
-    ids = np.array([1, *model.trunk.tokenizer.encode(text).ids])
+    ids = np.array([1, *model.backbone.tokenizer.encode(text).ids])
     logits = gpt.network().apply({"params": gpt.params}, ids[None, :-1])[0] + model.weights["none"]["out"]["bias"]
     expected = jax.nn.log_softmax(logits)[np.arange(len(ids) - 1), ids[1:]].sum()
     found, empty = kyc.predict(model, [text, ""])
@@ -44,8 +44,8 @@ def test_without_a_sketch_the_language_model_is_the_gpt2_and_a_bias(language_mod
 
 def test_a_sketch_is_carried_over_to_tokens_even_where_no_word_is_in_the_vocabulary(language_model):
     model, sketch = language_model[1], kyc.sketch(["zzq"] * 100, min_count=1)
-    by_token = pretrained_lm.by_token(model.trunk, model.vocabulary.count(sketch)).by_column
-    assert by_token[[model.trunk.tokenizer.token_to_id(letter) for letter in "zqa"]] == pytest.approx([200, 100, 0])
+    by_token = pretrained_lm.by_token(model.backbone, model.vocabulary.count(sketch)).by_column
+    assert by_token[[model.backbone.tokenizer.token_to_id(letter) for letter in "zqa"]] == pytest.approx([200, 100, 0])
     (fitted,), (plain,) = kyc.predict(model, ["zzq"], sketch), kyc.predict(model, ["zzq"])
     assert fitted["log_probability"] > plain["log_probability"] + 2 and kyc.coverage(model, sketch)["known_share"] == 1
 
@@ -65,7 +65,7 @@ def test_the_way_that_a_clients_words_go_on_is_mixed_in(float64):
 def test_the_language_model_is_exported_with_its_bias(language_model):
     folder, model = language_model
     export.write(folder / "run", folder / "exported")
-    np.testing.assert_equal(models.load(str(folder / "exported")).params, jax.device_get(model.trunk.params))
+    np.testing.assert_equal(models.load(str(folder / "exported")).params, jax.device_get(model.backbone.params))
     bias = tensor_files.read(epath.Path(folder / "exported/head.safetensors"))["out.bias"]
     np.testing.assert_array_equal(bias, model.weights["none"]["out"]["bias"])
 
@@ -144,7 +144,7 @@ def test_e5_reads_its_prefix_and_so_does_its_export(tmp_path, name, text_prefix,
     model = kyc.load(tmp_path / "run")
     (((window,), *_),) = features.tokenize(model, ["joy"])
     export.write(tmp_path / "run", tmp_path / "out")
-    assert model.trunk.tokenizer.decode(window.tokens) == read
+    assert model.backbone.tokenizer.decode(window.tokens) == read
     assert models.load(str(tmp_path / "out")).tokenizer.encode("joy").ids == window.tokens
     limit = json.loads((tmp_path / "out/tokenizer_config.json").read_text())["model_max_length"]
-    assert limit == model.trunk.config.max_length
+    assert limit == model.backbone.config.max_length

@@ -16,7 +16,7 @@ from dam_jax.data import counting
 from dam_jax.data.text import word_rules
 from dam_jax.kyc import vocabulary
 from dam_jax.kyc.tasks import ner, pieces
-from dam_jax.kyc.tasks.bert import load_trunk
+from dam_jax.kyc.tasks.bert import load_backbone
 from tests.kyc import toy
 from tests.kyc.test_stored import SKETCH, STORED
 
@@ -85,7 +85,7 @@ def unigram():
     known = ["<unk>", "▁", "北京", "我", "在", "▁is", "▁big", "ger", ".", "🍲"]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.Unigram([(piece, -1.0) for piece in known], 0))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
-    return load_trunk("bert-tiny", False, 32)._replace(tokenizer=tokenizer)
+    return load_backbone("bert-tiny", False, 32)._replace(tokenizer=tokenizer)
 
 
 def test_words_that_share_a_piece_are_one_unit_with_offsets_in_the_text(unigram):
@@ -99,6 +99,6 @@ def test_words_that_share_a_piece_are_one_unit_with_offsets_in_the_text(unigram)
 
 
 def test_text_that_spells_a_special_token_stays_text():
-    trunk, text = load_trunk("bert-tiny", False, 32), "a </s> b"
-    cut = pieces.cut(trunk, text, list(word_rules.spans(text, 2)), 2)
-    assert trunk.tokenizer.token_to_id("</s>") not in [piece for own in cut.by_word for piece in own]
+    backbone, text = load_backbone("bert-tiny", False, 32), "a </s> b"
+    cut = pieces.cut(backbone, text, list(word_rules.spans(text, 2)), 2)
+    assert backbone.tokenizer.token_to_id("</s>") not in [piece for own in cut.by_word for piece in own]

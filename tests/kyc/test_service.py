@@ -309,7 +309,7 @@ def test_a_small_request_does_not_wait_for_a_large_one(tmp_path):
 def test_a_long_text_is_read_a_turn_at_a_time_to_the_same_answer(task):
     model, text = kyc.load(STORED / f"{task}_2"), "bax Oslo dex Bob Lee " * 30
     work, client = Work(model, None), kyc.register(model, FIRST)
-    turns = (work.advance([Job(1, client, text)], model.trunk.window)[0] for _ in range(999))
+    turns = (work.advance([Job(1, client, text)], model.backbone.window)[0] for _ in range(999))
     number, answer = next((number, answer) for number, answer in enumerate(turns) if answer)
     assert number > 3 and flat([answer]) == pytest.approx(flat(kyc.predict(model, [text], client)), abs=1e-3)
 

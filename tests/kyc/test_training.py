@@ -10,7 +10,7 @@ import pytest
 from dam_jax import kyc
 from dam_jax.data.corpora import need_split
 from dam_jax.errors import InputError
-from dam_jax.kyc import clients, trunks, trust, virtual
+from dam_jax.kyc import backbones, clients, shrinkage, virtual
 from tests.kyc import toy
 
 
@@ -80,7 +80,7 @@ def test_the_fixed_correction_is_its_formula(trained):
     model, sketch = trained("lm")[1], kyc.sketch(["bax"] * 30_000, min_count=1)
     words, usual = ["unheard", *model.vocabulary.words[1:]], model.vocabulary.rates
     fixed = model.task_definition.sketch_reading.candidates({})["fixed"]
-    model = trust.with_level(trust.with_correction(model, fixed), 1)
+    model = shrinkage.with_level(shrinkage.with_correction(model, fixed), 1)
     plain, found = (np.exp([p["log_probability"] for p in kyc.predict(model, words, own)]) for own in (None, sketch))
     counts = 30_000 * (np.array(words) == "bax")
     light, heavy = ((counts + prior * usual) / (30_000 + prior) for prior in (2e3, 2e4))
@@ -90,12 +90,12 @@ def test_the_fixed_correction_is_its_formula(trained):
 
 
 def test_no_sketch_costs_a_text_more_than_log_two(trained):
-    model, sketch = trust.with_level(trained("lm")[1], 1), kyc.sketch(["bax"] * 30_000, min_count=1)
+    model, sketch = shrinkage.with_level(trained("lm")[1], 1), kyc.sketch(["bax"] * 30_000, min_count=1)
     texts = ["bax " * 100, " ".join(toy.TOPICS * 4), "bex", ""]
     unmixed = {name: own for name, own in model.weights["counts"].items() if name != "mixes_with_plain"}
     plain, corrected, found = (
         np.array([each["log_probability"] for each in kyc.predict(own, texts, client)])
-        for own, client in ((model, None), (trust.with_correction(model, unmixed), sketch), (model, sketch))
+        for own, client in ((model, None), (shrinkage.with_correction(model, unmixed), sketch), (model, sketch))
     )
     assert corrected[0] > plain[0] + 5 and corrected[1] < plain[1] - 5
     np.testing.assert_allclose(found, np.logaddexp(plain, corrected) - np.log(2), atol=1e-3)
@@ -123,7 +123,7 @@ def test_features_are_computed_once_and_a_run_resumes(trained, monkeypatch):
     (copy / "run.json").write_text(json.dumps(json.loads((copy / "run.json").read_text()) | {"finished": False}))
     monkeypatch.setenv("DAM_FEATURE_CACHE_GB", "1")
     toy.train(folder, "ner", shutil.copytree(copy, folder / "cached").name, hold_out=["f"])
-    monkeypatch.delattr(trunks, "features")
+    monkeypatch.delattr(backbones, "features")
     assert toy.train(folder, "ner", "interrupted", hold_out=["f"]).fingerprint() == model.fingerprint()
     with pytest.raises(InputError, match="holds another run"):
         toy.train(folder, "ner")
@@ -137,7 +137,7 @@ def test_the_papers_heads_learn_on_another_runs_trunk(trained, head, sketch):
     folder, parent = trained("lm")
     settings = changed("lm", head=head, sketch=sketch, virtual_clients=0, head_steps=60, head_rate=2e-2)
     model = toy.train(folder, "lm", sketch, settings, model=str(folder / "run"), hold_out=["f"])
-    assert trunks.fingerprint(model.trunk.params) == trunks.fingerprint(parent.trunk.params)
+    assert backbones.fingerprint(model.backbone.params) == backbones.fingerprint(parent.backbone.params)
     texts = [[row.text for row in clients.read(need_split(folder / "clients" / name, "test"), "lm")] for name in "ab"]
     own, other = (
         sum(each["log_probability"] for each in kyc.predict(model, texts[0][:40], virtual.sketch_for(model, sketched)))
@@ -151,7 +151,7 @@ def test_fine_tuning_moves_the_encoder(trained):
     folder, frozen = trained("classify")
     settings = changed("classify", head="moe", fine_tune=True, trunk_steps=60, trunk_rate=3e-3, head_steps=5)
     model = toy.train(folder, "classify", "tuned", settings)
-    assert not np.allclose(model.trunk.params["embedding"], frozen.trunk.params["embedding"], atol=1e-3)
+    assert not np.allclose(model.backbone.params["embedding"], frozen.backbone.params["embedding"], atol=1e-3)
     assert [each["label"] for each in kyc.predict(model, ["bax is joy", "bax is woe"], kyc.sketch(["joy"]))] == [
         "up",
         "down",
@@ -168,7 +168,7 @@ def test_beside_a_tuned_encoder_the_head_keeps_its_own_rate(trained):
     assert np.abs(model.weights["none"]["out"]["bias"]) == pytest.approx(1e-2, rel=0.01)
     # The head starts from zeros, so the encoder gets its first gradient in the second step.
     model = toy.train(folder, "classify", "one_step", dataclasses.replace(settings, trunk_steps=2))
-    assert 2e-5 < np.abs(model.trunk.params["embedding"] - frozen.trunk.params["embedding"]).max() < 1e-4
+    assert 2e-5 < np.abs(model.backbone.params["embedding"] - frozen.backbone.params["embedding"]).max() < 1e-4
 
 
 @pytest.mark.slow
@@ -177,7 +177,7 @@ def test_a_slowdown_changes_the_trunk_only_after_its_step(tmp_path):
 
     def embedding(out, steps, slowdown):
         settings = changed("lm", head="none", head_steps=0, trunk_steps=steps, trunk_slowdown=slowdown)
-        return toy.train(tmp_path, "lm", out, settings).trunk.params["embedding"]
+        return toy.train(tmp_path, "lm", out, settings).backbone.params["embedding"]
 
     np.testing.assert_allclose(embedding("slowed", 2, 2), embedding("steady", 2, None), atol=1e-6)
     assert np.abs(embedding("slowed", 3, 2) - embedding("steady", 3, None)).max() > 1e-3
@@ -209,7 +209,7 @@ def test_a_virtual_client_is_not_scored_on_what_it_sketched(trained):
 
 def test_trust_needs_enough_clients_and_their_agreement():
     def level(*gains):
-        return trust.choose({"only": trust.Gains(gains, [])})[1:]
+        return shrinkage.choose({"only": shrinkage.Gains(gains, [])})[1:]
 
     rising = np.array([0, 1, 2, 3, 4.0])
     assert level(rising, rising / 2, rising) == (1, 0)
@@ -219,7 +219,9 @@ def test_trust_needs_enough_clients_and_their_agreement():
 def test_a_bolder_correction_is_chosen_for_new_clients_only_as_far_as_it_helps_known_ones():
     def choice(bold, novelty):
         curves = {"bold": bold, "timid": [0, 1.0, 1.8, 2.3, 2.4]}
-        return trust.choose({name: trust.Gains([np.array(own)] * 3, []) for name, own in curves.items()}, novelty)[:2]
+        return shrinkage.choose(
+            {name: shrinkage.Gains([np.array(own)] * 3, []) for name, own in curves.items()}, novelty
+        )[:2]
 
     assert choice([0, 1.4, 2.1, 2.2, 1.6], novelty=1) == ("timid", 1)
     assert choice([0, 1.4, 2.1, 2.2, 1.6], novelty=3) == ("bold", 1)
@@ -229,5 +231,5 @@ def test_a_bolder_correction_is_chosen_for_new_clients_only_as_far_as_it_helps_k
 def test_without_trust_a_tagger_ignores_even_a_sketch_that_has_lost_its_case(trained):
     model, sketch, texts = trained("ner")[1], kyc.sketch(["bax ann dex oslo"] * 99, min_count=1), ["bax ann dex"]
     plain = list(kyc.predict(model, texts))
-    assert list(kyc.predict(trust.with_level(model, 0, when_recased=0), texts, sketch)) == plain
-    assert list(kyc.predict(trust.with_level(model, 0, when_recased=1), texts, sketch)) != plain
+    assert list(kyc.predict(shrinkage.with_level(model, 0, when_recased=0), texts, sketch)) == plain
+    assert list(kyc.predict(shrinkage.with_level(model, 0, when_recased=1), texts, sketch)) != plain

@@ -8,12 +8,12 @@ import numpy as np
 
 from dam_jax.data.counting import Sketch
 from dam_jax.data.disk import stored
-from dam_jax.kyc import features, inference, trunks, usage
+from dam_jax.kyc import backbones, features, inference, usage
+from dam_jax.kyc.backbones import TokenizedText
 from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.service import registry
 from dam_jax.kyc.service.registry import Digest, Registry
 from dam_jax.kyc.tasks.interface import Prediction
-from dam_jax.kyc.trunks import TokenizedText
 
 
 class Job(NamedTuple):
@@ -40,10 +40,10 @@ class Work:
 
         The trunk makes one pass, and then comes each client's own head. A client's jobs are next to each other.
         """
-        model, windows = self.model, max(1, tokens // self.model.trunk.window)
+        model, windows = self.model, max(1, tokens // self.model.backbone.window)
         begun = list(map(self._take_up, jobs))
         parts = [each.text.part(each.windows_read, each.windows_read + windows) for each in begun]
-        encoded, scores = features.encode_tokenized(model, parts, trunks.QUICK), []
+        encoded, scores = features.encode_tokenized(model, parts, backbones.QUICK), []
         for _, pairs in itertools.groupby(zip(jobs, encoded), lambda pair: id(pair[0].client)):
             own, texts = zip(*pairs)
             scores += inference.scores(model, texts, own[0].client)

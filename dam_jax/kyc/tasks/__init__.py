@@ -6,10 +6,10 @@ from dam_jax.kyc.tasks.interface import Task
 
 TASKS: dict[str, Task] = {"ner": ner.TASK, "classify": classify.TASK, "lm": lm.TASK}
 # What stands in for a task whose own trunk starts from nothing, when the model is a pretrained one.
-_ON_A_PRETRAINED_TRUNK = {"lm": pretrained_lm.TASK}
+_ON_A_PRETRAINED_BACKBONE = {"lm": pretrained_lm.TASK}
 
 
 def find(name: str, is_pretrained: bool = False) -> Task:
     if name not in TASKS:
         raise InputError(f"unknown task {name}; it is one of {', '.join(TASKS)}")
-    return _ON_A_PRETRAINED_TRUNK.get(name, TASKS[name]) if is_pretrained else TASKS[name]
+    return _ON_A_PRETRAINED_BACKBONE.get(name, TASKS[name]) if is_pretrained else TASKS[name]

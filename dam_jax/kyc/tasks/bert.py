@@ -10,10 +10,10 @@ from etils import epath
 
 from dam_jax import models
 from dam_jax.errors import InputError
+from dam_jax.kyc.backbones import POOLER, Backbone, TokenizedText
 from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.settings import Settings
 from dam_jax.kyc.tasks.interface import Encoder
-from dam_jax.kyc.trunks import POOLER, TokenizedText, Trunk
 from dam_jax.kyc.vocabulary import Vocabulary
 from dam_jax.models import pretrained, task_heads
 from dam_jax.models.frozen import framing
@@ -26,19 +26,19 @@ _POOLER_FILE = "pooler.safetensors"
 _UNLEARNED_BIAS = -2.0  # of a label that a fine-tuned model lacks, so that it starts unlikely
 
 
-def load_trunk(name: str, pooled: bool, window: int, adds_prefix: bool = False) -> Trunk:
+def load_backbone(name: str, pooled: bool, window: int, adds_prefix: bool = False) -> Backbone:
     model = models.load(name, kinds=pretrained.ENCODERS)
     config, params, tokenizer = framing.with_its_prefix(model, name) if adds_prefix else model
     tokenizer.encode_special_tokens = True  # text that spells a special token stays text
-    return Trunk(models.Bert, config, params, tokenizer, pooled, min(window, config.max_length))
+    return Backbone(models.Bert, config, params, tokenizer, pooled, min(window, config.max_length))
 
 
-def _first_layers(trunk: Trunk, count: int) -> Trunk:
-    if count > trunk.config.layers:
-        raise InputError(f"encoder_layers is {count}, but the model has {trunk.config.layers}")
-    layers = jax.tree.map(lambda stacked: stacked[:count], trunk.params["layers"])
-    config = dataclasses.replace(trunk.config, layers=count)
-    return trunk._replace(config=config, params=trunk.params | {"layers": layers})
+def _first_layers(backbone: Backbone, count: int) -> Backbone:
+    if count > backbone.config.layers:
+        raise InputError(f"encoder_layers is {count}, but the model has {backbone.config.layers}")
+    layers = jax.tree.map(lambda stacked: stacked[:count], backbone.params["layers"])
+    config = dataclasses.replace(backbone.config, layers=count)
+    return backbone._replace(config=config, params=backbone.params | {"layers": layers})
 
 
 def _output_for(labels: Sequence[str], head: task_heads.TaskHead, name: str) -> Params | None:
@@ -65,7 +65,7 @@ def _output_for(labels: Sequence[str], head: task_heads.TaskHead, name: str) -> 
 
 
 def encoder(
-    tokenize: Callable[[Trunk, Vocabulary, str], TokenizedText],
+    tokenize: Callable[[Backbone, Vocabulary, str], TokenizedText],
     *,
     frozen_model: str,
     tuned_model: str,
@@ -74,35 +74,35 @@ def encoder(
 ) -> Encoder:
     """With `pooled` a text is one unit. A frozen encoder keeps the share `frozen_depth` of its layers."""
 
-    def whole(name: str, settings: Settings, adds_prefix: bool | None = False) -> Trunk:
+    def whole(name: str, settings: Settings, adds_prefix: bool | None = False) -> Backbone:
         assert settings.window is not None
-        return load_trunk(name, pooled, settings.window, bool(adds_prefix))
+        return load_backbone(name, pooled, settings.window, bool(adds_prefix))
 
-    def load(folder: epath.Path, settings: Settings) -> Trunk:
-        trunk, pooler = whole(str(folder), settings), folder / _POOLER_FILE
-        return trunk._replace(params=trunk.params | tensor_files.read(pooler)) if pooler.exists() else trunk
+    def load(folder: epath.Path, settings: Settings) -> Backbone:
+        backbone, pooler = whole(str(folder), settings), folder / _POOLER_FILE
+        return backbone._replace(params=backbone.params | tensor_files.read(pooler)) if pooler.exists() else backbone
 
-    def create(name: str, settings: Settings, vocabulary: Vocabulary, seed: int) -> Trunk:
-        trunk, depth = whole(name, settings, settings.text_prefix), 1 if settings.fine_tune else frozen_depth
-        return _first_layers(trunk, settings.encoder_layers or max(1, round(depth * trunk.config.layers)))
+    def create(name: str, settings: Settings, vocabulary: Vocabulary, seed: int) -> Backbone:
+        backbone, depth = whole(name, settings, settings.text_prefix), 1 if settings.fine_tune else frozen_depth
+        return _first_layers(backbone, settings.encoder_layers or max(1, round(depth * backbone.config.layers)))
 
-    def take_over(name: str, settings: Settings, labels: Sequence[str]) -> tuple[Trunk, Params] | None:
+    def take_over(name: str, settings: Settings, labels: Sequence[str]) -> tuple[Backbone, Params] | None:
         if pretrained.is_built_in(name) or not task_heads.is_fine_tuned(name, pooled):
             return None
-        trunk = whole(name, settings)
-        if settings.encoder_layers not in (None, trunk.config.layers):  # its head reads the last layer
+        backbone = whole(name, settings)
+        if settings.encoder_layers not in (None, backbone.config.layers):  # its head reads the last layer
             return None
-        head = task_heads.read(name, trunk.config, pooled)
+        head = task_heads.read(name, backbone.config, pooled)
         if (out := _output_for(labels, head, name)) is None:
             return None
         _log.info("starting from the head that %s was fine-tuned with", name)
-        return trunk._replace(params=trunk.params | ({POOLER: head.pooler} if head.pooler else {})), out
+        return backbone._replace(params=backbone.params | ({POOLER: head.pooler} if head.pooler else {})), out
 
-    def save(trunk: Trunk, folder: epath.Path) -> None:
-        assert trunk.tokenizer is not None
-        models.save(models.Pretrained(trunk.config, trunk.params, trunk.tokenizer), folder)
-        if POOLER in trunk.params:
-            tensor_files.write({POOLER: trunk.params[POOLER]}, folder / _POOLER_FILE)
+    def save(backbone: Backbone, folder: epath.Path) -> None:
+        assert backbone.tokenizer is not None
+        models.save(models.Pretrained(backbone.config, backbone.params, backbone.tokenizer), folder)
+        if POOLER in backbone.params:
+            tensor_files.write({POOLER: backbone.params[POOLER]}, folder / _POOLER_FILE)
 
     def default_model(is_trained: bool) -> str:
         return tuned_model if is_trained else frozen_model

@@ -9,10 +9,10 @@ from etils import epath
 
 from dam_jax.data.rows.checking import Document
 from dam_jax.kyc import word_tables
+from dam_jax.kyc.backbones import Backbone, TokenizedText
 from dam_jax.kyc.heads import NO_CORRECTION, Correction
 from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.settings import Settings
-from dam_jax.kyc.trunks import TokenizedText, Trunk
 from dam_jax.kyc.vocabulary import Vocabulary, WordCounts
 
 Prediction = dict[str, Any]  # as JSON shows it
@@ -22,7 +22,7 @@ Estimator = dict[str, np.ndarray]  # what a task fits to virtual clients without
 class TiedOutput(NamedTuple):
     """For a trunk whose "embedding" is the kernel of the heads' output layer too."""
 
-    init: Callable[[Trunk, Vocabulary], Params]  # the rest of the plain head
+    init: Callable[[Backbone, Vocabulary], Params]  # the rest of the plain head
     stays_tied: bool = False  # or else the heads get a copy of their own, once the trunk is trained
 
 
@@ -30,20 +30,20 @@ class Encoder(NamedTuple):
     """How a task makes, stores and feeds its trunk."""
 
     default_model: Callable[[bool], str]  # given whether the trunk will be trained
-    create: Callable[[str, Settings, Vocabulary, int], Trunk]  # (model's name, settings, vocabulary, seed)
-    save: Callable[[Trunk, epath.Path], None]
-    load: Callable[[epath.Path, Settings], Trunk]
-    tokenize: Callable[[Trunk, Vocabulary, str], TokenizedText]
+    create: Callable[[str, Settings, Vocabulary, int], Backbone]  # (model's name, settings, vocabulary, seed)
+    save: Callable[[Backbone, epath.Path], None]
+    load: Callable[[epath.Path, Settings], Backbone]
+    tokenize: Callable[[Backbone, Vocabulary, str], TokenizedText]
     tied_output: TiedOutput | None = None
     # From (model's name, settings, labels), the trunk and output layer of a model that was fine-tuned for those labels.
-    take_over: Callable[[str, Settings, Sequence[str]], tuple[Trunk, Params] | None] = lambda *_: None
+    take_over: Callable[[str, Settings, Sequence[str]], tuple[Backbone, Params] | None] = lambda *_: None
     sizes: Collection[str] = ()  # the names of the models that it makes from nothing
 
 
 class WordReader(NamedTuple):
     """What a correction is told of each single unit. The defaults are those of a word's own count and case."""
 
-    table: Callable[[Trunk, WordCounts], word_tables.WordTable] = lambda trunk, counts: word_tables.build(counts)
+    table: Callable[[Backbone, WordCounts], word_tables.WordTable] = lambda backbone, counts: word_tables.build(counts)
     features: Callable[[word_tables.WordTable, Vocabulary, Sequence[str], int], np.ndarray] = word_tables.word_features
 
 
@@ -56,7 +56,7 @@ class SketchReading(NamedTuple):
     # From each virtual client's counts, its label shares, and the number of the rows that it was drawn from.
     fit_estimator: Callable[[Sequence[WordCounts], np.ndarray, Sequence[int]], Estimator] | None = None
     # Where those two read counts of the trunk's tokens, and not of the vocabulary's words.
-    carried_over: Callable[[Trunk, WordCounts], WordCounts] | None = None
+    carried_over: Callable[[Backbone, WordCounts], WordCounts] | None = None
     word_reader: WordReader | None = None  # gives the correction its `word_features`
     varies_label_shares: bool = False  # whether virtual clients get other label shares than their real one's
     varies_case: bool = False  # whether some virtual clients write in lower, upper or title case

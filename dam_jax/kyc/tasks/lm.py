@@ -14,11 +14,11 @@ from etils import epath
 from dam_jax.data.rows.checking import Document
 from dam_jax.data.text import word_rules
 from dam_jax.errors import InputError
+from dam_jax.kyc.backbones import Backbone, TokenizedText, Window
 from dam_jax.kyc.heads import Correction, Sizes, layers
 from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.settings import Settings
 from dam_jax.kyc.tasks.interface import Encoder, Estimator, Prediction, SketchReading, Task, TiedOutput, rounded
-from dam_jax.kyc.trunks import TokenizedText, Trunk, Window
 from dam_jax.kyc.vocabulary import UNKNOWN, Vocabulary, WordCounts
 from dam_jax.models import mogrifier
 from dam_jax.models.mogrifier import Mogrifier, MogrifierConfig
@@ -39,25 +39,25 @@ _EVIDENCE_COLUMNS = 5
 _WORD_RATE_FACTOR, _GATE_RATE_FACTOR = 40, 10
 
 
-def _trunk(config: MogrifierConfig, params: Params, settings: Settings) -> Trunk:
+def _backbone(config: MogrifierConfig, params: Params, settings: Settings) -> Backbone:
     assert settings.window is not None
-    return Trunk(Mogrifier, config, params, tokenizer=None, pooled=False, window=settings.window)
+    return Backbone(Mogrifier, config, params, tokenizer=None, pooled=False, window=settings.window)
 
 
-def _create(name: str, settings: Settings, vocabulary: Vocabulary, seed: int) -> Trunk:
+def _create(name: str, settings: Settings, vocabulary: Vocabulary, seed: int) -> Backbone:
     config = MogrifierConfig(len(vocabulary.words), **_SIZES[name])
-    return _trunk(config, mogrifier.init(config, jax.random.key(seed)), settings)
+    return _backbone(config, mogrifier.init(config, jax.random.key(seed)), settings)
 
 
-def _save(trunk: Trunk, folder: epath.Path) -> None:
+def _save(backbone: Backbone, folder: epath.Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / CONFIG).write_text(json.dumps(dataclasses.asdict(trunk.config), indent=2))
-    tensor_files.write(trunk.params, folder / WEIGHTS)
+    (folder / CONFIG).write_text(json.dumps(dataclasses.asdict(backbone.config), indent=2))
+    tensor_files.write(backbone.params, folder / WEIGHTS)
 
 
-def _load(folder: epath.Path, settings: Settings) -> Trunk:
+def _load(folder: epath.Path, settings: Settings) -> Backbone:
     config = MogrifierConfig(**json.loads((folder / CONFIG).read_bytes()))
-    return _trunk(config, tensor_files.read(folder / WEIGHTS), settings)
+    return _backbone(config, tensor_files.read(folder / WEIGHTS), settings)
 
 
 def windows_for(tokens: Sequence[int], start: int, size: int) -> list[Window]:
@@ -72,13 +72,13 @@ def windows_for(tokens: Sequence[int], start: int, size: int) -> list[Window]:
     return windows
 
 
-def tokenize(trunk: Trunk, vocabulary: Vocabulary, text: str) -> TokenizedText:
+def tokenize(backbone: Backbone, vocabulary: Vocabulary, text: str) -> TokenizedText:
     words = word_rules.words(text, vocabulary.word_rule)
     columns = vocabulary.look_up(words).tolist()
-    return TokenizedText(windows_for(columns, UNKNOWN, trunk.window), words, spans=[], classes=columns)
+    return TokenizedText(windows_for(columns, UNKNOWN, backbone.window), words, spans=[], classes=columns)
 
 
-def _output_bias(trunk: Trunk, vocabulary: Vocabulary) -> Params:
+def _output_bias(backbone: Backbone, vocabulary: Vocabulary) -> Params:
     return {"out": {"bias": np.log(vocabulary.rates).astype(np.float32)}}
 
 

@@ -11,11 +11,11 @@ import numpy as np
 from dam_jax.data.rows.checking import Document
 from dam_jax.data.rows.tags import chunks
 from dam_jax.data.text import word_rules
+from dam_jax.kyc.backbones import Backbone, TokenizedText, Window
 from dam_jax.kyc.heads import Correction, Sizes, layers
 from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.tasks import bert, pieces
 from dam_jax.kyc.tasks.interface import Estimator, Prediction, SketchReading, Task, WordReader, has_text, rounded
-from dam_jax.kyc.trunks import TokenizedText, Trunk, Window
 from dam_jax.kyc.vocabulary import Vocabulary, WordCounts
 from dam_jax.kyc.word_tables import WORD_FEATURES
 
@@ -25,11 +25,11 @@ _PRIOR_CAPITALS, _PRIOR_WORDS = 3, 20  # so that a tiny sketch counts as ordinar
 _CASING_SIGNS = 2
 
 
-def tokenize(trunk: Trunk, vocabulary: Vocabulary, text: str) -> TokenizedText:
+def tokenize(backbone: Backbone, vocabulary: Vocabulary, text: str) -> TokenizedText:
     """A word's first piece stands for it. Windows overlap, so that a word near an edge is read with its context."""
-    cut = pieces.cut(trunk, text, list(word_rules.spans(text, vocabulary.word_rule)), vocabulary.word_rule)
-    opening, closing, words, room = cut.opening, cut.closing, cut.words, cut.room(trunk.window)
-    by_word, context = [own[: room // 4] for own in cut.by_word], trunk.window // 8
+    cut = pieces.cut(backbone, text, list(word_rules.spans(text, vocabulary.word_rule)), vocabulary.word_rule)
+    opening, closing, words, room = cut.opening, cut.closing, cut.words, cut.room(backbone.window)
+    by_word, context = [own[: room // 4] for own in cut.by_word], backbone.window // 8
     body = list(itertools.chain(*by_word))
     starts = list(itertools.accumulate(map(len, by_word), initial=0))
     windows, first_word = [], 0

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from dam_jax.data import counting
 from dam_jax.data.text import word_rules
-from dam_jax.kyc.trunks import Trunk
+from dam_jax.kyc.backbones import Backbone
 from dam_jax.models.frozen import framing
 
 Span = tuple[int, int]
@@ -30,14 +30,14 @@ class Pieces(NamedTuple):
         return window - len(self.opening) - len(self.closing)
 
 
-def cut(trunk: Trunk, text: str, spans: Sequence[Span], rule: word_rules.Rule) -> Pieces:
+def cut(backbone: Backbone, text: str, spans: Sequence[Span], rule: word_rules.Rule) -> Pieces:
     """`spans` are those of the words to read."""
-    assert trunk.tokenizer is not None
-    (opening, closing), longest = framing.frame_of(trunk.tokenizer), counting.MAX_WORD_LENGTH + 1
+    assert backbone.tokenizer is not None
+    (opening, closing), longest = framing.frame_of(backbone.tokenizer), counting.MAX_WORD_LENGTH + 1
     words = [word_rules.composed(text[start:end])[:longest] for start, end in spans]
     if rule == 1:
-        return Pieces(opening, [_alone(trunk.tokenizer, word) for word in words], closing, words, spans)
-    return _in_context(trunk.tokenizer, Pieces(opening, [], closing, words, spans))
+        return Pieces(opening, [_alone(backbone.tokenizer, word) for word in words], closing, words, spans)
+    return _in_context(backbone.tokenizer, Pieces(opening, [], closing, words, spans))
 
 
 @functools.lru_cache(maxsize=2**17)

@@ -11,11 +11,11 @@ from tokenizers import Encoding
 from dam_jax import models
 from dam_jax.data.text import word_rules
 from dam_jax.errors import InputError
+from dam_jax.kyc.backbones import Backbone, TokenizedText
 from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.settings import Settings
 from dam_jax.kyc.tasks import lm, word_endings
 from dam_jax.kyc.tasks.interface import Encoder, Estimator, Prediction, SketchReading, TiedOutput, WordReader
-from dam_jax.kyc.trunks import TokenizedText, Trunk
 from dam_jax.kyc.vocabulary import Vocabulary, WordCounts
 from dam_jax.models import gpt2
 
@@ -24,23 +24,23 @@ _UNSPACED_SHARE = 0.15  # of a word's uses that are taken to follow a line break
 _LIGHT_PRIOR, _HEAVY_PRIOR = 0.3, 1.5  # uses that are added to a token's count, and to what is usual
 
 
-def _load(name: epath.PathLike, settings: Settings) -> Trunk:
+def _load(name: epath.PathLike, settings: Settings) -> Backbone:
     assert settings.window is not None
     config, params, tokenizer = models.load(str(name), kinds=["gpt2"])
     tokenizer.encode_special_tokens = True  # text that spells a special token stays text
-    return Trunk(gpt2.Gpt2States, config, params, tokenizer, False, min(settings.window, config.max_length))
+    return Backbone(gpt2.Gpt2States, config, params, tokenizer, False, min(settings.window, config.max_length))
 
 
-def _save(trunk: Trunk, folder: epath.Path) -> None:
-    assert trunk.tokenizer is not None
-    models.save(models.Pretrained(trunk.config, trunk.params, trunk.tokenizer), folder)
+def _save(backbone: Backbone, folder: epath.Path) -> None:
+    assert backbone.tokenizer is not None
+    models.save(models.Pretrained(backbone.config, backbone.params, backbone.tokenizer), folder)
 
 
-def tokenize(trunk: Trunk, vocabulary: Vocabulary, text: str) -> TokenizedText:
+def tokenize(backbone: Backbone, vocabulary: Vocabulary, text: str) -> TokenizedText:
     """Every token is predicted, marks and spaces too."""
-    assert trunk.tokenizer is not None
-    (encoded,) = trunk.tokenizer.encode_batch([word_rules.composed(text)], add_special_tokens=False)
-    windows = lm.windows_for(encoded.ids, trunk.config.start_id, trunk.window)
+    assert backbone.tokenizer is not None
+    (encoded,) = backbone.tokenizer.encode_batch([word_rules.composed(text)], add_special_tokens=False)
+    windows = lm.windows_for(encoded.ids, backbone.config.start_id, backbone.window)
     begun = ["", *word_endings.beginnings(encoded)][:-1]  # what each token follows
     return TokenizedText(windows, begun, spans=[], classes=encoded.ids, word_count=len(word_rules.words(text)))
 
@@ -54,22 +54,22 @@ def _check_settings(settings: Settings, has_parent: bool) -> None:
         raise InputError("a pretrained language model keeps its own layers, so leave hidden and encoder_layers out")
 
 
-def _cut_words(trunk: Trunk, counts: WordCounts) -> list[tuple[Encoding, float]]:
+def _cut_words(backbone: Backbone, counts: WordCounts) -> list[tuple[Encoding, float]]:
     """Each word after a space and after none, with the uses of each."""
-    assert trunk.tokenizer is not None
+    assert backbone.tokenizer is not None
     spellings = [
         (space + word[:_MAX_WORD_LENGTH], share * count)
         for word, count in counts.cased.most_common(_MAX_WORDS)
         for space, share in ((" ", 1 - _UNSPACED_SHARE), ("", _UNSPACED_SHARE))
     ]
-    encoded = trunk.tokenizer.encode_batch([text for text, _ in spellings], add_special_tokens=False)
+    encoded = backbone.tokenizer.encode_batch([text for text, _ in spellings], add_special_tokens=False)
     return [(own, uses) for own, (_, uses) in zip(encoded, spellings)]
 
 
-def by_token(trunk: Trunk, counts: WordCounts) -> WordCounts:
+def by_token(backbone: Backbone, counts: WordCounts) -> WordCounts:
     """With the trunk's tokens as the columns."""
-    totals = np.zeros(trunk.config.vocab_size)
-    for encoded, uses in _cut_words(trunk, counts):
+    totals = np.zeros(backbone.config.vocab_size)
+    for encoded, uses in _cut_words(backbone, counts):
         np.add.at(totals, encoded.ids, uses)
     return counts._replace(by_column=totals)
 
@@ -107,7 +107,7 @@ TASK = lm.TASK._replace(
         load=_load,
         tokenize=tokenize,
         tied_output=TiedOutput(
-            init=lambda trunk, vocabulary: {"out": {"bias": np.zeros(trunk.config.vocab_size, np.float32)}},
+            init=lambda backbone, vocabulary: {"out": {"bias": np.zeros(backbone.config.vocab_size, np.float32)}},
             stays_tied=True,
         ),
     ),
@@ -122,7 +122,7 @@ TASK = lm.TASK._replace(
         _usual_rates,
         carried_over=by_token,
         word_reader=WordReader(
-            lambda trunk, counts: word_endings.table(_cut_words(trunk, counts)), word_endings.rows_for
+            lambda backbone, counts: word_endings.table(_cut_words(backbone, counts)), word_endings.rows_for
         ),
     ),
 )

@@ -50,7 +50,7 @@ def gains(model: KycModel, held_out: TrainingSet, encoded: Sequence[Sequence[Enc
 
 
 def _gain_by_level(model: KycModel, client: VirtualClient, pool: RowPool, encoded: Sequence[Encoded]) -> list[float]:
-    most = min(_MAX_UNITS, _MAX_LOGITS // model.trunk.config.vocab_size) if model.predicts_words else _MAX_UNITS
+    most = min(_MAX_UNITS, _MAX_LOGITS // model.backbone.config.vocab_size) if model.predicts_words else _MAX_UNITS
     rows = client.rows[:_MAX_ROWS]
     # A language model can be scored on a row's first windows, so one long row need not use up all the units.
     texts = [_opening(encoded[row]) if model.predicts_words else encoded[row] for row in rows]

@@ -62,7 +62,7 @@ BULK = Shapes((16, 24, 32, 48, 64, 96, 128, 192), ())  # little padding
 QUICK = Shapes((16, 32, 64, 128), (1, 4))  # few compilations, and one text does not pay for many
 
 
-class Trunk(NamedTuple):
+class Backbone(NamedTuple):
     module: Callable[..., Any]  # a Flax module's class, made from (config, dropout) and called on (tokens, mask)
     config: Any
     params: dict[str, Any]
@@ -118,13 +118,13 @@ def batches(count: int, sizes: Sequence[int]) -> Iterator[tuple[slice, int]]:
 _compiled_states = partial(jax.jit, static_argnums=(0, 1))(states)
 
 
-def features(trunk: Trunk, windows: Sequence[Window], shapes: Shapes) -> Iterator[tuple[int, np.ndarray]]:
+def features(backbone: Backbone, windows: Sequence[Window], shapes: Shapes) -> Iterator[tuple[int, np.ndarray]]:
     """Each window's number and its units' features, in no fixed order."""
-    lengths, params = shapes.lengths_to(trunk.window), jax.device_put(trunk.params)
+    lengths, params = shapes.lengths_to(backbone.window), jax.device_put(backbone.params)
     bucket_of = np.searchsorted(lengths, [len(window.tokens) for window in windows])
     for bucket in np.unique(bucket_of):
         chosen, length = np.flatnonzero(bucket_of == bucket), lengths[bucket]
         for part, size in batches(len(chosen), shapes.rows_for(length)):
             inputs = padded([windows[i] for i in np.resize(chosen[part], size).tolist()], length)
-            found = np.asarray(_compiled_states(trunk.network(), trunk.pooled, params, *inputs))
+            found = np.asarray(_compiled_states(backbone.network(), backbone.pooled, params, *inputs))
             yield from ((i, row[windows[i].unit_places]) for i, row in zip(chosen[part], found))
