@@ -84,7 +84,7 @@ def _to_8(record: Record, run: Upgraded) -> Upgraded:
 
 
 def _style_to_8(run: Upgraded) -> Upgraded:
-    """Rules made the pairs before a teacher did. `rewriter.made_pairs.before_teachers` rewrites for such a run."""
+    """Rules made the pairs before a teacher did. `rewriter.distillation.before_teachers` rewrites for such a run."""
     of_rules, of_a_teacher = ("filler", "proofreader", "own_drafts"), ("teacher", "styles", "drafts")
     dropped = list(run.former_defaults)  # which a run states once it has been resumed
     if "filler" in run.settings:

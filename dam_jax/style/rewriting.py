@@ -10,9 +10,9 @@ from dam_jax.data.text import words
 from dam_jax.data.text.words import Edit
 from dam_jax.errors import InputError
 from dam_jax.runs import announcements
-from dam_jax.style import facts, pieces, seq2seq, typesetting
+from dam_jax.style import detokenization, facts, pieces, seq2seq
+from dam_jax.style.masking import MaskedLine
 from dam_jax.style.model import StyleModel
-from dam_jax.style.protection import MaskedLine
 from dam_jax.style.records import Example, Outcome, Proposal, Proposer, Status
 
 LINES_PER_BATCH = 512
@@ -189,7 +189,7 @@ class _Line:
         self._is_common = is_common if casing is None or casing.marks_names else None
         self._apply: Callable[..., str] = words.splice
         if model.system.pairs:
-            self._apply = typesetting.apply_cased if casing else typesetting.apply
+            self._apply = detokenization.apply_cased if casing else detokenization.apply
         self.pieces = [] if request.own == request.wanted else list(pieces.of(model, text, self._masked.words))
 
     def examples(self, with_own_label: bool) -> list[Example]:

@@ -14,16 +14,7 @@ from dam_jax.data.corpora import Data
 from dam_jax.data.domains import Row
 from dam_jax.errors import InputError
 from dam_jax.runs import hosts, manifest, training_text
-from dam_jax.style import (
-    batches,
-    defaults,
-    pair_files,
-    run_folder,
-    stages,
-    stopping,
-    strategies,
-    training_data,
-)
+from dam_jax.style import batches, defaults, early_stopping, pair_files, run_folder, stages, strategies, training_data
 from dam_jax.style.batches import Domain
 from dam_jax.style.model import ModelSpec, StyleModel
 from dam_jax.style.records import TARGET
@@ -284,7 +275,7 @@ def _train_stage(
     pairing = model.system.pairs
     if pairing and pairing.make:
         own_domains = pair_files.in_place_of(model, own_domains, saving.folder, seed, reused)
-    own_domains, held = stopping.divided(model, own_domains, seed) if planned.may_stop else (own_domains, [])
+    own_domains, held = early_stopping.divided(model, own_domains, seed) if planned.may_stop else (own_domains, [])
     if pairing:
         rng = np.random.default_rng((seed, planned.kind.random_stream))
         own_domains = [
@@ -295,6 +286,6 @@ def _train_stage(
     (stage, state), watching = stages.start(planned.kind, model, drawn_from, planned.steps, seed), None
     if held:
         pairs = sum(len(each.examples) for each in own_domains)
-        stage, watching = stopping.watched(stage, planned.kind, model, pairs, held[0], saving.folder)
+        stage, watching = early_stopping.watched(stage, planned.kind, model, pairs, held[0], saving.folder)
     key = jax.random.fold_in(jax.random.key(seed), planned.kind.random_stream)
     return model.with_weights(stages.weights_in(loop.train(stage, state, key, saving, watching)))

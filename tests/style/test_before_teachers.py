@@ -12,7 +12,7 @@ from dam_jax.data.text.words import Edit
 from dam_jax.errors import InputError
 from dam_jax.runs import manifest
 from dam_jax.style.records import Example, Outcome, Proposal
-from dam_jax.style.rewriter.made_pairs import before_teachers, teacher
+from dam_jax.style.rewriter.distillation import before_teachers, teacher
 from dam_jax.style.rewriter.writing import Draft
 from dam_jax.training import machine
 from tests.cli.helpers import dam

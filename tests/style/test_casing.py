@@ -4,9 +4,9 @@ import pytest
 
 from dam_jax import style
 from dam_jax.data.text.words import Edit
-from dam_jax.style import casing, typesetting
+from dam_jax.style import casing, detokenization
 from dam_jax.style.casing import Casing
-from dam_jax.style.protection import MaskedLine
+from dam_jax.style.masking import MaskedLine
 from dam_jax.training import machine
 from tests.style import toy
 
@@ -53,7 +53,7 @@ def test_what_the_model_is_shown(line, habits, shown):
 )
 def test_new_words_bring_their_capitals_and_get_those_that_were_hidden(line, edits, expected):
     masked = MaskedLine(line, {"terrible"}, Casing())
-    assert typesetting.apply_cased(line, masked.words, [Edit(*each) for each in edits], masked.spellings) == expected
+    assert detokenization.apply_cased(line, masked.words, [Edit(*each) for each in edits], masked.spellings) == expected
 
 
 @pytest.mark.slow

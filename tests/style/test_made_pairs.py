@@ -22,7 +22,7 @@ from dam_jax.style import defaults, training_data
 from dam_jax.style.model import ModelSpec
 from dam_jax.style.records import DraftKey, Example
 from dam_jax.style.rewriter import writing
-from dam_jax.style.rewriter.made_pairs import choosing, drafting, leanings, lessons, teacher, vetting
+from dam_jax.style.rewriter.distillation import augmentation, drafting, filtering, selection, style_margins, teacher
 from dam_jax.style.rewriter.writing import Draft
 from dam_jax.training import machine
 from tests.cli.helpers import dam
@@ -93,7 +93,7 @@ def untrained(rows=FOOD, **chosen):
     settings = style.Settings(**{"loss": "made-pairs", "teacher": "unused", "drafts": 200} | chosen)
     rows = domains.read_split(rows, "train")
     examples = training_data.as_examples(spec := ModelSpec(domains.labels_of(domains.sides(rows)), settings), rows)
-    return leanings.init(spec, BYTES, [examples], 0), examples
+    return style_margins.init(spec, BYTES, [examples], 0), examples
 
 
 @pytest.fixture(scope="module")
@@ -166,7 +166,7 @@ def test_a_run_takes_an_earlier_runs_drafts_and_then_needs_no_teacher(tmp_path):
 def test_zero_lies_halfway_between_the_labels_clear_sentences():
     labels, log_odds = np.arange(200) % 2, np.tile([-1.0, 5.0], 100)
     logits = np.stack([np.zeros(200), log_odds], 1)
-    centred = logits + leanings._centring_biases(logits, labels)
+    centred = logits + style_margins._centring_biases(logits, labels)
     np.testing.assert_allclose(centred[:2, 1] - centred[:2, 0], [-3, 3])
 
 
@@ -247,7 +247,7 @@ def test_sentences_that_give_no_pair_are_refused(tmp_path, random_teacher):
     ],
 )
 def test_a_draft_passes_only_with_the_new_style_throughout_and_the_old_content(model, source, draft, passes):
-    (verdict,) = vetting.verdicts(model, [Example(words.keys(source), DOWN, words.keys(draft))])
+    (verdict,) = filtering.verdicts(model, [Example(words.keys(source), DOWN, words.keys(draft))])
     assert bool(verdict) == passes
 
 
@@ -258,7 +258,7 @@ def test_every_lesson_ends_wholly_in_its_wanted_style_and_joins_clauses_as_its_l
     pairs = [
         Example(text.split(), DOWN, text.replace("gut", "mies").replace("fein", "alt").split(), UP) for text in texts
     ]
-    made = lessons.from_pairs(model, pairs, np.random.default_rng(seed))
+    made = augmentation.from_pairs(model, pairs, np.random.default_rng(seed))
     for lesson in made:
         assert not {"gut", "fein"} & set(words.lowered(lesson.target))
         assert lesson.words[0] == lesson.target[0] and lesson.words.count("x1") == lesson.target.count("x1")
@@ -287,7 +287,7 @@ UNLIKELY, PADDED = WHOLE._replace(log_probability=-5), Draft(["c", "a"], [Edit(0
     ],
 )
 def test_choosing_among_drafts(before, drafts, leaning, status, texts):
-    outcome = choosing.outcome(before, list(map(choosing.Candidate, drafts, leaning)))
+    outcome = selection.outcome(before, list(map(selection.Candidate, drafts, leaning)))
     assert (outcome.status, [each.edits[0].text for each in outcome.proposals]) == (status, texts)
 
 
@@ -303,8 +303,8 @@ def test_choosing_among_drafts(before, drafts, leaning, status, texts):
     ],
 )
 def test_a_known_label_overrules_the_model_but_pads_no_plain_fact(before, draft, without_label, with_label):
-    candidates = [choosing.Candidate(COPY, before), choosing.Candidate(draft, 1.0)]
-    assert [choosing.outcome(before, candidates, known).status for known in (False, True)] == [
+    candidates = [selection.Candidate(COPY, before), selection.Candidate(draft, 1.0)]
+    assert [selection.outcome(before, candidates, known).status for known in (False, True)] == [
         without_label,
         with_label,
     ]

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from dam_jax import style
 from dam_jax.data.text import words
 from dam_jax.data.text.words import Edit
-from dam_jax.style import typesetting
-from dam_jax.style.protection import MaskedLine
+from dam_jax.style import detokenization
+from dam_jax.style.masking import MaskedLine
 from tests.style.test_stored_run import STORED
 
 
@@ -43,7 +43,7 @@ def test_a_placeholder_is_never_one_of_the_lines_own_words_and_must_survive_once
 def test_an_address_that_comes_to_open_a_line_keeps_its_case():
     line = MaskedLine("Ugh bad@a.com")
     assert words.splice("Ugh bad@a.com", line.words, [Edit(0, 1, "")], line.spellings) == "bad@a.com"
-    assert typesetting.apply("Ugh bad@a.com", line.words, [Edit(0, 1, "")], line.spellings) == "bad@a.com"
+    assert detokenization.apply("Ugh bad@a.com", line.words, [Edit(0, 1, "")], line.spellings) == "bad@a.com"
 
 
 def test_a_marker_inside_a_name_or_an_address_is_not_rewritten():
@@ -75,7 +75,7 @@ def test_a_marker_inside_a_name_or_an_address_is_not_rewritten():
     ],
 )
 def test_typesetting(line, edits, expected):
-    assert typesetting.apply(line, words.split(line), [Edit(*edit) for edit in edits], {}) == expected
+    assert detokenization.apply(line, words.split(line), [Edit(*edit) for edit in edits], {}) == expected
 
 
 @given(st.lists(st.sampled_from(["A", "b", "12", ",", ".", " ", "  ", "(", "🍲"]), min_size=1), st.data())
@@ -84,7 +84,7 @@ def test_typesetting_writes_exactly_the_edited_words(parts, data):
     old = words.split(line)
     first = data.draw(st.integers(0, len(old)))
     edit = Edit(first, data.draw(st.integers(first, len(old))), data.draw(st.sampled_from(["", "c", "c , d", "!"])))
-    assert words.keys(typesetting.apply(line, old, [edit], {})) == words.edited(words.keys(line), [edit])
+    assert words.keys(detokenization.apply(line, old, [edit], {})) == words.edited(words.keys(line), [edit])
 
 
 @pytest.mark.parametrize(

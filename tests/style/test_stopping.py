@@ -7,7 +7,7 @@ import pytest
 
 from dam_jax import style
 from dam_jax.runs import history, manifest
-from dam_jax.style import stopping, training_data
+from dam_jax.style import early_stopping, training_data
 from dam_jax.style.records import Example
 from tests.style.test_pairs import RUN
 
@@ -17,17 +17,20 @@ from tests.style.test_pairs import RUN
     [([3, 3, 3], False), ([3, 3, 3, 3], True), ([3, 2, 2.5, 2.5, 1.9], False), ([3, 2, 2.5, 1.999, 2.1], True)],
 )
 def test_when_there_have_been_enough_steps(losses, expected):
-    assert stopping.has_enough(losses) == expected
+    assert early_stopping.has_enough(losses) == expected
 
 
 def test_a_held_out_text_is_on_neither_side_of_a_training_pair():
     model = style.load(RUN)
     forward = [Example(["a", str(number)], 1, ["b", str(number)], 0) for number in range(400)]
     pairs = forward + [Example(each.target, 0, each.words, 1) for each in forward]
-    (kept,), (held,) = stopping.divided(model, [training_data.fitting_domain(model, pairs, 0)], seed=0)
+    (kept,), (held,) = early_stopping.divided(model, [training_data.fitting_domain(model, pairs, 0)], seed=0)
     assert held.examples and len(kept.examples) + len(held.examples) == len(pairs)
     assert not {each.words[1] for each in held.examples} & {each.words[1] for each in kept.examples}
-    assert stopping.divided(model, [few := training_data.fitting_domain(model, pairs[:99], 0)], seed=0) == ([few], [])
+    assert early_stopping.divided(model, [few := training_data.fitting_domain(model, pairs[:99], 0)], seed=0) == (
+        [few],
+        [],
+    )
 
 
 @pytest.mark.slow
@@ -37,7 +40,7 @@ def test_a_run_that_learns_nothing_ends_early_and_at_the_same_step_when_resumed(
 
     def steps_taken():
         style.train([pairs], tmp_path, model=str(RUN / "model"), settings=settings)
-        return [(own["step"], own.get(stopping.METRIC)) for own in history.read(tmp_path)]
+        return [(own["step"], own.get(early_stopping.METRIC)) for own in history.read(tmp_path)]
 
     first = steps_taken()
     checks = [step for step, loss in first if loss]

@@ -76,7 +76,7 @@ def test_no_host_starts_a_step_while_another_compiles_and_a_failure_of_the_first
     program = """
 import pathlib, time, jax
 jax.distributed.initialize("{address}", 2, {host})
-from dam_jax.training import hosts
+from dam_jax.runs import hosts
 
 def slow_to_trace(x):
     if {host}:

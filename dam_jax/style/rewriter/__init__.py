@@ -9,7 +9,7 @@ classifiers that they fit beside it, and so in how they choose among the texts t
 
 from dam_jax.style.model import Files, Pairing, System
 from dam_jax.style.rewriter import given_pairs, student
-from dam_jax.style.rewriter.made_pairs import choosing, drafting, leanings, lessons, state
+from dam_jax.style.rewriter.distillation import augmentation, drafting, selection, state, style_margins
 
 FROM_GIVEN_PAIRS = System(
     settings_type=student.PairSettings,
@@ -25,10 +25,10 @@ FROM_GIVEN_PAIRS = System(
 
 FROM_MADE_PAIRS = FROM_GIVEN_PAIRS._replace(
     settings_type=state.MadePairSettings,
-    init=leanings.init,
-    fit_shots=leanings.fit_shots,
+    init=style_margins.init,
+    fit_shots=style_margins.fit_shots,
     text_form=student.text_form,
-    proposer=choosing.proposer,
+    proposer=selection.proposer,
     files=Files(state.save, state.load, student.hub_model),
-    pairs=Pairing(lessons.from_pairs, make=drafting.make_pairs),
+    pairs=Pairing(augmentation.from_pairs, make=drafting.make_pairs),
 )

@@ -25,10 +25,10 @@ from dam_jax.data import sampling
 from dam_jax.data.text import words
 from dam_jax.style import casing, records
 from dam_jax.style.records import DraftBook, DraftKey, Example
-from dam_jax.style.rewriter.made_pairs import leanings, teacher, vetting
-from dam_jax.style.rewriter.made_pairs.state import Model
-from dam_jax.style.rewriter.made_pairs.teacher import Task, Teacher
-from dam_jax.style.rewriter.made_pairs.vetting import Verdict
+from dam_jax.style.rewriter.distillation import filtering, style_margins, teacher
+from dam_jax.style.rewriter.distillation.filtering import Verdict
+from dam_jax.style.rewriter.distillation.state import Model
+from dam_jax.style.rewriter.distillation.teacher import Task, Teacher
 from dam_jax.training import progress
 
 _log = logging.getLogger(__name__)
@@ -104,7 +104,7 @@ def _read(
     keeps_case = model.state.casing is not None and not casing.is_lost(each.words for each in picked)
     return [
         _Sentence(domain, Example(each.words, int(to), (), each.label), _printed(each.text), keeps_case, leaning)
-        for each, to, leaning in zip(picked, wanted, leanings.of_sentences(model, picked).tolist())
+        for each, to, leaning in zip(picked, wanted, style_margins.of_sentences(model, picked).tolist())
     ]
 
 
@@ -137,7 +137,7 @@ def _plain(model: Model, read: Sequence[_Sentence], made: Sequence[_Pair]) -> li
     """A corpus labels many sentences that have no style, after their documents. Those are to stay as they are."""
     paired = {pair.sentence.text for pair in made}
     plain = [each.request for each in read if abs(each.leaning) <= _MAX_PLAIN and each.text not in paired]
-    unmarked = [each for each in plain if leanings.against(model, each).max() < _CLEAR_WORD]
+    unmarked = [each for each in plain if style_margins.against(model, each).max() < _CLEAR_WORD]
     return [
         Example(each.words, label, each.words, label)
         for each in unmarked[: int(_PLAIN_SHARE * len(made))]
@@ -257,7 +257,7 @@ class _Drafting:
 
     def _wishes(self, sentence: _Sentence, text: str) -> teacher.Wishes:
         spelled = words.keys(text, cased=True)
-        strengths = leanings.against(self._model, Example(spelled, sentence.request.label))
+        strengths = style_margins.against(self._model, Example(spelled, sentence.request.label))
         return teacher.Wishes(
             keep=list(itertools.compress(spelled, strengths < _STYLED_WORD)),
             avoid=list(itertools.compress(spelled, strengths > _CLEAR_WORD)),
@@ -266,7 +266,7 @@ class _Drafting:
     def _vet(self, sentences: Sequence[_Sentence], drafts: Sequence[str]) -> None:
         written = [words.keys(draft, each.keeps_case) for each, draft in zip(sentences, drafts)]
         examples = [each.request._replace(target=own) for each, own in zip(sentences, written)]
-        for sentence, draft, own, verdict in zip(sentences, drafts, written, vetting.verdicts(self._model, examples)):
+        for sentence, draft, own, verdict in zip(sentences, drafts, written, filtering.verdicts(self._model, examples)):
             if verdict and verdict.merit > self._merit(sentence):
                 self._best[sentence.domain, sentence.text] = _Pair(sentence, draft, own, verdict)
         self._bar.update(self._line, note=f"{len(self._best)} pairs")

@@ -16,7 +16,7 @@ from dam_jax.style.classifiers import markers
 from dam_jax.style.classifiers import reranker as rerankers
 from dam_jax.style.classifiers.markers import Markers
 from dam_jax.style.model import StyleModel, Weights
-from dam_jax.style.rewriter.made_pairs.teacher import for_this_machine
+from dam_jax.style.rewriter.distillation.teacher import for_this_machine
 from dam_jax.style.rewriter.student import PairSettings
 from dam_jax.training import machine
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 
 from dam_jax.data.text import words
 from dam_jax.data.text.words import Edit, Word
-from dam_jax.style import typesetting
+from dam_jax.style import detokenization
 from dam_jax.style.casing import Casing, is_one_capital
 
 # The bounds keep the search linear in a line without spaces.
@@ -33,7 +33,7 @@ class MaskedLine:
         self.words: list[Word] = []
         self.spellings: dict[str, str] = {}  # what each placeholder stands for
         plain = words.split(line)
-        is_no_name = typesetting.is_pronoun if casing is None else is_one_capital
+        is_no_name = detokenization.is_pronoun if casing is None else is_one_capital
         names = set(_in_names(line, plain, is_no_name)) if casing is None or casing.marks_names else set()
         kept = {*_in_addresses(line, plain), *_without_style(plain, names, style_words)}
         shown = plain if casing is None else _calmed(line, casing)
@@ -59,7 +59,7 @@ class MaskedLine:
 
 def _calmed(line: str, casing: Casing) -> list[Word]:
     cased = words.split(line, cased=True)
-    firsts = {typesetting.first_word(cased, sentence) for sentence in words.sentences(line, cased)}
+    firsts = {detokenization.first_word(cased, sentence) for sentence in words.sentences(line, cased)}
     return [word._replace(key=casing.calmed(word.key, position in firsts)) for position, word in enumerate(cased)]
 
 
@@ -89,7 +89,7 @@ def _in_names(line: str, plain: Sequence[Word], is_no_name: Callable[[str], bool
         lexical = [position for position in sentence if words.is_lexical(plain[position].key)]
         spellings = {position: line[plain[position].start : plain[position].end] for position in lexical}
         capitalised = [position for position in lexical if spellings[position][0].isupper()]
-        if len(lexical) >= _MIN_TITLE_LENGTH and len(capitalised) >= typesetting.TITLE_CASE_SHARE * len(lexical):
+        if len(lexical) >= _MIN_TITLE_LENGTH and len(capitalised) >= detokenization.TITLE_CASE_SHARE * len(lexical):
             continue
         for position in capitalised:
             opens = position == lexical[0] or plain[position - 1].key in _OPENS_A_CLAUSE

@@ -14,8 +14,8 @@ from dam_jax.data.text import words
 from dam_jax.data.text.words import Edit
 from dam_jax.style.records import Example, Outcome, Proposal, Proposer
 from dam_jax.style.rewriter import writing
-from dam_jax.style.rewriter.made_pairs import leanings
-from dam_jax.style.rewriter.made_pairs.state import Model
+from dam_jax.style.rewriter.distillation import style_margins
+from dam_jax.style.rewriter.distillation.state import Model
 from dam_jax.style.rewriter.writing import Draft
 
 _UNLIKELY = 5.0  # nats below the likeliest draft; the classifier does not read one that is further down
@@ -49,7 +49,7 @@ def _propose(model: Model, writer: writing.Writer, examples: Sequence[Example]) 
         if found.proposals
         for clause in left_alone(example.words, found.proposals[0].edits)
     ]
-    leaning = leanings.of_sentences(model, [alone for _, _, alone in left])
+    leaning = style_margins.of_sentences(model, [alone for _, _, alone in left])
     has_old_style = leaning <= _HAS_OTHER_STYLE
     unturned = list(itertools.compress(left, has_old_style))
     again = _outcomes(model, writer, [alone for _, _, alone in unturned])
@@ -73,7 +73,7 @@ def _outcomes(model: Model, writer: writing.Writer, examples: Sequence[Example])
         return []
     drafts = [worth_reading(example, own) for example, own in zip(examples, writer.drafts(examples))]
     texts = [Example(draft.words, example.label) for example, own in zip(examples, drafts) for draft in own]
-    leaning = iter(leanings.of_sentences(model, texts))
+    leaning = iter(style_margins.of_sentences(model, texts))
     outcomes = [outcome(own, list(itertools.islice(leaning, len(own)))) for own in drafts]
     return [found if writing.has_words(each) else Outcome("no_style") for each, found in zip(examples, outcomes)]
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from dam_jax.data.text import words
 from dam_jax.style.records import Example
 from dam_jax.style.rewriter import writing
-from dam_jax.style.rewriter.made_pairs import leanings
-from dam_jax.style.rewriter.made_pairs.state import Model
+from dam_jax.style.rewriter.distillation import style_margins
+from dam_jax.style.rewriter.distillation.state import Model
 
 _MIN_LEANING, _MIN_GAIN = 0.2, 0.75  # of a draft, and of a draft over its source
 _MIN_CONTENT = 0.42
@@ -34,8 +34,10 @@ def verdicts(model: Model, drafts: Sequence[Example]) -> list[Verdict | None]:
     """Each draft is the `target` of its example. One that fails gets None."""
     found: list[Verdict | None] = [None] * len(drafts)
     numbers = [number for number, draft in enumerate(drafts) if _is_a_rewrite(draft)]
-    before = leanings.read(model, [drafts[number] for number in numbers])
-    after = leanings.read(model, [Example(list(drafts[number].target), drafts[number].label) for number in numbers])
+    before = style_margins.read(model, [drafts[number] for number in numbers])
+    after = style_margins.read(
+        model, [Example(list(drafts[number].target), drafts[number].label) for number in numbers]
+    )
     for row, number in enumerate(numbers):
         content = _spelling_kept(drafts[number])
         if before.content.size:
@@ -43,7 +45,7 @@ def verdicts(model: Model, drafts: Sequence[Example]) -> list[Verdict | None]:
         if after.leaning[row] >= max(_MIN_LEANING, before.leaning[row] + _MIN_GAIN) and content >= _MIN_CONTENT:
             found[number] = Verdict(float(after.leaning[row]), content)
     left = [(number, each) for number, verdict in enumerate(found) if verdict for each in _left_alone(drafts[number])]
-    for (number, _), leaning in zip(left, leanings.of_sentences(model, [stretch for _, stretch in left])):
+    for (number, _), leaning in zip(left, style_margins.of_sentences(model, [stretch for _, stretch in left])):
         if leaning <= _OLD_STYLE:
             found[number] = None
     return found

@@ -10,7 +10,7 @@ import numpy as np
 from dam_jax.data.text import words
 from dam_jax.style.records import Example
 from dam_jax.style.rewriter import student
-from dam_jax.style.rewriter.made_pairs.state import Model
+from dam_jax.style.rewriter.distillation.state import Model
 
 _JOINED_SHARE, _HALF_TURNED_CHANCE = 0.25, 0.3
 _MAX_CLAUSE_LENGTH = 8  # words

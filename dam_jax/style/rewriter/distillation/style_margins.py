@@ -16,7 +16,7 @@ from dam_jax.style.classifiers import fitting, reranker
 from dam_jax.style.classifiers.markers import Sentence
 from dam_jax.style.model import ModelSpec
 from dam_jax.style.records import Example
-from dam_jax.style.rewriter.made_pairs.state import MadePairSettings, MadePairState, Model
+from dam_jax.style.rewriter.distillation.state import MadePairSettings, MadePairState, Model
 
 _SOURCE_ROWS, _SHOTS = 1800, 1200  # the most that the reranker reads
 # It is held as close to the difference of the labels' means as its accuracy allows. A freer one learns a corpus's

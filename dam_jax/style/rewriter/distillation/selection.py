@@ -14,8 +14,8 @@ from scipy import special
 from dam_jax.style import seq2seq
 from dam_jax.style.records import Example, Outcome, Proposal, Proposer, breaks_off
 from dam_jax.style.rewriter import writing
-from dam_jax.style.rewriter.made_pairs import before_teachers, leanings
-from dam_jax.style.rewriter.made_pairs.state import Model
+from dam_jax.style.rewriter.distillation import before_teachers, style_margins
+from dam_jax.style.rewriter.distillation.state import Model
 from dam_jax.style.rewriter.writing import Draft
 
 _UNLIKELY = 12.0  # nats below the likeliest draft
@@ -50,14 +50,14 @@ def proposer(model: Model) -> Proposer:
 
 
 def _propose(model: Model, first: writing.Writer, second: writing.Writer, examples: Sequence[Example]) -> list[Outcome]:
-    sources = leanings.read(model, examples)
+    sources = style_margins.read(model, examples)
     before = sources.leaning.tolist()
 
     def candidates(numbers: Sequence[int], drafts: Sequence[Sequence[Draft]]) -> dict[int, list[Candidate]]:
         written = [(n, draft) for n, own in zip(numbers, drafts) for draft in own]
         # Neither the model's probability nor the classifier minds a text that breaks off early, so its length must.
         whole = [(n, draft) for n, draft in written if not breaks_off(examples[n].words, draft.words)]
-        read = leanings.read(model, [Example(draft.words, examples[n].label) for n, draft in whole])
+        read = style_margins.read(model, [Example(draft.words, examples[n].label) for n, draft in whole])
         found: dict[int, list[Candidate]] = {number: [] for number in numbers}
         for (n, draft), leaning, content in zip(whole, read.leaning.tolist(), read.content):
             found[n].append(Candidate(draft, leaning, float(content @ sources.content[n])))
@@ -77,7 +77,7 @@ def _propose(model: Model, first: writing.Writer, second: writing.Writer, exampl
 
 def _needs_another_search(model: Model, example: Example, before: float, candidates: Sequence[Candidate]) -> bool:
     def is_clear(candidate: Candidate) -> bool:
-        left = leanings.against(model, Example(candidate.draft.words, example.label)).max()
+        left = style_margins.against(model, Example(candidate.draft.words, example.label)).max()
         return candidate.leaning >= _CLEAR_LEANING and left < _CLEAR_WORD
 
     has_other_style = _believed(before, example.own_label is not None) <= _HAS_OTHER_STYLE
@@ -85,7 +85,7 @@ def _needs_another_search(model: Model, example: Example, before: float, candida
 
 
 def _penalties(model: Model, example: Example) -> writing.Penalties:
-    strengths = zip(example.words, leanings.against(model, example).tolist())
+    strengths = zip(example.words, style_margins.against(model, example).tolist())
     return {word: _MAX_PENALTY * min(strength, 1) for word, strength in strengths if strength > _STYLED_WORD}
 
 
