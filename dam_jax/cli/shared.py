@@ -139,8 +139,8 @@ def texts_of(file: Path | None, text_column: list[str] | None, encoding: str, ou
         whole_rows.require_format(out)
     if file and (text_column or files.format_of(file)):
         table = reader(text_column, encoding=encoding)(file)
-        if out and not table.is_one_file and file.is_file():
-            raise InputError(f"{file} has a sheet for each split, and --out writes one table; save one sheet apart")
+        if out:
+            whole_rows.require_one_table(table)
         rows = whole_rows.read(corpora.need_split(table, "test"))
         yield Texts([row.text for row in rows], rows=rows)
         return

@@ -73,6 +73,17 @@ def require_new_columns(rows: Iterable[Row], names: Collection[str]) -> None:
         raise InputError(f"the table has a column {taken} already; rename it, or its values would be lost")
 
 
+def require_one_table(corpus: corpora.Corpus) -> None:
+    """Refuses a workbook with a sheet for each split, since writing one table back would lose the other sheets."""
+    if corpus.dataset is None and Path(corpus.location).is_file() and not corpus.is_one_file:
+        raise InputError(f"{corpus} has a sheet for each split; save the one that you mean in a file of its own")
+
+
+def escapes_formulas(path: Path) -> bool:
+    """Whether `write` puts an apostrophe before any text in this file that a spreadsheet would run as a formula."""
+    return _WRITERS.get(path.suffix.lower()) is _delimited
+
+
 def require_format(path: Path) -> None:
     if path.suffix.lower() not in _WRITERS:
         raise InputError(f"cannot write {path}: its name must end in one of {', '.join(_WRITERS)}")
