@@ -156,9 +156,9 @@ def evaluate(
         return
     width = max(map(len, [result["metric"], *result["clients"], *result.get("not_scored", ())]))
     print(f"{result['metric']:{width}}  {'':6}  without sketch  with sketch")
-    for name, own in result["clients"].items():
-        seen = "seen" if own["seen"] else "unseen"
-        print(f"{name:{width}}  {seen:6}  {own['without_sketch']:14.1f}  {own['with_sketch']:11.1f}")
+    for name, scores in result["clients"].items():
+        seen = "seen" if scores["seen"] else "unseen"
+        print(f"{name:{width}}  {seen:6}  {scores['without_sketch']:14.1f}  {scores['with_sketch']:11.1f}")
     for name, reason in result.get("not_scored", {}).items():
         print(f"{name:{width}}  not scored: {reason}")
 

@@ -19,7 +19,7 @@ class Window(NamedTuple):
     """As many tokens as the trunk reads at once."""
 
     tokens: list[int]
-    unit_places: list[int]  # where the features of its units are; a unit is whatever gets one label
+    unit_positions: list[int]  # where the features of its units are; a unit is whatever gets one label
 
 
 class TokenizedText(NamedTuple):
@@ -34,32 +34,32 @@ class TokenizedText(NamedTuple):
 
     @property
     def units(self) -> int:
-        return sum(len(window.unit_places) for window in self.windows)
+        return sum(len(window.unit_positions) for window in self.windows)
 
     def part(self, first: int, end: int) -> "TokenizedText":
         """Those windows, with their units."""
         before = self._replace(windows=self.windows[:first]).units
-        own = slice(before, before + self._replace(windows=self.windows[first:end]).units)
-        return TokenizedText(self.windows[first:end], self.words[own], self.spans[own], self.classes[own])
+        kept = slice(before, before + self._replace(windows=self.windows[first:end]).units)
+        return TokenizedText(self.windows[first:end], self.words[kept], self.spans[kept], self.classes[kept])
 
 
-class Shapes(NamedTuple):
+class Buckets(NamedTuple):
     """The batches that windows are padded to. Each is compiled once."""
 
     lengths: tuple[int, ...]
     rows: tuple[int, ...]  # beside these, as many as hold `tokens`
     tokens: int = 1024
 
-    def rows_for(self, length: int) -> list[int]:
-        most = max(1, self.tokens // length)
-        return [*(rows for rows in self.rows if rows < most), most]
+    def batch_sizes_for(self, length: int) -> list[int]:
+        max_rows = max(1, self.tokens // length)
+        return [*(rows for rows in self.rows if rows < max_rows), max_rows]
 
-    def lengths_to(self, longest: int) -> list[int]:
+    def lengths_up_to(self, longest: int) -> list[int]:
         return [*(length for length in self.lengths if length < longest), longest]
 
 
-BULK = Shapes((16, 24, 32, 48, 64, 96, 128, 192), ())  # little padding
-QUICK = Shapes((16, 32, 64, 128), (1, 4))  # few compilations, and one text does not pay for many
+BULK_BUCKETS = Buckets((16, 24, 32, 48, 64, 96, 128, 192), ())  # little padding
+SERVING_BUCKETS = Buckets((16, 32, 64, 128), (1, 4))  # few compilations, and one text does not pay for many
 
 
 class Backbone(NamedTuple):
@@ -88,13 +88,13 @@ def fingerprint(tree: Any) -> str:
 
 def states(network: Any, pooled: bool, params: Any, tokens: jax.Array, mask: jax.Array, key: Any = None) -> jax.Array:
     """`[rows, length, width]`; or if pooled, with a length of 1, each feature's mean beside its maximum."""
-    found = network.apply({"params": params}, tokens, mask, rngs=None if key is None else {"dropout": key})
+    hidden = network.apply({"params": params}, tokens, mask, rngs=None if key is None else {"dropout": key})
     if not pooled:
-        return found
+        return hidden
     if POOLER in params:  # as the classifier that it came from did
-        return network.config.HEADS.pooler_activation(linear(params[POOLER], found[:, :1]))
-    real = mask[..., None]
-    return jnp.concatenate([found.mean(1, where=real), found.max(1, where=real, initial=-1e4)], -1)[:, None]
+        return network.config.HEADS.pooler_activation(linear(params[POOLER], hidden[:, :1]))
+    is_token = mask[..., None]
+    return jnp.concatenate([hidden.mean(1, where=is_token), hidden.max(1, where=is_token, initial=-1e4)], -1)[:, None]
 
 
 def padded(windows: Sequence[Window], length: int) -> tuple[np.ndarray, np.ndarray]:
@@ -118,13 +118,13 @@ def batches(count: int, sizes: Sequence[int]) -> Iterator[tuple[slice, int]]:
 _compiled_states = partial(jax.jit, static_argnums=(0, 1))(states)
 
 
-def features(backbone: Backbone, windows: Sequence[Window], shapes: Shapes) -> Iterator[tuple[int, np.ndarray]]:
+def features(backbone: Backbone, windows: Sequence[Window], buckets: Buckets) -> Iterator[tuple[int, np.ndarray]]:
     """Each window's number and its units' features, in no fixed order."""
-    lengths, params = shapes.lengths_to(backbone.window), jax.device_put(backbone.params)
+    lengths, params = buckets.lengths_up_to(backbone.window), jax.device_put(backbone.params)
     bucket_of = np.searchsorted(lengths, [len(window.tokens) for window in windows])
     for bucket in np.unique(bucket_of):
         chosen, length = np.flatnonzero(bucket_of == bucket), lengths[bucket]
-        for part, size in batches(len(chosen), shapes.rows_for(length)):
+        for part, size in batches(len(chosen), buckets.batch_sizes_for(length)):
             inputs = padded([windows[i] for i in np.resize(chosen[part], size).tolist()], length)
-            found = np.asarray(_compiled_states(backbone.network(), backbone.pooled, params, *inputs))
-            yield from ((i, row[windows[i].unit_places]) for i, row in zip(chosen[part], found))
+            hidden = np.asarray(_compiled_states(backbone.network(), backbone.pooled, params, *inputs))
+            yield from ((i, row[windows[i].unit_positions]) for i, row in zip(chosen[part], hidden))

@@ -21,7 +21,7 @@ class DividedRows(NamedTuple):
 
     main: list[Document]  # what the trunk trains on, if it trains, and what sketches count
     for_heads: list[Document]  # if empty, the heads learn from `main` too
-    how_read: str = ""  # in one line
+    description: str = ""  # in one line
 
     @property
     def every(self) -> list[Document]:
@@ -42,7 +42,7 @@ def read(split: Split, task_name: str, notes: Notes | None = None) -> list[Docum
 
 
 def shuffled(rows: Sequence[Document], seed: int = 0) -> list[Document]:
-    return [rows[number] for number in np.random.default_rng(seed).permutation(len(rows))]
+    return [rows[index] for index in np.random.default_rng(seed).permutation(len(rows))]
 
 
 def for_training(clients: Clients, hold_out: Collection[str]) -> tuple[dict[str, Corpus], list[str]]:
@@ -62,36 +62,44 @@ def max_rows(chosen: int | None, frozen: bool, frozen_rows: int | None, clients:
     return max(2, frozen_rows // clients) if chosen is None and frozen and frozen_rows else chosen
 
 
-def divided(name: str, client: Corpus, task_name: str, most: int | None, frozen: bool, share: float) -> DividedRows:
-    """One file has its `share` held out. The choice of the `most` rows follows no seed, so all seeds share features."""
+def divided(
+    name: str, client: Corpus, task_name: str, row_limit: int | None, frozen: bool, share: float
+) -> DividedRows:
+    """One file has its `share` held out. The subsample follows no seed, so all seeds share features."""
     split, notes = corpora.need_split(client, "train"), Notes()
     rows = read(split, task_name, notes)
-    how_read = inspection.short_form(name, inspection.summary(split, rows, notes))
+    description = inspection.short_form(name, inspection.summary(split, rows, notes))
     if client.is_one_file:
         rows, held = held_out.divide(rows, (row.text for row in rows), map(labels_in, rows), share)
-        how_read += f"; held out for evaluate: {len(held):,}"
+        description += f"; held out for evaluate: {len(held):,}"
     rows = shuffled(rows)
-    own = _for_a_frozen_backbone(rows, most) if frozen else _for_a_trained_backbone(rows, split, task_name, most)
-    return own._replace(how_read=how_read + (f"; the trunk reads {most:,}" if most and most < len(rows) else ""))
+    division = (
+        _for_a_frozen_backbone(rows, row_limit)
+        if frozen
+        else _for_a_trained_backbone(rows, split, task_name, row_limit)
+    )
+    return division._replace(
+        description=description + (f"; the trunk reads {row_limit:,}" if row_limit and row_limit < len(rows) else "")
+    )
 
 
 def labels_in(row: Document) -> set[str]:
     return {entity.label for entity in row.entities or ()} | ({row.label} if row.label is not None else set())
 
 
-def _for_a_frozen_backbone(rows: list[Document], most: int | None) -> DividedRows:
+def _for_a_frozen_backbone(rows: list[Document], row_limit: int | None) -> DividedRows:
     """Counting is cheap, so the rows that the trunk does not read can serve the sketches."""
-    if most and len(rows) >= 2 * most:
-        return DividedRows(main=rows[most:], for_heads=rows[:most])
-    return DividedRows(main=rows[:most], for_heads=[])
+    if row_limit and len(rows) >= 2 * row_limit:
+        return DividedRows(main=rows[row_limit:], for_heads=rows[:row_limit])
+    return DividedRows(main=rows[:row_limit], for_heads=[])
 
 
-def _for_a_trained_backbone(rows: list[Document], train: Split, task_name: str, most: int | None) -> DividedRows:
+def _for_a_trained_backbone(rows: list[Document], train: Split, task_name: str, row_limit: int | None) -> DividedRows:
     """A trunk knows its own training rows too well for the heads to learn from them."""
     if not train.corpus.is_one_file and (dev := corpora.find_split(train.corpus, "dev")):
-        return DividedRows(main=rows[:most], for_heads=shuffled(read(dev, task_name))[:most])
-    reserved = max(1, round(_RESERVED_SHARE * len(rows[:most])))
-    return DividedRows(main=rows[reserved:most] or rows, for_heads=rows[:reserved])
+        return DividedRows(main=rows[:row_limit], for_heads=shuffled(read(dev, task_name))[:row_limit])
+    reserved = max(1, round(_RESERVED_SHARE * len(rows[:row_limit])))
+    return DividedRows(main=rows[reserved:row_limit] or rows, for_heads=rows[:reserved])
 
 
 class ScoringRows(NamedTuple):

@@ -48,8 +48,8 @@ def evaluate(
     trained = unseen.trained_keys(model, found)
     data = {name: clients.for_scoring(path, model.task, seed, trained=trained) for name, path in paths.items()}
     not_scored = {name: f"it has no {split} file" for name in found if name not in paths}
-    not_scored |= {name: "the run trained on all its rows" for name, own in data.items() if not own.scored}
-    unlabelled = (name for name, own in data.items() if own.scored and labels.are_missing(task, own.scored[:limit]))
+    not_scored |= {name: "the run trained on all its rows" for name, rows in data.items() if not rows.scored}
+    unlabelled = (name for name, rows in data.items() if rows.scored and labels.are_missing(task, rows.scored[:limit]))
     not_scored |= dict.fromkeys(unlabelled, "its rows have no entity")
     for name, (sketched, scored, trained_on) in data.items():
         if name in not_scored:
@@ -57,16 +57,16 @@ def evaluate(
         announcements.announce()
         rows = scored[:limit]
         client = inference.register(model, virtual.sketch_for(model, [row.text for row in sketched]))
-        fitted: list[Prediction] = []
+        adapted: list[Prediction] = []
         plain: list[Prediction] = []
         for first in range(0, len(rows), inference.TEXTS_PER_BATCH):
             encoded = features.encode(model, [row.text for row in rows[first : first + inference.TEXTS_PER_BATCH]])
-            fitted += inference.decide(model, encoded, client)
-            plain += inference.decide(model, encoded, inference.ANONYMOUS)
+            adapted += inference.predict_encoded(model, encoded, client)
+            plain += inference.predict_encoded(model, encoded, inference.ANONYMOUS)
         scores[name] = {
             "seen": name in model.clients,
-            "with_sketch": task.measure(rows, fitted),
-            "without_sketch": task.measure(rows, plain),
+            "with_sketch": task.compute_metric(rows, adapted),
+            "without_sketch": task.compute_metric(rows, plain),
             "rows": len(rows),
         }
         if unknown := labels.unknown(task, model.labels, name, rows):

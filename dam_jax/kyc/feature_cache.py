@@ -30,9 +30,9 @@ def fetch(key: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
     except (OSError, ValueError, EOFError):  # the others are of a file that was cut short
         features = compute()
         with contextlib.suppress(OSError):  # the disk only saves time and memory
-            features = _cached(features, path) if 0 < features.nbytes <= limit else _in_a_nameless_file(features)
+            features = _cached(features, path) if 0 < features.nbytes <= limit else _in_a_temporary_file(features)
     with contextlib.suppress(OSError):
-        _trim(folder, limit)
+        _evict(folder, limit)
     return np.asarray(features)
 
 
@@ -42,7 +42,7 @@ def _cached(features: np.ndarray, path: Path) -> np.ndarray:
     return np.load(draft.replace(path), mmap_mode="r")
 
 
-def _in_a_nameless_file(features: np.ndarray) -> np.ndarray:
+def _in_a_temporary_file(features: np.ndarray) -> np.ndarray:
     if not features.size:
         return features
     with tempfile.TemporaryFile() as file:
@@ -59,15 +59,15 @@ def _max_bytes() -> float:
     raise InputError(f"{_LIMIT_NAME} is {stated!r}; it must be a number of gigabytes, such as 10")
 
 
-def _trim(folder: Path, limit: float) -> None:
-    found = {}
+def _evict(folder: Path, limit: float) -> None:
+    stats = {}
     for path in folder.glob("*.npy"):
         with contextlib.suppress(FileNotFoundError):  # another run has evicted it
-            found[path] = path.stat()
-    total = sum(each.st_size for each in found.values())
-    for path in sorted(found, key=lambda path: found[path].st_mtime_ns):
+            stats[path] = path.stat()
+    total = sum(each.st_size for each in stats.values())
+    for path in sorted(stats, key=lambda path: stats[path].st_mtime_ns):
         if total <= limit:
             return
         with contextlib.suppress(FileNotFoundError, PermissionError):  # Windows keeps a file that is mapped
             path.unlink()
-        total -= found[path].st_size
+        total -= stats[path].st_size

@@ -21,12 +21,12 @@ def tokenize(model: KycModel, texts: Sequence[str]) -> list[TokenizedText]:
     return [model.task_definition.encoder.tokenize(model.backbone, model.vocabulary, text) for text in texts]
 
 
-def encode(model: KycModel, texts: Sequence[str], shapes: backbones.Shapes = backbones.BULK) -> list[Encoded]:
-    return encode_tokenized(model, tokenize(model, texts), shapes)
+def encode(model: KycModel, texts: Sequence[str], buckets: backbones.Buckets = backbones.BULK_BUCKETS) -> list[Encoded]:
+    return encode_tokenized(model, tokenize(model, texts), buckets)
 
 
-def encode_tokenized(model: KycModel, texts: Sequence[TokenizedText], shapes: backbones.Shapes) -> list[Encoded]:
-    return _by_text(texts, _all_features(model.backbone, texts, shapes))
+def encode_tokenized(model: KycModel, texts: Sequence[TokenizedText], buckets: backbones.Buckets) -> list[Encoded]:
+    return _by_text(texts, _all_features(model.backbone, texts, buckets))
 
 
 def encode_cached(model: KycModel, collections: Sequence[Sequence[str]]) -> list[list[Encoded]]:
@@ -36,17 +36,19 @@ def encode_cached(model: KycModel, collections: Sequence[Sequence[str]]) -> list
     for texts in collections:
         tokenized = tokenize(model, texts)
         key = json.dumps([weights, repr(backbone.config), backbone.pooled, [text.windows for text in tokenized]])
-        compute = functools.partial(_all_features, backbone, tokenized, backbones.BULK)
+        compute = functools.partial(_all_features, backbone, tokenized, backbones.BULK_BUCKETS)
         encoded.append(_by_text(tokenized, feature_cache.fetch(key, compute)))
     return encoded
 
 
-def _all_features(backbone: backbones.Backbone, texts: Sequence[TokenizedText], shapes: backbones.Shapes) -> np.ndarray:
+def _all_features(
+    backbone: backbones.Backbone, texts: Sequence[TokenizedText], buckets: backbones.Buckets
+) -> np.ndarray:
     windows = [window for text in texts for window in text.windows]
-    starts = np.cumsum([0, *(len(window.unit_places) for window in windows)])
+    starts = np.cumsum([0, *(len(window.unit_positions) for window in windows)])
     features = np.empty((starts[-1], backbone.width), np.float32)
-    for number, rows in backbones.features(backbone, windows, shapes):
-        features[starts[number] : starts[number + 1]] = rows
+    for index, rows in backbones.features(backbone, windows, buckets):
+        features[starts[index] : starts[index + 1]] = rows
     return features
 
 

@@ -51,14 +51,14 @@ ANONYMOUS = Client(np.zeros(0, np.float16), word_tables.EMPTY)
 
 
 @partial(jax.jit, static_argnums=0)
-def _digest(head: heads.Head, params: Any, evidence: Any) -> jax.Array:
-    return head.digest(params, evidence)
+def _digest(head: heads.Head, params: Any, client_features: Any) -> jax.Array:
+    return head.digest(params, client_features)
 
 
-def client_of(model: KycModel, counts: WordCounts) -> Client:
+def embed_client(model: KycModel, counts: WordCounts) -> Client:
     if not (counts.cased if model.reads_any_word else counts.by_column @ model.vocabulary.is_content):
         return ANONYMOUS
-    digest = _digest(model.head(), model.weights[model.settings.head], sketches.evidence(model, counts))
+    digest = _digest(model.head(), model.weights[model.settings.head], sketches.client_features(model, counts))
     return Client(np.asarray(digest).astype(np.float16), sketches.word_table(model, counts))
 
 
@@ -86,9 +86,9 @@ def register(model: KycModel, sketch: Sketch) -> Client:
     >>> register(kyc.load(kyc_run), kyc.sketch(["joy", "more joy"])).is_anonymous
     False
     """
-    client = client_of(model, model.vocabulary.count(sketch))
-    if said := warning(model, sketch, client):
-        logging.getLogger(__name__).warning(said)
+    client = embed_client(model, model.vocabulary.count(sketch))
+    if message := warning(model, sketch, client):
+        logging.getLogger(__name__).warning(message)
     return client
 
 
@@ -118,13 +118,15 @@ def predict(
 
 def _predictions(model: KycModel, texts: Iterator[str], client: Client, batch: int) -> Iterator[Prediction]:
     while chunk := list(itertools.islice(texts, batch)):
-        yield from decide(model, features.encode(model, chunk, backbones.QUICK), client)
+        yield from predict_encoded(model, features.encode(model, chunk, backbones.SERVING_BUCKETS), client)
 
 
-def decide(model: KycModel, texts: Sequence[Encoded], client: Client) -> list[Prediction]:
+def predict_encoded(model: KycModel, texts: Sequence[Encoded], client: Client) -> list[Prediction]:
     """For one client's texts, of which there is at least one."""
     predict_one = model.task_definition.predict
-    return [predict_one(model.labels, each.text, own) for each, own in zip(texts, scores(model, texts, client))]
+    return [
+        predict_one(model.labels, encoded.text, log_p) for encoded, log_p in zip(texts, scores(model, texts, client))
+    ]
 
 
 @partial(jax.jit, static_argnums=0)
@@ -137,11 +139,11 @@ def _head_scores(
     log_p = head.log_probabilities(params, unit_features, digest, plain, word_features)
     if classes is None:
         return log_p
-    own = jnp.take_along_axis(log_p, classes[:, None], 1)
+    target_log_p = jnp.take_along_axis(log_p, classes[:, None], 1)
     if counts_head.MIXES_WITH_PLAIN not in params:
-        return own[:, 0]
+        return target_log_p[:, 0]
     plain_log_p = heads.get(heads.PLAIN).log_probabilities(plain, unit_features, digest, plain, word_features)
-    return jnp.hstack([own, jnp.take_along_axis(plain_log_p, classes[:, None], 1)])
+    return jnp.hstack([target_log_p, jnp.take_along_axis(plain_log_p, classes[:, None], 1)])
 
 
 def scores(model: KycModel, texts: Sequence[Encoded], client: Client) -> list[np.ndarray]:
@@ -152,7 +154,9 @@ def scores(model: KycModel, texts: Sequence[Encoded], client: Client) -> list[np
     unit_features = features.standardised(model, np.concatenate([each.features for each in texts]))
     units, words = len(unit_features), [word for each in texts for word in each.text.words]
     word_features = sketches.word_features(model, client.table, words, units)
-    classes = np.array([own for each in texts for own in each.text.classes], np.int32) if model.predicts_words else None
+    classes = (
+        np.array([target for each in texts for target in each.text.classes], np.int32) if model.predicts_words else None
+    )
 
     by_batch = []
     for part, size in backbones.batches(units, _HEAD_BATCHES):
@@ -166,14 +170,18 @@ def scores(model: KycModel, texts: Sequence[Encoded], client: Client) -> list[np
 
 def warm_up(model: KycModel) -> None:
     """Compiles every shape that `register` and `predict` can need."""
-    for length in backbones.QUICK.lengths_to(model.backbone.window):
-        for rows in backbones.QUICK.rows_for(length):
-            list(backbones.features(model.backbone, [backbones.Window([0] * length, [0])] * rows, backbones.QUICK))
+    for length in backbones.SERVING_BUCKETS.lengths_up_to(model.backbone.window):
+        for rows in backbones.SERVING_BUCKETS.batch_sizes_for(length):
+            list(
+                backbones.features(
+                    model.backbone, [backbones.Window([0] * length, [0])] * rows, backbones.SERVING_BUCKETS
+                )
+            )
     known = list(itertools.compress(model.vocabulary.words, model.vocabulary.is_content))
     for power in range((len(known) // sparse_counts.BLOCK).bit_length() + 1):
         counts = dict.fromkeys(known[: (sparse_counts.BLOCK << power) - 1], 1)
         sketch = Sketch(texts=1, words=len(counts), counts=counts, summary=["a"])
-        client = client_of(model, model.vocabulary.count(sketch))
-    one_word = features.encode(model, ["a"], backbones.QUICK)
+        client = embed_client(model, model.vocabulary.count(sketch))
+    one_word = features.encode(model, ["a"], backbones.SERVING_BUCKETS)
     for size, each in itertools.product(_HEAD_BATCHES, (client, ANONYMOUS)):
-        decide(model, one_word * size, each)
+        predict_encoded(model, one_word * size, each)

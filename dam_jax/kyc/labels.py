@@ -12,7 +12,7 @@ from dam_jax.kyc.tasks.interface import Task
 _log = logging.getLogger(__name__)
 
 _RENAME_HINT = "--rename-label OLD=NEW joins two labels"
-_IN_A_MESSAGE = 6
+_MAX_LISTED = 6
 
 
 def _used_in(rows: Sequence[Document]) -> set[str]:
@@ -21,7 +21,7 @@ def _used_in(rows: Sequence[Document]) -> set[str]:
 
 def _listed(labels: Iterable[str]) -> str:
     every = sorted(labels)
-    return ", ".join(map(repr, every[:_IN_A_MESSAGE])) + ", ..." * (len(every) > _IN_A_MESSAGE)
+    return ", ".join(map(repr, every[:_MAX_LISTED])) + ", ..." * (len(every) > _MAX_LISTED)
 
 
 def of_clients(task: Task, rows: Mapping[str, Sequence[Document]]) -> list[str]:
@@ -29,13 +29,13 @@ def of_clients(task: Task, rows: Mapping[str, Sequence[Document]]) -> list[str]:
     if task.labels is None:
         return []
     spellings: dict[str, tuple[str, str]] = {}
-    for client, own in rows.items():
-        for label in sorted(_used_in(own)):
+    for client, client_rows in rows.items():
+        for label in sorted(_used_in(client_rows)):
             first, other_client = spellings.setdefault(label_key(label), (label, client))
             if first != label:
-                twins = f"{first!r} of {other_client} and {label!r} of {client}"
-                raise InputError(f"the labels {twins} differ only in case, width or a last mark; {_RENAME_HINT}")
-    labels = task.labels([row for own in rows.values() for row in own])
+                pair = f"{first!r} of {other_client} and {label!r} of {client}"
+                raise InputError(f"the labels {pair} differ only in case, width or a last mark; {_RENAME_HINT}")
+    labels = task.labels([row for client_rows in rows.values() for row in client_rows])
     if len(labels) < 2:
         raise InputError(f"the training clients have only the label {labels[0]!r}; there must be at least two")
     return labels
@@ -47,20 +47,20 @@ def are_missing(task: Task, rows: Sequence[Document]) -> bool:
 
 def require_some(task: Task, rows: Mapping[str, Sequence[Document]]) -> None:
     """A tool that exported another layer writes only the tag O, which would teach that there are no entities."""
-    for client, own in rows.items():
-        if are_missing(task, own):
+    for client, client_rows in rows.items():
+        if are_missing(task, client_rows):
             raise InputError(f"{client} has no entity at all; export it again with its tags, or leave it out")
 
 
 def warn_if_they_differ(rows: Mapping[str, Sequence[Document]]) -> None:
     """A client may well lack a label. If each of two has one that the other lacks, they may mean the same."""
-    clients = {frozenset(_used_in(own)): client for client, own in reversed(list(rows.items()))}
-    for (own, client), (others, other_client) in itertools.combinations(reversed(clients.items()), 2):
-        if own - others and others - own:
+    clients = {frozenset(_used_in(client_rows)): client for client, client_rows in reversed(list(rows.items()))}
+    for (first, client), (second, other_client) in itertools.combinations(reversed(clients.items()), 2):
+        if first - second and second - first:
             _log.warning(
                 "warning: of the labels of %s and %s, only the first has %s and only the second %s. "
                 "Each is learned as a class of its own; %s",
-                *(client, other_client, _listed(own - others), _listed(others - own), _RENAME_HINT),
+                *(client, other_client, _listed(first - second), _listed(second - first), _RENAME_HINT),
             )
             return
 

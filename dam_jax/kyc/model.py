@@ -11,7 +11,7 @@ from dam_jax.data.disk import stored
 from dam_jax.kyc import backbones, heads, tasks
 from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.settings import Settings
-from dam_jax.kyc.tasks.interface import Estimator, Task, WordReader
+from dam_jax.kyc.tasks.interface import Estimator, Task, WordLookup
 from dam_jax.kyc.vocabulary import Vocabulary
 from dam_jax.models.weights import model_files, tensor_files
 from dam_jax.runs import manifest, storage, upgrade
@@ -50,13 +50,13 @@ class KycModel(NamedTuple):
         return self.task_definition.labels is None
 
     @property
-    def word_reader(self) -> WordReader | None:
-        return self.task_definition.sketch_reading.word_reader if self.head().reads == "counts" else None
+    def word_lookup(self) -> WordLookup | None:
+        return self.task_definition.adaptation.word_lookup if self.head().reads == "counts" else None
 
     @property
     def reads_any_word(self) -> bool:
         """Whether a sketch's words need not be in the vocabulary, since they are cut into the trunk's tokens."""
-        return self.head().reads == "counts" and self.task_definition.sketch_reading.carried_over is not None
+        return self.head().reads == "counts" and self.task_definition.adaptation.retokenize is not None
 
     @property
     def shared_embedding(self) -> Any:
@@ -66,7 +66,7 @@ class KycModel(NamedTuple):
 
     def head(self, name: str | None = None) -> heads.Head:
         """By default the one that the settings chose."""
-        return heads.get(name or self.settings.head, self.task_definition.sketch_reading.correction)
+        return heads.get(name or self.settings.head, self.task_definition.adaptation.correction)
 
     def learned(self) -> dict[str, Any]:
         return {"weights": self.weights, "scale": self.scale, "estimator": self.estimator}

@@ -28,9 +28,9 @@ def _columns(text: str, prediction: Prediction, is_escaped: bool) -> Fields:
 
 
 def joined(rows: Sequence[Row], predictions: Iterable[Prediction], out: Path) -> list[Fields]:
-    found = []
+    table = []
     for row, prediction in zip(rows, predictions, strict=True):
         columns = _columns(row.text, prediction, out.suffix.lower() in (".csv", ".tsv"))
         whole_rows.require_new_columns([row], columns)
-        found.append(row.fields | columns)
-    return found
+        table.append(row.fields | columns)
+    return table

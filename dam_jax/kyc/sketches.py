@@ -8,7 +8,7 @@ import numpy as np
 from dam_jax.errors import InputError
 from dam_jax.kyc import backbones, features, word_tables
 from dam_jax.kyc.model import KycModel
-from dam_jax.kyc.tasks.interface import WordReader
+from dam_jax.kyc.tasks.interface import WordLookup
 from dam_jax.kyc.vocabulary import WordCounts
 from dam_kernels import sparse_counts
 
@@ -31,7 +31,7 @@ def _vocabulary_size(model: KycModel) -> int:
 
 
 def _saliency(model: KycModel, counts: WordCounts) -> sparse_counts.Sketches:
-    return sparse_counts.saliency(_content_counts(model, counts), model.vocabulary.content_rates)
+    return sparse_counts.saliency(_content_counts(model, counts), model.vocabulary.content_frequencies)
 
 
 def _tf_idf(model: KycModel, counts: WordCounts) -> sparse_counts.Sketches:
@@ -49,7 +49,7 @@ def _mean_length(model: KycModel, counts: WordCounts) -> np.ndarray:
 
 def _summary(model: KycModel, counts: WordCounts) -> np.ndarray:
     """The direction of the trunk's mean features of the summary's sentences."""
-    encoded = features.encode(model, counts.sketch.summary, backbones.QUICK)
+    encoded = features.encode(model, counts.sketch.summary, backbones.SERVING_BUCKETS)
     by_sentence = [sentence.features for sentence in encoded if sentence.text.units]
     if not by_sentence:
         raise InputError("this model reads a summary, and the sketch has none; make it with dam kyc sketch --summary")
@@ -66,27 +66,27 @@ KINDS = {
 }
 
 
-def carried_over(model: KycModel, counts: WordCounts) -> WordCounts:
+def retokenize(model: KycModel, counts: WordCounts) -> WordCounts:
     """By the columns that the task's correction reads."""
-    carry_over = model.task_definition.sketch_reading.carried_over
-    return carry_over(model.backbone, counts) if carry_over else counts
+    convert = model.task_definition.adaptation.retokenize
+    return convert(model.backbone, counts) if convert else counts
 
 
-def evidence(model: KycModel, counts: WordCounts) -> Any:
+def client_features(model: KycModel, counts: WordCounts) -> Any:
     """What the model's head digests."""
     match model.head().reads:
         case "sketch":
             return KINDS[model.settings.sketch].vector(model, counts)
         case "counts":
-            evidence_of = model.task_definition.sketch_reading.evidence
-            return evidence_of(model.vocabulary, model.estimator, carried_over(model, counts)).astype(np.float32)
+            features_of = model.task_definition.adaptation.client_features
+            return features_of(model.vocabulary, model.estimator, retokenize(model, counts)).astype(np.float32)
         case "nothing":
             return np.zeros(1, np.float32)
 
 
 def word_table(model: KycModel, counts: WordCounts) -> word_tables.WordTable:
-    return model.word_reader.table(model.backbone, counts) if model.word_reader else word_tables.EMPTY
+    return model.word_lookup.table(model.backbone, counts) if model.word_lookup else word_tables.EMPTY
 
 
 def word_features(model: KycModel, table: word_tables.WordTable, words: Sequence[str], units: int) -> np.ndarray:
-    return (model.word_reader or WordReader()).features(table, model.vocabulary, words, units)
+    return (model.word_lookup or WordLookup()).features(table, model.vocabulary, words, units)

@@ -57,25 +57,27 @@ def backbone_stage(model: KycModel, data: TrainingSet, seed: int) -> tuple[Stage
     """Trains the trunk with whichever heads `model.weights` has."""
     settings, backbone = model.settings, model.backbone
     texts = [features.tokenize(model, [row.text for row in pool.scored]) for pool in data.pools]
-    targets, evidence = _targets(model, data, texts), _evidence(model, data)
-    network, places_per_window = backbone.network(settings.dropout), 1 if backbone.pooled else backbone.window
+    targets, client_features = _targets(model, data, texts), _client_features(model, data)
+    network, positions_per_window = backbone.network(settings.dropout), 1 if backbone.pooled else backbone.window
     # Each client's (row, window) pairs, so that a row is drawn as often as it has windows.
     windows_by_client = [
         [(row, window) for row in client.rows for window in range(len(texts[client.pool][row].windows))]
         for client in data.clients
     ]
 
-    def draw_group(number: int, rng: np.random.Generator) -> Any:
-        pool, available = data.clients[number].pool, windows_by_client[number]
-        windows, wanted = [], np.full((settings.trunk_rows, places_per_window), -1, np.int32)
-        for window_targets, drawn in zip(wanted, rng.integers(len(available), size=settings.trunk_rows)):
-            row, window_number = available[drawn]
-            *earlier, window = texts[pool][row].windows[: window_number + 1]
-            first_unit = sum(len(each.unit_places) for each in earlier)
-            window_targets[window.unit_places] = targets[pool][row][first_unit : first_unit + len(window.unit_places)]
+    def draw_group(index: int, rng: np.random.Generator) -> Any:
+        pool, available = data.clients[index].pool, windows_by_client[index]
+        windows, batch_targets = [], np.full((settings.trunk_rows, positions_per_window), -1, np.int32)
+        for window_targets, drawn in zip(batch_targets, rng.integers(len(available), size=settings.trunk_rows)):
+            row, window_index = available[drawn]
+            *earlier, window = texts[pool][row].windows[: window_index + 1]
+            first_unit = sum(len(each.unit_positions) for each in earlier)
+            window_targets[window.unit_positions] = targets[pool][row][
+                first_unit : first_unit + len(window.unit_positions)
+            ]
             windows.append(window)
         tokens, mask = backbones.padded(windows, backbone.window)
-        return tokens, mask, HeadBatch(wanted.ravel(), evidence[number], data.pools[pool].owner)
+        return tokens, mask, HeadBatch(batch_targets.ravel(), client_features[index], data.pools[pool].owner)
 
     def loss(weights: Params, group: Any, key: jax.Array) -> jax.Array:
         tokens, mask, batch = group
@@ -92,31 +94,31 @@ def head_stage(
 ) -> tuple[Stage, descent.Averaged]:
     """Trains the heads on the features that the trunk gave each pool's rows."""
     settings, texts = model.settings, [[row.text for row in rows] for rows in encoded]
-    targets, evidence = _targets(model, data, texts), _evidence(model, data)
+    targets, client_features = _targets(model, data, texts), _client_features(model, data)
     tables = [sketches.word_table(model, client.counts) for client in data.clients]
     # With a client's rows laid end to end, the unit at which each of them ends.
     row_ends = [np.cumsum([texts[client.pool][row].units for row in client.rows]) for client in data.clients]
     all_units = sum(text.units for pool_texts in texts for text in pool_texts)
     penalty = (settings.weight_penalty or 0) * model.backbone.width / all_units
 
-    def draw_group(number: int, rng: np.random.Generator) -> Any:
-        client, ends = data.clients[number], row_ends[number]
+    def draw_group(index: int, rng: np.random.Generator) -> Any:
+        client, ends = data.clients[index], row_ends[index]
         drawn = rng.integers(ends[-1], size=settings.head_units)
         in_rows = np.searchsorted(ends, drawn, side="right")
         # Each unit's row, and its place as a negative index.
         units = list(zip(client.rows[in_rows].tolist(), (drawn - ends[in_rows]).tolist()))
-        unit_features = np.stack([encoded[client.pool][row].features[place] for row, place in units])
-        wanted = np.array([targets[client.pool][row][place] for row, place in units], np.int32)
-        words = [texts[client.pool][row].words[place] for row, place in units] if model.word_reader else []
-        word_features = sketches.word_features(model, tables[number], words, len(units))
-        batch = HeadBatch(wanted, evidence[number], data.pools[client.pool].owner, word_features)
+        unit_features = np.stack([encoded[client.pool][row].features[position] for row, position in units])
+        batch_targets = np.array([targets[client.pool][row][position] for row, position in units], np.int32)
+        words = [texts[client.pool][row].words[position] for row, position in units] if model.word_lookup else []
+        word_features = sketches.word_features(model, tables[index], words, len(units))
+        batch = HeadBatch(batch_targets, client_features[index], data.pools[client.pool].owner, word_features)
         return features.standardised(model, unit_features), batch
 
     def loss(weights: Params, group: Any, key: jax.Array) -> jax.Array:
-        own = {name: weights[name] for name in model.weights}
-        whole = {name: layers.tied(params, weights.get(_EMBEDDING)) for name, params in own.items()}
-        total = _heads_loss(model, whole, *group)
-        return total + penalty * layers.squared_output_weights(own) if penalty else total
+        trained = {name: weights[name] for name in model.weights}
+        with_ties = {name: layers.tied(params, weights.get(_EMBEDDING)) for name, params in trained.items()}
+        total = _heads_loss(model, with_ties, *group)
+        return total + penalty * layers.squared_output_weights(trained) if penalty else total
 
     batch_at = _batches(model, draw_group, [ends[-1] for ends in row_ends], (seed, _HEAD_STREAM))
     frozen = {} if model.shared_embedding is None else {_EMBEDDING: model.shared_embedding}
@@ -129,8 +131,8 @@ def _heads_loss(model: KycModel, weights: Params, unit_features: jax.Array, batc
     return sum(model.head(name).loss(params, unit_features, batch, plain) for name, params in weights.items())
 
 
-def _adam(settings: Settings, rate: Any, slowdown: int | None = None) -> descent.Optimizer:
-    return descent.adam(rate, settings.warmup_steps, settings.clip_norm, slowdown)
+def _adam(settings: Settings, learning_rate: Any, drop_step: int | None = None) -> descent.Optimizer:
+    return descent.adam(learning_rate, settings.warmup_steps, settings.clip_norm, drop_step)
 
 
 def _backbone_optimizer(model: KycModel) -> descent.Optimizer:
@@ -153,11 +155,13 @@ def _batches(
     model: KycModel, draw_group: DrawGroup, client_sizes: Sequence[int], seed: tuple[int, int]
 ) -> Callable[[int], Any]:
     """A virtual client is drawn in proportion to its size."""
-    chances = np.array(client_sizes) / sum(client_sizes)
+    probabilities = np.array(client_sizes) / sum(client_sizes)
 
     def batch_at(step: int) -> Any:
         rng = np.random.default_rng((*seed, step))
-        groups = [draw_group(number, rng) for number in rng.choice(len(chances), model.settings.groups, p=chances)]
+        groups = [
+            draw_group(index, rng) for index in rng.choice(len(probabilities), model.settings.groups, p=probabilities)
+        ]
         return jax.tree.map(lambda *leaves: np.stack(leaves), *groups)
 
     return batch_at
@@ -172,13 +176,13 @@ def _targets(model: KycModel, data: TrainingSet, texts: Sequence[Sequence[Tokeni
     ]
 
 
-def _evidence(model: KycModel, data: TrainingSet) -> list[np.ndarray]:
+def _client_features(model: KycModel, data: TrainingSet) -> list[np.ndarray]:
     """As vectors: a batch has few clients, and one product of their rows beats scattering each one's gradient."""
     if set(model.weights) == {heads.PLAIN}:
         return [np.zeros(1)] * len(data.clients)
 
-    def as_vector(evidence: Any) -> np.ndarray:
-        is_sparse = isinstance(evidence, sparse_counts.Sketches)
-        return np.asarray(sparse_counts.dense(evidence)[0] if is_sparse else evidence)
+    def as_vector(client_features: Any) -> np.ndarray:
+        is_sparse = isinstance(client_features, sparse_counts.Sketches)
+        return np.asarray(sparse_counts.dense(client_features)[0] if is_sparse else client_features)
 
-    return [as_vector(sketches.evidence(model, client.counts)) for client in data.clients]
+    return [as_vector(sketches.client_features(model, client.counts)) for client in data.clients]

@@ -29,10 +29,10 @@ def _recognised(model: KycModel, name: str, client: Corpus) -> set[int]:
     if not corpora.find_split(client, "train"):
         return set()
     is_frozen = not (settings.fine_tune or "parent" in record.data)
-    most = upgrade.upgrade(record).former_defaults.get("rows_per_client", settings.rows_per_client)
-    most = clients.max_rows(most, is_frozen, model.task_definition.frozen_rows, len(model.clients))
+    row_limit = upgrade.upgrade(record).former_defaults.get("rows_per_client", settings.rows_per_client)
+    row_limit = clients.max_rows(row_limit, is_frozen, model.task_definition.frozen_rows, len(model.clients))
     try:
-        rows = clients.divided(name, client, model.task, most, is_frozen, settings.held_out_share or 0)
+        rows = clients.divided(name, client, model.task, row_limit, is_frozen, settings.held_out_share or 0)
     except InputError:  # a train file that serves only the sketch needs no labels
         return set()
     is_known = documents.fingerprint(rows.every) in record.data["clients"].values()

@@ -4,7 +4,7 @@ from typing import Any
 
 from dam_jax.data.counting import Sketch
 from dam_jax.kyc import inference
-from dam_jax.kyc.heads.counts import least_trust
+from dam_jax.kyc.heads.counts import min_factor
 from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.shrinkage import MIN_CLIENTS
 from dam_jax.kyc.vocabulary import UNKNOWN
@@ -28,8 +28,8 @@ def coverage(model: KycModel, sketch: Sketch) -> dict[str, Any]:
     """
     counts = model.vocabulary.count(sketch)
     is_known = (model.vocabulary.look_up(list(counts.cased)) != UNKNOWN) | model.reads_any_word
-    known = sum(count for count, is_own in zip(counts.cased.values(), is_known) if is_own)
-    reason, warning = _why_unused(model, inference.client_of(model, counts)), inference.format_warning(model, sketch)
+    known = sum(count for count, in_vocabulary in zip(counts.cased.values(), is_known) if in_vocabulary)
+    reason, warning = _why_unused(model, inference.embed_client(model, counts)), inference.format_warning(model, sketch)
     return {
         "is_used": reason is None,
         **({"reason": reason} if reason else {}),
@@ -50,8 +50,8 @@ def _why_unused(model: KycModel, client: inference.Client) -> str | None:
     if client.is_anonymous:
         return inference.NO_KNOWN_WORD
     if head.corrects_plain:
-        params, correction = model.weights[model.settings.head], model.task_definition.sketch_reading.correction
-        if not (params["trust"] or least_trust(correction, params, client.digest)):
+        params, correction = model.weights[model.settings.head], model.task_definition.adaptation.correction
+        if not (params["trust"] or min_factor(correction, params, client.digest)):
             if len(model.clients) < MIN_CLIENTS:
                 return f"it takes {MIN_CLIENTS} training clients to show that sketches help, so they are ignored"
             return "sketches did not help the clients that were held out in training, so the model ignores them"

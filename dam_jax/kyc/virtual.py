@@ -16,8 +16,8 @@ from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.vocabulary import WordCounts
 
 _MIN_SKETCHED = 20  # rows
-_SKEW_CHANCE = 0.75  # that a virtual client has other label shares
-_PRUNE_CHANCE, _PRUNE_COUNTS = 0.15, (1, 6)  # that its sketch has another `min_count`, and the range of that
+_SKEW_PROBABILITY = 0.75  # that a virtual client has other label shares
+_PRUNE_PROBABILITY, _PRUNE_COUNTS = 0.15, (1, 6)  # that its sketch has another `min_count`, and the range of that
 _RECASED_RATIO = 4  # a recased copy gets this many times fewer virtual clients
 _CASINGS: tuple[Callable[[str], str], ...] = (str.lower, str.upper, str.lower, str.title)
 
@@ -35,7 +35,7 @@ class VirtualClient(NamedTuple):
     pool: int  # its number
     counts: WordCounts
     rows: np.ndarray  # the numbers of the pool's `scored` rows that it is scored on; a row may repeat
-    label_shares: np.ndarray  # among the rows that were sketched
+    class_priors: np.ndarray  # among the rows that were sketched
 
 
 class TrainingSet(NamedTuple):
@@ -47,15 +47,15 @@ def training_set(model: KycModel, pools: Sequence[RowPool], seed: int) -> Traini
     """`virtual_clients` for each pool; or with none, as in the paper, each pool as it is."""
     settings, clients = model.settings, []
     if not settings.virtual_clients:
-        for number, pool in enumerate(pools):
+        for index, pool in enumerate(pools):
             counts = _count(model, pool.sketched or pool.scored)
-            clients.append(VirtualClient(number, counts, np.arange(len(pool.scored)), np.zeros(0)))
+            clients.append(VirtualClient(index, counts, np.arange(len(pool.scored)), np.zeros(0)))
         return TrainingSet(pools, clients)
-    if model.task_definition.sketch_reading.varies_case:
+    if model.task_definition.adaptation.varies_case:
         pools = [*pools, *_recased_copies(pools, settings.recased)]
-    for number, pool in enumerate(pools):
+    for index, pool in enumerate(pools):
         count = max(1, settings.virtual_clients // _RECASED_RATIO) if pool.is_recased else settings.virtual_clients
-        clients += [_resample(model, number, pool, np.random.default_rng((seed, number, i))) for i in range(count)]
+        clients += [_resample(model, index, pool, np.random.default_rng((seed, index, i))) for i in range(count)]
     return TrainingSet(pools, clients)
 
 
@@ -73,45 +73,45 @@ def _recased_copies(pools: Sequence[RowPool], share: float) -> list[RowPool]:
     return copies
 
 
-def _resample(model: KycModel, number: int, pool: RowPool, rng: np.random.Generator) -> VirtualClient:
+def _resample(model: KycModel, index: int, pool: RowPool, rng: np.random.Generator) -> VirtualClient:
     sketchable = pool.sketched or pool.scored
-    most = len(sketchable) if pool.sketched else max(1, 2 * len(sketchable) // 3)
-    smallest_share = min(_MIN_SKETCHED, most) / most
-    size = round(most * smallest_share ** (rng.random() ** 2))  # mostly large
+    max_size = len(sketchable) if pool.sketched else max(1, 2 * len(sketchable) // 3)
+    smallest_share = min(_MIN_SKETCHED, max_size) / max_size
+    size = round(max_size * smallest_share ** (rng.random() ** 2))  # mostly large
 
-    is_skewed = model.task_definition.sketch_reading.varies_label_shares and rng.random() < _SKEW_CHANCE
+    is_skewed = model.task_definition.adaptation.varies_class_priors and rng.random() < _SKEW_PROBABILITY
     label_weights = _skewing_weights(model, sketchable, rng) if is_skewed else {}
 
-    def chances(rows: Sequence[Document]) -> np.ndarray:
+    def probabilities(rows: Sequence[Document]) -> np.ndarray:
         weights = np.array([label_weights.get(str(row.label), 1.0) for row in rows])
         return weights / weights.sum()
 
     # Drawing more than this without replacement would use up the commonest label, and undo the skew.
-    size = min(size, max(1, round(0.7 / chances(sketchable).max())))
-    sketched_numbers = rng.choice(len(sketchable), size, replace=False, p=chances(sketchable))
+    size = min(size, max(1, round(0.7 / probabilities(sketchable).max())))
+    sketched_indices = rng.choice(len(sketchable), size, replace=False, p=probabilities(sketchable))
 
-    scored_numbers = np.arange(len(pool.scored))
-    if not pool.sketched and len(scored_numbers) > size:
-        scored_numbers = np.setdiff1d(scored_numbers, sketched_numbers)
+    scored_indices = np.arange(len(pool.scored))
+    if not pool.sketched and len(scored_indices) > size:
+        scored_indices = np.setdiff1d(scored_indices, sketched_indices)
     if is_skewed:
-        scorable = [pool.scored[i] for i in scored_numbers]
-        scored_numbers = rng.choice(scored_numbers, len(scored_numbers), p=chances(scorable))
+        scorable = [pool.scored[i] for i in scored_indices]
+        scored_indices = rng.choice(scored_indices, len(scored_indices), p=probabilities(scorable))
     else:
-        scored_numbers = rng.permutation(scored_numbers)
+        scored_indices = rng.permutation(scored_indices)
 
-    min_count = int(rng.integers(*_PRUNE_COUNTS)) if rng.random() < _PRUNE_CHANCE else counting.MIN_COUNT
-    sketched = [sketchable[i] for i in sketched_numbers]
-    return VirtualClient(number, _count(model, sketched, min_count), scored_numbers, _label_shares(model, sketched))
+    min_count = int(rng.integers(*_PRUNE_COUNTS)) if rng.random() < _PRUNE_PROBABILITY else counting.MIN_COUNT
+    sketched = [sketchable[i] for i in sketched_indices]
+    return VirtualClient(index, _count(model, sketched, min_count), scored_indices, _class_priors(model, sketched))
 
 
 def _skewing_weights(model: KycModel, rows: Sequence[Document], rng: np.random.Generator) -> dict[str, float]:
     """By label, how much likelier its rows must be drawn to reach new shares, which are random around the usual."""
-    usual = _label_shares(model, rows)
-    wanted = rng.dirichlet(len(usual) * usual + 0.01) + 1e-3
-    return dict(zip(model.labels, wanted / (usual + 1e-3)))
+    priors = _class_priors(model, rows)
+    new_priors = rng.dirichlet(len(priors) * priors + 0.01) + 1e-3
+    return dict(zip(model.labels, new_priors / (priors + 1e-3)))
 
 
-def _label_shares(model: KycModel, rows: Sequence[Document]) -> np.ndarray:
+def _class_priors(model: KycModel, rows: Sequence[Document]) -> np.ndarray:
     return np.array([sum(row.label == label for row in rows) for label in model.labels]) / len(rows)
 
 

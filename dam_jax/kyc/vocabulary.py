@@ -41,7 +41,7 @@ class Vocabulary:
         return {word: column for column, word in enumerate(self.words)}
 
     @cached_property
-    def rates(self) -> np.ndarray:
+    def frequencies(self) -> np.ndarray:
         return (np.array(self.counts) + 1.0) / (sum(self.counts) + len(self.counts))
 
     @cached_property
@@ -49,7 +49,7 @@ class Vocabulary:
         return ~np.isin(np.arange(len(self.words)), [UNKNOWN, *self.stop_columns])
 
     @cached_property
-    def content_rates(self) -> np.ndarray:
+    def content_frequencies(self) -> np.ndarray:
         """The paper's p. A stop word's is as good as 0, and a lone content word's stays short of 1."""
         counts = np.where(self.is_content, self.counts, 1e-12)
         return (counts / (counts.sum() + 1)).astype(np.float32)
@@ -80,15 +80,17 @@ def build(
     """From each client's texts. Unless `min_rows` is 1, it keeps only what `privacy.common_words` allows."""
     from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
-    def cut(text: str) -> list[str]:
+    def words_of(text: str) -> list[str]:
         return [word.lower() for word in word_rules.words(text, rule) if len(word) <= counting.MAX_WORD_LENGTH]
 
     totals, spread = Counter[str](), Counter[str]()
     for texts in clients:
-        own = Counter(word for text in texts for word in cut(text))
-        totals.update(own)
-        spread.update(own.keys())
-    common = privacy.common_words(itertools.chain(*clients), cut, min_rows, privacy_rule) if min_rows > 1 else totals
+        client_counts = Counter(word for text in texts for word in words_of(text))
+        totals.update(client_counts)
+        spread.update(client_counts.keys())
+    common = (
+        privacy.common_words(itertools.chain(*clients), words_of, min_rows, privacy_rule) if min_rows > 1 else totals
+    )
     # A word seen once stays unknown, so that a language model learns how often to expect unknown words.
     repeated = [word for word in totals if totals[word] > 1 and word in common]
     words = ["", *sorted(repeated, key=lambda word: (-totals[word], word))][:size]

@@ -41,17 +41,19 @@ def word_features(table: WordTable, vocabulary: Vocabulary, words: Sequence[str]
     hashes = _hashes(words)
     rows = np.searchsorted(table.hashes, hashes).clip(max=len(table.hashes) - 1)
     is_in_table = table.hashes[rows] == hashes
-    log_count, capital_share, log_rate = table.values[rows].T
+    log_count, capitalised_fraction, log_frequency = table.values[rows].T
 
     columns = vocabulary.look_up(words)
-    usual_log_rate = np.log(np.where(columns, vocabulary.rates[columns], vocabulary.rates[-1] / 2))
+    background_log_frequency = np.log(
+        np.where(columns, vocabulary.frequencies[columns], vocabulary.frequencies[-1] / 2)
+    )
     from_table = np.stack(
         [
             np.ones(len(words)),
             log_count.clip(max=6) / 3,
-            2 * capital_share - 1,
-            capital_share == 1,
-            (log_rate - usual_log_rate).clip(-6, 6) / 3,
+            2 * capitalised_fraction - 1,
+            capitalised_fraction == 1,
+            (log_frequency - background_log_frequency).clip(-6, 6) / 3,
         ]
     )
     has_capital = [word[0].isupper() for word in words]

@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 
 _PARTS = 3  # of the training clients; each fold holds one out
 _VIRTUAL_CLIENTS = 16  # of each real one, for a head that needs them
-_FROM_THE_PARENT = ("hidden", "window", "vocabulary", "encoder_layers", "text_prefix", "least_word_rows")  # settings
+_INHERITED = ("hidden", "window", "vocabulary", "encoder_layers", "text_prefix", "least_word_rows")  # settings
 _SCALE_ROWS = 100  # of each pool, from which the features' centre and spread are estimated
 
 
@@ -79,12 +79,14 @@ def train(
     settings = _with_defaults(settings or Settings(), definition, parent, begun.former_defaults if begun else {})
     has_trained_backbone = bool(settings.fine_tune or parent)
     training, untrained = clients.for_training(folder, hold_out)
-    most = clients.max_rows(settings.rows_per_client, not has_trained_backbone, definition.frozen_rows, len(training))
+    row_limit = clients.max_rows(
+        settings.rows_per_client, not has_trained_backbone, definition.frozen_rows, len(training)
+    )
     rows = {
-        name: clients.divided(name, client, task, most, not has_trained_backbone, settings.held_out_share or 0)
+        name: clients.divided(name, client, task, row_limit, not has_trained_backbone, settings.held_out_share or 0)
         for name, client in training.items()
     }
-    every_row = {name: own.every for name, own in rows.items()}
+    every_row = {name: part.every for name, part in rows.items()}
     labels = client_labels.of_clients(definition, every_row)
     if not begun:
         client_labels.require_some(definition, every_row)
@@ -99,7 +101,7 @@ def train(
         seed=seed,
         settings=dataclasses.asdict(settings),
         stages=_steps_by_stage(settings, len(rows)),
-        data={"clients": {name: documents.fingerprint(own) for name, own in every_row.items()}},
+        data={"clients": {name: documents.fingerprint(client_rows) for name, client_rows in every_row.items()}},
     )
     if parent:
         record.data["parent"] = parent.fingerprint()
@@ -118,7 +120,7 @@ def train(
         "high" if jax.default_backend() == "tpu" else None
     )
     with manifest.writing(run_folder, record), jax.default_matmul_precision(precision):
-        _log.info("training on %d clients:\n%s", len(rows), "\n".join(own.how_read for own in rows.values()))
+        _log.info("training on %d clients:\n%s", len(rows), "\n".join(part.description for part in rows.values()))
         if untrained:
             _log.info("held out, since they have no train file: %s", ", ".join(untrained))
         client_labels.warn_if_they_differ(every_row)
@@ -131,10 +133,12 @@ def train(
 
 
 def _keep_training_text(folder: epath.Path, rows: Sequence[DividedRows], parent: KycModel | None) -> None:
-    turns = zip(*(own.main[: training_text.MAX_SAMPLES] for own in rows))
-    training_text.write_samples(folder, [training_text.Sample(row.text, row.label) for turn in turns for row in turn])
+    interleaved = zip(*(part.main[: training_text.MAX_SAMPLES] for part in rows))
+    training_text.write_samples(
+        folder, [training_text.Sample(row.text, row.label) for one_of_each in interleaved for row in one_of_each]
+    )
     inherited = training_text.row_keys(parent.origin.folder) if parent and parent.origin else None
-    keys = held_out.keys(row.text for own in rows for row in own.every)
+    keys = held_out.keys(row.text for part in rows for row in part.every)
     training_text.write_row_keys(folder, keys | (inherited or set()))
 
 
@@ -157,10 +161,10 @@ def _word_rule(begun: Upgraded | None, parent: KycModel | None) -> word_rules.Ru
 def _with_defaults(settings: Settings, task: Task, parent: KycModel | None, begun: Mapping[str, Any]) -> Settings:
     """With the task's defaults in place of None, or those that the run was `begun` with."""
     task.check_settings(settings, parent is not None)
-    if settings.unigram_share and not (task.sketch_reading.mixes_unigrams and heads.get(settings.head).corrects_plain):
+    if settings.unigram_share and not (task.adaptation.mixes_unigrams and heads.get(settings.head).corrects_plain):
         raise InputError("unigram_share is only for an LSTM with the counts head")
     if parent is not None:
-        inherited = {name: getattr(parent.settings, name) for name in _FROM_THE_PARENT}
+        inherited = {name: getattr(parent.settings, name) for name in _INHERITED}
         settings = dataclasses.replace(settings, fine_tune=False, **inherited)
     defaults: dict[str, Any] = {
         "fine_tune": jax.default_backend() != "cpu",
@@ -186,7 +190,7 @@ def _fold_names(settings: Settings, client_count: int) -> list[str]:
         return []
     held_so_far = np.cumsum([len(range(fold, client_count, _PARTS)) for fold in range(_PARTS)])
     needed = int(np.searchsorted(held_so_far, shrinkage.MIN_CLIENTS)) + 1
-    return [f"fold_{number}" for number in range(max(settings.folds, needed))]
+    return [f"fold_{index}" for index in range(max(settings.folds, needed))]
 
 
 def _steps_by_stage(settings: Settings, client_count: int) -> dict[str, int]:
@@ -198,13 +202,13 @@ def _new_model(
     task: Task, record: manifest.Run, settings: Settings, rows: Mapping[str, DividedRows], word_rule: word_rules.Rule
 ) -> KycModel:
     """It has a plain head already if that is tied to the trunk, or came with it."""
-    texts, encoder = [[row.text for row in own.main] for own in rows.values()], task.encoder
+    texts, encoder = [[row.text for row in part.main] for part in rows.values()], task.encoder
     known = vocabulary.build(
         texts, settings.vocabulary, word_rule, settings.least_word_rows or 1, manifest.privacy_rule(record)
     )
     # Runs of the first rule took over no head, and must resume as they began.
-    taken_over = encoder.take_over(record.model, settings, record.labels) if word_rule > 1 else None
-    backbone, out = taken_over or (encoder.create(record.model, settings, known, record.seed), None)
+    fine_tuned = encoder.load_fine_tuned(record.model, settings, record.labels) if word_rule > 1 else None
+    backbone, out = fine_tuned or (encoder.create(record.model, settings, known, record.seed), None)
     model = KycModel(
         record.system, record.labels, list(rows), settings, known, backbone, weights={}, scale={}, estimator={}
     )
@@ -234,7 +238,7 @@ def _train_backbone(model: KycModel, rows: Sequence[DividedRows], record: manife
         weights = {heads.PLAIN: weights[heads.PLAIN]}
     model = model._replace(weights=weights)
 
-    pools = [RowPool(owner, scored=own.main, sketched=[]) for owner, own in enumerate(rows)]
+    pools = [RowPool(owner, scored=part.main, sketched=[]) for owner, part in enumerate(rows)]
     stage, state = stages.backbone_stage(model, virtual.training_set(model, pools, record.seed), record.seed)
     trained = _run_stage(stage, state, model, record, folder)
     backbone = model.backbone._replace(params=trained["trunk"])
@@ -262,17 +266,17 @@ def _divide_for_fold(data: TrainingSet, fold: int) -> tuple[TrainingSet, Trainin
 
 
 def _with_estimator(model: KycModel, data: TrainingSet) -> KycModel:
-    fit_estimator = model.task_definition.sketch_reading.fit_estimator
+    fit_estimator = model.task_definition.adaptation.fit_estimator
     if fit_estimator is None or model.head().reads != "counts":
         return model
-    counts = [sketches.carried_over(model, each.counts) for each in data.clients]
-    label_shares = [each.label_shares for each in data.clients]
-    return model._replace(estimator=fit_estimator(counts, np.stack(label_shares), [each.pool for each in data.clients]))
+    counts = [sketches.retokenize(model, each.counts) for each in data.clients]
+    class_priors = [each.class_priors for each in data.clients]
+    return model._replace(estimator=fit_estimator(counts, np.stack(class_priors), [each.pool for each in data.clients]))
 
 
 def _train_heads(model: KycModel, rows: Sequence[DividedRows], record: manifest.Run, folder: epath.Path) -> KycModel:
     """`model.weights` has the heads that came with the trunk or were trained with it, if any."""
-    data = virtual.training_set(model, [_pool_for_heads(owner, own) for owner, own in enumerate(rows)], record.seed)
+    data = virtual.training_set(model, [_pool_for_heads(owner, part) for owner, part in enumerate(rows)], record.seed)
     _log.info("reading %d rows with the trunk, unless they are cached", sum(len(pool.scored) for pool in data.pools))
     encoded = features.encode_cached(model, [[row.text for row in pool.scored] for pool in data.pools])
     if not model.weights:
@@ -289,10 +293,10 @@ def _train_heads(model: KycModel, rows: Sequence[DividedRows], record: manifest.
         return fit("head", data)
 
     def candidates(fitted: KycModel) -> dict[str, KycModel]:
-        found = model.task_definition.sketch_reading.candidates(fitted.weights[model.settings.head])
+        by_name = model.task_definition.adaptation.candidates(fitted.weights[model.settings.head])
         # The choice is made for new clients, and overshoots for one whose words the trunk has learned.
         mixture = {MIXES_WITH_PLAIN: np.ones((), np.float32)} if model.predicts_words else {}
-        return {kind: shrinkage.with_correction(fitted, params | mixture) for kind, params in found.items()}
+        return {kind: shrinkage.with_correction(fitted, params | mixture) for kind, params in by_name.items()}
 
     gains = {kind: shrinkage.Gains([], []) for kind in candidates(start)}
     for fold, stage_name in enumerate(_fold_names(model.settings, len(rows))):
@@ -300,17 +304,17 @@ def _train_heads(model: KycModel, rows: Sequence[DividedRows], record: manifest.
         for kind, candidate in candidates(fit(stage_name, learning)).items():
             for so_far, new in zip(gains[kind], shrinkage.gains(candidate, held, encoded)):
                 so_far += new
-    chosen, level, when_recased = shrinkage.choose(gains, model.task_definition.sketch_reading.novelty)
-    _log_choice(gains, chosen, level)
-    return shrinkage.with_level(candidates(fit("head", data))[chosen], level, when_recased)
+    chosen, factor, recased_factor = shrinkage.choose(gains, model.task_definition.adaptation.slope_ratio)
+    _log_choice(gains, chosen, factor)
+    return shrinkage.with_factor(candidates(fit("head", data))[chosen], factor, recased_factor)
 
 
-def _log_choice(gains: Mapping[str, shrinkage.Gains], chosen: str, level: float) -> None:
+def _log_choice(gains: Mapping[str, shrinkage.Gains], chosen: str, factor: float) -> None:
     if not gains[chosen].as_written:
         needs = f"it takes {shrinkage.MIN_CLIENTS} training clients to show that they help"
         _log.info("sketches will be ignored, since %s; folds = 0 applies them untried", needs)
         return
-    for kind, own in gains.items():
-        means = ", ".join(f"{gain:+.2f}" for gain in np.mean(own.as_written, 0))
-        _log.info("with the %s correction at %s, held-out clients gained %s", kind, shrinkage.LEVELS, means)
-    _log.info("trusting sketches by %g, with the %s correction", level, chosen)
+    for kind, kind_gains in gains.items():
+        means = ", ".join(f"{gain:+.2f}" for gain in np.mean(kind_gains.as_written, 0))
+        _log.info("with the %s correction at %s, held-out clients gained %s", kind, shrinkage.FACTORS, means)
+    _log.info("trusting sketches by %g, with the %s correction", factor, chosen)

@@ -92,27 +92,27 @@ def _write_labelling_head(model: kyc.KycModel, folder: epath.Path) -> dict[str, 
     """Into the model's own file too, if transformers has a class for the whole. Returns what config.json gains."""
     head, backbone = plain_head(model), model.backbone
     pooler = backbone.params.get(backbones.POOLER)
-    of_pooler = {"pooler.weight": np.asarray(pooler["kernel"]).T, "pooler.bias": pooler["bias"]} if pooler else {}
-    tensor_files.write(head | of_pooler, folder / _HEAD)
+    pooler_weights = {"pooler.weight": np.asarray(pooler["kernel"]).T, "pooler.bias": pooler["bias"]} if pooler else {}
+    tensor_files.write(head | pooler_weights, folder / _HEAD)
     changes: dict[str, Any] = {"id2label": dict(enumerate(model.labels))}
     if "hidden.weight" in head or (backbone.pooled and not pooler):
         return changes
-    whole = task_heads.TaskHead(model.labels, {"kernel": head["out.weight"].T, "bias": head["out.bias"]}, pooler)
+    task_head = task_heads.TaskHead(model.labels, {"kernel": head["out.weight"].T, "bias": head["out.bias"]}, pooler)
     weights = folder / model_files.WEIGHTS
-    tensor_files.write(task_heads.to_hub(backbone.config, tensor_files.read(weights), whole), weights)
+    tensor_files.write(task_heads.to_hub(backbone.config, tensor_files.read(weights), task_head), weights)
     return changes | {"architectures": [task_heads.architecture(backbone.config, backbone.pooled)]}
 
 
 def plain_head(model: kyc.KycModel) -> dict[str, np.ndarray]:
     """Its layers as PyTorch's Linear stores them. They take the encoder's features as they are, not standardised."""
-    found, width = dict[str, np.ndarray](), model.backbone.width
-    centre, spread = model.scale.get("centre", np.zeros(width)), model.scale.get("spread", np.ones(width))
+    weights, width = dict[str, np.ndarray](), model.backbone.width
+    mean, std = model.scale.get("centre", np.zeros(width)), model.scale.get("spread", np.ones(width))
     for name, layer in model.weights[heads.PLAIN].items():
         kernel = np.array(layer["kernel"])
-        kernel[:width] /= spread[:, None]
-        bias = np.asarray(layer["bias"]) - centre @ kernel[:width]
-        found |= {f"{name}.weight": kernel.T, f"{name}.bias": bias.astype(np.float32)}
-    return found
+        kernel[:width] /= std[:, None]
+        bias = np.asarray(layer["bias"]) - mean @ kernel[:width]
+        weights |= {f"{name}.weight": kernel.T, f"{name}.bias": bias.astype(np.float32)}
+    return weights
 
 
 def _save(model: models.Pretrained, folder: epath.Path) -> None:

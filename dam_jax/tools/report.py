@@ -76,7 +76,7 @@ _TRAINED_ON = "Rows that the run trained on. For others, pass --data."
 def _rewrites(caption: str, rows: Iterable[tuple[str, str, str, str]]) -> Table:
     """From each text, its label, the wanted one, and its rewrite."""
     cells: list[list[Cell]] = [
-        [f"{label} → {wanted}", _against(text, output), _against(output, text)] for text, label, wanted, output in rows
+        [f"{label} → {wanted}", _diff(text, output), _diff(output, text)] for text, label, wanted, output in rows
     ]
     return Table("Rewrites", caption, ("Style", "Before", "After"), cells)
 
@@ -86,9 +86,11 @@ def _style_samples(run: epath.Path) -> Table:
     if any(each.label not in model.labels for each in shown):
         raise InputError(f"the {training_text.SAMPLES} of {run} is damaged: it has an unknown label; it can be deleted")
     writable = model.writable_labels
-    wanted = [next((own for own in writable if model.labels[own] != each.label), writable[0]) for each in shown]
-    own = [model.label_number(str(each.label)) for each in shown]
-    outputs = style.rewriting.rewrite(model, map(style.rewriting.Request, (each.text for each in shown), wanted, own))
+    wanted = [next((label for label in writable if model.labels[label] != each.label), writable[0]) for each in shown]
+    source_labels = [model.label_number(str(each.label)) for each in shown]
+    outputs = style.rewriting.rewrite(
+        model, map(style.rewriting.Request, (each.text for each in shown), wanted, source_labels)
+    )
     rows = zip(shown, wanted, outputs)
     return _rewrites(_TRAINED_ON, ((each.text, str(each.label), model.labels[to], text) for each, to, text in rows))
 
@@ -115,18 +117,21 @@ def _style_scores(run: epath.Path, scoring: Scoring, shows_training_text: bool) 
         yield _rewrites(f"Rows of {split}, not picked.", shown)
 
 
-def _against(text: str, other: str) -> list[Piece]:
+def _diff(text: str, other: str) -> list[Piece]:
     """With the words marked that `other` lacks."""
-    own = text.split()
-    changes = difflib.SequenceMatcher(None, own, other.split(), autojunk=False).get_opcodes()
-    parts = [Piece(" ".join(own[first:end]), kind != "equal") for kind, first, end, *_ in changes if end > first]
+    words = text.split()
+    changes = difflib.SequenceMatcher(None, words, other.split(), autojunk=False).get_opcodes()
+    parts = [Piece(" ".join(words[first:end]), kind != "equal") for kind, first, end, *_ in changes if end > first]
     return [piece for part in parts for piece in (part, Piece(" "))][:-1]
 
 
 def _kyc_samples(run: epath.Path) -> Table:
     model, shown = kyc.load(run), training_text.samples(run)
     answers = kyc.predict(model, [each.text for each in shown])
-    rows = [[each.text, each.label or "", _said(model, each.text, answer)] for each, answer in zip(shown, answers)]
+    rows = [
+        [each.text, each.label or "", _prediction_cell(model, each.text, answer)]
+        for each, answer in zip(shown, answers)
+    ]
     return Table("Predictions", _TRAINED_ON, ("Text", "Label", "Without a sketch"), rows)
 
 
@@ -135,19 +140,19 @@ def _kyc_scores(run: epath.Path, scoring: Scoring, shows_training_text: bool) ->
     result = kyc.evaluate(model, data, split=split, limit=limit)
     kyc_evaluation.require_scores(result)
     scores = [
-        [name, "seen" if own["seen"] else "unseen", str(own["rows"])]
-        + [f"{own[way]:.1f}" for way in ("without_sketch", "with_sketch")]
-        for name, own in result["clients"].items()
+        [name, "seen" if client["seen"] else "unseen", str(client["rows"])]
+        + [f"{client[key]:.1f}" for key in ("without_sketch", "with_sketch")]
+        for name, client in result["clients"].items()
     ]
-    ways = ("Without a sketch", "With its sketch")
+    columns = ("Without a sketch", "With its sketch")
     missing = "".join(f" {name} has no score: {why}." for name, why in result.get("not_scored", {}).items())
     caption = f"{result['metric'].capitalize()} on {split}.{missing}"
-    yield Table("Metrics", caption, ("Client", "", "Rows", *ways), scores)
+    yield Table("Metrics", caption, ("Client", "", "Rows", *columns), scores)
     rows, found = [], corpora.clients_in(data)
     trained = kyc_unseen.trained_keys(model, found)
     for name in sorted(result["clients"], key=model.clients.__contains__)[:_MAX_SAMPLES]:
-        own = corpora.need_split(found[name], split)
-        sketched, scored, trained_on = clients.for_scoring(own, model.task, 0, trained=trained)
+        path = corpora.need_split(found[name], split)
+        sketched, scored, trained_on = clients.for_scoring(path, model.task, 0, trained=trained)
         is_a_training_file = found[name].is_one_file and (name in model.clients or trained_on >= len(scored))
         if is_a_training_file and not shows_training_text:
             continue
@@ -155,11 +160,11 @@ def _kyc_scores(run: epath.Path, scoring: Scoring, shows_training_text: bool) ->
         texts = [row.text[: training_text.MAX_SAMPLE_LENGTH] for row in scored]
         sketch = virtual.sketch_for(model, [row.text for row in sketched])
         for row, text, *both in zip(scored, texts, kyc.predict(model, texts), kyc.predict(model, texts, sketch)):
-            rows.append([name, text, row.label or "", *(_said(model, text, answer) for answer in both)])
-    yield Table("Predictions", f"Rows of {split}, not picked.", ("Client", "Text", "Label", *ways), rows)
+            rows.append([name, text, row.label or "", *(_prediction_cell(model, text, answer) for answer in both)])
+    yield Table("Predictions", f"Rows of {split}, not picked.", ("Client", "Text", "Label", *columns), rows)
 
 
-def _said(model: kyc.KycModel, text: str, prediction: dict[str, Any]) -> Cell:
+def _prediction_cell(model: kyc.KycModel, text: str, prediction: dict[str, Any]) -> Cell:
     described = model.task_definition.describe(text, prediction)
     if isinstance(described, str):
         return described

@@ -12,7 +12,7 @@ from dam_jax.data import corpora
 from dam_jax.kyc import clients, features, inference, sketches
 from experiments.kyc.measure import Case
 
-_MIXES = np.linspace(0, 0.5, 26)
+_INTERPOLATION_WEIGHTS = np.linspace(0, 0.5, 26)
 
 
 def tf_idf(model: kyc.KycModel, folder: Path, given: dict[str, Case]) -> dict[str, float]:
@@ -35,9 +35,11 @@ def unigrams(model: kyc.KycModel, folder: Path, given: dict[str, Case]) -> dict[
         (texts,) = features.encode_cached(model, [[row.text for row in case.scored]])
         plain = np.exp(np.concatenate(inference.scores(model, texts, inference.ANONYMOUS)))
         sketch = kyc.sketch(row.text for row in case.sketched)
-        counts = sketches.carried_over(model, model.vocabulary.count(sketch)).by_column
-        own = counts[[each for encoded in texts for each in encoded.text.classes]] / counts.sum()
-        found[name] = round(min(np.exp(-np.log((1 - mix) * plain + mix * own).mean()) for mix in _MIXES), 3)
+        counts = sketches.retokenize(model, model.vocabulary.count(sketch)).by_column
+        unigram = counts[[each for encoded in texts for each in encoded.text.classes]] / counts.sum()
+        found[name] = round(
+            min(np.exp(-np.log((1 - weight) * plain + weight * unigram).mean()) for weight in _INTERPOLATION_WEIGHTS), 3
+        )
     return found
 
 

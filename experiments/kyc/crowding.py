@@ -42,10 +42,12 @@ def _sketch(keys: Sequence[str]) -> dict[str, Any]:
 
 LOADS = {
     "longest texts, all punctuation": Load(
-        lambda: {"texts": ["!?" * (limits.MAX_TEXT_LENGTH // 2)] * 20}, limits.PER_CLIENT
+        lambda: {"texts": ["!?" * (limits.MAX_TEXT_LENGTH // 2)] * 20}, limits.MAX_REQUESTS_PER_CLIENT
     ),
-    "longest texts, all combining marks": Load(lambda: {"texts": ["a" + _MARKS * 1000] * 10}, limits.PER_CLIENT),
-    "most texts": Load(lambda: {"texts": ["so it goes. " * 160] * limits.MAX_TEXTS}, limits.PER_CLIENT),
+    "longest texts, all combining marks": Load(
+        lambda: {"texts": ["a" + _MARKS * 1000] * 10}, limits.MAX_REQUESTS_PER_CLIENT
+    ),
+    "most texts": Load(lambda: {"texts": ["so it goes. " * 160] * limits.MAX_TEXTS}, limits.MAX_REQUESTS_PER_CLIENT),
     "sketches of the most words": Load(lambda: _sketch([f"é-{n:020}" for n in range(counting.MAX_WORDS)]), 4),
     "sketches of combining marks": Load(lambda: _sketch([f"{n}{_MARKS[5:]}" for n in range(80_000)]), 4),
     "one text at a time, just short of large": Load(lambda: {"texts": ["!?" * 2040]}, 1),
@@ -96,14 +98,14 @@ def measured(run: Path, name: str, sketch: kyc.Sketch, texts: Sequence[str], sec
     processes = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, service(run, Path(folder) / "db") as port:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as link:
-            modest, greedy = (_send(link, "POST", "/clients", sketch.to_json().encode()) for _ in range(2))
+            light, heavy = (_send(link, "POST", "/clients", sketch.to_json().encode()) for _ in range(2))
             # A large request is answered once the service's second process has started.
-            _send(link, "POST", "/predict", json.dumps({"texts": ["a"] * 99}).encode(), greedy["token"])
-        usual, is_ready = _waits(port, modest["token"], texts, seconds), processes.Event()
-        (crowd := processes.Process(target=_crowd, args=(name, port, greedy, is_ready, 2 * seconds + 10))).start()
+            _send(link, "POST", "/predict", json.dumps({"texts": ["a"] * 99}).encode(), heavy["token"])
+        usual, is_ready = _waits(port, light["token"], texts, seconds), processes.Event()
+        (crowd := processes.Process(target=_crowd, args=(name, port, heavy, is_ready, 2 * seconds + 10))).start()
         try:
             is_ready.wait(120)
-            crowded = _waits(port, modest["token"], texts, seconds)
+            crowded = _waits(port, light["token"], texts, seconds)
             if not crowd.is_alive():
                 raise RuntimeError(f"the load stopped early: {name}")
         finally:

@@ -33,8 +33,8 @@ def cases(
     for name, client in given.items():
         if path := corpora.find_split(client, split):
             sketched, scored, _ = clients.for_scoring(path, model.task, 0, labelled=True, trained=trained)
-            most = seen_rows if name in model.clients else unseen_rows
-            found[name] = Case(clients.shuffled(sketched), scored[:most])
+            row_limit = seen_rows if name in model.clients else unseen_rows
+            found[name] = Case(clients.shuffled(sketched), scored[:row_limit])
     return {name: case for name, case in found.items() if case.scored}
 
 
@@ -47,21 +47,21 @@ def scores(model: kyc.KycModel, given: dict[str, Case], thorough: bool) -> dict[
     encoded = features.encode_cached(model, [[row.text for row in case.scored] for case in given.values()])
     unseen, found = [name for name in given if name not in model.clients], {}
     for (name, case), texts in zip(given.items(), encoded):
-        fitted, plain = _predict(model, texts, case.sketched), _predict(model, texts, [])
+        adapted, plain = _predict(model, texts, case.sketched), _predict(model, texts, [])
         true = [e.label for row in case.scored for e in row.entities or ()] or [r.label for r in case.scored if r.label]
         found[name] = {
             "seen": name not in unseen,
             "rows": len(case.scored),
-            "with_sketch": _measure(model, case.scored, fitted),
+            "with_sketch": _measure(model, case.scored, adapted),
             "without_sketch": _measure(model, case.scored, plain),
             "labels": {
                 "true": Counter(true),
-                "with_sketch": _label_counts(fitted),
+                "with_sketch": _label_counts(adapted),
                 "without_sketch": _label_counts(plain),
             },
             "mean_words": round(np.mean([len(word_rules.words(row.text)) for row in case.scored]), 1),
         }
-        if name in unseen and model.task_definition.sketch_reading.varies_label_shares:
+        if name in unseen and model.task_definition.adaptation.varies_class_priors:
             found[name]["shares"] = {str(share): _at_share(model, case, texts, plain, share) for share in SHARES}
         if thorough and model.predicts_words:
             found[name]["openings"] = _on_openings(model, case)
@@ -73,11 +73,13 @@ def scores(model: kyc.KycModel, given: dict[str, Case], thorough: bool) -> dict[
 
 def _predict(model: kyc.KycModel, texts: Sequence[features.Encoded], sketched: Sequence[Document]) -> list[Any]:
     counts = sketched and model.vocabulary.count(virtual.sketch_for(model, [row.text for row in sketched]))
-    return inference.decide(model, texts, inference.client_of(model, counts) if counts else inference.ANONYMOUS)
+    return inference.predict_encoded(
+        model, texts, inference.embed_client(model, counts) if counts else inference.ANONYMOUS
+    )
 
 
 def _measure(model: kyc.KycModel, rows: Sequence[Document], predictions: Sequence[Any]) -> float:
-    return round(model.task_definition.measure(rows, predictions), 3)
+    return round(model.task_definition.compute_metric(rows, predictions), 3)
 
 
 def first_words(rows: Sequence[Document], count: int) -> list[Document]:
@@ -103,7 +105,7 @@ def _controls(model: kyc.KycModel, case: Case, texts: Sequence[features.Encoded]
             name: _measure(model, case.scored, _predict(model, texts, rows)) for name, rows in sketches.items()
         }
     }
-    if model.task_definition.sketch_reading.varies_case:
+    if model.task_definition.adaptation.varies_case:
         sketched, scored = (virtual.recased(rows, str.lower) for rows in (case.sketched, case.scored[:150]))
         (lower,) = features.encode_cached(model, [[row.text for row in scored]])
         found["lower_case"] = _with_and_without(model, Case(sketched, scored), lower)

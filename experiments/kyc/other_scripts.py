@@ -44,9 +44,9 @@ def main() -> None:
     model, scores = kyc.load(run), {}
     for language, rows in sentences().items():
         predictions = list(kyc.predict(model, [row.text for row in rows]))
-        scores[language] = round(model.task_definition.measure(rows, predictions), 1)
+        scores[language] = round(model.task_definition.compute_metric(rows, predictions), 1)
         for row, predicted in zip(rows, predictions):
-            if model.task_definition.measure([row], [predicted]) < 100:
+            if model.task_definition.compute_metric([row], [predicted]) < 100:
                 print(row.text, model.task_definition.describe(row.text, predicted))
     print(scores)
     own = {Path(options.model).name: {"rows_per_client": options.rows, "f1": scores}}

@@ -42,9 +42,9 @@ def scorer(model: kyc.KycModel, rows: Sequence[Document]) -> Callable[[inference
     (encoded,) = features.encode_cached(model, [[row.text for row in rows]])
 
     def score(client: inference.Client) -> float:
-        predictions = inference.decide(model, encoded, client)
+        predictions = inference.predict_encoded(model, encoded, client)
         if model.predicts_words:
-            return model.task_definition.measure(rows, predictions)
+            return model.task_definition.compute_metric(rows, predictions)
         is_right = np.array([row.label == each["label"] for row, each in zip(rows, predictions)])
         is_positive = np.array([row.label == "positive" for row in rows])
         return 100 * (

@@ -25,7 +25,7 @@ _TUNED_CLASSIFIER = _TUNED | {"window": 96, "trunk_steps": 120, "rows_per_client
 # The steps are the most that it may take. At its first rate, it diverges before step 6,000.
 _LSTM = {"trunk_steps": 12_000, "trunk_slowdown": 5500}
 _NO_HEAD = {"head": "none", "head_steps": 0, "folds": 0, "unigram_share": 0}
-_LSTM_GROWTH, _LSTM_LEAST_GAIN = 1000, 0.01  # it is converged once so many more steps lower dev perplexity by less
+_LSTM_INTERVAL, _LSTM_MIN_GAIN = 1000, 0.01  # it is converged once so many more steps lower dev perplexity by less
 _SEEN_ROWS = 60  # that are scored, of each of an LSTM's training clients
 _LSTM_DEV_ROWS = 12  # of each training client
 
@@ -59,7 +59,9 @@ def _score(model: kyc.KycModel, given: dict[str, measure.Case]) -> dict[str, dic
         if name not in model.clients and model.predicts_words:
             ways["every word"] = kyc.register(model, sketch_cost.every_word([row.text for row in case.sketched]))
         found[name] = {
-            way: round(model.task_definition.measure(case.scored, inference.decide(model, texts, client)), 3)
+            way: round(
+                model.task_definition.compute_metric(case.scored, inference.predict_encoded(model, texts, client)), 3
+            )
             for way, client in ways.items()
         }
     return found
@@ -68,7 +70,7 @@ def _score(model: kyc.KycModel, given: dict[str, measure.Case]) -> dict[str, dic
 def _converged_lstm(trial: Trial, folder: Path, run: Path, unseen: list[str]) -> dict[str, float]:
     """Adds steps to the run until its plain head stops gaining on the training clients' dev splits."""
     curve = common.load(path := run.with_suffix(".json"))
-    for steps in range(_LSTM_GROWTH, trial.settings["trunk_steps"] + 1, _LSTM_GROWTH):
+    for steps in range(_LSTM_INTERVAL, trial.settings["trunk_steps"] + 1, _LSTM_INTERVAL):
         if str(steps) not in curve:
             bare = kyc.Settings(**trial.settings | _NO_HEAD | {"trunk_steps": steps})
             kyc.train("lm", folder, run, model=trial.model, hold_out=unseen, settings=bare)
@@ -76,9 +78,9 @@ def _converged_lstm(trial: Trial, folder: Path, run: Path, unseen: list[str]) ->
             cases = measure.cases(model, folder, "dev", _LSTM_DEV_ROWS)
             rows = [row for name in model.clients for row in cases[name].scored]
             predictions = list(kyc.predict(model, [row.text for row in rows]))
-            curve[str(steps)] = round(model.task_definition.measure(rows, predictions), 2)
+            curve[str(steps)] = round(model.task_definition.compute_metric(rows, predictions), 2)
             common.save(path, curve)
-        if curve[str(steps)] > (1 - _LSTM_LEAST_GAIN) * curve.get(str(steps - _LSTM_GROWTH), float("inf")):
+        if curve[str(steps)] > (1 - _LSTM_MIN_GAIN) * curve.get(str(steps - _LSTM_INTERVAL), float("inf")):
             break
     return curve
 
@@ -92,13 +94,13 @@ def run_trial(name: str, trial: Trial, unseen: list[str], folder: Path, work: Pa
     model = kyc.load(work / name)
     found |= {"task": trial.task, "settings": trial.settings, "seconds": round(time.perf_counter() - started)}
     cases = measure.cases(model, folder, split, None)
-    given = {own: cases[own]._replace(scored=cases[own].scored[: trial.rows]) for own in unseen}
+    given = {client: cases[client]._replace(scored=cases[client].scored[: trial.rows]) for client in unseen}
     found["clients"] = _score(model, given)
     if model.head().corrects_plain:
         found["trust"] = float(model.weights[model.settings.head]["trust"])
         found["is_fixed"] = "unigram_share" in model.weights[model.settings.head]
     if "dev_curve" in found:
-        seen = {own: cases[own]._replace(scored=cases[own].scored[:_SEEN_ROWS]) for own in model.clients}
+        seen = {client: cases[client]._replace(scored=cases[client].scored[:_SEEN_ROWS]) for client in model.clients}
         found["seen_clients"] = _score(model, seen)
     if model.predicts_words:
         for client, perplexity in baselines.unigrams(model, folder, given).items():

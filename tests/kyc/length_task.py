@@ -7,7 +7,7 @@ import numpy as np
 
 from dam_jax.kyc.heads import Correction
 from dam_jax.kyc.tasks import bert, classify
-from dam_jax.kyc.tasks.interface import SketchReading, Task, has_text
+from dam_jax.kyc.tasks.interface import Adaptation, Task, has_text
 
 LABELS = ["short", "long"]
 
@@ -40,6 +40,6 @@ TASK = Task(
     predict=lambda labels, text, scores: {"long": bool(scores[0].argmax())},
     describe=lambda text, predicted: LABELS[predicted["long"]] + " text",
     metric="accuracy",
-    measure=accuracy,
-    sketch_reading=SketchReading(Correction(shift, lambda key, sizes: {"slopes": np.zeros(2, "float32")}), mean_length),
+    compute_metric=accuracy,
+    adaptation=Adaptation(Correction(shift, lambda key, sizes: {"slopes": np.zeros(2, "float32")}), mean_length),
 )

@@ -93,11 +93,11 @@ def test_a_mistake_loses_nothing(folder, capfd, arguments, message):
 
 def test_coverage_counts_what_was_left_out_and_says_why_a_sketch_is_not_used(capfd):
     model, sketch = kyc.load(STORED / "classify_2"), kyc.sketch(["joy Joy zebra", "joy zebra once"], min_count=2)
-    found = kyc.coverage(shrinkage.with_level(model, 1), sketch)
+    found = kyc.coverage(shrinkage.with_factor(model, 1), sketch)
     assert found == {
         "is_used": True, "words": 6, "counted": 4, "known": 2, "known_share": 0.3333, "distinct": 2, "known_distinct": 1
     }  # fmt: skip
-    assert "did not help" in kyc.coverage(shrinkage.with_level(model, 0), sketch)["reason"]
+    assert "did not help" in kyc.coverage(shrinkage.with_factor(model, 0), sketch)["reason"]
     assert dam(f"kyc coverage {STORED}/lm_2 {SKETCH} --json") == 0 and json.loads(capfd.readouterr().out)["is_used"]
 
 

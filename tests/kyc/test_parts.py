@@ -29,7 +29,7 @@ def test_the_tagger_reads_every_word_once_at_its_first_piece(bert, text):
     cut = ner.tokenize(bert, VOCABULARY, text)
     assert "".join(text[a:b] for a, b in cut.spans) == "".join(text.split())
     assert all(len(window.tokens) <= 32 for window in cut.windows)
-    read = [window.tokens[at] for window in cut.windows for at in window.unit_places]
+    read = [window.tokens[at] for window in cut.windows for at in window.unit_positions]
     first_pieces = [bert.tokenizer.encode(word).ids[1] for word in cut.words]  # after that for a space
     assert read == first_pieces
 
@@ -37,7 +37,7 @@ def test_the_tagger_reads_every_word_once_at_its_first_piece(bert, text):
 @given(TEXTS)
 def test_the_language_model_is_fed_the_word_before_each(bert, text):
     cut = lm.tokenize(bert._replace(window=16), VOCABULARY, text)
-    fed = [window.tokens[at] for window in cut.windows for at in window.unit_places]
+    fed = [window.tokens[at] for window in cut.windows for at in window.unit_positions]
     assert fed == [0, *VOCABULARY.look_up(cut.words)][:-1] and all(len(each.tokens) <= 16 for each in cut.windows)
 
 
@@ -74,7 +74,7 @@ def test_the_tags_are_the_best_valid_sequence(seed, length):
         for path in itertools.product(range(5), repeat=length)
         if all(b not in (2, 4) or a in (b - 1, b) for a, b in itertools.pairwise((0, *path)))
     ]
-    assert ner.best_tags(tags, scores) == max(valid, key=lambda path: scores[range(length), path].sum())
+    assert ner.viterbi(tags, scores) == max(valid, key=lambda path: scores[range(length), path].sum())
 
 
 @pytest.mark.parametrize(("name", "kernels"), [("moe", True), ("moe", False), ("moe-g", True)])

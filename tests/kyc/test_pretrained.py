@@ -10,7 +10,7 @@ from etils import epath
 
 from dam_jax import kyc, models
 from dam_jax.kyc import features
-from dam_jax.kyc.tasks import pretrained_lm, word_endings
+from dam_jax.kyc.tasks import pretrained_lm, word_completions
 from dam_jax.models import gpt2, task_heads
 from dam_jax.models.weights import tensor_files
 from dam_jax.tools import export
@@ -52,10 +52,10 @@ def test_a_sketch_is_carried_over_to_tokens_even_where_no_word_is_in_the_vocabul
 
 def test_the_way_that_a_clients_words_go_on_is_mixed_in(float64):
     tokenizer = models.load("gpt2-tiny").tokenizer
-    table = word_endings.table((tokenizer.encode(word), count) for word, count in [("ab", 6), ("ac", 2), ("a", 1)])
-    begun = word_endings.beginnings(tokenizer.encode("x a"))
+    table = word_completions.table((tokenizer.encode(word), count) for word, count in [("ab", 6), ("ac", 2), ("a", 1)])
+    begun = word_completions.word_prefixes(tokenizer.encode("x a"))
     logits = np.random.default_rng(0).normal(size=(4, 384))
-    shift = word_endings.mixed_in(logits, word_endings.rows_for(table, None, begun, 4))
+    shift = word_completions.interpolation_shift(logits, word_completions.look_up(table, None, begun, 4))
     own = np.zeros(384)
     own[[tokenizer.token_to_id(letter) for letter in "bc"]] = 0.5 * 6 / 10, 0.5 * 2 / 10
     assert begun == ["Ġ", "Ġx", "Ġ", "Ġa"] and not shift[1].any()

@@ -15,7 +15,7 @@ from dam_jax import kyc
 from dam_jax.data import counting
 from dam_jax.data.text import word_rules
 from dam_jax.kyc import vocabulary
-from dam_jax.kyc.tasks import ner, pieces
+from dam_jax.kyc.tasks import ner, subwords
 from dam_jax.kyc.tasks.bert import load_backbone
 from tests.kyc import toy
 from tests.kyc.test_stored import SKETCH, STORED
@@ -94,11 +94,11 @@ def test_words_that_share_a_piece_are_one_unit_with_offsets_in_the_text(unigram)
     assert [text[start:end] for start, end in cut.spans] == cut.words == ["我", "在", "北京", "is", "bigger", "🍲", "."]
     (window,) = cut.windows
     assert window.tokens == unigram.tokenizer.encode("我在北京 is bigger 🍲 .").ids
-    firsts = [unigram.tokenizer.id_to_token(window.tokens[place]) for place in window.unit_places]
+    firsts = [unigram.tokenizer.id_to_token(window.tokens[place]) for place in window.unit_positions]
     assert firsts == ["我", "在", "北京", "▁is", "▁big", "🍲", "."]
 
 
 def test_text_that_spells_a_special_token_stays_text():
     backbone, text = load_backbone("bert-tiny", False, 32), "a </s> b"
-    cut = pieces.cut(backbone, text, list(word_rules.spans(text, 2)), 2)
+    cut = subwords.align(backbone, text, list(word_rules.spans(text, 2)), 2)
     assert backbone.tokenizer.token_to_id("</s>") not in [piece for own in cut.by_word for piece in own]

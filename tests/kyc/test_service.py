@@ -135,7 +135,7 @@ def test_metrics_count_by_route_and_need_the_operators_key(service, tmp_path):
 def test_headers_that_never_end_lose_their_connection(service, monkeypatch, answered):
     monkeypatch.setattr(connections, "HEADER_SECONDS", 1)
     server = uvicorn.Server(
-        uvicorn.Config(connections.Stopwatch(service.app), http=connections.Connection, log_config=None)
+        uvicorn.Config(connections.PauseHeaderTimeout(service.app), http=connections.Connection, log_config=None)
     )
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
         thread.submit(server.run, [listener])
@@ -156,7 +156,9 @@ def test_a_request_may_take_longer_than_its_headers_may(monkeypatch):
         await send({"type": "http.response.body"})
 
     monkeypatch.setattr(connections, "HEADER_SECONDS", 0.3)
-    config = uvicorn.Config(connections.Stopwatch(slow), http=connections.Connection, lifespan="off", log_config=None)
+    config = uvicorn.Config(
+        connections.PauseHeaderTimeout(slow), http=connections.Connection, lifespan="off", log_config=None
+    )
     server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
         try:
@@ -204,7 +206,7 @@ def test_clients_survive_another_model_and_a_digest_is_computed_once(tmp_path, m
     for task in ("lm", "ner", "classify"):
         service = Service(path, task)
         assert service.fits(client, FIRST)
-    monkeypatch.delattr(inference, "client_of")
+    monkeypatch.delattr(inference, "embed_client")
     assert service("POST", "/predict", client, json={"texts": TEXTS}).status_code == 200
 
 
@@ -258,13 +260,17 @@ def test_clients_share_batches_in_turn_and_one_cannot_fill_the_queue(tmp_path, m
         return [{"text": job.text} for job in jobs]
 
     monkeypatch.setattr(Work, "advance", held)
-    monkeypatch.setattr(limits, "IN_ALL", limits.PER_CLIENT + 1)
+    monkeypatch.setattr(limits, "MAX_REQUESTS", limits.MAX_REQUESTS_PER_CLIENT + 1)
     service = Service(tmp_path / "db")
     greedy, modest, late = (service.register() for _ in range(3))
 
     async def crowd():
         tasks = []
-        for client, texts in [*[(greedy, ["g"] * 2)] * (limits.PER_CLIENT + 1), (modest, ["m"]), (late, ["l"])]:
+        for client, texts in [
+            *[(greedy, ["g"] * 2)] * (limits.MAX_REQUESTS_PER_CLIENT + 1),
+            (modest, ["m"]),
+            (late, ["l"]),
+        ]:
             tasks.append(
                 asyncio.create_task(service.http.post("/predict", headers=bearer(client), json={"texts": texts}))
             )
@@ -274,7 +280,7 @@ def test_clients_share_batches_in_turn_and_one_cannot_fill_the_queue(tmp_path, m
         return await asyncio.gather(*tasks)
 
     responses = asyncio.run(crowd())
-    assert [each.status_code for each in responses] == [200] * limits.PER_CLIENT + [429, 200, 503]
+    assert [each.status_code for each in responses] == [200] * limits.MAX_REQUESTS_PER_CLIENT + [429, 200, 503]
     assert batches[1] == {"g", "m"} and responses[-2].json() == {"predictions": [{"text": "m"}]}
 
 

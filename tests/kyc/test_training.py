@@ -66,7 +66,7 @@ def test_a_share_of_the_clients_unigrams_is_mixed_in_and_not_learned(trained):
         model = toy.train(folder, "lm", out, changed("lm", **{"head_steps": 0, "folds": 0} | changes), **options)
         return model, np.exp(next(kyc.predict(model, ["bax"], sketch))["log_probability"])
 
-    usual = parent.vocabulary.rates[parent.vocabulary.words.index("bax")]
+    usual = parent.vocabulary.frequencies[parent.vocabulary.words.index("bax")]
     smoothed = (3000 + 2000 * usual) / 5000
     expected = 0.75 * chance_of_bax("unmixed")[1] + 0.25 * smoothed
     assert chance_of_bax("mixed", unigram_share=0.25)[1] == pytest.approx(expected, rel=2e-3)
@@ -78,9 +78,9 @@ def test_a_share_of_the_clients_unigrams_is_mixed_in_and_not_learned(trained):
 
 def test_the_fixed_correction_is_its_formula(trained):
     model, sketch = trained("lm")[1], kyc.sketch(["bax"] * 30_000, min_count=1)
-    words, usual = ["unheard", *model.vocabulary.words[1:]], model.vocabulary.rates
-    fixed = model.task_definition.sketch_reading.candidates({})["fixed"]
-    model = shrinkage.with_level(shrinkage.with_correction(model, fixed), 1)
+    words, usual = ["unheard", *model.vocabulary.words[1:]], model.vocabulary.frequencies
+    fixed = model.task_definition.adaptation.candidates({})["fixed"]
+    model = shrinkage.with_factor(shrinkage.with_correction(model, fixed), 1)
     plain, found = (np.exp([p["log_probability"] for p in kyc.predict(model, words, own)]) for own in (None, sketch))
     counts = 30_000 * (np.array(words) == "bax")
     light, heavy = ((counts + prior * usual) / (30_000 + prior) for prior in (2e3, 2e4))
@@ -90,7 +90,7 @@ def test_the_fixed_correction_is_its_formula(trained):
 
 
 def test_no_sketch_costs_a_text_more_than_log_two(trained):
-    model, sketch = shrinkage.with_level(trained("lm")[1], 1), kyc.sketch(["bax"] * 30_000, min_count=1)
+    model, sketch = shrinkage.with_factor(trained("lm")[1], 1), kyc.sketch(["bax"] * 30_000, min_count=1)
     texts = ["bax " * 100, " ".join(toy.TOPICS * 4), "bex", ""]
     unmixed = {name: own for name, own in model.weights["counts"].items() if name != "mixes_with_plain"}
     plain, corrected, found = (
@@ -203,33 +203,33 @@ def test_a_virtual_client_is_not_scored_on_what_it_sketched(trained):
     drawn = virtual.training_set(model, [virtual.RowPool(0, rows, [])], 0).clients
     for each in drawn:
         assert not set(each.counts.cased) & {rows[i].text for i in each.rows}
-    sketched, scored = [each.label_shares[1] for each in drawn], [np.mean(each.rows % 2 == 0) for each in drawn]
+    sketched, scored = [each.class_priors[1] for each in drawn], [np.mean(each.rows % 2 == 0) for each in drawn]
     assert np.ptp(sketched) > 0.5 and np.corrcoef(sketched, scored)[0, 1] > 0.8
 
 
 def test_trust_needs_enough_clients_and_their_agreement():
-    def level(*gains):
+    def factor(*gains):
         return shrinkage.choose({"only": shrinkage.Gains(gains, [])})[1:]
 
     rising = np.array([0, 1, 2, 3, 4.0])
-    assert level(rising, rising / 2, rising) == (1, 0)
-    assert level(rising, rising) == level(rising, -rising / 2, rising / 9) == level() == (0, 0)
+    assert factor(rising, rising / 2, rising) == (1, 0)
+    assert factor(rising, rising) == factor(rising, -rising / 2, rising / 9) == factor() == (0, 0)
 
 
 def test_a_bolder_correction_is_chosen_for_new_clients_only_as_far_as_it_helps_known_ones():
-    def choice(bold, novelty):
+    def choice(bold, slope_ratio):
         curves = {"bold": bold, "timid": [0, 1.0, 1.8, 2.3, 2.4]}
         return shrinkage.choose(
-            {name: shrinkage.Gains([np.array(own)] * 3, []) for name, own in curves.items()}, novelty
+            {name: shrinkage.Gains([np.array(own)] * 3, []) for name, own in curves.items()}, slope_ratio
         )[:2]
 
-    assert choice([0, 1.4, 2.1, 2.2, 1.6], novelty=1) == ("timid", 1)
-    assert choice([0, 1.4, 2.1, 2.2, 1.6], novelty=3) == ("bold", 1)
-    assert choice([0, 2.0, 2.5, 1.5, -1], novelty=3) == ("bold", 0.75)
+    assert choice([0, 1.4, 2.1, 2.2, 1.6], slope_ratio=1) == ("timid", 1)
+    assert choice([0, 1.4, 2.1, 2.2, 1.6], slope_ratio=3) == ("bold", 1)
+    assert choice([0, 2.0, 2.5, 1.5, -1], slope_ratio=3) == ("bold", 0.75)
 
 
 def test_without_trust_a_tagger_ignores_even_a_sketch_that_has_lost_its_case(trained):
     model, sketch, texts = trained("ner")[1], kyc.sketch(["bax ann dex oslo"] * 99, min_count=1), ["bax ann dex"]
     plain = list(kyc.predict(model, texts))
-    assert list(kyc.predict(shrinkage.with_level(model, 0, when_recased=0), texts, sketch)) == plain
-    assert list(kyc.predict(shrinkage.with_level(model, 0, when_recased=1), texts, sketch)) != plain
+    assert list(kyc.predict(shrinkage.with_factor(model, 0, recased_factor=0), texts, sketch)) == plain
+    assert list(kyc.predict(shrinkage.with_factor(model, 0, recased_factor=1), texts, sketch)) != plain

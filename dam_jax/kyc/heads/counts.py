@@ -22,18 +22,18 @@ class Correction(NamedTuple):
     """`(params, features, plain logits, digest, word_features)` gives what is added."""
     init: Callable[[Array, Sizes], Params] = lambda key, sizes: {}
     """`(key, sizes) -> params`."""
-    digest: Callable[[Params, Array], Array] = lambda params, evidence: evidence
+    digest: Callable[[Params, Array], Array] = lambda params, client_features: client_features
     """`(params, evidence)` gives what is kept of a client."""
-    least_trust: Callable[[Array], Any] = lambda digest: 0.0
+    min_factor: Callable[[Array], Any] = lambda digest: 0.0
     """The shift is scaled by `params["trust"]`, or by this times `params["recased_trust"]` where that is more."""
 
 
 NO_CORRECTION = Correction(shift=lambda params, features, logits, digest, word_features: 0.0)
 
 
-def least_trust(correction: Correction, params: Params, digest: AnyArray) -> Any:
+def min_factor(correction: Correction, params: Params, digest: AnyArray) -> Any:
     """A head that was not tried on held-out clients has no "recased_trust"."""
-    return params.get("recased_trust", 1.0) * correction.least_trust(jnp.asarray(digest))
+    return params.get("recased_trust", 1.0) * correction.min_factor(jnp.asarray(digest))
 
 
 def head(correction: Correction) -> Head:
@@ -52,9 +52,9 @@ def head(correction: Correction) -> Head:
             raise ValueError("the counts head corrects the plain one, so it needs that head's params as `plain`")
         x = with_hidden_layer(plain, features)
         # The plain head learns as if alone, so that it is the fair comparison and what a trust of 0 gives back.
-        x, logits, trust = lax.stop_gradient((x, linear(plain["out"], x), params["trust"]))
-        trust = jnp.maximum(trust, least_trust(correction, params, digest))
-        return jax.nn.log_softmax(logits + trust * correction.shift(params, x, logits, digest, word_features))
+        x, logits, factor = lax.stop_gradient((x, linear(plain["out"], x), params["trust"]))
+        factor = jnp.maximum(factor, min_factor(correction, params, digest))
+        return jax.nn.log_softmax(logits + factor * correction.shift(params, x, logits, digest, word_features))
 
     loss = likelihood_loss(correction.digest, log_probabilities)
     return Head(init, correction.digest, log_probabilities, loss, reads="counts", corrects_plain=True)

@@ -37,7 +37,7 @@ class HeadBatch(NamedTuple):
 
     targets: Any
     """Each unit's class. A negative one marks padding."""
-    evidence: Any
+    client_features: Any
     """What the head reads of the client's sketch, as `Head.digest` takes it."""
     client: Any = 0
     """The client's number, which is its expert's in a mixture."""
@@ -76,7 +76,7 @@ def likelihood_loss(digest: Callable[..., Array], log_probabilities: Callable[..
     """The mean cross-entropy, as a `Head.loss`."""
 
     def loss(params: Params, features: AnyArray, batch: HeadBatch, plain: Params | None = None) -> Array:
-        log_p = log_probabilities(params, features, digest(params, batch.evidence), plain, batch.word_features)
+        log_p = log_probabilities(params, features, digest(params, batch.client_features), plain, batch.word_features)
         return cross_entropy(log_p, batch.targets)
 
     return loss

@@ -22,8 +22,8 @@ def _mixed(params: Params, x: Inputs, gate: GateLogits) -> Logits:
     """The log of the experts' probabilities, averaged by the gate's. Each is the shared output layer plus its own."""
     shared, experts = linear(params["out"], x), params["experts"]
     if "kernel" in experts:
-        own = jnp.einsum("ud,edk->uek", x, experts["kernel"])
-        by_expert = jax.nn.log_softmax(shared[:, None] + own + experts["bias"])
+        expert_logits = jnp.einsum("ud,edk->uek", x, experts["kernel"])
+        by_expert = jax.nn.log_softmax(shared[:, None] + expert_logits + experts["bias"])
         return jax.nn.logsumexp(jax.nn.log_softmax(gate)[..., None] + by_expert, 1)
     # An expert that is a bias rescales the shared probabilities, so no [units, experts, classes] array is needed.
     log_p, scales = jax.nn.log_softmax(shared), jnp.exp(experts["bias"])
@@ -35,7 +35,7 @@ def _mixture(reads: Literal["nothing", "sketch"]) -> Head:
     """The gate reads the digest if there is one, and otherwise the features."""
     gate_reads_digest = reads == "sketch"
 
-    def own_layers(key: Array, sizes: Sizes, out: Params) -> Params:
+    def extra_layers(key: Array, sizes: Sizes, out: Params) -> Params:
         experts = {"bias": jnp.zeros((sizes.experts, sizes.classes))}
         if sizes.expert_kernels:
             experts["kernel"] = jnp.zeros((sizes.experts, sizes.inputs, sizes.classes))
@@ -46,12 +46,12 @@ def _mixture(reads: Literal["nothing", "sketch"]) -> Head:
         logits = linear(params["gate"], digest if gate_reads_digest else x)
         return jnp.broadcast_to(logits, (len(x), len(params["gate"]["bias"])))
 
-    head = paper.head(reads, own_layers, lambda params, x, digest: _mixed(params, x, gate_logits(params, x, digest)))
+    head = paper.head(reads, extra_layers, lambda params, x, digest: _mixed(params, x, gate_logits(params, x, digest)))
 
     def loss(params: Params, features: Any, batch: HeadBatch, plain: Params | None = None) -> Array:
         """The cross-entropy of the client's own expert, plus that of the others mixed, plus their gate's entropy."""
         x = with_hidden_layer(params, features)
-        gate = gate_logits(params, x, head.digest(params, batch.evidence))
+        gate = gate_logits(params, x, head.digest(params, batch.client_features))
         is_own = jnp.broadcast_to(jnp.arange(gate.shape[-1]) == batch.client, gate.shape)
         others = jax.nn.log_softmax(jnp.where(is_own, _EXCLUDED, gate))
         own_loss = cross_entropy(_mixed(params, x, jnp.where(is_own, 0.0, _EXCLUDED)), batch.targets)

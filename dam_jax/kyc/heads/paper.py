@@ -27,13 +27,13 @@ def _digest_of_sketch(params: Params, sketch: Any) -> Digest:
     return linear(params["second"], jax.nn.relu(projected + params["first"]["bias"]))
 
 
-def _no_digest(params: Params, evidence: Any) -> Digest:
+def _no_digest(params: Params, client_features: Any) -> Digest:
     return jnp.zeros(1)
 
 
 def head(
     reads: Literal["nothing", "sketch"],
-    own_layers: Callable[[Array, Sizes, Params], Params],
+    extra_layers: Callable[[Array, Sizes, Params], Params],
     logits: Callable[[Params, Any, Any], Any],
 ) -> Head:
     """`own_layers(key, sizes, output layer)` gives what the head has beside the output layer, which is "out"."""
@@ -44,7 +44,7 @@ def head(
         params = dict(plain or {"out": new_linear(plain_key, sizes.inputs, sizes.classes, scale=0.0)})
         if sizes.hidden and plain is None:
             params["hidden"] = new_linear(plain_key, sizes.features, sizes.hidden)
-        params |= own_layers(own_key, sizes, params["out"])
+        params |= extra_layers(own_key, sizes, params["out"])
         if reads == "sketch":
             # A sketch has length 1, where a layer expects entries of size 1.
             params["first"] = new_linear(first_key, sizes.sketch, sizes.sketch_hidden, scale=sizes.sketch**0.5)
@@ -97,8 +97,8 @@ def _decompose_layers(key: Array, sizes: Sizes, out: Params) -> Params:
 
 def _decompose_logits(params: Params, x: Inputs, digest: Digest) -> Logits:
     """The digest chooses a blend of two output layers."""
-    share = jax.nn.sigmoid(linear(params["share"], digest))
-    return share * linear(params["out"], x) + (1 - share) * linear(params["other"], x)
+    weight = jax.nn.sigmoid(linear(params["share"], digest))
+    return weight * linear(params["out"], x) + (1 - weight) * linear(params["other"], x)
 
 
 PLAIN = head("nothing", lambda key, sizes, out: {}, _plain_logits)

@@ -12,15 +12,15 @@ from dam_jax.kyc.service.workers import Worker
 from dam_jax.kyc.tasks.interface import Prediction
 
 _BATCH_TOKENS = 2048
-_BYTES_IN_A_TOKEN, _MIN_TOKENS = 4, 16  # to guess a text's tokens before it is cut; shorter texts are padded
-_SHORT_TURN, _LONG_TURN = 128, 1024  # tokens
+_BYTES_PER_TOKEN, _MIN_TOKENS = 4, 16  # to guess a text's tokens before it is cut; shorter texts are padded
+_SMALL_QUANTUM, _LARGE_QUANTUM = 128, 1024  # tokens
 _SMALL_BACKLOG = 1024  # tokens of one client
 
 _job_numbers = itertools.count()
 
 
 def _tokens(text: str) -> int:
-    return max(_MIN_TOKENS, len(text.encode()) // _BYTES_IN_A_TOKEN)
+    return max(_MIN_TOKENS, len(text.encode()) // _BYTES_PER_TOKEN)
 
 
 class _Waiting(NamedTuple):
@@ -30,32 +30,32 @@ class _Waiting(NamedTuple):
 
 
 class Batcher:
-    """It never waits to fill a batch: whatever arrives during one makes the next. A turn is of `turn` tokens."""
+    """It never waits to fill a batch: whatever arrives during one makes the next. A turn is of `quantum` tokens."""
 
-    def __init__(self, worker: Worker, turn: int) -> None:
-        self._worker, self._turn = worker, turn
+    def __init__(self, worker: Worker, quantum: int) -> None:
+        self._worker, self._quantum = worker, quantum
         self._waiting: dict[str, deque[_Waiting]] = {}
         self._task: asyncio.Task[None] | None = None
 
     async def predict(self, name: str, client: inference.Client, texts: Sequence[str]) -> list[Prediction]:
         loop = asyncio.get_running_loop()
-        own = [_Waiting(Job(next(_job_numbers), client, text), _tokens(text), loop.create_future()) for text in texts]
-        if own:
-            self._waiting.setdefault(name, deque()).extend(own)
+        items = [_Waiting(Job(next(_job_numbers), client, text), _tokens(text), loop.create_future()) for text in texts]
+        if items:
+            self._waiting.setdefault(name, deque()).extend(items)
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._drain())
-        return await asyncio.gather(*(each.answer for each in own))
+        return await asyncio.gather(*(each.answer for each in items))
 
     def _take(self) -> list[tuple[str, _Waiting]]:
         """A turn of each client, until the batch is full. Those who had one go to the back."""
         taken, size = list[tuple[str, _Waiting]](), 0
         for name in list(self._waiting):
-            own, end_of_turn = self._waiting.pop(name), size + self._turn
-            while own and size < end_of_turn:
-                taken.append((name, own.popleft()))
-                size += min(taken[-1][1].tokens, self._turn)
-            if own:
-                self._waiting[name] = own
+            queue, end_of_quantum = self._waiting.pop(name), size + self._quantum
+            while queue and size < end_of_quantum:
+                taken.append((name, queue.popleft()))
+                size += min(taken[-1][1].tokens, self._quantum)
+            if queue:
+                self._waiting[name] = queue
             if size >= _BATCH_TOKENS:
                 break
         return taken
@@ -64,7 +64,7 @@ class Batcher:
         while taken := self._take():
             results: Sequence[Prediction | Exception | None]
             try:
-                results = await self._worker(Work.advance, [each.job for _, each in taken], self._turn)
+                results = await self._worker(Work.advance, [each.job for _, each in taken], self._quantum)
             except Exception as error:
                 results = [error] * len(taken)
             for (name, each), result in zip(taken, results):
@@ -78,18 +78,18 @@ class Batcher:
                     each.answer.set_result(result)
 
 
-class Lanes:
+class Scheduler:
     """A client with little under way is answered at once. One with much goes to the worker for large requests."""
 
     def __init__(self, for_small: Worker, for_large: Worker) -> None:
-        self._small, self._large = Batcher(for_small, _SHORT_TURN), Batcher(for_large, _LONG_TURN)
+        self._small, self._large = Batcher(for_small, _SMALL_QUANTUM), Batcher(for_large, _LARGE_QUANTUM)
         self._backlog = Counter[str]()
 
     async def predict(self, name: str, client: inference.Client, texts: Sequence[str]) -> list[Prediction]:
         tokens = sum(map(_tokens, texts))
         self._backlog[name] += tokens
         try:
-            lane = self._small if self._backlog[name] <= _SMALL_BACKLOG else self._large
-            return await lane.predict(name, client, texts)
+            batcher = self._small if self._backlog[name] <= _SMALL_BACKLOG else self._large
+            return await batcher.predict(name, client, texts)
         finally:
             self._backlog -= Counter({name: tokens})  # which drops a zero

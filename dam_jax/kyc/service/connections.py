@@ -1,6 +1,6 @@
 """Closes a connection whose headers do not arrive. uvicorn has a time limit only for one that sends nothing at all.
 
-It reads nothing of uvicorn's own state. `Connection` starts the clock, and `Stopwatch`, which is part of the
+It reads nothing of uvicorn's own state. `Connection` starts the clock, and `PauseHeaderTimeout`, which is part of the
 application, stops it while a request is under way. It finds the connection in the request's ASGI state.
 """
 
@@ -17,14 +17,14 @@ _KEY = "header_deadline"
 class _Deadline:
     def __init__(self) -> None:
         self.transport: asyncio.BaseTransport | None = None
-        self._under_way = 0  # the next request may begin before the last has quite returned
+        self._in_flight = 0  # the next request may begin before the last has quite returned
         self._timer: asyncio.TimerHandle | None = None
 
     def restart(self, new_requests: int = 0) -> None:
-        self._under_way += new_requests
+        self._in_flight += new_requests
         if self._timer:
             self._timer.cancel()
-        if self.transport and not self._under_way:
+        if self.transport and not self._in_flight:
             self._timer = asyncio.get_running_loop().call_later(HEADER_SECONDS, self.transport.close)
 
 
@@ -44,7 +44,7 @@ class Connection(H11Protocol):
         super().connection_lost(exc)
 
 
-class Stopwatch:
+class PauseHeaderTimeout:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 

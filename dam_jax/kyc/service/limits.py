@@ -13,21 +13,21 @@ from starlette.requests import ClientDisconnect
 from dam_jax.kyc.service.workers import Worker
 
 MAX_TEXTS, MAX_TEXT_LENGTH, MAX_TEXT_BYTES = 1024, 100_000, 2**21
-PER_CLIENT, IN_ALL = 32, 256
+MAX_REQUESTS_PER_CLIENT, MAX_REQUESTS = 32, 256
 _BODY_SECONDS = 60
 SMALL_SKETCH_BYTES = 2**16
 
 
-async def read(request: Request, most: int) -> bytes:
-    """Stops reading at `most` bytes, or before the first if the header promises more."""
-    too_large, body = HTTPException(413, f"the body is over {most >> 20} MB"), bytearray()
-    if int(request.headers.get("content-length", 0)) > most:
+async def read(request: Request, max_bytes: int) -> bytes:
+    """Stops reading at `max_bytes` bytes, or before the first if the header promises more."""
+    too_large, body = HTTPException(413, f"the body is over {max_bytes >> 20} MB"), bytearray()
+    if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
     try:
         async with asyncio.timeout(_BODY_SECONDS):
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > most:
+                if len(body) > max_bytes:
                     raise too_large
     except (TimeoutError, ClientDisconnect):
         raise HTTPException(408, f"the body did not arrive within {_BODY_SECONDS} seconds") from None
@@ -41,10 +41,12 @@ class Admission:
         self._open, self._total = Counter[str](), 0
 
     @contextlib.contextmanager
-    def place(self, name: str) -> Iterator[None]:
-        if self._open[name] >= PER_CLIENT:
-            raise HTTPException(429, f"at most {PER_CLIENT} such requests may be under way", {"Retry-After": "1"})
-        if self._total >= IN_ALL:
+    def admit(self, name: str) -> Iterator[None]:
+        if self._open[name] >= MAX_REQUESTS_PER_CLIENT:
+            raise HTTPException(
+                429, f"at most {MAX_REQUESTS_PER_CLIENT} such requests may be under way", {"Retry-After": "1"}
+            )
+        if self._total >= MAX_REQUESTS:
             raise HTTPException(503, "the service is busy", {"Retry-After": "1"})
         self._open[name] += 1
         self._total += 1
@@ -55,16 +57,16 @@ class Admission:
             self._total -= 1
 
 
-class SketchWork:
+class SketchQueue:
     """A client's sketches are read one at a time, so that its largest leave room for another's."""
 
     def __init__(self, for_small: Worker, for_large: Worker) -> None:
         self._for_small, self._for_large = for_small, for_large
-        self._turns = weakref.WeakValueDictionary[str, asyncio.Lock]()
+        self._locks = weakref.WeakValueDictionary[str, asyncio.Lock]()
 
     async def run(self, name: str, size: int, method: Callable[..., Any], *arguments: Any) -> Any:
         """`size` is the sketch's, in bytes. One of a client that is waiting already counts as large."""
-        turn = self._turns.setdefault(name, asyncio.Lock())
-        worker = self._for_large if size > SMALL_SKETCH_BYTES or turn.locked() else self._for_small
-        async with turn:
+        lock = self._locks.setdefault(name, asyncio.Lock())
+        worker = self._for_large if size > SMALL_SKETCH_BYTES or lock.locked() else self._for_small
+        async with lock:
             return await worker(method, *arguments)

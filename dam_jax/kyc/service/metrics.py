@@ -11,18 +11,18 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 class Metrics:
     def __init__(self, count_clients: Callable[[], int]) -> None:
-        self.registry = own = CollectorRegistry()
-        self.requests = Counter("dam_kyc_requests", "Answered requests.", ["route", "status"], registry=own)
+        self.registry = registry = CollectorRegistry()
+        self.requests = Counter("dam_kyc_requests", "Answered requests.", ["route", "status"], registry=registry)
         self.seconds = Histogram(
-            "dam_kyc_request_seconds", "Time to answer.", ["route"], buckets=_SECONDS, registry=own
+            "dam_kyc_request_seconds", "Time to answer.", ["route"], buckets=_SECONDS, registry=registry
         )
-        self.under_way = Gauge("dam_kyc_requests_under_way", "Requests not yet answered.", registry=own)
-        self.texts = Counter("dam_kyc_texts", "Texts predicted.", registry=own)
-        Gauge("dam_kyc_clients", "Registered clients.", registry=own).set_function(count_clients)
-        ProcessCollector(registry=own)
+        self.in_flight = Gauge("dam_kyc_requests_under_way", "Requests not yet answered.", registry=registry)
+        self.texts = Counter("dam_kyc_texts", "Texts predicted.", registry=registry)
+        Gauge("dam_kyc_clients", "Registered clients.", registry=registry).set_function(count_clients)
+        ProcessCollector(registry=registry)
 
 
-class Measured:
+class MetricsMiddleware:
     """Middleware. A request counts under its route's name, since its path may hold anything."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
@@ -33,14 +33,14 @@ class Measured:
             return await self._app(scope, receive, send)
         started, status = time.perf_counter(), 500  # unless an answer begins
 
-        async def noting_the_status(message: Message) -> None:
+        async def record_status(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
 
         try:
-            with self._metrics.under_way.track_inprogress():
-                await self._app(scope, receive, noting_the_status)
+            with self._metrics.in_flight.track_inprogress():
+                await self._app(scope, receive, record_status)
         finally:
             route = getattr(scope.get("route"), "name", "other")
             self._metrics.requests.labels(route, status).inc()

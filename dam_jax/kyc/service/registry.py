@@ -34,7 +34,7 @@ PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
 _WRITE_SECONDS, _SCRUB_SECONDS = 10, 1  # the longest waits for other connections; writers wait during the second
-_USUAL_PACKING = 3
+_COMPRESSION_RATIO = 3
 
 NOT_YET_ERASED = "another program is reading the database, so the old bytes are still on the disk"
 
@@ -79,10 +79,10 @@ class Registry:
                 db.executescript(_SCHEMA)
 
     @contextlib.contextmanager
-    def _connect(self, patience: float = _WRITE_SECONDS) -> Iterator[sqlite3.Connection]:
+    def _connect(self, timeout: float = _WRITE_SECONDS) -> Iterator[sqlite3.Connection]:
         try:
             uri = f"{self._path.resolve().as_uri()}?mode=rw"
-            with contextlib.closing(sqlite3.connect(uri, timeout=patience, isolation_level=None, uri=True)) as db:
+            with contextlib.closing(sqlite3.connect(uri, timeout=timeout, isolation_level=None, uri=True)) as db:
                 db.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
                 yield db
         except sqlite3.DatabaseError as error:
@@ -99,7 +99,7 @@ class Registry:
         def keep_scrubbing() -> None:
             while not stopped.wait(_SCRUB_SECONDS):
                 with contextlib.suppress(Unavailable):  # requests report that
-                    self.scrub(patience=0)
+                    self.scrub(timeout=0)
 
         with self._connect() as db:
             db.execute("SELECT 1 FROM clients LIMIT 1").fetchall()  # it joins the log at its first read
@@ -134,9 +134,9 @@ class Registry:
         """About the bytes of its JSON. SQLite tells a value's length without reading it."""
         with self._connect() as db:
             row = db.execute("SELECT length(sketch) FROM clients WHERE id = ?", (client,)).fetchone()
-        return _USUAL_PACKING * row[0] if row else 0
+        return _COMPRESSION_RATIO * row[0] if row else 0
 
-    def renew(self, client: str, old: Digest, new: Digest) -> None:
+    def update_digest(self, client: str, old: Digest, new: Digest) -> None:
         """Unless the sketch was replaced since `old` was read."""
         with self._connect() as db:
             db.execute(
@@ -159,10 +159,10 @@ class Registry:
         with self._connect() as db:
             return bool(db.execute(statement, values).rowcount)
 
-    def scrub(self, patience: float = _SCRUB_SECONDS) -> bool:
+    def scrub(self, timeout: float = _SCRUB_SECONDS) -> bool:
         """Overwrites what was deleted or replaced, and empties the log. False if a reader still needs those bytes."""
-        deadline = time.monotonic() + patience
-        with self._connect(patience) as db:
+        deadline = time.monotonic() + timeout
+        with self._connect(timeout) as db:
             # SQLite waits for readers, but not for another connection that is doing the same.
             while is_busy := db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
                 if time.monotonic() >= deadline:
@@ -172,8 +172,8 @@ class Registry:
 
     def back_up(self, copy: Path, force: bool = False) -> None:
         """As the database was at one moment. The copy appears only once it is whole."""
-        own = os.path.realpath(self._path)
-        if os.path.realpath(copy) in (f"{own}-wal", f"{own}-shm", f"{own}-journal"):
+        database = os.path.realpath(self._path)
+        if os.path.realpath(copy) in (f"{database}-wal", f"{database}-shm", f"{database}-journal"):
             raise InputError(f"this would overwrite {copy}, which is part of the database")
         outputs.require_writable(copy, [self._path], force)
         with outputs.replacing(copy) as draft, self._connect() as db:

@@ -24,13 +24,13 @@ _log = logging.getLogger(__name__)
 def serve(run: str, database: Path, host: str, port: int, operator_key: str | None) -> None:
     if database.resolve().is_relative_to(Path(run).resolve()):
         raise InputError(f"{database} is inside the run; keep it outside, so that it outlives the model")
-    with _bound(host, port, operator_key) as listener:
+    with _bind(host, port, operator_key) as listener:
         model = kyc_model.load(run)
         clients = Registry(database, create=True)
         announcements.announce()
         _log.info("compiling")
         inference.warm_up(model)
-        background = workers.InBackground(functools.partial(_work_on_the_cpu, run, clients), model.fingerprint())
+        background = workers.BackgroundProcess(functools.partial(_work_on_the_cpu, run, clients), model.fingerprint())
         app = routes.application(model, clients, operator_key, background)
         app.router.on_shutdown.append(background.close)
         with clients.kept_open():
@@ -38,7 +38,7 @@ def serve(run: str, database: Path, host: str, port: int, operator_key: str | No
             shown = f"[{host}]" if ":" in host else host
             _log.info("serving %s on http://%s:%d, with docs at /docs", run, shown, listener.getsockname()[1])
             config = uvicorn.Config(
-                connections.Stopwatch(app),
+                connections.PauseHeaderTimeout(app),
                 http=connections.Connection,
                 log_level="warning",
                 access_log=False,
@@ -55,7 +55,7 @@ def _work_on_the_cpu(run: str, clients: Registry) -> Work:
     return Work(kyc_model.load(run), clients)
 
 
-def _bound(host: str, port: int, operator_key: str | None) -> socket.socket:
+def _bind(host: str, port: int, operator_key: str | None) -> socket.socket:
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if not (operator_key or ipaddress.ip_address(address[0]).is_loopback):

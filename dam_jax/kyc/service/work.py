@@ -41,18 +41,18 @@ class Work:
         The trunk makes one pass, and then comes each client's own head. A client's jobs are next to each other.
         """
         model, windows = self.model, max(1, tokens // self.model.backbone.window)
-        begun = list(map(self._take_up, jobs))
-        parts = [each.text.part(each.windows_read, each.windows_read + windows) for each in begun]
-        encoded, scores = features.encode_tokenized(model, parts, backbones.QUICK), []
+        progress = list(map(self._resume, jobs))
+        parts = [each.text.part(each.windows_read, each.windows_read + windows) for each in progress]
+        encoded, scores = features.encode_tokenized(model, parts, backbones.SERVING_BUCKETS), []
         for _, pairs in itertools.groupby(zip(jobs, encoded), lambda pair: id(pair[0].client)):
-            own, texts = zip(*pairs)
-            scores += inference.scores(model, texts, own[0].client)
+            client_jobs, texts = zip(*pairs)
+            scores += inference.scores(model, texts, client_jobs[0].client)
         return [
             self._finish(job, _Progress(each.text, each.windows_read + windows, [*each.scores, new]))
-            for job, each, new in zip(jobs, begun, scores)
+            for job, each, new in zip(jobs, progress, scores)
         ]
 
-    def _take_up(self, job: Job) -> _Progress:
+    def _resume(self, job: Job) -> _Progress:
         if job.number in self._unfinished:
             return self._unfinished.pop(job.number)
         return _Progress(features.tokenize(self.model, [job.text])[0], 0, [])
@@ -64,7 +64,7 @@ class Work:
         return self.model.task_definition.predict(self.model.labels, progress.text, np.concatenate(progress.scores))
 
     def _digest(self, sketch: Sketch) -> tuple[Digest, dict[str, str]]:
-        client = inference.client_of(self.model, self.model.vocabulary.count(sketch))
+        client = inference.embed_client(self.model, self.model.vocabulary.count(sketch))
         warning = inference.warning(self.model, sketch, client)
         return Digest(self.fingerprint, client.to_bytes()), {"warning": warning} if warning else {}
 
@@ -80,11 +80,11 @@ class Work:
             return None
         return {"id": name} | warning | ({} if self._clients.scrub() else {"detail": registry.NOT_YET_ERASED})
 
-    def renew(self, name: str, old: Digest) -> Digest | None:
+    def update_digest(self, name: str, old: Digest) -> Digest | None:
         if (sketch := self._clients.sketch(name)) is None:
             return None
         new = self._digest(sketch)[0]
-        self._clients.renew(name, old, new)
+        self._clients.update_digest(name, old, new)
         return new
 
     def coverage(self, name: str) -> dict[str, Any] | None:

@@ -22,7 +22,7 @@ Worker = Callable[..., Awaitable[Any]]  # (a method of Work, its arguments)
 _NICENESS = 15  # which leaves it a few percent of a busy core, so that it never stops altogether
 
 
-class Lost(Exception):
+class WorkerLost(Exception):
     """The process died, or cannot serve the same model."""
 
 
@@ -31,7 +31,7 @@ def in_threads(work: Work, count: int = 1) -> Worker:
     return lambda method, *arguments: asyncio.get_running_loop().run_in_executor(threads, method, work, *arguments)
 
 
-class InBackground:
+class BackgroundProcess:
     """`make_work` is called in the new process. If that dies, the work that it had is lost, and another starts."""
 
     def __init__(self, make_work: Callable[[], Work], fingerprint: str) -> None:
@@ -40,7 +40,9 @@ class InBackground:
 
     def _start(self) -> None:
         # JAX's threads do not survive a fork.
-        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _settle, (self._make_work,))
+        self._pool = ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn"), _initialise_process, (self._make_work,)
+        )
         self._pool.submit(os.getpid)  # so that it loads the model now, and not at the first request
 
     async def __call__(self, method: Callable[..., Any], *arguments: Any) -> Any:
@@ -50,7 +52,7 @@ class InBackground:
         except BrokenProcessPool as error:
             if pool is self._pool:
                 self._start()
-            raise Lost("the process for large requests died; another is starting") from error
+            raise WorkerLost("the process for large requests died; another is starting") from error
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
@@ -59,15 +61,15 @@ class InBackground:
 _work: Work  # in the background process
 
 
-def _settle(make_work: Callable[[], Work]) -> None:
+def _initialise_process(make_work: Callable[[], Work]) -> None:
     global _work
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to both, and the service still needs answers
-    threading.Thread(target=_end_with_the_service, daemon=True).start()
-    _yield_the_cpu()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    _lower_priority()
     _work = make_work()
 
 
-def _yield_the_cpu() -> None:
+def _lower_priority() -> None:
     """Linux keeps a priority for each thread, and macOS one for the process. Windows has neither call."""
     if hasattr(os, "setpriority"):
         for thread in [int(each.name) for each in Path("/proc/self/task").glob("*")] or [0]:
@@ -75,7 +77,7 @@ def _yield_the_cpu() -> None:
                 os.setpriority(os.PRIO_PROCESS, thread, _NICENESS)
 
 
-def _end_with_the_service() -> None:
+def _exit_with_parent() -> None:
     """Even if that was killed."""
     parent = multiprocessing.parent_process()
     assert parent is not None
@@ -85,5 +87,5 @@ def _end_with_the_service() -> None:
 
 def _call(fingerprint: str, method: Callable[..., Any], *arguments: Any) -> Any:
     if _work.fingerprint != fingerprint:
-        raise Lost("the run has changed on the disk since the service started; restart the service")
+        raise WorkerLost("the run has changed on the disk since the service started; restart the service")
     return method(_work, *arguments)

@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 DEFAULTS = {"trunk_steps": 3000, "trunk_rate": 3e-5, "head_rate": 1e-3, "folds": 3}
 _POOLER_FILE = "pooler.safetensors"
-_UNLEARNED_BIAS = -2.0  # of a label that a fine-tuned model lacks, so that it starts unlikely
+_MISSING_LABEL_BIAS = -2.0  # of a label that a fine-tuned model lacks, so that it starts unlikely
 
 
 def load_backbone(name: str, pooled: bool, window: int, adds_prefix: bool = False) -> Backbone:
@@ -50,8 +50,8 @@ def _output_for(labels: Sequence[str], head: task_heads.TaskHead, name: str) -> 
         inside = "i-" + label[2:] if label.startswith("b-") else label
         return columns.get(label, columns.get(inside))
 
-    found = [column_of(label.casefold().removeprefix("label_")) for label in labels]
-    is_known = np.array([column is not None for column in found])
+    matched = [column_of(label.casefold().removeprefix("label_")) for label in labels]
+    is_known = np.array([column is not None for column in matched])
     if lacking := ", ".join(label for label, known in zip(labels, is_known) if not known):
         _log.warning(
             "warning: %s has the labels %s, so it is no help with %s; --rename-label OLD=NEW gives yours its names",
@@ -59,9 +59,9 @@ def _output_for(labels: Sequence[str], head: task_heads.TaskHead, name: str) -> 
         )
     if is_known.sum() < 2:
         return None
-    taken = [column or 0 for column in found]
-    kernel, bias = head.out["kernel"][:, taken], head.out["bias"][taken]
-    return {"kernel": kernel * is_known, "bias": np.where(is_known, bias, np.float32(_UNLEARNED_BIAS))}
+    indices = [column or 0 for column in matched]
+    kernel, bias = head.out["kernel"][:, indices], head.out["bias"][indices]
+    return {"kernel": kernel * is_known, "bias": np.where(is_known, bias, np.float32(_MISSING_LABEL_BIAS))}
 
 
 def encoder(
@@ -74,22 +74,25 @@ def encoder(
 ) -> Encoder:
     """With `pooled` a text is one unit. A frozen encoder keeps the share `frozen_depth` of its layers."""
 
-    def whole(name: str, settings: Settings, adds_prefix: bool | None = False) -> Backbone:
+    def load_all_layers(name: str, settings: Settings, adds_prefix: bool | None = False) -> Backbone:
         assert settings.window is not None
         return load_backbone(name, pooled, settings.window, bool(adds_prefix))
 
     def load(folder: epath.Path, settings: Settings) -> Backbone:
-        backbone, pooler = whole(str(folder), settings), folder / _POOLER_FILE
+        backbone, pooler = load_all_layers(str(folder), settings), folder / _POOLER_FILE
         return backbone._replace(params=backbone.params | tensor_files.read(pooler)) if pooler.exists() else backbone
 
     def create(name: str, settings: Settings, vocabulary: Vocabulary, seed: int) -> Backbone:
-        backbone, depth = whole(name, settings, settings.text_prefix), 1 if settings.fine_tune else frozen_depth
+        backbone, depth = (
+            load_all_layers(name, settings, settings.text_prefix),
+            1 if settings.fine_tune else frozen_depth,
+        )
         return _first_layers(backbone, settings.encoder_layers or max(1, round(depth * backbone.config.layers)))
 
-    def take_over(name: str, settings: Settings, labels: Sequence[str]) -> tuple[Backbone, Params] | None:
+    def load_fine_tuned(name: str, settings: Settings, labels: Sequence[str]) -> tuple[Backbone, Params] | None:
         if pretrained.is_built_in(name) or not task_heads.is_fine_tuned(name, pooled):
             return None
-        backbone = whole(name, settings)
+        backbone = load_all_layers(name, settings)
         if settings.encoder_layers not in (None, backbone.config.layers):  # its head reads the last layer
             return None
         head = task_heads.read(name, backbone.config, pooled)
@@ -107,4 +110,4 @@ def encoder(
     def default_model(is_trained: bool) -> str:
         return tuned_model if is_trained else frozen_model
 
-    return Encoder(default_model, create, save, load, tokenize, take_over=take_over)
+    return Encoder(default_model, create, save, load, tokenize, load_fine_tuned=load_fine_tuned)

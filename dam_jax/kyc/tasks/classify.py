@@ -11,19 +11,19 @@ from dam_jax.data.rows.checking import Document
 from dam_jax.data.text import word_rules
 from dam_jax.kyc.backbones import Backbone, TokenizedText, Window
 from dam_jax.kyc.heads import Correction
-from dam_jax.kyc.tasks import bert, class_priors, pieces
-from dam_jax.kyc.tasks.interface import Prediction, SketchReading, Task, has_text, rounded
+from dam_jax.kyc.tasks import bert, class_priors, subwords
+from dam_jax.kyc.tasks.interface import Adaptation, Prediction, Task, has_text, rounded
 from dam_jax.kyc.vocabulary import Vocabulary
 
 
 def tokenize(backbone: Backbone, vocabulary: Vocabulary, text: str) -> TokenizedText:
     """A long text is cut into windows of equal length, each of which is a unit with the text's label."""
     text = word_rules.composed(text)
-    cut = pieces.cut(backbone, text, list(word_rules.spans(text, vocabulary.word_rule)), vocabulary.word_rule)
-    body = list(itertools.chain(*cut.by_word))
-    count = max(1, math.ceil(len(body) / cut.room(backbone.window)))
-    parts = (body[len(body) * number // count : len(body) * (number + 1) // count] for number in range(count))
-    windows = [Window(cut.opening + part + cut.closing or [0], unit_places=[0]) for part in parts]
+    aligned = subwords.align(backbone, text, list(word_rules.spans(text, vocabulary.word_rule)), vocabulary.word_rule)
+    body = list(itertools.chain(*aligned.by_word))
+    count = max(1, math.ceil(len(body) / aligned.capacity(backbone.window)))
+    parts = (body[len(body) * index // count : len(body) * (index + 1) // count] for index in range(count))
+    windows = [Window(aligned.prefix + part + aligned.suffix or [0], unit_positions=[0]) for part in parts]
     return TokenizedText(windows, words=[], spans=[], is_empty=not text.strip())
 
 
@@ -62,11 +62,11 @@ TASK = Task(
     predict=_predict,
     describe=_describe,
     metric="accuracy",
-    measure=_accuracy,
-    sketch_reading=SketchReading(
+    compute_metric=_accuracy,
+    adaptation=Adaptation(
         correction=Correction(shift=lambda params, features, logits, log_ratios, word_features: log_ratios),
-        evidence=lambda vocabulary, estimator, counts: class_priors.log_ratios(estimator, counts),
+        client_features=lambda vocabulary, estimator, counts: class_priors.log_ratios(estimator, counts),
         fit_estimator=class_priors.fit,
-        varies_label_shares=True,
+        varies_class_priors=True,
     ),
 )

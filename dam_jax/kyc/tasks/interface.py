@@ -36,34 +36,34 @@ class Encoder(NamedTuple):
     tokenize: Callable[[Backbone, Vocabulary, str], TokenizedText]
     tied_output: TiedOutput | None = None
     # From (model's name, settings, labels), the trunk and output layer of a model that was fine-tuned for those labels.
-    take_over: Callable[[str, Settings, Sequence[str]], tuple[Backbone, Params] | None] = lambda *_: None
+    load_fine_tuned: Callable[[str, Settings, Sequence[str]], tuple[Backbone, Params] | None] = lambda *_: None
     sizes: Collection[str] = ()  # the names of the models that it makes from nothing
 
 
-class WordReader(NamedTuple):
+class WordLookup(NamedTuple):
     """What a correction is told of each single unit. The defaults are those of a word's own count and case."""
 
     table: Callable[[Backbone, WordCounts], word_tables.WordTable] = lambda backbone, counts: word_tables.build(counts)
     features: Callable[[word_tables.WordTable, Vocabulary, Sequence[str], int], np.ndarray] = word_tables.word_features
 
 
-class SketchReading(NamedTuple):
+class Adaptation(NamedTuple):
     """What the counts head does for a task."""
 
     correction: Correction = NO_CORRECTION
     # From a client's counts, the array that the correction digests.
-    evidence: Callable[[Vocabulary, Estimator, WordCounts], np.ndarray] = lambda *_: np.zeros(1)
+    client_features: Callable[[Vocabulary, Estimator, WordCounts], np.ndarray] = lambda *_: np.zeros(1)
     # From each virtual client's counts, its label shares, and the number of the rows that it was drawn from.
     fit_estimator: Callable[[Sequence[WordCounts], np.ndarray, Sequence[int]], Estimator] | None = None
     # Where those two read counts of the trunk's tokens, and not of the vocabulary's words.
-    carried_over: Callable[[Backbone, WordCounts], WordCounts] | None = None
-    word_reader: WordReader | None = None  # gives the correction its `word_features`
-    varies_label_shares: bool = False  # whether virtual clients get other label shares than their real one's
+    retokenize: Callable[[Backbone, WordCounts], WordCounts] | None = None
+    word_lookup: WordLookup | None = None  # gives the correction its `word_features`
+    varies_class_priors: bool = False  # whether virtual clients get other label shares than their real one's
     varies_case: bool = False  # whether some virtual clients write in lower, upper or title case
     # From the correction's params as it has learned them and as they started, those to choose among, by name.
     candidates: Callable[[Params], dict[str, Params]] = lambda learned: {"learned": learned}
     # How many times more a sketch tells of a new client than of a held-out one, whose text the trunk has learned.
-    novelty: float = 1.0
+    slope_ratio: float = 1.0
     mixes_unigrams: bool = False  # whether the correction obeys the setting `unigram_share`
 
 
@@ -83,11 +83,11 @@ class Task(NamedTuple):
     predict: Callable[[list[str], TokenizedText, np.ndarray], Prediction]
     describe: Callable[[str, Prediction], str | list[tuple[str, str]]]  # for a report: words, or labelled excerpts
     metric: str
-    measure: Callable[[Sequence[Document], Sequence[Prediction]], float]
+    compute_metric: Callable[[Sequence[Document], Sequence[Prediction]], float]
     gain: Callable[[float, float], float] = lambda before, after: after - before
 
     reads_labels: bool = True  # False where the answers are in the text itself, so that files need no labels
-    sketch_reading: SketchReading = SketchReading()
+    adaptation: Adaptation = Adaptation()
     frozen_defaults: Mapping[str, Any] = MappingProxyType({})  # further defaults where the trunk is never trained
     frozen_rows: int | None = None  # the most rows, over all clients, that such a trunk reads by default
     # Refuses settings that the task cannot work with, given whether the trunk comes from another run.

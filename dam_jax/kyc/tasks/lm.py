@@ -18,7 +18,7 @@ from dam_jax.kyc.backbones import Backbone, TokenizedText, Window
 from dam_jax.kyc.heads import Correction, Sizes, layers
 from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.settings import Settings
-from dam_jax.kyc.tasks.interface import Encoder, Estimator, Prediction, SketchReading, Task, TiedOutput, rounded
+from dam_jax.kyc.tasks.interface import Adaptation, Encoder, Estimator, Prediction, Task, TiedOutput, rounded
 from dam_jax.kyc.vocabulary import UNKNOWN, Vocabulary, WordCounts
 from dam_jax.models import mogrifier
 from dam_jax.models.mogrifier import Mogrifier, MogrifierConfig
@@ -32,11 +32,11 @@ _LIGHT_PRIOR, _HEAVY_PRIOR = 2e3, 2e4  # words of usual text that a client's cou
 _UNIGRAM_SHARE = 0.033  # unless the setting gives one
 _DAMPING = 0.25  # how fast a word's bias fades as the context makes it likelier than usual
 _SLOPE = 0.8  # the most that a bias takes of a word's log-ratio, and what it takes again past the next number
-_OWN_WORD_LOG_RATIO = 1.2  # a word so far above its usual rate is one that the trunk has hardly met
-_NOVELTY = 3.0  # about what dev posts of unseen newsgroups showed, beside those of seen ones
-_EVIDENCE_COLUMNS = 5
+_RARE_WORD_LOG_RATIO = 1.2  # a word so far above its usual rate is one that the trunk has hardly met
+_SLOPE_RATIO = 3.0  # about what dev posts of unseen newsgroups showed, beside those of seen ones
+_STATISTICS = 5
 # The correction's few weights may learn faster than the output layer, so they are stored this much smaller.
-_WORD_RATE_FACTOR, _GATE_RATE_FACTOR = 40, 10
+_WORD_LR_MULTIPLIER, _GATE_LR_MULTIPLIER = 40, 10
 
 
 def _backbone(config: MogrifierConfig, params: Params, settings: Settings) -> Backbone:
@@ -62,12 +62,12 @@ def _load(folder: epath.Path, settings: Settings) -> Backbone:
 
 def windows_for(tokens: Sequence[int], start: int, size: int) -> list[Window]:
     """Each token is predicted from those before it. A later window first reads the end of the one before."""
-    fed, context = [start, *tokens[:-1]], size // 5
+    inputs, context = [start, *tokens[:-1]], size // 5
     windows, first = [], 0
     while first < len(tokens):
         left = max(0, first - context)
         end = min(len(tokens), left + size)
-        windows.append(Window(fed[left:end], unit_places=list(range(first - left, end - left))))
+        windows.append(Window(inputs[left:end], unit_positions=list(range(first - left, end - left))))
         first = end
     return windows
 
@@ -79,7 +79,7 @@ def tokenize(backbone: Backbone, vocabulary: Vocabulary, text: str) -> Tokenized
 
 
 def _output_bias(backbone: Backbone, vocabulary: Vocabulary) -> Params:
-    return {"out": {"bias": np.log(vocabulary.rates).astype(np.float32)}}
+    return {"out": {"bias": np.log(vocabulary.frequencies).astype(np.float32)}}
 
 
 def _check_settings(settings: Settings, has_parent: bool) -> None:
@@ -111,62 +111,62 @@ def _perplexity(truth: Sequence[Document], predictions: Sequence[Prediction]) ->
     return math.exp(-sum(predicted["log_probability"] for predicted in predictions) / max(units, 1))
 
 
-def on_a_log_scale(count: np.ndarray) -> np.ndarray:
+def log_scaled(count: np.ndarray) -> np.ndarray:
     return np.log1p(count).clip(max=9) / 3
 
 
-def _word_evidence(vocabulary: Vocabulary, estimator: Estimator, counts: WordCounts) -> np.ndarray:
+def _word_statistics(vocabulary: Vocabulary, estimator: Estimator, counts: WordCounts) -> np.ndarray:
     """`[vocabulary, 5]`. The words that a sketch left out are taken to follow the usual rates."""
-    rates, seen = vocabulary.rates, counts.by_column
+    frequencies, seen = vocabulary.frequencies, counts.by_column
     total = max(counts.sketch.words, seen.sum())
 
-    def log_ratio_to_usual(prior: float) -> np.ndarray:
-        return np.log((seen / rates + prior + total - seen.sum()) / (total + prior))
+    def smoothed_log_ratio(prior: float) -> np.ndarray:
+        return np.log((seen / frequencies + prior + total - seen.sum()) / (total + prior))
 
     columns = [
-        log_ratio_to_usual(_LIGHT_PRIOR),
-        log_ratio_to_usual(_HEAVY_PRIOR),
-        on_a_log_scale(seen),
-        on_a_log_scale(total * rates),  # the count that the usual rate predicts
-        np.log(rates * len(rates)) / 3,
+        smoothed_log_ratio(_LIGHT_PRIOR),
+        smoothed_log_ratio(_HEAVY_PRIOR),
+        log_scaled(seen),
+        log_scaled(total * frequencies),  # the count that the usual rate predicts
+        np.log(frequencies * len(frequencies)) / 3,
     ]
     return np.stack(columns, 1)
 
 
 def _new_correction(key: jax.Array, sizes: Sizes) -> Params:
-    word_network = jax.tree.map(lambda leaf: leaf / _WORD_RATE_FACTOR, layers.new_mlp(key, _EVIDENCE_COLUMNS, 1))
+    word_network = jax.tree.map(lambda leaf: leaf / _WORD_LR_MULTIPLIER, layers.new_mlp(key, _STATISTICS, 1))
     return {"words": word_network, "gate": layers.new_linear(key, sizes.inputs, 1, scale=0.0)}
 
 
-def _word_biases(params: Params, evidence: jax.Array) -> jax.Array:
+def _word_biases(params: Params, statistics: jax.Array) -> jax.Array:
     """They start as half of the heavily smoothed log-ratio."""
-    word_network = jax.tree.map(lambda leaf: _WORD_RATE_FACTOR * leaf, params["words"])
-    return evidence[:, 1] / 2 + layers.mlp(word_network, evidence)[:, 0]
+    word_network = jax.tree.map(lambda leaf: _WORD_LR_MULTIPLIER * leaf, params["words"])
+    return statistics[:, 1] / 2 + layers.mlp(word_network, statistics)[:, 0]
 
 
 def _gated_by_context(
     params: Params, features: jax.Array, logits: jax.Array, biases: jax.Array, word_features: Any
 ) -> jax.Array:
-    return 2 * jax.nn.sigmoid(_GATE_RATE_FACTOR * layers.linear(params["gate"], features)) * biases
+    return 2 * jax.nn.sigmoid(_GATE_LR_MULTIPLIER * layers.linear(params["gate"], features)) * biases
 
 
 CORRECTION = Correction(_gated_by_context, _new_correction, _word_biases)
 
 
-def _digest(params: Params, evidence: jax.Array) -> jax.Array:
+def _digest(params: Params, statistics: jax.Array) -> jax.Array:
     """The words' biases, and for a mixture the logarithms of the client's lightly smoothed rates."""
-    light_log_ratios, heavy_log_ratios, usual_log_rates = evidence[:, 0], evidence[:, 1], 3 * evidence[:, 4]
-    log_rates = jax.nn.log_softmax(light_log_ratios + usual_log_rates)
+    light_log_ratios, heavy_log_ratios, log_background = statistics[:, 0], statistics[:, 1], 3 * statistics[:, 4]
+    log_unigrams = jax.nn.log_softmax(light_log_ratios + log_background)
     if "words" not in params:
-        return jnp.concatenate([heavy_log_ratios, jax.nn.log_softmax(usual_log_rates), log_rates])
-    biases = _word_biases(params, evidence)
-    return jnp.concatenate([biases, log_rates]) if "unigram_share" in params else biases
+        return jnp.concatenate([heavy_log_ratios, jax.nn.log_softmax(log_background), log_unigrams])
+    biases = _word_biases(params, statistics)
+    return jnp.concatenate([biases, log_unigrams]) if "unigram_share" in params else biases
 
 
-def _fixed_biases(logits: jax.Array, log_ratios: jax.Array, usual: jax.Array) -> jax.Array:
+def _fixed_biases(logits: jax.Array, log_ratios: jax.Array, background: jax.Array) -> jax.Array:
     """Where the trunk expects a word already, it has guessed the topic, and the sketch has less to add."""
-    unexpected = jax.nn.sigmoid(-_DAMPING * (jax.nn.log_softmax(logits) - usual))
-    return _SLOPE * (unexpected * log_ratios + jax.nn.relu(log_ratios - _OWN_WORD_LOG_RATIO))
+    unexpected = jax.nn.sigmoid(-_DAMPING * (jax.nn.log_softmax(logits) - background))
+    return _SLOPE * (unexpected * log_ratios + jax.nn.relu(log_ratios - _RARE_WORD_LOG_RATIO))
 
 
 def _shift(params: Params, features: jax.Array, logits: jax.Array, digest: jax.Array, word_features: Any) -> jax.Array:
@@ -218,13 +218,13 @@ TASK = Task(
     predict=_predict,
     describe=_describe,
     metric="perplexity",
-    measure=_perplexity,
+    compute_metric=_perplexity,
     gain=lambda before, after: 100 * (1 - after / before),
-    sketch_reading=SketchReading(
+    adaptation=Adaptation(
         Correction(_shift, _new_correction, _digest),
-        _word_evidence,
+        _word_statistics,
         candidates=_candidates,
-        novelty=_NOVELTY,
+        slope_ratio=_SLOPE_RATIO,
         mixes_unigrams=True,
     ),
 )

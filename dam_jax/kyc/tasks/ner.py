@@ -14,51 +14,51 @@ from dam_jax.data.text import word_rules
 from dam_jax.kyc.backbones import Backbone, TokenizedText, Window
 from dam_jax.kyc.heads import Correction, Sizes, layers
 from dam_jax.kyc.heads.layers import Params
-from dam_jax.kyc.tasks import bert, pieces
-from dam_jax.kyc.tasks.interface import Estimator, Prediction, SketchReading, Task, WordReader, has_text, rounded
+from dam_jax.kyc.tasks import bert, subwords
+from dam_jax.kyc.tasks.interface import Adaptation, Estimator, Prediction, Task, WordLookup, has_text, rounded
 from dam_jax.kyc.vocabulary import Vocabulary, WordCounts
 from dam_jax.kyc.word_tables import WORD_FEATURES
 
 _FROZEN_DEPTH = 0.75  # a frozen BERT's last layers serve its pretraining task, and tag worse
 _FEW_CAPITALS, _MANY_CAPITALS = 0.04, 0.4  # ordinary text has a share of capitalised words between these
 _PRIOR_CAPITALS, _PRIOR_WORDS = 3, 20  # so that a tiny sketch counts as ordinary
-_CASING_SIGNS = 2
+_CASING_FEATURES = 2
 
 
 def tokenize(backbone: Backbone, vocabulary: Vocabulary, text: str) -> TokenizedText:
     """A word's first piece stands for it. Windows overlap, so that a word near an edge is read with its context."""
-    cut = pieces.cut(backbone, text, list(word_rules.spans(text, vocabulary.word_rule)), vocabulary.word_rule)
-    opening, closing, words, room = cut.opening, cut.closing, cut.words, cut.room(backbone.window)
-    by_word, context = [own[: room // 4] for own in cut.by_word], backbone.window // 8
+    aligned = subwords.align(backbone, text, list(word_rules.spans(text, vocabulary.word_rule)), vocabulary.word_rule)
+    prefix, suffix, words, capacity = aligned.prefix, aligned.suffix, aligned.words, aligned.capacity(backbone.window)
+    by_word, context = [tokens[: capacity // 4] for tokens in aligned.by_word], backbone.window // 8
     body = list(itertools.chain(*by_word))
     starts = list(itertools.accumulate(map(len, by_word), initial=0))
     windows, first_word = [], 0
     while first_word < len(words):
         left = max(0, starts[first_word] - context)
-        is_last = len(body) - left <= room
-        end_word = len(words) if is_last else bisect.bisect_right(starts, left + room - context) - 1
-        places = [len(opening) + start - left for start in starts[first_word:end_word]]
-        windows.append(Window(opening + body[left : left + room] + closing, places))
+        is_last = len(body) - left <= capacity
+        end_word = len(words) if is_last else bisect.bisect_right(starts, left + capacity - context) - 1
+        positions = [len(prefix) + start - left for start in starts[first_word:end_word]]
+        windows.append(Window(prefix + body[left : left + capacity] + suffix, positions))
         first_word = end_word
-    return TokenizedText(windows, words, cut.spans)
+    return TokenizedText(windows, words, aligned.spans)
 
 
 def _tags(documents: Sequence[Document]) -> list[str]:
     kinds = sorted({entity.label for document in documents for entity in document.entities or ()})
-    return ["O", *(f"{place}-{kind}" for kind in kinds for place in "BI")]
+    return ["O", *(f"{prefix}-{kind}" for kind in kinds for prefix in "BI")]
 
 
 def _targets(tags: list[str], vocabulary: Vocabulary, document: Document, text: TokenizedText) -> np.ndarray:
-    numbers, word_starts = np.zeros(len(text.spans), np.int32), [start for start, _ in text.spans]
+    indices, word_starts = np.zeros(len(text.spans), np.int32), [start for start, _ in text.spans]
     for entity in document.entities or ():
         first, end = np.searchsorted(word_starts, (entity.start, entity.end))
         if f"B-{entity.label}" in tags and end > first:
-            numbers[first] = tags.index(f"B-{entity.label}")
-            numbers[first + 1 : end] = tags.index(f"I-{entity.label}")
-    return numbers
+            indices[first] = tags.index(f"B-{entity.label}")
+            indices[first + 1 : end] = tags.index(f"I-{entity.label}")
+    return indices
 
 
-def best_tags(tags: Sequence[str], scores: np.ndarray) -> list[int]:
+def viterbi(tags: Sequence[str], scores: np.ndarray) -> list[int]:
     """The likeliest sequence in which every I- continues an entity of its kind (Viterbi)."""
     may_follow = np.array([[tag[0] != "I" or before[2:] == tag[2:] for tag in tags] for before in tags])
     penalties = np.where(may_follow, 0, -np.inf)
@@ -75,14 +75,16 @@ def best_tags(tags: Sequence[str], scores: np.ndarray) -> list[int]:
 
 
 def _predict(tags: list[str], text: TokenizedText, scores: np.ndarray) -> Prediction:
-    path, by_tag, entities = best_tags(tags, scores), np.exp(scores), []
+    path, by_tag, entities = viterbi(tags, scores), np.exp(scores), []
     of_path = by_tag[np.arange(len(path)), path]
     kinds = list(dict.fromkeys(tag[2:] or tag for tag in tags))
     by_kind = by_tag @ np.array([[(tag[2:] or tag) == kind for kind in kinds] for tag in tags])
-    for first, last, label in chunks([tags[number] for number in path]):
-        own, place = slice(first, last + 1), {"start": text.spans[first][0], "end": text.spans[last][1]}
-        probabilities = dict(zip(kinds, map(rounded, by_kind[own].mean(0))))
-        entities.append(place | {"label": label, "score": rounded(of_path[own].mean()), "probabilities": probabilities})
+    for first, last, label in chunks([tags[index] for index in path]):
+        entity_words, offsets = slice(first, last + 1), {"start": text.spans[first][0], "end": text.spans[last][1]}
+        probabilities = dict(zip(kinds, map(rounded, by_kind[entity_words].mean(0))))
+        entities.append(
+            offsets | {"label": label, "score": rounded(of_path[entity_words].mean()), "probabilities": probabilities}
+        )
     return {"entities": entities}
 
 
@@ -93,14 +95,14 @@ def _describe(text: str, predicted: Prediction) -> str | list[tuple[str, str]]:
 def _f1(truth: Sequence[Document], predictions: Sequence[Prediction]) -> float:
     right = total = 0
     for document, predicted in zip(truth, predictions, strict=True):
-        found = {(entity["start"], entity["end"], entity["label"]) for entity in predicted["entities"]}
-        wanted = set(document.entities or ())
-        right += len(found & wanted)
-        total += len(found) + len(wanted)
+        spans = {(entity["start"], entity["end"], entity["label"]) for entity in predicted["entities"]}
+        true_spans = set(document.entities or ())
+        right += len(spans & true_spans)
+        total += len(spans) + len(true_spans)
     return 200 * right / total if total else 100.0
 
 
-def _casing_signs(vocabulary: Vocabulary, estimator: Estimator, counts: WordCounts) -> np.ndarray:
+def _casing_features(vocabulary: Vocabulary, estimator: Estimator, counts: WordCounts) -> np.ndarray:
     """Signs that capitals mean little here: hardly a word has one, or most do. Both are 0 for ordinary text."""
     capitalised = sum(count for word, count in counts.cased.items() if word[0].isupper())
     share = (capitalised + _PRIOR_CAPITALS) / (counts.cased.total() + _PRIOR_WORDS)
@@ -108,14 +110,14 @@ def _casing_signs(vocabulary: Vocabulary, estimator: Estimator, counts: WordCoun
 
 
 def _new_correction(key: jax.Array, sizes: Sizes) -> Params:
-    return layers.new_mlp(key, sizes.classes + WORD_FEATURES + _CASING_SIGNS, sizes.classes)
+    return layers.new_mlp(key, sizes.classes + WORD_FEATURES + _CASING_FEATURES, sizes.classes)
 
 
 def _shift(
     params: Params, features: jax.Array, logits: jax.Array, casing: jax.Array, word_features: jax.Array
 ) -> jax.Array:
     # It sees the plain head's opinion and not the features, which would let it learn who the training clients are.
-    casing_by_word = jnp.broadcast_to(casing, (len(logits), _CASING_SIGNS))
+    casing_by_word = jnp.broadcast_to(casing, (len(logits), _CASING_FEATURES))
     return layers.mlp(params, jnp.concatenate([jax.nn.softmax(logits), word_features, casing_by_word], -1))
 
 
@@ -137,12 +139,12 @@ TASK = Task(
     predict=_predict,
     describe=_describe,
     metric="f1",
-    measure=_f1,
-    sketch_reading=SketchReading(
+    compute_metric=_f1,
+    adaptation=Adaptation(
         # Text that has lost its case has a trust of its own, since that of ordinary text says nothing of it.
-        correction=Correction(_shift, _new_correction, least_trust=jnp.max),
-        evidence=_casing_signs,
-        word_reader=WordReader(),
+        correction=Correction(_shift, _new_correction, min_factor=jnp.max),
+        client_features=_casing_features,
+        word_lookup=WordLookup(),
         varies_case=True,
     ),
 )

@@ -14,8 +14,8 @@ from dam_jax.errors import InputError
 from dam_jax.kyc.backbones import Backbone, TokenizedText
 from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.settings import Settings
-from dam_jax.kyc.tasks import lm, word_endings
-from dam_jax.kyc.tasks.interface import Encoder, Estimator, Prediction, SketchReading, TiedOutput, WordReader
+from dam_jax.kyc.tasks import lm, word_completions
+from dam_jax.kyc.tasks.interface import Adaptation, Encoder, Estimator, Prediction, TiedOutput, WordLookup
 from dam_jax.kyc.vocabulary import Vocabulary, WordCounts
 from dam_jax.models import gpt2
 
@@ -41,8 +41,8 @@ def tokenize(backbone: Backbone, vocabulary: Vocabulary, text: str) -> Tokenized
     assert backbone.tokenizer is not None
     (encoded,) = backbone.tokenizer.encode_batch([word_rules.composed(text)], add_special_tokens=False)
     windows = lm.windows_for(encoded.ids, backbone.config.start_id, backbone.window)
-    begun = ["", *word_endings.beginnings(encoded)][:-1]  # what each token follows
-    return TokenizedText(windows, begun, spans=[], classes=encoded.ids, word_count=len(word_rules.words(text)))
+    prefixes = ["", *word_completions.word_prefixes(encoded)][:-1]  # what each token follows
+    return TokenizedText(windows, prefixes, spans=[], classes=encoded.ids, word_count=len(word_rules.words(text)))
 
 
 def _predict(labels: list[str], text: TokenizedText, scores: np.ndarray) -> Prediction:
@@ -54,7 +54,7 @@ def _check_settings(settings: Settings, has_parent: bool) -> None:
         raise InputError("a pretrained language model keeps its own layers, so leave hidden and encoder_layers out")
 
 
-def _cut_words(backbone: Backbone, counts: WordCounts) -> list[tuple[Encoding, float]]:
+def _tokenize_words(backbone: Backbone, counts: WordCounts) -> list[tuple[Encoding, float]]:
     """Each word after a space and after none, with the uses of each."""
     assert backbone.tokenizer is not None
     spellings = [
@@ -63,40 +63,42 @@ def _cut_words(backbone: Backbone, counts: WordCounts) -> list[tuple[Encoding, f
         for space, share in ((" ", 1 - _UNSPACED_SHARE), ("", _UNSPACED_SHARE))
     ]
     encoded = backbone.tokenizer.encode_batch([text for text, _ in spellings], add_special_tokens=False)
-    return [(own, uses) for own, (_, uses) in zip(encoded, spellings)]
+    return [(encoding, uses) for encoding, (_, uses) in zip(encoded, spellings)]
 
 
 def by_token(backbone: Backbone, counts: WordCounts) -> WordCounts:
     """With the trunk's tokens as the columns."""
     totals = np.zeros(backbone.config.vocab_size)
-    for encoded, uses in _cut_words(backbone, counts):
+    for encoded, uses in _tokenize_words(backbone, counts):
         np.add.at(totals, encoded.ids, uses)
     return counts._replace(by_column=totals)
 
 
-def _usual_rates(counts: Sequence[WordCounts], shares: np.ndarray, owners: Sequence[int]) -> Estimator:
+def _fit_background(counts: Sequence[WordCounts], class_priors: np.ndarray, owners: Sequence[int]) -> Estimator:
     totals = np.sum([each.by_column for each in counts], 0)
     return {"rates": (totals / max(totals.sum(), 1)).astype(np.float32)}
 
 
-def _token_evidence(vocabulary: Vocabulary, estimator: Estimator, counts: WordCounts) -> np.ndarray:
+def _token_statistics(vocabulary: Vocabulary, estimator: Estimator, counts: WordCounts) -> np.ndarray:
     """`[tokens, 5]`. No sketch counts a mark, so a mark is neither seen nor expected, and its ratios are 1."""
-    seen, rates = counts.by_column, estimator["rates"]
-    expected = rates * seen.sum()
+    seen, frequencies = counts.by_column, estimator["rates"]
+    expected = frequencies * seen.sum()
     columns = [
         np.log((seen + _LIGHT_PRIOR) / (expected + _LIGHT_PRIOR)),
         np.log((seen + _HEAVY_PRIOR) / (expected + _HEAVY_PRIOR)),
-        lm.on_a_log_scale(seen),
-        lm.on_a_log_scale(expected),
-        lm.on_a_log_scale(rates * len(rates)),
+        lm.log_scaled(seen),
+        lm.log_scaled(expected),
+        lm.log_scaled(frequencies * len(frequencies)),
     ]
     return np.stack(columns, 1)
 
 
-def _shift(params: Params, features: jax.Array, logits: jax.Array, biases: jax.Array, endings: jax.Array) -> jax.Array:
+def _shift(
+    params: Params, features: jax.Array, logits: jax.Array, biases: jax.Array, completions: jax.Array
+) -> jax.Array:
     # A few of GPT-2's features are hundreds of times the rest, and would throw the gate about.
-    by_rate = lm.CORRECTION.shift(params, jnp.tanh(features) / 4, logits, biases, None)
-    return by_rate + word_endings.mixed_in(logits + by_rate, endings)
+    bias = lm.CORRECTION.shift(params, jnp.tanh(features) / 4, logits, biases, None)
+    return bias + word_completions.interpolation_shift(logits + bias, completions)
 
 
 TASK = lm.TASK._replace(
@@ -116,13 +118,13 @@ TASK = lm.TASK._replace(
     frozen_rows=300,
     check_settings=_check_settings,
     predict=_predict,
-    sketch_reading=SketchReading(
+    adaptation=Adaptation(
         lm.CORRECTION._replace(shift=_shift),
-        _token_evidence,
-        _usual_rates,
-        carried_over=by_token,
-        word_reader=WordReader(
-            lambda backbone, counts: word_endings.table(_cut_words(backbone, counts)), word_endings.rows_for
+        _token_statistics,
+        _fit_background,
+        retokenize=by_token,
+        word_lookup=WordLookup(
+            lambda backbone, counts: word_completions.table(_tokenize_words(backbone, counts)), word_completions.look_up
         ),
     ),
 )
