@@ -1,4 +1,4 @@
-"""`dam kyc clients`: the operator's hand on the service's database. It needs no model, and the service may be up."""
+"""`dam kyc clients`: manages the service's database. It needs no model, and works while the service is running."""
 
 import json
 import logging
@@ -17,7 +17,7 @@ _Id = Annotated[str, typer.Argument(metavar="ID")]
 
 @app.command("list")
 def listing(db: Database) -> None:
-    """A JSON line for each client."""
+    """Print a JSON line for each client."""
     from dam_jax.kyc.service.registry import Registry
 
     for client in Registry(db).listing():
@@ -58,7 +58,7 @@ def remove(client: _Id, db: Database) -> None:
 
 @app.command()
 def backup(copy: Annotated[Path, typer.Argument(metavar="COPY")], db: Database, force: Force = False) -> None:
-    """Copy the database as it is at one moment."""
+    """Write a consistent snapshot of the database."""
     from dam_jax.kyc.service.registry import Registry
 
     Registry(db).back_up(copy, force)

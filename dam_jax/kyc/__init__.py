@@ -1,7 +1,8 @@
-"""Know your client (KYC): one served model that fits each client from a sketch of its word counts.
+"""Know your client (KYC): one served model that adapts to each client from a sketch of its word counts.
 
-A provider calls `train` once. A client calls `sketch` on its own text, `register` turns that into a `Client`, and
-`predict` answers for it. The pure functions are in `dam_jax.kyc.heads` and `dam_kernels.sparse_counts`.
+This implements Shah, Piratla, Chakrabarti and Sarawagi (2020), "NLP Service APIs and Models for Efficient Registration
+of New Clients". A provider calls `train` once. A client calls `sketch` on its own text, `register` turns that into a
+`Client`, and `predict` answers for it. The pure functions are in `dam_jax.kyc.heads` and `dam_kernels.sparse_counts`.
 """
 
 import importlib

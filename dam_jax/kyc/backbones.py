@@ -12,43 +12,43 @@ from tokenizers import Tokenizer
 
 from dam_jax.kyc.heads.layers import linear
 
-POOLER = "pooler"  # among a trunk's params, if it was taken from a fine-tuned classifier
+POOLER = "pooler"  # a key of the backbone's params, if they were loaded from a fine-tuned classifier
 
 
 class Window(NamedTuple):
-    """As many tokens as the trunk reads at once."""
+    """One input sequence of the backbone. A text longer than `Backbone.window` is split into several."""
 
     tokens: list[int]
-    unit_positions: list[int]  # where the features of its units are; a unit is whatever gets one label
+    unit_positions: list[int]  # a unit is whatever gets one label: a text, a word or a token
 
 
 class TokenizedText(NamedTuple):
-    """The windows' units, in order, are the text's."""
+    """A text as windows. The units of those windows, concatenated, are the text's units."""
 
     windows: list[Window]
     words: list[str]  # one for each unit, or none where the whole text is the unit
-    spans: Sequence[tuple[int, int]]  # the words' offsets in the text, for a task that reports them
-    classes: Sequence[int] = ()  # each unit's own, in a language model
-    word_count: int = 0  # where the units are tokens
-    is_empty: bool = False  # where the whole text is the unit
+    spans: Sequence[tuple[int, int]]  # the words' character offsets, for a task that reports them
+    classes: Sequence[int] = ()  # for a language model, each unit's target token
+    word_count: int = 0  # set only where the units are subword tokens
+    is_empty: bool = False  # set only where the whole text is the unit
 
     @property
     def units(self) -> int:
         return sum(len(window.unit_positions) for window in self.windows)
 
     def part(self, first: int, end: int) -> "TokenizedText":
-        """Those windows, with their units."""
+        """Windows `first` to `end`, with their units."""
         before = self._replace(windows=self.windows[:first]).units
         kept = slice(before, before + self._replace(windows=self.windows[first:end]).units)
         return TokenizedText(self.windows[first:end], self.words[kept], self.spans[kept], self.classes[kept])
 
 
 class Buckets(NamedTuple):
-    """The batches that windows are padded to. Each is compiled once."""
+    """The batch shapes that windows are padded to. Each shape is compiled once."""
 
     lengths: tuple[int, ...]
-    rows: tuple[int, ...]  # beside these, as many as hold `tokens`
-    tokens: int = 1024
+    rows: tuple[int, ...]  # batch sizes, in addition to the one that fills `tokens`
+    tokens: int = 1024  # the most tokens in a batch
 
     def batch_sizes_for(self, length: int) -> list[int]:
         max_rows = max(1, self.tokens // length)
@@ -58,16 +58,16 @@ class Buckets(NamedTuple):
         return [*(length for length in self.lengths if length < longest), longest]
 
 
-BULK_BUCKETS = Buckets((16, 24, 32, 48, 64, 96, 128, 192), ())  # little padding
-SERVING_BUCKETS = Buckets((16, 32, 64, 128), (1, 4))  # few compilations, and one text does not pay for many
+BULK_BUCKETS = Buckets((16, 24, 32, 48, 64, 96, 128, 192), ())  # many lengths, so little padding
+SERVING_BUCKETS = Buckets((16, 32, 64, 128), (1, 4))  # few compilations, and small batches for single texts
 
 
 class Backbone(NamedTuple):
     module: Callable[..., Any]  # a Flax module's class, made from (config, dropout) and called on (tokens, mask)
     config: Any
     params: dict[str, Any]
-    tokenizer: Tokenizer | None  # None for a trunk that reads the vocabulary's words
-    pooled: bool  # a window is one unit
+    tokenizer: Tokenizer | None  # None for a backbone that reads the vocabulary's words
+    pooled: bool  # whether a window is pooled into one feature vector
     window: int  # in tokens
 
     @property
@@ -79,7 +79,7 @@ class Backbone(NamedTuple):
 
 
 def fingerprint(tree: Any) -> str:
-    """Of the arrays in a tree."""
+    """A hash of the arrays in a pytree."""
     hashed = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):
         hashed.update(np.ascontiguousarray(leaf).data)
@@ -87,11 +87,11 @@ def fingerprint(tree: Any) -> str:
 
 
 def states(network: Any, pooled: bool, params: Any, tokens: jax.Array, mask: jax.Array, key: Any = None) -> jax.Array:
-    """`[rows, length, width]`; or if pooled, with a length of 1, each feature's mean beside its maximum."""
+    """The hidden states, `[rows, length, width]`. If `pooled`, their mean and max pools, `[rows, 1, 2 * width]`."""
     hidden = network.apply({"params": params}, tokens, mask, rngs=None if key is None else {"dropout": key})
     if not pooled:
         return hidden
-    if POOLER in params:  # as the classifier that it came from did
+    if POOLER in params:  # a fine-tuned classifier pools its first token instead
         return network.config.HEADS.pooler_activation(linear(params[POOLER], hidden[:, :1]))
     is_token = mask[..., None]
     return jnp.concatenate([hidden.mean(1, where=is_token), hidden.max(1, where=is_token, initial=-1e4)], -1)[:, None]
@@ -119,7 +119,7 @@ _compiled_states = partial(jax.jit, static_argnums=(0, 1))(states)
 
 
 def features(backbone: Backbone, windows: Sequence[Window], buckets: Buckets) -> Iterator[tuple[int, np.ndarray]]:
-    """Each window's number and its units' features, in no fixed order."""
+    """Yields each window's index with its units' features, in no fixed order."""
     lengths, params = buckets.lengths_up_to(backbone.window), jax.device_put(backbone.params)
     bucket_of = np.searchsorted(lengths, [len(window.tokens) for window in windows])
     for bucket in np.unique(bucket_of):

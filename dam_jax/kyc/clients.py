@@ -13,15 +13,15 @@ from dam_jax.data.rows.reading import Notes
 from dam_jax.errors import InputError
 from dam_jax.kyc import tasks
 
-_RESERVED_SHARE = 0.1  # of a client's rows, for the heads, where it has no dev split
+_RESERVED_SHARE = 0.1  # of a client's rows, kept for training the heads if it has no dev split
 
 
 class DividedRows(NamedTuple):
     """A training client's rows."""
 
-    main: list[Document]  # what the trunk trains on, if it trains, and what sketches count
+    main: list[Document]  # these train the backbone, if it is trained, and are counted in sketches
     for_heads: list[Document]  # if empty, the heads learn from `main` too
-    description: str = ""  # in one line
+    description: str = ""  # one line for the log
 
     @property
     def every(self) -> list[Document]:
@@ -58,14 +58,18 @@ def for_training(clients: Clients, hold_out: Collection[str]) -> tuple[dict[str,
 
 
 def max_rows(chosen: int | None, frozen: bool, frozen_rows: int | None, clients: int) -> int | None:
-    """That the trunk reads of each client."""
+    """The most rows of each client to run the backbone on, or None for all."""
     return max(2, frozen_rows // clients) if chosen is None and frozen and frozen_rows else chosen
 
 
 def divided(
     name: str, client: Corpus, task_name: str, row_limit: int | None, frozen: bool, share: float
 ) -> DividedRows:
-    """One file has its `share` held out. The subsample follows no seed, so all seeds share features."""
+    """Reads a client's training rows, and divides them between the backbone and the heads.
+
+    A client that is a single file first has `share` of its rows held out for evaluation. The subsample of `row_limit`
+    rows does not depend on the run's seed, so that runs with different seeds share cached features.
+    """
     split, notes = corpora.need_split(client, "train"), Notes()
     rows = read(split, task_name, notes)
     description = inspection.short_form(name, inspection.summary(split, rows, notes))
@@ -73,14 +77,11 @@ def divided(
         rows, held = held_out.divide(rows, (row.text for row in rows), map(labels_in, rows), share)
         description += f"; held out for evaluate: {len(held):,}"
     rows = shuffled(rows)
-    division = (
-        _for_a_frozen_backbone(rows, row_limit)
-        if frozen
-        else _for_a_trained_backbone(rows, split, task_name, row_limit)
-    )
-    return division._replace(
-        description=description + (f"; the trunk reads {row_limit:,}" if row_limit and row_limit < len(rows) else "")
-    )
+    if row_limit and row_limit < len(rows):
+        description += f"; the backbone reads {row_limit:,}"
+    if frozen:
+        return _for_a_frozen_backbone(rows, row_limit)._replace(description=description)
+    return _for_a_trained_backbone(rows, split, task_name, row_limit)._replace(description=description)
 
 
 def labels_in(row: Document) -> set[str]:
@@ -88,14 +89,14 @@ def labels_in(row: Document) -> set[str]:
 
 
 def _for_a_frozen_backbone(rows: list[Document], row_limit: int | None) -> DividedRows:
-    """Counting is cheap, so the rows that the trunk does not read can serve the sketches."""
+    """Counting words is cheap, so rows beyond the limit can still go into the sketches."""
     if row_limit and len(rows) >= 2 * row_limit:
         return DividedRows(main=rows[row_limit:], for_heads=rows[:row_limit])
     return DividedRows(main=rows[:row_limit], for_heads=[])
 
 
 def _for_a_trained_backbone(rows: list[Document], train: Split, task_name: str, row_limit: int | None) -> DividedRows:
-    """A trunk knows its own training rows too well for the heads to learn from them."""
+    """A backbone overfits its own training rows, so the heads are trained on others."""
     if not train.corpus.is_one_file and (dev := corpora.find_split(train.corpus, "dev")):
         return DividedRows(main=rows[:row_limit], for_heads=shuffled(read(dev, task_name))[:row_limit])
     reserved = max(1, round(_RESERVED_SHARE * len(rows[:row_limit])))
@@ -105,13 +106,17 @@ def _for_a_trained_backbone(rows: list[Document], train: Split, task_name: str, 
 class ScoringRows(NamedTuple):
     sketched: list[Document]
     scored: list[Document]  # shuffled
-    trained_on: int = 0  # rows of the split that are not scored for that reason
+    trained_on: int = 0  # how many rows of the split are not scored because the run trained on them
 
 
 def for_scoring(
     split: Split, task_name: str, seed: int, labelled: bool = False, trained: Container[int] = ()
 ) -> ScoringRows:
-    """Without a train split, the rows that were `trained` on are sketched if they are the most, and else half are."""
+    """Chooses the rows to sketch and the rows to score. `trained` has the keys of the run's training rows.
+
+    A client's train split is sketched. Without one, the rows that the run trained on are sketched if they are the
+    majority, and otherwise a random half is.
+    """
     rows, train = shuffled(read(split, task_name), seed), corpora.find_split(split.corpus, "train")
     is_seen = [held_out.key(row.text) in trained for row in rows]
     if train and not split.corpus.is_one_file:

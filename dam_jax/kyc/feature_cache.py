@@ -1,7 +1,8 @@
-"""Keeps features on the disk. Much of a text can be told from them, so by default they go when the process ends.
+"""Memory-maps the backbone's features from the disk.
 
-With DAM_FEATURE_CACHE_GB they stay, so that many heads and seeds share one pass of the trunk. The longest unused go
-first.
+Much of a text can be recovered from its features, so by default they are deleted when the process ends. With
+DAM_FEATURE_CACHE_GB set they are cached, so that runs with other heads or seeds skip the backbone's forward pass. The
+least recently used are evicted first.
 """
 
 import contextlib
@@ -21,15 +22,15 @@ _LIMIT_NAME = "DAM_FEATURE_CACHE_GB"
 
 
 def fetch(key: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
-    """The array is mapped from its file, and stays readable if that is evicted."""
+    """The cached array for `key`, or else `compute()`. It stays readable if its file is later evicted."""
     limit, folder = _max_bytes(), machine.cache_folder() / "features"
     path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npy"
     try:
         os.utime(path)
         features = np.load(path, mmap_mode="r")
-    except (OSError, ValueError, EOFError):  # the others are of a file that was cut short
+    except (OSError, ValueError, EOFError):  # the file is missing or truncated
         features = compute()
-        with contextlib.suppress(OSError):  # the disk only saves time and memory
+        with contextlib.suppress(OSError):  # the disk is only an optimisation, so a failed write is no error
             features = _cached(features, path) if 0 < features.nbytes <= limit else _in_a_temporary_file(features)
     with contextlib.suppress(OSError):
         _evict(folder, limit)
@@ -68,6 +69,6 @@ def _evict(folder: Path, limit: float) -> None:
     for path in sorted(stats, key=lambda path: stats[path].st_mtime_ns):
         if total <= limit:
             return
-        with contextlib.suppress(FileNotFoundError, PermissionError):  # Windows keeps a file that is mapped
+        with contextlib.suppress(FileNotFoundError, PermissionError):  # Windows cannot delete a mapped file
             path.unlink()
         total -= stats[path].st_size

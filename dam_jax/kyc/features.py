@@ -1,4 +1,4 @@
-"""Texts as the trunk sees them."""
+"""From texts to the backbone's features."""
 
 import functools
 import json
@@ -30,7 +30,7 @@ def encode_tokenized(model: KycModel, texts: Sequence[TokenizedText], buckets: b
 
 
 def encode_cached(model: KycModel, collections: Sequence[Sequence[str]]) -> list[list[Encoded]]:
-    """As `encode` on each collection of texts, through the cache. Its key is the trunk's weights and the tokens."""
+    """`encode` on each collection of texts, cached by the backbone's weights and the tokens."""
     backbone, encoded = model.backbone, []
     weights = backbones.fingerprint(backbone.params)
     for texts in collections:

@@ -1,4 +1,4 @@
-"""From a sketch to a client's digest, once; and from texts and a digest to predictions."""
+"""Registration, which turns a sketch into a digest (the client embedding), and prediction with that digest."""
 
 import itertools
 import logging
@@ -25,13 +25,13 @@ from dam_kernels import sparse_counts
 
 NO_KNOWN_WORD = "the sketch has no word that the model knows, stop words aside, so predictions ignore it"
 TEXTS_PER_BATCH = 256
-_HEAD_BATCHES = (1, 16, 64, 256)  # how many units a head takes at once; each is compiled once
+_HEAD_BATCHES = (1, 16, 64, 256)  # the numbers of units that a head is compiled for
 
 
 class Client(NamedTuple):
     """What `register` returns. It belongs to the model that made it."""
 
-    digest: np.ndarray  # empty for the plain head; float16, since a language model's has a number for every word
+    digest: np.ndarray  # empty without a sketch; float16, since a language model's has an entry for every word
     table: WordTable
 
     @property
@@ -65,7 +65,7 @@ def embed_client(model: KycModel, counts: WordCounts) -> Client:
 def format_warning(model: KycModel, sketch: Sketch) -> str | None:
     if sketch.version >= model.vocabulary.word_rule:
         return None
-    return "the sketch has format 1, which breaks the words of Hindi and other scripts; make it again to mend them"
+    return "the sketch has format 1, which splits words wrongly in Hindi and other scripts; run dam kyc sketch again"
 
 
 def warning(model: KycModel, sketch: Sketch, client: Client) -> str | None:
@@ -73,7 +73,7 @@ def warning(model: KycModel, sketch: Sketch, client: Client) -> str | None:
 
 
 def register(model: KycModel, sketch: Sketch) -> Client:
-    """Fits the model to a client, with no training.
+    """Adapts the model to a client by one forward pass, with no gradient steps.
 
     Args:
         model: What `load` returned.
@@ -95,12 +95,12 @@ def register(model: KycModel, sketch: Sketch) -> Client:
 def predict(
     model: KycModel, texts: Iterable[str], client: Client | Sketch | None = None, *, batch: int = TEXTS_PER_BATCH
 ) -> Iterator[Prediction]:
-    """Answers for each of one client's texts.
+    """Predicts for each of one client's texts.
 
     Args:
         model: What `load` returned.
         texts: They are read `batch` at a time, so the iterable may be endless.
-        client: What `register` returned, or a sketch to register first. Without one, the plain head answers.
+        client: What `register` returned, or a sketch to register first. Without one, no sketch is used.
         batch: How many texts are read ahead.
 
     Returns:
@@ -122,18 +122,16 @@ def _predictions(model: KycModel, texts: Iterator[str], client: Client, batch: i
 
 
 def predict_encoded(model: KycModel, texts: Sequence[Encoded], client: Client) -> list[Prediction]:
-    """For one client's texts, of which there is at least one."""
+    """Predictions for one client's texts, of which there must be at least one."""
     predict_one = model.task_definition.predict
-    return [
-        predict_one(model.labels, encoded.text, log_p) for encoded, log_p in zip(texts, scores(model, texts, client))
-    ]
+    return [predict_one(model.labels, each.text, log_p) for each, log_p in zip(texts, scores(model, texts, client))]
 
 
 @partial(jax.jit, static_argnums=0)
 def _head_scores(
     head: heads.Head, weights: Any, embedding: Any, digest: Any, unit_features: Any, word_features: Any, classes: Any
 ) -> jax.Array:
-    """With `classes`, only that one of each unit: a whole vocabulary's scores would be slow to fetch."""
+    """Log-probabilities. With `classes`, only those of the targets, since a whole vocabulary's are slow to transfer."""
     params, plain = (layers.tied(each, embedding) for each in weights)
     digest = digest.astype(unit_features.dtype)
     log_p = head.log_probabilities(params, unit_features, digest, plain, word_features)
@@ -154,9 +152,7 @@ def scores(model: KycModel, texts: Sequence[Encoded], client: Client) -> list[np
     unit_features = features.standardised(model, np.concatenate([each.features for each in texts]))
     units, words = len(unit_features), [word for each in texts for word in each.text.words]
     word_features = sketches.word_features(model, client.table, words, units)
-    classes = (
-        np.array([target for each in texts for target in each.text.classes], np.int32) if model.predicts_words else None
-    )
+    classes = np.array([i for each in texts for i in each.text.classes], np.int32) if model.predicts_words else None
 
     by_batch = []
     for part, size in backbones.batches(units, _HEAD_BATCHES):
@@ -170,18 +166,15 @@ def scores(model: KycModel, texts: Sequence[Encoded], client: Client) -> list[np
 
 def warm_up(model: KycModel) -> None:
     """Compiles every shape that `register` and `predict` can need."""
-    for length in backbones.SERVING_BUCKETS.lengths_up_to(model.backbone.window):
-        for rows in backbones.SERVING_BUCKETS.batch_sizes_for(length):
-            list(
-                backbones.features(
-                    model.backbone, [backbones.Window([0] * length, [0])] * rows, backbones.SERVING_BUCKETS
-                )
-            )
+    buckets = backbones.SERVING_BUCKETS
+    for length in buckets.lengths_up_to(model.backbone.window):
+        for rows in buckets.batch_sizes_for(length):
+            list(backbones.features(model.backbone, [backbones.Window([0] * length, [0])] * rows, buckets))
     known = list(itertools.compress(model.vocabulary.words, model.vocabulary.is_content))
     for power in range((len(known) // sparse_counts.BLOCK).bit_length() + 1):
         counts = dict.fromkeys(known[: (sparse_counts.BLOCK << power) - 1], 1)
         sketch = Sketch(texts=1, words=len(counts), counts=counts, summary=["a"])
         client = embed_client(model, model.vocabulary.count(sketch))
-    one_word = features.encode(model, ["a"], backbones.SERVING_BUCKETS)
+    one_word = features.encode(model, ["a"], buckets)
     for size, each in itertools.product(_HEAD_BATCHES, (client, ANONYMOUS)):
         predict_encoded(model, one_word * size, each)

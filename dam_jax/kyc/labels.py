@@ -1,4 +1,4 @@
-"""The labels of a run. Each client spells its own, so they are compared before they become classes."""
+"""A run's labels. Clients may spell the same label differently, so their spellings are compared first."""
 
 import itertools
 import logging
@@ -11,7 +11,7 @@ from dam_jax.kyc.tasks.interface import Task
 
 _log = logging.getLogger(__name__)
 
-_RENAME_HINT = "--rename-label OLD=NEW joins two labels"
+_RENAME_HINT = "--rename-label OLD=NEW merges two labels"
 _MAX_LISTED = 6
 
 
@@ -25,7 +25,7 @@ def _listed(labels: Iterable[str]) -> str:
 
 
 def of_clients(task: Task, rows: Mapping[str, Sequence[Document]]) -> list[str]:
-    """Empty for a task whose classes are words."""
+    """The classes of all the clients' `rows` together. Empty for a language model."""
     if task.labels is None:
         return []
     spellings: dict[str, tuple[str, str]] = {}
@@ -34,7 +34,7 @@ def of_clients(task: Task, rows: Mapping[str, Sequence[Document]]) -> list[str]:
             first, other_client = spellings.setdefault(label_key(label), (label, client))
             if first != label:
                 pair = f"{first!r} of {other_client} and {label!r} of {client}"
-                raise InputError(f"the labels {pair} differ only in case, width or a last mark; {_RENAME_HINT}")
+                raise InputError(f"the labels {pair} differ only in case, width or final punctuation; {_RENAME_HINT}")
     labels = task.labels([row for client_rows in rows.values() for row in client_rows])
     if len(labels) < 2:
         raise InputError(f"the training clients have only the label {labels[0]!r}; there must be at least two")
@@ -46,14 +46,14 @@ def are_missing(task: Task, rows: Sequence[Document]) -> bool:
 
 
 def require_some(task: Task, rows: Mapping[str, Sequence[Document]]) -> None:
-    """A tool that exported another layer writes only the tag O, which would teach that there are no entities."""
+    """Refuses a client with no entity. An export of the wrong annotation layer has only O tags."""
     for client, client_rows in rows.items():
         if are_missing(task, client_rows):
             raise InputError(f"{client} has no entity at all; export it again with its tags, or leave it out")
 
 
 def warn_if_they_differ(rows: Mapping[str, Sequence[Document]]) -> None:
-    """A client may well lack a label. If each of two has one that the other lacks, they may mean the same."""
+    """Warns if two clients each have a label that the other lacks, since those may be two names for one class."""
     clients = {frozenset(_used_in(client_rows)): client for client, client_rows in reversed(list(rows.items()))}
     for (first, client), (second, other_client) in itertools.combinations(reversed(clients.items()), 2):
         if first - second and second - first:
@@ -66,7 +66,7 @@ def warn_if_they_differ(rows: Mapping[str, Sequence[Document]]) -> None:
 
 
 def unknown(task: Task, known: Sequence[str], client: str, rows: Sequence[Document]) -> list[str]:
-    """Those of a client's rows that the model cannot predict. It also warns of them."""
+    """The labels in a client's rows that the model cannot predict. Logs a warning if there are any."""
     if task.labels is None:
         return []
 

@@ -36,8 +36,8 @@ class KycModel(NamedTuple):
     vocabulary: Vocabulary
     backbone: backbones.Backbone
     weights: Params  # the heads', by name
-    scale: dict[str, Any]  # the "centre" and "spread" that standardise a frozen encoder's features; else empty
-    estimator: Estimator  # what the task fitted for the counts head without gradient steps; may be empty
+    scale: dict[str, Any]  # a frozen encoder's feature means ("centre") and standard deviations ("spread"), or empty
+    estimator: Estimator  # what the counts head fitted in closed form; may be empty
     origin: Origin | None = None  # once it has been stored
 
     @property
@@ -46,7 +46,7 @@ class KycModel(NamedTuple):
 
     @property
     def predicts_words(self) -> bool:
-        """Whether the classes are the trunk's own tokens, and not labels."""
+        """Whether the classes are the backbone's own tokens, and not labels."""
         return self.task_definition.labels is None
 
     @property
@@ -55,7 +55,7 @@ class KycModel(NamedTuple):
 
     @property
     def reads_any_word(self) -> bool:
-        """Whether a sketch's words need not be in the vocabulary, since they are cut into the trunk's tokens."""
+        """Whether a sketch's words are split into the backbone's tokens, and so need not be in the vocabulary."""
         return self.head().reads == "counts" and self.task_definition.adaptation.retokenize is not None
 
     @property
@@ -65,19 +65,19 @@ class KycModel(NamedTuple):
         return self.backbone.params["embedding"] if tied and tied.stays_tied else None
 
     def head(self, name: str | None = None) -> heads.Head:
-        """By default the one that the settings chose."""
+        """The head with this name, by default the one in the settings."""
         return heads.get(name or self.settings.head, self.task_definition.adaptation.correction)
 
     def learned(self) -> dict[str, Any]:
         return {"weights": self.weights, "scale": self.scale, "estimator": self.estimator}
 
     def fingerprint(self) -> str:
-        """Of everything that a client's digest depends on. Other runs and databases hold it, so it may never change."""
+        """A hash of all that a client's digest depends on. Runs and databases store it, so it must never change."""
         vocabulary = dataclasses.asdict(self.vocabulary)
         if self.vocabulary.word_rule == 1:
             del vocabulary["word_rule"]
         settings = dataclasses.asdict(self.settings)
-        # These act only through what is learned.
+        # These settings act only through the learned weights.
         for name in ("trunk_slowdown", "unigram_share", "held_out_share", "least_word_rows", "text_prefix"):
             del settings[name]
         described = json.dumps([self.task, settings, vocabulary])

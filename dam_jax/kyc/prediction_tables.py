@@ -13,7 +13,7 @@ _PREFIX = "predicted_"
 
 
 def _columns(text: str, prediction: Prediction, is_escaped: bool) -> Fields:
-    """Each label's probability gets a column, and each entity its own text. Offsets are those of the written cell."""
+    """Gives each label's probability a column, and each entity its text. Offsets count any escaping apostrophes."""
     columns = {_PREFIX + name: value for name, value in prediction.items() if name != "probabilities"}
     if "entities" in prediction:
         written = spreadsheet_text.kept_as_text_or_number(text) if is_escaped else text

@@ -13,7 +13,7 @@ from dam_jax.training import configs
 class Settings:
     """What `train` and `--config FILE.toml` can set. docs/reference/settings.md explains each.
 
-    None stands for the task's own default, which a run records.
+    None stands for the task's default. A run records the value that it used.
 
     >>> Settings(head="concat", sketch="tfidf").digest
     128
@@ -58,5 +58,5 @@ class Settings:
     @classmethod
     def _fits_the_head(cls, value: int | None, info: pydantic.ValidationInfo) -> int | None:
         if value == 0 and heads.get(info.data.get("head", heads.PLAIN)).corrects_plain:
-            raise ValueError("the counts head learns from virtual clients, so it needs at least 1")
+            raise ValueError("the counts head learns from virtual clients, so virtual_clients must be at least 1")
         return value

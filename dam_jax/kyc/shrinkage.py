@@ -1,4 +1,8 @@
-"""Which correction the counts head applies, and how much of it: chosen on clients that it did not learn from."""
+"""Cross-validated shrinkage of the counts head's correction.
+
+The correction is multiplied by a shrinkage factor from 0 (sketches are ignored) to 1 (it is applied in full). The
+factor is chosen by the gain on clients that were held out while the correction was trained.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -14,17 +18,17 @@ from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.virtual import RowPool, TrainingSet, VirtualClient
 
 FACTORS = (0.0, 0.25, 0.5, 0.75, 1.0)
-MIN_CLIENTS = 3  # that must have been held out, to tell whether a correction carries over
-_CONFIDENCE = 0.84  # that a gain is real; with many clients, that is one standard error above zero
-# The most that is scored: virtual clients of one real one, and the rows, units and logits of each of those.
+MIN_CLIENTS = 3  # held-out clients; fewer cannot show that a correction generalises
+_CONFIDENCE = 0.84  # of the one-sided t-test for a gain; with many clients, that is one standard error
+# Limits on the cost of validation: virtual clients per real one, and rows, units and logits per virtual client.
 _MAX_CLIENTS, _MAX_ROWS, _MAX_UNITS, _MAX_LOGITS = 8, 200, 2000, 10**7
 
 
 class Gains(NamedTuple):
-    """For each held-out client, its virtual clients' mean gain in the task's metric at each level."""
+    """For each held-out client, its virtual clients' mean gain in the task's metric at each of `FACTORS`."""
 
     as_written: list[np.ndarray]
-    recased: list[np.ndarray]  # where the client's text has lost its case
+    recased: list[np.ndarray]  # for the copies in lower, upper or title case
 
 
 def with_correction(model: KycModel, params: Params) -> KycModel:
@@ -32,7 +36,7 @@ def with_correction(model: KycModel, params: Params) -> KycModel:
 
 
 def with_factor(model: KycModel, factor: float, recased_factor: float | None = None) -> KycModel:
-    factors = {"trust": factor, "recased_trust": factor if recased_factor is None else recased_factor}
+    factors = {"trust": factor, "recased_trust": factor if recased_factor is None else recased_factor}  # stored keys
     stored = {name: np.array(value, np.float32) for name, value in factors.items()}
     return with_correction(model, model.weights[model.settings.head] | stored)
 
@@ -76,10 +80,11 @@ class Choice(NamedTuple):
 
 
 def choose(gains_by_correction: Mapping[str, Gains], slope_ratio: float = 1.0) -> Choice:
-    """The best for a new client, among those that surely help the held-out ones. Without evidence the levels are 0.
+    """The correction and factors with the largest expected gain.
 
-    A gain rises with the level as fast as the sketch has something to tell, and then bends down as the correction
-    overshoots. For a new client the rise is taken to be `slope_ratio` times as steep, and the bend to be the same.
+    A factor must have a significant gain on the held-out clients; if none has, it is 0. As a function of the factor,
+    the gain is a linear term, for the information in the sketch, minus a loss from overshooting. For a new client the
+    linear term is taken to be `slope_ratio` times the held-out clients'.
     """
 
     def expected_gains(by_client: Sequence[np.ndarray]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What a head reads of a client: the paper's five sketches as one table, or the counts head's own evidence."""
+"""The client features that a head takes: one of the paper's five sketch vectors, or the counts head's statistics."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ class SketchKind(NamedTuple):
 
 
 def _content_counts(model: KycModel, counts: WordCounts) -> sparse_counts.Counts:
-    """Without stop words. Padded to a power of two, so that a few compilations serve all clients."""
+    """The counts without stop words, padded to a power of two so that a few compilations serve all clients."""
     columns = np.flatnonzero(counts.by_column * model.vocabulary.is_content)
     blocks = 1 << (len(columns) // sparse_counts.BLOCK).bit_length()
     padded = np.resize(columns, blocks * sparse_counts.BLOCK)
@@ -31,6 +31,7 @@ def _vocabulary_size(model: KycModel) -> int:
 
 
 def _saliency(model: KycModel, counts: WordCounts) -> sparse_counts.Sketches:
+    """The paper's default: -n log p - (N - n) log(1 - p) at unit norm, for counts n of total N and background p."""
     return sparse_counts.saliency(_content_counts(model, counts), model.vocabulary.content_frequencies)
 
 
@@ -48,7 +49,7 @@ def _mean_length(model: KycModel, counts: WordCounts) -> np.ndarray:
 
 
 def _summary(model: KycModel, counts: WordCounts) -> np.ndarray:
-    """The direction of the trunk's mean features of the summary's sentences."""
+    """The backbone's mean features over the summary's sentences, normalised to unit length."""
     encoded = features.encode(model, counts.sketch.summary, backbones.SERVING_BUCKETS)
     by_sentence = [sentence.features for sentence in encoded if sentence.text.units]
     if not by_sentence:
@@ -67,13 +68,13 @@ KINDS = {
 
 
 def retokenize(model: KycModel, counts: WordCounts) -> WordCounts:
-    """By the columns that the task's correction reads."""
+    """Counts of the backbone's tokens, for a task whose correction needs those. Otherwise `counts` itself."""
     convert = model.task_definition.adaptation.retokenize
     return convert(model.backbone, counts) if convert else counts
 
 
 def client_features(model: KycModel, counts: WordCounts) -> Any:
-    """What the model's head digests."""
+    """The input of `Head.digest` for this client."""
     match model.head().reads:
         case "sketch":
             return KINDS[model.settings.sketch].vector(model, counts)

@@ -1,6 +1,7 @@
-"""The two kinds of training stage: the trunk on windows of tokens, and the heads on cached features.
+"""The two kinds of training stage: the backbone on windows of tokens, and the heads on cached features.
 
-Each group of a batch is one virtual client. The plain head learns beside the chosen one, from the same batches.
+A batch has `Settings.groups` groups, each drawn from one virtual client. The plain head is trained alongside the chosen
+one, on the same batches.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,14 +22,14 @@ from dam_jax.training import descent, machine
 from dam_jax.training.loop import Stage
 from dam_kernels import sparse_counts
 
-_BACKBONE_STREAM, _HEAD_STREAM = 0, 1  # of random numbers; stored runs resume with these
-_EMBEDDING = "embedding"  # beside the heads' weights, where they share the trunk's
+_BACKBONE_STREAM, _HEAD_STREAM = 0, 1  # random streams; stored runs need these values to resume
+_EMBEDDING = "embedding"  # the key of a frozen backbone's embedding, when the heads' output layer is tied to it
 
-DrawGroup = Callable[[int, np.random.Generator], Any]  # from a virtual client's number, its part of a batch
+DrawGroup = Callable[[int, np.random.Generator], Any]  # from a virtual client's index to its group in a batch
 
 
 def new_weights(model: KycModel, key: jax.Array, plain: Params | None = None) -> Params:
-    """The plain head, unless it is given, and the chosen head."""
+    """Initialises the chosen head, and the plain head unless it is given."""
     settings = model.settings
     sizes = heads.Sizes(
         features=model.backbone.width,
@@ -48,18 +49,18 @@ def new_weights(model: KycModel, key: jax.Array, plain: Params | None = None) ->
 
 
 def heads_with_ties(model: KycModel, trained: Params) -> Params:
-    """The heads among a trunk stage's weights, with the trunk's share of a tied output layer filled in."""
+    """The heads from a backbone stage's weights, with the embedding filled in as any tied output kernel."""
     embedding = trained["trunk"]["embedding"] if model.task_definition.encoder.tied_output else None
     return {name: layers.tied(params, embedding) for name, params in trained["heads"].items()}
 
 
 def backbone_stage(model: KycModel, data: TrainingSet, seed: int) -> tuple[Stage, descent.Averaged]:
-    """Trains the trunk with whichever heads `model.weights` has."""
+    """Trains the backbone with whichever heads `model.weights` has."""
     settings, backbone = model.settings, model.backbone
     texts = [features.tokenize(model, [row.text for row in pool.scored]) for pool in data.pools]
     targets, client_features = _targets(model, data, texts), _client_features(model, data)
     network, positions_per_window = backbone.network(settings.dropout), 1 if backbone.pooled else backbone.window
-    # Each client's (row, window) pairs, so that a row is drawn as often as it has windows.
+    # Each client's (row, window) pairs. Sampling these uniformly weights a row by its number of windows.
     windows_by_client = [
         [(row, window) for row in client.rows for window in range(len(texts[client.pool][row].windows))]
         for client in data.clients
@@ -72,9 +73,8 @@ def backbone_stage(model: KycModel, data: TrainingSet, seed: int) -> tuple[Stage
             row, window_index = available[drawn]
             *earlier, window = texts[pool][row].windows[: window_index + 1]
             first_unit = sum(len(each.unit_positions) for each in earlier)
-            window_targets[window.unit_positions] = targets[pool][row][
-                first_unit : first_unit + len(window.unit_positions)
-            ]
+            positions = window.unit_positions
+            window_targets[positions] = targets[pool][row][first_unit : first_unit + len(positions)]
             windows.append(window)
         tokens, mask = backbones.padded(windows, backbone.window)
         return tokens, mask, HeadBatch(batch_targets.ravel(), client_features[index], data.pools[pool].owner)
@@ -92,11 +92,11 @@ def backbone_stage(model: KycModel, data: TrainingSet, seed: int) -> tuple[Stage
 def head_stage(
     name: str, model: KycModel, data: TrainingSet, encoded: Sequence[Sequence[Encoded]], seed: int
 ) -> tuple[Stage, descent.Averaged]:
-    """Trains the heads on the features that the trunk gave each pool's rows."""
+    """Trains the heads on the features that the backbone gave each pool's rows."""
     settings, texts = model.settings, [[row.text for row in rows] for rows in encoded]
     targets, client_features = _targets(model, data, texts), _client_features(model, data)
     tables = [sketches.word_table(model, client.counts) for client in data.clients]
-    # With a client's rows laid end to end, the unit at which each of them ends.
+    # The cumulative number of units over each client's rows.
     row_ends = [np.cumsum([texts[client.pool][row].units for row in client.rows]) for client in data.clients]
     all_units = sum(text.units for pool_texts in texts for text in pool_texts)
     penalty = (settings.weight_penalty or 0) * model.backbone.width / all_units
@@ -105,7 +105,7 @@ def head_stage(
         client, ends = data.clients[index], row_ends[index]
         drawn = rng.integers(ends[-1], size=settings.head_units)
         in_rows = np.searchsorted(ends, drawn, side="right")
-        # Each unit's row, and its place as a negative index.
+        # Each unit's row, and its position in that row, counted from the end.
         units = list(zip(client.rows[in_rows].tolist(), (drawn - ends[in_rows]).tolist()))
         unit_features = np.stack([encoded[client.pool][row].features[position] for row, position in units])
         batch_targets = np.array([targets[client.pool][row][position] for row, position in units], np.int32)
@@ -136,39 +136,42 @@ def _adam(settings: Settings, learning_rate: Any, drop_step: int | None = None) 
 
 
 def _backbone_optimizer(model: KycModel) -> descent.Optimizer:
-    """A head that learned at the trunk's rate would leave the trunk to favour the commonest label, and to forget."""
+    """Adam, with the heads at their own learning rate.
+
+    At the backbone's small learning rate a new head learns so slowly that the backbone shifts towards the majority
+    class instead, and forgets its pretraining.
+    """
     settings = model.settings
     assert settings.head_rate is not None and settings.trunk_rate is not None
     optimizer = _adam(settings, settings.trunk_rate, settings.trunk_slowdown)
-    # A language model's head is tied to its trunk. Runs of the first word rule must resume as they began.
+    # A language model's head is tied to its backbone. Runs begun under word rule 1 had one learning rate, and keep it.
     if model.predicts_words or model.vocabulary.word_rule == 1:
         return optimizer
     return descent.faster_on("heads", settings.head_rate / settings.trunk_rate, optimizer)
 
 
 def _start(loss: Any, weights: Params, frozen: Params, optimizer: descent.Optimizer) -> tuple[Any, descent.Averaged]:
-    weights, frozen = jax.tree.map(np.array, (weights, frozen))  # copies: the loop donates, and heads may share arrays
+    weights, frozen = jax.tree.map(np.array, (weights, frozen))  # copies: the loop donates its buffers
     return descent.averaged(*descent.start(descent.over_groups(loss, machine.mesh()), weights, frozen, optimizer))
 
 
 def _batches(
     model: KycModel, draw_group: DrawGroup, client_sizes: Sequence[int], seed: tuple[int, int]
 ) -> Callable[[int], Any]:
-    """A virtual client is drawn in proportion to its size."""
+    """The function from a step to its batch. A virtual client is sampled in proportion to its size."""
     probabilities = np.array(client_sizes) / sum(client_sizes)
 
     def batch_at(step: int) -> Any:
         rng = np.random.default_rng((*seed, step))
-        groups = [
-            draw_group(index, rng) for index in rng.choice(len(probabilities), model.settings.groups, p=probabilities)
-        ]
+        chosen = rng.choice(len(probabilities), model.settings.groups, p=probabilities)
+        groups = [draw_group(index, rng) for index in chosen]
         return jax.tree.map(lambda *leaves: np.stack(leaves), *groups)
 
     return batch_at
 
 
 def _targets(model: KycModel, data: TrainingSet, texts: Sequence[Sequence[TokenizedText]]) -> list[list[np.ndarray]]:
-    """By pool and row."""
+    """The units' classes, indexed by pool and then by row."""
     targets_of = model.task_definition.targets
     return [
         [targets_of(model.labels, model.vocabulary, row, text) for row, text in zip(pool.scored, pool_texts)]
@@ -177,7 +180,7 @@ def _targets(model: KycModel, data: TrainingSet, texts: Sequence[Sequence[Tokeni
 
 
 def _client_features(model: KycModel, data: TrainingSet) -> list[np.ndarray]:
-    """As vectors: a batch has few clients, and one product of their rows beats scattering each one's gradient."""
+    """Each virtual client's features, dense: for the few clients in a batch, a matmul is faster than a scatter."""
     if set(model.weights) == {heads.PLAIN}:
         return [np.zeros(1)] * len(data.clients)
 

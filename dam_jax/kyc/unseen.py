@@ -1,4 +1,4 @@
-"""Tells the rows that a run has learned from, so that none of them is scored."""
+"""Identifies the rows that a run was trained on, so that none of them is scored."""
 
 import logging
 
@@ -13,17 +13,17 @@ _log = logging.getLogger(__name__)
 
 
 def trained_keys(model: KycModel, given: dict[str, Corpus]) -> set[int]:
-    """Of the run's training rows; or if it does not keep them, of those among the `given` clients."""
+    """The hashes of the run's training rows. If the run has lost them, they are recomputed from the `given` clients."""
     if model.origin is None:
         return set()
     if (keys := training_text.row_keys(model.origin.folder)) is not None:
         return keys
-    _log.warning("warning: the run keeps no keys of its rows, so it knows them only in the very files it trained on")
+    _log.warning("warning: the run has no row_keys.bin, so it recognises its training rows only in the same files")
     return {key for name, client in given.items() for key in _recognised(model, name, client)}
 
 
 def _recognised(model: KycModel, name: str, client: Corpus) -> set[int]:
-    """Divides the client's rows as training would have, and compares their fingerprint with the record's."""
+    """The client's training rows' hashes, if dividing its rows as training did gives a fingerprint in the record."""
     assert model.origin is not None
     record, settings = model.origin.record, model.settings
     if not corpora.find_split(client, "train"):

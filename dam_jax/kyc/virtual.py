@@ -1,7 +1,7 @@
-"""Virtual clients: resamples of a real client's rows, with other sizes, label shares and casing.
+"""Virtual clients: data augmentation that resamples a real client's rows with other sizes, class priors and casing.
 
-A few dozen real clients are too few to learn how to read a sketch. A virtual client's sketch never counts the rows
-that it is scored on, since a real client's cannot count the requests that it will send.
+A few dozen real clients are too few examples from which to learn how to read a sketch. A virtual client's sketch never
+counts the rows that it is scored on, just as a real client's cannot count its future requests.
 """
 
 import itertools
@@ -16,8 +16,8 @@ from dam_jax.kyc.model import KycModel
 from dam_jax.kyc.vocabulary import WordCounts
 
 _MIN_SKETCHED = 20  # rows
-_SKEW_PROBABILITY = 0.75  # that a virtual client has other label shares
-_PRUNE_PROBABILITY, _PRUNE_COUNTS = 0.15, (1, 6)  # that its sketch has another `min_count`, and the range of that
+_SKEW_PROBABILITY = 0.75  # the probability that a virtual client gets new class priors
+_PRUNE_PROBABILITY, _PRUNE_COUNTS = 0.15, (1, 6)  # the probability of a random `min_count`, and its range
 _RECASED_RATIO = 4  # a recased copy gets this many times fewer virtual clients
 _CASINGS: tuple[Callable[[str], str], ...] = (str.lower, str.upper, str.lower, str.title)
 
@@ -25,16 +25,16 @@ _CASINGS: tuple[Callable[[str], str], ...] = (str.lower, str.upper, str.lower, s
 class RowPool(NamedTuple):
     """What virtual clients are drawn from: a training client's rows, or a recased copy of some."""
 
-    owner: int  # the real client's number
+    owner: int  # the real client's index
     scored: list[Document]
-    sketched: list[Document]  # if empty, sketches count some of `scored`, which are then not scored
+    sketched: list[Document]  # if empty, each virtual client splits `scored` into rows to sketch and rows to score
     is_recased: bool = False
 
 
 class VirtualClient(NamedTuple):
-    pool: int  # its number
+    pool: int  # an index into `TrainingSet.pools`
     counts: WordCounts
-    rows: np.ndarray  # the numbers of the pool's `scored` rows that it is scored on; a row may repeat
+    rows: np.ndarray  # indices into the pool's `scored` rows, possibly with repeats
     class_priors: np.ndarray  # among the rows that were sketched
 
 
@@ -44,7 +44,7 @@ class TrainingSet(NamedTuple):
 
 
 def training_set(model: KycModel, pools: Sequence[RowPool], seed: int) -> TrainingSet:
-    """`virtual_clients` for each pool; or with none, as in the paper, each pool as it is."""
+    """Draws `Settings.virtual_clients` from each pool. If that is 0, each pool is one client, as in the paper."""
     settings, clients = model.settings, []
     if not settings.virtual_clients:
         for index, pool in enumerate(pools):
@@ -60,7 +60,7 @@ def training_set(model: KycModel, pools: Sequence[RowPool], seed: int) -> Traini
 
 
 def recased(rows: Sequence[Document], change: Callable[[str], str]) -> list[Document]:
-    """Without the rows whose length would change, since their entities' offsets would move."""
+    """Changes the rows' case. A row whose length would change is dropped, since its entities' offsets would move."""
     changed = ((row, change(row.text)) for row in rows)
     return [row._replace(text=text) for row, text in changed if len(text) == len(row.text)]
 
@@ -77,7 +77,7 @@ def _resample(model: KycModel, index: int, pool: RowPool, rng: np.random.Generat
     sketchable = pool.sketched or pool.scored
     max_size = len(sketchable) if pool.sketched else max(1, 2 * len(sketchable) // 3)
     smallest_share = min(_MIN_SKETCHED, max_size) / max_size
-    size = round(max_size * smallest_share ** (rng.random() ** 2))  # mostly large
+    size = round(max_size * smallest_share ** (rng.random() ** 2))  # mostly near `max_size`
 
     is_skewed = model.task_definition.adaptation.varies_class_priors and rng.random() < _SKEW_PROBABILITY
     label_weights = _skewing_weights(model, sketchable, rng) if is_skewed else {}
@@ -86,7 +86,7 @@ def _resample(model: KycModel, index: int, pool: RowPool, rng: np.random.Generat
         weights = np.array([label_weights.get(str(row.label), 1.0) for row in rows])
         return weights / weights.sum()
 
-    # Drawing more than this without replacement would use up the commonest label, and undo the skew.
+    # Sampling more rows than this without replacement would exhaust the commonest label, and undo the skew.
     size = min(size, max(1, round(0.7 / probabilities(sketchable).max())))
     sketched_indices = rng.choice(len(sketchable), size, replace=False, p=probabilities(sketchable))
 
@@ -105,7 +105,7 @@ def _resample(model: KycModel, index: int, pool: RowPool, rng: np.random.Generat
 
 
 def _skewing_weights(model: KycModel, rows: Sequence[Document], rng: np.random.Generator) -> dict[str, float]:
-    """By label, how much likelier its rows must be drawn to reach new shares, which are random around the usual."""
+    """Importance weights by label, for new class priors drawn from a Dirichlet centred on the rows' own."""
     priors = _class_priors(model, rows)
     new_priors = rng.dirichlet(len(priors) * priors + 0.01) + 1e-3
     return dict(zip(model.labels, new_priors / (priors + 1e-3)))
@@ -120,6 +120,6 @@ def _count(model: KycModel, rows: Sequence[Document], min_count: int = counting.
 
 
 def sketch_for(model: KycModel, texts: Sequence[str], min_count: int = counting.MIN_COUNT) -> counting.Sketch:
-    """With a summary, if the model reads one."""
+    """A sketch under the model's word rule, with a summary if the model reads one."""
     sketch = counting.sketch(texts, min_count=min_count, version=model.vocabulary.word_rule)
     return summary.added(sketch, texts) if model.settings.sketch == "summary" else sketch

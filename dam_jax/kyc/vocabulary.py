@@ -1,6 +1,6 @@
-"""The lower-case words that a model knows, and how common they are among its training clients.
+"""The lower-case words that a model knows, and their background frequencies among its training clients.
 
-Both are fixed at training, so that a new client changes no other's answers.
+Both are frozen at training, unlike in the paper, so that registering a client changes no other's predictions.
 """
 
 import dataclasses
@@ -24,16 +24,16 @@ class WordCounts(NamedTuple):
 
     sketch: Sketch
     cased: Counter[str]  # by each word as the client spells it
-    by_column: np.ndarray  # of the vocabulary
+    by_column: np.ndarray  # indexed like `Vocabulary.words`
 
 
 @dataclasses.dataclass(frozen=True)
 class Vocabulary:
     words: list[str]  # the commonest first, after "" for UNKNOWN
     counts: list[int]
-    spread: list[int]  # how many clients use each
+    spread: list[int]  # document frequency: how many clients use each word
     clients: int
-    stop_columns: list[int]  # which the paper's sketches leave out
+    stop_columns: list[int]  # the stop words, which the paper's sketches leave out
     word_rule: word_rules.Rule = 1  # the format of the sketches that it was built from
 
     @cached_property
@@ -50,7 +50,7 @@ class Vocabulary:
 
     @cached_property
     def content_frequencies(self) -> np.ndarray:
-        """The paper's p. A stop word's is as good as 0, and a lone content word's stays short of 1."""
+        """The paper's background distribution p over content words, smoothed to keep log p and log(1 - p) finite."""
         counts = np.where(self.is_content, self.counts, 1e-12)
         return (counts / (counts.sum() + 1)).astype(np.float32)
 
@@ -63,7 +63,7 @@ class Vocabulary:
 
     def count(self, sketch: Sketch) -> WordCounts:
         cased = counting.word_counts(sketch, self.word_rule)
-        if sketch.version != self.word_rule:  # its total is of other words too
+        if sketch.version != self.word_rule:  # splitting its words by another rule also changes their total
             gained = cased.total() - sum(sketch.counts.values())
             sketch = sketch.model_copy(update={"words": sketch.words + max(gained, 0)})
         by_column = np.bincount(self.look_up(list(cased)), np.array(list(cased.values()), float), len(self.words))
@@ -77,7 +77,7 @@ def build(
     min_rows: int,
     privacy_rule: privacy.Rule = privacy.NEWEST,
 ) -> Vocabulary:
-    """From each client's texts. Unless `min_rows` is 1, it keeps only what `privacy.common_words` allows."""
+    """The `size` commonest words in the clients' texts. Unless `min_rows` is 1, `privacy.common_words` filters them."""
     from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
     def words_of(text: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""`train`: check the input, then take a run folder through its stages."""
+"""`train`: checks the input, and then runs the backbone's stage, the cross-validation folds and the heads' stage."""
 
 import dataclasses
 import logging
@@ -29,10 +29,11 @@ from dam_jax.training import descent, loop
 
 _log = logging.getLogger(__name__)
 
-_PARTS = 3  # of the training clients; each fold holds one out
-_VIRTUAL_CLIENTS = 16  # of each real one, for a head that needs them
-_INHERITED = ("hidden", "window", "vocabulary", "encoder_layers", "text_prefix", "least_word_rows")  # settings
-_SCALE_ROWS = 100  # of each pool, from which the features' centre and spread are estimated
+_PARTS = 3  # the training clients are split into this many parts, and each fold holds one out
+_VIRTUAL_CLIENTS = 16  # per real client, for a head that needs them
+# The settings that a run inherits when it trains new heads on another run's backbone.
+_INHERITED = ("hidden", "window", "vocabulary", "encoder_layers", "text_prefix", "least_word_rows")
+_SCALE_ROWS = 100  # per pool, for estimating the features' mean and standard deviation
 
 
 def train(
@@ -53,8 +54,8 @@ def train(
             its rows in memory. A row is `(text, label)` for "classify", `(words, tags)` for "ner" and a text for
             "lm"; or a dictionary with a table's columns.
         out: The run folder.
-        model: An encoder's name or folder, or for "lm" a GPT-2's or a size of LSTM; the task has a default. It may
-            also be a finished run whose trunk was trained, and then only new heads are.
+        model: The backbone: an encoder's name or folder, or for "lm" a GPT-2's or an LSTM's name. Each task has a
+            default. Given a finished run whose backbone was trained, only new heads are trained.
         hold_out: The names of clients not to train on.
         settings: The head and the rest. The default is `Settings()`.
         seed: Fixes every random choice.
@@ -77,13 +78,11 @@ def train(
     definition = parent.task_definition if parent else tasks.find(task, is_pretrained=model not in (None, *sizes))
     begun = manifest.begun(run_folder)
     settings = _with_defaults(settings or Settings(), definition, parent, begun.former_defaults if begun else {})
-    has_trained_backbone = bool(settings.fine_tune or parent)
+    is_frozen = not (settings.fine_tune or parent)
     training, untrained = clients.for_training(folder, hold_out)
-    row_limit = clients.max_rows(
-        settings.rows_per_client, not has_trained_backbone, definition.frozen_rows, len(training)
-    )
+    row_limit = clients.max_rows(settings.rows_per_client, is_frozen, definition.frozen_rows, len(training))
     rows = {
-        name: clients.divided(name, client, task, row_limit, not has_trained_backbone, settings.held_out_share or 0)
+        name: clients.divided(name, client, task, row_limit, is_frozen, settings.held_out_share or 0)
         for name, client in training.items()
     }
     every_row = {name: part.every for name, part in rows.items()}
@@ -91,12 +90,12 @@ def train(
     if not begun:
         client_labels.require_some(definition, every_row)
     if parent and (parent.labels, parent.clients) != (labels, list(rows)):
-        raise InputError(f"{model} was trained on other clients or labels; new heads need the same")
+        raise InputError(f"{model} was trained on other clients or labels; as --model, a run needs the same ones")
 
     record = manifest.Run(
         kind=kyc_model.KIND,
         system=task,
-        model=model or definition.encoder.default_model(has_trained_backbone),
+        model=model or definition.encoder.default_model(not is_frozen),
         labels=labels,
         seed=seed,
         settings=dataclasses.asdict(settings),
@@ -115,7 +114,7 @@ def train(
         learned = parent._replace(settings=settings, weights={heads.PLAIN: parent.weights[heads.PLAIN]})
     else:
         learned = _new_model(definition, record, settings, rows, word_rule)
-    # By default a TPU multiplies in bfloat16.
+    # A TPU's default matmul precision is a single bfloat16 pass.
     precision = jax.config.values["jax_default_matmul_precision"] or (
         "high" if jax.default_backend() == "tpu" else None
     )
@@ -134,9 +133,8 @@ def train(
 
 def _keep_training_text(folder: epath.Path, rows: Sequence[DividedRows], parent: KycModel | None) -> None:
     interleaved = zip(*(part.main[: training_text.MAX_SAMPLES] for part in rows))
-    training_text.write_samples(
-        folder, [training_text.Sample(row.text, row.label) for one_of_each in interleaved for row in one_of_each]
-    )
+    samples = [training_text.Sample(row.text, row.label) for one_of_each in interleaved for row in one_of_each]
+    training_text.write_samples(folder, samples)
     inherited = training_text.row_keys(parent.origin.folder) if parent and parent.origin else None
     keys = held_out.keys(row.text for part in rows for row in part.every)
     training_text.write_row_keys(folder, keys | (inherited or set()))
@@ -147,19 +145,19 @@ def _load_parent(folder: epath.Path, task: str) -> KycModel:
     if parent.task != task:
         raise InputError(f"{folder} was trained for {parent.task}, not for {task}")
     if parent.scale:
-        raise InputError(f"{folder} has a frozen encoder; give --model that encoder, whose features are cached")
+        raise InputError(f"{folder} has a frozen encoder; give that encoder as --model, and not the run")
     return parent
 
 
 def _word_rule(begun: Upgraded | None, parent: KycModel | None) -> word_rules.Rule:
-    """A run that is resumed keeps the one that it began with."""
+    """A resumed run keeps the word rule that it began with, and new heads keep their parent's."""
     if parent:
         return parent.vocabulary.word_rule
     return begun.data.get("word_rule", word_rules.NEWEST) if begun else word_rules.NEWEST
 
 
 def _with_defaults(settings: Settings, task: Task, parent: KycModel | None, begun: Mapping[str, Any]) -> Settings:
-    """With the task's defaults in place of None, or those that the run was `begun` with."""
+    """Fills in the settings that are None. `begun` has the former defaults that a resumed run keeps."""
     task.check_settings(settings, parent is not None)
     if settings.unigram_share and not (task.adaptation.mixes_unigrams and heads.get(settings.head).corrects_plain):
         raise InputError("unigram_share is only for an LSTM with the counts head")
@@ -173,7 +171,7 @@ def _with_defaults(settings: Settings, task: Task, parent: KycModel | None, begu
         "weight_penalty": 0.0,
         "text_prefix": True,
         "least_word_rows": privacy.MIN_ROWS,
-        # Rows that the trunk has learned from cannot be held out afterwards.
+        # Rows that the parent's backbone was trained on cannot be held out afterwards.
         "held_out_share": (parent.settings.held_out_share or 0.0) if parent else held_out.SHARE,
         **task.defaults,
     }
@@ -185,7 +183,7 @@ def _with_defaults(settings: Settings, task: Task, parent: KycModel | None, begu
 
 
 def _fold_names(settings: Settings, client_count: int) -> list[str]:
-    """The stages that each hold some clients out, to choose how far the correction is trusted."""
+    """The cross-validation stages that choose the shrinkage factor: enough of them to hold out `MIN_CLIENTS`."""
     if not (settings.folds and heads.get(settings.head).corrects_plain) or client_count < shrinkage.MIN_CLIENTS:
         return []
     held_so_far = np.cumsum([len(range(fold, client_count, _PARTS)) for fold in range(_PARTS)])
@@ -201,12 +199,12 @@ def _steps_by_stage(settings: Settings, client_count: int) -> dict[str, int]:
 def _new_model(
     task: Task, record: manifest.Run, settings: Settings, rows: Mapping[str, DividedRows], word_rule: word_rules.Rule
 ) -> KycModel:
-    """It has a plain head already if that is tied to the trunk, or came with it."""
+    """The untrained model. It already has a plain head if that is tied to the backbone, or was fine-tuned with it."""
     texts, encoder = [[row.text for row in part.main] for part in rows.values()], task.encoder
     known = vocabulary.build(
         texts, settings.vocabulary, word_rule, settings.least_word_rows or 1, manifest.privacy_rule(record)
     )
-    # Runs of the first rule took over no head, and must resume as they began.
+    # Runs begun under word rule 1 never loaded a fine-tuned head, and must resume as they began.
     fine_tuned = encoder.load_fine_tuned(record.model, settings, record.labels) if word_rule > 1 else None
     backbone, out = fine_tuned or (encoder.create(record.model, settings, known, record.seed), None)
     model = KycModel(
@@ -217,7 +215,7 @@ def _new_model(
     if out is None:
         return model
     plain = stages.new_weights(model, jax.random.key(record.seed))[heads.PLAIN]
-    kernel = np.pad(out["kernel"], ((0, settings.hidden or 0), (0, 0)))  # the head's own layer starts unheard
+    kernel = np.pad(out["kernel"], ((0, settings.hidden or 0), (0, 0)))  # zero weights for the hidden layer's features
     return model._replace(weights={heads.PLAIN: plain | {"out": out | {"kernel": kernel}}})
 
 
@@ -226,7 +224,7 @@ def _run_stage(
 ) -> Any:
     """Returns the trained weights."""
     names, settings = list(record.stages), model.settings
-    key = jax.random.fold_in(jax.random.key(record.seed), names.index(stage.name) + 2)  # 0 and 1 make the heads
+    key = jax.random.fold_in(jax.random.key(record.seed), names.index(stage.name) + 2)  # 0 and 1 initialise the heads
     saving = loop.Saving(folder, names, settings.checkpoint_every, settings.checkpoint_seconds)
     return jax.device_get(loop.train(stage, state, key, saving).trained)
 
@@ -234,7 +232,7 @@ def _run_stage(
 def _train_backbone(model: KycModel, rows: Sequence[DividedRows], record: manifest.Run, folder: epath.Path) -> KycModel:
     weights = stages.new_weights(model, jax.random.key(record.seed), model.weights.get(heads.PLAIN))
     tied = model.task_definition.encoder.tied_output
-    if tied or model.head().corrects_plain:  # such a head never moves the trunk, so it can wait
+    if tied or model.head().corrects_plain:  # such a head sends the backbone no gradient, so it is trained later
         weights = {heads.PLAIN: weights[heads.PLAIN]}
     model = model._replace(weights=weights)
 
@@ -275,9 +273,9 @@ def _with_estimator(model: KycModel, data: TrainingSet) -> KycModel:
 
 
 def _train_heads(model: KycModel, rows: Sequence[DividedRows], record: manifest.Run, folder: epath.Path) -> KycModel:
-    """`model.weights` has the heads that came with the trunk or were trained with it, if any."""
+    """Trains the heads on frozen features, starting from any that `model.weights` already has."""
     data = virtual.training_set(model, [_pool_for_heads(owner, part) for owner, part in enumerate(rows)], record.seed)
-    _log.info("reading %d rows with the trunk, unless they are cached", sum(len(pool.scored) for pool in data.pools))
+    _log.info("running the backbone on %d rows, unless they are cached", sum(len(pool.scored) for pool in data.pools))
     encoded = features.encode_cached(model, [[row.text for row in pool.scored] for pool in data.pools])
     if not model.weights:
         model = model._replace(scale=_scale_of(encoded))
@@ -294,7 +292,7 @@ def _train_heads(model: KycModel, rows: Sequence[DividedRows], record: manifest.
 
     def candidates(fitted: KycModel) -> dict[str, KycModel]:
         by_name = model.task_definition.adaptation.candidates(fitted.weights[model.settings.head])
-        # The choice is made for new clients, and overshoots for one whose words the trunk has learned.
+        # The correction is chosen for new clients, and overshoots for those in the backbone's training data.
         mixture = {MIXES_WITH_PLAIN: np.ones((), np.float32)} if model.predicts_words else {}
         return {kind: shrinkage.with_correction(fitted, params | mixture) for kind, params in by_name.items()}
 
@@ -312,9 +310,9 @@ def _train_heads(model: KycModel, rows: Sequence[DividedRows], record: manifest.
 def _log_choice(gains: Mapping[str, shrinkage.Gains], chosen: str, factor: float) -> None:
     if not gains[chosen].as_written:
         needs = f"it takes {shrinkage.MIN_CLIENTS} training clients to show that they help"
-        _log.info("sketches will be ignored, since %s; folds = 0 applies them untried", needs)
+        _log.info("sketches will be ignored, since %s; folds = 0 applies them without validation", needs)
         return
     for kind, kind_gains in gains.items():
         means = ", ".join(f"{gain:+.2f}" for gain in np.mean(kind_gains.as_written, 0))
-        _log.info("with the %s correction at %s, held-out clients gained %s", kind, shrinkage.FACTORS, means)
-    _log.info("trusting sketches by %g, with the %s correction", factor, chosen)
+        _log.info("with the %s correction scaled by %s, held-out clients gained %s", kind, shrinkage.FACTORS, means)
+    _log.info("cross-validation chose the %s correction, scaled by %g", chosen, factor)

@@ -29,7 +29,7 @@ _SPECIAL_TOKENS = {
     "cls_token": ("[CLS]",),
     "sep_token": ("[SEP]",),
 }
-_T5_LENGTH = 512  # its positions are relative and have no end, but this is what it was trained on
+_T5_LENGTH = 512  # T5's relative positions set no limit, but this is the length that it was trained on
 _HEAD = "head.safetensors"
 
 
@@ -42,7 +42,7 @@ def write(run: epath.PathLike, out: epath.PathLike) -> None:
     was_there = folder.exists()
     try:
         (_style if is_style else _kyc)(source, folder)
-    except BaseException:  # half a model would pass for one, and block the next try
+    except BaseException:  # a partial export would look like a model, and would block the next attempt
         with contextlib.suppress(OSError):
             for path in folder.iterdir():
                 path.unlink()
@@ -57,7 +57,9 @@ def _style(run: epath.Path, folder: epath.Path) -> None:
         raise InputError(f"{run} is a {model.settings.system} model, for which transformers has no class")
     _save(seq2seq.with_opening_space(model.system.files.hub_model(model.state)), folder)
     if not model.system.pairs:
-        _log.info("wrote %s, for AutoModelForSeq2SeqLM. It is the model alone, without what chooses its edits", folder)
+        _log.info(
+            "wrote %s, for AutoModelForSeq2SeqLM. It is the network alone, without what selects its edits", folder
+        )
         return
     config, prefix = model.system.files.hub_model(model.state).config, model.labels[model.writable_labels[0]]
     generation = {
@@ -65,7 +67,7 @@ def _style(run: epath.Path, folder: epath.Path) -> None:
         "eos_token_id": config.end_id,
         "pad_token_id": config.pad_id,
         "num_beams": model.settings.beams,
-        "length_penalty": 0.0,  # as in our own search
+        "length_penalty": 0.0,  # as in our own beam search
         "max_new_tokens": 2 * model.buckets[-1],
     }
     (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
@@ -85,11 +87,11 @@ def _kyc(run: epath.Path, folder: epath.Path) -> None:
         changes = _write_labelling_head(model, folder)
     config = folder / model_files.CONFIG
     config.write_text(json.dumps(json.loads(config.read_bytes()) | changes, indent=2))
-    _log.info("wrote %s: the trunk for AutoModel, and in %s the head that reads no sketch", folder, _HEAD)
+    _log.info("wrote %s: the backbone for AutoModel, and in %s the head that reads no sketch", folder, _HEAD)
 
 
 def _write_labelling_head(model: kyc.KycModel, folder: epath.Path) -> dict[str, Any]:
-    """Into the model's own file too, if transformers has a class for the whole. Returns what config.json gains."""
+    """Also into the model's weights, if transformers has a class for the whole. Returns config.json's new keys."""
     head, backbone = plain_head(model), model.backbone
     pooler = backbone.params.get(backbones.POOLER)
     pooler_weights = {"pooler.weight": np.asarray(pooler["kernel"]).T, "pooler.bias": pooler["bias"]} if pooler else {}
@@ -104,7 +106,7 @@ def _write_labelling_head(model: kyc.KycModel, folder: epath.Path) -> dict[str, 
 
 
 def plain_head(model: kyc.KycModel) -> dict[str, np.ndarray]:
-    """Its layers as PyTorch's Linear stores them. They take the encoder's features as they are, not standardised."""
+    """The plain head in the layout of PyTorch's Linear, with the features' standardisation folded into its weights."""
     weights, width = dict[str, np.ndarray](), model.backbone.width
     mean, std = model.scale.get("centre", np.zeros(width)), model.scale.get("spread", np.ones(width))
     for name, layer in model.weights[heads.PLAIN].items():
@@ -122,7 +124,7 @@ def _save(model: models.Pretrained, folder: epath.Path) -> None:
 
 
 def _tokenizer_config(tokenizer: Tokenizer) -> dict[str, Any]:
-    """The generic class takes tokenizer.json as it is; a model's own would rebuild parts of it from defaults."""
+    """Names the generic class, which loads tokenizer.json unchanged. A model's own class would rebuild parts of it."""
     known = tokenizer.get_vocab()
     special = {role: token for role, tokens in _SPECIAL_TOKENS.items() for token in tokens if token in known}
     inputs = ["input_ids", "attention_mask"]

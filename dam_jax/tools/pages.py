@@ -17,6 +17,8 @@ _MAX_POINTS = 400  # in a curve; each is a mean of neighbouring steps
 
 
 class Piece(NamedTuple):
+    """A span of text in a table's cell."""
+
     text: str
     is_marked: bool = False
     note: str = ""
@@ -46,7 +48,7 @@ def render(
     tables: Sequence[Table],
     settings: Mapping[str, Any],
 ) -> str:
-    """`plots` are by their captions."""
+    """The page's HTML. `plots` maps captions to plots."""
     template = resources.files(__package__).joinpath("report.html").read_text("utf-8")
     return (
         jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)

@@ -36,7 +36,7 @@ class Scoring(NamedTuple):
 
 
 def page(run: epath.PathLike, scoring: Scoring | None = None, shows_training_text: bool = False) -> str:
-    """With data to score, the samples are its rows. Those of a file that the run was trained from need asking for."""
+    """The report's HTML. It shows rows of a file that the run was trained on only with `shows_training_text`."""
     scoring = scoring or Scoring()
     folder = epath.Path(run)
     record, steps = manifest.read(folder), history.read(folder)
@@ -74,7 +74,7 @@ _TRAINED_ON = "Rows that the run trained on. For others, pass --data."
 
 
 def _rewrites(caption: str, rows: Iterable[tuple[str, str, str, str]]) -> Table:
-    """From each text, its label, the wanted one, and its rewrite."""
+    """Each row is a text, its label, the target label and its rewrite."""
     cells: list[list[Cell]] = [
         [f"{label} → {wanted}", _diff(text, output), _diff(output, text)] for text, label, wanted, output in rows
     ]
@@ -88,9 +88,8 @@ def _style_samples(run: epath.Path) -> Table:
     writable = model.writable_labels
     wanted = [next((label for label in writable if model.labels[label] != each.label), writable[0]) for each in shown]
     source_labels = [model.label_number(str(each.label)) for each in shown]
-    outputs = style.rewriting.rewrite(
-        model, map(style.rewriting.Request, (each.text for each in shown), wanted, source_labels)
-    )
+    requests = map(style.rewriting.Request, (each.text for each in shown), wanted, source_labels)
+    outputs = style.rewriting.rewrite(model, requests)
     rows = zip(shown, wanted, outputs)
     return _rewrites(_TRAINED_ON, ((each.text, str(each.label), model.labels[to], text) for each, to, text in rows))
 
@@ -111,14 +110,14 @@ def _style_scores(run: epath.Path, scoring: Scoring, shows_training_text: bool) 
     yield Table("Metrics", caption, ("Metric", "Value", "95% interval", "By"), measured)
     if shows_training_text or not rows.is_held_out:
         scored = list(itertools.compress(zip(rows.rewritten, outputs), rows.is_scored))
-        # From all over, since a file may be sorted by label.
+        # Evenly spaced, since a file may be sorted by label.
         chosen = [scored[at] for at in np.unique(np.linspace(0, len(scored) - 1, _MAX_SAMPLES).astype(int))]
         shown = ((row.text, row.label, evaluation.wanted_label(labels, row), output) for row, output in chosen)
-        yield _rewrites(f"Rows of {split}, not picked.", shown)
+        yield _rewrites(f"Rows of {split}, not cherry-picked.", shown)
 
 
 def _diff(text: str, other: str) -> list[Piece]:
-    """With the words marked that `other` lacks."""
+    """`text`, with the words that `other` lacks highlighted."""
     words = text.split()
     changes = difflib.SequenceMatcher(None, words, other.split(), autojunk=False).get_opcodes()
     parts = [Piece(" ".join(words[first:end]), kind != "equal") for kind, first, end, *_ in changes if end > first]
@@ -128,10 +127,7 @@ def _diff(text: str, other: str) -> list[Piece]:
 def _kyc_samples(run: epath.Path) -> Table:
     model, shown = kyc.load(run), training_text.samples(run)
     answers = kyc.predict(model, [each.text for each in shown])
-    rows = [
-        [each.text, each.label or "", _prediction_cell(model, each.text, answer)]
-        for each, answer in zip(shown, answers)
-    ]
+    rows = [[each.text, each.label or "", _as_cell(model, each.text, answer)] for each, answer in zip(shown, answers)]
     return Table("Predictions", _TRAINED_ON, ("Text", "Label", "Without a sketch"), rows)
 
 
@@ -160,11 +156,11 @@ def _kyc_scores(run: epath.Path, scoring: Scoring, shows_training_text: bool) ->
         texts = [row.text[: training_text.MAX_SAMPLE_LENGTH] for row in scored]
         sketch = virtual.sketch_for(model, [row.text for row in sketched])
         for row, text, *both in zip(scored, texts, kyc.predict(model, texts), kyc.predict(model, texts, sketch)):
-            rows.append([name, text, row.label or "", *(_prediction_cell(model, text, answer) for answer in both)])
-    yield Table("Predictions", f"Rows of {split}, not picked.", ("Client", "Text", "Label", *columns), rows)
+            rows.append([name, text, row.label or "", *(_as_cell(model, text, answer) for answer in both)])
+    yield Table("Predictions", f"Rows of {split}, not cherry-picked.", ("Client", "Text", "Label", *columns), rows)
 
 
-def _prediction_cell(model: kyc.KycModel, text: str, prediction: dict[str, Any]) -> Cell:
+def _as_cell(model: kyc.KycModel, text: str, prediction: dict[str, Any]) -> Cell:
     described = model.task_definition.describe(text, prediction)
     if isinstance(described, str):
         return described

@@ -1,4 +1,4 @@
-"""The cheap rivals: TF-IDF with logistic regression, and the language model mixed with the client's unigrams."""
+"""Simple baselines: TF-IDF with logistic regression, and the language model interpolated with the client's unigrams."""
 
 from pathlib import Path
 
@@ -16,7 +16,7 @@ _INTERPOLATION_WEIGHTS = np.linspace(0, 0.5, 26)
 
 
 def tf_idf(model: kyc.KycModel, folder: Path, given: dict[str, Case]) -> dict[str, float]:
-    """From all of the training clients' rows, on words and pairs."""
+    """Trained on the unigrams and bigrams of all the training clients' rows."""
     rows = [
         row for name in model.clients for row in clients.read(corpora.need_split(folder / name, "train"), "classify")
     ]
@@ -29,7 +29,7 @@ def tf_idf(model: kyc.KycModel, folder: Path, given: dict[str, Case]) -> dict[st
 
 
 def unigrams(model: kyc.KycModel, folder: Path, given: dict[str, Case]) -> dict[str, float]:
-    """Each client gets the mix that is best on its own scored text, which flatters this rival."""
+    """Each client gets the interpolation weight that is best on its own scored text, which favours this baseline."""
     found = {}
     for name, case in given.items():
         (texts,) = features.encode_cached(model, [[row.text for row in case.scored]])

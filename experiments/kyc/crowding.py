@@ -1,8 +1,8 @@
-"""How long a client waits while another sends the heaviest requests that the service accepts.
+"""A client's latency while another sends the heaviest requests that the service accepts.
 
     python -m experiments.kyc.crowding RUN CLIENT [--seconds 15]
 
-The arguments are as for `experiments.kyc.speed`. The modest client sends its test texts, cut to 300 characters, one
+The arguments are as for `experiments.kyc.speed`. The measured client sends its test texts, cut to 300 characters, one
 after another. Each kind of load gets a new service on loopback, and comes from another process on the same machine.
 """
 
@@ -27,8 +27,8 @@ from dam_jax.kyc.service import limits
 from experiments import common
 from experiments.kyc.speed import service
 
-_PAUSE = 0.02  # seconds, between the modest client's requests
-_MARKS = "\u0301" * 49 + "\u0316" * 50  # out of order, so that normalising must sort them
+_PAUSE = 0.02  # seconds, between the measured client's requests
+_MARKS = "\u0301" * 49 + "\u0316" * 50  # combining marks, out of order so that Unicode normalisation must sort them
 
 
 class Load(NamedTuple):
@@ -81,7 +81,7 @@ def _crowd(name: str, port: int, client: dict[str, str], is_ready: Any, seconds:
 
 
 def _waits(port: int, token: str, texts: Sequence[str], seconds: float) -> dict[str, float]:
-    """In milliseconds."""
+    """Latency percentiles, in milliseconds."""
     times, end = {"/predict": [], "/health": []}, time.perf_counter() + seconds
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as link:
         for text in itertools.takewhile(lambda _: time.perf_counter() < end, itertools.cycle(texts)):

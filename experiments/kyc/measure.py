@@ -1,4 +1,4 @@
-"""One run's scores on each client, and the further readings that the figures and controls need."""
+"""One run's scores on each client, and the further measurements that the figures and controls need."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from dam_jax.kyc.unseen import trained_keys
 
 SIZES = (500, 5000)  # words in a smaller sketch
 OPENING_WORDS = 20
-SHARES = (0.1, 0.8, 0.9)  # of a classifier's last label, which for sentiment is "positive"
+SHARES = (0.1, 0.8, 0.9)  # class priors of a classifier's last label, which for sentiment is "positive"
 
 
 class Case(NamedTuple):
@@ -27,9 +27,9 @@ class Case(NamedTuple):
 def cases(
     model: kyc.KycModel, folder: Path, split: str, seen_rows: int | None, unseen_rows: int | None = None
 ) -> dict[str, Case]:
-    """As `dam kyc evaluate` divides them, but with the sketched rows' labels, so that their shares can be changed."""
+    """Each client's rows as `dam kyc evaluate` divides them. Sketched rows keep their labels, for resampling."""
     given, found = corpora.clients_in(folder), {}
-    trained = trained_keys(model, given) if split == "test" else set()  # heads learn from dev, but the trunk does not
+    trained = trained_keys(model, given) if split == "test" else set()  # only the heads train on dev
     for name, client in given.items():
         if path := corpora.find_split(client, split):
             sketched, scored, _ = clients.for_scoring(path, model.task, 0, labelled=True, trained=trained)
@@ -43,7 +43,7 @@ def _label_counts(predictions: Sequence[dict[str, Any]]) -> dict[str, int]:
 
 
 def scores(model: kyc.KycModel, given: dict[str, Case], thorough: bool) -> dict[str, Any]:
-    """`thorough` adds, for unseen clients, smaller sketches, another client's, other label shares and lower case."""
+    """For unseen clients, `thorough` adds controls: smaller sketches, another client's sketch, and lower-cased text."""
     encoded = features.encode_cached(model, [[row.text for row in case.scored] for case in given.values()])
     unseen, found = [name for name in given if name not in model.clients], {}
     for (name, case), texts in zip(given.items(), encoded):
@@ -73,9 +73,8 @@ def scores(model: kyc.KycModel, given: dict[str, Case], thorough: bool) -> dict[
 
 def _predict(model: kyc.KycModel, texts: Sequence[features.Encoded], sketched: Sequence[Document]) -> list[Any]:
     counts = sketched and model.vocabulary.count(virtual.sketch_for(model, [row.text for row in sketched]))
-    return inference.predict_encoded(
-        model, texts, inference.embed_client(model, counts) if counts else inference.ANONYMOUS
-    )
+    client = inference.embed_client(model, counts) if counts else inference.ANONYMOUS
+    return inference.predict_encoded(model, texts, client)
 
 
 def _measure(model: kyc.KycModel, rows: Sequence[Document], predictions: Sequence[Any]) -> float:
@@ -87,7 +86,7 @@ def first_words(rows: Sequence[Document], count: int) -> list[Document]:
 
 
 def _on_openings(model: kyc.KycModel, case: Case) -> dict[str, float]:
-    """On a short text, the mixture with the plain head has few words by which to judge the sketch."""
+    """Scores each text's first words, where the mixture with the plain head has little evidence for its weights."""
     rows = [row._replace(text=" ".join(row.text.split()[:OPENING_WORDS])) for row in case.scored]
     (texts,) = features.encode_cached(model, [[row.text for row in rows]])
     return _with_and_without(model, Case(case.sketched, rows), texts)
@@ -115,7 +114,7 @@ def _controls(model: kyc.KycModel, case: Case, texts: Sequence[features.Encoded]
 def _at_share(
     model: kyc.KycModel, case: Case, texts: Sequence[features.Encoded], plain: Sequence[Any], share: float
 ) -> dict[str, float]:
-    """The sketch is of as many rows as have that share. Accuracy weighs each label's own by its share."""
+    """Accuracy when the last label's prior is `share`: the sketch is subsampled to it, and the accuracy reweighted."""
     last = model.labels[-1]
     yes, no = ([row for row in case.sketched if (row.label == last) == side] for side in (True, False))
     size = min(len(yes) / share, len(no) / (1 - share))

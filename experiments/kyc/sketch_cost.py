@@ -38,7 +38,7 @@ def skewed(rows: Sequence[Document]) -> list[Document]:
 
 
 def scorer(model: kyc.KycModel, rows: Sequence[Document]) -> Callable[[inference.Client], float]:
-    """A classifier's accuracy weighs each label's own by its share of the sketched rows."""
+    """A classifier's accuracy is reweighted to the class priors of the sketched rows."""
     (encoded,) = features.encode_cached(model, [[row.text for row in rows]])
 
     def score(client: inference.Client) -> float:

@@ -35,7 +35,7 @@ _CONNECTIONS = 16
 
 
 def medians(contenders: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
-    """In milliseconds, taking turns, after one round that is not timed."""
+    """Median milliseconds of each, timed in alternation after one warm-up round."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, work in contenders.items():
@@ -124,7 +124,7 @@ def timed_posts(port: int, path: str, requests: Sequence[tuple[str, str]]) -> li
 
 
 def served(run: Path, model: kyc.KycModel, sketch: kyc.Sketch, texts: Sequence[str], many: int) -> dict[str, Any]:
-    """Two services take turns at the same texts, each from a random one of its clients."""
+    """Latency of two services, with 10 and with `many` clients. Each request comes from a random client."""
     digest, rng = Digest(model.fingerprint(), kyc.register(model, sketch).to_bytes()), np.random.default_rng(0)
     stub = kyc.sketch(texts[:1])  # a prediction reads the digest alone, and the full sketch would take minutes to store
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:

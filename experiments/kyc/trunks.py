@@ -1,4 +1,4 @@
-"""What a sketch gives unseen clients on other trunks than the default ones. Resumable, and prints the tables.
+"""What a sketch gives unseen clients on other backbones than the default ones. Resumable, and prints the tables.
 
     python -m experiments.kyc.trunks DATA WORK [--only NAME...] [--split dev]
 
@@ -22,10 +22,10 @@ _TUNED = {"fine_tune": True, "trunk_rate": 1e-4, "trunk_rows": 2, "sketch_hidden
 _TUNED |= {"head_steps": 200, "head_rate": 3e-3}
 _TUNED_TAGGER = _TUNED | {"window": 32, "trunk_steps": 350, "trunk_rate": 2e-4, "folds": 1}
 _TUNED_CLASSIFIER = _TUNED | {"window": 96, "trunk_steps": 120, "rows_per_client": 100, "folds": 1}
-# The steps are the most that it may take. At its first rate, it diverges before step 6,000.
+# `trunk_steps` is an upper limit. Without the learning-rate drop, training diverges before step 6,000.
 _LSTM = {"trunk_steps": 12_000, "trunk_slowdown": 5500}
 _NO_HEAD = {"head": "none", "head_steps": 0, "folds": 0, "unigram_share": 0}
-_LSTM_INTERVAL, _LSTM_MIN_GAIN = 1000, 0.01  # it is converged once so many more steps lower dev perplexity by less
+_LSTM_INTERVAL, _LSTM_MIN_GAIN = 1000, 0.01  # early stopping: when that many more steps gain less than this fraction
 _SEEN_ROWS = 60  # that are scored, of each of an LSTM's training clients
 _LSTM_DEV_ROWS = 12  # of each training client
 
@@ -41,7 +41,7 @@ TRIALS = {
     "lstm": Trial("lm", "lstm", _LSTM),
     "lstm-1000": Trial("lm", "lstm", _LSTM | {"trunk_steps": 1000}),
     "distilgpt2": Trial("lm", "distilgpt2", {}, rows=30),
-    # The paper's head is trained together with the encoder. Ours never moves the encoder, so its run has the base.
+    # The paper's head trains jointly with the encoder. Ours sends it no gradient, so our run also gives the base.
     "tagger": Trial("ner", MINILM, _TUNED_TAGGER),
     "tagger-concat": Trial("ner", MINILM, _TUNED_TAGGER | {"head": "concat"}),
     "classifier": Trial("classify", MINILM, _TUNED_CLASSIFIER, rows=500),
@@ -68,7 +68,7 @@ def _score(model: kyc.KycModel, given: dict[str, measure.Case]) -> dict[str, dic
 
 
 def _converged_lstm(trial: Trial, folder: Path, run: Path, unseen: list[str]) -> dict[str, float]:
-    """Adds steps to the run until its plain head stops gaining on the training clients' dev splits."""
+    """Early stopping: adds steps until the plain head's dev perplexity on the training clients stops falling."""
     curve = common.load(path := run.with_suffix(".json"))
     for steps in range(_LSTM_INTERVAL, trial.settings["trunk_steps"] + 1, _LSTM_INTERVAL):
         if str(steps) not in curve:

@@ -25,7 +25,7 @@ def bert():
 
 
 @given(TEXTS)
-def test_the_tagger_reads_every_word_once_at_its_first_piece(bert, text):
+def test_the_tagger_reads_every_word_once_at_its_first_subword(bert, text):
     cut = ner.tokenize(bert, VOCABULARY, text)
     assert "".join(text[a:b] for a, b in cut.spans) == "".join(text.split())
     assert all(len(window.tokens) <= 32 for window in cut.windows)

@@ -1,4 +1,4 @@
-"""Trunks that come trained: a GPT-2, and encoders that were fine-tuned for the task."""
+"""Pretrained backbones: a GPT-2, and encoders that were fine-tuned for the task."""
 
 import dataclasses
 import json
@@ -42,7 +42,7 @@ def test_without_a_sketch_the_language_model_is_the_gpt2_and_a_bias(language_mod
     assert empty == {"log_probability": 0, "words": 0, "tokens": 0} and "kernel" not in model.weights["none"]["out"]
 
 
-def test_a_sketch_is_carried_over_to_tokens_even_where_no_word_is_in_the_vocabulary(language_model):
+def test_a_sketch_is_converted_to_tokens_even_where_no_word_is_in_the_vocabulary(language_model):
     model, sketch = language_model[1], kyc.sketch(["zzq"] * 100, min_count=1)
     by_token = pretrained_lm.by_token(model.backbone, model.vocabulary.count(sketch)).by_column
     assert by_token[[model.backbone.tokenizer.token_to_id(letter) for letter in "zqa"]] == pytest.approx([200, 100, 0])
@@ -50,7 +50,7 @@ def test_a_sketch_is_carried_over_to_tokens_even_where_no_word_is_in_the_vocabul
     assert fitted["log_probability"] > plain["log_probability"] + 2 and kyc.coverage(model, sketch)["known_share"] == 1
 
 
-def test_the_way_that_a_clients_words_go_on_is_mixed_in(float64):
+def test_a_clients_word_completions_are_interpolated(float64):
     tokenizer = models.load("gpt2-tiny").tokenizer
     table = word_completions.table((tokenizer.encode(word), count) for word, count in [("ab", 6), ("ac", 2), ("a", 1)])
     begun = word_completions.word_prefixes(tokenizer.encode("x a"))
@@ -93,7 +93,7 @@ def fine_tuned_tagger(folder, labels, likeliest):
     return str(folder)
 
 
-def test_a_fine_tuned_taggers_head_is_taken_over_by_its_labels_names(tmp_path, caplog):
+def test_a_fine_tuned_taggers_head_is_loaded_by_its_labels_names(tmp_path, caplog):
     name = fine_tuned_tagger(tmp_path / "tagger", ["I-MISC", "I-loc", "O"], "I-loc")
     kyc.train("ner", TAGGED, tmp_path / "run", model=name, settings=UNTRAINED)
     ((entity,),) = (each["entities"] for each in kyc.predict(kyc.load(tmp_path / "run"), ["Rio"]))

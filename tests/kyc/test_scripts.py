@@ -88,7 +88,7 @@ def unigram():
     return load_backbone("bert-tiny", False, 32)._replace(tokenizer=tokenizer)
 
 
-def test_words_that_share_a_piece_are_one_unit_with_offsets_in_the_text(unigram):
+def test_words_that_share_a_token_are_one_unit_with_offsets_in_the_text(unigram):
     text = "我在北京\n is  bigger🍲."
     cut = ner.tokenize(unigram, vocabulary.build([[]], 9, rule=2, min_rows=1), text)
     assert [text[start:end] for start, end in cut.spans] == cut.words == ["我", "在", "北京", "is", "bigger", "🍲", "."]

@@ -312,7 +312,7 @@ def test_a_small_request_does_not_wait_for_a_large_one(tmp_path):
 
 
 @pytest.mark.parametrize("task", ["lm", "ner"])
-def test_a_long_text_is_read_a_turn_at_a_time_to_the_same_answer(task):
+def test_a_long_text_is_read_a_quantum_at_a_time_to_the_same_answer(task):
     model, text = kyc.load(STORED / f"{task}_2"), "bax Oslo dex Bob Lee " * 30
     work, client = Work(model, None), kyc.register(model, FIRST)
     turns = (work.advance([Job(1, client, text)], model.backbone.window)[0] for _ in range(999))

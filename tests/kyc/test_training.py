@@ -32,7 +32,7 @@ def changed(task, **changes):
     return dataclasses.replace(toy.SETTINGS[task], **changes)
 
 
-def test_a_sketch_tells_the_classifier_a_new_clients_label_share(trained):
+def test_a_sketch_tells_the_classifier_a_new_clients_class_priors(trained):
     folder, model = trained("classify")
     result = kyc.evaluate(model, folder / "clients")
     new = result["clients"][toy.NEW]
@@ -133,7 +133,7 @@ def test_features_are_computed_once_and_a_run_resumes(trained, monkeypatch):
     ("head", "sketch"), [("concat", "saliency"), ("deep", "tfidf"), ("decompose", "summary"), ("concat", "binary")]
 )
 @pytest.mark.slow
-def test_the_papers_heads_learn_on_another_runs_trunk(trained, head, sketch):
+def test_the_papers_heads_learn_on_another_runs_backbone(trained, head, sketch):
     folder, parent = trained("lm")
     settings = changed("lm", head=head, sketch=sketch, virtual_clients=0, head_steps=60, head_rate=2e-2)
     model = toy.train(folder, "lm", sketch, settings, model=str(folder / "run"), hold_out=["f"])
@@ -159,7 +159,7 @@ def test_fine_tuning_moves_the_encoder(trained):
 
 
 @pytest.mark.slow
-def test_beside_a_tuned_encoder_the_head_keeps_its_own_rate(trained):
+def test_beside_a_tuned_encoder_the_head_keeps_its_own_learning_rate(trained):
     folder, frozen = trained("classify")
     rates = {"trunk_rate": 1e-4, "head_rate": 1e-2, "warmup_steps": 0}
     settings = changed("classify", head="none", fine_tune=True, trunk_steps=1, head_steps=0, **rates)
@@ -172,7 +172,7 @@ def test_beside_a_tuned_encoder_the_head_keeps_its_own_rate(trained):
 
 
 @pytest.mark.slow
-def test_a_slowdown_changes_the_trunk_only_after_its_step(tmp_path):
+def test_a_slowdown_changes_the_backbone_only_after_its_step(tmp_path):
     toy.write(tmp_path, "lm")
 
     def embedding(out, steps, slowdown):
@@ -207,7 +207,7 @@ def test_a_virtual_client_is_not_scored_on_what_it_sketched(trained):
     assert np.ptp(sketched) > 0.5 and np.corrcoef(sketched, scored)[0, 1] > 0.8
 
 
-def test_trust_needs_enough_clients_and_their_agreement():
+def test_a_correction_needs_enough_clients_and_their_agreement():
     def factor(*gains):
         return shrinkage.choose({"only": shrinkage.Gains(gains, [])})[1:]
 
@@ -228,7 +228,7 @@ def test_a_bolder_correction_is_chosen_for_new_clients_only_as_far_as_it_helps_k
     assert choice([0, 2.0, 2.5, 1.5, -1], slope_ratio=3) == ("bold", 0.75)
 
 
-def test_without_trust_a_tagger_ignores_even_a_sketch_that_has_lost_its_case(trained):
+def test_at_a_factor_of_zero_a_tagger_ignores_even_a_sketch_that_has_lost_its_case(trained):
     model, sketch, texts = trained("ner")[1], kyc.sketch(["bax ann dex oslo"] * 99, min_count=1), ["bax ann dex"]
     plain = list(kyc.predict(model, texts))
     assert list(kyc.predict(shrinkage.with_factor(model, 0, recased_factor=0), texts, sketch)) == plain

@@ -1,7 +1,8 @@
-"""KYC's heads: pure functions from a network's features and a client's sketch to log-probabilities.
+"""KYC's heads: pure functions from a backbone's features and a client's sketch to log-probabilities.
 
-A head reads a client's sketch once, into a small *digest*, and then uses that for each of the client's *units*: the
-texts, words or tokens that get one label each. Every function here takes the units of one client.
+A head maps a client's sketch to a *digest* once. That is the client embedding, g in Shah et al. (2020). It then uses
+the digest for each of the client's *units*: the texts, words or tokens that get one label each. Every function here
+takes the units of one client.
 """
 
 import functools
@@ -13,7 +14,7 @@ from dam_jax.kyc.heads.interface import Head, HeadBatch, Sizes
 
 __all__ = ["Correction", "Head", "HeadBatch", "Sizes", "get"]
 
-PLAIN = "none"  # every model has this head too, for requests without a sketch
+PLAIN = "none"  # the baseline that reads no sketch; every model has it too, for requests without one
 
 HEADS: dict[str, Callable[[Correction], Head]] = {
     "counts": counts.head,

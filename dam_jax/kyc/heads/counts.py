@@ -1,4 +1,7 @@
-"""The counts head: the plain head's logits, plus a correction that each task works out from the client's counts."""
+"""The counts head: log softmax(plain logits + factor * correction), where each task defines its correction.
+
+The factor is chosen by `kyc.shrinkage`, and is stored as "trust". This head is not in the KYC paper.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,7 +15,7 @@ from dam_jax.kyc.heads.interface import Head, Sizes, likelihood_loss
 from dam_jax.kyc.heads.layers import Params, linear, with_hidden_layer
 from dam_jax.models.parts.layers import AnyArray
 
-MIXES_WITH_PLAIN = "mixes_with_plain"  # a language model with this among its params scores a text under both heads
+MIXES_WITH_PLAIN = "mixes_with_plain"  # a key of the params: score each text under both heads, and mix the two
 
 
 class Correction(NamedTuple):
@@ -23,16 +26,16 @@ class Correction(NamedTuple):
     init: Callable[[Array, Sizes], Params] = lambda key, sizes: {}
     """`(key, sizes) -> params`."""
     digest: Callable[[Params, Array], Array] = lambda params, client_features: client_features
-    """`(params, evidence)` gives what is kept of a client."""
+    """`(params, client_features) -> digest`."""
     min_factor: Callable[[Array], Any] = lambda digest: 0.0
-    """The shift is scaled by `params["trust"]`, or by this times `params["recased_trust"]` where that is more."""
+    """`digest -> weight` from 0 to 1. The shrinkage factor is at least this times `params["recased_trust"]`."""
 
 
 NO_CORRECTION = Correction(shift=lambda params, features, logits, digest, word_features: 0.0)
 
 
 def min_factor(correction: Correction, params: Params, digest: AnyArray) -> Any:
-    """A head that was not tried on held-out clients has no "recased_trust"."""
+    """The lower bound on this client's shrinkage factor. A head that was not cross-validated has no "recased_trust"."""
     return params.get("recased_trust", 1.0) * correction.min_factor(jnp.asarray(digest))
 
 
@@ -51,7 +54,7 @@ def head(correction: Correction) -> Head:
         if plain is None:
             raise ValueError("the counts head corrects the plain one, so it needs that head's params as `plain`")
         x = with_hidden_layer(plain, features)
-        # The plain head learns as if alone, so that it is the fair comparison and what a trust of 0 gives back.
+        # The plain head gets no gradient from here. It is thus a fair baseline, and exactly what a factor of 0 gives.
         x, logits, factor = lax.stop_gradient((x, linear(plain["out"], x), params["trust"]))
         factor = jnp.maximum(factor, min_factor(correction, params, digest))
         return jax.nn.log_softmax(logits + factor * correction.shift(params, x, logits, digest, word_features))

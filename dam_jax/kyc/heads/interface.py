@@ -20,7 +20,7 @@ class Sizes(NamedTuple):
     sketch_hidden: int = 1024
     digest: int = 128
     hidden: int = 0
-    """Further features, from a ReLU layer of the head's own."""
+    """The width of an optional ReLU layer, whose output is concatenated to the features."""
     experts: int = 1
     """For a mixture, the number of training clients."""
     expert_kernels: bool = True
@@ -38,11 +38,11 @@ class HeadBatch(NamedTuple):
     targets: Any
     """Each unit's class. A negative one marks padding."""
     client_features: Any
-    """What the head reads of the client's sketch, as `Head.digest` takes it."""
+    """The client's sketch in the form that `Head.digest` takes."""
     client: Any = 0
-    """The client's number, which is its expert's in a mixture."""
+    """The client's index, which selects its expert in a mixture."""
     word_features: Any = None
-    """For a correction that reads each word, what the sketch says of it."""
+    """For a correction that looks up each word, that word's statistics in the sketch."""
 
 
 class Head(NamedTuple):
@@ -51,15 +51,15 @@ class Head(NamedTuple):
     init: Callable[..., Params]
     """`(key, sizes, plain=None) -> params`. Given the plain head's params, a head starts as a copy of that."""
     digest: Callable[[Params, Any], Array]
-    """`(params, evidence) -> digest`. A sketch is a vector, or `sparse_counts.Sketches` of one client."""
+    """`(params, client_features) -> digest`. A sketch is a vector, or `sparse_counts.Sketches` of one client."""
     log_probabilities: Callable[..., Array]
     """`(params, features, digest, plain=None, word_features=None) -> [units, classes]`."""
     loss: Callable[..., Array]
     """`(params, features, batch, plain=None) -> scalar`, for a `HeadBatch`."""
     reads: Literal["nothing", "sketch", "counts"]
-    """Its evidence: nothing, one of the paper's sketch vectors, or what the task makes of the counts themselves."""
+    """What its client features are: none, one of the paper's sketch vectors, or the task's statistics of the counts."""
     corrects_plain: bool = False
-    """Whether it only adds to the plain head's logits, and so moves neither that head nor the trunk."""
+    """Whether it only adds to the plain head's logits, and so sends no gradient to that head or the backbone."""
 
 
 def mean_over_units(values: Float[AnyArray, " units"], targets: Int[AnyArray, " units"]) -> Float[Array, ""]:

@@ -31,20 +31,20 @@ def mlp(params: Params, x: Float[AnyArray, "*units inputs"]) -> Float[AnyArray, 
 
 
 def with_hidden_layer(params: Params, features: Float[AnyArray, "units features"]) -> Float[AnyArray, "units inputs"]:
-    """The features, and after them those of the head's own hidden layer if it has one."""
+    """The features, concatenated with the output of the head's hidden layer if it has one."""
     if "hidden" not in params:
         return features
     return jnp.concatenate([features, jax.nn.relu(linear(params["hidden"], features))], -1)
 
 
 def tied(params: Params, embedding: AnyArray | None) -> Params:
-    """A head whose output layers have no kernel takes a trunk's embedding for it."""
+    """Weight tying: fills in the transposed embedding as the kernel of each output layer that has none."""
     if embedding is None:
         return params
     return params | {name: {"kernel": embedding.T} | params[name] for name in ("out", "other") if name in params}
 
 
 def squared_output_weights(params_by_head: Params) -> Any:
-    """The sum of squares of the matrices that turn features into logits."""
+    """The squared L2 norm of the output layers' kernels, for regularisation."""
     layers = [head[name] for head in params_by_head.values() for name in ("out", "other", "experts") if name in head]
     return sum((layer["kernel"] ** 2).sum() for layer in layers if "kernel" in layer)

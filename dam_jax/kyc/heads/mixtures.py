@@ -1,4 +1,4 @@
-"""The paper's mixtures of experts, with an expert for each training client."""
+"""The mixtures of experts in Shah et al. (2020), after Guo et al. (2018), with an expert for each training client."""
 
 from typing import Any, Literal
 
@@ -19,7 +19,7 @@ GateLogits = Float[AnyArray, "units experts"]
 
 
 def _mixed(params: Params, x: Inputs, gate: GateLogits) -> Logits:
-    """The log of the experts' probabilities, averaged by the gate's. Each is the shared output layer plus its own."""
+    """log sum_e softmax(gate)_e softmax(logits_e), where expert e's logits are the shared layer's plus its own."""
     shared, experts = linear(params["out"], x), params["experts"]
     if "kernel" in experts:
         expert_logits = jnp.einsum("ud,edk->uek", x, experts["kernel"])
@@ -49,7 +49,7 @@ def _mixture(reads: Literal["nothing", "sketch"]) -> Head:
     head = paper.head(reads, extra_layers, lambda params, x, digest: _mixed(params, x, gate_logits(params, x, digest)))
 
     def loss(params: Params, features: Any, batch: HeadBatch, plain: Params | None = None) -> Array:
-        """The cross-entropy of the client's own expert, plus that of the others mixed, plus their gate's entropy."""
+        """CE(the client's own expert) + 0.8 CE(the mixture of the others) + 0.1 entropy(the gate over the others)."""
         x = with_hidden_layer(params, features)
         gate = gate_logits(params, x, head.digest(params, batch.client_features))
         is_own = jnp.broadcast_to(jnp.arange(gate.shape[-1]) == batch.client, gate.shape)

@@ -1,4 +1,7 @@
-"""The heads of Shah et al. (2020) that have one output layer, and the network that digests a sketch for them."""
+"""The plain, Concat, Deep and Decompose heads of Shah et al. (2020), and the network that embeds their sketch.
+
+In the equations, x is a unit's features, S the client's sketch vector and g its digest.
+"""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -20,7 +23,7 @@ _DEEP_WIDTH = 256  # at most
 
 
 def _digest_of_sketch(params: Params, sketch: Any) -> Digest:
-    """The paper's g = Linear(ReLU(Linear(S)))."""
+    """g = Linear(ReLU(Linear(S)))."""
     kernel = params["first"]["kernel"]
     is_sparse = isinstance(sketch, sparse_counts.Sketches)
     projected = sparse_counts.project(sketch, kernel)[0] if is_sparse else sketch @ kernel
@@ -36,7 +39,7 @@ def head(
     extra_layers: Callable[[Array, Sizes, Params], Params],
     logits: Callable[[Params, Any, Any], Any],
 ) -> Head:
-    """`own_layers(key, sizes, output layer)` gives what the head has beside the output layer, which is "out"."""
+    """Builds a head. `extra_layers(key, sizes, out)` initialises the layers that it has besides the output layer."""
     digest = _digest_of_sketch if reads == "sketch" else _no_digest
 
     def init(key: Array, sizes: Sizes, plain: Params | None = None) -> Params:
@@ -46,7 +49,7 @@ def head(
             params["hidden"] = new_linear(plain_key, sizes.features, sizes.hidden)
         params |= extra_layers(own_key, sizes, params["out"])
         if reads == "sketch":
-            # A sketch has length 1, where a layer expects entries of size 1.
+            # Fan-in initialisation assumes entries of unit variance, but a sketch has unit norm.
             params["first"] = new_linear(first_key, sizes.sketch, sizes.sketch_hidden, scale=sizes.sketch**0.5)
             params["second"] = new_linear(second_key, sizes.sketch_hidden, sizes.digest)
         return params
@@ -72,7 +75,7 @@ def _concat_layers(key: Array, sizes: Sizes, out: Params) -> Params:
 
 
 def _concat_logits(params: Params, x: Inputs, digest: Digest) -> Logits:
-    """One linear layer on the features and the digest side by side, written as two."""
+    """Linear([x; g]), written as two layers. The digest thus acts as a per-client bias on each class."""
     return linear(params["out"], x) + linear(params["client"], digest)
 
 
@@ -85,9 +88,10 @@ def _deep_layers(key: Array, sizes: Sizes, out: Params) -> Params:
 
 
 def _deep_logits(params: Params, x: Inputs, digest: Digest) -> Logits:
+    """Linear(x + Linear(ReLU(Linear([x; g]))))."""
     side_by_side = jnp.concatenate([x, jnp.broadcast_to(digest, (len(x), len(digest)))], -1)
     change = linear(params["down"], jax.nn.relu(linear(params["up"], side_by_side)))
-    # Added to x, so that a head can start from the output layer that its trunk was trained with.
+    # The residual connection lets the head start from the output layer that the backbone was trained with.
     return linear(params["out"], x + change)
 
 
@@ -96,7 +100,7 @@ def _decompose_layers(key: Array, sizes: Sizes, out: Params) -> Params:
 
 
 def _decompose_logits(params: Params, x: Inputs, digest: Digest) -> Logits:
-    """The digest chooses a blend of two output layers."""
+    """a Linear_1(x) + (1 - a) Linear_2(x), with a = sigmoid(Linear(g))."""
     weight = jax.nn.sigmoid(linear(params["share"], digest))
     return weight * linear(params["out"], x) + (1 - weight) * linear(params["other"], x)
 

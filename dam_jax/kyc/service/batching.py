@@ -1,4 +1,4 @@
-"""All clients' texts share the trunk's batches. Clients take short turns, so that none can crowd out another."""
+"""Dynamic batching of all clients' texts, scheduled round-robin so that no client can starve another."""
 
 import asyncio
 import itertools
@@ -12,9 +12,9 @@ from dam_jax.kyc.service.workers import Worker
 from dam_jax.kyc.tasks.interface import Prediction
 
 _BATCH_TOKENS = 2048
-_BYTES_PER_TOKEN, _MIN_TOKENS = 4, 16  # to guess a text's tokens before it is cut; shorter texts are padded
-_SMALL_QUANTUM, _LARGE_QUANTUM = 128, 1024  # tokens
-_SMALL_BACKLOG = 1024  # tokens of one client
+_BYTES_PER_TOKEN, _MIN_TOKENS = 4, 16  # estimates a text's tokens without tokenising it; shorter ones are padded
+_SMALL_QUANTUM, _LARGE_QUANTUM = 128, 1024  # tokens that a client may add to a batch
+_SMALL_BACKLOG = 1024  # tokens in flight for one client
 
 _job_numbers = itertools.count()
 
@@ -30,7 +30,7 @@ class _Waiting(NamedTuple):
 
 
 class Batcher:
-    """It never waits to fill a batch: whatever arrives during one makes the next. A turn is of `quantum` tokens."""
+    """Takes up to `quantum` tokens from each client in turn. It never waits to fill a batch."""
 
     def __init__(self, worker: Worker, quantum: int) -> None:
         self._worker, self._quantum = worker, quantum
@@ -47,7 +47,7 @@ class Batcher:
         return await asyncio.gather(*(each.answer for each in items))
 
     def _take(self) -> list[tuple[str, _Waiting]]:
-        """A turn of each client, until the batch is full. Those who had one go to the back."""
+        """Fills a batch round-robin. The clients that were served move to the back of the queue."""
         taken, size = list[tuple[str, _Waiting]](), 0
         for name in list(self._waiting):
             queue, end_of_quantum = self._waiting.pop(name), size + self._quantum
@@ -68,7 +68,7 @@ class Batcher:
             except Exception as error:
                 results = [error] * len(taken)
             for (name, each), result in zip(taken, results):
-                if result is None:  # even if nobody waits for it, since the worker holds it until it ends
+                if result is None:  # unfinished; requeue it even if cancelled, or the worker would keep its state
                     self._waiting.setdefault(name, deque()).appendleft(each)
                 elif each.answer.done():  # its request was cancelled
                     continue
@@ -79,7 +79,7 @@ class Batcher:
 
 
 class Scheduler:
-    """A client with little under way is answered at once. One with much goes to the worker for large requests."""
+    """Routes a client with few tokens in flight to the low-latency worker, and any other to the bulk worker."""
 
     def __init__(self, for_small: Worker, for_large: Worker) -> None:
         self._small, self._large = Batcher(for_small, _SMALL_QUANTUM), Batcher(for_large, _LARGE_QUANTUM)
@@ -92,4 +92,4 @@ class Scheduler:
             batcher = self._small if self._backlog[name] <= _SMALL_BACKLOG else self._large
             return await batcher.predict(name, client, texts)
         finally:
-            self._backlog -= Counter({name: tokens})  # which drops a zero
+            self._backlog -= Counter({name: tokens})  # subtraction also removes entries that reach zero

@@ -1,7 +1,8 @@
-"""Closes a connection whose headers do not arrive. uvicorn has a time limit only for one that sends nothing at all.
+"""A timeout for request headers, which uvicorn lacks.
 
-It reads nothing of uvicorn's own state. `Connection` starts the clock, and `PauseHeaderTimeout`, which is part of the
-application, stops it while a request is under way. It finds the connection in the request's ASGI state.
+Its keep-alive timer starts only after a response, and any byte cancels it, so a client that sends nothing, or half of
+its headers, could hold a connection for ever. `Connection` starts a timer, and the middleware `PauseHeaderTimeout`
+suspends it while a request is in flight. They share it through the ASGI state, and read none of uvicorn's own.
 """
 
 import asyncio
@@ -17,7 +18,7 @@ _KEY = "header_deadline"
 class _Deadline:
     def __init__(self) -> None:
         self.transport: asyncio.BaseTransport | None = None
-        self._in_flight = 0  # the next request may begin before the last has quite returned
+        self._in_flight = 0  # a count, since a pipelined request may start before the previous one returns
         self._timer: asyncio.TimerHandle | None = None
 
     def restart(self, new_requests: int = 0) -> None:

@@ -1,4 +1,4 @@
-"""What one request may hold, and how many may be under way."""
+"""Limits on the size of a request, and on the number of requests in flight."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ SMALL_SKETCH_BYTES = 2**16
 
 
 async def read(request: Request, max_bytes: int) -> bytes:
-    """Stops reading at `max_bytes` bytes, or before the first if the header promises more."""
+    """Reads the body, and refuses it as soon as it, or its Content-Length, exceeds `max_bytes`."""
     too_large, body = HTTPException(413, f"the body is over {max_bytes >> 20} MB"), bytearray()
     if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
@@ -35,7 +35,7 @@ async def read(request: Request, max_bytes: int) -> bytes:
 
 
 class Admission:
-    """Counts requests from before their bodies are read. Only the event loop's thread may use it."""
+    """Admission control. A request counts from before its body is read. Only the event loop's thread may use this."""
 
     def __init__(self) -> None:
         self._open, self._total = Counter[str](), 0
@@ -44,7 +44,7 @@ class Admission:
     def admit(self, name: str) -> Iterator[None]:
         if self._open[name] >= MAX_REQUESTS_PER_CLIENT:
             raise HTTPException(
-                429, f"at most {MAX_REQUESTS_PER_CLIENT} such requests may be under way", {"Retry-After": "1"}
+                429, f"at most {MAX_REQUESTS_PER_CLIENT} such requests may be in flight", {"Retry-After": "1"}
             )
         if self._total >= MAX_REQUESTS:
             raise HTTPException(503, "the service is busy", {"Retry-After": "1"})
@@ -53,19 +53,19 @@ class Admission:
         try:
             yield
         finally:
-            self._open -= Counter([name])  # which drops a zero
+            self._open -= Counter([name])  # subtraction also removes entries that reach zero
             self._total -= 1
 
 
 class SketchQueue:
-    """A client's sketches are read one at a time, so that its largest leave room for another's."""
+    """Processes each client's sketches one at a time, so that one client cannot occupy every worker thread."""
 
     def __init__(self, for_small: Worker, for_large: Worker) -> None:
         self._for_small, self._for_large = for_small, for_large
         self._locks = weakref.WeakValueDictionary[str, asyncio.Lock]()
 
     async def run(self, name: str, size: int, method: Callable[..., Any], *arguments: Any) -> Any:
-        """`size` is the sketch's, in bytes. One of a client that is waiting already counts as large."""
+        """`size` is the sketch's, in bytes. If the client already has one in progress, this one counts as large."""
         lock = self._locks.setdefault(name, asyncio.Lock())
         worker = self._for_large if size > SMALL_SKETCH_BYTES or lock.locked() else self._for_small
         async with lock:

@@ -1,4 +1,4 @@
-"""What the service has done, for Prometheus. No figure names a client."""
+"""The service's Prometheus metrics. None of them identifies a client."""
 
 import time
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class Metrics:
 
 
 class MetricsMiddleware:
-    """Middleware. A request counts under its route's name, since its path may hold anything."""
+    """Counts and times requests. They are labelled by the route's name, since a path may hold a client's id."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app, self._metrics = app, metrics
@@ -31,7 +31,7 @@ class MetricsMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        started, status = time.perf_counter(), 500  # unless an answer begins
+        started, status = time.perf_counter(), 500  # unless a response starts
 
         async def record_status(message: Message) -> None:
             nonlocal status

@@ -1,7 +1,7 @@
 """The service's clients, in SQLite: each one's sketch, its token's hash, and its digest under the latest model.
 
-A write is on the disk before it returns. Any thread or process may use the file, so an operator's change takes
-effect at the service's next request.
+A write is durable before it returns. Any thread or process may use the file, so an operator's change takes effect
+at the service's next request.
 """
 
 import contextlib
@@ -33,8 +33,8 @@ PRAGMA application_id = {_APPLICATION};
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
-_WRITE_SECONDS, _SCRUB_SECONDS = 10, 1  # the longest waits for other connections; writers wait during the second
-_COMPRESSION_RATIO = 3
+_WRITE_SECONDS, _SCRUB_SECONDS = 10, 1  # timeouts on other connections' locks; a scrub blocks writers meanwhile
+_COMPRESSION_RATIO = 3  # typical of a sketch's JSON under zlib
 
 NOT_YET_ERASED = "another program is reading the database, so the old bytes are still on the disk"
 
@@ -90,9 +90,9 @@ class Registry:
 
     @contextlib.contextmanager
     def kept_open(self) -> Iterator[None]:
-        """Without one lasting connection, SQLite would fold its log into the file after every call.
+        """Holds a connection open, since SQLite checkpoints its write-ahead log whenever the last one closes.
 
-        Meanwhile it keeps scrubbing, which ends any erasure that a reader has held up.
+        A thread also calls `scrub` every second, which completes any erasure that a reader had blocked.
         """
         stopped = threading.Event()
 
@@ -102,7 +102,7 @@ class Registry:
                     self.scrub(timeout=0)
 
         with self._connect() as db:
-            db.execute("SELECT 1 FROM clients LIMIT 1").fetchall()  # it joins the log at its first read
+            db.execute("SELECT 1 FROM clients LIMIT 1").fetchall()  # a connection opens the log only at its first read
             (scrubber := threading.Thread(target=keep_scrubbing, daemon=True)).start()
             try:
                 yield
@@ -131,13 +131,13 @@ class Registry:
         return row and Sketch.model_validate_json(zlib.decompress(row[0]))
 
     def sketch_size(self, client: str) -> int:
-        """About the bytes of its JSON. SQLite tells a value's length without reading it."""
+        """Estimates the bytes of the sketch's JSON. SQLite gives a blob's length without reading it."""
         with self._connect() as db:
             row = db.execute("SELECT length(sketch) FROM clients WHERE id = ?", (client,)).fetchone()
         return _COMPRESSION_RATIO * row[0] if row else 0
 
     def update_digest(self, client: str, old: Digest, new: Digest) -> None:
-        """Unless the sketch was replaced since `old` was read."""
+        """Stores a recomputed digest, unless the sketch was replaced since `old` was read."""
         with self._connect() as db:
             db.execute(
                 "UPDATE clients SET model = ?, digest = ? WHERE id = ? AND model IS ?", (*new, client, old.model)
@@ -155,15 +155,15 @@ class Registry:
         return self._changes("DELETE FROM clients WHERE id = ?", client)
 
     def _changes(self, statement: str, *values: Any) -> bool:
-        """Whether the client exists. Its old bytes stay on the disk until `scrub` succeeds."""
+        """Returns whether the client exists. Its old bytes stay on the disk until `scrub` succeeds."""
         with self._connect() as db:
             return bool(db.execute(statement, values).rowcount)
 
     def scrub(self, timeout: float = _SCRUB_SECONDS) -> bool:
-        """Overwrites what was deleted or replaced, and empties the log. False if a reader still needs those bytes."""
+        """Checkpoints and truncates the log, which overwrites deleted data. Returns False if a reader blocks that."""
         deadline = time.monotonic() + timeout
         with self._connect(timeout) as db:
-            # SQLite waits for readers, but not for another connection that is doing the same.
+            # SQLite's busy timeout covers readers, but not another connection's checkpoint, so retry.
             while is_busy := db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
                 if time.monotonic() >= deadline:
                     break
@@ -171,7 +171,7 @@ class Registry:
         return not is_busy
 
     def back_up(self, copy: Path, force: bool = False) -> None:
-        """As the database was at one moment. The copy appears only once it is whole."""
+        """Writes a consistent snapshot of the database, atomically."""
         database = os.path.realpath(self._path)
         if os.path.realpath(copy) in (f"{database}-wal", f"{database}-shm", f"{database}-journal"):
             raise InputError(f"this would overwrite {copy}, which is part of the database")

@@ -27,7 +27,7 @@ from dam_jax.kyc.service.work import Work
 _log = logging.getLogger(__name__)
 
 _Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
-_REGISTRATIONS = ""  # share one client's allowance
+_REGISTRATIONS = ""  # all registrations count as this one client against the limits
 
 
 class Texts(pydantic.BaseModel):
@@ -48,7 +48,7 @@ _CAUSES = {
     408: "The body took too long.",
     413: "The body is too large.",
     422: "The request is not as described.",
-    429: "Too many such requests are under way.",
+    429: "Too many such requests are in flight.",
     503: "The service or its database is busy.",
 }
 _BODY_ERRORS = (408, 413, 422, 429)
@@ -71,11 +71,11 @@ def _unauthorised(what: str = "token") -> HTTPException:
 def application(
     model: KycModel, clients: Registry, operator_key: str | None = None, background: workers.Worker | None = None
 ) -> FastAPI:
-    """`background` takes the large sketches, and on a CPU the large predictions. Without it, threads do."""
-    app = FastAPI(title="dam-jax KYC", summary=f"A {model.task} model that fits each client from its word counts.")
+    """`background` handles large sketches, and on a CPU large predictions too. Without it, threads handle them."""
+    app = FastAPI(title="dam-jax KYC", summary=f"A {model.task} model that adapts to each client's word counts.")
     work, admission, service_metrics = Work(model, clients), limits.Admission(), metrics.Metrics(clients.count)
     fingerprint = work.fingerprint
-    # An accelerator belongs to one process.
+    # Only one process can use an accelerator, so the background process has no access to it.
     cpu_background = background if jax.default_backend() == "cpu" else None
     scheduler = batching.Scheduler(workers.in_threads(work), cpu_background or workers.in_threads(work))
     sketch_queue = limits.SketchQueue(workers.in_threads(work, 2), background or workers.in_threads(work, 2))
@@ -87,7 +87,7 @@ def application(
         return result
 
     def caller(bearer: _Bearer, claimed: str | None = None) -> tuple[str, Digest]:
-        # In the event loop: a reader of a write-ahead log waits for no writer.
+        # This may run in the event loop, since in WAL mode a read never waits for a writer.
         if not (found := bearer and clients.find(bearer.credentials)):
             raise _unauthorised()
         if claimed not in (None, found[0]):
@@ -154,7 +154,7 @@ def application(
 
     @app.post("/predict", openapi_extra=_request_body(Texts), responses=_responses(*_BODY_ERRORS))
     async def predict(request: Request, bearer: _Bearer) -> dict[str, list[dict[str, Any]]]:
-        """Gives `predictions`, one for each text, fitted to the token's client."""
+        """Gives `predictions`, one for each text, adapted to the token's client."""
         name, digest = caller(bearer)
         with admission.admit(name):
             texts = stored.parsed(await limits.read(request, limits.MAX_TEXT_BYTES), Texts).texts

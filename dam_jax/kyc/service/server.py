@@ -1,4 +1,4 @@
-"""Starts the service, with every check that can fail before the slow steps."""
+"""Starts the service. Checks that can fail come before the slow steps of loading and compiling."""
 
 import functools
 import ipaddress
@@ -48,7 +48,7 @@ def serve(run: str, database: Path, host: str, port: int, operator_key: str | No
 
 
 def _work_on_the_cpu(run: str, clients: Registry) -> Work:
-    """In the background process. It finds in the cache whatever the service has compiled."""
+    """Runs in the background process, which reuses the service's programs through the compilation cache."""
     jax.config.update("jax_platforms", "cpu")
     machine.keep_freed_memory()
     machine.cache_compilations()
@@ -60,7 +60,7 @@ def _bind(host: str, port: int, operator_key: str | None) -> socket.socket:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if not (operator_key or ipaddress.ip_address(address[0]).is_loopback):
             raise InputError(f"{host} can be reached from other machines, so it needs a key in DAM_OPERATOR_KEY")
-        listener = socket.socket(family, kind, protocol)  # asyncio turns off Nagle's delay only if TCP is named
+        listener = socket.socket(family, kind, protocol)  # asyncio sets TCP_NODELAY only if `protocol` is TCP
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except (OSError, UnicodeError) as error:

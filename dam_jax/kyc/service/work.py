@@ -1,4 +1,4 @@
-"""All that the service computes. It is kept apart from the routes so that another process can do it too."""
+"""The service's computations. They are separate from the routes so that the background process can run them too."""
 
 import itertools
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from dam_jax.kyc.tasks.interface import Prediction
 
 
 class Job(NamedTuple):
-    number: int  # no two have the same
+    number: int  # unique
     client: inference.Client
     text: str
 
@@ -36,9 +36,9 @@ class Work:
         self._unfinished: dict[int, _Progress] = {}
 
     def advance(self, jobs: Sequence[Job], tokens: int) -> list[Prediction | None]:
-        """Reads about that many more tokens of each text. One that has more gets None, and must be given again.
+        """Processes about `tokens` more tokens of each text. An unfinished one gets None, and must be submitted again.
 
-        The trunk makes one pass, and then comes each client's own head. A client's jobs are next to each other.
+        The backbone runs once on all the texts, and then the head once for each client, whose jobs must be adjacent.
         """
         model, windows = self.model, max(1, tokens // self.model.backbone.window)
         progress = list(map(self._resume, jobs))

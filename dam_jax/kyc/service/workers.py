@@ -1,6 +1,6 @@
-"""Where work runs: in a thread of the service, or in a process that yields the CPU to it.
+"""Where `Work` runs: in a thread of the service, or in a background process of low priority.
 
-A thread cannot keep large requests from delaying small ones, since they would share the interpreter's lock.
+A thread cannot keep large requests from delaying small ones, since they would share the GIL.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from dam_jax.kyc.service.work import Work
 
 Worker = Callable[..., Awaitable[Any]]  # (a method of Work, its arguments)
 
-_NICENESS = 15  # which leaves it a few percent of a busy core, so that it never stops altogether
+_NICENESS = 15  # leaves it a few percent of a busy core, so that it never starves
 
 
 class WorkerLost(Exception):
@@ -32,7 +32,7 @@ def in_threads(work: Work, count: int = 1) -> Worker:
 
 
 class BackgroundProcess:
-    """`make_work` is called in the new process. If that dies, the work that it had is lost, and another starts."""
+    """A worker process that calls `make_work` at its start. If it dies, its pending calls fail and it is restarted."""
 
     def __init__(self, make_work: Callable[[], Work], fingerprint: str) -> None:
         self._make_work, self._fingerprint = make_work, fingerprint
@@ -40,9 +40,7 @@ class BackgroundProcess:
 
     def _start(self) -> None:
         # JAX's threads do not survive a fork.
-        self._pool = ProcessPoolExecutor(
-            1, multiprocessing.get_context("spawn"), _initialise_process, (self._make_work,)
-        )
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _initialise, (self._make_work,))
         self._pool.submit(os.getpid)  # so that it loads the model now, and not at the first request
 
     async def __call__(self, method: Callable[..., Any], *arguments: Any) -> Any:
@@ -61,9 +59,9 @@ class BackgroundProcess:
 _work: Work  # in the background process
 
 
-def _initialise_process(make_work: Callable[[], Work]) -> None:
+def _initialise(make_work: Callable[[], Work]) -> None:
     global _work
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to both, and the service still needs answers
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches both processes; the service must drain first
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     _lower_priority()
     _work = make_work()
@@ -73,12 +71,12 @@ def _lower_priority() -> None:
     """Linux keeps a priority for each thread, and macOS one for the process. Windows has neither call."""
     if hasattr(os, "setpriority"):
         for thread in [int(each.name) for each in Path("/proc/self/task").glob("*")] or [0]:
-            with contextlib.suppress(ProcessLookupError, PermissionError):  # it has ended, or is nicer already
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # it has ended, or has a lower priority
                 os.setpriority(os.PRIO_PROCESS, thread, _NICENESS)
 
 
 def _exit_with_parent() -> None:
-    """Even if that was killed."""
+    """Exits when the service does, even if that was killed."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

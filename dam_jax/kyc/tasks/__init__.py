@@ -5,7 +5,7 @@ from dam_jax.kyc.tasks import classify, lm, ner, pretrained_lm
 from dam_jax.kyc.tasks.interface import Task
 
 TASKS: dict[str, Task] = {"ner": ner.TASK, "classify": classify.TASK, "lm": lm.TASK}
-# What stands in for a task whose own trunk starts from nothing, when the model is a pretrained one.
+# The variant of a task that is used when --model is pretrained, if its default backbone is trained from scratch.
 _ON_A_PRETRAINED_BACKBONE = {"lm": pretrained_lm.TASK}
 
 

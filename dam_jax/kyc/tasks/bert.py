@@ -1,4 +1,4 @@
-"""What the tasks on a pretrained encoder share: loading and storing it, and taking over a fine-tuned one's head."""
+"""What the tasks on a pretrained encoder share: loading it, saving it, and reusing a fine-tuned one's output layer."""
 
 import dataclasses
 import logging
@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 DEFAULTS = {"trunk_steps": 3000, "trunk_rate": 3e-5, "head_rate": 1e-3, "folds": 3}
 _POOLER_FILE = "pooler.safetensors"
-_MISSING_LABEL_BIAS = -2.0  # of a label that a fine-tuned model lacks, so that it starts unlikely
+_MISSING_LABEL_BIAS = -2.0  # the initial bias of a label that a fine-tuned model lacks
 
 
 def load_backbone(name: str, pooled: bool, window: int, adds_prefix: bool = False) -> Backbone:
@@ -42,11 +42,11 @@ def _first_layers(backbone: Backbone, count: int) -> Backbone:
 
 
 def _output_for(labels: Sequence[str], head: task_heads.TaskHead, name: str) -> Params | None:
-    """The head's output layer in the order of `labels`, or None if it hardly knows them."""
+    """The head's output layer with its columns in the order of `labels`, or None if it has fewer than two of them."""
     columns = {label.casefold().removeprefix("label_"): column for column, label in enumerate(head.labels)}
 
     def column_of(label: str) -> int | None:
-        # A model that was trained on tags of the older kind opens an entity with I-.
+        # A model trained on IOB1 tags begins an entity with I-.
         inside = "i-" + label[2:] if label.startswith("b-") else label
         return columns.get(label, columns.get(inside))
 
@@ -54,7 +54,7 @@ def _output_for(labels: Sequence[str], head: task_heads.TaskHead, name: str) -> 
     is_known = np.array([column is not None for column in matched])
     if lacking := ", ".join(label for label, known in zip(labels, is_known) if not known):
         _log.warning(
-            "warning: %s has the labels %s, so it is no help with %s; --rename-label OLD=NEW gives yours its names",
+            "warning: %s has the labels %s, so it is no help with %s; --rename-label OLD=NEW can rename yours to match",
             *(name, ", ".join(head.labels), lacking),
         )
     if is_known.sum() < 2:
@@ -72,27 +72,24 @@ def encoder(
     pooled: bool,
     frozen_depth: float = 1.0,
 ) -> Encoder:
-    """With `pooled` a text is one unit. A frozen encoder keeps the share `frozen_depth` of its layers."""
+    """With `pooled`, a window is one unit. A frozen encoder keeps the first `frozen_depth` share of its layers."""
 
-    def load_all_layers(name: str, settings: Settings, adds_prefix: bool | None = False) -> Backbone:
+    def load_full(name: str, settings: Settings, adds_prefix: bool | None = False) -> Backbone:
         assert settings.window is not None
         return load_backbone(name, pooled, settings.window, bool(adds_prefix))
 
     def load(folder: epath.Path, settings: Settings) -> Backbone:
-        backbone, pooler = load_all_layers(str(folder), settings), folder / _POOLER_FILE
+        backbone, pooler = load_full(str(folder), settings), folder / _POOLER_FILE
         return backbone._replace(params=backbone.params | tensor_files.read(pooler)) if pooler.exists() else backbone
 
     def create(name: str, settings: Settings, vocabulary: Vocabulary, seed: int) -> Backbone:
-        backbone, depth = (
-            load_all_layers(name, settings, settings.text_prefix),
-            1 if settings.fine_tune else frozen_depth,
-        )
+        backbone, depth = load_full(name, settings, settings.text_prefix), 1 if settings.fine_tune else frozen_depth
         return _first_layers(backbone, settings.encoder_layers or max(1, round(depth * backbone.config.layers)))
 
     def load_fine_tuned(name: str, settings: Settings, labels: Sequence[str]) -> tuple[Backbone, Params] | None:
         if pretrained.is_built_in(name) or not task_heads.is_fine_tuned(name, pooled):
             return None
-        backbone = load_all_layers(name, settings)
+        backbone = load_full(name, settings)
         if settings.encoder_layers not in (None, backbone.config.layers):  # its head reads the last layer
             return None
         head = task_heads.read(name, backbone.config, pooled)

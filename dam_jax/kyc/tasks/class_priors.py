@@ -1,8 +1,8 @@
-"""How common each label is in a client's text, told from its word counts alone.
+"""Estimates a client's class priors from its word counts alone, a problem known as quantification.
 
-A ridge regression over virtual clients gives a first guess. It trusts the words whose rates follow the labels and
-vary little between real clients, so topic words count for little. The guess is then shrunk towards the usual shares
-by how far it missed on real clients that it had not seen.
+A ridge regression, fitted on virtual clients, gives a point estimate. Each word is weighted by its signal-to-noise
+ratio: how far its frequency follows the priors, against how much it varies otherwise, so topic words count for little.
+The estimate is then shrunk towards the training priors, by its cross-validated error on held-out real clients.
 """
 
 from collections.abc import Sequence
@@ -13,14 +13,14 @@ from scipy import optimize, stats
 from dam_jax.kyc.tasks.interface import Estimator
 from dam_jax.kyc.vocabulary import WordCounts
 
-_WORDS = 3000  # the commonest, stop words among them: "not" and "but" are the best signs
+_WORDS = 3000  # the commonest, including stop words: "not" and "but" are the most predictive
 _RIDGE = 0.1
-_CLIP = 3  # standard deviations; one client's favourite word must not decide
+_CLIP = 3  # standard deviations, so that one unusually frequent word cannot dominate
 _FOLDS = 5
-_ERROR_INFLATION = 1.3  # a new client may be stranger than any held out
+_ERROR_INFLATION = 1.3  # a new client may differ more from the training clients than any held-out one did
 _DEGREES_OF_FREEDOM = 4  # of the error's t distribution
-_DEFAULT_LEFT_OUT_ERROR = 0.25  # the last term's weight, for an estimator that learned from whole sketches and lacks it
-_GRID = np.linspace(0.02, 0.98, 97)  # the shares that a label may have
+_DEFAULT_LEFT_OUT_ERROR = 0.25  # the third error term's coefficient, for stored estimators that have only two
+_GRID = np.linspace(0.02, 0.98, 97)  # the values of a class prior over which the posterior is summed
 
 
 def _frequencies(counts: WordCounts) -> np.ndarray:
@@ -28,7 +28,7 @@ def _frequencies(counts: WordCounts) -> np.ndarray:
 
 
 def _error_terms(counts: WordCounts) -> list[float]:
-    """The squared error is a floor, a part that falls with the sketch's size, and one for the words it left out."""
+    """The squared error is modelled as linear in these: 1, 1 / words, and the squared fraction of words left out."""
     size = max(counts.sketch.words, 1)
     return [1, 1 / size, max(0, 1 - counts.by_column.sum() / size) ** 2]
 
@@ -53,10 +53,10 @@ def _point_estimate(estimator: Estimator, frequencies: np.ndarray) -> np.ndarray
 
 
 def fit(counts: Sequence[WordCounts], priors: np.ndarray, owners: Sequence[int]) -> Estimator:
-    """From virtual clients: each one's counts, its label shares, and the real client that it was drawn from."""
+    """Fits the estimator to virtual clients' counts and class priors. `owners` has the pool of each."""
     frequencies = np.stack([_frequencies(each) for each in counts])
     _, real_client = np.unique(owners, return_inverse=True)
-    # With a single real client, its virtual ones are held out from each other.
+    # With a single real client, the folds are of its virtual clients.
     fold = (real_client if real_client.any() else np.arange(len(owners))) % _FOLDS
     squared_errors = np.ones(len(fold))
     for index in np.unique(fold):
@@ -69,16 +69,17 @@ def fit(counts: Sequence[WordCounts], priors: np.ndarray, owners: Sequence[int])
 
 
 def log_ratios(estimator: Estimator, counts: WordCounts) -> np.ndarray:
-    """Of each label's expected share to its usual one: by Bayes' rule, what to add to a classifier's logits.
+    """log(posterior mean of the client's class prior / training prior), which by Bayes' rule is added to the logits.
 
-    Beforehand, a client is as likely to have the usual shares as to have any others.
+    The hyperprior is spike-and-slab: half of its mass is on the training prior, and half on a Beta distribution with
+    that mean. The regression's error has a Student's t distribution.
     """
     training_priors = estimator["usual"].clip(1e-3, 1 - 1e-3)[:, None]
     estimate = _point_estimate(estimator, _frequencies(counts))[:, None].clip(0, 1)
     variance = np.append(estimator["error"], _DEFAULT_LEFT_OUT_ERROR)[:3] @ _error_terms(counts)
     error_scale = _ERROR_INFLATION * np.sqrt(variance + 1e-4)
 
-    # For each label, the possible shares are its usual one and then those of the grid.
+    # For each class, the support is the training prior followed by the grid.
     slab = stats.beta.pdf(_GRID, len(training_priors) * training_priors, len(training_priors) * (1 - training_priors))
     hyperprior = np.hstack([np.ones_like(training_priors), slab / slab.sum(1, keepdims=True)])
     support = np.hstack([training_priors, np.broadcast_to(_GRID, slab.shape)])

@@ -1,4 +1,4 @@
-"""Gives each text one label. A sketch tells the client's label shares, which shift the logits by Bayes' rule."""
+"""Text classification. The counts head corrects label shift, by adding the class priors' log-ratio to the logits."""
 
 import itertools
 import math
@@ -28,7 +28,7 @@ def tokenize(backbone: Backbone, vocabulary: Vocabulary, text: str) -> Tokenized
 
 
 def _targets(labels: list[str], vocabulary: Vocabulary, document: Document, text: TokenizedText) -> np.ndarray:
-    """A label that training never saw has no number, and no prediction gets it right."""
+    """A label that was not in the training data gets the class -1, which no prediction matches."""
     return np.full(text.units, labels.index(document.label) if document.label in labels else -1)
 
 
@@ -52,7 +52,7 @@ def _accuracy(truth: Sequence[Document], predictions: Sequence[Prediction]) -> f
 TASK = Task(
     encoder=bert.encoder(tokenize, frozen_model="intfloat/e5-small-v2", tuned_model="bert-base-uncased", pooled=True),
     defaults=bert.DEFAULTS | {"window": 256, "head_steps": 400, "head_units": 16},
-    # A classifier must be well calibrated for a change of label shares to move it rightly.
+    # Correcting the class priors works only on calibrated probabilities, so the output layer is regularised.
     frozen_defaults={"weight_penalty": 0.4},
     is_usable=has_text,
     has_answer=lambda document: document.label is not None,

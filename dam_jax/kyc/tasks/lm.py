@@ -1,4 +1,7 @@
-"""A word-level language model on a Mogrifier LSTM. A sketch tells which words the client uses more than is usual."""
+"""A word-level language model on a Mogrifier LSTM (Melis et al. 2020).
+
+The counts head biases each word's logit by the log-ratio of its frequency in the sketch to its background frequency.
+"""
 
 import dataclasses
 import json
@@ -27,15 +30,15 @@ from dam_jax.models.weights.model_files import CONFIG, WEIGHTS
 
 _SIZES = {"lstm-tiny": {"width": 16, "rank": 4}, "lstm": {"width": 128}, "lstm-large": {"width": 512}}
 
-_LIGHT_PRIOR, _HEAVY_PRIOR = 2e3, 2e4  # words of usual text that a client's counts are smoothed with
-# The fixed correction's numbers were fitted on dev posts of newsgroups, seen and unseen.
-_UNIGRAM_SHARE = 0.033  # unless the setting gives one
-_DAMPING = 0.25  # how fast a word's bias fades as the context makes it likelier than usual
-_SLOPE = 0.8  # the most that a bias takes of a word's log-ratio, and what it takes again past the next number
-_RARE_WORD_LOG_RATIO = 1.2  # a word so far above its usual rate is one that the trunk has hardly met
-_SLOPE_RATIO = 3.0  # about what dev posts of unseen newsgroups showed, beside those of seen ones
+_LIGHT_PRIOR, _HEAVY_PRIOR = 2e3, 2e4  # Dirichlet smoothing: pseudo-counts of background text
+# The fixed correction's constants were fitted on the dev posts of seen and unseen newsgroups.
+_UNIGRAM_SHARE = 0.033  # the interpolation weight of the client's unigrams, unless the setting gives one
+_DAMPING = 0.25  # how fast a word's bias fades as the context makes the word likelier than its background frequency
+_SLOPE = 0.8  # scales the whole bias
+_RARE_WORD_LOG_RATIO = 1.2  # above this log-ratio the backbone has hardly seen the word, so the bias is steeper
+_SLOPE_RATIO = 3.0  # about the ratio measured between unseen and seen newsgroups
 _STATISTICS = 5
-# The correction's few weights may learn faster than the output layer, so they are stored this much smaller.
+# These weights are stored divided by a multiplier, which under Adam multiplies their learning rate by it.
 _WORD_LR_MULTIPLIER, _GATE_LR_MULTIPLIER = 40, 10
 
 
@@ -61,7 +64,7 @@ def _load(folder: epath.Path, settings: Settings) -> Backbone:
 
 
 def windows_for(tokens: Sequence[int], start: int, size: int) -> list[Window]:
-    """Each token is predicted from those before it. A later window first reads the end of the one before."""
+    """Each token is predicted from those before it. Windows overlap by a fifth, to give later ones context."""
     inputs, context = [start, *tokens[:-1]], size // 5
     windows, first = [], 0
     while first < len(tokens):
@@ -84,13 +87,13 @@ def _output_bias(backbone: Backbone, vocabulary: Vocabulary) -> Params:
 
 def _check_settings(settings: Settings, has_parent: bool) -> None:
     if settings.hidden or (settings.fine_tune is False and not has_parent):
-        raise InputError("an LSTM needs fine_tune = true and hidden = 0: it starts from nothing, and is tied")
+        raise InputError("an LSTM needs fine_tune = true and hidden = 0: it is trained from scratch, with tied weights")
 
 
 def log_probability(scores: np.ndarray) -> float:
-    """Of a whole text. Two columns of scores make a Bayesian mixture with equal priors.
+    """The log-probability of a whole text. With a column for each of two heads, it is log((p_1 + p_2) / 2).
 
-    Its words then decide how far the sketch is believed, and no sketch can cost a text more than log 2.
+    In that Bayesian mixture, the text's own words weight the heads, and no sketch can cost it more than log 2.
     """
     if not len(scores):
         return 0.0
@@ -116,7 +119,7 @@ def log_scaled(count: np.ndarray) -> np.ndarray:
 
 
 def _word_statistics(vocabulary: Vocabulary, estimator: Estimator, counts: WordCounts) -> np.ndarray:
-    """`[vocabulary, 5]`. The words that a sketch left out are taken to follow the usual rates."""
+    """`[vocabulary, 5]`. The words that a sketch left out are assumed to follow the background distribution."""
     frequencies, seen = vocabulary.frequencies, counts.by_column
     total = max(counts.sketch.words, seen.sum())
 
@@ -127,7 +130,7 @@ def _word_statistics(vocabulary: Vocabulary, estimator: Estimator, counts: WordC
         smoothed_log_ratio(_LIGHT_PRIOR),
         smoothed_log_ratio(_HEAVY_PRIOR),
         log_scaled(seen),
-        log_scaled(total * frequencies),  # the count that the usual rate predicts
+        log_scaled(total * frequencies),  # the expected count under the background distribution
         np.log(frequencies * len(frequencies)) / 3,
     ]
     return np.stack(columns, 1)
@@ -139,7 +142,7 @@ def _new_correction(key: jax.Array, sizes: Sizes) -> Params:
 
 
 def _word_biases(params: Params, statistics: jax.Array) -> jax.Array:
-    """They start as half of the heavily smoothed log-ratio."""
+    """Each word's bias, which at initialisation is half of its heavily smoothed log-ratio."""
     word_network = jax.tree.map(lambda leaf: _WORD_LR_MULTIPLIER * leaf, params["words"])
     return statistics[:, 1] / 2 + layers.mlp(word_network, statistics)[:, 0]
 
@@ -154,7 +157,7 @@ CORRECTION = Correction(_gated_by_context, _new_correction, _word_biases)
 
 
 def _digest(params: Params, statistics: jax.Array) -> jax.Array:
-    """The words' biases, and for a mixture the logarithms of the client's lightly smoothed rates."""
+    """The words' biases, or what the fixed correction needs for them; then any unigram log-probabilities to mix in."""
     light_log_ratios, heavy_log_ratios, log_background = statistics[:, 0], statistics[:, 1], 3 * statistics[:, 4]
     log_unigrams = jax.nn.log_softmax(light_log_ratios + log_background)
     if "words" not in params:
@@ -164,13 +167,16 @@ def _digest(params: Params, statistics: jax.Array) -> jax.Array:
 
 
 def _fixed_biases(logits: jax.Array, log_ratios: jax.Array, background: jax.Array) -> jax.Array:
-    """Where the trunk expects a word already, it has guessed the topic, and the sketch has less to add."""
+    """A word that the backbone already expects from the context gets a smaller bias, since the sketch adds less."""
     unexpected = jax.nn.sigmoid(-_DAMPING * (jax.nn.log_softmax(logits) - background))
     return _SLOPE * (unexpected * log_ratios + jax.nn.relu(log_ratios - _RARE_WORD_LOG_RATIO))
 
 
 def _shift(params: Params, features: jax.Array, logits: jax.Array, digest: jax.Array, word_features: Any) -> jax.Array:
-    """A bias cannot lift a word that the trunk has all but ruled out. A share of the client's unigrams can."""
+    """Adds the biases. With "unigram_share" = s, the result is then interpolated: (1 - s) p + s p_client_unigram.
+
+    Interpolation can raise a word whose probability under the backbone is near zero, which a bounded bias cannot.
+    """
     if "unigram_share" not in params:
         return _gated_by_context(params, features, logits, digest, word_features)
     parts, share = digest.reshape(-1, logits.shape[-1]), jax.lax.stop_gradient(params["unigram_share"])
@@ -183,7 +189,7 @@ def _shift(params: Params, features: jax.Array, logits: jax.Array, digest: jax.A
 
 
 def _candidates(learned: Params) -> dict[str, Params]:
-    """On clients whose words the trunk knows well, the correction learns to do too little."""
+    """Also offers a fixed correction. The learned one is too weak, since the backbone has seen the same clients."""
     fixed = {"unigram_share": learned.get("unigram_share", np.array(_UNIGRAM_SHARE, np.float32))}
     return {"fixed": fixed, "learned": learned}
 

@@ -1,4 +1,4 @@
-"""Named-entity recognition. A sketch tells how often the client writes each word, and how often with a capital."""
+"""Named-entity recognition. The counts head uses how often the client writes each word, and how often capitalised."""
 
 import bisect
 import itertools
@@ -19,14 +19,14 @@ from dam_jax.kyc.tasks.interface import Adaptation, Estimator, Prediction, Task,
 from dam_jax.kyc.vocabulary import Vocabulary, WordCounts
 from dam_jax.kyc.word_tables import WORD_FEATURES
 
-_FROZEN_DEPTH = 0.75  # a frozen BERT's last layers serve its pretraining task, and tag worse
-_FEW_CAPITALS, _MANY_CAPITALS = 0.04, 0.4  # ordinary text has a share of capitalised words between these
-_PRIOR_CAPITALS, _PRIOR_WORDS = 3, 20  # so that a tiny sketch counts as ordinary
+_FROZEN_DEPTH = 0.75  # a frozen BERT's last layers are specialised for pretraining, and give worse features
+_FEW_CAPITALS, _MANY_CAPITALS = 0.04, 0.4  # the range of the fraction of capitalised words in ordinary text
+_PRIOR_CAPITALS, _PRIOR_WORDS = 3, 20  # pseudo-counts, so that a tiny sketch counts as ordinary
 _CASING_FEATURES = 2
 
 
 def tokenize(backbone: Backbone, vocabulary: Vocabulary, text: str) -> TokenizedText:
-    """A word's first piece stands for it. Windows overlap, so that a word near an edge is read with its context."""
+    """A word is tagged at its first subword token. Windows overlap, so that a word near an edge still has context."""
     aligned = subwords.align(backbone, text, list(word_rules.spans(text, vocabulary.word_rule)), vocabulary.word_rule)
     prefix, suffix, words, capacity = aligned.prefix, aligned.suffix, aligned.words, aligned.capacity(backbone.window)
     by_word, context = [tokens[: capacity // 4] for tokens in aligned.by_word], backbone.window // 8
@@ -59,7 +59,7 @@ def _targets(tags: list[str], vocabulary: Vocabulary, document: Document, text: 
 
 
 def viterbi(tags: Sequence[str], scores: np.ndarray) -> list[int]:
-    """The likeliest sequence in which every I- continues an entity of its kind (Viterbi)."""
+    """The likeliest tag sequence in which every I- tag continues an entity of the same type."""
     may_follow = np.array([[tag[0] != "I" or before[2:] == tag[2:] for tag in tags] for before in tags])
     penalties = np.where(may_follow, 0, -np.inf)
     totals = np.where(np.arange(len(tags)) == 0, 0, -np.inf)  # as if an O came before the text
@@ -82,9 +82,8 @@ def _predict(tags: list[str], text: TokenizedText, scores: np.ndarray) -> Predic
     for first, last, label in chunks([tags[index] for index in path]):
         entity_words, offsets = slice(first, last + 1), {"start": text.spans[first][0], "end": text.spans[last][1]}
         probabilities = dict(zip(kinds, map(rounded, by_kind[entity_words].mean(0))))
-        entities.append(
-            offsets | {"label": label, "score": rounded(of_path[entity_words].mean()), "probabilities": probabilities}
-        )
+        score = rounded(of_path[entity_words].mean())
+        entities.append(offsets | {"label": label, "score": score, "probabilities": probabilities})
     return {"entities": entities}
 
 
@@ -103,7 +102,7 @@ def _f1(truth: Sequence[Document], predictions: Sequence[Prediction]) -> float:
 
 
 def _casing_features(vocabulary: Vocabulary, estimator: Estimator, counts: WordCounts) -> np.ndarray:
-    """Signs that capitals mean little here: hardly a word has one, or most do. Both are 0 for ordinary text."""
+    """Two features from 0 to 1: that almost no word is capitalised, and that most are. Both are 0 for ordinary text."""
     capitalised = sum(count for word, count in counts.cased.items() if word[0].isupper())
     share = (capitalised + _PRIOR_CAPITALS) / (counts.cased.total() + _PRIOR_WORDS)
     return np.array([1 - share / _FEW_CAPITALS, share / _MANY_CAPITALS - 1]).clip(0, 1)
@@ -116,7 +115,7 @@ def _new_correction(key: jax.Array, sizes: Sizes) -> Params:
 def _shift(
     params: Params, features: jax.Array, logits: jax.Array, casing: jax.Array, word_features: jax.Array
 ) -> jax.Array:
-    # It sees the plain head's opinion and not the features, which would let it learn who the training clients are.
+    # The input is the plain head's probabilities. Given the features, it would memorise the training clients.
     casing_by_word = jnp.broadcast_to(casing, (len(logits), _CASING_FEATURES))
     return layers.mlp(params, jnp.concatenate([jax.nn.softmax(logits), word_features, casing_by_word], -1))
 
@@ -130,7 +129,7 @@ TASK = Task(
         frozen_depth=_FROZEN_DEPTH,
     ),
     defaults=bert.DEFAULTS | {"window": 128, "head_steps": 600, "head_units": 128},
-    frozen_defaults={"hidden": 256},  # a tagger has units enough to train a layer of its own
+    frozen_defaults={"hidden": 256},  # with a label for every word, there is enough data to train a hidden layer
     is_usable=has_text,
     has_answer=lambda document: document.entities is not None,
     needs="a tag for each word, or the spans of its entities",
@@ -141,7 +140,7 @@ TASK = Task(
     metric="f1",
     compute_metric=_f1,
     adaptation=Adaptation(
-        # Text that has lost its case has a trust of its own, since that of ordinary text says nothing of it.
+        # Recased text has its own shrinkage factor, since the gain on ordinary text does not predict the gain on it.
         correction=Correction(_shift, _new_correction, min_factor=jnp.max),
         client_features=_casing_features,
         word_lookup=WordLookup(),

@@ -1,4 +1,4 @@
-"""The language model on a GPT-2. A sketch's words are cut into its tokens, whose counts then correct its logits."""
+"""The language model on a pretrained GPT-2. A sketch's words are tokenised, and the tokens' counts bias the logits."""
 
 from collections.abc import Sequence
 
@@ -19,9 +19,9 @@ from dam_jax.kyc.tasks.interface import Adaptation, Encoder, Estimator, Predicti
 from dam_jax.kyc.vocabulary import Vocabulary, WordCounts
 from dam_jax.models import gpt2
 
-_MAX_WORDS, _MAX_WORD_LENGTH = 30_000, 24  # of a sketch's, the commonest are cut into tokens, up to so many characters
-_UNSPACED_SHARE = 0.15  # of a word's uses that are taken to follow a line break or a mark, which gives other tokens
-_LIGHT_PRIOR, _HEAVY_PRIOR = 0.3, 1.5  # uses that are added to a token's count, and to what is usual
+_MAX_WORDS, _MAX_WORD_LENGTH = 30_000, 24  # only a sketch's commonest words are tokenised, and truncated
+_UNSPACED_SHARE = 0.15  # the assumed fraction of a word's uses with no space before it, which gives other tokens
+_LIGHT_PRIOR, _HEAVY_PRIOR = 0.3, 1.5  # pseudo-counts, added to a token's observed and expected counts
 
 
 def _load(name: epath.PathLike, settings: Settings) -> Backbone:
@@ -37,11 +37,11 @@ def _save(backbone: Backbone, folder: epath.Path) -> None:
 
 
 def tokenize(backbone: Backbone, vocabulary: Vocabulary, text: str) -> TokenizedText:
-    """Every token is predicted, marks and spaces too."""
+    """Every token is predicted, including punctuation and spaces."""
     assert backbone.tokenizer is not None
     (encoded,) = backbone.tokenizer.encode_batch([word_rules.composed(text)], add_special_tokens=False)
     windows = lm.windows_for(encoded.ids, backbone.config.start_id, backbone.window)
-    prefixes = ["", *word_completions.word_prefixes(encoded)][:-1]  # what each token follows
+    prefixes = ["", *word_completions.word_prefixes(encoded)][:-1]  # the part of a word that precedes each token
     return TokenizedText(windows, prefixes, spans=[], classes=encoded.ids, word_count=len(word_rules.words(text)))
 
 
@@ -55,7 +55,7 @@ def _check_settings(settings: Settings, has_parent: bool) -> None:
 
 
 def _tokenize_words(backbone: Backbone, counts: WordCounts) -> list[tuple[Encoding, float]]:
-    """Each word after a space and after none, with the uses of each."""
+    """Tokenises each word with a leading space and without, and divides its count between the two."""
     assert backbone.tokenizer is not None
     spellings = [
         (space + word[:_MAX_WORD_LENGTH], share * count)
@@ -67,7 +67,7 @@ def _tokenize_words(backbone: Backbone, counts: WordCounts) -> list[tuple[Encodi
 
 
 def by_token(backbone: Backbone, counts: WordCounts) -> WordCounts:
-    """With the trunk's tokens as the columns."""
+    """Converts word counts to counts of the backbone's tokens."""
     totals = np.zeros(backbone.config.vocab_size)
     for encoded, uses in _tokenize_words(backbone, counts):
         np.add.at(totals, encoded.ids, uses)
@@ -80,7 +80,7 @@ def _fit_background(counts: Sequence[WordCounts], class_priors: np.ndarray, owne
 
 
 def _token_statistics(vocabulary: Vocabulary, estimator: Estimator, counts: WordCounts) -> np.ndarray:
-    """`[tokens, 5]`. No sketch counts a mark, so a mark is neither seen nor expected, and its ratios are 1."""
+    """`[tokens, 5]`. Sketches count no punctuation, so its observed and expected counts are 0, and its ratios are 1."""
     seen, frequencies = counts.by_column, estimator["rates"]
     expected = frequencies * seen.sum()
     columns = [
@@ -96,7 +96,7 @@ def _token_statistics(vocabulary: Vocabulary, estimator: Estimator, counts: Word
 def _shift(
     params: Params, features: jax.Array, logits: jax.Array, biases: jax.Array, completions: jax.Array
 ) -> jax.Array:
-    # A few of GPT-2's features are hundreds of times the rest, and would throw the gate about.
+    # A few of GPT-2's features are outliers, hundreds of times the rest, and would saturate the gate.
     bias = lm.CORRECTION.shift(params, jnp.tanh(features) / 4, logits, biases, None)
     return bias + word_completions.interpolation_shift(logits + bias, completions)
 

@@ -1,4 +1,4 @@
-"""Cuts a text into an encoder's pieces, and says which of them belong to which word."""
+"""Splits a text into an encoder's subword tokens, and aligns them with its words."""
 
 import bisect
 import functools
@@ -16,7 +16,7 @@ from dam_jax.models.frozen import framing
 
 Span = tuple[int, int]
 
-_SPACES = ("▁", "Ġ")  # the piece for a space that joins no letter, in SentencePiece and in GPT-2's bytes
+_SPACES = ("▁", "Ġ")  # the token for a lone space, in SentencePiece and in GPT-2's byte-level BPE
 
 
 class Subwords(NamedTuple):
@@ -31,7 +31,7 @@ class Subwords(NamedTuple):
 
 
 def align(backbone: Backbone, text: str, spans: Sequence[Span], rule: word_rules.Rule) -> Subwords:
-    """`spans` are those of the words to read."""
+    """`spans` are the words' character offsets. Under word rule 1, each word is tokenised on its own."""
     assert backbone.tokenizer is not None
     (prefix, suffix), longest = framing.frame_of(backbone.tokenizer), counting.MAX_WORD_LENGTH + 1
     words = [word_rules.composed(text[start:end])[:longest] for start, end in spans]
@@ -50,7 +50,7 @@ def _is_symbol(word: str) -> bool:
 
 
 def _spaced(words: Sequence[str], spans: Sequence[Span]) -> list[str]:
-    """With a space before each word that had any. An emoji stands apart, or BERT would not know its neighbour."""
+    """Puts a space before each word that had one, and around emoji, whose neighbours BERT would read as [UNK]."""
     is_apart = (
         before[1] < after[0] or _is_symbol(first) or _is_symbol(second)
         for (first, before), (second, after) in itertools.pairwise(zip(words, spans))
@@ -59,14 +59,14 @@ def _spaced(words: Sequence[str], spans: Sequence[Span]) -> list[str]:
 
 
 def _tokenize_in_context(tokenizer: Tokenizer, untokenized: Subwords) -> Subwords:
-    """As the encoder saw text in its training. Words that share a piece become one, and a word with none is dropped."""
+    """Tokenises the whole text, as in pretraining. Merges words that share a token, and drops those with none."""
     spaced = _spaced(untokenized.words, untokenized.spans)
     word_ends = list(itertools.accumulate(map(len, spaced)))
-    (encoded,) = tokenizer.encode_batch(["".join(spaced)], add_special_tokens=False)  # lets other threads run
+    (encoded,) = tokenizer.encode_batch(["".join(spaced)], add_special_tokens=False)  # it releases the GIL
     spaces = {tokenizer.token_to_id(space) for space in _SPACES}
     prefix, by_word, joined = list(untokenized.prefix), list[list[int]](), list[range]()
     for token, (start, end) in zip(encoded.ids, encoded.offsets):
-        if token in spaces:  # it says nothing of the word after it, for which its first piece must stand
+        if token in spaces:  # a word is tagged at its first token, which must not be a lone space
             (by_word[-1] if by_word else prefix).append(token)
             continue
         first, last = bisect.bisect_right(word_ends, start), bisect.bisect_left(word_ends, end)

@@ -1,6 +1,5 @@
-"""How a client's words go on. A rare word is several of GPT-2's tokens, and the sketch tells which follows which."""
+"""Completes a client's words. A rare word is several GPT-2 tokens, and the sketch shows which follows each prefix."""
 
-import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -9,16 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from tokenizers import Encoding
 
+from dam_jax.kyc import word_tables
 from dam_jax.kyc.vocabulary import Vocabulary
 from dam_jax.kyc.word_tables import WordTable
 
-_CANDIDATES = 4  # for the next token
-_MAX_PREFIX_LENGTH, _MAX_PREFIXES = 6, 20_000  # in tokens; in a client's table
-_MAX_WEIGHT, _PSEUDO_COUNT = 0.5, 1.0  # the client's greatest share of a prediction, and uses that count against it
+_CANDIDATES = 4  # next tokens kept for each prefix
+_MAX_PREFIX_LENGTH = 6  # tokens
+_MAX_PREFIXES = 20_000  # in a client's table
+_MAX_WEIGHT = 0.5  # in the interpolation
+_PSEUDO_COUNT = 1.0  # lowers that weight for a rare prefix
 
 
 def word_prefixes(encoded: Encoding) -> list[str]:
-    """After each token, its word so far. Far into a word it is empty."""
+    """For each token, its word up to and including that token; or "" beyond `_MAX_PREFIX_LENGTH` tokens."""
     tokens, words, first, result = encoded.tokens, encoded.word_ids, 0, []
     for position, word in enumerate(words):
         first = first if word == words[first] else position
@@ -26,12 +28,8 @@ def word_prefixes(encoded: Encoding) -> list[str]:
     return result
 
 
-def _hashes(texts: Iterable[str]) -> np.ndarray:
-    return np.array([zlib.crc32(text.encode()) for text in texts], np.uint32)
-
-
 def table(words: Iterable[tuple[Encoding, float]]) -> WordTable:
-    """From words with their counts. A beginning's row has its likeliest next tokens, and then the odds of each."""
+    """From tokenised words with their counts. A prefix's row has its likeliest next tokens, then their odds."""
     uses, following = defaultdict[str, float](float), defaultdict[str, Counter[int]](Counter)
     for encoded, count in words:
         prefixes = word_prefixes(encoded)
@@ -45,21 +43,20 @@ def table(words: Iterable[tuple[Encoding, float]]) -> WordTable:
         tokens, counts = zip(*following[prefix].most_common(_CANDIDATES))
         weights = _MAX_WEIGHT * np.array(counts) / (uses[prefix] + _PSEUDO_COUNT)
         row[:, : len(tokens)] = tokens, weights / (1 - weights.sum())
-    hashes, rows = np.unique(_hashes(kept), return_index=True)
+    hashes, rows = np.unique(word_tables.hashes_of(kept), return_index=True)
     return WordTable(hashes, values[rows].reshape(-1, 2 * _CANDIDATES))
 
 
 def look_up(table: WordTable, vocabulary: Vocabulary, prefixes: Sequence[str], units: int) -> np.ndarray:
-    """A beginning that the table lacks has odds of 0."""
+    """Each prefix's row of the table. A prefix that the table lacks gets odds of 0."""
     if not len(table.hashes):
         return np.zeros((units, 2 * _CANDIDATES), np.float32)
-    hashes = _hashes(prefixes)
-    rows = np.searchsorted(table.hashes, hashes).clip(max=len(table.hashes) - 1)
-    return table.values[rows] * (table.hashes[rows] == hashes)[:, None]
+    values, is_in_table = word_tables.look_up(table, prefixes)
+    return values * is_in_table[:, None]
 
 
 def interpolation_shift(logits: jax.Array, rows: jax.Array) -> jax.Array:
-    """What to add to the logits, so that each candidate gains its share of the probability and the rest shrink."""
+    """The shift of the logits that turns p into (1 - sum w) p + w, where w has the candidate tokens' weights."""
     tokens, odds = rows[:, :_CANDIDATES].astype(jnp.int32), rows[:, _CANDIDATES:]
     log_p = jnp.take_along_axis(logits, tokens, 1) - jax.nn.logsumexp(logits, 1, keepdims=True)
     gains = jnp.where(odds > 0, jax.nn.softplus(jnp.log(jnp.where(odds > 0, odds, 1)) - log_p), 0)
