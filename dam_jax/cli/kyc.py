@@ -10,7 +10,7 @@ import typer
 
 from dam_jax.cli import shared
 
-app = typer.Typer(help="Train and serve one model that fits each client from its word counts.")
+app = typer.Typer(help="Train and serve one model that adapts to each client from its word counts.")
 
 _Clients = Annotated[
     list[str],
@@ -20,12 +20,12 @@ _Clients = Annotated[
 
 @app.command()
 def train(
-    task: Annotated[str, typer.Argument(help="ner, classify or lm.")],
+    task: Annotated[str, typer.Argument(help="ner (named entities), classify, or lm (a language model).")],
     clients: _Clients,
     out: shared.Out,
     hold_out: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Leave out a client; repeatable.")] = None,
     model: Annotated[
-        str | None, typer.Option(help="An encoder or a GPT-2 (hub name or folder), lstm, lstm-large, or a run.")
+        str | None, typer.Option(help="The backbone: a hub name or folder, lstm, lstm-large, or a finished run.")
     ] = None,
     head: Annotated[
         str | None, typer.Option(help="counts (the default), concat (the paper's), deep, decompose, moe, moe-g, none.")
@@ -42,7 +42,7 @@ def train(
     process_id: shared.ProcessId = None,
     encoding: shared.Encoding = "utf-8",
 ) -> None:
-    """Train on many clients' files."""
+    """Train one model on many clients' files, or resume its training."""
     given = list(map(shared.reader(text_column, label_column, rename_label, encoding=encoding), clients))
     shared.start_jax(distributed, coordinator, processes, process_id)
     from dam_jax import kyc
@@ -55,14 +55,13 @@ def train(
 @app.command()
 def sketch(
     files: Annotated[
-        list[str], typer.Argument(metavar="FILE...", help="Or a client's folder, or tfds:NAME: their train split.")
+        list[str], typer.Argument(metavar="FILE...", help="Text files. Of a folder or tfds:NAME, train is read.")
     ],
     out: Annotated[Path, typer.Option(metavar="SKETCH.json")],
     min_count: Annotated[
-        int, typer.Option(min=1, help="Leave out words seen fewer times. 1 also keeps those of one text.")
+        int, typer.Option(min=1, help="Leave out words seen fewer times. 1 also keeps words that only one text has.")
     ] = 2,
     summary: Annotated[bool, typer.Option("--summary", help="Add ten whole sentences of the text.")] = False,
-    format_version: Annotated[int, typer.Option(min=1, max=2, help="1 is for a service that was not upgraded.")] = 2,
     text_column: shared.TextColumn = None,
     encoding: shared.Encoding = "utf-8",
     force: shared.Force = False,
@@ -78,7 +77,7 @@ def sketch(
         return (document.text for split in splits for document in documents.stream(split))
 
     shared.require_writable(out, force, *(split.corpus for split in splits))
-    counted = counting.sketch(texts(), min_count=min_count, version=1 if format_version == 1 else 2)
+    counted = counting.sketch(texts(), min_count=min_count)
     log = logging.getLogger(__name__)
     if not counted.counts:
         log.warning("the sketch has no word, so a model will ignore it")
@@ -91,7 +90,7 @@ def sketch(
 def predict(
     run: shared.Run,
     file: shared.TextFile = None,
-    sketch: Annotated[Path | None, typer.Option(metavar="SKETCH.json", help="The client's.")] = None,
+    sketch: Annotated[Path | None, typer.Option(metavar="SKETCH.json", help="Adapt to this client.")] = None,
     out: shared.Table = None,
     text_column: shared.TextColumn = None,
     encoding: shared.Encoding = "utf-8",
@@ -167,10 +166,11 @@ def evaluate(
 def serve(
     run: shared.Run,
     db: shared.Database,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    host: Annotated[str, typer.Option(help="Beyond loopback, it needs an operator's key.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
+    host: Annotated[str, typer.Option(help="Any address but loopback needs DAM_OPERATOR_KEY.")] = "127.0.0.1",
     operator_key: Annotated[
-        str | None, typer.Option(envvar="DAM_OPERATOR_KEY", help="Registering needs it. Better set than typed.")
+        str | None,
+        typer.Option(envvar="DAM_OPERATOR_KEY", help="The bearer token for registering. The variable is safer."),
     ] = None,
 ) -> None:
     """Serve a run over HTTP."""
