@@ -30,7 +30,7 @@ def _columns(text: str, prediction: Prediction, is_escaped: bool) -> Fields:
 def joined(rows: Sequence[Row], predictions: Iterable[Prediction], out: Path) -> list[Fields]:
     table = []
     for row, prediction in zip(rows, predictions, strict=True):
-        columns = _columns(row.text, prediction, out.suffix.lower() in (".csv", ".tsv"))
+        columns = _columns(row.text, prediction, whole_rows.escapes_formulas(out))
         whole_rows.require_new_columns([row], columns)
         table.append(row.fields | columns)
     return table
