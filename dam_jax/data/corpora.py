@@ -63,7 +63,7 @@ def _with_its_sheet(part: folders.Part, split: str) -> folders.Part:
 
 
 _ANY_SPLIT = ""
-_SKETCH = re.compile(r'\W*version\W+\d+\W+texts"')
+_SKETCH = re.compile(rb'\W*version\W+\d+\W+texts"')
 
 
 @dataclasses.dataclass(frozen=True)
@@ -211,7 +211,10 @@ def _is_ours(path: Path) -> bool:
     """A run or a sketch, which may well be kept beside the clients."""
     if path.is_dir():
         return outputs.is_a_run(path)
-    return path.suffix == ".json" and bool(_SKETCH.match(files.text(path, "latin-1", 100)))
+    if path.suffix != ".json":
+        return False
+    with files.opened(path) as file:
+        return bool(_SKETCH.match(file.read(100)))
 
 
 def files_of(corpus: Corpus) -> list[Path]:

@@ -139,7 +139,7 @@ def test_references_in_numbered_columns(tmp_path):
     assert domains.read_split(path, "test") == [Row("a", "1", ("b", "c")), Row("d", "0", ("e",))]
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "gb18030"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "gb18030"])
 @pytest.mark.parametrize("content", ["text,label\r\ncafé,1\r\n", '[{"text": "café", "label": 1}]'])
 def test_another_encoding_is_read_only_if_it_is_named(tmp_path, encoding, content):
     path = saved(tmp_path, "a.txt", content.encode(encoding))
@@ -154,6 +154,20 @@ def test_another_encoding_is_read_only_if_it_is_named(tmp_path, encoding, conten
 def test_a_wrong_encoding_is_named(tmp_path, encoding, message):
     with pytest.raises(InputError, match=message):
         domains.read_split(Corpus(str(saved(tmp_path, "a.csv", CSV)), encoding=encoding), "train")
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize("name", ["a.csv", "a.json"])
+def test_a_bad_byte_far_into_a_file_is_named_with_its_line(tmp_path, name, ending):
+    first, row = ("text,label", "é,1") if name == "a.csv" else ("[", '{"text": "é", "label": 1},')
+    content = ending.join([first, *[row] * 9998, ""]).encode() + row.encode("cp1252")
+    with pytest.raises(InputError, match=r"line 10000: not UTF-8.*--encoding"):
+        domains.read_split(saved(tmp_path, name, content), "train")
+
+
+def test_a_folder_of_clients_may_hold_json_in_another_encoding(tmp_path):
+    saved(tmp_path, "books.json", JSON.encode("utf-16"))
+    assert domains.read_split(corpora.clients_in(Corpus(str(tmp_path), encoding="utf-16"))["books"], "train") == ROWS
 
 
 def test_whole_reviews_are_cut_into_sentences(tmp_path):

@@ -3,7 +3,6 @@
 import contextlib
 import gzip
 import io
-import itertools
 import re
 import zlib
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ MAX_BYTES = 4 * 2**30  # unpacked
 MAX_LINE_LENGTH = 2**24  # in characters; a line may be a whole book
 _BEST_PACKING = 1032  # DEFLATE's
 UTF8 = "utf-8"
+_BOM = "\ufeff"
 
 _CONVERSIONS = {
     ".ann": "convert brat's standoff files to CoNLL with its tools/anntoconll.py, into another folder",
@@ -64,45 +64,36 @@ def opened(path: Path) -> Iterator[Any]:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
-@contextlib.contextmanager
-def _decoded(stream: IO[bytes], name: object, encoding: str | None) -> Iterator[IO[str]]:
-    """A bad byte is let through, for `_checked` to find: a strict reader would not know its line."""
+def _decoded(stream: IO[bytes], name: object, encoding: str | None, size: int) -> Iterator[str]:
+    """Yields each line with its ending, and a longer line in pieces of `size` characters.
+
+    `encoding` is None for a UTF-8 file that `--encoding` does not apply to.
+    """
+    advice = "save the file as UTF-8" + (", or pass --encoding, such as cp1252 or utf-16" if encoding else "")
     try:
-        decoded = io.TextIOWrapper(stream, encoding or UTF8, "surrogateescape")
+        decoded = io.TextIOWrapper(stream, encoding or UTF8)
     except LookupError:
-        raise InputError(f"there is no encoding {encoding!r}; some are utf-8, utf-16, cp1252 and gb18030") from None
+        raise InputError(f"--encoding: there is no encoding {encoding!r}; try utf-8, utf-16 or cp1252") from None
+    number = 1
     try:
         with decoded:
-            yield decoded
-    except UnicodeError:
-        raise _wrong_encoding(name, encoding) from None
-
-
-def _wrong_encoding(place: object, encoding: str | None) -> InputError:
-    """`encoding` is None for a file that no flag applies to."""
-    flag = ", or name its encoding with --encoding, such as cp1252 or utf-16" if encoding else ""
-    return InputError(f"{place}: not {(encoding or UTF8).upper()} text; save the file as UTF-8{flag}")
-
-
-def _checked(text: str, name: object, first_line: int, encoding: str | None) -> str:
-    if "\0" in text or not is_unicode(text):
-        before = re.split("[\0\ud800-\udfff]", text, maxsplit=1)[0]
-        line = first_line + before.count("\n")
-        if is_unicode(text) and 4 * text.count("\0") < len(text):  # UTF-16 would have more
-            raise InputError(f"{name}, line {line}: has a NUL character, which no text has; delete it")
-        raise _wrong_encoding(f"{name}, line {line}", encoding)
-    return text.removeprefix("\ufeff")  # files that were joined have a byte-order mark at each seam
+            while line := decoded.readline(size):
+                if "\0" in line:
+                    raise InputError(f"{name}, line {number}: has a NUL character; delete it, or {advice}")
+                yield line
+                number += line.endswith("\n")
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):  # the decoder reads a block ahead of the current line
+            number += len(error.object[: error.start + 1].splitlines()) - 1
+        raise InputError(f"{name}, line {number}: not {(encoding or UTF8).upper()} text; {advice}") from None
 
 
 def lines_in(stream: IO[bytes], name: object, encoding: str | None = None) -> Iterator[str]:
-    """Without their endings. `name` is for messages."""
-    with _decoded(stream, name, encoding) as decoded:
-        for number in itertools.count(1):
-            if not (line := decoded.readline(MAX_LINE_LENGTH + 1)):
-                return
-            if len(line := line.removesuffix("\n")) > MAX_LINE_LENGTH:
-                raise InputError(f"{name}, line {number}: over {MAX_LINE_LENGTH:,} characters, the limit for a line")
-            yield _checked(line, name, number, encoding)
+    """Yields a stream's lines without their endings. Error messages call the stream `name`."""
+    for number, line in enumerate(_decoded(stream, name, encoding, MAX_LINE_LENGTH + 1), 1):
+        if len(line := line.removesuffix("\n")) > MAX_LINE_LENGTH:
+            raise InputError(f"{name}, line {number}: over {MAX_LINE_LENGTH:,} characters, the limit for a line")
+        yield line.removeprefix(_BOM)  # concatenated files have one where each of them began
 
 
 def lines(path: Path, encoding: str | None = None) -> Iterator[str]:
@@ -110,19 +101,21 @@ def lines(path: Path, encoding: str | None = None) -> Iterator[str]:
         yield from lines_in(file, path, encoding)
 
 
-def text(path: Path, encoding: str, most: int = -1) -> str:
-    """The whole file, or its first `most` characters."""
-    with opened(path) as file, _decoded(file, path, encoding) as decoded:
-        return _checked(decoded.read(most), path, 1, encoding)
-
-
 def chunks(path: Path, encoding: str, size: int) -> Iterator[str]:
-    """The whole file, in parts of that many characters."""
-    with opened(path) as file, _decoded(file, path, encoding) as decoded:
-        line = 1
-        while chunk := decoded.read(size):
-            yield _checked(chunk, path, line, encoding)
-            line += chunk.count("\n")
+    """Yields the whole file, at least `size` characters at a time. Unlike `lines`, it allows lines of any length."""
+    with opened(path) as file:
+        chunk = io.StringIO()
+        for line in _decoded(file, path, encoding, size):
+            chunk.write(line)
+            if chunk.tell() >= size:
+                yield chunk.getvalue().removeprefix(_BOM)
+                chunk = io.StringIO()
+        yield chunk.getvalue().removeprefix(_BOM)
+
+
+def text(path: Path, encoding: str, max_length: int) -> str:
+    """Returns the file's first `max_length` characters."""
+    return next(chunks(path, encoding, max_length))[:max_length]
 
 
 def is_unicode(text: str) -> bool:
