@@ -17,8 +17,6 @@ from dam_jax.errors import InputError
 
 _MAX_CELLS = 2**26  # counting the empty ones before a row's last
 
-_UNCALCULATED = tables.Untyped("")  # a formula that a library wrote, which has no value yet
-
 Grid = dict[int, list[str]]  # the rows that hold anything, by their numbers from 0
 
 
@@ -88,15 +86,14 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _sheets(path: Path, reading: Reading, only: str | None) -> dict[str, Grid]:
-    read = {".ods": _ods, ".xls": _xls}.get(files.suffix_of(path), _xlsx)
+    xlsx = functools.partial(_xlsx, check_formulas=reading.keeps_fields)
+    read = {".ods": _ods, ".xls": _xls}.get(files.suffix_of(path), xlsx)
     as_text = Shown.of if reading.keeps_fields else number_formats.shown
     sheets, cell_count = dict[str, Grid](), 0
     with _opened(path) as file:
         for name, number, row in read(file, only):
             if (cell_count := cell_count + len(row)) > _MAX_CELLS:
                 raise InputError(f"{path} has over {_MAX_CELLS:,} cells, the limit for a spreadsheet")
-            if reading.keeps_fields and any(value is _UNCALCULATED for value, _ in row):
-                raise InputError(f"{path}, row {number + 1}: a formula was never calculated; save it in a spreadsheet")
             texts: list[str] = [as_text(*cell) for cell in row]
             while texts and not texts[-1].strip():
                 texts.pop()
@@ -108,7 +105,7 @@ def _sheets(path: Path, reading: Reading, only: str | None) -> dict[str, Grid]:
 _Rows = Iterator[tuple[str, int, list[tuple[Any, str]]]]  # each one's sheet and number, and its values and formats
 
 
-def _xlsx(file: Any, only: str | None) -> _Rows:
+def _xlsx(file: Any, only: str | None, check_formulas: bool) -> _Rows:
     import openpyxl
     from openpyxl.utils.escape import unescape
 
@@ -122,9 +119,9 @@ def _xlsx(file: Any, only: str | None) -> _Rows:
 
     def held(cell: Any) -> tuple[Any, str]:
         is_blank = cell.value is None and cell.data_type == "n" and hasattr(cell, "coordinate")
-        value = unescape(cell.value) if isinstance(cell.value, str) else cell.value
-        is_uncalculated = is_blank and cell.coordinate in formulas(cell.parent.title)
-        return _UNCALCULATED if is_uncalculated else value, cell.number_format or ""
+        if check_formulas and is_blank and cell.coordinate in formulas(cell.parent.title):
+            raise ValueError(f"the formula in {cell.coordinate} was never calculated; save it in a spreadsheet program")
+        return unescape(cell.value) if isinstance(cell.value, str) else cell.value, cell.number_format or ""
 
     for sheet in book(True).worksheets:
         if only in (None, sheet.title):
