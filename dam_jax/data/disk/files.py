@@ -36,11 +36,17 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def format_of(path: Path) -> str | None:
-    """None where only the content can tell."""
+def require_supported(path: Path) -> None:
+    """Refuses a format that has no reader, and says how to convert it."""
     if (suffix := suffix_of(path)) in FOREIGN:
         advice = _CONVERSIONS.get(suffix, "unpack it, or save it as a table, JSON Lines or text")
         raise InputError(f"{path}: cannot read {suffix} files; {advice}")
+
+
+def format_of(path: Path) -> str | None:
+    """Returns the format that the suffix names, or None if it must be sniffed from the content."""
+    require_supported(path)
+    suffix = suffix_of(path)
     return "conll" if _CONLL.fullmatch(suffix) else _FORMATS.get(suffix)
 
 

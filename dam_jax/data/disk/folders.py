@@ -66,8 +66,9 @@ def documents_in(folder: Path) -> list[Path]:
 def contents(folder: Path) -> list[Path]:
     """Without notes and scripts either."""
     names = {path: path.name.lower() for path in documents_in(folder)}
-    for path in filter(lambda path: path.suffix == ".ann", names):
-        files.format_of(path)  # which refuses it, before its text is taken for unlabelled
+    for path in names:
+        if path.suffix == ".ann":  # otherwise the .txt files beside brat's annotations would pass for unlabelled text
+            files.require_supported(path)
     return [
         path
         for path, name in names.items()

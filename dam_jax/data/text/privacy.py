@@ -96,10 +96,21 @@ def common_words(
     rows: Iterable[str], cut: Callable[[str], Iterable[str]], min_rows: int = MIN_ROWS, rule: Rule = NEWEST
 ) -> set[str]:
     """The words of at least that many rows, which are not all copies of one. `cut` gives a text's words."""
-    in_rows, in_distinct_rows, shared = Counter[str](), Counter[str](), SharedWords(cut)
-    for row, copies in Counter(" ".join(row.split()) if rule == 1 else row for row in rows).items():
-        own = set(cut(without_identifiers(row, rule)))
-        in_distinct_rows.update(own) if rule == 1 else shared.add(row, own)
-        in_rows.update(dict.fromkeys(own, copies) if copies > 1 else own)
-    twice = shared.words.union(word for word, count in in_distinct_rows.items() if count > 1)
-    return {word for word, count in in_rows.items() if count >= min_rows and (word in twice or min_rows < 2)}
+    if rule == 1:
+        return _common_words_by_rule_1(rows, cut, min_rows)
+    counts, shared = Counter[str](), SharedWords(cut)
+    for row, copies in Counter(rows).items():
+        words = set(cut(without_identifiers(row, rule)))
+        shared.add(row, words)
+        counts.update(dict.fromkeys(words, copies) if copies > 1 else words)  # counting a set is faster
+    return {word for word, count in counts.items() if count >= min_rows and (word in shared.words or min_rows < 2)}
+
+
+def _common_words_by_rule_1(rows: Iterable[str], cut: Callable[[str], Iterable[str]], min_rows: int) -> set[str]:
+    """Under rule 1, any two rows that differ in more than their spacing are independent."""
+    counts, distinct_counts = Counter[str](), Counter[str]()
+    for row, copies in Counter(" ".join(row.split()) for row in rows).items():
+        words = set(cut(without_identifiers(row, 1)))
+        distinct_counts.update(words)
+        counts.update(dict.fromkeys(words, copies))
+    return {word for word, count in counts.items() if count >= min_rows and (distinct_counts[word] > 1 or min_rows < 2)}
