@@ -89,10 +89,10 @@ def require_format(path: Path) -> None:
         raise InputError(f"cannot write {path}: its name must end in one of {', '.join(_WRITERS)}")
 
 
-def write(rows: Sequence[Fields], path: Path) -> None:
+def write(rows: Sequence[Fields], path: Path, force: bool = True) -> None:
     """In the format that the name says. The file appears only once it is whole."""
     columns = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
-    with outputs.replacing(path) as draft:
+    with outputs.replacing(path, force) as draft:
         _WRITERS[path.suffix.lower()](columns, rows, draft)
 
 

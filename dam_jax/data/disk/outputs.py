@@ -13,8 +13,6 @@ from dam_jax.errors import InputError
 RECORD = "run.json"
 _BESIDE_A_RECORD = ("run.lock", "model", "checkpoints", "metrics.jsonl")
 
-_may_replace: dict[str, bool] = {}  # by each file that was checked; another command may write it meanwhile
-
 
 def is_a_run(folder: Any) -> bool:
     """Of a local path or a bucket's. A damaged run is one too, and another program's run.json is not."""
@@ -42,7 +40,6 @@ def require_writable(file: Path, inputs: Iterable[str | os.PathLike[str] | None]
     require_outside_runs(file)
     if own and not (force or _is_standard_output(own)):
         raise InputError(f"{file} exists; pass --force to replace it")
-    _may_replace[os.path.realpath(file)] = force
 
 
 def _statuses(inputs: Iterable[str | os.PathLike[str] | None]) -> Iterator[os.stat_result]:
@@ -63,7 +60,7 @@ def _is_standard_output(status: os.stat_result) -> bool:
 
 
 @contextlib.contextmanager
-def replacing(file: Path) -> Iterator[Path]:
+def replacing(file: Path, force: bool = True) -> Iterator[Path]:
     """Gives a path to write. `file` becomes that only once it is whole, and keeps who may read it."""
     if file.exists() and (not file.is_file() or _is_standard_output(file.stat())):
         yield file
@@ -71,7 +68,7 @@ def replacing(file: Path) -> Iterator[Path]:
     target = Path(os.path.realpath(file))
     with tempfile.TemporaryDirectory(prefix=".dam-", dir=target.parent) as folder:
         yield (draft := Path(folder, file.name))
-        if not _may_replace.pop(str(target), True):
+        if not force:
             _claim(target, draft)
         elif target.exists():
             draft.chmod(stat.S_IMODE(target.stat().st_mode))
@@ -86,6 +83,6 @@ def _claim(target: Path, draft: Path) -> None:
         raise InputError(f"{target} has been written meanwhile, so this result is in {kept}") from None
 
 
-def write_text(file: Path, text: str) -> None:
-    with replacing(file) as draft:
+def write_text(file: Path, text: str, force: bool = True) -> None:
+    with replacing(file, force) as draft:
         draft.write_text(text, "utf-8", "backslashreplace")
