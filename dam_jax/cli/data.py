@@ -31,7 +31,8 @@ def inspect(
     )
     if as_json:
         by_corpus = {
-            name: {split: inspection.as_json(own) for split, own in each.items()} for name, each in found.items()
+            name: {split: inspection.as_json(split_summary) for split, split_summary in each.items()}
+            for name, each in found.items()
         }
         print(json.dumps(by_corpus))
         return

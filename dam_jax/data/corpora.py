@@ -42,7 +42,7 @@ class Corpus:
     @property
     def is_one_file(self) -> bool:
         """With no splits of its own, so that it serves as any."""
-        is_a_file = not Path(self.location).is_dir() or folders.is_a_saved_dataset(Path(self.location))
+        is_a_file = not Path(self.location).is_dir() or folders.is_saved_dataset(Path(self.location))
         return self.dataset is None and is_a_file and not _sheets_by_split(self.location)
 
 
@@ -54,10 +54,10 @@ def _sheets_by_split(location: str) -> dict[str, str]:
 
 def _named_sheets(path: Path) -> dict[str, str]:
     names = spreadsheets.sheet_names(path) if path.is_file() and files.format_of(path) == "spreadsheet" else []
-    return {split: name for name in names if (split := folders.split_called(name))}
+    return {split: name for name in names if (split := folders.canonical_split(name))}
 
 
-def _with_its_sheet(part: folders.Part, split: str) -> folders.Part:
+def _with_sheet(part: folders.Part, split: str) -> folders.Part:
     named = _named_sheets(part.path)
     return part._replace(sheet=named.get(split) if len(named) > 1 else next(iter(named.values()), None))
 
@@ -107,7 +107,7 @@ class Split(NamedTuple):
     corpus: Corpus
     name: str
     parts: Sequence[folders.Part] = ()  # none in tensorflow-datasets
-    passed_over: Sequence[Path] = ()  # beside them
+    ignored: Sequence[Path] = ()  # beside them
     rows: Sequence[Any] | None = None  # where they are in memory
 
     @property
@@ -119,10 +119,10 @@ class Split(NamedTuple):
 
 
 def find_split(location: Data, split: str) -> Split | None:
-    corpus, names = at(location), folders.names_of(split)
+    corpus, names = at(location), folders.aliases(split)
     if isinstance(corpus, _InMemory):
-        held = next((name for name in (*names, _ANY_SPLIT) if name in corpus.splits), None)
-        return None if held is None else Split(corpus, split, rows=corpus.splits[held])
+        key = next((name for name in (*names, _ANY_SPLIT) if name in corpus.splits), None)
+        return None if key is None else Split(corpus, split, rows=corpus.splits[key])
     if corpus.dataset is not None:
         return next((Split(corpus, name) for name in names if name in catalog.splits(corpus.dataset)), None)
     if not (path := Path(corpus.location)).exists():
@@ -131,9 +131,9 @@ def find_split(location: Data, split: str) -> Split | None:
         by_split = _sheets_by_split(corpus.location)
         if by_split and split not in by_split:
             return None
-        return Split(corpus, split, [_with_its_sheet(folders.Part(path), split)])
+        return Split(corpus, split, [_with_sheet(folders.Part(path), split)])
     found = folders.find(path, split) or (folders.by_label(path) if split == "train" else None)
-    return found and Split(corpus, split, [_with_its_sheet(part, split) for part in found.parts], found.passed_over)
+    return found and Split(corpus, split, [_with_sheet(part, split) for part in found.parts], found.ignored)
 
 
 def need_split(location: Data, split: str) -> Split:
@@ -181,7 +181,9 @@ def _clients_at(corpus: Corpus) -> list[Corpus]:
         return [corpus]
     inside = {path: dataclasses.replace(corpus, location=str(path)) for path in folders.contents(Path(corpus.location))}
     clients = {
-        path: client for path, client in inside.items() if not (_is_ours(path) or _is_empty(path) or _is_unpacked(path))
+        path: client
+        for path, client in inside.items()
+        if not (_is_run_or_sketch(path) or _is_empty(path) or _is_extracted_archive(path))
     }
     for path, client in clients.items():
         if path.is_dir() and not (is_one_corpus(client) or folders.by_label(path)):
@@ -193,12 +195,12 @@ def _clients_at(corpus: Corpus) -> list[Corpus]:
 
 def _require_no_client_inside(corpus: Corpus) -> None:
     split = None if corpus.dataset else find_split(corpus, "train") or find_split(corpus, "test")
-    for path in split.passed_over if split else ():
+    for path in split.ignored if split else ():
         if path.is_dir() and folders.find(path, "train"):
             raise InputError(f"{corpus} has the files of one client, and the client {path.name} too; move one")
 
 
-def _is_unpacked(path: Path) -> bool:
+def _is_extracted_archive(path: Path) -> bool:
     """An archive beside the folder that came out of it."""
     return files.suffix_of(path) in files.FOREIGN and path.with_name(path.name.partition(".")[0]).is_dir()
 
@@ -207,7 +209,7 @@ def _is_empty(path: Path) -> bool:
     return path.is_dir() and not folders.contents(path)
 
 
-def _is_ours(path: Path) -> bool:
+def _is_run_or_sketch(path: Path) -> bool:
     """A run or a sketch, which may well be kept beside the clients."""
     if path.is_dir():
         return outputs.is_a_run(path)

@@ -21,7 +21,7 @@ MIN_COUNT = 2  # by default; a word that is said once is the likeliest to be a s
 SUMMARY_SENTENCES, MAX_SENTENCE_LENGTH = 10, 1000
 
 _OTHER_BYTES = 2**16  # of a sketch's totals and summary
-_KEYS_AT_ONCE = 4096  # so that no single call keeps a service's other threads waiting
+_KEYS_PER_BATCH = 4096  # so that no single call keeps a service's other threads waiting
 
 _Count = Annotated[int, Field(strict=True, ge=0, le=2**53)]
 
@@ -44,7 +44,7 @@ class Sketch(pydantic.BaseModel):
     ] = []
 
     @pydantic.model_validator(mode="after")
-    def _adds_up(self) -> Self:
+    def _check_total(self) -> Self:
         if (total := sum(self.counts.values())) > self.words:
             raise ValueError(f"the counts add up to {total}, which is more than words ({self.words})")
         return self
@@ -75,11 +75,11 @@ def sketch(texts: Iterable[str], *, min_count: int = MIN_COUNT, version: word_ru
     counts, shared = Counter[str](), privacy.SharedWords(lambda text: word_rules.words(text, version))
     seen = total = 0
     for text in texts:
-        own, public = word_rules.words(text, version), privacy.without_identifiers(text)
-        counted = own if public == text else Counter(word_rules.words(public, version)) & Counter(own)
+        words, redacted = word_rules.words(text, version), privacy.without_identifiers(text)
+        counted = words if redacted == text else Counter(word_rules.words(redacted, version)) & Counter(words)
         counts.update(counted)
         shared.add(text, counted)
-        seen, total = seen + 1, total + len(own)
+        seen, total = seen + 1, total + len(words)
     allowed = (word for word in (shared.words if min_count > 1 else counts) if len(word) <= MAX_WORD_LENGTH)
     # By count and then by spelling: the order in which words first came would give away the first sentences.
     ranked = sorted((-counts[word], word) for word in allowed if counts[word] >= min_count)[:MAX_WORDS]
@@ -91,12 +91,14 @@ def sketch(texts: Iterable[str], *, min_count: int = MIN_COUNT, version: word_ru
 def word_counts(given: Sketch, rule: word_rules.Rule) -> Counter[str]:
     """Under that word rule and its limits, even where the sketch's writer cut words another way."""
     keys, counts = [key for key, count in given.counts.items() if count and len(key) <= MAX_WORD_LENGTH], Counter[str]()
-    for first in range(0, len(keys), _KEYS_AT_ONCE):
-        some = keys[first : first + _KEYS_AT_ONCE]
-        if word_rules.words(" ".join(some), rule) == some:  # the usual case, and half the time of registering otherwise
-            counts.update({word: given.counts[word] for word in some})
+    for first in range(0, len(keys), _KEYS_PER_BATCH):
+        batch = keys[first : first + _KEYS_PER_BATCH]
+        if (
+            word_rules.words(" ".join(batch), rule) == batch
+        ):  # the usual case, and half the time of registering otherwise
+            counts.update({word: given.counts[word] for word in batch})
             continue
-        for key in some:
+        for key in batch:
             for word in word_rules.words(key, rule):
                 if word in counts or len(counts) < MAX_WORDS:
                     counts[word] += given.counts[key]

@@ -24,64 +24,64 @@ _READERS = {
     "fasttext": label_files.fasttext,
     "text": label_files.lines,
 }
-_TELLING_CHARACTERS = 2**14
+_SNIFF_LENGTH = 2**14
 
 
 def stream(split: corpora.Split, labelled: bool = False, notes: Notes | None = None) -> Iterator[Document]:
     """Without `labelled`, labels and tags are neither needed nor read. `notes` is told how the split was read."""
-    reading = Reading(split.corpus.columns, split.corpus.encoding, labelled, notes or Notes())
-    checker = RowChecker(reading)
-    reading.notes.skipped.update(path.name for path in split.passed_over)
-    for name, rows in sources(split, reading):
+    context = Reading(split.corpus.columns, split.corpus.encoding, labelled, notes or Notes())
+    checker = RowChecker(context)
+    context.notes.skipped.update(path.name for path in split.ignored)
+    for name, rows in sources(split, context):
         yield from checker.documents(rows, name)
     checker.finish(split)
 
 
-def sources(split: corpora.Split, reading: Reading) -> Iterator[tuple[object, Iterable[Cells]]]:
+def sources(split: corpora.Split, context: Reading) -> Iterator[tuple[object, Iterable[Cells]]]:
     """The rows of each file, with what messages call it."""
     if split.rows is not None:
-        yield split, memory.cells(split.rows, split, reading)
+        yield split, memory.cells(split.rows, split, context)
     elif (dataset := split.corpus.dataset) is not None:
-        yield split, catalog.rows(dataset, split.name, reading)
-    elif label_files.are_columns(split.parts, reading):
-        yield split, label_files.side_by_side(split.parts, reading, split)
+        yield split, catalog.rows(dataset, split.name, context)
+    elif label_files.are_parallel(split.parts, context):
+        yield split, label_files.parallel_rows(split.parts, context, split)
     else:
-        yield from ((part.path, _rows_of(part, reading)) for part in split.parts)
+        yield from ((part.path, _rows_of(part, context)) for part in split.parts)
 
 
-def _rows_of(part: Part, reading: Reading) -> Iterable[Cells]:
+def _rows_of(part: Part, context: Reading) -> Iterable[Cells]:
     path = part.path
     if part.label is not None:
-        if path.is_file() and (kind := _format_by_content(path, reading)):
+        if path.is_file() and (kind := _sniff_format(path, context)):
             raise InputError(
                 f"{path} looks like {kind.upper()}, but its name makes it plain text with the label {part.label!r}; "
                 "give that one file instead of its folder"
             )
-        return label_files.rows(part, reading)
+        return label_files.rows(part, context)
     if (kind := files.format_of(path)) == "spreadsheet":
-        return spreadsheets.rows(path, reading, part.sheet)
+        return spreadsheets.rows(path, context, part.sheet)
     if path.exists() and not path.is_file():  # a pipe can be read only once
-        kind = kind or ("json" if reading.labelled else "text")
+        kind = kind or ("json" if context.labelled else "text")
     elif kind == "csv":
-        kind = "conll" if _format_by_content(path, reading) == "conll" else kind
+        kind = "conll" if _sniff_format(path, context) == "conll" else kind
     elif kind is None:  # corpora of every kind are published as .txt
-        kind = _format_by_content(path, reading) or ("csv" if reading.labelled or reading.columns.text else "text")
-    return _READERS[kind](path, reading)
+        kind = _sniff_format(path, context) or ("csv" if context.labelled or context.columns.text else "text")
+    return _READERS[kind](path, context)
 
 
-def _format_by_content(path: Path, reading: Reading) -> str | None:
+def _sniff_format(path: Path, context: Reading) -> str | None:
     """None unless its first lines show a structure."""
-    opening = files.text(path, reading.encoding, _TELLING_CHARACTERS)
-    lines = opening.split("\n")
-    if len(opening) >= _TELLING_CHARACTERS - 1:
+    head = files.text(path, context.encoding, _SNIFF_LENGTH)
+    lines = head.split("\n")
+    if len(head) >= _SNIFF_LENGTH - 1:
         lines.pop()  # it was cut short
-    if records.looks_like(opening):
+    if records.sniff(head):
         return "json"
     if any(map(label_files.FASTTEXT_LABEL.match, lines)):
         return "fasttext"
-    if conll.looks_like(lines):
+    if conll.sniff(lines):
         return "conll"
-    return "csv" if lines and tables.names_text_and_label(lines[0], reading) else None
+    return "csv" if lines and tables.is_header_line(lines[0], context) else None
 
 
 def hashed(rows: Iterable[Any]) -> str:

@@ -76,7 +76,7 @@ def sides(rows: Sequence[Row]) -> list[Row]:
 def read_split(domain: corpora.Data, split: str, notes: Notes | None = None) -> list[Row]:
     """`notes` is told how the split was read."""
     found = corpora.need_split(domain, split)
-    is_whole, rows = found.corpus.sentences or found.corpus.dataset, list[Row]()
+    has_whole_reviews, rows = found.corpus.sentences or found.corpus.dataset, list[Row]()
     for text, label, entities, references, to in documents.stream(found, labelled=True, notes=notes):
         if label is None:
             has = "tags its words" if entities else f"has no label for {text[:40]!r}"
@@ -85,8 +85,8 @@ def read_split(domain: corpora.Data, split: str, notes: Notes | None = None) -> 
             raise InputError(f"{found}: the pair with {(text or references[0])[:40]!r} has an empty side")
         if to is not None:
             rows.append(Pair.of(text, label, references, to))
-        elif is_whole:
-            rows += [Sentence.of(sentence, label, text) for sentence in worded_sentences(text)]
+        elif has_whole_reviews:
+            rows += [Sentence.of(sentence, label, text) for sentence in sentences_with_words(text)]
         else:
             rows.append(Row(text, label, references))
     if not rows:
@@ -94,7 +94,7 @@ def read_split(domain: corpora.Data, split: str, notes: Notes | None = None) -> 
     return rows
 
 
-def worded_sentences(review: str) -> list[str]:
+def sentences_with_words(review: str) -> list[str]:
     return [sentence for sentence in sentences.split(review) if any(map(words.is_lexical, words.keys(sentence)))]
 
 

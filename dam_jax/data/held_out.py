@@ -33,15 +33,17 @@ def divide(
     Copies of a text stay together, each label gives its share, and none is held out altogether.
     """
     row_keys, labels_by_key = list(map(functools.lru_cache(1)(key), texts)), defaultdict[int, set[str]](set)
-    for own, its_labels in zip(row_keys, labels):
-        labels_by_key[own].update(its_labels)
+    for text_key, row_labels in zip(row_keys, labels):
+        labels_by_key[text_key].update(row_labels)
     if not share or len(labels_by_key) < _MIN_TEXTS:
         return list(rows), []
     share, groups = min(share, _MAX_HELD / len(labels_by_key)), defaultdict[str, list[int]](list)
-    for own in sorted(labels_by_key):
-        groups[min(labels_by_key[own], default="")].append(own)
-    held = {own for group in groups.values() for own in group[: max(1, round(share * len(group)))]}
-    learned = {label for own, its_labels in labels_by_key.items() if own not in held for label in its_labels}
-    held = {own for own in held if labels_by_key[own] <= learned}
-    kept = [row for row, own in zip(rows, row_keys) if own not in held]
-    return kept, [row for row, own in zip(rows, row_keys) if own in held]
+    for text_key in sorted(labels_by_key):
+        groups[min(labels_by_key[text_key], default="")].append(text_key)
+    held = {text_key for group in groups.values() for text_key in group[: max(1, round(share * len(group)))]}
+    training_labels = {
+        label for text_key, row_labels in labels_by_key.items() if text_key not in held for label in row_labels
+    }
+    held = {text_key for text_key in held if labels_by_key[text_key] <= training_labels}
+    kept = [row for row, text_key in zip(rows, row_keys) if text_key not in held]
+    return kept, [row for row, text_key in zip(rows, row_keys) if text_key in held]

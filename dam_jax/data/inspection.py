@@ -68,10 +68,10 @@ def _read(split: Split) -> Summary:
         return unlabelled._replace(why_unlabelled=str(error))
 
 
-def _listed(items: Iterable[str]) -> str:
-    every = [_printable(item) for item in items]
-    more = [f"and {len(every) - _MAX_LISTED:,} more"] if len(every) > _MAX_LISTED else []
-    return ", ".join(every[:_MAX_LISTED] + more)
+def _format_list(items: Iterable[str]) -> str:
+    printable = [_printable(item) for item in items]
+    more = [f"and {len(printable) - _MAX_LISTED:,} more"] if len(printable) > _MAX_LISTED else []
+    return ", ".join(printable[:_MAX_LISTED] + more)
 
 
 def _printable(text: str) -> str:
@@ -79,8 +79,8 @@ def _printable(text: str) -> str:
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
-def _counted(counts: Mapping[str, int]) -> str:
-    return _listed(f"{name} ({count:,})" for name, count in counts.items())
+def _format_counts(counts: Mapping[str, int]) -> str:
+    return _format_list(f"{name} ({count:,})" for name, count in counts.items())
 
 
 def _roles(found: Summary) -> list[str]:
@@ -89,26 +89,26 @@ def _roles(found: Summary) -> list[str]:
 
 def short_form(name: str, found: Summary) -> str:
     parts = [f"{found.rows:,} rows from {found.format}", *map(_printable, _roles(found))]
-    parts += [f"labels: {_counted(found.labels)}"] if found.labels else []
-    parts += [f"skipped: {_counted(found.skipped)}"] if found.skipped else []
+    parts += [f"labels: {_format_counts(found.labels)}"] if found.labels else []
+    parts += [f"skipped: {_format_counts(found.skipped)}"] if found.skipped else []
     return f"{name}: {'; '.join(parts)}"
 
 
 def long_form(split: str, found: Summary) -> Iterator[str]:
     fields = {
-        "files": _listed(found.files),
+        "files": _format_list(found.files),
         "format": found.format,
         "columns": _printable("; ".join(_roles(found))),
-        "labels": _counted(found.labels) or _printable(f"none ({found.why_unlabelled or 'no entity'})"),
-        "skipped": _counted(found.skipped) or "nothing",
+        "labels": _format_counts(found.labels) or _printable(f"none ({found.why_unlabelled or 'no entity'})"),
+        "skipped": _format_counts(found.skipped) or "nothing",
     }
     yield f"  {split}: {found.rows:,} rows"
     yield from (f"    {title:9}{value}" for title, value in fields.items() if value)
     titles = itertools.chain(["first"], itertools.repeat(""))
-    yield from (f"    {title:9}{_shown(row)}" for title, row in zip(titles, found.first_rows))
+    yield from (f"    {title:9}{_format_row(row)}" for title, row in zip(titles, found.first_rows))
 
 
-def _shown(row: Document) -> str:
+def _format_row(row: Document) -> str:
     def quoted(text: str) -> str:
         return repr(text[:_MAX_TEXT_LENGTH]) + "..." * (len(text) > _MAX_TEXT_LENGTH)
 

@@ -16,7 +16,7 @@ def draw_shots(rows: Sequence[Row], count: int, seed: int) -> list[int]:
     """Row numbers, taking the labels in turn for as long as each lasts. A larger count extends a smaller one."""
     order = np.random.default_rng(seed).permutation(len(rows))
     grouped = sorted(order.tolist(), key=lambda number: rows[number].label)
-    return [grouped[place] for place in by_turns([rows[number].label for number in grouped])[:count]]
+    return [grouped[index] for index in by_turns([rows[number].label for number in grouped])[:count]]
 
 
 def by_turns(labels: Sequence[Hashable]) -> list[int]:
@@ -64,9 +64,9 @@ class Pool(NamedTuple):
 
 def draw_bucket(pools: Sequence[Pool], rng: np.random.Generator) -> int:
     """One bucket for a whole step, as often as rows fall into it, and long enough for every domain and label."""
-    shares = np.mean([pool.sizes.sum(1) / pool.sizes.sum() for pool in pools], axis=0)
+    probabilities = np.mean([pool.sizes.sum(1) / pool.sizes.sum() for pool in pools], axis=0)
     shortest = max(int((pool.sizes > 0).argmax(0).max()) for pool in pools)
-    return max(shortest, int(rng.choice(len(shares), p=shares)))
+    return max(shortest, int(rng.choice(len(probabilities), p=probabilities)))
 
 
 def domains_in_turn(domains: int, groups: int, rng: np.random.Generator) -> list[int]:

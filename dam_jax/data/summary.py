@@ -22,14 +22,14 @@ def sentences(texts: Iterable[str]) -> list[str]:
     """Reads the texts once, and ranks a sample of their sentences."""
     from sklearn.feature_extraction.text import TfidfVectorizer
 
-    every = (part for text in texts for part in split(text))
-    public = (privacy.without_identifiers(part) for part in every if len(part) <= MAX_SENTENCE_LENGTH)
-    usable = filter(word_rules.has_word, public)
+    parts = (part for text in texts for part in split(text))
+    redacted = (privacy.without_identifiers(part) for part in parts if len(part) <= MAX_SENTENCE_LENGTH)
+    usable = filter(word_rules.has_word, redacted)
     sample = list(dict.fromkeys(heapq.nsmallest(_CANDIDATES, usable, key=lambda part: zlib.crc32(part.encode()))))
     if len(sample) <= SUMMARY_SENTENCES:
         return sample
     vectors = TfidfVectorizer(tokenizer=word_rules.words, token_pattern=None).fit_transform(sample)
-    edges = (vectors @ vectors.T).toarray() * (1 - np.eye(len(sample)))
-    moves = edges / np.maximum(edges.sum(0), 1e-12)
-    ranks = np.linalg.solve(np.eye(len(sample)) - _DAMPING * moves, np.ones(len(sample)))
+    similarities = (vectors @ vectors.T).toarray() * (1 - np.eye(len(sample)))
+    transitions = similarities / np.maximum(similarities.sum(0), 1e-12)
+    ranks = np.linalg.solve(np.eye(len(sample)) - _DAMPING * transitions, np.ones(len(sample)))
     return [sample[i] for i in np.argsort(-ranks, kind="stable")[:SUMMARY_SENTENCES]]

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from dam_jax.data import corpora, documents
 from dam_jax.data.disk import files, outputs, spreadsheet_text
 from dam_jax.data.readers.number_formats import GENERAL
-from dam_jax.data.readers.spreadsheets import Shown
+from dam_jax.data.readers.spreadsheets import FormattedCell
 from dam_jax.data.readers.tables import Untyped
 from dam_jax.data.rows.checking import RowChecker
 from dam_jax.data.rows.columns import Columns
@@ -41,10 +41,10 @@ class Row(NamedTuple):
 
 def read(split: corpora.Split) -> list[Row]:
     """A row whose text is empty stays, so that each answer belongs to its row. Only empty ones at the end go."""
-    reading = Reading(split.corpus.columns, split.corpus.encoding, labelled=False, notes=Notes(), keeps_fields=True)
-    checker, rows = RowChecker(reading), []
-    for name, own in documents.sources(split, reading):
-        for cells in own:
+    context = Reading(split.corpus.columns, split.corpus.encoding, labelled=False, notes=Notes(), keeps_fields=True)
+    checker, rows = RowChecker(context), []
+    for name, source_rows in documents.sources(split, context):
+        for cells in source_rows:
             document = checker.document(cells, name)
             text = document.text if document else ""
             if text or cells.fields:
@@ -92,15 +92,15 @@ def require_format(path: Path) -> None:
 def write(rows: Sequence[Fields], path: Path, force: bool = True) -> None:
     """In the format that the name says. The file appears only once it is whole."""
     columns = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
-    with outputs.replacing(path, force) as draft:
-        _WRITERS[path.suffix.lower()](columns, rows, draft)
+    with outputs.replacing(path, force) as temporary:
+        _WRITERS[path.suffix.lower()](columns, rows, temporary)
 
 
 def _typed(cell: Any) -> Any:
-    return cell.value if isinstance(cell, Shown) else str(cell) if isinstance(cell, str) else cell
+    return cell.value if isinstance(cell, FormattedCell) else str(cell) if isinstance(cell, str) else cell
 
 
-def _whole_characters(text: str) -> str:
+def _escape_surrogates(text: str) -> str:
     """JSON can hold half of an emoji, which other formats must spell out."""
     return text.encode(errors="backslashreplace").decode()
 
@@ -115,7 +115,9 @@ def _as_json(value: Any) -> str:
 
 
 def _as_cell(value: Any) -> str:
-    return "" if value is None else _as_json(value) if isinstance(value, dict | list) else _whole_characters(str(value))
+    return (
+        "" if value is None else _as_json(value) if isinstance(value, dict | list) else _escape_surrogates(str(value))
+    )
 
 
 def _json_lines(columns: Sequence[str], rows: Sequence[Fields], path: Path) -> None:
@@ -155,7 +157,7 @@ def _parquet(columns: Sequence[str], rows: Sequence[Fields], path: Path) -> None
 
 def _sheet_cell(cell: Any) -> tuple[Any, str]:
     """A value that a spreadsheet holds exactly, and its number format."""
-    if isinstance(cell, Shown):
+    if isinstance(cell, FormattedCell):
         has_format = cell.number_format != GENERAL or type(cell.value) not in _DATE_FORMATS
         return cell.value, cell.number_format if has_format else _DATE_FORMATS[type(cell.value)]
     if isinstance(cell, Untyped) and _PLAIN_NUMBER.fullmatch(cell):
@@ -174,7 +176,7 @@ def _spreadsheet(columns: Sequence[str], rows: Sequence[Fields], path: Path) -> 
     if len(rows) > _SHEET_ROWS or len(columns) > _SHEET_COLUMNS or longest > _CELL_CHARACTERS:
         limits = f"{_SHEET_ROWS:,} rows, {_SHEET_COLUMNS:,} columns and {_CELL_CHARACTERS:,} characters in a cell"
         raise InputError(f"cannot write {path.name}: a spreadsheet holds at most {limits}; choose .csv or .jsonl")
-    with xlsxwriter.Workbook(packed := io.BytesIO(), {"in_memory": True}) as book:
+    with xlsxwriter.Workbook(buffer := io.BytesIO(), {"in_memory": True}) as book:
         sheet = book.add_worksheet()
         format_of = functools.cache(lambda pattern: book.add_format({"num_format": pattern}))
         for row, line in enumerate(lines):
@@ -183,7 +185,7 @@ def _spreadsheet(columns: Sequence[str], rows: Sequence[Fields], path: Path) -> 
                     # `write` would take a text for a formula or a link.
                     write_cell = sheet.write_string if isinstance(value, str) else sheet.write
                     write_cell(row, column, value, None if pattern == GENERAL else format_of(pattern))
-    path.write_bytes(packed.getvalue())
+    path.write_bytes(buffer.getvalue())
 
 
 _WRITERS: dict[str, Callable[[Sequence[str], Sequence[Fields], Path], None]] = {

@@ -47,7 +47,7 @@ def spelled(text: str) -> str:
     return re.sub(r"(?<=\w)(n't|'(?:s|m|d|ll|re|ve))\b", r" \1", spaced)
 
 
-def _respelled(rows: Sequence[Row]) -> list[Row]:
+def _normalised(rows: Sequence[Row]) -> list[Row]:
     return [Row(spelled(row.text), row.label, tuple(map(spelled, row.references))) for row in rows]
 
 
@@ -69,12 +69,12 @@ def _standard(downloads: Downloads, name: str, pool: Sequence[Row], more_referen
         if len(more) != len(test):
             raise InputError(f"{stem}.0 and .1 have {len(more)} lines for {len(test)} test rows")
         test = [row._replace(references=(*row.references, line)) for row, line in zip(test, more)]
-    dev, test = _respelled(dev), _respelled(test)
-    return {"train": _shuffled(_respelled(pool), [*dev, *test]), "dev": dev, "test": test}
+    dev, test = _normalised(dev), _normalised(test)
+    return {"train": _shuffled(_normalised(pool), [*dev, *test]), "dev": dev, "test": test}
 
 
 def _held_out(rows: Sequence[Row]) -> Splits:
-    rows = _shuffled(_respelled(rows))
+    rows = _shuffled(_normalised(rows))
     count = min(_HELD_OUT, len(rows) // 10)
     drawn = [rows[i] for i in sampling.draw_shots(rows, 2 * count, 0)]
     return {"train": _shuffled(rows, drawn), "dev": drawn[:count], "test": drawn[count:]}

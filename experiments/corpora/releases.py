@@ -21,7 +21,7 @@ LABELS = ("negative", "positive")  # by their number in the style corpora
 NEWSGROUPS = "20news-bydate.tar.gz"
 _NEWSGROUPS_URL = "https://ndownloader.figshare.com/files/5975967"  # the copy that scikit-learn uses
 _ENTITIES = ("PER", "ORG", "LOC")
-_ALIKE = 0.8
+_MIN_SIMILARITY = 0.8
 
 Sentence = list[tuple[str, str]]  # words and their BIO tags
 
@@ -74,7 +74,9 @@ def in_the_order_of(rows: Sequence[Row], order: Sequence[Row]) -> list[Row]:
     joined = [waiting[key].pop(0) if waiting.get(key) else None for key in keys]
     for number, key in enumerate(keys):
         if joined[number] is None:
-            if not (alike := difflib.get_close_matches(key, [own for own in waiting if waiting[own]], 1, _ALIKE)):
+            if not (
+                alike := difflib.get_close_matches(key, [own for own in waiting if waiting[own]], 1, _MIN_SIMILARITY)
+            ):
                 raise InputError(f"no reference file has the test sentence {order[number].text!r}")
             joined[number] = waiting[alike[0]].pop(0)
     return list(filter(None, joined))
@@ -112,7 +114,7 @@ def tagged(downloads: Downloads, name: str, word: int = 0, tag: int = -1, genre:
 
 def posts(downloads: Downloads) -> Iterator[tuple[str, str, str]]:
     """Each post's split, newsgroup and own words: no header, signature, quotation or address."""
-    with files.opened(downloads.path(NEWSGROUPS)) as packed, tarfile.open(fileobj=packed, mode="r|") as archive:
+    with files.opened(downloads.path(NEWSGROUPS)) as compressed, tarfile.open(fileobj=compressed, mode="r|") as archive:
         for member in archive:
             if file := archive.extractfile(member):
                 *_, folder, topic, _ = member.name.split("/")

@@ -172,7 +172,7 @@ def test_an_array_may_pass_the_limit_of_a_line_but_its_rows_may_not(tmp_path, mo
     ],
 )
 def test_a_cell_is_read_as_it_is_shown(value, pattern, expected):
-    assert number_formats.shown(value, pattern) == expected
+    assert number_formats.render(value, pattern) == expected
 
 
 def test_a_stray_cell_far_away_changes_nothing(tmp_path):

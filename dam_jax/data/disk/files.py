@@ -13,7 +13,7 @@ from dam_jax.errors import InputError
 
 MAX_BYTES = 4 * 2**30  # unpacked
 MAX_LINE_LENGTH = 2**24  # in characters; a line may be a whole book
-_BEST_PACKING = 1032  # DEFLATE's
+_MAX_COMPRESSION_RATIO = 1032  # DEFLATE's
 UTF8 = "utf-8"
 _BOM = "\ufeff"
 
@@ -60,9 +60,11 @@ def opened(path: Path) -> Iterator[Any]:
     """As bytes. What goes wrong while they are read becomes a message too."""
     try:
         require_size(size := path.stat().st_size, path)
-        is_packed = path.suffix.lower() == ".gz"
-        with gzip.open(path) if is_packed else path.open("rb") as file:
-            if is_packed and size * _BEST_PACKING > MAX_BYTES:  # unpacking alone is far quicker than reading rows
+        is_gzipped = path.suffix.lower() == ".gz"
+        with gzip.open(path) if is_gzipped else path.open("rb") as file:
+            if (
+                is_gzipped and size * _MAX_COMPRESSION_RATIO > MAX_BYTES
+            ):  # unpacking alone is far quicker than reading rows
                 require_size(file.seek(MAX_BYTES + 1), path)
                 file.seek(0)
             yield file

@@ -20,10 +20,10 @@ _SPLIT_FILE = re.compile(rf"(?:[^.]+\.)?(?:{_ANY_SPLIT})(?:[.-].*)?", re.IGNOREC
 _SHARD = re.compile(r"-(\d+)-of-(\d+)(?:-[0-9a-f]+)?\.")
 _HUB_FOLDERS = ("data", "plain_text", "default")  # where Hugging Face's repositories keep their shards
 _BACKUPS = (".bak", ".old", ".orig", ".tmp", ".lock", "~")
-_NOTES_AND_SCRIPTS = (".md", ".py", ".sh", ".log", ".ipynb")
+_DOCS_AND_SCRIPTS = (".md", ".py", ".sh", ".log", ".ipynb")
 _HIDDEN = re.compile(r"(?:\.|~\$|__).*|thumbs\.db|desktop\.ini|_success", re.IGNORECASE)
 _NOTICE = re.compile(r"(?i:readme|licen[cs]e)(?:\.\w+)?|(?:README|LICEN[CS]E)[\W_].*")
-_ABOUT_THE_DATA = re.compile(r"dataset_(?:infos?|dict)\.json|state\.json|cache-[0-9a-f]{16}.*\.arrow")
+_METADATA = re.compile(r"dataset_(?:infos?|dict)\.json|state\.json|cache-[0-9a-f]{16}.*\.arrow")
 MAPPING = "mapping.txt"  # where TweetEval names its numbered labels
 _UNLABELLED = "unsup"  # as IMDB's release calls its reviews that have no label
 _MAX_NUMBERED_LABELS = 20
@@ -39,14 +39,14 @@ class Part(NamedTuple):
 
 class Found(NamedTuple):
     parts: Sequence[Part]
-    passed_over: Sequence[Path] = ()
+    ignored: Sequence[Path] = ()
 
 
-def names_of(split: str) -> Sequence[str]:
+def aliases(split: str) -> Sequence[str]:
     return _SPLIT_NAMES.get(split, (split,))
 
 
-def split_called(name: str) -> str | None:
+def canonical_split(name: str) -> str | None:
     return next((split for split, names in _SPLIT_NAMES.items() if name.strip().lower() in names), None)
 
 
@@ -69,44 +69,40 @@ def contents(folder: Path) -> list[Path]:
     for path in names:
         if path.suffix == ".ann":  # otherwise the .txt files beside brat's annotations would pass for unlabelled text
             files.require_supported(path)
-    return [
-        path
-        for path, name in names.items()
-        if not (_ABOUT_THE_DATA.fullmatch(name) or name.endswith(_NOTES_AND_SCRIPTS))
-    ]
+    return [path for path, name in names.items() if not (_METADATA.fullmatch(name) or name.endswith(_DOCS_AND_SCRIPTS))]
 
 
-def is_a_saved_dataset(folder: Path) -> bool:
+def is_saved_dataset(folder: Path) -> bool:
     """Of Hugging Face's `save_to_disk`. It has no splits, as one file has none."""
     return (folder / "state.json").is_file() and any(folder.glob("data-*.arrow"))
 
 
 def find(folder: Path, split: str) -> Found | None:
     """By the split's name, in the name of a file or of a folder. Refuses a folder in which more has that name."""
-    inside = contents(folder)
-    if is_a_saved_dataset(folder):
-        return Found(_all_shards([path for path in inside if path.suffix == ".arrow"]))
-    found = _find(folder, inside, split)
+    entries = contents(folder)
+    if is_saved_dataset(folder):
+        return Found(_all_shards([path for path in entries if path.suffix == ".arrow"]))
+    found = _find(folder, entries, split)
     if found is None:
         return None
     used = {path for part in found.parts for path in (part.path, part.path.parent, *part.references)}
-    unused = [path for path in inside if path not in used]
+    unused = [path for path in entries if path not in used]
     for path in unused:
-        is_own_folder = path.is_dir() and path.name.lower() in names_of(split) and contents(path)
-        if is_own_folder or (_may_hold_rows(path) and _beside_the_name(path, "|".join(names_of(split))) is not None):
-            raise _both(folder, found.parts[0].path, path)
+        is_split_folder = path.is_dir() and path.name.lower() in aliases(split) and contents(path)
+        if is_split_folder or (_may_hold_rows(path) and _rest_of_name(path, "|".join(aliases(split))) is not None):
+            raise _ambiguous_split(folder, found.parts[0].path, path)
     others = [
         path for path in unused if path.name not in (*_HUB_FOLDERS, MAPPING) and not path.name.startswith("reference")
     ]
-    strays = [path for path in others if (path.is_dir() or _may_hold_rows(path)) and not _has_a_splits_name(path)]
-    return found._replace(passed_over=[*found.passed_over, *strays])
+    strays = [path for path in others if (path.is_dir() or _may_hold_rows(path)) and not _has_split_name(path)]
+    return found._replace(ignored=[*found.ignored, *strays])
 
 
-def _has_a_splits_name(path: Path) -> bool:
-    return bool(_SPLIT_FILE.fullmatch(path.name)) or _beside_the_name(path, _ANY_SPLIT) is not None
+def _has_split_name(path: Path) -> bool:
+    return bool(_SPLIT_FILE.fullmatch(path.name)) or _rest_of_name(path, _ANY_SPLIT) is not None
 
 
-def _both(folder: Path, first: Path, second: Path) -> InputError:
+def _ambiguous_split(folder: Path, first: Path, second: Path) -> InputError:
     return InputError(
         f"{folder} has both {first.name} and {second.name}; keep one, give each a folder of its own if they are two "
         "clients, or to read both as one put them in a folder that is named after their split"
@@ -118,68 +114,68 @@ def _may_hold_rows(path: Path) -> bool:
     return path.is_file() and suffix not in files.FOREIGN and (suffix in ("", ".txt") or bool(files.format_of(path)))
 
 
-def _beside_the_name(path: Path, names: str) -> str | None:
+def _rest_of_name(path: Path, names: str) -> str | None:
     """What else a name such as train_pos.txt or "train (2).csv" has. None if it lacks the split's name."""
     stem = re.sub(r"(?:\.\w+)?(?:\.gz)?$", "", path.name, count=1, flags=re.IGNORECASE)
     found = re.fullmatch(rf"(?:(.*?)[\W_])?(?:{names})(?![a-z])(.*)", stem, re.IGNORECASE)
-    return None if found is None else "_".join(filter(None, (own.strip("_- .()") for own in found.groups(""))))
+    return None if found is None else "_".join(filter(None, (each.strip("_- .()") for each in found.groups(""))))
 
 
-def _find(folder: Path, inside: Sequence[Path], split: str) -> Found | None:
-    names = "|".join(map(re.escape, names_of(split)))
+def _find(folder: Path, entries: Sequence[Path], split: str) -> Found | None:
+    names = "|".join(map(re.escape, aliases(split)))
     hub_files = [path for name in _HUB_FOLDERS if (folder / name).is_dir() for path in contents(folder / name)]
     sharded = re.compile(rf"(?:.*-)?(?:{names}){_SHARD.pattern}.+", re.IGNORECASE)
-    shards = [path for path in (*inside, *hub_files) if sharded.fullmatch(path.name)]
-    whole, labelled = _named_files(inside, names)
-    own_folders = [path for path in inside if path.is_dir() and re.fullmatch(names, path.name, re.IGNORECASE)]
+    shards = [path for path in (*entries, *hub_files) if sharded.fullmatch(path.name)]
+    whole, labelled = _named_files(entries, names)
+    split_folders = [path for path in entries if path.is_dir() and re.fullmatch(names, path.name, re.IGNORECASE)]
 
-    if len(labelled) == 1 and not _is_a_label(labelled[0], inside):
+    if len(labelled) == 1 and not _is_a_label(labelled[0], entries):
         whole.append(labelled.pop().path)
     readable = [path for path in whole if files.suffix_of(path) not in files.FOREIGN]
-    if len(rivals := readable + shards[:1] + [part.path for part in labelled[:1]]) > 1:
-        raise _both(folder, *rivals[:2])
+    if len(candidates := readable + shards[:1] + [part.path for part in labelled[:1]]) > 1:
+        raise _ambiguous_split(folder, *candidates[:2])
     if labelled:
-        _require_one_each(folder, labelled)
-        return Found([_with_references(part, inside) for part in labelled] if split == "test" else labelled)
+        _require_one_file_per_label(folder, labelled)
+        return Found([_with_references(part, entries) for part in labelled] if split == "test" else labelled)
     if shards:
         return Found(_all_shards(shards))
-    if readable or (whole and not own_folders):
+    if readable or (whole and not split_folders):
         return Found([Part((readable or whole)[0])])
-    if own_folders and not any(map(_is_a_corpus, inside)):  # or else it is a client that has a split's name
-        return _in_a_folder(own_folders[0])
-    references = [path for path in inside if split == "test" and re.fullmatch(r"reference\.[^.]+", path.name)]
+    if split_folders and not any(map(_is_a_corpus, entries)):  # or else it is a client that has a split's name
+        return _split_in_folder(split_folders[0])
+    references = [path for path in entries if split == "test" and re.fullmatch(r"reference\.[^.]+", path.name)]
     labelled = [Part(path, path.suffix[1:], [path]) for path in references if _is_plain(path)]
-    return Found(labelled) if len(labelled) > 1 else _loosely_named(inside, names)
+    return Found(labelled) if len(labelled) > 1 else _loosely_named(entries, names)
 
 
-def _loosely_named(inside: Sequence[Path], names: str) -> Found | None:
+def _loosely_named(entries: Sequence[Path], names: str) -> Found | None:
     """Such as yelp_train.csv, or train_pos.txt and train_neg.txt. Among clients, train_station.csv is just one more."""
-    data = [path for path in inside if _may_hold_rows(path) and path.name != MAPPING]
-    of_any_split = [_beside_the_name(path, _ANY_SPLIT) for path in data]
-    own = {path: rest for path in data if (rest := _beside_the_name(path, names)) is not None}
+    data = [path for path in entries if _may_hold_rows(path) and path.name != MAPPING]
+    of_any_split = [_rest_of_name(path, _ANY_SPLIT) for path in data]
+    matches = {path: rest for path in data if (rest := _rest_of_name(path, names)) is not None}
     counts = Counter(of_any_split)
-    is_in_two_splits = any(counts[rest] > 1 for rest in own.values())
-    if not own or (None in counts and not is_in_two_splits) or any(map(_is_a_corpus, inside)):
+    is_in_two_splits = any(counts[rest] > 1 for rest in matches.values())
+    if not matches or (None in counts and not is_in_two_splits) or any(map(_is_a_corpus, entries)):
         return None
-    endings = [rest.replace("-", "_").rpartition("_")[2] for rest in own.values()]
-    all_openings = {rest.replace("-", "_").rpartition("_")[0] for rest in of_any_split if rest is not None}
-    labels = endings if len(all_openings) == 1 else list(own.values())
-    are_labels = all(map(_is_plain, own)) and all(label and not label[-1].isdigit() for label in labels)
-    if are_labels and (len(own) > 1 or (is_in_two_splits and len(counts.keys() - {None}) > 1)):
-        return Found([Part(path, label) for path, label in zip(own, labels)])
-    return Found([Part(next(iter(own)))])  # `find` refuses a second
+    suffixes = [rest.replace("-", "_").rpartition("_")[2] for rest in matches.values()]
+    prefixes = {rest.replace("-", "_").rpartition("_")[0] for rest in of_any_split if rest is not None}
+    labels = suffixes if len(prefixes) == 1 else list(matches.values())
+    are_labels = all(map(_is_plain, matches)) and all(label and not label[-1].isdigit() for label in labels)
+    if are_labels and (len(matches) > 1 or (is_in_two_splits and len(counts.keys() - {None}) > 1)):
+        return Found([Part(path, label) for path, label in zip(matches, labels)])
+    return Found([Part(next(iter(matches)))])  # `find` refuses a second
 
 
 def _is_a_corpus(path: Path) -> bool:
     is_other_folder = path.is_dir() and not _SPLIT_FILE.fullmatch(path.name)
-    return is_other_folder and any(_SPLIT_FILE.fullmatch(own.name) for own in contents(path))
+    return is_other_folder and any(_SPLIT_FILE.fullmatch(each.name) for each in contents(path))
 
 
-def _named_files(inside: Sequence[Path], names: str) -> tuple[list[Path], list[Part]]:
+def _named_files(entries: Sequence[Path], names: str) -> tuple[list[Path], list[Part]]:
     """Those like train.csv and train.txt.gz; and those like train.pos, train.0.txt and sentiment.train.1."""
     named = re.compile(rf"(?:[^.]+\.)?(?:{names})(?:\.([^.]+))??(?:\.txt|\.\w*tok)?(?:\.gz)?", re.IGNORECASE)
     whole, labelled = [], []
-    for path in inside:
+    for path in entries:
         if (found := named.fullmatch(path.name)) and path.is_file():
             if found[1] and _is_plain(path):
                 labelled.append(Part(path, found[1]))
@@ -192,22 +188,22 @@ def _is_plain(path: Path) -> bool:
     return files.suffix_of(path) not in files.FOREIGN and not files.format_of(path)
 
 
-def _is_a_label(lone: Part, inside: Sequence[Path]) -> bool:
+def _is_a_label(lone: Part, entries: Sequence[Path]) -> bool:
     """The ending of test.neg is one if train.neg and train.pos are there. That of train.dat is just a suffix."""
-    labels = {part.label for part in _named_files(inside, _ANY_SPLIT)[1]}
+    labels = {part.label for part in _named_files(entries, _ANY_SPLIT)[1]}
     return len(labels) > 1 or str(lone.label).isdecimal()
 
 
-def _require_one_each(folder: Path, parts: Sequence[Part]) -> None:
+def _require_one_file_per_label(folder: Path, parts: Sequence[Part]) -> None:
     counts = Counter(part.label for part in parts)
     if twice := [part.path for part in parts if counts[part.label] > 1]:
-        raise _both(folder, *twice[:2])
+        raise _ambiguous_split(folder, *twice[:2])
 
 
-def _with_references(part: Part, inside: Sequence[Path]) -> Part:
+def _with_references(part: Part, entries: Sequence[Path]) -> Part:
     """Li et al.'s reference.0, and further ones such as reference1.0."""
     named = re.compile(rf"reference\d*\.{re.escape(str(part.label))}")
-    return part._replace(references=[path for path in inside if named.fullmatch(path.name)])
+    return part._replace(references=[path for path in entries if named.fullmatch(path.name)])
 
 
 def _all_shards(paths: Sequence[Path]) -> list[Part]:
@@ -225,40 +221,40 @@ def by_label(folder: Path) -> Found | None:
     """For a folder that names no split, and holds just a file or a folder for each label."""
     if any(_SPLIT_FILE.fullmatch(path.name) for path in contents(folder)) or find(folder, "test"):
         return None
-    found = _in_a_folder(folder)
+    found = _split_in_folder(folder)
     return found if found and found.parts[0].label is not None else None
 
 
-def _in_a_folder(folder: Path) -> Found | None:
+def _split_in_folder(folder: Path) -> Found | None:
     """A folder that is one split: it holds a folder for each label, a file for each label, or the split's parts."""
-    inside = contents(folder)
-    label_folders = [path for path in inside if path.is_dir() and path.name != _UNLABELLED]
+    entries = contents(folder)
+    label_folders = [path for path in entries if path.is_dir() and path.name != _UNLABELLED]
     if len(label_folders) > 1:
-        documents = [path for own in label_folders for path in documents_in(own)]
-        are_splits = any(_named_files(contents(own), _ANY_SPLIT) != ([], []) for own in label_folders)
+        documents = [path for each in label_folders for path in documents_in(each)]
+        are_splits = any(_named_files(contents(each), _ANY_SPLIT) != ([], []) for each in label_folders)
         if are_splits or not all(path.is_file() and _is_plain(path) for path in documents):
             return None
-        return Found([Part(path, path.name) for path in label_folders], sorted(set(inside) - set(label_folders)))
-    loose = [path for path in inside if path.is_file() and not re.search(r"\.ref\d+$", path.name)]
+        return Found([Part(path, path.name) for path in label_folders], sorted(set(entries) - set(label_folders)))
+    loose = [path for path in entries if path.is_file() and not re.search(r"\.ref\d+$", path.name)]
     if not loose:
         return None
-    passed_over = [path for path in inside if path.is_dir()]
+    ignored = [path for path in entries if path.is_dir()]
     # Labels come again in the other splits, so those tell a lone label's file, and files that are only documents.
     names, elsewhere = {path.name for path in loose}, _in_other_splits(folder, {path.suffix for path in loose})
-    every = _labels_in_names([*loose, *(path for name, path in elsewhere.items() if name not in names)])
-    if every is None or len(every) < 2 or (elsewhere and names.isdisjoint(elsewhere)):
-        return Found(_all_shards(loose), passed_over)
-    labels = every[: len(loose)]
-    parts = [Part(path, label, _rewrites_into_the_other(label, every, inside)) for path, label in zip(loose, labels)]
-    _require_one_each(folder, parts)
-    return Found(parts, passed_over)
+    all_labels = _labels_in_names([*loose, *(path for name, path in elsewhere.items() if name not in names)])
+    if all_labels is None or len(all_labels) < 2 or (elsewhere and names.isdisjoint(elsewhere)):
+        return Found(_all_shards(loose), ignored)
+    labels = all_labels[: len(loose)]
+    parts = [Part(path, label, _gyafc_references(label, all_labels, entries)) for path, label in zip(loose, labels)]
+    _require_one_file_per_label(folder, parts)
+    return Found(parts, ignored)
 
 
 def _in_other_splits(folder: Path, suffixes: Collection[str]) -> dict[str, Path]:
     """By name, the files with these suffixes in the folders beside a split's own."""
-    beside = folder.absolute().parent.iterdir() if split_called(folder.name) else ()
-    others = [path for path in beside if path.is_dir() and split_called(path.name) and path.name != folder.name]
-    return {own.name: own for path in others for own in contents(path) if own.is_file() and own.suffix in suffixes}
+    beside = folder.absolute().parent.iterdir() if canonical_split(folder.name) else ()
+    others = [path for path in beside if path.is_dir() and canonical_split(path.name) and path.name != folder.name]
+    return {each.name: each for path in others for each in contents(path) if each.is_file() and each.suffix in suffixes}
 
 
 def _labels_in_names(paths: Sequence[Path]) -> list[str] | None:
@@ -270,11 +266,13 @@ def _labels_in_names(paths: Sequence[Path]) -> list[str] | None:
         len(names) > _MAX_NUMBERED_LABELS or any(re.match(r"0\d", each) for each in names)
     ):
         return None
-    stems, endings = zip(*(name.partition(".")[::2] for name in names))
-    return list(endings if len(set(stems)) == 1 else stems)
+    stems, suffixes = zip(*(name.partition(".")[::2] for name in names))
+    return list(suffixes if len(set(stems)) == 1 else stems)
 
 
-def _rewrites_into_the_other(label: str, labels: Sequence[str], inside: Sequence[Path]) -> list[Path]:
+def _gyafc_references(label: str, labels: Sequence[str], entries: Sequence[Path]) -> list[Path]:
     """GYAFC has the rewrites of the file informal in formal.ref0, formal.ref1 and so on."""
     others = [other for other in labels if other != label]
-    return [path for path in inside if len(others) == 1 and re.fullmatch(rf"{re.escape(others[0])}\.ref\d+", path.name)]
+    return [
+        path for path in entries if len(others) == 1 and re.fullmatch(rf"{re.escape(others[0])}\.ref\d+", path.name)
+    ]

@@ -11,13 +11,13 @@ from typing import Any
 from dam_jax.errors import InputError
 
 RECORD = "run.json"
-_BESIDE_A_RECORD = ("run.lock", "model", "checkpoints", "metrics.jsonl")
+_RUN_CONTENTS = ("run.lock", "model", "checkpoints", "metrics.jsonl")
 
 
 def is_a_run(folder: Any) -> bool:
     """Of a local path or a bucket's. A damaged run is one too, and another program's run.json is not."""
     return (folder / RECORD).is_file() and (
-        any((folder / name).exists() for name in _BESIDE_A_RECORD) or b'"stages"' in (folder / RECORD).read_bytes()
+        any((folder / name).exists() for name in _RUN_CONTENTS) or b'"stages"' in (folder / RECORD).read_bytes()
     )
 
 
@@ -34,11 +34,11 @@ def require_writable(file: Path, inputs: Iterable[str | os.PathLike[str] | None]
     """To be called before the work. A folder among the `inputs` stands for all its files."""
     if file.is_dir() or not (file.parent.is_dir() and Path(os.path.realpath(file)).parent.is_dir()):
         raise InputError(f"cannot write {file}: it must be a file in a folder that exists")
-    own = file.stat() if file.is_file() else None  # None if it is new, or a pipe or a terminal
-    if own and any(os.path.samestat(own, other) for other in _statuses(inputs)):
+    existing = file.stat() if file.is_file() else None  # None if it is new, or a pipe or a terminal
+    if existing and any(os.path.samestat(existing, other) for other in _statuses(inputs)):
         raise InputError(f"this would overwrite {file}, which is an input")
     require_outside_runs(file)
-    if own and not (force or _is_standard_output(own)):
+    if existing and not (force or _is_standard_output(existing)):
         raise InputError(f"{file} exists; pass --force to replace it")
 
 
@@ -67,22 +67,22 @@ def replacing(file: Path, force: bool = True) -> Iterator[Path]:
         return
     target = Path(os.path.realpath(file))
     with tempfile.TemporaryDirectory(prefix=".dam-", dir=target.parent) as folder:
-        yield (draft := Path(folder, file.name))
+        yield (temporary := Path(folder, file.name))
         if not force:
-            _claim(target, draft)
+            _claim(target, temporary)
         elif target.exists():
-            draft.chmod(stat.S_IMODE(target.stat().st_mode))
-        draft.replace(target)
+            temporary.chmod(stat.S_IMODE(target.stat().st_mode))
+        temporary.replace(target)
 
 
-def _claim(target: Path, draft: Path) -> None:
+def _claim(target: Path, temporary: Path) -> None:
     try:
         target.touch(exist_ok=False)
     except FileExistsError:
-        kept = draft.replace(target.with_stem(target.stem + draft.parent.name))
+        kept = temporary.replace(target.with_stem(target.stem + temporary.parent.name))
         raise InputError(f"{target} has been written meanwhile, so this result is in {kept}") from None
 
 
 def write_text(file: Path, text: str, force: bool = True) -> None:
-    with replacing(file, force) as draft:
-        draft.write_text(text, "utf-8", "backslashreplace")
+    with replacing(file, force) as temporary:
+        temporary.write_text(text, "utf-8", "backslashreplace")

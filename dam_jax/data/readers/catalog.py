@@ -32,7 +32,7 @@ def splits(name: str) -> dict[str, Any]:
     # Its default format needs a package that macOS and Windows lack.
     options = None if importlib.util.find_spec("array_record") else {"file_format": "parquet"}
     try:
-        with contextlib.redirect_stdout(sys.stderr), tfds_setup.for_a_first_use():  # it prints its progress
+        with contextlib.redirect_stdout(sys.stderr), tfds_setup.patched():  # it prints its progress
             return {str(split): source for split, source in tfds.data_source(name, builder_kwargs=options).items()}
     except tfds.core.DatasetNotFoundError:
         raise InputError(f"{PREFIX}{name}: tensorflow-datasets has no such dataset, nor has TFDS_DATA_DIR") from None
@@ -45,17 +45,17 @@ def splits(name: str) -> dict[str, Any]:
         raise InputError(f"cannot get {PREFIX}{name}: {cause}{advice}") from error
 
 
-def rows(name: str, split: str, reading: Reading) -> Iterator[Cells]:
-    source, reading.notes.format = splits(name)[split], "tensorflow-datasets"
+def rows(name: str, split: str, context: Reading) -> Iterator[Cells]:
+    source, context.notes.format = splits(name)[split], "tensorflow-datasets"
     features = source.dataset_info.features
     header = sorted(features.keys())
-    layout, names = cells.layout_of(header, reading, PREFIX + name), list[str]()
+    layout, names = cells.layout_of(header, context, PREFIX + name), list[str]()
     if layout.label is not None:
         names = _LABELS.get(re.split("[/:]", name)[0]) or getattr(features[header[layout.label]], "names", [])
     for number, row in enumerate(source, 1):
         found = layout.cells(f"row {number}", [_decoded(memory.plain(row[column])) for column in header])
         text = _BREAKS.sub("\n", found.text).replace('""', '"') if isinstance(found.text, str) else found.text
-        yield found._replace(text=text, label=cells.named(found.label, names, reading))
+        yield found._replace(text=text, label=cells.named(found.label, names, context))
 
 
 def _decoded(value: Any) -> Any:

@@ -19,9 +19,11 @@ _HEADER = re.compile(r"(?:\S+\s+)*?(?:word|token|form)s?(?:\s+\S+)*\s+(?:\w*_)?(
 _WORD_NUMBER = re.compile(r"\d+(?:-(\d+)|(\.\d+))?")  # CoNLL-U has 2-3 for a contraction, and 2.1 for an implied word
 _ENTITY_FEATURE = re.compile(r"(?:^|\|)(?:NER?|name)=([^|]+)", re.IGNORECASE)  # in CoNLL-U's last column
 _WORD_AND_TAG = re.compile(r"^(\S[^|]*+)\|(?:[^|]*+\|)?(O|[BILUES]-[^|]+)$")
-_PHRASES = frozenset(("NP", "VP", "PP", "ADJP", "ADVP", "SBAR", "PRT", "CONJP", "INTJ", "LST", "UCP", "NC", "VC", "PC"))
+_CHUNK_TYPES = frozenset(
+    ("NP", "VP", "PP", "ADJP", "ADVP", "SBAR", "PRT", "CONJP", "INTJ", "LST", "UCP", "NC", "VC", "PC")
+)
 _ONTONOTES_WORD, _ONTONOTES_ENTITY, _CONLLU_WIDTH = 3, 10, 10
-_SAMPLE = 50  # sentences that tell the columns
+_SNIFF_SENTENCES = 50  # sentences that tell the columns
 _MIN_OUTSIDE = 0.25  # of the words have the tag O, in a column of IO tags
 
 
@@ -35,22 +37,22 @@ class _Line(NamedTuple):
 Sentence = list[_Line]
 
 
-def sentences(path: Path, reading: Reading) -> Iterator[Cells]:
-    every = _sentences(files.lines(path, reading.encoding), reading.notes)
-    sample = list(itertools.islice(every, _SAMPLE))
+def sentences(path: Path, context: Reading) -> Iterator[Cells]:
+    remaining = _sentences(files.lines(path, context.encoding), context.notes)
+    sample = list(itertools.islice(remaining, _SNIFF_SENTENCES))
     lines = list(itertools.chain(*sample))
     if not lines:
         return
-    word, tag = _chosen_columns(lines, path, reading)
+    word, tag = _chosen_columns(lines, path, context)
     is_bracketed = tag is not None and _is_bracketed(lines, tag)
     usual_width = _usual_width(lines)
     varies = _is_bracketed(lines, _ONTONOTES_ENTITY)  # it has a further column for each verb of a sentence
-    reading.notes.format, reading.notes.columns["words"] = "CoNLL", f"column {word + 1}"
+    context.notes.format, context.notes.columns["words"] = "CoNLL", f"column {word + 1}"
     if tag is not None:
-        reading.notes.columns["tags"] = f"column {tag % usual_width + 1}"
+        context.notes.columns["tags"] = f"column {tag % usual_width + 1}"
 
-    for as_cut in itertools.chain(sample, every):
-        sentence = [_with_a_blank_word(line, word, usual_width) for line in as_cut]
+    for raw in itertools.chain(sample, remaining):
+        sentence = [_with_a_blank_word(line, word, usual_width) for line in raw]
         for number, cells, has_tabs, _ in sentence:
             if len(cells) <= max(word, 0 if tag is None else max(tag, 1)):
                 raise InputError(f"{path}, line {number}: needs a word and then a tag such as O, B-PER or I-PER")
@@ -60,11 +62,11 @@ def sentences(path: Path, reading: Reading) -> Iterator[Cells]:
                     f"{path}, line {number}: {len(cells)} cells, where other lines have {usual_width}; "
                     "if a word or a tag holds a space, put tabs between the columns"
                 )
-        own_tags = None if tag is None else [line.cells[tag] for line in sentence]
-        if own_tags and is_bracketed:
-            own_tags = _unbracketed(sentence, own_tags, path)
+        sentence_tags = None if tag is None else [line.cells[tag] for line in sentence]
+        if sentence_tags and is_bracketed:
+            sentence_tags = _unbracketed(sentence, sentence_tags, path)
         words, places = [line.cells[word] for line in sentence], [f"line {line.number}" for line in sentence]
-        yield Cells(places[0], words, own_tags, word_places=places)
+        yield Cells(places[0], words, sentence_tags, word_places=places)
 
 
 def _with_a_blank_word(line: _Line, word: int, width: int) -> _Line:
@@ -76,20 +78,20 @@ def _with_a_blank_word(line: _Line, word: int, width: int) -> _Line:
     return line._replace(cells=[*line.cells[:word], "", *line.cells[word:]])
 
 
-def looks_like(first_lines: Iterable[str]) -> bool:
+def sniff(first_lines: Iterable[str]) -> bool:
     """For a file whose suffix does not tell. Neither prose nor a table of texts has a word and a tag on most lines."""
     lines = list(itertools.chain(*_sentences(first_lines, Notes())))
     if not lines or _is_bracketed(lines, _ONTONOTES_ENTITY) or _is_bracketed(lines, -1):
         return bool(lines)
     is_conllu = _is_numbered(lines) and all(line.has_tabs and len(line.cells) == _CONLLU_WIDTH for line in lines)
-    has_single_words = _share(" " not in word for word in _column(lines, _word_column(lines))) > 0.5
+    has_single_words = _fraction(" " not in word for word in _column(lines, _word_column(lines))) > 0.5
     return has_single_words and bool(
-        is_conllu or _tag_columns(lines) or _share(map(tags.is_tag, _column(lines, -1))) > 0.5
+        is_conllu or _tag_columns(lines) or _fraction(map(tags.is_tag, _column(lines, -1))) > 0.5
     )
 
 
-def _share(truths: Iterable[bool]) -> float:
-    counts = Counter(truths)
+def _fraction(flags: Iterable[bool]) -> float:
+    counts = Counter(flags)
     return counts[True] / max(counts.total(), 1)
 
 
@@ -102,7 +104,7 @@ def _cells(text: str) -> list[str]:
     return cells
 
 
-def _opens_with_a_comment(cells: Sequence[str]) -> bool:
+def _is_comment(cells: Sequence[str]) -> bool:
     """The word # is followed by a tag."""
     has_tag = any(map(tags.is_tag, cells[1:])) or (len(cells) == 2 and cells[1].isupper())
     return (cells[0] == "#" and not has_tag) or cells[0].startswith("# ")
@@ -113,10 +115,10 @@ def _sentences(texts: Iterable[str], notes: Notes) -> Iterator[Sentence]:
     is_first = True
     for number, text in enumerate(itertools.chain(texts, [""]), 1):
         cells = _cells(text)
-        if not cells or _COMMENT.match(text) or (not sentence and _opens_with_a_comment(cells)):
+        if not cells or _COMMENT.match(text) or (not sentence and _is_comment(cells)):
             notes.skipped["comments"] += bool(cells)
             if sentence:
-                yield _as_written(sentence, notes)
+                yield _surface_tokens(sentence, notes)
             sentence = []
         elif all(map(_WORD_AND_TAG.fullmatch, text.split())):  # spaCy's, with a sentence on each line
             yield [_Line(number, list(_WORD_AND_TAG.findall(each)[0]), True, text) for each in text.split()]
@@ -133,20 +135,20 @@ def _is_numbered(lines: Sequence[_Line]) -> bool:
     )
 
 
-def _as_written(sentence: Sentence, notes: Notes) -> Sentence:
+def _surface_tokens(sentence: Sentence, notes: Notes) -> Sentence:
     """CoNLL-U lists a contraction such as "del", and then its parts. It stays, with the tags of its first part."""
     if not all(len(line.cells) == _CONLLU_WIDTH for line in sentence) or not _is_numbered(sentence):
         return sentence
-    written, last_part = [], -1
+    surface, last_part = [], -1
     for line, following in zip(sentence, [*sentence[1:], sentence[-1]]):
         number, _, last = line.cells[0].partition("-")
         if last:
-            written.append(line._replace(cells=[*line.cells[:2], *following.cells[2:]]))
+            surface.append(line._replace(cells=[*line.cells[:2], *following.cells[2:]]))
             last_part = int(last)
         elif number.isdecimal() and int(number) > last_part:
-            written.append(line)
-    notes.skipped["parts of contractions, and implied words"] += len(sentence) - len(written)
-    return written or sentence
+            surface.append(line)
+    notes.skipped["parts of contractions, and implied words"] += len(sentence) - len(surface)
+    return surface or sentence
 
 
 def _usual_width(lines: Sequence[_Line]) -> int:
@@ -157,7 +159,7 @@ def _word_column(lines: Sequence[_Line]) -> int:
     """The first, unless that holds the words' numbers or their tags."""
     if _is_bracketed(lines, _ONTONOTES_ENTITY):
         return _ONTONOTES_WORD
-    opens_with_tags = _usual_width(lines) == 2 and _share(map(tags.is_tag, _column(lines, 0))) > 0.5
+    opens_with_tags = _usual_width(lines) == 2 and _fraction(map(tags.is_tag, _column(lines, 0))) > 0.5
     return int(_is_numbered(lines) or opens_with_tags)
 
 
@@ -166,7 +168,7 @@ def _column(lines: Sequence[_Line], column: int) -> list[str]:
 
 
 def _is_bracketed(lines: Sequence[_Line], column: int) -> bool:
-    return _share(bool(cell and _BRACKETS.fullmatch(cell)) for cell in _column(lines, column)) > 0.5
+    return _fraction(bool(cell and _BRACKETS.fullmatch(cell)) for cell in _column(lines, column)) > 0.5
 
 
 def _tag_columns(lines: Sequence[_Line]) -> list[int]:
@@ -176,18 +178,18 @@ def _tag_columns(lines: Sequence[_Line]) -> list[int]:
     tagged = [
         column
         for column, cells in columns.items()
-        if _share(map(tags.is_tag, cells)) > 0.5 or _share(cell == tags.OUTSIDE for cell in cells) >= _MIN_OUTSIDE
+        if _fraction(map(tags.is_tag, cells)) > 0.5 or _fraction(cell == tags.OUTSIDE for cell in cells) >= _MIN_OUTSIDE
     ]
-    phrases = [column for column in tagged if _share(cell[2:] in _PHRASES for cell in columns[column]) > 0.5]
+    phrases = [column for column in tagged if _fraction(cell[2:] in _CHUNK_TYPES for cell in columns[column]) > 0.5]
     return [column for column in tagged if column not in phrases]
 
 
-def _chosen_columns(lines: Sequence[_Line], path: Path, reading: Reading) -> tuple[int, int | None]:
+def _chosen_columns(lines: Sequence[_Line], path: Path, context: Reading) -> tuple[int, int | None]:
     """The word's and the tag's. The last column is -1, which also holds where a line leaves a middle cell empty."""
-    word = [*reading.columns.numbers("text"), _word_column(lines)][0]
-    if not reading.labelled:
+    word = [*context.columns.numbers("text"), _word_column(lines)][0]
+    if not context.labelled:
         return word, None
-    if asked := reading.columns.numbers("label"):
+    if asked := context.columns.numbers("label"):
         return word, asked[0]
     if _is_bracketed(lines, _ONTONOTES_ENTITY):
         return word, _ONTONOTES_ENTITY

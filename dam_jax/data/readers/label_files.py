@@ -16,41 +16,41 @@ from dam_jax.errors import InputError
 FASTTEXT_LABEL = re.compile(r'"?((?:__label__\S+[ \t]+)+)')
 
 
-def fasttext(path: Path, reading: Reading) -> Iterator[Cells]:
+def fasttext(path: Path, context: Reading) -> Iterator[Cells]:
     """Each line opens with its labels. doccano writes these lines as a CSV file of one column, with its quotes."""
-    reading.notes.format = "fastText's lines"
-    every = enumerate(files.lines(path, reading.encoding), 1)
-    for number, line in every:
+    context.notes.format = "fastText's lines"
+    numbered = enumerate(files.lines(path, context.encoding), 1)
+    for number, line in numbered:
         if line.startswith('"__label__'):
-            while line.count('"') % 2 and len(line) <= files.MAX_LINE_LENGTH and (following := next(every, None)):
+            while line.count('"') % 2 and len(line) <= files.MAX_LINE_LENGTH and (following := next(numbered, None)):
                 line += "\n" + following[1]
             line = line.rstrip()[1:-1].replace('""', '"')
         found = FASTTEXT_LABEL.match(line)
         labels = found[1].replace("__label__", "").split() if found else []
-        yield Cells(f"line {number}", line[found.end() if found else 0 :], labels if reading.labelled else None)
+        yield Cells(f"line {number}", line[found.end() if found else 0 :], labels if context.labelled else None)
 
 
-def lines(path: Path, reading: Reading, label: str | None = None) -> Iterator[Cells]:
-    reading.notes.format = "a text on each line" if label is None else "a file for each label"
-    for number, line in enumerate(files.lines(path, reading.encoding), 1):
-        yield Cells(f"line {number}", line, label if reading.labelled and line.strip() else None)
+def lines(path: Path, context: Reading, label: str | None = None) -> Iterator[Cells]:
+    context.notes.format = "a text on each line" if label is None else "a file for each label"
+    for number, line in enumerate(files.lines(path, context.encoding), 1):
+        yield Cells(f"line {number}", line, label if context.labelled and line.strip() else None)
 
 
-def rows(part: Part, reading: Reading) -> Iterator[Cells]:
+def rows(part: Part, context: Reading) -> Iterator[Cells]:
     if part.path.is_dir():
-        return _documents(part, reading)
-    return _with_references(part, reading) if part.references else lines(part.path, reading, part.label)
+        return _documents(part, context)
+    return _with_references(part, context) if part.references else lines(part.path, context, part.label)
 
 
-def _documents(part: Part, reading: Reading) -> Iterator[Cells]:
-    reading.notes.format = "a folder for each label, with a text in each file"
+def _documents(part: Part, context: Reading) -> Iterator[Cells]:
+    context.notes.format = "a folder for each label, with a text in each file"
     documents = folders.documents_in(part.path)
-    reading.notes.skipped["notes and backups"] += len(folders.visible(part.path)) - len(documents)
+    context.notes.skipped["notes and backups"] += len(folders.visible(part.path)) - len(documents)
     for path in documents:
-        text = files.text(path, reading.encoding, files.MAX_LINE_LENGTH + 1)
+        text = files.text(path, context.encoding, files.MAX_LINE_LENGTH + 1)
         if len(text) > files.MAX_LINE_LENGTH:
             raise InputError(f"{path} has over {files.MAX_LINE_LENGTH:,} characters, the limit for a text")
-        yield Cells(path.name, text, part.label if reading.labelled and text.strip() else None)
+        yield Cells(path.name, text, part.label if context.labelled and text.strip() else None)
 
 
 def join_key(text: str) -> str:
@@ -58,20 +58,20 @@ def join_key(text: str) -> str:
     return "".join(filter(str.isalnum, text.casefold()))
 
 
-def _with_references(part: Part, reading: Reading) -> Iterator[Cells]:
-    own = [row for row in lines(part.path, reading, part.label) if row.text.strip()]
+def _with_references(part: Part, context: Reading) -> Iterator[Cells]:
+    own = [row for row in lines(part.path, context, part.label) if row.text.strip()]
     if part.path in part.references:
         own = [row._replace(text=row.text.partition("\t")[0]) for row in own]
-    reading.notes.columns["references"] = ", ".join(path.name for path in part.references)
-    by_file = [_references_in(path, [row.text for row in own], part.path, reading) for path in part.references]
+    context.notes.columns["references"] = ", ".join(path.name for path in part.references)
+    by_file = [_references_in(path, [row.text for row in own], part.path, context) for path in part.references]
     for row, references in zip(own, zip(*by_file)):
-        reading.notes.skipped["references that no file has"] += references.count("")
+        context.notes.skipped["references that no file has"] += references.count("")
         yield row._replace(references=list(filter(None, references)))
 
 
-def _references_in(path: Path, texts: Sequence[str], source: Path, reading: Reading) -> list[str]:
+def _references_in(path: Path, texts: Sequence[str], source: Path, context: Reading) -> list[str]:
     """One for each text, or "". Lines of a text, a tab and its rewrite are joined by text: their order may differ."""
-    filled = [line for line in files.lines(path, reading.encoding) if line.strip()]
+    filled = [line for line in files.lines(path, context.encoding) if line.strip()]
     if 2 * sum("\t" in line for line in filled) > len(filled):
         rewrites = defaultdict[str, deque[str]](deque)
         for text, _, rewrite in (line.partition("\t") for line in filled):
@@ -84,20 +84,20 @@ def _references_in(path: Path, texts: Sequence[str], source: Path, reading: Read
     return [line.strip() for line in filled]
 
 
-def are_columns(parts: Sequence[Part], reading: Reading) -> bool:
+def are_parallel(parts: Sequence[Part], context: Reading) -> bool:
     """Whether the endings name a table's columns and not labels, as in train.src and train.tgt."""
-    header, columns = _header(parts), reading.columns
+    header, columns = _header(parts), context.columns
     has_text_and_label = columns.matches("text", header) and columns.matches("label", header)
     is_table = columns.pair(header) or has_text_and_label or columns.words(header) is not None
     return bool(is_table) and all(part.label and part.path.is_file() for part in parts)
 
 
-def side_by_side(parts: Sequence[Part], reading: Reading, name: object) -> Iterator[Cells]:
-    header, names = _header(parts), _label_names(parts[0].path.parent, reading)
-    layout, is_tagged = cells.layout_of(header, reading, name), reading.columns.words(header) is not None
-    reading.notes.format = "a file for each column"
+def parallel_rows(parts: Sequence[Part], context: Reading, name: object) -> Iterator[Cells]:
+    header, names = _header(parts), _label_names(parts[0].path.parent, context)
+    layout, is_tagged = cells.layout_of(header, context, name), context.columns.words(header) is not None
+    context.notes.format = "a file for each column"
     for number, row in enumerate(
-        itertools.zip_longest(*(files.lines(part.path, reading.encoding) for part in parts)), 1
+        itertools.zip_longest(*(files.lines(part.path, context.encoding) for part in parts)), 1
     ):
         if not any(map(str.strip, filter(None, row))):
             yield Cells(f"line {number}", None)
@@ -105,7 +105,7 @@ def side_by_side(parts: Sequence[Part], reading: Reading, name: object) -> Itera
             raise InputError(f"{parts[row.index(None)].path} ends before line {number}, but the file beside it goes on")
         else:
             found = layout.cells(f"line {number}", [line.split() for line in row] if is_tagged else row)
-            is_named = isinstance(found.label, str) and found.label.strip() not in reading.columns.renamed
+            is_named = isinstance(found.label, str) and found.label.strip() not in context.columns.renamed
             yield found._replace(label=names.get(found.label.strip(), found.label)) if is_named else found
 
 
@@ -118,10 +118,10 @@ def _header(parts: Sequence[Part]) -> list[str]:
     return ["label" if own else "text" for own in is_labels]
 
 
-def _label_names(folder: Path, reading: Reading) -> dict[str, str]:
+def _label_names(folder: Path, context: Reading) -> dict[str, str]:
     """TweetEval's mapping.txt has a number, a tab and a name on each line. Its stance topics share one, a folder up."""
     path = next(
         (own for own in (folder / folders.MAPPING, folder.absolute().parent / folders.MAPPING) if own.is_file()), None
     )
-    entries = (line.split("\t") for line in files.lines(path, reading.encoding)) if path else ()
+    entries = (line.split("\t") for line in files.lines(path, context.encoding)) if path else ()
     return {own[0].strip(): own[1].strip() for own in entries if len(own) > 1 and own[0].strip().isdecimal()}

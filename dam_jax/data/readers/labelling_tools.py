@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from dam_jax.data.rows.cells import Cells, KeyFinder
+from dam_jax.data.rows.cells import Cells, DictReader
 from dam_jax.data.rows.columns import Columns, NoSuchColumn
 from dam_jax.data.rows.reading import Reading
 from dam_jax.errors import InputError
@@ -21,7 +21,7 @@ Row = Mapping[Any, Any]
 _PRODIGY_KEYS = frozenset(("_input_hash", "_task_hash", "_view_id", "_session_id", "accept", "spans", "label"))
 _DOCCANO_KEYS = frozenset(("Comments", "relations", "annotation_approver"))
 _STUDIO_KEYS = frozenset(("annotation_id", "annotator"))  # of its JSON-MIN and CSV, which have a row an annotation
-_STUDIO_NOTES = _STUDIO_KEYS | {"id", "created_at", "updated_at", "lead_time", "agreement"}
+_STUDIO_METADATA = _STUDIO_KEYS | {"id", "created_at", "updated_at", "lead_time", "agreement"}
 
 
 class _Task(NamedTuple):
@@ -53,13 +53,13 @@ def from_table(header: Sequence[str], row: Sequence[str], columns: Columns) -> R
     return {name: value for name, value in found.items() if value != "" or name in _STUDIO_KEYS | _DOCCANO_KEYS | texts}
 
 
-def cells(rows: Iterable[tuple[str, Row]], reading: Reading, name: object) -> Iterator[Cells]:
+def cells(rows: Iterable[tuple[str, Row]], context: Reading, name: object) -> Iterator[Cells]:
     """`rows` come with their places."""
-    keys, reader = KeyFinder(reading, name), _TaskReader(reading, name)
-    for _, group in itertools.groupby(rows, lambda each: _studio_task_of(each[1], reading)):
+    keys, reader = DictReader(context, name), _TaskReader(context, name)
+    for _, group in itertools.groupby(rows, lambda each: _studio_task_of(each[1], context)):
         (place, row), *others = group
         try:
-            task = _task(row, [other for _, other in others], reading.columns)
+            task = _task(row, [other for _, other in others], context.columns)
             found = _plain(keys, place, row) if task is None else reader.cells(place, row, task)
         except (LookupError, TypeError, AttributeError) as error:
             raise InputError(f"{name}, {place}: looks like a labelling tool's export, but is not: {error!r}") from None
@@ -68,25 +68,25 @@ def cells(rows: Iterable[tuple[str, Row]], reading: Reading, name: object) -> It
     reader.finish()
 
 
-def _plain(keys: KeyFinder, place: str, row: Row) -> Cells:
+def _plain(keys: DictReader, place: str, row: Row) -> Cells:
     """doccano's rows need little more than any others. Its older versions called the text "data"."""
     if "data" in row and "text" not in row and "id" in row and isinstance(row["data"], str):
-        found = keys.cells(place, row if keys.names_the_text(row) else {**row, "text": row["data"]})
-        return found._replace(counts_utf16=True, fields=found.fields and dict(row))
+        found = keys.cells(place, row if keys.has_text_column(row) else {**row, "text": row["data"]})
+        return found._replace(utf16_offsets=True, fields=found.fields and dict(row))
     found = keys.cells(place, row)
-    return found if _DOCCANO_KEYS.isdisjoint(row) else found._replace(counts_utf16=True)
+    return found if _DOCCANO_KEYS.isdisjoint(row) else found._replace(utf16_offsets=True)
 
 
-def _studio_task_of(row: Row, reading: Reading) -> object:
+def _studio_task_of(row: Row, context: Reading) -> object:
     """The same for the rows of one task's annotators, and for no others."""
-    return row["id"] if not reading.keeps_fields and "id" in row and _STUDIO_KEYS.issubset(row) else object()
+    return row["id"] if not context.keeps_fields and "id" in row and _STUDIO_KEYS.issubset(row) else object()
 
 
 def _task(row: Row, same_task: Sequence[Row], columns: Columns) -> _Task | None:
     if isinstance(row.get("data"), Mapping) and ("annotations" in row or "completions" in row):
         return _studio(row)
     if _STUDIO_KEYS.issubset(row):
-        return _short_studio([row, *same_task], columns)
+        return _studio_min([row, *same_task], columns)
     if "answer" in row and row["answer"] in ("accept", "reject", "ignore") and not _PRODIGY_KEYS.isdisjoint(row):
         return _prodigy(row, columns)
     return None
@@ -123,11 +123,11 @@ def _studio(row: Row) -> _Task:
     return _Task("Label Studio", row["data"], answers, "tasks that nobody labelled")
 
 
-def _short_studio(rows: Sequence[Row], columns: Columns) -> _Task:
+def _studio_min(rows: Sequence[Row], columns: Columns) -> _Task:
     """Its answers stand among the data, so they are known by their names, or by being spans."""
 
     def answers(row: Row) -> Row:
-        names = [str(name) for name in row if name not in _STUDIO_NOTES]
+        names = [str(name) for name in row if name not in _STUDIO_METADATA]
         wanted = [names[column] for role in ("label", "target") for column in columns.matches(role, names)]
         marked = [name for name in names if isinstance(row[name], list) and "'labels'" in str(row[name][:1])]
         return {name: _studio_values(row[name]) for name in wanted or marked}
@@ -150,40 +150,40 @@ def _studio_values(value: Any) -> list[Any]:
 
 
 class _TaskReader:
-    def __init__(self, reading: Reading, name: object) -> None:
-        self._reading, self._name = reading, name
+    def __init__(self, context: Reading, name: object) -> None:
+        self._context, self._name = context, name
         self._questions, self._blank_tasks = set[str](), 0
 
     def cells(self, place: str, row: Row, task: _Task) -> Cells | None:
-        reading, where = self._reading, f"{self._name}, {place}"
-        reading.notes.format = f"an export of {task.tool}"
+        context, where = self._context, f"{self._name}, {place}"
+        context.notes.format = f"an export of {task.tool}"
         text = self._text(task.data, where)
-        if not reading.labelled:
-            return Cells(place, text, fields=dict(row) if reading.keeps_fields else None)
+        if not context.labelled:
+            return Cells(place, text, fields=dict(row) if context.keeps_fields else None)
         if not task.answers:
-            reading.notes.skipped[task.skipped] += 1
+            context.notes.skipped[task.skipped] += 1
             return None
         answers = [self._answer(each, where) for each in task.answers]
-        if reading.columns.target:
+        if context.columns.target:
             references = [text for answer in answers for text in answer]
-            reading.notes.skipped[task.skipped] += not references
+            context.notes.skipped[task.skipped] += not references
             return Cells(place, text, "source", references, "target") if references else None
-        return Cells(place, text, _agreed(answers, where))
+        return Cells(place, text, _majority_vote(answers, where))
 
     def finish(self) -> None:
         if self._blank_tasks and not self._questions:
             raise NoSuchColumn(f"{self._name}: no row has an answer under a known name; give it with --label-column")
 
     def _text(self, data: Row, where: str) -> Any:
-        names, columns = list(map(str, data)), self._reading.columns
+        names, columns = list(map(str, data)), self._context.columns
         written = [column for column, value in enumerate(data.values()) if isinstance(value, str)]
         column = written[0] if len(written) == 1 and not columns.text else columns.find("text", names, where)
-        self._reading.notes.columns.setdefault("text", names[column])
+        self._context.notes.columns.setdefault("text", names[column])
         return list(data.values())[column]
 
     def _answer(self, answers: Row, where: str) -> Any:
         """An empty list if the question was left open. For entities that means that there are none."""
-        names, columns = list(map(str, answers)), self._reading.columns
+        names, columns = list(map(str, answers)), self._context.columns
         role = "target" if columns.target else "label"
         is_named = bool(columns.label or columns.target)
         if not names or (is_named and not columns.matches(role, names)):
@@ -194,21 +194,21 @@ class _TaskReader:
         if len(self._questions) > 1 and not is_named:
             first, second, *_ = sorted(self._questions)
             raise InputError(f"{where}: both {first!r} and {second!r} hold answers; choose with --label-column")
-        self._reading.notes.columns.setdefault(role, question)
+        self._context.notes.columns.setdefault(role, question)
         return answers[question]
 
 
-def _agreed(answers: Sequence[Any], where: str) -> Any:
+def _majority_vote(answers: Sequence[Any], where: str) -> Any:
     """The answer of more than half of the annotators."""
     if len(answers) == 1:
         return answers[0]
 
-    def meaning(answer: Sequence[Any]) -> frozenset[Any]:
+    def vote(answer: Sequence[Any]) -> frozenset[Any]:
         return frozenset(
             (each["start"], each["end"], each["label"]) if isinstance(each, Mapping) else each for each in answer
         )
 
-    ((commonest, votes),) = Counter(map(meaning, answers)).most_common(1)
+    ((winner, votes),) = Counter(map(vote, answers)).most_common(1)
     if 2 * votes <= len(answers):
         raise InputError(f"{where}: its annotators disagree; mark one annotation as the ground truth, or delete one")
-    return next(answer for answer in answers if meaning(answer) == commonest)
+    return next(answer for answer in answers if vote(answer) == winner)

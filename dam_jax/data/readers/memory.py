@@ -19,17 +19,17 @@ def as_rows(given: Any) -> tuple[Any, ...]:
     return tuple(given)
 
 
-def cells(rows: Sequence[Any], name: object, reading: Reading) -> Iterator[Cells]:
+def cells(rows: Sequence[Any], name: object, context: Reading) -> Iterator[Cells]:
     """A row is a text, `(text, label)`, `(words, tags)`, or a dictionary with a table's columns."""
-    reading.notes.format = "rows in memory"
+    context.notes.format = "rows in memory"
     placed = ((f"row {number}", row) for number, row in enumerate(rows, 1))
     for are_dictionaries, run in itertools.groupby(placed, lambda each: isinstance(each[1], Mapping)):
-        for found in (labelling_tools.cells if are_dictionaries else _lists)(run, reading, name):
+        for found in (labelling_tools.cells if are_dictionaries else _lists)(run, context, name):
             found = Cells(*map(plain, found))
-            yield found if reading.labelled else found._replace(label=None, to=None)
+            yield found if context.labelled else found._replace(label=None, to=None)
 
 
-def _lists(rows: Iterable[tuple[str, Any]], reading: Reading, name: object) -> Iterator[Cells]:
+def _lists(rows: Iterable[tuple[str, Any]], context: Reading, name: object) -> Iterator[Cells]:
     return (_listed(place, row, name) for place, row in rows)
 
 

@@ -14,7 +14,7 @@ _DIGIT = "0#?"
 _EXACT = decimal.Context(prec=400, rounding=decimal.ROUND_HALF_UP)
 
 
-def shown(value: Any, number_format: str = GENERAL) -> str:
+def render(value: Any, number_format: str = GENERAL) -> str:
     """Dates are ISO 8601 whatever their format, since the usual ones follow the reader's country."""
     if value is None:
         return ""
@@ -31,8 +31,8 @@ def shown(value: Any, number_format: str = GENERAL) -> str:
 def _formatted(value: float, number_format: str) -> str | None:
     """None for what is no plain pattern of digits, such as a fraction or a condition."""
     sections = _SECTION.findall(number_format)[::2]  # for positive numbers, negative ones and zero
-    own = 1 if value < 0 and len(sections) > 1 else 2 if value == 0 and len(sections) > 2 else 0
-    tokens = [("".join(found[:3]), found[3]) for found in _TOKEN.findall(sections[own])]
+    section = 1 if value < 0 and len(sections) > 1 else 2 if value == 0 and len(sections) > 2 else 0
+    tokens = [("".join(found[:3]), found[3]) for found in _TOKEN.findall(sections[section])]
     pattern = "".join(symbol for _, symbol in tokens)
     if re.search(r"[A-Za-z/@]|,(?![0#?])", pattern) or re.search(r"\[[<>=]", number_format) or abs(value) > 1e300:
         return None
@@ -47,10 +47,10 @@ def _formatted(value: float, number_format: str) -> str | None:
     digits = [whole[: spare + 1], *whole[spare + 1 :]] if spare > 0 else [""] * -spare + list(whole)
     if "," in pattern:
         digits = [re.sub(r"(?<=\d)(?=(?:\d{3})+$)", ",", whole)] + [""] * (len(whole_places) - 1)
-    filling = iter([*(digits if whole_places else []), *decimals])
+    remaining = iter([*(digits if whole_places else []), *decimals])
     point = ("" if whole_places else whole) + "."
     parts = [
-        text or (next(filling, "") if symbol and symbol in _DIGIT else {",": "", ".": point}.get(symbol, symbol))
+        text or (next(remaining, "") if symbol and symbol in _DIGIT else {",": "", ".": point}.get(symbol, symbol))
         for text, symbol in tokens
     ]
-    return "-" * (value < 0 and own == 0 and bool(rounded)) + "".join(parts).strip()
+    return "-" * (value < 0 and section == 0 and bool(rounded)) + "".join(parts).strip()

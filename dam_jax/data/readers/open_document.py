@@ -38,19 +38,21 @@ def _values(row: ElementTree.Element) -> list[Any]:
 
 def _value(cell: ElementTree.Element) -> Any:
     """The file holds the text that is shown. A number with a format of its own stays that text."""
-    shown = "\n".join(map(_text, cell.iterfind(f"{_TEXT}p")))
+    displayed = "\n".join(map(_text, cell.iterfind(f"{_TEXT}p")))
     if date := cell.get(f"{_OFFICE}date-value"):
         return datetime.datetime.fromisoformat(date)
-    if truth := cell.get(f"{_OFFICE}boolean-value"):
-        return truth == "true"
+    if boolean := cell.get(f"{_OFFICE}boolean-value"):
+        return boolean == "true"
     number = cell.get(f"{_OFFICE}value")
-    return float(number) if number and shown in ("", number_formats.shown(float(number))) else shown
+    return float(number) if number and displayed in ("", number_formats.render(float(number))) else displayed
 
 
 def _text(element: ElementTree.Element) -> str:
-    own = {
+    whitespace = {
         f"{_TEXT}s": " " * min(int(element.get(f"{_TEXT}c", 1)), 100),
         f"{_TEXT}tab": "\t",
         f"{_TEXT}line-break": "\n",
     }
-    return own.get(element.tag, element.text or "") + "".join(_text(child) + (child.tail or "") for child in element)
+    return whitespace.get(element.tag, element.text or "") + "".join(
+        _text(child) + (child.tail or "") for child in element
+    )

@@ -16,8 +16,8 @@ _MAX_VALUES = 1000  # of a column that are remembered
 
 def is_quoted(lines: Iterable[str], separator: str) -> bool:
     """`lines` begin with the header."""
-    between = re.escape(separator)
-    cell = re.compile(rf'(?: *"((?:[^"]|"")*+)"|([^"{between}]*+))({between}|\Z)')
+    escaped = re.escape(separator)
+    cell = re.compile(rf'(?: *"((?:[^"]|"")*+)"|([^"{escaped}]*+))({escaped}|\Z)')
     bare = defaultdict[int, set[str]](set)  # by column, values that stand without quotes below the header
     needlessly_quoted, swallowed = set[int](), set[tuple[int, str]]()
     for number, record in enumerate(_records(lines)):
@@ -39,15 +39,15 @@ def is_quoted(lines: Iterable[str], separator: str) -> bool:
 
 def _records(lines: Iterable[str]) -> Iterator[str]:
     """A line with an open quote goes on in the next."""
-    begun, size, is_open = list[str](), 0, False
+    pending, size, is_open = list[str](), 0, False
     for line in lines:
-        begun.append(line)
+        pending.append(line)
         size, is_open = size + len(line), is_open != bool(line.count('"') % 2)
         if not is_open or size > files.MAX_LINE_LENGTH:
-            yield "\n".join(begun)
-            begun, size, is_open = [], 0, False
-    if begun:
-        yield "\n".join(begun)
+            yield "\n".join(pending)
+            pending, size, is_open = [], 0, False
+    if pending:
+        yield "\n".join(pending)
 
 
 def _cells_of_other_rows(inside: str, column: int, separator: str) -> Iterator[tuple[int, str]]:

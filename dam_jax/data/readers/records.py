@@ -15,30 +15,30 @@ from dam_jax.data.rows.columns import Columns
 from dam_jax.data.rows.reading import Reading
 from dam_jax.errors import InputError
 
-_OPENING = re.compile(r'\s*(?:\[\s*)?\{\s*"')
-_ARRAY, _SPREAD_OBJECT = re.compile(r"\s*\[\s*[{\]]"), re.compile(r"\s*\{[ \t]*\n")
-_NAMES_OF_ROWS = "data", "rows", "items", "records", "examples"
+_JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"')
+_ARRAY, _MULTILINE_OBJECT = re.compile(r"\s*\[\s*[{\]]"), re.compile(r"\s*\{[ \t]*\n")
+_WRAPPER_KEYS = "data", "rows", "items", "records", "examples"
 _SPACE = re.compile(r"\s*")
-_TELLING_CHARACTERS, _CHUNK = 4096, 2**20
+_SNIFF_LENGTH, _CHUNK = 4096, 2**20
 
 
-def looks_like(opening: str) -> bool:
-    return bool(_OPENING.match(opening))
+def sniff(head: str) -> bool:
+    return bool(_JSON_START.match(head))
 
 
-def rows(path: Path, reading: Reading) -> Iterator[Cells]:
-    return labelling_tools.cells(_objects(path, reading), reading, path)
+def rows(path: Path, context: Reading) -> Iterator[Cells]:
+    return labelling_tools.cells(_objects(path, context), context, path)
 
 
-def _objects(path: Path, reading: Reading) -> Iterator[tuple[str, dict[str, Any]]]:
-    opening = files.text(path, reading.encoding, _TELLING_CHARACTERS) if path.is_file() else ""
-    reading.notes.format = "JSON array"
-    if _ARRAY.match(opening):
-        values = _numbered(_items(path, reading))
-    elif _SPREAD_OBJECT.match(opening):
-        values = _unwrapped([("line 1", _parsed("\n".join(files.lines(path, reading.encoding)), path, 1))], reading)
+def _objects(path: Path, context: Reading) -> Iterator[tuple[str, dict[str, Any]]]:
+    head = files.text(path, context.encoding, _SNIFF_LENGTH) if path.is_file() else ""
+    context.notes.format = "JSON array"
+    if _ARRAY.match(head):
+        values = _numbered(_items(path, context))
+    elif _MULTILINE_OBJECT.match(head):
+        values = _unwrapped([("line 1", _parsed("\n".join(files.lines(path, context.encoding)), path, 1))], context)
     else:
-        reading.notes.format, values = "JSON Lines", _unwrapped(_lines(path, reading), reading)
+        context.notes.format, values = "JSON Lines", _unwrapped(_lines(path, context), context)
     for place, fields in values:
         if not isinstance(fields, dict):
             raise InputError(f'{path}, {place}: needs an object, with a "text"')
@@ -49,18 +49,18 @@ def _numbered(items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     return ((f"item {number}", item) for number, item in enumerate(items, 1))
 
 
-def _unwrapped(values: Iterable[tuple[str, Any]], reading: Reading) -> Iterator[tuple[str, Any]]:
+def _unwrapped(values: Iterable[tuple[str, Any]], context: Reading) -> Iterator[tuple[str, Any]]:
     for place, value in values:
-        array = _array_in(value, reading.columns)
+        array = _array_in(value, context.columns)
         yield from [(place, value)] if array is None else _numbered(array)
 
 
-def _items(path: Path, reading: Reading) -> Iterator[Any]:
+def _items(path: Path, context: Reading) -> Iterator[Any]:
     """Of one array, which is never held whole: a row has the limit of a line, though all may stand on one."""
-    chunks, decoder = files.chunks(path, reading.encoding, _CHUNK), json.JSONDecoder()
+    chunks, decoder = files.chunks(path, context.encoding, _CHUNK), json.JSONDecoder()
     text, at, line, has_ended = "", 0, 1, False  # `line` is the one that `text` begins on
 
-    def read_on() -> None:
+    def refill() -> None:
         nonlocal text, at, line, has_ended
         line, text, at = line + text.count("\n", 0, at), text[at:], 0
         if len(text) > files.MAX_LINE_LENGTH:
@@ -68,10 +68,10 @@ def _items(path: Path, reading: Reading) -> Iterator[Any]:
         more = "".join(itertools.islice(chunks, 1 + len(text) // _CHUNK))
         text, has_ended = text + more, not more
 
-    def next_mark() -> str:
+    def peek() -> str:
         nonlocal at
         while (at := _SPACE.match(text, at).end()) == len(text) and not has_ended:  # type: ignore[union-attr]
-            read_on()
+            refill()
         return text[at : at + 1]
 
     def next_item() -> Any:
@@ -81,23 +81,23 @@ def _items(path: Path, reading: Reading) -> Iterator[Any]:
                 item, at = decoder.raw_decode(text, at)
                 return item
             except (ValueError, RecursionError) as error:
-                if has_ended or (getattr(error, "pos", 0) < len(text) - _CHUNK and not _is_cut_short(error)):
+                if has_ended or (getattr(error, "pos", 0) < len(text) - _CHUNK and not _is_truncated(error)):
                     raise _not_json(error, path, line) from None
-            read_on()
+            refill()
 
-    next_mark()
+    peek()
     while True:
         at += 1  # past the bracket or the comma
-        if next_mark() != "]":
+        if peek() != "]":
             yield next_item()
-        if next_mark() != ",":
+        if peek() != ",":
             break
-    is_closed, at = next_mark() == "]", at + 1
-    if not is_closed or next_mark():
+    is_closed, at = peek() == "]", at + 1
+    if not is_closed or peek():
         raise _not_json(json.JSONDecodeError("Expecting one closed array", text, min(at, len(text))), path, line)
 
 
-def _is_cut_short(error: Exception) -> bool:
+def _is_truncated(error: Exception) -> bool:
     return getattr(error, "msg", "").startswith("Unterminated string")
 
 
@@ -114,8 +114,8 @@ def _parsed(text: str, path: Path, first_line: int) -> Any:
         raise _not_json(error, path, first_line) from None
 
 
-def _lines(path: Path, reading: Reading) -> Iterable[tuple[str, Any]]:
-    numbered = enumerate(files.lines(path, reading.encoding), 1)
+def _lines(path: Path, context: Reading) -> Iterable[tuple[str, Any]]:
+    numbered = enumerate(files.lines(path, context.encoding), 1)
     return ((f"line {number}", _parsed(line, path, number)) for number, line in numbered if line.strip())
 
 
@@ -124,7 +124,7 @@ def _array_in(value: Any, columns: Columns) -> list[Any] | None:
     if not isinstance(value, dict) or "annotations" in value:
         return None
     keys = [key for key, each in value.items() if isinstance(each, list) and each and isinstance(each[0], dict)]
-    if len(keys) != 1 or headers.names_the_text(list(value), columns):
+    if len(keys) != 1 or headers.has_text_column(list(value), columns):
         return None
-    is_a_post = any(isinstance(each, str) and len(each.split(maxsplit=2)) > 2 for each in value.values())
-    return None if is_a_post and keys[0] not in _NAMES_OF_ROWS else value[keys[0]]
+    has_prose = any(isinstance(each, str) and len(each.split(maxsplit=2)) > 2 for each in value.values())
+    return None if has_prose and keys[0] not in _WRAPPER_KEYS else value[keys[0]]

@@ -17,18 +17,18 @@ from dam_jax.errors import InputError
 
 _MAX_CELLS = 2**26  # counting the empty ones before a row's last
 
-Grid = dict[int, list[str]]  # the rows that hold anything, by their numbers from 0
+Sheet = dict[int, list[str]]  # the rows that hold anything, by their numbers from 0
 
 
-class Shown(str):
+class FormattedCell(str):
     """A cell's text, which remembers what the cell held, so that it can be written back as it was."""
 
     value: Any
     number_format: str
 
     @classmethod
-    def of(cls, value: Any, number_format: str) -> "Shown":
-        cell = cls(number_formats.shown(value, number_format))
+    def of(cls, value: Any, number_format: str) -> "FormattedCell":
+        cell = cls(number_formats.render(value, number_format))
         cell.value, cell.number_format = value, number_format
         return cell
 
@@ -42,10 +42,10 @@ def sheet_names(path: Path) -> list[str]:
         return python_calamine.CalamineWorkbook.from_filelike(file).sheet_names
 
 
-def rows(path: Path, reading: Reading, sheet: str | None = None) -> Iterator[Cells]:
+def rows(path: Path, context: Reading, sheet: str | None = None) -> Iterator[Cells]:
     """Of that sheet, or else of the only one with a header."""
-    sheets = _sheets(path, reading, sheet)
-    starts = {name: _header_of(grid, reading) for name, grid in sheets.items()}
+    sheets = _sheets(path, context, sheet)
+    starts = {name: _header_of(sheet_rows, context) for name, sheet_rows in sheets.items()}
     names = [name for name in sheets if starts[name] is not None] or list(sheets)
     if len(names) > 1:
         raise InputError(
@@ -54,20 +54,20 @@ def rows(path: Path, reading: Reading, sheet: str | None = None) -> Iterator[Cel
         )
     if not names:
         raise InputError(f"{path} has no rows")
-    grid, start = sheets[names[0]], starts[names[0]]
-    first = min(grid) if start is None else start
-    reading.notes.format = f"the sheet {names[0]!r} of a spreadsheet"
-    others = [name for name in (sheet_names(path) if sheet else sheets) if not folders.split_called(name)]
-    reading.notes.skipped.update(f"the sheet {name!r}" for name in others if name != names[0])
-    reading.notes.skipped["lines above the header"] += sum(number < first for number in grid)
-    header = grid[first] + [""] * (max(map(len, grid.values())) - len(grid[first]))
-    below = ((f"row {number + 1}", grid.get(number, [""])) for number in range(first + 1, max(grid) + 1))
-    yield from tables.under_the_header(path, (f"row {first + 1}", header), below, start is not None, reading)
+    sheet_rows, start = sheets[names[0]], starts[names[0]]
+    first = min(sheet_rows) if start is None else start
+    context.notes.format = f"the sheet {names[0]!r} of a spreadsheet"
+    others = [name for name in (sheet_names(path) if sheet else sheets) if not folders.canonical_split(name)]
+    context.notes.skipped.update(f"the sheet {name!r}" for name in others if name != names[0])
+    context.notes.skipped["lines above the header"] += sum(number < first for number in sheet_rows)
+    header = sheet_rows[first] + [""] * (max(map(len, sheet_rows.values())) - len(sheet_rows[first]))
+    below = ((f"row {number + 1}", sheet_rows.get(number, [""])) for number in range(first + 1, max(sheet_rows) + 1))
+    yield from tables.table_rows(path, (f"row {first + 1}", header), below, start is not None, context)
 
 
-def _header_of(grid: Grid, reading: Reading) -> int | None:
-    head = [[cell.strip() for cell in grid.get(number, [])] for number in range(headers.TITLE_LINES)]
-    return headers.named_header(head, reading.columns)
+def _header_of(sheet_rows: Sheet, context: Reading) -> int | None:
+    head = [[cell.strip() for cell in sheet_rows.get(number, [])] for number in range(headers.MAX_TITLE_LINES)]
+    return headers.find_header(head, context.columns)
 
 
 @contextlib.contextmanager
@@ -85,11 +85,11 @@ def _opened(path: Path) -> Iterator[Any]:
             raise InputError(f"cannot read {path} as a spreadsheet: {error}") from None
 
 
-def _sheets(path: Path, reading: Reading, only: str | None) -> dict[str, Grid]:
-    xlsx = functools.partial(_xlsx, check_formulas=reading.keeps_fields)
+def _sheets(path: Path, context: Reading, only: str | None) -> dict[str, Sheet]:
+    xlsx = functools.partial(_xlsx, check_formulas=context.keeps_fields)
     read = {".ods": _ods, ".xls": _xls}.get(files.suffix_of(path), xlsx)
-    as_text = Shown.of if reading.keeps_fields else number_formats.shown
-    sheets, cell_count = dict[str, Grid](), 0
+    as_text = FormattedCell.of if context.keeps_fields else number_formats.render
+    sheets, cell_count = dict[str, Sheet](), 0
     with _opened(path) as file:
         for name, number, row in read(file, only):
             if (cell_count := cell_count + len(row)) > _MAX_CELLS:
@@ -117,7 +117,7 @@ def _xlsx(file: Any, only: str | None, check_formulas: bool) -> _Rows:
         (sheet := book(False)[title]).reset_dimensions()
         return {cell.coordinate for row in sheet.rows for cell in row if cell.data_type == "f"}
 
-    def held(cell: Any) -> tuple[Any, str]:
+    def value_and_format(cell: Any) -> tuple[Any, str]:
         is_blank = cell.value is None and cell.data_type == "n" and hasattr(cell, "coordinate")
         if check_formulas and is_blank and cell.coordinate in formulas(cell.parent.title):
             raise ValueError(f"the formula in {cell.coordinate} was never calculated; save it in a spreadsheet program")
@@ -126,7 +126,9 @@ def _xlsx(file: Any, only: str | None, check_formulas: bool) -> _Rows:
     for sheet in book(True).worksheets:
         if only in (None, sheet.title):
             sheet.reset_dimensions()  # or one stray cell would pad every row, and a wrong size would cut rows off
-            yield from ((sheet.title, number, list(map(held, row))) for number, row in enumerate(sheet.rows))
+            yield from (
+                (sheet.title, number, list(map(value_and_format, row))) for number, row in enumerate(sheet.rows)
+            )
 
 
 def _ods(file: Any, only: str | None) -> _Rows:

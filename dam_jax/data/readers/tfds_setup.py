@@ -11,10 +11,10 @@ from typing import Any
 from etils import epath
 
 _RETRIES = 2  # the library's ten take over three minutes
-_SECONDS_TO_CONNECT, _SECONDS_OF_SILENCE = 4, 60
+_CONNECT_TIMEOUT, _READ_TIMEOUT = 4, 60
 
 
-class _FileFunctions:
+class _TensorFlowShim:
     """Stands in for TensorFlow, of which the extractor and most builders of text use only these."""
 
     compat = SimpleNamespace(as_text=os.fsdecode)
@@ -50,15 +50,15 @@ def _replaced(owner: object, **values: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def for_a_first_use() -> Iterator[None]:
+def patched() -> Iterator[None]:
     """The library has no option for any of this, so its own names are replaced, and put back afterwards."""
     from tensorflow_datasets.core.download import downloader
     from tensorflow_datasets.core.utils import lazy_imports_utils
 
-    open_url = functools.partial(downloader._open_url, timeout=(_SECONDS_TO_CONNECT, _SECONDS_OF_SILENCE))
-    stand_in = {} if importlib.util.find_spec("tensorflow") else {"_module": _FileFunctions()}
+    open_url = functools.partial(downloader._open_url, timeout=(_CONNECT_TIMEOUT, _READ_TIMEOUT))
+    shim = {} if importlib.util.find_spec("tensorflow") else {"_module": _TensorFlowShim()}
     with (
         _replaced(downloader, MAX_RETRIES=_RETRIES, _open_url=open_url),
-        _replaced(lazy_imports_utils.tensorflow, **stand_in),
+        _replaced(lazy_imports_utils.tensorflow, **shim),
     ):
         yield

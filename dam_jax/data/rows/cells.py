@@ -18,10 +18,10 @@ class Cells(NamedTuple):
     label: Any = None  # or a tag for each of those words, or spans of the text
     references: Any = None
     to: Any = None  # the label of the references
-    lists_words: bool = False  # whether the text must be a list
+    is_tokenized: bool = False  # whether the text must be a list
     word_places: Sequence[str] = ()  # where each word has a line of its own
     fields: dict[str, Any] | None = None  # the whole row, if the reading `keeps_fields`
-    counts_utf16: bool = False  # whether its tool gives spans in UTF-16 units, and not in code points
+    utf16_offsets: bool = False  # whether its tool gives spans in UTF-16 units, and not in code points
     is_guessed_pair: bool = False  # only the columns' names say that it is one
 
 
@@ -33,14 +33,14 @@ class Layout(NamedTuple):
     references: Sequence[int] = ()
     to: int | None = None
     pair_labels: tuple[str | None, str | None] = (None, None)  # the label and `to`, where they have no column
-    lists_words: bool = False
+    is_tokenized: bool = False
     field_names: Sequence[str] = ()  # of all columns, if they are kept
     is_guessed_pair: bool = False
 
     @property
     def columns(self) -> list[int]:
-        every = (self.text, self.label, *self.references, self.to)
-        return list(dict.fromkeys(column for column in every if column is not None))
+        used = (self.text, self.label, *self.references, self.to)
+        return list(dict.fromkeys(column for column in used if column is not None))
 
     def cells(self, place: str, row: Sequence[Any]) -> Cells:
         """A row may end early."""
@@ -48,25 +48,25 @@ class Layout(NamedTuple):
         def cell(column: int | None, otherwise: str | None = None) -> Any:
             return otherwise if column is None else row[column] if column < len(row) else None
 
-        own_label, wanted_label = self.pair_labels
+        source_label, target_label = self.pair_labels
         references = [cell(column) for column in self.references]
         listed = references[0] if len(references) == 1 else list(filter(None, references))
-        label, to = cell(self.label, own_label), cell(self.to, wanted_label)
+        label, to = cell(self.label, source_label), cell(self.to, target_label)
         fields = {name: cell(column) for column, name in enumerate(self.field_names)}
-        found = Cells(place, cell(self.text), label, listed, to, self.lists_words, fields=fields or None)
+        found = Cells(place, cell(self.text), label, listed, to, self.is_tokenized, fields=fields or None)
         return found._replace(is_guessed_pair=True) if self.is_guessed_pair else found
 
 
-def layout_of(header: Sequence[str], reading: Reading, place: object) -> Layout:
-    layout = _layout(header, reading, place)
+def layout_of(header: Sequence[str], context: Reading, place: object) -> Layout:
+    layout = _layout(header, context, place)
     roles: dict[str, Sequence[int | None]]
     roles = {"text": [layout.text], "label": [layout.label], "references": layout.references, "to": [layout.to]}
     for role, columns in roles.items():
         if names := [header[column] for column in columns if column is not None]:
-            reading.notes.columns.setdefault(role, ", ".join(names))
+            context.notes.columns.setdefault(role, ", ".join(names))
     if unread := [name for column, name in enumerate(header) if name and column not in layout.columns]:
-        reading.notes.columns.setdefault("not read", ", ".join(unread))
-    return layout._replace(field_names=distinct_names(header)) if reading.keeps_fields else layout
+        context.notes.columns.setdefault("not read", ", ".join(unread))
+    return layout._replace(field_names=distinct_names(header)) if context.keeps_fields else layout
 
 
 def distinct_names(header: Sequence[str]) -> list[str]:
@@ -79,11 +79,11 @@ def distinct_names(header: Sequence[str]) -> list[str]:
     return list(names)
 
 
-def _layout(header: Sequence[str], reading: Reading, place: object) -> Layout:
-    columns, labelled = reading.columns, reading.labelled
+def _layout(header: Sequence[str], context: Reading, place: object) -> Layout:
+    columns, labelled = context.columns, context.labelled
     if (words := columns.words(header)) is not None:
-        return Layout(words, columns.find("tags", header, place) if labelled else None, lists_words=not columns.text)
-    if columns.has_a_word_a_row(header):
+        return Layout(words, columns.find("tags", header, place) if labelled else None, is_tokenized=not columns.text)
+    if columns.has_one_word_per_row(header):
         raise InputError(
             f"{place}: has a word on each row; save the words and tags as CoNLL, with an empty line after each sentence"
         )
@@ -113,26 +113,26 @@ def _layout(header: Sequence[str], reading: Reading, place: object) -> Layout:
     return Layout(source, label, [target], to, labels, is_guessed_pair=not columns.target)
 
 
-class KeyFinder:
+class DictReader:
     """Picks the cells from dictionaries, which mostly all have the same keys."""
 
-    def __init__(self, reading: Reading, name: object) -> None:
-        self._reading, self._name = reading, name
+    def __init__(self, context: Reading, name: object) -> None:
+        self._context, self._name = context, name
         self._layouts: dict[tuple[Any, ...], Layout] = {}
 
-    def names_the_text(self, fields: Mapping[Any, Any]) -> bool:
-        return headers.names_the_text(list(map(str, fields)), self._reading.columns)
+    def has_text_column(self, fields: Mapping[Any, Any]) -> bool:
+        return headers.has_text_column(list(map(str, fields)), self._context.columns)
 
     def cells(self, place: str, fields: Mapping[Any, Any]) -> Cells:
         if (keys := tuple(fields)) not in self._layouts:
-            self._layouts[keys] = layout_of(list(map(str, keys)), self._reading, f"{self._name}, {place}")
+            self._layouts[keys] = layout_of(list(map(str, keys)), self._context, f"{self._name}, {place}")
         return self._layouts[keys].cells(place, list(fields.values()))
 
 
-def named(cell: Any, names: Sequence[str], reading: Reading) -> Any:
+def named(cell: Any, names: Sequence[str], context: Reading) -> Any:
     """A class's number, or a list of them, by name. A number that the user renames keeps that name; -1 has none."""
     if isinstance(cell, list):
-        return [named(each, names, reading) for each in cell]
-    if not (names and isinstance(cell, int)) or str(cell) in reading.columns.renamed:
+        return [named(each, names, context) for each in cell]
+    if not (names and isinstance(cell, int)) or str(cell) in context.columns.renamed:
         return cell
     return names[cell] if 0 <= cell < len(names) else None

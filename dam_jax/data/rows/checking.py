@@ -8,7 +8,7 @@ from dam_jax.data.disk import files
 from dam_jax.data.rows import spans, tags
 from dam_jax.data.rows.cells import Cells
 from dam_jax.data.rows.reading import Reading
-from dam_jax.data.rows.tags import BadTag, Entity
+from dam_jax.data.rows.tags import Entity, TagError
 from dam_jax.errors import InputError
 
 
@@ -25,7 +25,7 @@ def label_key(label: str) -> str:
     return unicodedata.normalize("NFKC", label).casefold().rstrip(".,;: ") or label
 
 
-class _BadRow(ValueError):
+class _RowError(ValueError):
     pass
 
 
@@ -46,20 +46,20 @@ class _GuessedPairs:
         sources, targets = self._sides
         if targets and all(each.lstrip("+-").replace(".", "", 1).isdecimal() for each in targets):
             return min(targets)
-        for own, other in ((sources, targets), (targets, sources)):
-            is_few = 0 < len(own) <= min(self._MAX_CLASSES, self._rows // 2)
-            is_short = all(len(each.split()) <= self._MAX_WORDS for each in own)
-            has_rival = has_other_columns and (bool(targets) or all(" " not in each for each in own))
-            if is_few and is_short and (has_rival or len(other) > 2 * len(own)):
-                return min(own)
+        for side, other in ((sources, targets), (targets, sources)):
+            is_few = 0 < len(side) <= min(self._MAX_CLASSES, self._rows // 2)
+            is_short = all(len(each.split()) <= self._MAX_WORDS for each in side)
+            has_rival = has_other_columns and (bool(targets) or all(" " not in each for each in side))
+            if is_few and is_short and (has_rival or len(other) > 2 * len(side)):
+                return min(side)
         return None
 
 
 class RowChecker:
     """For one split, whose labels and tags must be spelled alike throughout."""
 
-    def __init__(self, reading: Reading) -> None:
-        self._reading, self._tags = reading, tags.TagReader(reading.columns)
+    def __init__(self, context: Reading) -> None:
+        self._context, self._tags = context, tags.TagReader(context.columns)
         self._spellings: dict[str, str] = {}
         self._accents: dict[str, str] = {}  # each label as it first came, however its accents are encoded
         self._pairs = _GuessedPairs()
@@ -67,30 +67,30 @@ class RowChecker:
 
     def documents(self, rows: Iterable[Cells], name: object) -> Iterator[Document]:
         """Among entities, an empty list of answers means none. Among labels, it means that nobody gave one."""
-        waiting: list[Document] = []
+        pending: list[Document] = []
         for row in rows:
             if (document := self.document(row, name)) is None:
-                self._reading.notes.skipped["empty rows"] += 1
+                self._context.notes.skipped["empty rows"] += 1
                 continue
-            is_open = row.label == [] and not isinstance(row.text, list)
-            if self._has_labels is None and not is_open:
+            is_unanswered = row.label == [] and not isinstance(row.text, list)
+            if self._has_labels is None and not is_unanswered:
                 self._has_labels = document.label is not None
-            waiting += [document] * is_open
+            pending += [document] * is_unanswered
             if self._has_labels is not None:
-                self._reading.notes.skipped["rows that nobody labelled"] += len(waiting) * self._has_labels
-                yield from [] if self._has_labels else waiting
-                yield from [] if is_open else [document]
-                waiting = []
-        yield from waiting
+                self._context.notes.skipped["rows that nobody labelled"] += len(pending) * self._has_labels
+                yield from [] if self._has_labels else pending
+                yield from [] if is_unanswered else [document]
+                pending = []
+        yield from pending
 
     def document(self, row: Cells, name: object) -> Document | None:
         """None for an empty row."""
         try:
-            document = self._tagged(row) if isinstance(row.text, list) else self._written(row)
-        except BadTag as error:
+            document = self._tokenized(row) if isinstance(row.text, list) else self._untokenized(row)
+        except TagError as error:
             place = row.word_places[error.word] if row.word_places else row.place
             raise InputError(f"{name}, {place}: {error}") from None
-        except _BadRow as error:
+        except _RowError as error:
             raise InputError(f"{name}, {row.place}: {error}") from None
         if document and row.is_guessed_pair:
             self._pairs.add(document)
@@ -99,40 +99,40 @@ class RowChecker:
     def finish(self, name: object) -> None:
         try:
             self._tags.require_entities()
-        except BadTag as error:
+        except TagError as error:
             raise InputError(f"{name}: {error}") from None
-        if example := self._pairs.label_in_place_of_text("not read" in self._reading.notes.columns):
+        if example := self._pairs.label_in_place_of_text("not read" in self._context.notes.columns):
             raise InputError(
                 f"{name}: its columns are named as pairs are, but hold labels such as {example!r}; "
                 "name them with --text-column, and with --label-column or --target-column"
             )
 
-    def _tagged(self, row: Cells) -> Document | None:
+    def _tokenized(self, row: Cells) -> Document | None:
         """The words are joined by spaces."""
-        words, labelled = row.text, self._reading.labelled
+        words, labelled = row.text, self._context.labelled
         if not all(isinstance(word, str) for word in words) or (labelled and not isinstance(row.label, list)):
-            raise _BadRow("needs a list of words, and for each a tag such as O or B-PER")
+            raise _RowError("needs a list of words, and for each a tag such as O or B-PER")
         entities = self._tags.entities(words, row.label) if labelled else ()
         text = " ".join(filter(str.strip, words))
         return self._checked(Document(text, entities=entities)) if text else None
 
-    def _written(self, row: Cells) -> Document | None:
-        if row.lists_words and row.text is not None:
-            raise _BadRow("needs a list of words, as JSON and Parquet can hold; to read a text, see --text-column")
+    def _untokenized(self, row: Cells) -> Document | None:
+        if row.is_tokenized and row.text is not None:
+            raise _RowError("needs a list of words, as JSON and Parquet can hold; to read a text, see --text-column")
         text = "" if row.text is None else str(row.text) if isinstance(row.text, int | float) else row.text
         if not isinstance(text, str):
-            raise _BadRow('needs a string as its "text"')
+            raise _RowError('needs a string as its "text"')
         if isinstance(row.label, list) and all(map(spans.is_span, row.label)):
-            entities = spans.entities(text, row.label, self._reading.columns, row.counts_utf16)
+            entities = spans.entities(text, row.label, self._context.columns, row.utf16_offsets)
             return self._checked(Document(text.strip(), entities=entities)) if text.strip() else None
         text, label, wanted = text.strip(), self._label(row.label), self._label(row.to)
         if not text and label is None:
             return None
-        if self._reading.labelled and label is None:
-            raise _BadRow('needs a name or a number as its "label"')
+        if self._context.labelled and label is None:
+            raise _RowError('needs a name or a number as its "label"')
         references = [row.references] if row.references and isinstance(row.references, str) else row.references or []
         if not isinstance(references, list) or not all(isinstance(each, str) for each in references):
-            raise _BadRow('"references" must be a list of strings')
+            raise _RowError('"references" must be a list of strings')
         if wanted is not None:
             references = [each.strip() for each in references if each.strip()]
             if not (text or references):
@@ -143,16 +143,16 @@ class RowChecker:
         if isinstance(cell, dict):  # spaCy's "cats", with a score for each label
             cell = [label for label, score in cell.items() if isinstance(score, int | float) and score >= 0.5]
         if isinstance(cell, list) and len(cell) > 1:
-            raise _BadRow(f"has the labels {cell[0]!r:.40} and {cell[1]!r:.40}; a text can have only one")
-        label = self._reading.columns.label_of(cell[0] if cell and isinstance(cell, list) else cell)  # doccano's
+            raise _RowError(f"has the labels {cell[0]!r:.40} and {cell[1]!r:.40}; a text can have only one")
+        label = self._context.columns.label_of(cell[0] if cell and isinstance(cell, list) else cell)  # doccano's
         return label and self._accents.setdefault(unicodedata.normalize("NFC", label), label)
 
     def _checked(self, document: Document) -> Document:
         labels = [*filter(None, (document.label, document.to)), *(entity.label for entity in document.entities or ())]
         if not all(map(files.is_unicode, (document.text, *labels, *document.references))):
-            raise _BadRow("holds half of a surrogate pair")
+            raise _RowError("holds half of a surrogate pair")
         for label in labels:
             if (first := self._spellings.setdefault(label_key(label), label)) != label:
                 cause = "differ only in case, width or a last mark"
-                raise _BadRow(f"the labels {first!r} and {label!r} {cause}; see --rename-label")
+                raise _RowError(f"the labels {first!r} and {label!r} {cause}; see --rename-label")
         return document

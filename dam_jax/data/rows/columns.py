@@ -8,7 +8,7 @@ from typing import Any
 from dam_jax.errors import InputError
 
 # The names of an earlier list win over those of a later one; two of the same list are ambiguous.
-_USUAL = {
+_DEFAULT_NAMES = {
     "text": [["text"], ["sentence", "review", "reviewtext", "reviewbody", "content", "body", "comment", "tweet"]],
     "label": [
         ["label"],
@@ -25,7 +25,7 @@ _HINTS = {
 _WORDS = ("tokens", "words")
 # The names of a text's column and of its rewrite's, in a table of pairs.
 _PAIRS = [("source", "target"), ("src", "tgt"), ("input", "output"), ("original", "rewrite"), ("before", "after")]
-_WHOLE = re.compile(r"([+-]?\d+)[.,]0+")
+_INTEGRAL_FLOAT = re.compile(r"([+-]?\d+)[.,]0+")
 
 
 class NoSuchColumn(InputError):
@@ -51,17 +51,19 @@ class Columns:
     renamed: Mapping[str, str] = field(default_factory=dict)  # labels
     target: Sequence[str] = ()
 
-    def _asked(self, role: str) -> Sequence[str]:
+    def _requested(self, role: str) -> Sequence[str]:
         return getattr(self, _flag(role))
 
     def numbers(self, role: str) -> list[int]:
         """From 0."""
-        return [int(name) - 1 for name in self._asked(role) if name.isdecimal() and len(name) < 10 and int(name)]
+        return [int(name) - 1 for name in self._requested(role) if name.isdecimal() and len(name) < 10 and int(name)]
 
     def matches(self, role: str, header: Sequence[str]) -> list[int]:
         """The columns that may hold the text, or the label."""
-        names, asked = [_plain(name) for name in header], [_plain(name) for name in self._asked(role)]
-        for wanted in [[name] for name in asked if not name.isdecimal()] if asked else _USUAL.get(role, ()):
+        names, requested = [_normalised(name) for name in header], [_normalised(name) for name in self._requested(role)]
+        for wanted in (
+            [[name] for name in requested if not name.isdecimal()] if requested else _DEFAULT_NAMES.get(role, ())
+        ):
             if found := [i for i, name in enumerate(names) if name in wanted or name.removesuffix("s") in wanted]:
                 return found
         return []
@@ -77,12 +79,12 @@ class Columns:
         """Two columns with the names of a pair, unless the user has said what to read."""
         if self.text or self.label:
             return None
-        names = [_plain(name).removesuffix("text") for name in header]
+        names = [_normalised(name).removesuffix("text") for name in header]
         return next(((names.index(a), names.index(b)) for a, b in _PAIRS if a in names and b in names), None)
 
     def words(self, header: Sequence[str]) -> int | None:
         """The column that lists a text's words, if the table is one of tagged text. Beside a text it may be a count."""
-        names = [_plain(name) for name in header]
+        names = [_normalised(name) for name in header]
         column = next((names.index(name) for name in _WORDS if name in names), None)
         if self.text:
             is_asked_for = self._candidates("text", header) == [column]
@@ -90,8 +92,8 @@ class Columns:
         has_tags = "nertags" in names or (bool(self.matches("tags", header)) and not self.matches("label", header))
         return column if has_tags or not self.matches("text", header) else None
 
-    def has_a_word_a_row(self, header: Sequence[str]) -> bool:
-        names = set(map(_plain, header))
+    def has_one_word_per_row(self, header: Sequence[str]) -> bool:
+        names = set(map(_normalised, header))
         return bool(not self.text and names & {"word", "token"} and names & {"tag", "nertag", "ner"})
 
     def _candidates(self, role: str, header: Sequence[str]) -> list[int]:
@@ -103,7 +105,7 @@ class Columns:
             first, second = (f"{header[i]!r} (column {i + 1})" for i in found[:2])
             raise InputError(f"{place}: both {first} and {second} could be the {role}; choose with {flag}")
         if not found:
-            wanted = " or ".join(f'"{name[:40]}"' for name in self._asked(role) or _HINTS[role])
+            wanted = " or ".join(f'"{name[:40]}"' for name in self._requested(role) or _HINTS[role])
             present = ", ".join(repr(name[:30]) for name in header[:8])
             raise NoSuchColumn(
                 f"{place}: needs a column {wanted}, but has {present}; give its name, or its number from 1, with {flag}"
@@ -114,7 +116,7 @@ class Columns:
         """One spelling, whichever program saved it: 1, 1.0 and "1" are one label, as are true and TRUE."""
         if not isinstance(cell, str | int | float) or cell != cell or not (label := str(cell).strip()):
             return None
-        if whole := _WHOLE.fullmatch(label):
+        if whole := _INTEGRAL_FLOAT.fullmatch(label):
             label = whole[1]
         elif label.lower() in ("true", "false"):
             label = label.capitalize()
@@ -125,5 +127,5 @@ def _flag(role: str) -> str:
     return "label" if role == "tags" else role
 
 
-def _plain(name: str) -> str:
+def _normalised(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from dam_jax.data.rows.columns import Columns
 from dam_jax.errors import InputError
 
-TITLE_LINES = 50  # the most above a header
+MAX_TITLE_LINES = 50  # the most above a header
 _BOTH_NAMED = 3
-_TITLES_OF_A_LIST = 3  # the most lines above the header of a single column, which look just like its rows
+_MAX_SINGLE_COLUMN_TITLES = 3  # the most lines above the header of a single column, which look just like its rows
 _NUMBER = re.compile(r"[+-]?\d+(?:[.,]\d+)?")
 
-Grid = Sequence[Sequence[str]]
+Rows = Sequence[Sequence[str]]
 
 
-def naming(cells: Sequence[str], columns: Columns) -> int:
+def header_score(cells: Sequence[str], columns: Columns) -> int:
     """How much a row looks like a header: 2 for naming the text, 1 for the label, and 3 for both."""
-    if (columns.pair(cells) and not columns.numbers("target")) or columns.has_a_word_a_row(cells):
+    if (columns.pair(cells) and not columns.numbers("target")) or columns.has_one_word_per_row(cells):
         return _BOTH_NAMED
     return 2 * _names_one_text(cells, columns) + bool(columns.matches("label", cells))
 
@@ -25,29 +25,29 @@ def _names_one_text(cells: Sequence[str], columns: Columns) -> bool:
     return bool(columns.matches("text", cells)) or columns.words(cells) is not None
 
 
-def names_the_text(cells: Sequence[str], columns: Columns) -> bool:
+def has_text_column(cells: Sequence[str], columns: Columns) -> bool:
     return bool(columns.pair(cells)) or _names_one_text(cells, columns)
 
 
-def named_header(head: Grid, columns: Columns) -> int | None:
+def find_header(head: Rows, columns: Columns) -> int | None:
     """The number of the row that names the most. A title may be a column's name too, but then the header names more."""
 
     def is_below_rows(number: int) -> bool:
         """A text that reads "review" is no header."""
         width = sum(map(bool, head[number]))
         alike = sum(sum(map(bool, cells)) == width for cells in head[:number])
-        return alike > (_TITLES_OF_A_LIST if width == 1 else 0)
+        return alike > (_MAX_SINGLE_COLUMN_TITLES if width == 1 else 0)
 
     first = next((number for number, cells in enumerate(head) if any(cells)), 0)
-    scores = {number: naming(cells, columns) for number, cells in enumerate(head)}
+    scores = {number: header_score(cells, columns) for number, cells in enumerate(head)}
     for number in sorted(scores, key=lambda number: -scores[number]):
-        is_doubtful = is_below_rows(number) or (columns.numbers("text") and scores[number] < 2 and number > first)
-        if scores[number] == _BOTH_NAMED or (scores[number] and not is_doubtful):
+        is_ambiguous = is_below_rows(number) or (columns.numbers("text") and scores[number] < 2 and number > first)
+        if scores[number] == _BOTH_NAMED or (scores[number] and not is_ambiguous):
             return number
     return None
 
 
-def opens_with_a_header(rows: Grid, columns: Columns, labelled: bool, place: str) -> bool:
+def first_row_is_header(rows: Rows, columns: Columns, labelled: bool, place: str) -> bool:
     """For columns that were chosen by number. `rows` are the table's first, with none empty."""
     first, *others = rows
     filled = list(filter(None, first))
@@ -77,10 +77,10 @@ def opens_with_a_header(rows: Grid, columns: Columns, labelled: bool, place: str
     label = next((column for column in columns.numbers("label") if labelled and column < len(first)), None)
     pair = columns.pair(first)
     if label is not None:
-        is_doubtful = not (first[label] in below(label) or is_number(first[label]) or first[label] in columns.renamed)
+        is_ambiguous = not (first[label] in below(label) or is_number(first[label]) or first[label] in columns.renamed)
     else:
-        is_doubtful = pair is not None and all(map(heads_sentences, pair))
-    if is_doubtful:
+        is_ambiguous = pair is not None and all(map(heads_sentences, pair))
+    if is_ambiguous:
         shown = ", ".join(repr(cell[:30]) for cell in first[:8])
         raise InputError(
             f"{place}: {shown} could be a header or a row; if it is a header, give the columns by these names, "

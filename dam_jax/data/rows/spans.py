@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dam_jax.data.rows.columns import Columns
-from dam_jax.data.rows.tags import BadTag, Entity
+from dam_jax.data.rows.tags import Entity, TagError
 
 _KEYS = (("start", "start_offset"), ("end", "end_offset"), ("label", "type", "tag", "labels"))
 
@@ -25,22 +25,22 @@ def is_span(cell: Any) -> bool:
     return isinstance(cell, Mapping | list | tuple)
 
 
-def entities(text: str, cells: Sequence[Any], columns: Columns, counts_utf16: bool = False) -> tuple[Entity, ...]:
+def entities(text: str, cells: Sequence[Any], columns: Columns, utf16_offsets: bool = False) -> tuple[Entity, ...]:
     """From `[start, end, label]` or an object, to offsets in `text.strip()`."""
-    spans = _in_code_points(text, [_parsed(cell, columns) for cell in cells], counts_utf16)
+    spans = _in_code_points(text, [_parsed(cell, columns) for cell in cells], utf16_offsets)
     indent, found = len(text) - len(text.lstrip()), set()
     for span in spans:
         start, end, label, stated = span
         if not (0 <= start < end <= len(text) and (marked := text[start:end]).strip()):
-            raise BadTag(f"the span from {start} to {end} holds no word of a text of {len(text)} characters")
+            raise TagError(f"the span from {start} to {end} holds no word of a text of {len(text)} characters")
         if stated is not None and not any(_fit(text, span)):
-            raise BadTag(f"the span from {start} to {end} holds {marked[:40]!r}, but says that it is {stated[:40]!r}")
+            raise TagError(f"the span from {start} to {end} holds {marked[:40]!r}, but says that it is {stated[:40]!r}")
         first = start + len(marked) - len(marked.lstrip()) - indent  # a mouse often takes a space along
         found.add(Entity(first, first + len(marked.strip()), label))
     for earlier, later in itertools.pairwise(ordered := sorted(found)):
         if later.start < earlier.end:
             first_words, second_words = (text.strip()[each.start : each.end][:40] for each in (earlier, later))
-            raise BadTag(f"the entities {first_words!r} and {second_words!r} overlap; keep one")
+            raise TagError(f"the entities {first_words!r} and {second_words!r} overlap; keep one")
     return tuple(ordered)
 
 
@@ -52,29 +52,29 @@ def _parsed(cell: Any, columns: Columns) -> _Span:
     start, end, named = cell if is_span(cell) and len(cell) == len(_KEYS) else (None, None, None)
     label = columns.label_of(named[0] if isinstance(named, list) and len(named) == 1 else named)
     if not (isinstance(start, int) and isinstance(end, int) and label):
-        raise BadTag('needs spans such as [0, 4, "PER"], or {"start": 0, "end": 4, "label": "PER"}')
+        raise TagError('needs spans such as [0, 4, "PER"], or {"start": 0, "end": 4, "label": "PER"}')
     return _Span(start, end, label, marked)
 
 
-def _in_code_points(text: str, spans: list[_Span], counts_utf16: bool) -> list[_Span]:
+def _in_code_points(text: str, spans: list[_Span], utf16_offsets: bool) -> list[_Span]:
     """Of readings that fit equally well, the tool's own wins."""
     if not spans or ("\r\n" not in text and max(text, default="") <= "\uffff"):
         return spans
-    ways = itertools.product((False, True), (counts_utf16, not counts_utf16))
-    readings = [_converted(text, spans, is_utf16, joins_endings) for joins_endings, is_utf16 in ways]
-    return max(readings, key=lambda own: [sum(fits) for fits in zip(*(_fit(text, span) for span in own))])
+    conventions = itertools.product((False, True), (utf16_offsets, not utf16_offsets))
+    candidates = [_converted(text, spans, is_utf16, crlf_is_one) for crlf_is_one, is_utf16 in conventions]
+    return max(candidates, key=lambda converted: [sum(fits) for fits in zip(*(_fit(text, span) for span in converted))])
 
 
-def _converted(text: str, spans: list[_Span], is_utf16: bool, joins_endings: bool) -> list[_Span]:
+def _converted(text: str, spans: list[_Span], is_utf16: bool, crlf_is_one: bool) -> list[_Span]:
     """An offset inside a character, or past the end, becomes one past the end."""
 
-    def units(place: int) -> int:
-        return 0 if joins_endings and text.startswith("\r\n", place) else 1 + (is_utf16 and text[place] > "\uffff")
+    def units(index: int) -> int:
+        return 0 if crlf_is_one and text.startswith("\r\n", index) else 1 + (is_utf16 and text[index] > "\uffff")
 
     offsets = list(itertools.accumulate(map(units, range(len(text))), initial=0))
-    places = {offset: place for place, offset in reversed(list(enumerate(offsets)))}
+    indices = {offset: index for index, offset in reversed(list(enumerate(offsets)))}
     beyond = len(text) + 1
-    return [span._replace(start=places.get(span.start, beyond), end=places.get(span.end, beyond)) for span in spans]
+    return [span._replace(start=indices.get(span.start, beyond), end=indices.get(span.end, beyond)) for span in spans]
 
 
 def _fit(text: str, span: _Span) -> tuple[bool, bool]:

@@ -34,7 +34,7 @@ def chunks(tags: Sequence[str]) -> list[tuple[int, int, str]]:
     return found
 
 
-class BadTag(ValueError):
+class TagError(ValueError):
     def __init__(self, cause: str, word: int = 0) -> None:
         super().__init__(cause)
         self.word = word  # its place in the sentence
@@ -45,12 +45,12 @@ class TagReader:
 
     def __init__(self, columns: Columns) -> None:
         self._columns, self._has_outside = columns, False
-        self._placed = self._bare = ""  # an example of each kind, once one has come
+        self._prefixed_example = self._bare_example = ""  # an example of each kind, once one has come
 
     def entities(self, words: Sequence[str], tags: Sequence[Any]) -> tuple[Entity, ...]:
         """In the words joined by spaces, without those that are blank."""
         if len(tags) != len(words):
-            raise BadTag(f"has {len(words)} words and {len(tags)} tags; it needs words, and for each a tag")
+            raise TagError(f"has {len(words)} words and {len(tags)} tags; it needs words, and for each a tag")
         starts = list(itertools.accumulate((len(word) + 1 if word.strip() else 0 for word in words), initial=0))
         found = chunks([self._with_prefix(tag, word) for word, tag in enumerate(tags)])
         return tuple(
@@ -61,27 +61,32 @@ class TagReader:
 
     def require_entities(self) -> None:
         """After the last sentence. Parts of speech look like IO tags, but leave no word outside."""
-        if self._bare and not self._has_outside:
-            raise BadTag(f"no word has the tag O, so tags such as {self._bare!r} mark no entities; see --label-column")
+        if self._bare_example and not self._has_outside:
+            raise TagError(
+                f"no word has the tag O, so tags such as {self._bare_example!r} mark no entities; see --label-column"
+            )
 
     def _with_prefix(self, cell: Any, word: int) -> str:
         tag = self._columns.label_of(cell)
         if tag is None or tag.lstrip("-").isdecimal():
             advice = "" if tag is None else "; name each number, as in --rename-label 0=O --rename-label 1=B-PER"
-            raise BadTag(f"needs words, and for each a tag such as O or B-PER, but has {cell!r:.40}{advice}", word)
+            raise TagError(f"needs words, and for each a tag such as O or B-PER, but has {cell!r:.40}{advice}", word)
         if tag == OUTSIDE:
             self._has_outside = True
             return tag
         if found := _PREFIXED.fullmatch(tag):
-            self._placed, prefixed = tag, f"{found[1]}-{found[2]}"
+            self._prefixed_example, prefixed = tag, f"{found[1]}-{found[2]}"
         elif found := _SUFFIXED.fullmatch(tag):
-            self._placed, prefixed = tag, f"{found[2]}-{found[1]}"
+            self._prefixed_example, prefixed = tag, f"{found[2]}-{found[1]}"
         elif tag in _UNTYPED:
-            self._placed, prefixed = tag, f"{tag}-{_UNTYPED_LABEL}"
+            self._prefixed_example, prefixed = tag, f"{tag}-{_UNTYPED_LABEL}"
         else:
-            self._bare, prefixed = tag, f"I-{tag}"
-        if self._placed and self._bare:
-            raise BadTag(f"the tag {self._bare!r} lacks a prefix such as B- or I-, which {self._placed!r} has", word)
+            self._bare_example, prefixed = tag, f"I-{tag}"
+        if self._prefixed_example and self._bare_example:
+            raise TagError(
+                f"the tag {self._bare_example!r} lacks a prefix such as B- or I-, which {self._prefixed_example!r} has",
+                word,
+            )
         return prefixed
 
 

@@ -12,16 +12,16 @@ Rule = Literal[1, 2]
 NEWEST: Rule = 2
 
 LETTERS = r"\w[\w\u0300-\u036f]*"  # a word in text that cannot be composed first, since its offsets matter
-_FIRST_WORD, _FIRST_WORD_OR_MARK = re.compile(r"\w+"), re.compile(rf"{LETTERS}|\S")
+_WORD_1, _TOKEN_1 = re.compile(r"\w+"), re.compile(rf"{LETTERS}|\S")
 
 # The last class is that of Thai, Lao, Khmer, Burmese and their kin.
 _WITHOUT_SPACES = r"[\p{Ideographic}\p{Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Bopomofo}\p{Yi}\p{Line_Break=SA}]"
-_ALONE = rf"[[\p{{L}}\p{{N}}]&&{_WITHOUT_SPACES}]"
-_JOINING = rf"[[\p{{L}}\p{{N}}_]--{_WITHOUT_SPACES}]"
-_GOING_ON = rf"[{_JOINING}\p{{M}}]"
+_ONE_CHARACTER_WORD = rf"[[\p{{L}}\p{{N}}]&&{_WITHOUT_SPACES}]"
+_WORD_START = rf"[[\p{{L}}\p{{N}}_]--{_WITHOUT_SPACES}]"
+_WORD_CONTINUE = rf"[{_WORD_START}\p{{M}}]"
 _ZERO_WIDTH_JOINER = r"[\u200c\u200d]"  # or non-joiner; Persian and Indic scripts have them inside words
-_WORD = rf"{_JOINING}{_GOING_ON}*(?:{_ZERO_WIDTH_JOINER}{_GOING_ON}+)*|{_ALONE}\p{{M}}*"
-_SECOND_WORD, _SECOND_WORD_OR_MARK = regex.compile(_WORD, regex.V1), regex.compile(rf"{_WORD}|\S\p{{M}}*", regex.V1)
+_WORD = rf"{_WORD_START}{_WORD_CONTINUE}*(?:{_ZERO_WIDTH_JOINER}{_WORD_CONTINUE}+)*|{_ONE_CHARACTER_WORD}\p{{M}}*"
+_WORD_2, _TOKEN_2 = regex.compile(_WORD, regex.V1), regex.compile(rf"{_WORD}|\S\p{{M}}*", regex.V1)
 
 _MAX_MARKS = 64  # in a row that are put in order together; no language has half as many
 _MARK = r"[^\w\s\x00-\x7f]"  # any combining mark, and symbols too, which it does no harm to cut between
@@ -40,17 +40,17 @@ def composed(text: str) -> str:
 
 def words(text: str, rule: Rule = NEWEST) -> list[str]:
     if rule == 1 or text.isascii():  # where the rules agree, and the first is quicker
-        return _FIRST_WORD.findall(composed(text))
+        return _WORD_1.findall(composed(text))
     # Giving up the interpreter's lock for each word would mean waiting for it again, behind any busy thread.
-    return _SECOND_WORD.findall(composed(text), concurrent=False)
+    return _WORD_2.findall(composed(text), concurrent=False)
 
 
 def has_word(text: str) -> bool:
-    return bool(_FIRST_WORD.search(text))
+    return bool(_WORD_1.search(text))
 
 
 def spans(text: str, rule: Rule) -> Iterator[tuple[int, int]]:
     """Of the words and of every other visible character, in the text as it is."""
     if rule == 1 or text.isascii():
-        return (match.span() for match in _FIRST_WORD_OR_MARK.finditer(text))
-    return (match.span() for match in _SECOND_WORD_OR_MARK.finditer(text, concurrent=False))
+        return (match.span() for match in _TOKEN_1.finditer(text))
+    return (match.span() for match in _TOKEN_2.finditer(text, concurrent=False))
