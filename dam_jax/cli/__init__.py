@@ -1,4 +1,4 @@
-"""The `dam` command. This file imports next to nothing, so that Ctrl-C is handled from the first moment."""
+"""The `dam` command. This module imports almost nothing, so that Ctrl-C is handled from the start."""
 
 import io
 import logging
@@ -25,7 +25,7 @@ def main() -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     log.handlers = [logging.StreamHandler()]
-    # Orbax and the hub's client log, with tracebacks and for every retry, the failures that they then raise.
+    # Orbax and huggingface_hub log a traceback for every retry. The final failure is raised, and reported once.
     logging.getLogger("absl").addFilter(lambda record: False)
     os.environ.setdefault("HF_HUB_VERBOSITY", "critical")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack a letter of the user's text
@@ -38,7 +38,7 @@ def main() -> None:
 
 
 def _unless_interrupted(arguments: list[str]) -> int:
-    """An import that Ctrl-C breaks off may raise anything, or be caught, so the signal itself is remembered."""
+    """An interrupted import may raise any exception, so a flag records whether the cause was Ctrl-C."""
     was_interrupted = False
 
     def interrupt(number: int, frame: FrameType | None) -> None:
@@ -46,7 +46,7 @@ def _unless_interrupted(arguments: list[str]) -> int:
         was_interrupted = True
         raise KeyboardInterrupt
 
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a shell has its background jobs ignore it
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # background jobs ignore SIGINT
         signal.signal(signal.SIGINT, interrupt)
     try:
         return run(arguments)
@@ -57,8 +57,8 @@ def _unless_interrupted(arguments: list[str]) -> int:
 
 
 def _on_an_unraisable_error(error: "sys.UnraisableHookArgs") -> None:
-    if isinstance(error.exc_value, KeyboardInterrupt):  # it came during a finaliser, and Python would go on
+    if isinstance(error.exc_value, KeyboardInterrupt):  # Ctrl-C came during a finaliser, where Python ignores it
         os._exit(_INTERRUPTED)
-    # When a checkpoint cannot be written, TensorStore's other writes report to a loop that Orbax has closed.
+    # When a checkpoint cannot be written, TensorStore's other writes report to an event loop that Orbax has closed.
     if str(error.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(error)

@@ -1,4 +1,4 @@
-"""The tree of commands. Each imports what it needs, so that `dam --help` does not load JAX."""
+"""The tree of commands. Each command imports what it needs when it runs, so that `dam --help` does not load JAX."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ from dam_jax.cli import attribution, clients, data, kyc, scoring, style, tools
 from dam_jax.errors import Diverged, InputError
 
 app = typer.Typer(
-    help="Exact, fast meta-gradients; data attribution; few-shot style transfer; and a model that fits each client.",
+    help="Exact, fast meta-gradients; data attribution; few-shot style transfer; and per-client adaptation (KYC).",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -48,7 +48,7 @@ def _options(
 def run(arguments: list[str]) -> int:
     try:
         return app(arguments or ["--help"], prog_name="dam", standalone_mode=False) or 0
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+    except BrokenPipeError:  # the reader, such as `head`, has closed the pipe
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except typer.Abort:

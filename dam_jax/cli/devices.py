@@ -16,7 +16,7 @@ _log = logging.getLogger(__name__)
 
 @functools.cache
 def announce() -> None:
-    """Once a process."""
+    """Logs the devices, once in each process."""
     _log.info("devices: %s", machine.describe())
     if jax.default_backend() == "cpu" and _has_gpu():
         hidden = [name for name in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES") if name in os.environ]

@@ -15,27 +15,37 @@ from dam_jax.data import Columns, Corpus, corpora, whole_rows
 from dam_jax.data.disk import files, outputs
 from dam_jax.errors import InputError
 
-# Runs and corpora stay strings: a Path would spoil gs://.
+# Runs and corpora stay strings, because Path would turn gs:// into gs:/.
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A finished run folder.")]
 Target = Annotated[str, typer.Argument(metavar="TARGET", help="A folder of splits, one file, or tfds:NAME.")]
-TextColumn = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Or its number from 1. Repeatable.")]
-LabelColumn = TextColumn
-TargetColumn = Annotated[list[str] | None, typer.Option(metavar="NAME", help="For pairs: the rewrites' column.")]
-RenameLabel = Annotated[list[str] | None, typer.Option(metavar="OLD=NEW", help="In every file. Repeatable.")]
-Sentences = Annotated[bool, typer.Option("--sentences", help="Rows are whole reviews: cut them into sentences.")]
-Encoding = Annotated[str, typer.Option(metavar="NAME", help="Of the text files, such as cp1252 or utf-16.")]
+TextColumn = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="The text's column, by name or by number from 1. Repeatable.")
+]
+LabelColumn = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="The label's column, by name or by number from 1. Repeatable.")
+]
+TargetColumn = Annotated[list[str] | None, typer.Option(metavar="NAME", help="For pairs: the column of the rewrites.")]
+RenameLabel = Annotated[list[str] | None, typer.Option(metavar="OLD=NEW", help="Rename a label. Repeatable.")]
+Sentences = Annotated[bool, typer.Option("--sentences", help="Split each row's text into sentences.")]
+Encoding = Annotated[str, typer.Option(metavar="NAME", help="The text files' encoding, such as cp1252 or utf-16.")]
 TextFile = Annotated[
     Path | None, typer.Argument(metavar="[FILE]", help="A table, or a text on each line; standard input by default.")
 ]
-Table = Annotated[Path | None, typer.Option(metavar="TABLE", help="Write the rows with their answers: csv, xlsx, ...")]
+Table = Annotated[Path | None, typer.Option(metavar="TABLE", help="Write the rows with their outputs: csv, xlsx, ...")]
 Force = Annotated[bool, typer.Option("--force", help="Replace a file that exists, unless it is an input or in a run.")]
-Judge = Annotated[str | None, typer.Option(help="A BERT as a hub name or folder, or tfidf. MiniLM by default.")]
-Fluency = Annotated[str | None, typer.Option(help="A GPT-2 as a hub name or folder, or none. DistilGPT2 by default.")]
+Judge = Annotated[
+    str | None,
+    typer.Option(help="The style classifier to score with: a BERT's hub name or folder, or tfidf. MiniLM by default."),
+]
+Fluency = Annotated[
+    str | None,
+    typer.Option(help="The model for perplexity: a GPT-2's hub name or folder, or none. DistilGPT2 by default."),
+]
 Database = Annotated[Path, typer.Option(metavar="FILE", help="The service's SQLite file.")]
-Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Fixes every random choice.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="The random seed.")]
 Out = Annotated[str, typer.Option(metavar="RUN", help="The run folder to write, or to resume.")]
-Steps = Annotated[int | None, typer.Option(min=0, help="Steps of each stage.")]
-Config = Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Further settings.")]
+Steps = Annotated[int | None, typer.Option(min=0, help="Training steps in each stage.")]
+Config = Annotated[Path | None, typer.Option(metavar="FILE.toml", help="A file of further settings.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 MinScore = Annotated[
     float | None, typer.Option(min=0, max=1, help="Keep the input where its rewrite scores less; 0 turns this off.")
@@ -43,9 +53,11 @@ MinScore = Annotated[
 Distributed = Annotated[
     bool, typer.Option("--distributed", help="Join the other processes of a Slurm, MPI or TPU job.")
 ]
-Coordinator = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Join by hand: where process 0 listens.")]
-Processes = Annotated[int | None, typer.Option(min=1, help="With --coordinator: how many processes.")]
-ProcessId = Annotated[int | None, typer.Option(min=0, help="With --coordinator: which one this is.")]
+Coordinator = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Join a job by hand: the address of process 0.")
+]
+Processes = Annotated[int | None, typer.Option(min=1, help="With --coordinator: the number of processes.")]
+ProcessId = Annotated[int | None, typer.Option(min=0, help="With --coordinator: this process's index, from 0.")]
 
 
 def start_jax(
@@ -54,7 +66,7 @@ def start_jax(
     processes: int | None = None,
     process_id: int | None = None,
 ) -> None:
-    """Process-wide settings, which a command may make and a library may not."""
+    """Makes the process-wide settings that suit a command, but that a library must leave to its caller."""
     by_hand = (coordinator, processes, process_id)
     if by_hand.count(None) not in (0, 3):
         raise InputError("--coordinator, --processes and --process-id go together")
@@ -82,10 +94,10 @@ def _is_an_address(text: str) -> bool:
 def _join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
     import jax
 
-    # That service takes SIGTERM for itself and only notes it, so a job that is preempted while loading would run on.
+    # JAX's preemption service catches SIGTERM and only records it, so a job preempted while loading would not stop.
     jax.config.update("jax_enable_preemption_service", False)
     visible = {name: jax.config.values[name] for name in ("jax_cuda_visible_devices", "jax_rocm_visible_devices")}
-    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's would not run until the others had joined
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler cannot run while `initialize` blocks
     try:
         jax.distributed.initialize(coordinator, processes, process_id)
     except ValueError as error:
@@ -112,7 +124,7 @@ def reader(
     target: list[str] | None = None,
     encoding: str = files.UTF8,
 ) -> Callable[[object], Corpus]:
-    """Gives each location the flags that say how to read it."""
+    """Returns a function that turns a location into a `Corpus` with these flags."""
     pairs = {old: new for old, _, new in (pair.partition("=") for pair in renamed or ())}
     if not all(old and new for old, new in pairs.items()):
         raise InputError("--rename-label takes OLD=NEW")
@@ -121,20 +133,20 @@ def reader(
 
 
 def require_writable(file: Path, force: bool, *inputs: Corpus | str | Path | None) -> None:
-    """Before the work, and not after it. A corpus stands for the files of all its splits."""
+    """Checks an output path before the work starts. A `Corpus` among the inputs protects all its splits' files."""
     paths = (path for each in inputs for path in (corpora.files_of(each) if isinstance(each, Corpus) else [each]))
     outputs.require_writable(file, paths, force)
 
 
 class Texts(NamedTuple):
     lines: Iterable[str]
-    is_typed: bool = False  # by a person, who waits for each answer
-    rows: Sequence[whole_rows.Row] = ()  # of a table, or where one is to be written
+    is_typed: bool = False  # typed at a terminal, so each line must be answered at once
+    rows: Sequence[whole_rows.Row] = ()  # filled if the input is a table, or if one is to be written
 
 
 @contextlib.contextmanager
 def texts_of(file: Path | None, text_column: list[str] | None, encoding: str, out: Path | None) -> Iterator[Texts]:
-    """For a command that answers each line or row, and can write the rows back to `out` with their answers."""
+    """Opens the input of a command that processes each line or row, and that may write the rows back to `out`."""
     if out:
         whole_rows.require_format(out)
     if file and (text_column or files.format_of(file)):

@@ -1,4 +1,4 @@
-"""Reading corpora and drawing from them. Imports no JAX. See docs/reference/data.md."""
+"""Reads corpora, and samples batches and tasks from them. It imports no JAX. See docs/reference/data.md."""
 
 from dam_jax.data.corpora import Corpus
 from dam_jax.data.rows.columns import Columns

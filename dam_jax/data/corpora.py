@@ -1,4 +1,4 @@
-"""Where a domain's or a client's splits are: in a folder, in one file, in tensorflow-datasets, or in memory."""
+"""Locates a corpus's splits: in a folder, in one file, in tensorflow-datasets, or in memory."""
 
 import dataclasses
 import os
@@ -15,13 +15,13 @@ from dam_jax.errors import InputError
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """Where some data is, and how to read it. It goes wherever a path does.
+    """A location of data, with the options for reading it. It is accepted wherever a path to data is.
 
     Attributes:
         location: A folder of splits, one file, or `"tfds:NAME"`.
         columns: Which columns hold the text and the label, and how labels are renamed.
-        sentences: For style, each row is a whole review, to be cut into sentences.
-        encoding: That of its text files, by any name that Python knows.
+        sentences: For style transfer, splits each row into sentences. Rows of tensorflow-datasets always are split.
+        encoding: The encoding of the text files, by any name that Python knows.
 
     >>> str(Corpus("reviews.csv", Columns(text=["body"], label=["stars"]), sentences=True))
     'reviews.csv'
@@ -29,7 +29,7 @@ class Corpus:
 
     location: str
     columns: Columns = dataclasses.field(default_factory=Columns)
-    sentences: bool = False  # a domain's rows are whole reviews, to be cut up; those of tensorflow-datasets always are
+    sentences: bool = False
     encoding: str = files.UTF8
 
     def __str__(self) -> str:
@@ -37,17 +37,18 @@ class Corpus:
 
     @property
     def dataset(self) -> str | None:
+        """The name after `tfds:`, or None for a path."""
         return self.location.removeprefix(catalog.PREFIX) if self.location.startswith(catalog.PREFIX) else None
 
     @property
     def is_one_file(self) -> bool:
-        """With no splits of its own, so that it serves as any."""
+        """Whether the corpus has no splits of its own, so that its rows serve as whichever split is asked for."""
         is_a_file = not Path(self.location).is_dir() or folders.is_saved_dataset(Path(self.location))
         return self.dataset is None and is_a_file and not _sheets_by_split(self.location)
 
 
 def _sheets_by_split(location: str) -> dict[str, str]:
-    """Empty unless it is a spreadsheet with sheets for two splits or more. It then stands for a folder."""
+    """Maps splits to sheet names, if this is a workbook with sheets for two splits or more. Otherwise it is empty."""
     named = _named_sheets(Path(location))
     return named if len(named) > 1 else {}
 
@@ -68,7 +69,7 @@ _SKETCH = re.compile(rb'\W*version\W+\d+\W+texts"')
 
 @dataclasses.dataclass(frozen=True)
 class _InMemory(Corpus):
-    """A list of rows stands for one file, and a dictionary of lists for a folder. `location` only names it."""
+    """A list of rows acts as one file, and a dictionary of lists as a folder. `location` is only for messages."""
 
     splits: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict, repr=False)
 
@@ -86,7 +87,7 @@ Data = Location | Iterable[Any]  # or rows in memory, alone or in a dictionary b
 
 
 def at(data: Data, name: str = "the data") -> Corpus:
-    """`name` is what messages call rows in memory."""
+    """Returns the `Corpus` for a path or for rows in memory. Error messages call such rows `name`."""
     if isinstance(data, Corpus):
         return data
     if isinstance(data, str | os.PathLike):
@@ -96,6 +97,7 @@ def at(data: Data, name: str = "the data") -> Corpus:
 
 
 def each_of(domains: Iterable[Data] | Mapping[str, Data]) -> list[Corpus]:
+    """Returns a `Corpus` for each of a list or a dictionary of domains."""
     if isinstance(domains, str | os.PathLike | Corpus):
         raise TypeError("the sources are a list of domains; wrap a single one in a list")
     if isinstance(domains, Mapping):
@@ -104,11 +106,13 @@ def each_of(domains: Iterable[Data] | Mapping[str, Data]) -> list[Corpus]:
 
 
 class Split(NamedTuple):
+    """One split of a corpus, located but not yet read."""
+
     corpus: Corpus
     name: str
-    parts: Sequence[folders.Part] = ()  # none in tensorflow-datasets
-    ignored: Sequence[Path] = ()  # beside them
-    rows: Sequence[Any] | None = None  # where they are in memory
+    parts: Sequence[folders.Part] = ()  # empty for tensorflow-datasets and for rows in memory
+    ignored: Sequence[Path] = ()  # other files in the folder, which `dam data inspect` reports as skipped
+    rows: Sequence[Any] | None = None  # for a corpus in memory
 
     @property
     def paths(self) -> list[Path]:
@@ -119,6 +123,7 @@ class Split(NamedTuple):
 
 
 def find_split(location: Data, split: str) -> Split | None:
+    """Returns None if the corpus has no such split. A single file serves as any split."""
     corpus, names = at(location), folders.aliases(split)
     if isinstance(corpus, _InMemory):
         key = next((name for name in (*names, _ANY_SPLIT) if name in corpus.splits), None)
@@ -137,6 +142,7 @@ def find_split(location: Data, split: str) -> Split | None:
 
 
 def need_split(location: Data, split: str) -> Split:
+    """Like `find_split`, but raises if the split is missing."""
     corpus = at(location)
     if (found := find_split(corpus, split)) is None:
         has_files = not (corpus.dataset or isinstance(corpus, _InMemory))
@@ -149,7 +155,7 @@ Clients = Location | Sequence[Location] | Mapping[str, Data]
 
 
 def clients_in(locations: Clients) -> dict[str, Corpus]:
-    """By name. Each location is a client, or a folder of clients. A dictionary names each client itself."""
+    """Returns the clients by name. Each location is a client or a folder of clients; a dictionary gives the names."""
     if isinstance(locations, Mapping):
         return {str(name): at(data, str(name)) for name, data in locations.items()}
     found: dict[str, Corpus] = {}
@@ -167,7 +173,7 @@ def clients_in(locations: Clients) -> dict[str, Corpus]:
 
 
 def is_one_corpus(corpus: Corpus) -> bool:
-    """As opposed to a folder of clients. A folder that has no split by name is taken for one of clients."""
+    """False for a folder of clients, which is any folder that has neither a train nor a test split."""
     if corpus.dataset is not None or not Path(corpus.location).is_dir():
         return True
     return any(folders.find(Path(corpus.location), split) for split in ("train", "test"))
@@ -201,7 +207,7 @@ def _require_no_client_inside(corpus: Corpus) -> None:
 
 
 def _is_extracted_archive(path: Path) -> bool:
-    """An archive beside the folder that came out of it."""
+    """Whether this is an archive that lies beside the folder that was extracted from it."""
     return files.suffix_of(path) in files.FOREIGN and path.with_name(path.name.partition(".")[0]).is_dir()
 
 
@@ -210,7 +216,7 @@ def _is_empty(path: Path) -> bool:
 
 
 def _is_run_or_sketch(path: Path) -> bool:
-    """A run or a sketch, which may well be kept beside the clients."""
+    """Users often keep these beside their clients, and they must not be taken for clients."""
     if path.is_dir():
         return outputs.is_a_run(path)
     if path.suffix != ".json":
@@ -220,7 +226,7 @@ def _is_run_or_sketch(path: Path) -> bool:
 
 
 def files_of(corpus: Corpus) -> list[Path]:
-    """All that any of its splits, or of its clients' splits, is read from."""
+    """Lists every file that the corpus's splits, or its clients' splits, are read from."""
     if corpus.dataset is not None or not Path(corpus.location).exists():
         return []
     members = [corpus] if is_one_corpus(corpus) or find_split(corpus, "train") else _clients_at(corpus)

@@ -1,4 +1,4 @@
-"""The sketch file: how often each word occurs in a client's text. docs/reference/formats.md has the format."""
+"""KYC's client sketch: the word counts of a client's text. docs/reference/formats.md has the format."""
 
 import itertools
 from collections import Counter
@@ -14,14 +14,14 @@ from dam_jax.data.text import privacy, word_rules
 from dam_jax.errors import InputError
 
 FORMAT_VERSION = word_rules.NEWEST
-MAX_WORDS = 500_000  # distinct ones, in a sketch
+MAX_WORDS = 500_000  # distinct words in one sketch
 MAX_BYTES = 16 * 2**20
 MAX_WORD_LENGTH = 100
-MIN_COUNT = 2  # by default; a word that is said once is the likeliest to be a secret
+MIN_COUNT = 2  # the default, because a word that occurs once is the most likely to be a secret
 SUMMARY_SENTENCES, MAX_SENTENCE_LENGTH = 10, 1000
 
-_OTHER_BYTES = 2**16  # of a sketch's totals and summary
-_KEYS_PER_BATCH = 4096  # so that no single call keeps a service's other threads waiting
+_OTHER_BYTES = 2**16  # reserved for the totals and the summary
+_KEYS_PER_BATCH = 4096  # a regex call holds the GIL, so a long one would stall the service's other threads
 
 _Count = Annotated[int, Field(strict=True, ge=0, le=2**53)]
 
@@ -29,8 +29,8 @@ _Count = Annotated[int, Field(strict=True, ge=0, le=2**53)]
 class Sketch(pydantic.BaseModel):
     """How often each word occurs in a client's text.
 
-    `texts` and `words` are totals, taken before any word was left out of `counts`. `version` says by which rule the
-    text was cut into words.
+    `texts` and `words` are totals, taken before any word was left out of `counts`. `version` names the rule that
+    split the text into words.
     """
 
     model_config = pydantic.ConfigDict(frozen=True)
@@ -60,9 +60,9 @@ def sketch(texts: Iterable[str], *, min_count: int = MIN_COUNT, version: word_ru
 
     Args:
         texts: The client's texts, without labels.
-        min_count: Words seen fewer times than this are left out. Unless it is 1, so are those that no two distinct
-            texts have. A copy or a quotation is no second text.
-        version: The sketch's format. 1 is for a service that was not upgraded.
+        min_count: Words seen fewer times than this are left out. Unless it is 1, a word must also occur in two
+            different texts, neither of which is a copy or a quotation of the other.
+        version: The sketch's format. Pass 1 for a service that only reads that format.
 
     Returns:
         The sketch. Its `to_json()` is what the client sends to the service.
@@ -81,7 +81,7 @@ def sketch(texts: Iterable[str], *, min_count: int = MIN_COUNT, version: word_ru
         shared.add(text, counted)
         seen, total = seen + 1, total + len(words)
     allowed = (word for word in (shared.words if min_count > 1 else counts) if len(word) <= MAX_WORD_LENGTH)
-    # By count and then by spelling: the order in which words first came would give away the first sentences.
+    # Ties are broken by spelling, because the order of first occurrence would leak the first sentences.
     ranked = sorted((-counts[word], word) for word in allowed if counts[word] >= min_count)[:MAX_WORDS]
     sizes = itertools.accumulate(len(f'"{word}":{-count},'.encode()) for count, word in ranked)
     kept = {word: -count for (count, word), size in zip(ranked, sizes) if size <= MAX_BYTES - _OTHER_BYTES}
@@ -89,13 +89,12 @@ def sketch(texts: Iterable[str], *, min_count: int = MIN_COUNT, version: word_ru
 
 
 def word_counts(given: Sketch, rule: word_rules.Rule) -> Counter[str]:
-    """Under that word rule and its limits, even where the sketch's writer cut words another way."""
+    """Returns the counts under a tokenisation rule and the size limits, even if the sketch's writer used another."""
     keys, counts = [key for key, count in given.counts.items() if count and len(key) <= MAX_WORD_LENGTH], Counter[str]()
     for first in range(0, len(keys), _KEYS_PER_BATCH):
         batch = keys[first : first + _KEYS_PER_BATCH]
-        if (
-            word_rules.words(" ".join(batch), rule) == batch
-        ):  # the usual case, and half the time of registering otherwise
+        # Usually every key is one word already. Checking a whole batch at once halves the time to register a client.
+        if word_rules.words(" ".join(batch), rule) == batch:
             counts.update({word: given.counts[word] for word in batch})
             continue
         for key in batch:

@@ -1,4 +1,4 @@
-"""A split's documents, one at a time, whichever format it has. docs/reference/data.md lists the formats."""
+"""Streams a split's documents, whichever format it has. docs/reference/data.md lists the formats."""
 
 import hashlib
 import itertools
@@ -28,7 +28,7 @@ _SNIFF_LENGTH = 2**14
 
 
 def stream(split: corpora.Split, labelled: bool = False, notes: Notes | None = None) -> Iterator[Document]:
-    """Without `labelled`, labels and tags are neither needed nor read. `notes` is told how the split was read."""
+    """Yields validated documents, and records in `notes` how they were read. Labels are read only if `labelled`."""
     context = Reading(split.corpus.columns, split.corpus.encoding, labelled, notes or Notes())
     checker = RowChecker(context)
     context.notes.skipped.update(path.name for path in split.ignored)
@@ -38,7 +38,7 @@ def stream(split: corpora.Split, labelled: bool = False, notes: Notes | None = N
 
 
 def sources(split: corpora.Split, context: Reading) -> Iterator[tuple[object, Iterable[Cells]]]:
-    """The rows of each file, with what messages call it."""
+    """Yields the raw rows of each of the split's files, with that file's name for error messages."""
     if split.rows is not None:
         yield split, memory.cells(split.rows, split, context)
     elif (dataset := split.corpus.dataset) is not None:
@@ -60,7 +60,7 @@ def _rows_of(part: Part, context: Reading) -> Iterable[Cells]:
         return label_files.rows(part, context)
     if (kind := files.format_of(path)) == "spreadsheet":
         return spreadsheets.rows(path, context, part.sheet)
-    if path.exists() and not path.is_file():  # a pipe can be read only once
+    if path.exists() and not path.is_file():  # a pipe can be read only once, so it cannot be sniffed
         kind = kind or ("json" if context.labelled else "text")
     elif kind == "csv":
         kind = "conll" if _sniff_format(path, context) == "conll" else kind
@@ -70,11 +70,11 @@ def _rows_of(part: Part, context: Reading) -> Iterable[Cells]:
 
 
 def _sniff_format(path: Path, context: Reading) -> str | None:
-    """None unless its first lines show a structure."""
+    """Guesses the format from the first lines. Returns None if they show no structure."""
     head = files.text(path, context.encoding, _SNIFF_LENGTH)
     lines = head.split("\n")
     if len(head) >= _SNIFF_LENGTH - 1:
-        lines.pop()  # it was cut short
+        lines.pop()  # the last line may be truncated
     if records.sniff(head):
         return "json"
     if any(map(label_files.FASTTEXT_LABEL.match, lines)):
@@ -85,7 +85,7 @@ def _sniff_format(path: Path, context: Reading) -> str | None:
 
 
 def hashed(rows: Iterable[Any]) -> str:
-    """Of the rows as a JSON list, not of the bytes: converting or moving a file does not change it."""
+    """Hashes the rows as a JSON list, so that converting or moving a file does not change its hash."""
     digest, remaining = hashlib.sha256(b"["), iter(rows)
     for number, chunk in enumerate(iter(lambda: list(itertools.islice(remaining, 4096)), [])):
         digest.update((", " * bool(number) + json.dumps(chunk)[1:-1]).encode())

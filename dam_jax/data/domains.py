@@ -1,4 +1,4 @@
-"""A style domain's labelled sentences."""
+"""A style domain's labelled sentences, and parallel pairs of a sentence and its rewrite."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,9 +17,9 @@ class Row(NamedTuple):
 
 
 class Pair(Row):
-    """A row whose references are rewrites to learn from. It is still a tuple of three, as every row is."""
+    """A row whose references are rewrites to train on. Like every row, it unpacks as a tuple of three."""
 
-    to: str  # their label
+    to: str  # the label of the references
 
     @classmethod
     def of(cls, text: str, label: str, references: tuple[str, ...], to: str) -> "Pair":
@@ -29,7 +29,7 @@ class Pair(Row):
 
 
 class Sentence(Row):
-    """A row that was cut from a longer text."""
+    """A row that is one sentence of a longer review."""
 
     review: str
 
@@ -41,7 +41,10 @@ class Sentence(Row):
 
 
 def as_written(rows: Sequence[Row]) -> list[str]:
-    """A text for each row of the user's: a whole review, or a text with all the rewrites that any row gives it."""
+    """Returns one text for each original document, so that the privacy rules count each document once.
+
+    A document is a whole review, or a text together with all the rewrites that any row gives it.
+    """
     rewrites = defaultdict[str, dict[str, None]](dict)
     for row in rows:
         if isinstance(row, Pair):
@@ -52,21 +55,21 @@ def as_written(rows: Sequence[Row]) -> list[str]:
 
 
 def divide(rows: Sequence[Row], share: float) -> tuple[list[Row], list[Row]]:
-    """As `held_out.divide`. A review's sentences stay together."""
+    """Splits the rows with `held_out.divide`. The sentences of one review fall on the same side."""
     texts = (row.review if isinstance(row, Sentence) else row.text for row in rows)
     labels = ({row.label, f"to {row.to}"} if isinstance(row, Pair) else {row.label} for row in rows)
     return held_out.divide(rows, texts, labels, share)
 
 
 def keys(rows: Sequence[Row]) -> set[int]:
-    """Of every text that training on the rows shows to a model."""
+    """Returns the hash of every text that a model sees when it trains on these rows."""
     return held_out.keys(
         text for row in rows for text in (row.text, *(row.references if isinstance(row, Pair) else ()))
     )
 
 
 def sides(rows: Sequence[Row]) -> list[Row]:
-    """Each pair as two labelled texts: its own, and its first rewrite."""
+    """Replaces each pair with two labelled rows: its text, and its first rewrite."""
     found = []
     for row in rows:
         found += [Row(row.text, row.label), Row(row.references[0], row.to)] if isinstance(row, Pair) else [row]
@@ -74,7 +77,7 @@ def sides(rows: Sequence[Row]) -> list[Row]:
 
 
 def read_split(domain: corpora.Data, split: str, notes: Notes | None = None) -> list[Row]:
-    """`notes` is told how the split was read."""
+    """Reads a split's labelled rows, and records in `notes` how they were read."""
     found = corpora.need_split(domain, split)
     has_whole_reviews, rows = found.corpus.sentences or found.corpus.dataset, list[Row]()
     for text, label, entities, references, to in documents.stream(found, labelled=True, notes=notes):
@@ -99,7 +102,7 @@ def sentences_with_words(review: str) -> list[str]:
 
 
 def one_per_row(lines: Sequence[str], rows: int, name: object, limited: bool = False) -> list[str]:
-    """A system's outputs for `rows` rows. Blank lines may follow; with `limited`, any may."""
+    """Checks that a system's outputs have one line for each row. Extra lines must be blank, unless `limited`."""
     if len(lines) < rows or (not limited and any(map(str.strip, lines[rows:]))):
         raise InputError(f"{name}: {len(lines)} lines for {rows} rows; there must be one for each, in order")
     return list(lines[:rows])

@@ -1,4 +1,4 @@
-"""Keeps scores on unseen rows: which rows of a file without a test split are held out, and whether two are the same."""
+"""Chooses a held-out set for a file that has no test split, and detects texts that were seen in training."""
 
 import functools
 import hashlib
@@ -9,14 +9,15 @@ from typing import TypeVar
 from dam_jax.data.text import word_rules
 
 SHARE = 0.1
-_MIN_TEXTS, _MAX_HELD = 10, 2000  # distinct ones: in a file that gives any, and that it gives
-_SEED = b"dam-jax 8"  # the same for every run, so that runs on one file compare, and none learns another's test rows
+_MIN_TEXTS = 10  # nothing is held out of a file with fewer distinct texts
+_MAX_HELD = 2000  # distinct texts
+_SEED = b"dam-jax 8"  # fixed, so that runs on one file are comparable and none trains on another's test rows
 
 Row = TypeVar("Row")
 
 
 def key(text: str) -> int:
-    """The same for texts that differ only in case or spacing."""
+    """Hashes a text, ignoring case and spacing."""
     plain = "".join(word_rules.composed(text.casefold()).split())
     return int.from_bytes(hashlib.blake2b(plain.encode(), digest_size=8, key=_SEED).digest())
 
@@ -28,9 +29,10 @@ def keys(texts: Iterable[str]) -> set[int]:
 def divide(
     rows: Sequence[Row], texts: Iterable[str], labels: Iterable[Collection[str]], share: float
 ) -> tuple[list[Row], list[Row]]:
-    """The rows to train on and those to score, each in their order. The choice does not depend on that order.
+    """Returns the training rows and the held-out rows, each in their original order.
 
-    Copies of a text stay together, each label gives its share, and none is held out altogether.
+    The split is stratified by label, and is decided by the texts' hashes, so it does not depend on the order of the
+    rows. Duplicates of a text fall on the same side, and every label keeps at least one training row.
     """
     row_keys, labels_by_key = list(map(functools.lru_cache(1)(key), texts)), defaultdict[int, set[str]](set)
     for text_key, row_labels in zip(row_keys, labels):

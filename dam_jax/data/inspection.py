@@ -1,4 +1,4 @@
-"""Says how a corpus is read: in full for `dam data inspect`, and in one line at the start of training."""
+"""Describes how a corpus is read: in full for `dam data inspect`, and in one line at the start of training."""
 
 import itertools
 from collections import Counter
@@ -16,20 +16,20 @@ _FIRST_ROWS, _MAX_LISTED, _MAX_TEXT_LENGTH = 3, 8, 100
 
 
 class Summary(NamedTuple):
-    """Of one split."""
+    """What was read from one split."""
 
     files: list[str]
     format: str
     columns: dict[str, str]  # by role
     rows: int
-    labels: dict[str, int]  # how many rows have each, or for tagged text how many entities
+    labels: dict[str, int]  # the number of rows with each label, or of entities in tagged text
     skipped: dict[str, int]
     first_rows: list[Document]
     why_unlabelled: str | None = None
 
 
 def summary(split: Split, rows: Iterable[Document], notes: Notes) -> Summary:
-    """`rows` may still be filling `notes` as they come."""
+    """Consumes `rows` before it reads `notes`, since a stream fills those in as it goes."""
     count, labels, first_rows = 0, Counter[str](), list[Document]()
     for row in rows:
         count += 1
@@ -46,7 +46,7 @@ def of_style_rows(split: Split, rows: Iterable[domains.Row], notes: Notes) -> Su
 
 
 def inspect(corpus: Corpus) -> dict[str, dict[str, Summary]]:
-    """By corpus, of which a folder of clients has several, and then by split."""
+    """Returns the summaries by corpus and then by split. A folder of clients has several corpora."""
     is_one = corpora.is_one_corpus(corpus) or corpora.find_split(corpus, "train")
     found = {}
     for each in [corpus] if is_one else corpora.clients_in(corpus).values():
@@ -56,7 +56,7 @@ def inspect(corpus: Corpus) -> dict[str, dict[str, Summary]]:
 
 
 def _read(split: Split) -> Summary:
-    """A file with no labels still serves a sketch or a language model. Any other fault is one for every use."""
+    """Missing labels are no error here, since a sketch or a language model needs none. Any other error is raised."""
     notes = Notes()
     try:
         if split.corpus.sentences:
@@ -75,7 +75,7 @@ def _format_list(items: Iterable[str]) -> str:
 
 
 def _printable(text: str) -> str:
-    """A file's text must not steer the terminal."""
+    """Escapes control characters, so that a file's text cannot send commands to the terminal."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 

@@ -1,4 +1,4 @@
-"""A corpus's most central sentences, by TextRank (Mihalcea and Tarau 2004) on TF-IDF cosines."""
+"""An extractive summary of a corpus, by TextRank (Mihalcea and Tarau 2004) on TF-IDF cosine similarities."""
 
 import heapq
 import zlib
@@ -10,16 +10,21 @@ from dam_jax.data.counting import MAX_SENTENCE_LENGTH, SUMMARY_SENTENCES, Sketch
 from dam_jax.data.text import privacy, word_rules
 from dam_jax.data.text.sentences import split
 
-_CANDIDATES = 500  # the graph's size
+_CANDIDATES = 500  # sentences in the graph
 _DAMPING = 0.85
 
 
 def added(sketch: Sketch, texts: Iterable[str]) -> Sketch:
+    """Returns the sketch with a summary of the texts."""
     return sketch.model_copy(update={"summary": sentences(texts)})
 
 
 def sentences(texts: Iterable[str]) -> list[str]:
-    """Reads the texts once, and ranks a sample of their sentences."""
+    """Returns the most central of a sample of the texts' sentences. It reads the texts once.
+
+    The ranks are the fixed point of PageRank, r = 1 + d M r, where d is the damping factor and M is the matrix of
+    similarities with each column normalised to sum to one.
+    """
     from sklearn.feature_extraction.text import TfidfVectorizer
 
     parts = (part for text in texts for part in split(text))

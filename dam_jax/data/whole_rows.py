@@ -1,4 +1,4 @@
-"""A table's rows with all their columns, to be written back with more."""
+"""Reads a table's rows with all their columns, and writes them back with a model's outputs added."""
 
 import csv
 import datetime
@@ -25,7 +25,7 @@ from dam_jax.errors import InputError
 Fields = dict[str, Any]
 
 _SHEET_ROWS, _SHEET_COLUMNS, _CELL_CHARACTERS = 2**20 - 1, 2**14, 2**15 - 1  # Excel's limits
-_PLAIN_NUMBER = re.compile(r"-?(?:[1-9][0-9]{0,9}|0)(?:\.[0-9]{0,4}[1-9])?")  # which a spreadsheet shows as it was
+_PLAIN_NUMBER = re.compile(r"-?(?:[1-9][0-9]{0,9}|0)(?:\.[0-9]{0,4}[1-9])?")  # a spreadsheet shows these unchanged
 _DATE_FORMATS: dict[type, str] = {
     datetime.datetime: "yyyy-mm-dd hh:mm:ss",
     datetime.date: "yyyy-mm-dd",
@@ -40,7 +40,7 @@ class Row(NamedTuple):
 
 
 def read(split: corpora.Split) -> list[Row]:
-    """A row whose text is empty stays, so that each answer belongs to its row. Only empty ones at the end go."""
+    """Keeps rows whose text is empty, so that outputs line up with the input. Only trailing empty rows are dropped."""
     context = Reading(split.corpus.columns, split.corpus.encoding, labelled=False, notes=Notes(), keeps_fields=True)
     checker, rows = RowChecker(context), []
     for name, source_rows in documents.sources(split, context):
@@ -48,7 +48,7 @@ def read(split: corpora.Split) -> list[Row]:
             document = checker.document(cells, name)
             text = document.text if document else ""
             if text or cells.fields:
-                # With its spaces, if it had any, so that offsets are those of the cell.
+                # The text is not stripped, so that entity offsets refer to the cell as it is.
                 rows.append(
                     Row(str(cells.text) if isinstance(cells.text, str) else text, cells.fields or {"text": text})
                 )
@@ -59,10 +59,10 @@ def read(split: corpora.Split) -> list[Row]:
 
 
 def labels(rows: Sequence[Row], columns: Columns, place: object) -> list[str | None]:
-    """Each row's label, if the table has a column that clearly holds them."""
+    """Returns each row's label, or None for every row if no column clearly holds labels."""
     header = list(dict.fromkeys(itertools.chain.from_iterable(row.fields for row in rows)))
     found = [columns.find("label", header, place)] if columns.label else columns.matches("label", header)
-    # In a table to be rewritten, a "target" may as well be the label that is wanted.
+    # In a table to be rewritten, a column "target" may hold the wanted label and not the current one.
     if len(found) != 1 or (not columns.label and "target" in header[found[0]].casefold()):
         return [None] * len(rows)
     return [columns.label_of(_typed(row.fields.get(header[found[0]]))) for row in rows]
@@ -90,7 +90,7 @@ def require_format(path: Path) -> None:
 
 
 def write(rows: Sequence[Fields], path: Path, force: bool = True) -> None:
-    """In the format that the name says. The file appears only once it is whole."""
+    """Writes atomically, in the format that the suffix names. `force` is as in `outputs.replacing`."""
     columns = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
     with outputs.replacing(path, force) as temporary:
         _WRITERS[path.suffix.lower()](columns, rows, temporary)
@@ -101,7 +101,7 @@ def _typed(cell: Any) -> Any:
 
 
 def _escape_surrogates(text: str) -> str:
-    """JSON can hold half of an emoji, which other formats must spell out."""
+    """JSON can hold a lone surrogate, such as half of an emoji. The other formats need it escaped."""
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -115,9 +115,9 @@ def _as_json(value: Any) -> str:
 
 
 def _as_cell(value: Any) -> str:
-    return (
-        "" if value is None else _as_json(value) if isinstance(value, dict | list) else _escape_surrogates(str(value))
-    )
+    if value is None:
+        return ""
+    return _as_json(value) if isinstance(value, dict | list) else _escape_surrogates(str(value))
 
 
 def _json_lines(columns: Sequence[str], rows: Sequence[Fields], path: Path) -> None:
@@ -133,7 +133,7 @@ def _delimited(columns: Sequence[str], rows: Sequence[Fields], path: Path) -> No
     lines = itertools.chain(
         [list(map(_as_cell, columns))], ([_as_cell(row.get(column)) for column in columns] for row in rows)
     )
-    # Without the mark, Excel does not read UTF-8.
+    # Excel needs the byte-order mark to recognise UTF-8.
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file, delimiter="," if path.suffix.lower() == ".csv" else "\t")
         writer.writerows(map(spreadsheet_text.kept_as_text_or_number, line) for line in lines)
@@ -148,7 +148,7 @@ def _parquet(columns: Sequence[str], rows: Sequence[Fields], path: Path) -> None
             array = pyarrow.array(list(map(_typed, values)))
             pyarrow.parquet.ParquetWriter(io.BytesIO(), pyarrow.schema([("tried", array.type)])).close()
             return array
-        except (pyarrow.ArrowException, OverflowError, UnicodeError):  # of several types, or of one that Parquet lacks
+        except (pyarrow.ArrowException, OverflowError, UnicodeError):  # mixed types, or one that Parquet lacks
             return pyarrow.array([None if _typed(value) is None else _as_cell(value) for value in values])
 
     arrays = {_as_cell(column): as_array([row.get(column) for row in rows]) for column in columns}
@@ -156,7 +156,7 @@ def _parquet(columns: Sequence[str], rows: Sequence[Fields], path: Path) -> None
 
 
 def _sheet_cell(cell: Any) -> tuple[Any, str]:
-    """A value that a spreadsheet holds exactly, and its number format."""
+    """Returns a value that a spreadsheet can hold exactly, and its number format."""
     if isinstance(cell, FormattedCell):
         has_format = cell.number_format != GENERAL or type(cell.value) not in _DATE_FORMATS
         return cell.value, cell.number_format if has_format else _DATE_FORMATS[type(cell.value)]
@@ -182,7 +182,7 @@ def _spreadsheet(columns: Sequence[str], rows: Sequence[Fields], path: Path) -> 
         for row, line in enumerate(lines):
             for column, (value, pattern) in enumerate(line):
                 if value is not None and value != "":
-                    # `write` would take a text for a formula or a link.
+                    # `sheet.write` would turn some strings into formulas or links.
                     write_cell = sheet.write_string if isinstance(value, str) else sheet.write
                     write_cell(row, column, value, None if pattern == GENERAL else format_of(pattern))
     path.write_bytes(buffer.getvalue())

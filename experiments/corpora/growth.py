@@ -1,4 +1,4 @@
-"""Time and memory of reading, guarding and writing back a domain's rows, at one size and at ten times that.
+"""Time and memory of reading, privacy filtering and writing back a domain's rows, at one size and at ten times that.
 
     python -m experiments.corpora.growth DOMAIN WORK [--rows 15000]
 
@@ -28,7 +28,7 @@ def write_files(rows: Sequence[Row], folder: Path) -> None:
     for name in ("rows.tsv", "rows.xlsx"):
         whole_rows.write([{"text": row.text, "label": row.label} for row in rows], folder / name)
     (folder / "studio.json").write_text(json.dumps(list(map(_studio, rows))))
-    # Each begins an address or a number that never comes, which is the worst case for the search.
+    # Each repeats the start of an address or a number without finishing it: the worst case for the privacy patterns.
     (folder / "one_line.txt").write_text("".join(each * (10 * len(rows)) + " " for each in ("a.", "a", "1 a", "a-")))
 
 

@@ -38,7 +38,7 @@ GENRES = (
 
 
 def spelled(text: str) -> str:
-    """One spelling for all domains, so that a judge cannot tell them apart by how their makers tokenised."""
+    """Gives all domains one tokenisation, so that a style classifier cannot tell them apart by their tokenisers."""
     text = re.sub(r"_num_|num_num|num_extend|\b\d[\d.,:]*\b", " 0 ", text.lower())
     text = re.sub(r"(?<=[a-z])n ?['` ]t\b", "n't", text.replace(" n't", "n't"))  # Amazon's has "isn t"
     text = re.sub(r"(?<=[a-z])(?: ?['`]| )(s|m|d|ll|re|ve)\b(?!-)", r"'\1", text)
@@ -52,7 +52,7 @@ def _normalised(rows: Sequence[Row]) -> list[Row]:
 
 
 def _shuffled(rows: Sequence[Row], without: Sequence[Row] = ()) -> list[Row]:
-    """Each text once."""
+    """Deduplicates the rows by text, drops the texts of `without`, and shuffles with a fixed seed."""
     unique = {row.text: row for row in rows}
     for row in without:
         unique.pop(row.text, None)
@@ -60,7 +60,7 @@ def _shuffled(rows: Sequence[Row], without: Sequence[Row] = ()) -> list[Row]:
 
 
 def _standard(downloads: Downloads, name: str, pool: Sequence[Row], more_references: Sequence[str] = ()) -> Splits:
-    """With Li et al.'s dev and test rows, in the order of sentiment.test.*, which the published outputs follow."""
+    """Uses Li et al.'s dev and test rows, in the order of sentiment.test.*, which the published outputs follow."""
     stems = ("sentiment.dev", "sentiment.test", "reference")
     dev, sentences, referenced = (_pair(downloads, f"{_LI}/{name}/{stem}") for stem in stems)
     test = releases.in_the_order_of(referenced, sentences)

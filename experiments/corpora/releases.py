@@ -27,7 +27,7 @@ Sentence = list[tuple[str, str]]  # words and their BIO tags
 
 
 class Downloads(NamedTuple):
-    """A file of a GitHub repository lies at `folder/OWNER/REPOSITORY/PATH`, so a clone serves as well."""
+    """A file of a GitHub repository is kept at `folder/OWNER/REPOSITORY/PATH`, so a clone can be used instead."""
 
     folder: Path
     offline: bool = False
@@ -66,7 +66,7 @@ def by_label(downloads: Downloads, *names: str) -> list[Row]:
 
 
 def in_the_order_of(rows: Sequence[Row], order: Sequence[Row]) -> list[Row]:
-    """The same sentences, joined by label and text. The few that two files spell differently go by likeness."""
+    """Reorders `rows` to match `order`, by label and text. The few that are spelled differently are matched fuzzily."""
     waiting: dict[str, list[Row]] = {}
     for row in rows:
         waiting.setdefault(row.label + label_files.join_key(row.text), []).append(row)
@@ -96,7 +96,7 @@ def reviews(downloads: Downloads, name: str) -> list[Row]:
 
 
 def tagged(downloads: Downloads, name: str, word: int = 0, tag: int = -1, genre: str | None = None) -> list[Sentence]:
-    """From the columns `word` and `tag`. Universal NER puts comments above a sentence, which tell its `genre`."""
+    """Reads the columns `word` and `tag`. In Universal NER, a comment above each sentence gives its `genre`."""
     sentences = []
     for _, group in itertools.groupby(downloads.lines(name), lambda line: bool(line.strip())):
         lines = list(group)

@@ -1,1 +1,1 @@
-"""Files and folders as such: opening them, finding a split's, and where a command may write."""
+"""File access: opening files, finding the files of a split, and writing results safely."""

@@ -1,4 +1,4 @@
-"""A file's format by its name, and its bytes and lines, gzipped or not, within the limits on their size."""
+"""Opens files, gzipped or not, within the limits on their size, and names their format from their suffix."""
 
 import contextlib
 import gzip
@@ -11,9 +11,9 @@ from typing import IO, Any
 
 from dam_jax.errors import InputError
 
-MAX_BYTES = 4 * 2**30  # unpacked
+MAX_BYTES = 4 * 2**30  # after decompression
 MAX_LINE_LENGTH = 2**24  # in characters; a line may be a whole book
-_MAX_COMPRESSION_RATIO = 1032  # DEFLATE's
+_MAX_COMPRESSION_RATIO = 1032  # the most that DEFLATE can reach
 UTF8 = "utf-8"
 _BOM = "\ufeff"
 
@@ -32,7 +32,7 @@ _FORMATS = {
 
 
 def suffix_of(path: Path) -> str:
-    """Looks through .gz."""
+    """Returns the suffix in lower case, ignoring a final .gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
@@ -57,14 +57,13 @@ def require_size(size: int, name: object) -> None:
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[Any]:
-    """As bytes. What goes wrong while they are read becomes a message too."""
+    """Opens a file as decompressed bytes. An I/O error inside the block becomes an `InputError`."""
     try:
         require_size(size := path.stat().st_size, path)
         is_gzipped = path.suffix.lower() == ".gz"
         with gzip.open(path) if is_gzipped else path.open("rb") as file:
-            if (
-                is_gzipped and size * _MAX_COMPRESSION_RATIO > MAX_BYTES
-            ):  # unpacking alone is far quicker than reading rows
+            # Decompressing is far faster than parsing, so a file that may be too large is measured first.
+            if is_gzipped and size * _MAX_COMPRESSION_RATIO > MAX_BYTES:
                 require_size(file.seek(MAX_BYTES + 1), path)
                 file.seek(0)
             yield file
@@ -127,7 +126,7 @@ def text(path: Path, encoding: str, max_length: int) -> str:
 
 
 def is_unicode(text: str) -> bool:
-    """False if it holds half of a surrogate pair."""
+    """False if the text has a lone surrogate, which JSON can spell but UTF-8 cannot encode."""
     try:
         return text.isascii() or bool(text.encode())
     except UnicodeEncodeError:

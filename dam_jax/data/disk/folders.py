@@ -1,4 +1,4 @@
-"""Which files of a folder make up a split. It goes by their names alone; see docs/reference/data.md."""
+"""Finds the files of a folder that make up a split, from their names alone. See docs/reference/data.md."""
 
 import re
 from collections import Counter
@@ -25,16 +25,18 @@ _HIDDEN = re.compile(r"(?:\.|~\$|__).*|thumbs\.db|desktop\.ini|_success", re.IGN
 _NOTICE = re.compile(r"(?i:readme|licen[cs]e)(?:\.\w+)?|(?:README|LICEN[CS]E)[\W_].*")
 _METADATA = re.compile(r"dataset_(?:infos?|dict)\.json|state\.json|cache-[0-9a-f]{16}.*\.arrow")
 MAPPING = "mapping.txt"  # where TweetEval names its numbered labels
-_UNLABELLED = "unsup"  # as IMDB's release calls its reviews that have no label
+_UNLABELLED = "unsup"  # the folder of unlabelled reviews in IMDB's release
 _MAX_NUMBERED_LABELS = 20
 _NUMBERED = re.compile(r"(.*\D)\d+")
 
 
 class Part(NamedTuple):
+    """One file of a split, or one folder of documents with the same label."""
+
     path: Path
-    label: str | None = None  # that of each of its lines, or for a folder of each of its files
+    label: str | None = None  # the label of all its lines, or of all the files in a folder
     references: Sequence[Path] = ()  # files with rewrites of its lines
-    sheet: str | None = None  # in a spreadsheet that has one for each split
+    sheet: str | None = None  # in a workbook that has a sheet for each split
 
 
 class Found(NamedTuple):
@@ -55,7 +57,7 @@ def visible(folder: Path) -> list[Path]:
 
 
 def documents_in(folder: Path) -> list[Path]:
-    """Without backups and a README. In a label's folder, any other file is a text."""
+    """Lists a folder without its backups, README and licence. In a label's folder, every other file is a document."""
     return [
         path
         for path in visible(folder)
@@ -64,7 +66,7 @@ def documents_in(folder: Path) -> list[Path]:
 
 
 def contents(folder: Path) -> list[Path]:
-    """Without notes and scripts either."""
+    """Like `documents_in`, but also leaves out documentation, scripts and Hugging Face's metadata."""
     names = {path: path.name.lower() for path in documents_in(folder)}
     for path in names:
         if path.suffix == ".ann":  # otherwise the .txt files beside brat's annotations would pass for unlabelled text
@@ -73,12 +75,12 @@ def contents(folder: Path) -> list[Path]:
 
 
 def is_saved_dataset(folder: Path) -> bool:
-    """Of Hugging Face's `save_to_disk`. It has no splits, as one file has none."""
+    """Whether Hugging Face's `Dataset.save_to_disk` wrote this folder. Like a single file, it has no splits."""
     return (folder / "state.json").is_file() and any(folder.glob("data-*.arrow"))
 
 
 def find(folder: Path, split: str) -> Found | None:
-    """By the split's name, in the name of a file or of a folder. Refuses a folder in which more has that name."""
+    """Finds the files or the folder named after a split. Raises if several candidates have its name."""
     entries = contents(folder)
     if is_saved_dataset(folder):
         return Found(_all_shards([path for path in entries if path.suffix == ".arrow"]))
@@ -115,7 +117,7 @@ def _may_hold_rows(path: Path) -> bool:
 
 
 def _rest_of_name(path: Path, names: str) -> str | None:
-    """What else a name such as train_pos.txt or "train (2).csv" has. None if it lacks the split's name."""
+    """Returns the stem without the split's name, such as "pos" for train_pos.txt, or None if it has no such name."""
     stem = re.sub(r"(?:\.\w+)?(?:\.gz)?$", "", path.name, count=1, flags=re.IGNORECASE)
     found = re.fullmatch(rf"(?:(.*?)[\W_])?(?:{names})(?![a-z])(.*)", stem, re.IGNORECASE)
     return None if found is None else "_".join(filter(None, (each.strip("_- .()") for each in found.groups(""))))
@@ -141,7 +143,7 @@ def _find(folder: Path, entries: Sequence[Path], split: str) -> Found | None:
         return Found(_all_shards(shards))
     if readable or (whole and not split_folders):
         return Found([Part((readable or whole)[0])])
-    if split_folders and not any(map(_is_a_corpus, entries)):  # or else it is a client that has a split's name
+    if split_folders and not any(map(_is_a_corpus, entries)):  # otherwise it is a client named like a split
         return _split_in_folder(split_folders[0])
     references = [path for path in entries if split == "test" and re.fullmatch(r"reference\.[^.]+", path.name)]
     labelled = [Part(path, path.suffix[1:], [path]) for path in references if _is_plain(path)]
@@ -149,7 +151,11 @@ def _find(folder: Path, entries: Sequence[Path], split: str) -> Found | None:
 
 
 def _loosely_named(entries: Sequence[Path], names: str) -> Found | None:
-    """Such as yelp_train.csv, or train_pos.txt and train_neg.txt. Among clients, train_station.csv is just one more."""
+    """Finds a split whose name is only part of a file's, as in yelp_train.csv, or train_pos.txt and train_neg.txt.
+
+    In a folder of clients, train_station.csv is just another client. So either every data file must name a split, or
+    the same name must occur with two splits.
+    """
     data = [path for path in entries if _may_hold_rows(path) and path.name != MAPPING]
     of_any_split = [_rest_of_name(path, _ANY_SPLIT) for path in data]
     matches = {path: rest for path in data if (rest := _rest_of_name(path, names)) is not None}
@@ -163,7 +169,7 @@ def _loosely_named(entries: Sequence[Path], names: str) -> Found | None:
     are_labels = all(map(_is_plain, matches)) and all(label and not label[-1].isdigit() for label in labels)
     if are_labels and (len(matches) > 1 or (is_in_two_splits and len(counts.keys() - {None}) > 1)):
         return Found([Part(path, label) for path, label in zip(matches, labels)])
-    return Found([Part(next(iter(matches)))])  # `find` refuses a second
+    return Found([Part(next(iter(matches)))])  # `find` raises if there is a second
 
 
 def _is_a_corpus(path: Path) -> bool:
@@ -172,7 +178,7 @@ def _is_a_corpus(path: Path) -> bool:
 
 
 def _named_files(entries: Sequence[Path], names: str) -> tuple[list[Path], list[Part]]:
-    """Those like train.csv and train.txt.gz; and those like train.pos, train.0.txt and sentiment.train.1."""
+    """Returns the files that hold a whole split (train.csv), and those that hold one label (train.pos, train.0.txt)."""
     named = re.compile(rf"(?:[^.]+\.)?(?:{names})(?:\.([^.]+))??(?:\.txt|\.\w*tok)?(?:\.gz)?", re.IGNORECASE)
     whole, labelled = [], []
     for path in entries:
@@ -189,7 +195,7 @@ def _is_plain(path: Path) -> bool:
 
 
 def _is_a_label(lone: Part, entries: Sequence[Path]) -> bool:
-    """The ending of test.neg is one if train.neg and train.pos are there. That of train.dat is just a suffix."""
+    """Whether a lone file's suffix is a label, as in test.neg beside train.neg and train.pos, but not in train.dat."""
     labels = {part.label for part in _named_files(entries, _ANY_SPLIT)[1]}
     return len(labels) > 1 or str(lone.label).isdecimal()
 
@@ -201,7 +207,7 @@ def _require_one_file_per_label(folder: Path, parts: Sequence[Part]) -> None:
 
 
 def _with_references(part: Part, entries: Sequence[Path]) -> Part:
-    """Li et al.'s reference.0, and further ones such as reference1.0."""
+    """Attaches the human rewrites in Li et al.'s reference.0, and in further files such as reference1.0."""
     named = re.compile(rf"reference\d*\.{re.escape(str(part.label))}")
     return part._replace(references=[path for path in entries if named.fullmatch(path.name)])
 
@@ -218,7 +224,7 @@ def _all_shards(paths: Sequence[Path]) -> list[Part]:
 
 
 def by_label(folder: Path) -> Found | None:
-    """For a folder that names no split, and holds just a file or a folder for each label."""
+    """Reads a folder as one split, if it names no split and holds only a file or a folder for each label."""
     if any(_SPLIT_FILE.fullmatch(path.name) for path in contents(folder)) or find(folder, "test"):
         return None
     found = _split_in_folder(folder)
@@ -226,7 +232,7 @@ def by_label(folder: Path) -> Found | None:
 
 
 def _split_in_folder(folder: Path) -> Found | None:
-    """A folder that is one split: it holds a folder for each label, a file for each label, or the split's parts."""
+    """Finds the parts of a folder that is one split: a folder for each label, a file for each label, or shards."""
     entries = contents(folder)
     label_folders = [path for path in entries if path.is_dir() and path.name != _UNLABELLED]
     if len(label_folders) > 1:
@@ -239,7 +245,7 @@ def _split_in_folder(folder: Path) -> Found | None:
     if not loose:
         return None
     ignored = [path for path in entries if path.is_dir()]
-    # Labels come again in the other splits, so those tell a lone label's file, and files that are only documents.
+    # Labels recur in the other splits and documents' names do not, so those splits show what these names are.
     names, elsewhere = {path.name for path in loose}, _in_other_splits(folder, {path.suffix for path in loose})
     all_labels = _labels_in_names([*loose, *(path for name, path in elsewhere.items() if name not in names)])
     if all_labels is None or len(all_labels) < 2 or (elsewhere and names.isdisjoint(elsewhere)):
@@ -251,14 +257,14 @@ def _split_in_folder(folder: Path) -> Found | None:
 
 
 def _in_other_splits(folder: Path, suffixes: Collection[str]) -> dict[str, Path]:
-    """By name, the files with these suffixes in the folders beside a split's own."""
+    """Returns, by name, the files with these suffixes in the folders of the other splits."""
     beside = folder.absolute().parent.iterdir() if canonical_split(folder.name) else ()
     others = [path for path in beside if path.is_dir() and canonical_split(path.name) and path.name != folder.name]
     return {each.name: each for path in others for each in contents(path) if each.is_file() and each.suffix in suffixes}
 
 
 def _labels_in_names(paths: Sequence[Path]) -> list[str] | None:
-    """Of pos.txt and neg.txt, or of reviews.pos and reviews.neg. None for tables, and for part1.txt and part2.txt."""
+    """Returns the labels of pos.txt and neg.txt, or reviews.pos and reviews.neg; None for tables or numbered parts."""
     names = [re.sub(r"(?:\.txt)?(?:\.gz)?$", "", path.name, count=1, flags=re.IGNORECASE) for path in paths]
     if not all(map(_is_plain, paths)) or any(_NUMBERED.fullmatch(name) for name in names if "." not in name):
         return None

@@ -1,4 +1,4 @@
-"""Where a command may write: never over its input, never into a run, and over another file only if it is told to."""
+"""Safe writing: a command never overwrites its input or writes into a run, and replaces a file only with --force."""
 
 import contextlib
 import os
@@ -15,14 +15,14 @@ _RUN_CONTENTS = ("run.lock", "model", "checkpoints", "metrics.jsonl")
 
 
 def is_a_run(folder: Any) -> bool:
-    """Of a local path or a bucket's. A damaged run is one too, and another program's run.json is not."""
+    """Whether a local or bucket folder is a run. A damaged run counts, and another program's run.json does not."""
     return (folder / RECORD).is_file() and (
         any((folder / name).exists() for name in _RUN_CONTENTS) or b'"stages"' in (folder / RECORD).read_bytes()
     )
 
 
 def require_outside_runs(path: Any) -> None:
-    """Links and `..` are followed first."""
+    """Refuses a path inside a run folder, after resolving symbolic links and `..`."""
     is_local = "://" not in str(path)
     for parent in Path(os.path.realpath(path)).parents if is_local else list(path.parents)[:-2]:
         with contextlib.suppress(PermissionError):
@@ -31,7 +31,7 @@ def require_outside_runs(path: Any) -> None:
 
 
 def require_writable(file: Path, inputs: Iterable[str | os.PathLike[str] | None] = (), force: bool = False) -> None:
-    """To be called before the work. A folder among the `inputs` stands for all its files."""
+    """Checks an output path. Call it before the work starts. A folder among the `inputs` protects all its files."""
     if file.is_dir() or not (file.parent.is_dir() and Path(os.path.realpath(file)).parent.is_dir()):
         raise InputError(f"cannot write {file}: it must be a file in a folder that exists")
     existing = file.stat() if file.is_file() else None  # None if it is new, or a pipe or a terminal
@@ -43,7 +43,7 @@ def require_writable(file: Path, inputs: Iterable[str | os.PathLike[str] | None]
 
 
 def _statuses(inputs: Iterable[str | os.PathLike[str] | None]) -> Iterator[os.stat_result]:
-    """Standard input is always one."""
+    """Yields the `stat` of every input file, including standard input."""
     with contextlib.suppress(OSError):
         yield os.fstat(0)
     for given in map(Path, filter(None, inputs)):
@@ -53,7 +53,7 @@ def _statuses(inputs: Iterable[str | os.PathLike[str] | None]) -> Iterator[os.st
 
 
 def _is_standard_output(status: os.stat_result) -> bool:
-    """As /dev/stdout is, where the shell has sent that to a file."""
+    """True for /dev/stdout when the shell has redirected it to a regular file."""
     with contextlib.suppress(OSError):
         return os.path.samestat(status, os.fstat(1))
     return False
@@ -61,7 +61,11 @@ def _is_standard_output(status: os.stat_result) -> bool:
 
 @contextlib.contextmanager
 def replacing(file: Path, force: bool = True) -> Iterator[Path]:
-    """Gives a path to write. `file` becomes that only once it is whole, and keeps who may read it."""
+    """Yields a temporary path to write, and then moves it to `file` atomically, keeping the file's permissions.
+
+    Without `force`, a `file` that another command created since `require_writable` is left alone. The result is then
+    saved under another name, which the error gives.
+    """
     if file.exists() and (not file.is_file() or _is_standard_output(file.stat())):
         yield file
         return
@@ -76,6 +80,7 @@ def replacing(file: Path, force: bool = True) -> Iterator[Path]:
 
 
 def _claim(target: Path, temporary: Path) -> None:
+    """Creates `target` exclusively, so that only one of two concurrent commands gets it."""
     try:
         target.touch(exist_ok=False)
     except FileExistsError:

@@ -1,4 +1,4 @@
-"""Keeps a cell of a CSV file from being run as a formula."""
+"""Prevents CSV injection: a spreadsheet program runs any cell that starts like a formula."""
 
 import re
 
@@ -8,10 +8,10 @@ _NUMBER = re.compile(r"[+-]?[0-9]+(?:[.,][0-9]+)?(?:[eE][+-]?[0-9]+)?")
 
 
 def kept_as_text(cell: str) -> str:
-    """With an apostrophe before whatever could open a formula."""
+    """Puts an apostrophe before anything that could start a formula."""
     return FORMULA_START.sub("'", cell)
 
 
 def kept_as_text_or_number(cell: str) -> str:
-    """For a table that may have columns of signed numbers."""
+    """Like `kept_as_text`, but leaves a signed number such as -3 alone."""
     return cell if _NUMBER.fullmatch(cell) else kept_as_text(cell)

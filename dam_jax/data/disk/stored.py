@@ -1,4 +1,4 @@
-"""Reads the JSON files that dam-jax writes. Each carries its format's version."""
+"""Reads and validates the JSON that dam-jax writes, and the bodies of requests to its service."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,7 @@ Model = TypeVar("Model", bound=pydantic.BaseModel)
 
 
 def read(path: Path | epath.Path, shape: type[Record], newest: int, what: str) -> Record:
-    """`what` completes the message "PATH is not ..."."""
+    """Reads a file of format version `newest` or older. `what` completes the error message "PATH is not ..."."""
     try:
         fields = json.loads(path.read_bytes())
         if fields["version"] <= newest:
@@ -27,7 +27,7 @@ def read(path: Path | epath.Path, shape: type[Record], newest: int, what: str) -
 
 
 def validated(path: Path | epath.Path, shape: type[Record]) -> Record:
-    """For a file that has no version of its own, since it is part of a run."""
+    """Reads a file that has no version of its own, because the run that it belongs to has one."""
     try:
         return pydantic.TypeAdapter(shape).validate_json(path.read_bytes())
     except pydantic.ValidationError as error:
@@ -35,7 +35,7 @@ def validated(path: Path | epath.Path, shape: type[Record]) -> Record:
 
 
 def parsed(body: bytes, shape: type[Model]) -> Model:
-    """For the body of a request."""
+    """Validates the body of a request."""
     try:
         return shape.model_validate_json(body.decode("utf-8-sig"))
     except pydantic.ValidationError as error:
@@ -45,6 +45,7 @@ def parsed(body: bytes, shape: type[Model]) -> Model:
 
 
 def first_cause(error: pydantic.ValidationError) -> str:
+    """Returns the first of pydantic's errors as one line."""
     first = error.errors()[0]
     place = ".".join(str(part)[:40] for part in first["loc"])
     return f"{place}: " * bool(place) + first["msg"].removeprefix("Value error, ")

@@ -1,1 +1,1 @@
-"""A file for each format. Each gives a split's rows as `cells.Cells`, which `data.checking` turns into documents."""
+"""A module for each format. Each yields raw rows as `Cells`, which `rows.checking` turns into documents."""

@@ -1,4 +1,4 @@
-"""Parquet and Arrow files. Hugging Face's keep the names of their numbered labels in the metadata."""
+"""Reads Parquet and Arrow files, with the label names that Hugging Face stores in their metadata."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from dam_jax.data.rows.reading import Reading
 from dam_jax.errors import InputError
 
 _BATCH_SIZE = 1024
-_FILE_MAGIC = b"ARROW1"  # which a stream lacks
+_FILE_MAGIC = b"ARROW1"  # the stream format lacks it
 
 
 def rows(path: Path, context: Reading) -> Iterator[Cells]:
@@ -36,7 +36,7 @@ def rows(path: Path, context: Reading) -> Iterator[Cells]:
 
 
 def _as_rows(batch: Any) -> list[dict[str, Any]]:
-    """Python's times have no nanoseconds, so a column that has some is read as text."""
+    """Python's times have no nanoseconds and pyarrow refuses to drop them, so a column that has any is read as text."""
     for number, column in enumerate(batch.columns):
         nanoseconds = column.view("int64").to_pylist() if getattr(column.type, "unit", "") == "ns" else []
         if any(each % 1000 for each in nanoseconds if each):
@@ -45,7 +45,7 @@ def _as_rows(batch: Any) -> list[dict[str, Any]]:
 
 
 def _parquet(file: Any, path: Path) -> tuple[Any, Any]:
-    """The schema, and a function from some columns' names to their batches."""
+    """Returns the schema, and a function that reads the batches of the given columns."""
     import pyarrow.parquet
 
     table = pyarrow.parquet.ParquetFile(file)
@@ -55,6 +55,7 @@ def _parquet(file: Any, path: Path) -> tuple[Any, Any]:
 
 
 def _arrow(file: Any) -> tuple[Any, Any]:
+    """Like `_parquet`, for Arrow's IPC file and stream formats, which pyarrow opens with different functions."""
     import pyarrow.ipc
 
     if file.peek(len(_FILE_MAGIC)).startswith(_FILE_MAGIC):
@@ -67,7 +68,7 @@ def _arrow(file: Any) -> tuple[Any, Any]:
 
 
 def _class_names(schema: Any, column: str) -> Sequence[str]:
-    """Empty unless the column is a ClassLabel, or a list of them."""
+    """Returns the names of a `ClassLabel` column, or of a list of `ClassLabel`s. Other columns have none."""
     try:
         feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]
         feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)

@@ -1,4 +1,4 @@
-"""`tfds:NAME`: a dataset of tensorflow-datasets, read without TensorFlow."""
+"""Reads `tfds:NAME`, a dataset of tensorflow-datasets, without TensorFlow."""
 
 import contextlib
 import functools
@@ -15,14 +15,14 @@ from dam_jax.data.rows.reading import Reading
 from dam_jax.errors import InputError
 
 PREFIX = "tfds:"
-# So that the catalogue's sentiment sets agree with one another.
+# These datasets name their labels differently. With the same names, they can be trained on together.
 _LABELS = {"yelp_polarity_reviews": ["negative", "positive"], "imdb_reviews": ["negative", "positive"]}
 _BREAKS = re.compile(r"<br ?/?>|\\n")  # as IMDB's and Yelp's releases spell them
 
 
 @functools.lru_cache(maxsize=8)
 def splits(name: str) -> dict[str, Any]:
-    """The first call on a machine downloads and prepares the dataset, in TFDS_DATA_DIR."""
+    """Returns the data sources by split. The first call on a machine downloads the dataset into TFDS_DATA_DIR."""
     import requests
     import tensorflow_datasets as tfds
     import tensorflow_datasets.text

@@ -1,4 +1,4 @@
-"""CoNLL files: a word and its entity tag on each line, and an empty line after each sentence."""
+"""Reads CoNLL files: a word and its entity tag on each line, and an empty line after each sentence."""
 
 import itertools
 import re
@@ -23,8 +23,8 @@ _CHUNK_TYPES = frozenset(
     ("NP", "VP", "PP", "ADJP", "ADVP", "SBAR", "PRT", "CONJP", "INTJ", "LST", "UCP", "NC", "VC", "PC")
 )
 _ONTONOTES_WORD, _ONTONOTES_ENTITY, _CONLLU_WIDTH = 3, 10, 10
-_SNIFF_SENTENCES = 50  # sentences that tell the columns
-_MIN_OUTSIDE = 0.25  # of the words have the tag O, in a column of IO tags
+_SNIFF_SENTENCES = 50  # the columns are inferred from this many
+_MIN_OUTSIDE = 0.25  # a column holds IO tags if at least this fraction of it is O
 
 
 class _Line(NamedTuple):
@@ -46,7 +46,7 @@ def sentences(path: Path, context: Reading) -> Iterator[Cells]:
     word, tag = _chosen_columns(lines, path, context)
     is_bracketed = tag is not None and _is_bracketed(lines, tag)
     usual_width = _usual_width(lines)
-    varies = _is_bracketed(lines, _ONTONOTES_ENTITY)  # it has a further column for each verb of a sentence
+    varies = _is_bracketed(lines, _ONTONOTES_ENTITY)  # OntoNotes has an extra column for each verb of a sentence
     context.notes.format, context.notes.columns["words"] = "CoNLL", f"column {word + 1}"
     if tag is not None:
         context.notes.columns["tags"] = f"column {tag % usual_width + 1}"
@@ -70,7 +70,7 @@ def sentences(path: Path, context: Reading) -> Iterator[Cells]:
 
 
 def _with_a_blank_word(line: _Line, word: int, width: int) -> _Line:
-    """Tokenisers of tweets leave words that are empty or a space, and such a line seems to lack a cell."""
+    """Restores the cell of a word that is empty or a space. Tokenisers of tweets leave such words."""
     by_tabs = line.text.split("\t")
     is_blank = not by_tabs[word].strip() if word < len(by_tabs) == width else word == 0 and line.text[0].isspace()
     if len(line.cells) != width - 1 or not is_blank:
@@ -79,7 +79,7 @@ def _with_a_blank_word(line: _Line, word: int, width: int) -> _Line:
 
 
 def sniff(first_lines: Iterable[str]) -> bool:
-    """For a file whose suffix does not tell. Neither prose nor a table of texts has a word and a tag on most lines."""
+    """Whether most lines have a single word and a tag, which neither prose nor a table of texts has."""
     lines = list(itertools.chain(*_sentences(first_lines, Notes())))
     if not lines or _is_bracketed(lines, _ONTONOTES_ENTITY) or _is_bracketed(lines, -1):
         return bool(lines)
@@ -96,7 +96,7 @@ def _fraction(flags: Iterable[bool]) -> float:
 
 
 def _cells(text: str) -> list[str]:
-    """Where there are tabs, a word or a tag may hold a space."""
+    """Splits a line at tabs if it has any, so that a word or a tag may contain a space, and otherwise at spaces."""
     parts = text.split("\t") if "\t" in text.strip() else text.replace("\t", " ").split(" ")
     cells = [cell for part in parts if (cell := part.strip())]
     if len(cells) == _CONLLU_WIDTH and (found := _ENTITY_FEATURE.search(cells[-1])):
@@ -105,7 +105,7 @@ def _cells(text: str) -> list[str]:
 
 
 def _is_comment(cells: Sequence[str]) -> bool:
-    """The word # is followed by a tag."""
+    """A line that starts with "#" is a comment, unless a tag follows, which makes "#" a word."""
     has_tag = any(map(tags.is_tag, cells[1:])) or (len(cells) == 2 and cells[1].isupper())
     return (cells[0] == "#" and not has_tag) or cells[0].startswith("# ")
 
@@ -120,7 +120,7 @@ def _sentences(texts: Iterable[str], notes: Notes) -> Iterator[Sentence]:
             if sentence:
                 yield _surface_tokens(sentence, notes)
             sentence = []
-        elif all(map(_WORD_AND_TAG.fullmatch, text.split())):  # spaCy's, with a sentence on each line
+        elif all(map(_WORD_AND_TAG.fullmatch, text.split())):  # spaCy's .iob has a sentence on each line
             yield [_Line(number, list(_WORD_AND_TAG.findall(each)[0]), True, text) for each in text.split()]
         elif is_first and len(cells) <= _CONLLU_WIDTH and _HEADER.fullmatch(" ".join(cells)):
             notes.skipped["headers"] += 1
@@ -136,7 +136,7 @@ def _is_numbered(lines: Sequence[_Line]) -> bool:
 
 
 def _surface_tokens(sentence: Sentence, notes: Notes) -> Sentence:
-    """CoNLL-U lists a contraction such as "del", and then its parts. It stays, with the tags of its first part."""
+    """CoNLL-U lists a contraction such as "del" and then its parts. Keeps the contraction, tagged as its first part."""
     if not all(len(line.cells) == _CONLLU_WIDTH for line in sentence) or not _is_numbered(sentence):
         return sentence
     surface, last_part = [], -1
@@ -156,7 +156,7 @@ def _usual_width(lines: Sequence[_Line]) -> int:
 
 
 def _word_column(lines: Sequence[_Line]) -> int:
-    """The first, unless that holds the words' numbers or their tags."""
+    """The words are in the first column, unless that holds their numbers or their tags."""
     if _is_bracketed(lines, _ONTONOTES_ENTITY):
         return _ONTONOTES_WORD
     opens_with_tags = _usual_width(lines) == 2 and _fraction(map(tags.is_tag, _column(lines, 0))) > 0.5
@@ -172,7 +172,7 @@ def _is_bracketed(lines: Sequence[_Line], column: int) -> bool:
 
 
 def _tag_columns(lines: Sequence[_Line]) -> list[int]:
-    """Those that may hold the entities. Phrases such as B-NP are none."""
+    """Returns the columns that may hold entity tags. Syntactic chunk tags such as B-NP do not count."""
     width, word = _usual_width(lines), _word_column(lines)
     columns = {column: _column(lines, column) for column in range(width) if column != word}
     tagged = [
@@ -185,7 +185,7 @@ def _tag_columns(lines: Sequence[_Line]) -> list[int]:
 
 
 def _chosen_columns(lines: Sequence[_Line], path: Path, context: Reading) -> tuple[int, int | None]:
-    """The word's and the tag's. The last column is -1, which also holds where a line leaves a middle cell empty."""
+    """Returns the word's column and the tag's. The last is given as -1, which is right even if a line lacks a cell."""
     word = [*context.columns.numbers("text"), _word_column(lines)][0]
     if not context.labelled:
         return word, None
@@ -205,6 +205,7 @@ def _example(lines: Sequence[_Line], column: int) -> str:
 
 
 def _unbracketed(sentence: Sentence, cells: Sequence[str], path: Path) -> list[str]:
+    """Converts OntoNotes' brackets to BIO tags."""
     found_tags, inside = [], None
     for line, cell in zip(sentence, cells):
         found = _BRACKETS.fullmatch(cell)

@@ -1,4 +1,4 @@
-"""Plain text whose label is the name of its file or folder, and files whose lines go together."""
+"""Reads plain text that is labelled by the name of its file or folder, and line-aligned parallel files."""
 
 import itertools
 import re
@@ -17,7 +17,7 @@ FASTTEXT_LABEL = re.compile(r'"?((?:__label__\S+[ \t]+)+)')
 
 
 def fasttext(path: Path, context: Reading) -> Iterator[Cells]:
-    """Each line opens with its labels. doccano writes these lines as a CSV file of one column, with its quotes."""
+    """Each line starts with `__label__NAME`. doccano exports these lines as a one-column CSV file, with quoting."""
     context.notes.format = "fastText's lines"
     numbered = enumerate(files.lines(path, context.encoding), 1)
     for number, line in numbered:
@@ -54,7 +54,7 @@ def _documents(part: Part, context: Reading) -> Iterator[Cells]:
 
 
 def join_key(text: str) -> str:
-    """Releases differ in case and spacing, even between their own files."""
+    """Ignores case, spacing and punctuation, in which even the files of one release differ."""
     return "".join(filter(str.isalnum, text.casefold()))
 
 
@@ -70,7 +70,7 @@ def _with_references(part: Part, context: Reading) -> Iterator[Cells]:
 
 
 def _references_in(path: Path, texts: Sequence[str], source: Path, context: Reading) -> list[str]:
-    """One for each text, or "". Lines of a text, a tab and its rewrite are joined by text: their order may differ."""
+    """Returns each text's reference, or "". Lines of the form "text<TAB>rewrite" are matched by text, not by order."""
     filled = [line for line in files.lines(path, context.encoding) if line.strip()]
     if 2 * sum("\t" in line for line in filled) > len(filled):
         rewrites = defaultdict[str, deque[str]](deque)
@@ -80,12 +80,12 @@ def _references_in(path: Path, texts: Sequence[str], source: Path, context: Read
     if path == source:
         raise InputError(f"{path} needs a text, a tab and its rewrite on each line, or a test file beside it")
     if len(filled) != len(texts):
-        raise InputError(f"{path} has {len(filled)} lines, and {source.name} has {len(texts)}; they must go together")
+        raise InputError(f"{path} has {len(filled)} lines, and {source.name} has {len(texts)}; they must match")
     return [line.strip() for line in filled]
 
 
 def are_parallel(parts: Sequence[Part], context: Reading) -> bool:
-    """Whether the endings name a table's columns and not labels, as in train.src and train.tgt."""
+    """Whether the files' suffixes name columns and not labels, as in train.src and train.tgt."""
     header, columns = _header(parts), context.columns
     has_text_and_label = columns.matches("text", header) and columns.matches("label", header)
     is_table = columns.pair(header) or has_text_and_label or columns.words(header) is not None
@@ -110,7 +110,7 @@ def parallel_rows(parts: Sequence[Part], context: Reading, name: object) -> Iter
 
 
 def _header(parts: Sequence[Part]) -> list[str]:
-    """Beside a file of labels, a single other has the texts, whatever it is called."""
+    """Names the columns. If one of two files has the labels, the other has the texts, whatever its name."""
     names = [str(part.label) for part in parts]
     is_labels = [name.lower() in ("label", "labels", "y") for name in names]
     if sorted(is_labels) != [False, True] or {"tokens", "words"} & set(names):
@@ -119,7 +119,7 @@ def _header(parts: Sequence[Part]) -> list[str]:
 
 
 def _label_names(folder: Path, context: Reading) -> dict[str, str]:
-    """TweetEval's mapping.txt has a number, a tab and a name on each line. Its stance topics share one, a folder up."""
+    """Reads TweetEval's mapping.txt, of numbers and names. Its stance datasets share one in their parent folder."""
     path = next(
         (own for own in (folder / folders.MAPPING, folder.absolute().parent / folders.MAPPING) if own.is_file()), None
     )

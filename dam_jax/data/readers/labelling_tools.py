@@ -1,7 +1,7 @@
-"""Rows that are dictionaries, among them the exports of Prodigy, doccano and Label Studio.
+"""Reads rows that are dictionaries, including the exports of Prodigy, doccano and Label Studio.
 
-Each tool is known by keys that it always writes. Its row is reduced to the text's columns and one answer, or to the
-reason that it has none.
+Each tool is recognised by keys that it always writes. Its row is reduced to the text and one annotation, or is counted
+as skipped if it has none.
 """
 
 import itertools
@@ -20,21 +20,21 @@ Row = Mapping[Any, Any]
 
 _PRODIGY_KEYS = frozenset(("_input_hash", "_task_hash", "_view_id", "_session_id", "accept", "spans", "label"))
 _DOCCANO_KEYS = frozenset(("Comments", "relations", "annotation_approver"))
-_STUDIO_KEYS = frozenset(("annotation_id", "annotator"))  # of its JSON-MIN and CSV, which have a row an annotation
+_STUDIO_KEYS = frozenset(("annotation_id", "annotator"))  # in JSON-MIN and CSV: one row for each annotation
 _STUDIO_METADATA = _STUDIO_KEYS | {"id", "created_at", "updated_at", "lead_time", "agreement"}
 
 
 class _Task(NamedTuple):
-    """One text, as a tool has it."""
+    """One text with its annotations."""
 
     tool: str
-    data: Row  # the columns among which the text is
-    answers: Sequence[Row]  # each annotator's, by the name of the question
-    skipped: str = ""  # what it is called if it has none
+    data: Row  # the input columns, one of which is the text
+    answers: Sequence[Row]  # for each annotator, the answers by question
+    skipped: str = ""  # how the task is reported if it has no answer
 
 
 def is_export(header: Collection[str]) -> bool:
-    """For a table, whose rows then need `from_table`."""
+    """Whether a table's header is a labelling tool's. Its rows must then go through `from_table`."""
     return _STUDIO_KEYS.issubset(header) or {"id", "text", "label", "Comments"}.issubset(header)
 
 
@@ -54,7 +54,7 @@ def from_table(header: Sequence[str], row: Sequence[str], columns: Columns) -> R
 
 
 def cells(rows: Iterable[tuple[str, Row]], context: Reading, name: object) -> Iterator[Cells]:
-    """`rows` come with their places."""
+    """Picks the cells from each dictionary. Each of the `rows` comes with its place, such as "line 7"."""
     keys, reader = DictReader(context, name), _TaskReader(context, name)
     for _, group in itertools.groupby(rows, lambda each: _studio_task_of(each[1], context)):
         (place, row), *others = group
@@ -69,7 +69,7 @@ def cells(rows: Iterable[tuple[str, Row]], context: Reading, name: object) -> It
 
 
 def _plain(keys: DictReader, place: str, row: Row) -> Cells:
-    """doccano's rows need little more than any others. Its older versions called the text "data"."""
+    """Reads an ordinary row, or one of doccano's, whose offsets are UTF-16 and whose text used to be called `data`."""
     if "data" in row and "text" not in row and "id" in row and isinstance(row["data"], str):
         found = keys.cells(place, row if keys.has_text_column(row) else {**row, "text": row["data"]})
         return found._replace(utf16_offsets=True, fields=found.fields and dict(row))
@@ -78,7 +78,7 @@ def _plain(keys: DictReader, place: str, row: Row) -> Cells:
 
 
 def _studio_task_of(row: Row, context: Reading) -> object:
-    """The same for the rows of one task's annotators, and for no others."""
+    """Returns a key that is equal only for rows that annotate the same Label Studio task."""
     return row["id"] if not context.keeps_fields and "id" in row and _STUDIO_KEYS.issubset(row) else object()
 
 
@@ -124,7 +124,7 @@ def _studio(row: Row) -> _Task:
 
 
 def _studio_min(rows: Sequence[Row], columns: Columns) -> _Task:
-    """Its answers stand among the data, so they are known by their names, or by being spans."""
+    """Label Studio's JSON-MIN and CSV mix answers with data, so answers are recognised by name, or by being spans."""
 
     def answers(row: Row) -> Row:
         names = [str(name) for name in row if name not in _STUDIO_METADATA]
@@ -137,7 +137,7 @@ def _studio_min(rows: Sequence[Row], columns: Columns) -> _Task:
 
 
 def _studio_values(value: Any) -> list[Any]:
-    """Labels, written texts, or spans."""
+    """Flattens an annotation into a list of labels, of written texts, or of spans."""
     if isinstance(value, list):
         return [each for item in value for each in _studio_values(item)]
     if not isinstance(value, Mapping):
@@ -182,7 +182,7 @@ class _TaskReader:
         return list(data.values())[column]
 
     def _answer(self, answers: Row, where: str) -> Any:
-        """An empty list if the question was left open. For entities that means that there are none."""
+        """Returns one annotator's answer, or an empty list if unanswered. For entities, that means there are none."""
         names, columns = list(map(str, answers)), self._context.columns
         role = "target" if columns.target else "label"
         is_named = bool(columns.label or columns.target)
@@ -199,7 +199,7 @@ class _TaskReader:
 
 
 def _majority_vote(answers: Sequence[Any], where: str) -> Any:
-    """The answer of more than half of the annotators."""
+    """Returns the answer that more than half of the annotators gave."""
     if len(answers) == 1:
         return answers[0]
 

@@ -1,4 +1,4 @@
-"""Rows that a program already holds, in the shapes that Python's data libraries give them."""
+"""Reads rows that are already in memory: tuples, dictionaries, or a pandas table."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,7 +11,7 @@ from dam_jax.errors import InputError
 
 
 def as_rows(given: Any) -> tuple[Any, ...]:
-    """A copy, since the rows are read more than once and an iterator would not allow that."""
+    """Copies the rows, because they are read more than once and an iterator cannot be."""
     if hasattr(given, "itertuples"):  # iterating a pandas table would give its columns' names
         return tuple(given.to_dict("records"))
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
@@ -35,14 +35,14 @@ def _lists(rows: Iterable[tuple[str, Any]], context: Reading, name: object) -> I
 
 def _listed(place: str, row: Any, name: object) -> Cells:
     if isinstance(row, tuple | list) and 2 <= len(row) <= 3:
-        return Cells(place, *row)._replace(to=getattr(row, "to", None))  # as `domains.read_split` gives pairs
+        return Cells(place, *row)._replace(to=getattr(row, "to", None))  # a `domains.Pair` has `to`
     if isinstance(row, str):
         return Cells(place, row)
     raise InputError(f"{name}, {place}: needs a text, a (text, label) pair or a dictionary")
 
 
 def plain(value: Any) -> Any:
-    """NumPy's scalars and arrays as Python's, and a tuple as a list."""
+    """Converts NumPy's scalars and arrays to Python's, and tuples to lists."""
     if hasattr(value, "tolist"):
         return value.tolist()
     return list(map(plain, value)) if isinstance(value, tuple | list) else value

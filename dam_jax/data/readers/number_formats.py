@@ -1,4 +1,7 @@
-"""What a spreadsheet shows for a cell's value, and so what it writes when the sheet is saved as CSV."""
+"""Applies Excel's number formats, so that a cell reads as it does when the sheet is saved as CSV.
+
+Neither openpyxl nor calamine renders these formats.
+"""
 
 import datetime
 import decimal
@@ -8,14 +11,14 @@ from typing import Any
 GENERAL = "General"
 
 _SECTION = re.compile(r'(?:"[^"]*"|\\.|\[[^\]]*\]|[^;])*')
-# Quoted or escaped text, a currency such as [$€-407], what only pads or colours, and any other character.
+# A token is quoted or escaped text, a currency such as [$€-407], padding or a colour, or any other character.
 _TOKEN = re.compile(r'"([^"]*)"|\\(.)|\[\$([^\]-]*)[^\]]*\]|[_*].|\[[^\]]*\]|(.)', re.DOTALL)
 _DIGIT = "0#?"
 _EXACT = decimal.Context(prec=400, rounding=decimal.ROUND_HALF_UP)
 
 
 def render(value: Any, number_format: str = GENERAL) -> str:
-    """Dates are ISO 8601 whatever their format, since the usual ones follow the reader's country."""
+    """Returns a cell's displayed text. Dates are always ISO 8601, since the usual date formats depend on the locale."""
     if value is None:
         return ""
     if isinstance(value, bool):
@@ -29,7 +32,7 @@ def render(value: Any, number_format: str = GENERAL) -> str:
 
 
 def _formatted(value: float, number_format: str) -> str | None:
-    """None for what is no plain pattern of digits, such as a fraction or a condition."""
+    """Returns None for a format that is not a plain pattern of digits, such as a fraction or a condition."""
     sections = _SECTION.findall(number_format)[::2]  # for positive numbers, negative ones and zero
     section = 1 if value < 0 and len(sections) > 1 else 2 if value == 0 and len(sections) > 2 else 0
     tokens = [("".join(found[:3]), found[3]) for found in _TOKEN.findall(sections[section])]
@@ -42,7 +45,7 @@ def _formatted(value: float, number_format: str) -> str | None:
     whole, _, decimals = f"{rounded:f}".partition(".")
     whole = whole.lstrip("0").zfill(whole_places.count("0"))
     decimals = decimals.rstrip("0").ljust(decimal_places.count("0"), "0")
-    # The first place takes all the digits that have none of their own.
+    # If the number has more digits than the format has placeholders, the first placeholder takes the extra ones.
     spare = len(whole) - len(whole_places)
     digits = [whole[: spare + 1], *whole[spare + 1 :]] if spare > 0 else [""] * -spare + list(whole)
     if "," in pattern:

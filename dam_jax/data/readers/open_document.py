@@ -1,4 +1,7 @@
-"""The cells of an .ods file, a row at a time. The libraries build the whole grid, which one stray cell makes huge."""
+"""Streams the rows of an .ods file.
+
+Calamine would drop each number's displayed text, and it builds a dense array, which one stray cell makes too large.
+"""
 
 import datetime
 import itertools
@@ -12,11 +15,11 @@ from dam_jax.data.readers import number_formats
 _OFFICE, _TABLE, _TEXT = (
     f"{{urn:oasis:names:tc:opendocument:xmlns:{name}:1.0}}" for name in ("office", "table", "text")
 )
-_MAX_ROWS, _MAX_COLUMNS = 2**24, 2**14  # LibreOffice's
+_MAX_ROWS, _MAX_COLUMNS = 2**24, 2**14  # LibreOffice's limits
 
 
 def rows(file: Any) -> Iterator[tuple[str, int, list[Any]]]:
-    """Each row that holds anything, with its sheet's name and its number from 0."""
+    """Yields each non-empty row, with its sheet's name and its index."""
     sheet, number = "", 0
     with zipfile.ZipFile(file).open("content.xml") as content:
         for event, element in ElementTree.iterparse(content, ("start", "end")):
@@ -37,7 +40,7 @@ def _values(row: ElementTree.Element) -> list[Any]:
 
 
 def _value(cell: ElementTree.Element) -> Any:
-    """The file holds the text that is shown. A number with a format of its own stays that text."""
+    """The file stores both a value and its displayed text. A number with a custom format is read as that text."""
     displayed = "\n".join(map(_text, cell.iterfind(f"{_TEXT}p")))
     if date := cell.get(f"{_OFFICE}date-value"):
         return datetime.datetime.fromisoformat(date)

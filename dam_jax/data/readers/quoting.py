@@ -1,7 +1,7 @@
-"""Whether the quotes of a table with tabs or bars enclose cells, as a spreadsheet's do, or belong to the text.
+"""Decides whether the double quotes in a table with tabs or bars are CSV quoting, or are part of the text.
 
-Most corpora do not quote. A program that does leaves no quote bare, and quotes a cell only if it needs that, unless it
-quotes the whole column.
+Most TSV corpora use no quoting, but spreadsheets do. A CSV writer escapes every quote, and quotes either a whole column
+or only the cells that need it. A file that breaks those rules is read as unquoted.
 """
 
 import re
@@ -10,15 +10,15 @@ from collections.abc import Iterable, Iterator
 
 from dam_jax.data.disk import files
 
-_NEEDS_QUOTES = re.compile(r'[",;\t\n|\']|^\s|\s$|^$')  # for some program
-_MAX_VALUES = 1000  # of a column that are remembered
+_NEEDS_QUOTES = re.compile(r'[",;\t\n|\']|^\s|\s$|^$')  # what at least one CSV writer quotes
+_MAX_VALUES = 1000  # remembered for each column
 
 
 def is_quoted(lines: Iterable[str], separator: str) -> bool:
-    """`lines` begin with the header."""
+    """`lines` must begin with the header."""
     escaped = re.escape(separator)
     cell = re.compile(rf'(?: *"((?:[^"]|"")*+)"|([^"{escaped}]*+))({escaped}|\Z)')
-    bare = defaultdict[int, set[str]](set)  # by column, values that stand without quotes below the header
+    bare = defaultdict[int, set[str]](set)  # each column's unquoted values, below the header
     needlessly_quoted, swallowed = set[int](), set[tuple[int, str]]()
     for number, record in enumerate(_records(lines)):
         at, column, has_more = 0, 0, True
@@ -38,7 +38,7 @@ def is_quoted(lines: Iterable[str], separator: str) -> bool:
 
 
 def _records(lines: Iterable[str]) -> Iterator[str]:
-    """A line with an open quote goes on in the next."""
+    """Joins a line that has an open quote to the lines that follow, until the quote closes."""
     pending, size, is_open = list[str](), 0, False
     for line in lines:
         pending.append(line)
@@ -51,7 +51,10 @@ def _records(lines: Iterable[str]) -> Iterator[str]:
 
 
 def _cells_of_other_rows(inside: str, column: int, separator: str) -> Iterator[tuple[int, str]]:
-    """What would stand in other columns if the quotes were text. A label among them shows that they are."""
+    """Yields the cells that a quoted span would hold if its quotes were text.
+
+    If one of them is a value of its column elsewhere, such as a label, the span has swallowed separate rows.
+    """
     first, *_, last = (line.split(separator) for line in inside.split("\n"))
     if len(last) == column + 1:  # or the closing quote would not be in this column
         yield from enumerate(map(str.strip, first[1:]), column + 1)

@@ -1,4 +1,7 @@
-"""JSON: an object on each line, or one array of objects."""
+"""Reads JSON Lines, or one JSON array of objects.
+
+pyarrow's JSON reader cannot do this: it takes no top-level array, and no list of mixed types, such as doccano's spans.
+"""
 
 import itertools
 import json
@@ -56,9 +59,9 @@ def _unwrapped(values: Iterable[tuple[str, Any]], context: Reading) -> Iterator[
 
 
 def _items(path: Path, context: Reading) -> Iterator[Any]:
-    """Of one array, which is never held whole: a row has the limit of a line, though all may stand on one."""
+    """Streams the items of one array. It may all be on one line, so the limit on a line applies to each item."""
     chunks, decoder = files.chunks(path, context.encoding, _CHUNK), json.JSONDecoder()
-    text, at, line, has_ended = "", 0, 1, False  # `line` is the one that `text` begins on
+    text, at, line, has_ended = "", 0, 1, False  # `text` is the buffer, and begins on line `line`
 
     def refill() -> None:
         nonlocal text, at, line, has_ended
@@ -103,7 +106,7 @@ def _is_truncated(error: Exception) -> bool:
 
 def _not_json(error: Exception, path: Path, first_line: int) -> InputError:
     line = first_line + getattr(error, "lineno", 1) - 1
-    cause = getattr(error, "msg", "too deep, or too long a number")
+    cause = getattr(error, "msg", "nested too deeply, or a number is too long")
     return InputError(f'{path}, line {line}: not JSON ({cause}); a row is {{"text": ...}}')
 
 
@@ -120,7 +123,7 @@ def _lines(path: Path, context: Reading) -> Iterable[tuple[str, Any]]:
 
 
 def _array_in(value: Any, columns: Columns) -> list[Any] | None:
-    """The rows of an object such as {"data": [...]}, which is no row itself."""
+    """Returns the rows inside a wrapper such as {"data": [...]}, or None if the object is a row itself."""
     if not isinstance(value, dict) or "annotations" in value:
         return None
     keys = [key for key, each in value.items() if isinstance(each, list) and each and isinstance(each[0], dict)]

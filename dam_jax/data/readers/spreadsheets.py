@@ -1,4 +1,8 @@
-"""A spreadsheet's rows, with each cell as the sheet shows it."""
+"""Reads .xlsx, .ods and .xls workbooks, with each cell as the sheet displays it.
+
+Calamine reads only .xls and Excel's sheet names. It gives no number formats, so that the label 007 would become 7, and
+it refuses a whole sheet that has one stray cell far from the rest.
+"""
 
 import contextlib
 import functools
@@ -15,13 +19,13 @@ from dam_jax.data.rows.cells import Cells
 from dam_jax.data.rows.reading import Reading
 from dam_jax.errors import InputError
 
-_MAX_CELLS = 2**26  # counting the empty ones before a row's last
+_MAX_CELLS = 2**26  # including the empty cells before each row's last
 
-Sheet = dict[int, list[str]]  # the rows that hold anything, by their numbers from 0
+Sheet = dict[int, list[str]]  # the non-empty rows, by their index
 
 
 class FormattedCell(str):
-    """A cell's text, which remembers what the cell held, so that it can be written back as it was."""
+    """A cell's displayed text. It keeps the value and the number format, so that it can be written back unchanged."""
 
     value: Any
     number_format: str
@@ -43,7 +47,7 @@ def sheet_names(path: Path) -> list[str]:
 
 
 def rows(path: Path, context: Reading, sheet: str | None = None) -> Iterator[Cells]:
-    """Of that sheet, or else of the only one with a header."""
+    """Reads the given sheet, or else the only sheet that has a known header."""
     sheets = _sheets(path, context, sheet)
     starts = {name: _header_of(sheet_rows, context) for name, sheet_rows in sheets.items()}
     names = [name for name in sheets if starts[name] is not None] or list(sheets)
@@ -102,10 +106,14 @@ def _sheets(path: Path, context: Reading, only: str | None) -> dict[str, Sheet]:
     return sheets
 
 
-_Rows = Iterator[tuple[str, int, list[tuple[Any, str]]]]  # each one's sheet and number, and its values and formats
+_Rows = Iterator[tuple[str, int, list[tuple[Any, str]]]]  # sheet name, row index, and (value, format) pairs
 
 
 def _xlsx(file: Any, only: str | None, check_formulas: bool) -> _Rows:
+    """With `check_formulas`, refuses a formula that has no cached value, since writing it back would lose it.
+
+    openpyxl gives either the values or the formulas, so that check parses the sheet a second time.
+    """
     import openpyxl
     from openpyxl.utils.escape import unescape
 
@@ -125,7 +133,7 @@ def _xlsx(file: Any, only: str | None, check_formulas: bool) -> _Rows:
 
     for sheet in book(True).worksheets:
         if only in (None, sheet.title):
-            sheet.reset_dimensions()  # or one stray cell would pad every row, and a wrong size would cut rows off
+            sheet.reset_dimensions()  # a stray cell would pad every row, and a wrong stated size would drop rows
             yield from (
                 (sheet.title, number, list(map(value_and_format, row))) for number, row in enumerate(sheet.rows)
             )
@@ -138,7 +146,7 @@ def _ods(file: Any, only: str | None) -> _Rows:
 
 
 def _xls(file: Any, only: str | None) -> _Rows:
-    """Its library gives no formats."""
+    """Calamine gives no number formats, so these cells are read as their values."""
     import python_calamine
 
     book = python_calamine.CalamineWorkbook.from_filelike(file)

@@ -1,4 +1,4 @@
-"""Rows of cells under a header, and the CSV and TSV files that hold them."""
+"""Reads tables with a header, and sniffs the dialect of CSV and TSV files."""
 
 import csv
 import itertools
@@ -15,19 +15,19 @@ from dam_jax.errors import InputError
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _ONE_COLUMN = "\0"  # a separator that no line has
-_SNIFF_ROWS = 10_000  # in which the first row's label must come again, if that row is no header
+_SNIFF_ROWS = 10_000  # the first row counts as data if its label recurs within this many rows
 
-Rows = Iterator[tuple[str, list[str]]]  # each with its place
+Rows = Iterator[tuple[str, list[str]]]  # each row with its place, such as "line 7"
 
 
 class Untyped(str):
-    """A cell of a file that does not tell numbers from text."""
+    """A cell of a format that does not distinguish numbers from text."""
 
 
 def table_rows(
     name: object, top: tuple[str, list[str]], below: Rows, is_named: bool, context: Reading, advice: str = ""
 ) -> Iterator[Cells]:
-    """`top` is the header if it `is_named`, and may be one otherwise."""
+    """Yields a table's rows. `top` is the header if `is_named`; otherwise the rows below it decide whether it is."""
     place, first = top[0], _stripped(top[1])
     head = [top, *itertools.islice(below, _SNIFF_ROWS)]
     filled = [stripped for _, row in head if any(stripped := _stripped(row))]
@@ -46,7 +46,7 @@ def table_rows(
         roles = {"text": layout.text, "label": layout.label, "references": next(iter(layout.references), None)}
         context.notes.columns = {role: f"column {column + 1}" for role, column in roles.items() if column is not None}
     for place, row in _body(name, itertools.chain(head[is_header:], below), first, is_header, context, advice):
-        if context.keeps_fields and (row or len(first) == 1):  # then each row needs its answer, even an empty one
+        if context.keeps_fields and (row or len(first) == 1):  # an empty row is written back too
             yield layout.cells(place, row)
         else:
             yield layout.cells(place, _stripped(row)) if any(map(str.strip, row)) else Cells(place, None)
@@ -57,7 +57,7 @@ def _stripped(row: Sequence[str]) -> list[str]:
 
 
 def _body(name: object, rows: Rows, first: list[str], is_header: bool, context: Reading, advice: str) -> Rows:
-    """In a single column, a row that reads like the header is more likely a text."""
+    """Checks each row's width, and skips repeats of the header. In a one-column table, a repeat is kept as a text."""
     drops_headers = is_header and len(first) > 1 and not context.keeps_fields
     for place, row in rows:
         stripped = _stripped(row)
@@ -70,7 +70,7 @@ def _body(name: object, rows: Rows, first: list[str], is_header: bool, context: 
 
 
 def delimited(path: Path, context: Reading) -> Iterator[Cells]:
-    """The header tells the separator, so neither the file's suffix nor its saver's country matters."""
+    """Reads CSV or TSV. The separator is sniffed from the header, since it varies with the locale, not the suffix."""
     head = list(itertools.islice(files.lines(path, context.encoding), headers.MAX_TITLE_LINES))
     if not any(map(str.strip, head)):
         raise InputError(f"{path} has no rows")
@@ -94,7 +94,7 @@ def _reader(lines: Iterable[str], separator: str, is_quoted: bool = True, strict
 
 
 def _rows(path: Path, encoding: str, separator: str, skipped: int, is_quoted: bool) -> Rows:
-    """Each with the line that it starts on."""
+    """Yields each row with the line that it starts on."""
     lines = itertools.islice(files.lines(path, encoding), skipped, None)
     reader, number = _reader(lines, separator, is_quoted), skipped + 1
     try:
@@ -114,7 +114,7 @@ def is_header_line(line: str, context: Reading) -> bool:
 
 
 def _sniff_dialect(head: Sequence[str], context: Reading) -> tuple[str, int, bool]:
-    """The separator, the lines to skip, and whether the next one names a known column."""
+    """Returns the separator, the number of title lines to skip, and whether the header names a known column."""
     parsed = {separator: [_split_line(line, separator) for line in head] for separator in _SEPARATORS}
     found = {
         separator: (headers.header_score(rows[number], context.columns), -number, len(rows[number]))
@@ -125,7 +125,7 @@ def _sniff_dialect(head: Sequence[str], context: Reading) -> tuple[str, int, boo
         separator = max(found, key=found.__getitem__)
         _, minus_number, width = found[separator]
         return separator if width > 1 else _ONE_COLUMN, -minus_number, True
-    # With no known name, the separator is the one that cuts every line most alike.
+    # With no known column name, choose the separator that gives the most lines the same number of cells.
     widths = {each: [len(row) for row, line in zip(parsed[each], head) if line.strip()] for each in ("\t", *parsed)}
     separator = max(widths, key=lambda each: widths[each].count(widths[each][0]) * (widths[each][0] > 1))
     return separator, next(number for number, line in enumerate(head) if line.strip()), False

@@ -1,4 +1,4 @@
-"""Lets tensorflow-datasets download and unpack a dataset without TensorFlow, and give up soon without a network."""
+"""Patches tensorflow-datasets to prepare a dataset without TensorFlow, and to fail quickly without a network."""
 
 import contextlib
 import functools
@@ -11,11 +11,11 @@ from typing import Any
 from etils import epath
 
 _RETRIES = 2  # the library's ten take over three minutes
-_CONNECT_TIMEOUT, _READ_TIMEOUT = 4, 60
+_CONNECT_TIMEOUT, _READ_TIMEOUT = 4, 60  # seconds
 
 
 class _TensorFlowShim:
-    """Stands in for TensorFlow, of which the extractor and most builders of text use only these."""
+    """The few TensorFlow functions that the extractor and most builders of text datasets use."""
 
     compat = SimpleNamespace(as_text=os.fsdecode)
     errors = SimpleNamespace(UnimplementedError=NotImplementedError, NotFoundError=FileNotFoundError)
@@ -51,7 +51,7 @@ def _replaced(owner: object, **values: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def patched() -> Iterator[None]:
-    """The library has no option for any of this, so its own names are replaced, and put back afterwards."""
+    """The library has no options for this, so its private names are replaced for the duration of the block."""
     from tensorflow_datasets.core.download import downloader
     from tensorflow_datasets.core.utils import lazy_imports_utils
 

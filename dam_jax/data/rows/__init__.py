@@ -1,1 +1,1 @@
-"""What every format's rows go through: from a header and raw cells to a checked document."""
+"""The steps that all formats share: from a header and raw cells to a validated document."""

@@ -13,20 +13,22 @@ _TO = "to"
 
 
 class Cells(NamedTuple):
+    """One row's raw values, by role, before validation."""
+
     place: str  # such as "line 7"
     text: Any  # or a list of words
     label: Any = None  # or a tag for each of those words, or spans of the text
     references: Any = None
     to: Any = None  # the label of the references
     is_tokenized: bool = False  # whether the text must be a list
-    word_places: Sequence[str] = ()  # where each word has a line of its own
-    fields: dict[str, Any] | None = None  # the whole row, if the reading `keeps_fields`
-    utf16_offsets: bool = False  # whether its tool gives spans in UTF-16 units, and not in code points
-    is_guessed_pair: bool = False  # only the columns' names say that it is one
+    word_places: Sequence[str] = ()  # each word's line, in CoNLL
+    fields: dict[str, Any] | None = None  # the whole row, with `keeps_fields`
+    utf16_offsets: bool = False  # whether the exporting tool counts UTF-16 units, not code points
+    is_guessed_pair: bool = False  # whether only the columns' names suggest that the row is a pair
 
 
 class Layout(NamedTuple):
-    """Where a table has each of a row's cells."""
+    """The index of the column that has each role."""
 
     text: int
     label: int | None = None
@@ -34,7 +36,7 @@ class Layout(NamedTuple):
     to: int | None = None
     pair_labels: tuple[str | None, str | None] = (None, None)  # the label and `to`, where they have no column
     is_tokenized: bool = False
-    field_names: Sequence[str] = ()  # of all columns, if they are kept
+    field_names: Sequence[str] = ()  # all the columns' names, with `keeps_fields`
     is_guessed_pair: bool = False
 
     @property
@@ -43,7 +45,7 @@ class Layout(NamedTuple):
         return list(dict.fromkeys(column for column in used if column is not None))
 
     def cells(self, place: str, row: Sequence[Any]) -> Cells:
-        """A row may end early."""
+        """Picks a row's cells. Those that a short row lacks are None."""
 
         def cell(column: int | None, otherwise: str | None = None) -> Any:
             return otherwise if column is None else row[column] if column < len(row) else None
@@ -70,7 +72,7 @@ def layout_of(header: Sequence[str], context: Reading, place: object) -> Layout:
 
 
 def distinct_names(header: Sequence[str]) -> list[str]:
-    """A column with no name, or with another's, gets its number."""
+    """Makes the names unique, by appending its number to a column that is unnamed or repeats a name."""
     names: dict[str, None] = {}
     for number, name in enumerate(header, 1):
         while not name or name in names:
@@ -98,7 +100,7 @@ def _layout(header: Sequence[str], context: Reading, place: object) -> Layout:
                 "choose with --text-column, and for pairs name the rewrites with --target-column"
             )
         if columns.target:
-            columns.find("target", header, place)  # names what is wrong with it
+            columns.find("target", header, place)  # raises the error that says why the target was not found
         if not labelled:
             return Layout(text, None, references)
         return Layout(text, columns.find("label", header, place), references, to if references else None)
@@ -114,7 +116,7 @@ def _layout(header: Sequence[str], context: Reading, place: object) -> Layout:
 
 
 class DictReader:
-    """Picks the cells from dictionaries, which mostly all have the same keys."""
+    """Picks the cells from dictionaries. It caches the layout, since most rows have the same keys."""
 
     def __init__(self, context: Reading, name: object) -> None:
         self._context, self._name = context, name
@@ -130,7 +132,7 @@ class DictReader:
 
 
 def named(cell: Any, names: Sequence[str], context: Reading) -> Any:
-    """A class's number, or a list of them, by name. A number that the user renames keeps that name; -1 has none."""
+    """Converts class indices to their names. An index that the user renames is left alone, and -1 becomes None."""
     if isinstance(cell, list):
         return [named(each, names, context) for each in cell]
     if not (names and isinstance(cell, int)) or str(cell) in context.columns.renamed:

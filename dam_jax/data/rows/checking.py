@@ -1,4 +1,4 @@
-"""Turns a row's cells into a document, or refuses them with their place and the cause."""
+"""Validates a row's cells and turns them into a document. An error gives the row's place and the cause."""
 
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -21,7 +21,7 @@ class Document(NamedTuple):
 
 
 def label_key(label: str) -> str:
-    """The same for two spellings that hardly mean two labels."""
+    """Normalises case, character width and final punctuation, to detect two spellings of one label."""
     return unicodedata.normalize("NFKC", label).casefold().rstrip(".,;: ") or label
 
 
@@ -30,7 +30,10 @@ class _RowError(ValueError):
 
 
 class _GuessedPairs:
-    """`source` may be where a text came from, and `target` its class. Then a column repeats a few short values."""
+    """Detects columns that are only named like a pair.
+
+    `source` may be where a text came from, and `target` its class. Such a column repeats a few short values.
+    """
 
     _MAX_CLASSES, _MAX_WORDS = 20, 2
 
@@ -56,17 +59,21 @@ class _GuessedPairs:
 
 
 class RowChecker:
-    """For one split, whose labels and tags must be spelled alike throughout."""
+    """Validates the rows of one split, in which each label and tag must always be spelled the same way."""
 
     def __init__(self, context: Reading) -> None:
         self._context, self._tags = context, tags.TagReader(context.columns)
         self._spellings: dict[str, str] = {}
-        self._accents: dict[str, str] = {}  # each label as it first came, however its accents are encoded
+        self._accents: dict[str, str] = {}  # from a label's NFC form to its first spelling
         self._pairs = _GuessedPairs()
-        self._has_labels: bool | None = None  # or entities; unknown until a row has either
+        self._has_labels: bool | None = None  # False for entities, and None until a row has either
 
     def documents(self, rows: Iterable[Cells], name: object) -> Iterator[Document]:
-        """Among entities, an empty list of answers means none. Among labels, it means that nobody gave one."""
+        """Yields the documents of the non-empty rows.
+
+        An empty list of annotations means no entities in a tagging corpus, but an unlabelled row in a classification
+        corpus. Such rows are held back until another row shows which kind this is.
+        """
         pending: list[Document] = []
         for row in rows:
             if (document := self.document(row, name)) is None:
@@ -84,7 +91,7 @@ class RowChecker:
         yield from pending
 
     def document(self, row: Cells, name: object) -> Document | None:
-        """None for an empty row."""
+        """Returns None for an empty row."""
         try:
             document = self._tokenized(row) if isinstance(row.text, list) else self._untokenized(row)
         except TagError as error:
@@ -108,7 +115,7 @@ class RowChecker:
             )
 
     def _tokenized(self, row: Cells) -> Document | None:
-        """The words are joined by spaces."""
+        """The document's text is the words joined by spaces."""
         words, labelled = row.text, self._context.labelled
         if not all(isinstance(word, str) for word in words) or (labelled and not isinstance(row.label, list)):
             raise _RowError("needs a list of words, and for each a tag such as O or B-PER")
@@ -144,13 +151,13 @@ class RowChecker:
             cell = [label for label, score in cell.items() if isinstance(score, int | float) and score >= 0.5]
         if isinstance(cell, list) and len(cell) > 1:
             raise _RowError(f"has the labels {cell[0]!r:.40} and {cell[1]!r:.40}; a text can have only one")
-        label = self._context.columns.label_of(cell[0] if cell and isinstance(cell, list) else cell)  # doccano's
+        label = self._context.columns.label_of(cell[0] if cell and isinstance(cell, list) else cell)  # doccano lists it
         return label and self._accents.setdefault(unicodedata.normalize("NFC", label), label)
 
     def _checked(self, document: Document) -> Document:
         labels = [*filter(None, (document.label, document.to)), *(entity.label for entity in document.entities or ())]
         if not all(map(files.is_unicode, (document.text, *labels, *document.references))):
-            raise _RowError("holds half of a surrogate pair")
+            raise _RowError("has half of a surrogate pair, such as \\ud83d; delete it")
         for label in labels:
             if (first := self._spellings.setdefault(label_key(label), label)) != label:
                 cause = "differ only in case, width or a last mark"

@@ -1,4 +1,4 @@
-"""Which of a table's columns hold the text and the label, and what a label's cell means."""
+"""Finds the columns that hold a table's text and label, and normalises labels."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 from dam_jax.errors import InputError
 
-# The names of an earlier list win over those of a later one; two of the same list are ambiguous.
+# A name in an earlier list takes priority. A table with two names from the same list is ambiguous.
 _DEFAULT_NAMES = {
     "text": [["text"], ["sentence", "review", "reviewtext", "reviewbody", "content", "body", "comment", "tweet"]],
     "label": [
@@ -48,42 +48,41 @@ class Columns:
 
     text: Sequence[str] = ()
     label: Sequence[str] = ()
-    renamed: Mapping[str, str] = field(default_factory=dict)  # labels
+    renamed: Mapping[str, str] = field(default_factory=dict)
     target: Sequence[str] = ()
 
     def _requested(self, role: str) -> Sequence[str]:
         return getattr(self, _flag(role))
 
     def numbers(self, role: str) -> list[int]:
-        """From 0."""
+        """Returns the indices, from 0, of the columns that the user gave by number."""
         return [int(name) - 1 for name in self._requested(role) if name.isdecimal() and len(name) < 10 and int(name)]
 
     def matches(self, role: str, header: Sequence[str]) -> list[int]:
-        """The columns that may hold the text, or the label."""
+        """Returns the columns whose names fit a role: "text", "label", "tags" or "target"."""
         names, requested = [_normalised(name) for name in header], [_normalised(name) for name in self._requested(role)]
-        for wanted in (
-            [[name] for name in requested if not name.isdecimal()] if requested else _DEFAULT_NAMES.get(role, ())
-        ):
+        requested_names = [[name] for name in requested if not name.isdecimal()]
+        for wanted in requested_names if requested else _DEFAULT_NAMES.get(role, ()):
             if found := [i for i, name in enumerate(names) if name in wanted or name.removesuffix("s") in wanted]:
                 return found
         return []
 
     def pair(self, header: Sequence[str]) -> tuple[int, int] | None:
-        """The columns of a text and of its rewrite, if the table is one of pairs."""
+        """Returns the columns of a text and of its rewrite, if the table holds pairs."""
         if self.target:
             text, target = self._candidates("text", header), self._candidates("target", header)
             return (text[0], target[0]) if len(text) == len(target) == 1 else None
         return None if self.matches("text", header) else self.named_pair(header)
 
     def named_pair(self, header: Sequence[str]) -> tuple[int, int] | None:
-        """Two columns with the names of a pair, unless the user has said what to read."""
+        """Returns two columns with the usual names of a pair, unless the user has chosen the columns."""
         if self.text or self.label:
             return None
         names = [_normalised(name).removesuffix("text") for name in header]
         return next(((names.index(a), names.index(b)) for a, b in _PAIRS if a in names and b in names), None)
 
     def words(self, header: Sequence[str]) -> int | None:
-        """The column that lists a text's words, if the table is one of tagged text. Beside a text it may be a count."""
+        """Returns the column of word lists, if the table holds tagged text. Beside a text, `words` may be a count."""
         names = [_normalised(name) for name in header]
         column = next((names.index(name) for name in _WORDS if name in names), None)
         if self.text:
@@ -113,7 +112,7 @@ class Columns:
         return found[0]
 
     def label_of(self, cell: Any) -> str | None:
-        """One spelling, whichever program saved it: 1, 1.0 and "1" are one label, as are true and TRUE."""
+        """Normalises and renames a label. 1, 1.0 and "1" are the same label, and so are true and TRUE."""
         if not isinstance(cell, str | int | float) or cell != cell or not (label := str(cell).strip()):
             return None
         if whole := _INTEGRAL_FLOAT.fullmatch(label):

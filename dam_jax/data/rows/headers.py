@@ -1,4 +1,4 @@
-"""Finds a table's header below any title, and tells a header that names no known column from a first row."""
+"""Finds a table's header below any title lines, and decides whether a first row with unknown names is a header."""
 
 import re
 from collections.abc import Sequence
@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dam_jax.data.rows.columns import Columns
 from dam_jax.errors import InputError
 
-MAX_TITLE_LINES = 50  # the most above a header
+MAX_TITLE_LINES = 50
 _BOTH_NAMED = 3
-_MAX_SINGLE_COLUMN_TITLES = 3  # the most lines above the header of a single column, which look just like its rows
+_MAX_SINGLE_COLUMN_TITLES = 3  # lower, because in a one-column table a title looks just like a row
 _NUMBER = re.compile(r"[+-]?\d+(?:[.,]\d+)?")
 
 Rows = Sequence[Sequence[str]]
 
 
 def header_score(cells: Sequence[str], columns: Columns) -> int:
-    """How much a row looks like a header: 2 for naming the text, 1 for the label, and 3 for both."""
+    """Scores a row as a header: 2 if it names the text column, 1 if it names the label column, and 3 for both."""
     if (columns.pair(cells) and not columns.numbers("target")) or columns.has_one_word_per_row(cells):
         return _BOTH_NAMED
     return 2 * _names_one_text(cells, columns) + bool(columns.matches("label", cells))
@@ -30,10 +30,10 @@ def has_text_column(cells: Sequence[str], columns: Columns) -> bool:
 
 
 def find_header(head: Rows, columns: Columns) -> int | None:
-    """The number of the row that names the most. A title may be a column's name too, but then the header names more."""
+    """Returns the index of the best-scoring row, or None. A title that is a column's name scores below the header."""
 
     def is_below_rows(number: int) -> bool:
-        """A text that reads "review" is no header."""
+        """Whether data rows lie above this row. A text that reads "review" is not a header."""
         width = sum(map(bool, head[number]))
         alike = sum(sum(map(bool, cells)) == width for cells in head[:number])
         return alike > (_MAX_SINGLE_COLUMN_TITLES if width == 1 else 0)
@@ -48,7 +48,7 @@ def find_header(head: Rows, columns: Columns) -> int | None:
 
 
 def first_row_is_header(rows: Rows, columns: Columns, labelled: bool, place: str) -> bool:
-    """For columns that were chosen by number. `rows` are the table's first, with none empty."""
+    """Decides this for columns that were chosen by number. `rows` are the table's first non-empty rows."""
     first, *others = rows
     filled = list(filter(None, first))
     if len(filled) > 1 and filled in ([str(number + start) for number in range(len(filled))] for start in (0, 1)):

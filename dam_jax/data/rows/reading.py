@@ -1,4 +1,4 @@
-"""What every reader is told, and what it tells back."""
+"""The options that every reader is given, and the report that it fills in."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -8,19 +8,19 @@ from dam_jax.data.rows.columns import Columns
 
 @dataclass
 class Notes:
-    """The choices that were made while a split was read, for `dam data inspect` and the start of training."""
+    """How a split was read, for `dam data inspect` and the first line of a training log."""
 
     format: str = ""
     columns: dict[str, str] = field(default_factory=dict)  # by role, such as "text"
-    skipped: Counter[str] = field(default_factory=Counter)  # by what it was, in the plural
+    skipped: Counter[str] = field(default_factory=Counter)  # counts by description, such as "empty rows"
 
 
 @dataclass(frozen=True)
 class Reading:
-    """Without `labelled`, labels and tags are neither needed nor read."""
+    """The options for reading one split. Without `labelled`, labels and tags are neither required nor read."""
 
     columns: Columns
     encoding: str
     labelled: bool
     notes: Notes
-    keeps_fields: bool = False  # whether a row's other columns are wanted too
+    keeps_fields: bool = False  # whether to keep all of a row's columns, to write them back

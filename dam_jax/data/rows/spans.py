@@ -1,7 +1,7 @@
-"""From spans to a text's entities.
+"""Converts character spans to entities.
 
-Python's tools count code points. Those that run in a browser may count UTF-16 units, of which an emoji has two, and a
-Windows line ending as one. Where that matters, the reading is taken under which the spans fit the text.
+Python's tools count code points. Tools that run in a browser may count UTF-16 units, of which an emoji has two, and may
+count CRLF as one. Where these conventions differ, the one under which the spans fit the text best is used.
 """
 
 import itertools
@@ -18,7 +18,7 @@ class _Span(NamedTuple):
     start: int
     end: int
     label: str
-    marked: str | None  # the text that the tool says it holds
+    marked: str | None  # the span's text, if the tool stored it
 
 
 def is_span(cell: Any) -> bool:
@@ -26,7 +26,7 @@ def is_span(cell: Any) -> bool:
 
 
 def entities(text: str, cells: Sequence[Any], columns: Columns, utf16_offsets: bool = False) -> tuple[Entity, ...]:
-    """From `[start, end, label]` or an object, to offsets in `text.strip()`."""
+    """Converts spans, each `[start, end, label]` or an object, to entities with offsets into `text.strip()`."""
     spans = _in_code_points(text, [_parsed(cell, columns) for cell in cells], utf16_offsets)
     indent, found = len(text) - len(text.lstrip()), set()
     for span in spans:
@@ -35,7 +35,7 @@ def entities(text: str, cells: Sequence[Any], columns: Columns, utf16_offsets: b
             raise TagError(f"the span from {start} to {end} holds no word of a text of {len(text)} characters")
         if stated is not None and not any(_fit(text, span)):
             raise TagError(f"the span from {start} to {end} holds {marked[:40]!r}, but says that it is {stated[:40]!r}")
-        first = start + len(marked) - len(marked.lstrip()) - indent  # a mouse often takes a space along
+        first = start + len(marked) - len(marked.lstrip()) - indent  # annotators often select a space too
         found.add(Entity(first, first + len(marked.strip()), label))
     for earlier, later in itertools.pairwise(ordered := sorted(found)):
         if later.start < earlier.end:
@@ -57,7 +57,7 @@ def _parsed(cell: Any, columns: Columns) -> _Span:
 
 
 def _in_code_points(text: str, spans: list[_Span], utf16_offsets: bool) -> list[_Span]:
-    """Of readings that fit equally well, the tool's own wins."""
+    """Tries each convention for offsets. In a tie, the exporting tool's own convention wins."""
     if not spans or ("\r\n" not in text and max(text, default="") <= "\uffff"):
         return spans
     conventions = itertools.product((False, True), (utf16_offsets, not utf16_offsets))
@@ -66,7 +66,7 @@ def _in_code_points(text: str, spans: list[_Span], utf16_offsets: bool) -> list[
 
 
 def _converted(text: str, spans: list[_Span], is_utf16: bool, crlf_is_one: bool) -> list[_Span]:
-    """An offset inside a character, or past the end, becomes one past the end."""
+    """Converts offsets to code points. One that falls inside a character or past the end is put out of range."""
 
     def units(index: int) -> int:
         return 0 if crlf_is_one and text.startswith("\r\n", index) else 1 + (is_utf16 and text[index] > "\uffff")
@@ -78,7 +78,7 @@ def _converted(text: str, spans: list[_Span], is_utf16: bool, crlf_is_one: bool)
 
 
 def _fit(text: str, span: _Span) -> tuple[bool, bool]:
-    """Whether it holds what it says, and whether it cuts no word."""
+    """Returns whether the span covers the text that it claims to, and whether it ends at word boundaries."""
     if not (0 <= span.start < span.end <= len(text) and (marked := text[span.start : span.end]).strip()):
         return False, False
     # Label Studio spells a line break with a backslash.

@@ -1,4 +1,4 @@
-"""From a tag for each word to a text's entities."""
+"""Converts a sequence of word tags to entities."""
 
 import itertools
 import re
@@ -19,7 +19,7 @@ class Entity(NamedTuple):
 
 
 def is_tag(text: str) -> bool:
-    """Whether it could hardly be anything else. An IO tag such as PERSON could."""
+    """Whether the text is unmistakably a tag. An IO tag such as PERSON is not, since it could be a word."""
     return text == OUTSIDE or bool(_PREFIXED.fullmatch(text) or _SUFFIXED.fullmatch(text))
 
 
@@ -37,18 +37,18 @@ def chunks(tags: Sequence[str]) -> list[tuple[int, int, str]]:
 class TagError(ValueError):
     def __init__(self, cause: str, word: int = 0) -> None:
         super().__init__(cause)
-        self.word = word  # its place in the sentence
+        self.word = word  # the index of the word in its sentence
 
 
 class TagReader:
-    """Reads one split's tags. Either all of them say where in an entity a word is, or none does (IO)."""
+    """Reads one split's tags. Either all entity tags have a prefix such as B- or I-, or none does (the IO scheme)."""
 
     def __init__(self, columns: Columns) -> None:
         self._columns, self._has_outside = columns, False
-        self._prefixed_example = self._bare_example = ""  # an example of each kind, once one has come
+        self._prefixed_example = self._bare_example = ""  # for error messages
 
     def entities(self, words: Sequence[str], tags: Sequence[Any]) -> tuple[Entity, ...]:
-        """In the words joined by spaces, without those that are blank."""
+        """Returns entities with offsets into the non-blank words, joined by spaces."""
         if len(tags) != len(words):
             raise TagError(f"has {len(words)} words and {len(tags)} tags; it needs words, and for each a tag")
         starts = list(itertools.accumulate((len(word) + 1 if word.strip() else 0 for word in words), initial=0))
@@ -60,7 +60,7 @@ class TagReader:
         )
 
     def require_entities(self) -> None:
-        """After the last sentence. Parts of speech look like IO tags, but leave no word outside."""
+        """Call this after the last sentence. Part-of-speech tags look like IO tags, but never include O."""
         if self._bare_example and not self._has_outside:
             raise TagError(
                 f"no word has the tag O, so tags such as {self._bare_example!r} mark no entities; see --label-column"

@@ -1,1 +1,1 @@
-"""Words, sentences and privacy: what is done with a text once it has been read."""
+"""Text processing: word tokenisation, sentence splitting, and privacy filters."""

@@ -1,7 +1,7 @@
-"""Which words may be kept outside the text that they came from: in a run's tables, or in a sketch.
+"""Decides which words may be stored outside their text, in a run's vocabularies or in a sketch.
 
-An address or a long number never may, however often it occurs. Another word may once enough texts have it, of which
-two are neither copies nor quotations of each other.
+An address or a long number is never stored, however often it occurs. Any other word is stored once enough texts contain
+it, of which at least two are independent: neither is a copy or a quotation of the other.
 """
 
 import functools
@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 MIN_ROWS = 3
-# A run that began under rule 1 resumes under it, since its checkpoints have a column for each word that it let through.
+# A run resumes under the rule that it began with, because its checkpoints have parameters for each word allowed then.
 Rule = Literal[1, 2]
 NEWEST: Rule = 2
 
-# A pattern opens only where its run of characters does, and gives nothing back, so the search is linear.
+# The lookbehinds and possessive quantifiers prevent backtracking, so the search takes linear time.
 _IDENTIFIER = re.compile(
     r"""(?:[a-z]{2,9}://|\bwww\.)\S+                                                # a link
       | (?<![\w.+%'-])[\w.+%'-]*+@[\w.-]+                                           # an e-mail address or a handle
@@ -27,7 +27,7 @@ _IDENTIFIER = re.compile(
       | \b\d{1,3}(?:\.\d{1,3}){3}\b                                                 # an IP address""",
     re.IGNORECASE | re.VERBOSE,
 )
-_MAY_HAVE_IDENTIFIER = re.compile(r"[\d@]|[.:][\w:/]")  # most texts do not, and this is far quicker to tell
+_MAY_HAVE_IDENTIFIER = re.compile(r"[\d@]|[.:][\w:/]")  # a fast prefilter, which most texts fail
 _MAY_BE_AN_ADDRESS = re.compile(
     r"(?<![\w.+%'@-])(?<!://)(?:[\w.+%'-]++@)?(?P<host>[\w-]++(?:\.[\w-]++)++)(?P<port>:\d{2,5}\b)?(?:[/?#]\S+)?"
 )
@@ -36,12 +36,12 @@ _PRIVATE_SUFFIXES = "local", "localdomain", "internal", "intranet", "lan", "home
 _QUOTED = re.compile(r"^[ \t]*>.*|^(?:-+ ?(?:Original|Forwarded) message|On .{1,200} wrote:$)(?s:.*)", re.I | re.M)
 _LETTERS = re.compile(r"\w+")
 _SENTENCE = re.compile(r".+?(?:[.!?](?=\s)|(?=\s>)|\Z)", re.DOTALL)
-_MIN_QUOTATION_WORDS = 5  # two texts that share so long a sentence took it from one source
+_MIN_QUOTATION_WORDS = 5  # two texts that share a sentence this long are assumed to have copied it
 
 
 @functools.cache
 def _public_suffixes() -> Any:
-    """The list that the library ships. It fetches and stores nothing."""
+    """Uses the Public Suffix List that tldextract ships, with no download and no cache on disk."""
     import tldextract
 
     return tldextract.TLDExtract(cache_dir=None, suffix_list_urls=(), extra_suffixes=_PRIVATE_SUFFIXES)
@@ -60,7 +60,11 @@ def _redact_ip(found: re.Match[str]) -> str:
 
 
 def without_identifiers(text: str, rule: Rule = NEWEST) -> str:
-    """With a space in place of each address and long number."""
+    """Replaces each address and long number with a space.
+
+    Rule 2 adds IPv6 addresses and all public suffixes. It still applies rule 1's pattern for domains, which catches
+    what the suffix list does not, such as Example.Com or a path after an unknown suffix.
+    """
     if not _MAY_HAVE_IDENTIFIER.search(text):
         return text
     if rule > 1:
@@ -69,14 +73,15 @@ def without_identifiers(text: str, rule: Rule = NEWEST) -> str:
 
 
 class SharedWords:
-    """Collects the words of two distinct texts, in one pass. `tokenize` gives a text's words."""
+    """Collects, in one pass, the words that occur in two independent texts."""
 
     def __init__(self, tokenize: Callable[[str], Iterable[str]]) -> None:
         self.words, self._tokenize = set[str](), tokenize
-        self._first: dict[str, frozenset[int]] = {}  # for each other word, hashes of the one text and of its sentences
+        # For each word seen in only one text so far, the hashes of that text and of its sentences.
+        self._first: dict[str, frozenset[int]] = {}
 
     def add(self, text: str, words: Iterable[str]) -> None:
-        """`words` is its words, without identifiers."""
+        """`words` are the text's words, without its identifiers."""
         if not (unshared := set(words) - self.words):
             return
         unquoted = _QUOTED.sub("", text)
@@ -86,9 +91,8 @@ class SharedWords:
         sources = [hash(each) if len(each) >= _MIN_QUOTATION_WORDS else whole for each in spellings]
         hashes = frozenset((whole, *sources))
         for sentence, source in zip(sentences, sources):
-            for word in (
-                unshared if sentence == text else unshared.intersection(self._tokenize(sentence))
-            ) - self.words:
+            in_sentence = unshared if sentence == text else unshared.intersection(self._tokenize(sentence))
+            for word in in_sentence - self.words:
                 if source not in self._first.setdefault(word, hashes):
                     self.words.add(word)
                     del self._first[word]
@@ -97,7 +101,7 @@ class SharedWords:
 def common_words(
     rows: Iterable[str], tokenize: Callable[[str], Iterable[str]], min_rows: int = MIN_ROWS, rule: Rule = NEWEST
 ) -> set[str]:
-    """The words of at least that many rows, which are not all copies of one. `tokenize` gives a text's words."""
+    """Returns the words that occur in at least `min_rows` rows. Unless that is 1, two of them must be independent."""
     if rule == 1:
         return _common_words_by_rule_1(rows, tokenize, min_rows)
     counts, shared = Counter[str](), SharedWords(tokenize)

@@ -1,4 +1,4 @@
-"""Words of a sentence, and edits to them that leave every other character as it was."""
+"""Splits a sentence into words, and applies word-level edits that leave every other character unchanged."""
 
 import bisect
 import functools
@@ -33,10 +33,11 @@ def split(text: str, cased: bool = False) -> list[Word]:
 
 
 def keys(text: str, cased: bool = False) -> list[str]:
+    """Returns the normalised spelling of each word, as in `Word.key`."""
     return [_key(word, cased) for word in _WORD.findall(text)]
 
 
-@functools.lru_cache(maxsize=2**18)  # which also lets a corpus hold each word once, and not once a use
+@functools.lru_cache(maxsize=2**18)  # this also interns the keys, which saves memory on a large corpus
 def _key(word: str, cased: bool) -> str:
     return (composed(word) if cased else composed(word).lower()).replace(" ", "").replace("’", "'")
 
@@ -46,12 +47,12 @@ def lowered(keys_: Sequence[str]) -> list[str]:
 
 
 def is_lexical(key: str) -> bool:
-    """Whether an edit may touch it. Numbers, punctuation, emoji and identifiers are content."""
+    """Whether an edit may change this word. Numbers, punctuation, emoji and identifiers are content, and are kept."""
     return key.replace("'", "").replace("-", "").isalpha()
 
 
 def sentences(text: str, words: Sequence[Word]) -> list[range]:
-    """The places of each sentence's words. Only a space can part two sentences that are written with spaces."""
+    """Returns the range of word indices of each sentence. In ASCII text, a boundary needs a space."""
     word_starts = [word.start for word in words]
     firsts = sorted({bisect.bisect_left(word_starts, start) for start in sentence_starts(text)} - {0, len(words)})
     cuts = [
@@ -70,7 +71,7 @@ def edited(keys_: Sequence[str], edits: Sequence[Edit], cased: bool = False) -> 
 def splice(text: str, words: Sequence[Word], edits: Sequence[Edit], fixed: Collection[str] = ()) -> str:
     """Applies edits that do not overlap. New words take the case of those that they replace.
 
-    A word whose key is in `fixed` keeps its case even if it comes to open the text.
+    A word whose key is in `fixed` keeps its case even if a deletion moves it to the start of the text.
     """
     for edit in sorted(edits, reverse=True):
         if edit.first == edit.end:
@@ -79,7 +80,7 @@ def splice(text: str, words: Sequence[Word], edits: Sequence[Edit], fixed: Colle
             continue
         start, end = words[edit.first].start, words[edit.end - 1].end
         new = cased_like(text[start:end], edit.text)
-        if not new and start and text[start - 1].isspace():  # a deletion takes one of its two gaps with it
+        if not new and start and text[start - 1].isspace():  # a deletion also removes one of the two spaces around it
             start -= 1
         elif not new:
             rest = text[end:].lstrip()
@@ -90,7 +91,7 @@ def splice(text: str, words: Sequence[Word], edits: Sequence[Edit], fixed: Colle
 
 
 def _joined(left: str, right: str) -> str:
-    """Two words stay two, where a mark between them has gone."""
+    """Concatenates two strings, with a space if deleting punctuation would otherwise merge two words."""
     return left + " " * (left[-1:].isalnum() and right[:1].isalnum()) + right
 
 
