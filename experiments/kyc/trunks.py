@@ -25,7 +25,7 @@ _TUNED_CLASSIFIER = _TUNED | {"window": 96, "trunk_steps": 120, "rows_per_client
 # `trunk_steps` is an upper limit. Without the learning-rate drop, training diverges before step 6,000.
 _LSTM = {"trunk_steps": 12_000, "trunk_slowdown": 5500}
 _NO_HEAD = {"head": "none", "head_steps": 0, "folds": 0, "unigram_share": 0}
-_LSTM_INTERVAL, _LSTM_MIN_GAIN = 1000, 0.01  # early stopping: when that many more steps gain less than this fraction
+_LSTM_GROWTH, _LSTM_MIN_GAIN = 1000, 0.01  # early stopping: when that many more steps gain less than this fraction
 _SEEN_ROWS = 60  # that are scored, of each of an LSTM's training clients
 _LSTM_DEV_ROWS = 12  # of each training client
 
@@ -70,7 +70,7 @@ def _score(model: kyc.KycModel, given: dict[str, measure.Case]) -> dict[str, dic
 def _converged_lstm(trial: Trial, folder: Path, run: Path, unseen: list[str]) -> dict[str, float]:
     """Early stopping: adds steps until the plain head's dev perplexity on the training clients stops falling."""
     curve = common.load(path := run.with_suffix(".json"))
-    for steps in range(_LSTM_INTERVAL, trial.settings["trunk_steps"] + 1, _LSTM_INTERVAL):
+    for steps in range(_LSTM_GROWTH, trial.settings["trunk_steps"] + 1, _LSTM_GROWTH):
         if str(steps) not in curve:
             bare = kyc.Settings(**trial.settings | _NO_HEAD | {"trunk_steps": steps})
             kyc.train("lm", folder, run, model=trial.model, hold_out=unseen, settings=bare)
@@ -80,7 +80,7 @@ def _converged_lstm(trial: Trial, folder: Path, run: Path, unseen: list[str]) ->
             predictions = list(kyc.predict(model, [row.text for row in rows]))
             curve[str(steps)] = round(model.task_definition.compute_metric(rows, predictions), 2)
             common.save(path, curve)
-        if curve[str(steps)] > (1 - _LSTM_MIN_GAIN) * curve.get(str(steps - _LSTM_INTERVAL), float("inf")):
+        if curve[str(steps)] > (1 - _LSTM_MIN_GAIN) * curve.get(str(steps - _LSTM_GROWTH), float("inf")):
             break
     return curve
 
