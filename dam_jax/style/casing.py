@@ -25,7 +25,7 @@ class Casing(NamedTuple):
     is_style: bool = False  # whether the labels differ in their capitals
     marks_names: bool = True  # whether a capital inside a sentence is the exception
 
-    def calmed(self, spelling: str, opens_a_sentence: bool) -> str:
+    def normalised(self, spelling: str, opens_a_sentence: bool) -> str:
         """As the model is shown a word. Unless capitals are style, it need not learn "AWFUL" beside "awful"."""
         if self.is_style or is_one_capital(spelling) or not (self.marks_names or spelling.isupper()):
             return spelling
@@ -39,14 +39,16 @@ def is_one_capital(spelling: str) -> bool:
 
 def learned(labelled: Sequence[tuple[str, int]], before: Casing) -> Casing:
     """From texts with their labels. A few new texts cannot undo what was known `before`."""
-    habits, inner = defaultdict(list), []
+    features_by_label, inner = defaultdict(list), []
     for number in np.random.default_rng(0).permutation(len(labelled))[:_MAX_TEXTS]:
         text, label = labelled[number]
         line = words.split(text, cased=True)
-        habits[label].append((text.islower(), any(each.key.isupper() and len(each.key) > 1 for each in line)))
+        features_by_label[label].append(
+            (text.islower(), any(each.key.isupper() and len(each.key) > 1 for each in line))
+        )
         later = (line[at].key for sentence in words.sentences(text, line) for at in sentence[1:])
         inner += [word.istitle() for word in later if words.is_lexical(word) and not is_one_capital(word)]
-    shares = [np.mean(own, 0) for own in habits.values() if len(own) >= _MIN_TEXTS]
+    shares = [np.mean(own, 0) for own in features_by_label.values() if len(own) >= _MIN_TEXTS]
     if len(shares) < 2:
         return before
     is_style, has_many = np.ptp(shares, axis=0).max() > _STYLE_GAP, sum(inner) > _MAX_NAMES * len(inner)
@@ -59,7 +61,7 @@ def is_lost(sentences: Iterable[Sequence[str]]) -> bool:
     return sum(has_capital) <= _MIN_CASED * len(has_capital)
 
 
-def opened(text: str) -> str:
+def with_initial_capital(text: str) -> str:
     """With a capital first."""
     return text[:1].upper() + text[1:]
 

@@ -54,4 +54,4 @@ def for_this_machine(settings: Settings, begun: Upgraded | None) -> Settings:
 
 def with_steps_as_begun(plan: Sequence[PlannedStage], begun: Upgraded | None) -> list[PlannedStage]:
     steps = begun.stages if begun else {}
-    return [each._replace(steps=steps.get(each.kind.name, each.steps)) if each.may_stop else each for each in plan]
+    return [each._replace(steps=steps.get(each.kind.name, each.steps)) if each.stops_early else each for each in plan]

@@ -16,7 +16,7 @@ _SPACED_MARK = re.compile(r" [.,!?](?:\s|$)")  # as in a tokenised corpus
 class _Placed(NamedTuple):
     key: str
     position: int | None  # in the original, or None for a new word
-    is_shouted: bool = False  # it is new, and stands for words in capitals
+    is_all_caps: bool = False  # it is new, and stands for words in capitals
 
 
 def apply(text: str, old: Sequence[Word], edits: Sequence[Edit], spellings: Mapping[str, str]) -> str:
@@ -28,9 +28,9 @@ def apply(text: str, old: Sequence[Word], edits: Sequence[Edit], spellings: Mapp
         replaced = "".join(
             text[word.start : word.end] for word in old[edit.first : edit.end] if word.key not in spellings
         )
-        is_shouted = replaced.isupper() and len(replaced) > 1
-        placed[edit.first : edit.end] = [_Placed(key, None, is_shouted) for key in words.keys(edit.text)]
-    return _set(text, old, placed, _Speller(text, old, spellings))
+        is_all_caps = replaced.isupper() and len(replaced) > 1
+        placed[edit.first : edit.end] = [_Placed(key, None, is_all_caps) for key in words.keys(edit.text)]
+    return _join(text, old, placed, _Speller(text, old, spellings))
 
 
 def apply_cased(text: str, old: Sequence[Word], edits: Sequence[Edit], spellings: Mapping[str, str]) -> str:
@@ -51,10 +51,10 @@ def apply_cased(text: str, old: Sequence[Word], edits: Sequence[Edit], spellings
     def spell(word: _Placed, _: _Placed | None) -> str:
         return spellings.get(word.key, word.key) if word.position is None else written[word.position]
 
-    return _set(text, old, placed, spell)
+    return _join(text, old, placed, spell)
 
 
-def _set(text: str, old: Sequence[Word], placed: Sequence[_Placed], spell: Callable[..., str]) -> str:
+def _join(text: str, old: Sequence[Word], placed: Sequence[_Placed], spell: Callable[..., str]) -> str:
     if not placed:
         return ""
     parts, spaces_marks = [text[: old[0].start]], bool(_SPACED_MARK.search(text))
@@ -86,7 +86,7 @@ def _gap(text: str, old: Sequence[Word], before: _Placed, word: _Placed, spaces_
 class _Speller:
     def __init__(self, text: str, old: Sequence[Word], spellings: Mapping[str, str]) -> None:
         self._fixed, self._written = spellings, [text[word.start : word.end] for word in old]
-        self._is_shouted = text.isupper()
+        self._is_all_caps = text.isupper()
         self._starts = {first_word(old, sentence) for sentence in words.sentences(text, old)}
         self._capitalises = any(self._written[start][0].isupper() for start in self._starts)
         has_capital = {  # of the words that could be spelled either way
@@ -119,7 +119,7 @@ class _Speller:
         spelled = (
             self._moved.get(word.key, word.key) if word.position is None else self._inside_a_sentence(word.position)
         )
-        if self._is_shouted or word.is_shouted:
+        if self._is_all_caps or word.is_all_caps:
             return spelled.upper()
         needs_capital = self._capitalises and (self._is_title or self._starts_after(before) or is_pronoun(spelled))
         return spelled[0].upper() + spelled[1:] if needs_capital else spelled

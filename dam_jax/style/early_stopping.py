@@ -21,11 +21,11 @@ METRIC = "held_out_loss"
 _MIN_PAIRS = 600  # with fewer, all are needed for training
 _SHARE, _MAX_TEXTS = 0.04, 200  # of the pairs' sources are held out
 _BATCHES = 5
-_CHECKS_PER_PASS, _MIN_APART, _MAX_APART = 3, 25, 500  # the last two are steps
+_CHECKS_PER_EPOCH, _MIN_INTERVAL, _MAX_INTERVAL = 3, 25, 500  # the last two are steps
 _PATIENCE, _MIN_GAIN = 3, 0.005  # so many checks in a row must gain less than this share
 
 
-def divided(model: StyleModel, domains: Sequence[Domain], seed: int) -> tuple[list[Domain], list[Domain]]:
+def split_validation(model: StyleModel, domains: Sequence[Domain], seed: int) -> tuple[list[Domain], list[Domain]]:
     """The pairs to train on, and any that are held out. All that have one text, on either side, stay together."""
     if sum(len(domain.examples) for domain in domains) < _MIN_PAIRS:
         return list(domains), []
@@ -41,21 +41,23 @@ def divided(model: StyleModel, domains: Sequence[Domain], seed: int) -> tuple[li
     return kept, [training_data.fitting_domain(model, held, 0)] if held else []
 
 
-def has_enough(losses: Sequence[float]) -> bool:
+def has_plateaued(losses: Sequence[float]) -> bool:
     earlier, recent = losses[:-_PATIENCE], losses[-_PATIENCE:]
     return bool(earlier) and min(recent) > (1 - _MIN_GAIN) * min(earlier)
 
 
-def watched(
+def attach(
     stage: loop.Stage, kind: stages.StageKind, model: StyleModel, pairs: int, held: Domain, run: epath.Path
 ) -> tuple[loop.Stage, loop.Watching]:
     """The loop takes one more step after the check that ends a stage. So does a run that is resumed."""
-    every = int(np.clip(math.ceil(pairs / model.system_settings.batch_size / _CHECKS_PER_PASS), _MIN_APART, _MAX_APART))
+    every = int(
+        np.clip(math.ceil(pairs / model.system_settings.batch_size / _CHECKS_PER_EPOCH), _MIN_INTERVAL, _MAX_INTERVAL)
+    )
     done = checkpoints.latest_step(run, stage.name)
     checks = [own for own in history.read(run) if own["stage"] == stage.name and own["step"] <= done and METRIC in own]
     losses = [own[METRIC] for own in checks if own["step"] % every == 0]
     hosts.require_same({"metrics.jsonl": losses})
-    if has_enough(losses):
+    if has_plateaued(losses):
         stage = stage._replace(steps=min(stage.steps, every * len(losses) + 1))
 
     assert stage.placed
@@ -68,13 +70,13 @@ def watched(
         loss = float(np.mean([float(loss_of(state.trained, state.frozen, *own)) for own in given]))
         if step % every == 0:
             losses.append(loss)
-            if has_enough(losses):
+            if has_plateaued(losses):
                 _log.info(
                     "%s ends after step %d, since the loss on held-out pairs has stopped falling", stage.name, step + 1
                 )
         return {METRIC: loss}
 
-    return stage, loop.Watching(evaluate=evaluate, evaluate_every=every, stop_early=lambda: has_enough(losses))
+    return stage, loop.Watching(evaluate=evaluate, evaluate_every=every, stop_early=lambda: has_plateaued(losses))
 
 
 def _at_one_length(model: StyleModel, held: Domain) -> list[Any]:

@@ -36,7 +36,7 @@ class MaskedLine:
         is_no_name = detokenization.is_pronoun if casing is None else is_one_capital
         names = set(_in_names(line, plain, is_no_name)) if casing is None or casing.marks_names else set()
         kept = {*_in_addresses(line, plain), *_without_style(plain, names, style_words)}
-        shown = plain if casing is None else _calmed(line, casing)
+        shown = plain if casing is None else _normalised(line, casing)
         own_keys, hidden = {word.key for word in plain}, []
         unused = (key for number in range(1, 2 * len(plain) + 1) if (key := f"x{number}") not in own_keys)
         for position, word in enumerate(plain):
@@ -57,10 +57,10 @@ class MaskedLine:
         return list(filter(self.spellings.__contains__, before)) == list(filter(self.spellings.__contains__, after))
 
 
-def _calmed(line: str, casing: Casing) -> list[Word]:
+def _normalised(line: str, casing: Casing) -> list[Word]:
     cased = words.split(line, cased=True)
     firsts = {detokenization.first_word(cased, sentence) for sentence in words.sentences(line, cased)}
-    return [word._replace(key=casing.calmed(word.key, position in firsts)) for position, word in enumerate(cased)]
+    return [word._replace(key=casing.normalised(word.key, position in firsts)) for position, word in enumerate(cased)]
 
 
 def _in_addresses(line: str, plain: Sequence[Word]) -> Iterator[int]:

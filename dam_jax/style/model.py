@@ -13,7 +13,7 @@ from dam_jax.errors import InputError
 from dam_jax.models.weights import tensor_files
 from dam_jax.style.casing import Casing
 from dam_jax.style.losses import Losses
-from dam_jax.style.records import DraftBook, Example, Proposer
+from dam_jax.style.records import DraftCache, Example, Proposer
 from dam_jax.style.system_settings import TrainingSettings
 
 _WEIGHTS_FILE = "weights.safetensors"
@@ -143,9 +143,9 @@ class Files(NamedTuple):
 class Pairing(NamedTuple):
     """For a system that learns from pairs. It writes whole texts, so it may move words and change punctuation."""
 
-    lessons: Callable[[StyleModel, Sequence[Example], np.random.Generator], list[Example]]
+    augment: Callable[[StyleModel, Sequence[Example], np.random.Generator], list[Example]]
     """What is trained on in place of a domain's pairs, once some have been held out."""
-    make: Callable[[StyleModel, Sequence[Sequence[Example]], DraftBook, int], list[list[Example]]] | None = None
+    distil: Callable[[StyleModel, Sequence[Sequence[Example]], DraftCache, int], list[list[Example]]] | None = None
     """If the pairs are not given: `(model, some domains' sentences, the drafts so far, seed)` gives each one's."""
 
 

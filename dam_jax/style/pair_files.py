@@ -32,11 +32,11 @@ def drafts_of(runs: Iterable[epath.PathLike]) -> Drafts:
         if not folder.is_dir():
             raise InputError(f"--reuse-drafts: {run} has no {training_text.FOLDER}/{training_text.DRAFTS}")
         for part in ("sources", "target"):
-            found |= _Book(folder / part, reused={})
+            found |= _DraftFiles(folder / part, reused={})
     return found
 
 
-def in_place_of(
+def distilled_domains(
     model: StyleModel, domains: Sequence[Domain], run: epath.Path, seed: int, reused: Drafts
 ) -> list[Domain]:
     """The sources' pairs are made together, and the shots' apart. Each are made once, whatever stages use them."""
@@ -52,26 +52,28 @@ def _paired(
 ) -> list[Domain]:
     file = run / training_text.FOLDER / training_text.PAIRS / f"{name}.jsonl"
 
-    def make() -> None:
+    def distil() -> None:
         if file.exists():
             return
-        assert model.system.pairs and model.system.pairs.make
-        book = _Book(training_text.folder(run) / training_text.DRAFTS / name, reused)
-        made = model.system.pairs.make(model, [domain.examples for domain in domains], book, seed)
-        for domain, pairs in zip(domains, made):
+        assert model.system.pairs and model.system.pairs.distil
+        cache = _DraftFiles(training_text.folder(run) / training_text.DRAFTS / name, reused)
+        distilled = model.system.pairs.distil(model, [domain.examples for domain in domains], cache, seed)
+        for domain, pairs in zip(domains, distilled):
             _require_a_pair(domain, pairs)
-        _write(file, (_as_row(model, each, domain.number) for domain, own in zip(domains, made) for each in own))
+        _write(file, (_as_row(model, each, domain.number) for domain, own in zip(domains, distilled) for each in own))
 
     # Hosts may differ in their rounding, so all train on the pairs of one.
-    hosts.on_the_writer(make, "make pairs")
+    hosts.on_the_writer(distil, "make pairs")
     storage.forget_listings(file)
-    made: dict[int, list[Example]] = {domain.number: [] for domain in domains}
+    distilled: dict[int, list[Example]] = {domain.number: [] for domain in domains}
     with _reading(file, "its pairs") as rows:
         for row in rows:
             label, own_label = model.label_number(row["to"]), model.label_number(row["label"])
-            made[row["domain"]].append(Example(row["text"].split(), label, row["references"][0].split(), own_label))
-    _log.info("%d pairs to train on are in %s", sum(map(len, made.values())), file)
-    return [training_data.fitting_domain(model, pairs, number) for number, pairs in made.items()]
+            distilled[row["domain"]].append(
+                Example(row["text"].split(), label, row["references"][0].split(), own_label)
+            )
+    _log.info("%d pairs to train on are in %s", sum(map(len, distilled.values())), file)
+    return [training_data.fitting_domain(model, pairs, number) for number, pairs in distilled.items()]
 
 
 def _require_a_pair(domain: Domain, pairs: Sequence[Example]) -> None:
@@ -101,7 +103,7 @@ def _reading(file: epath.Path, what: str) -> Iterator[Iterator[Any]]:
         raise InputError(f"{file} is damaged ({error!r}); delete it, and {what} will be made again") from error
 
 
-class _Book(dict[DraftKey, str]):
+class _DraftFiles(dict[DraftKey, str]):
     """A file for each batch of drafts, since an object in a bucket cannot grow."""
 
     def __init__(self, folder: epath.Path, reused: Drafts) -> None:

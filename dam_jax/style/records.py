@@ -30,7 +30,7 @@ class DraftKey(NamedTuple):
     attempt: int
 
 
-class DraftBook(Protocol):
+class DraftCache(Protocol):
     """The drafts that a run has so far. They outlast it if it is stopped."""
 
     def __contains__(self, key: DraftKey) -> bool: ...
@@ -58,13 +58,13 @@ def unscored(edits_of: Callable[[Sequence[Example]], list[list[Edit]]]) -> Propo
     """For a system that only edits. It has failed wherever it has no edit."""
 
     def outcome(example: Example, edits: list[Edit]) -> Outcome:
-        is_usable = edits and not breaks_off(example.words, words.edited(example.words, edits))
+        is_usable = edits and not is_truncated(example.words, words.edited(example.words, edits))
         return Outcome("rewritten", [Proposal(edits)]) if is_usable else Outcome("failed")
 
     return lambda examples: list(map(outcome, examples, edits_of(examples)))
 
 
-def breaks_off(source: Sequence[str], rewrite: Sequence[str]) -> bool:
+def is_truncated(source: Sequence[str], rewrite: Sequence[str]) -> bool:
     """Whether most of a sentence of some length is gone, as when a decoder stops early."""
     return 2 * len(rewrite) < len(source) and len(source) - len(rewrite) > _FEW_WORDS
 

@@ -150,12 +150,12 @@ def _records(
     model = model.with_weights(jax.device_put(model.state.weights))
     propose, remaining = model.system.proposer(model), iter(requests)
     style_words, is_common = model.text_form.style_words(), model.text_form.common_words()
-    least = model.system_settings.MIN_SCORE if min_score is None else min_score
+    threshold = model.system_settings.MIN_SCORE if min_score is None else min_score
     while chunk := list(itertools.islice(remaining, batch)):
         announcements.announce()
         lines = [_Line(model, request, style_words, is_common) for request in chunk]
         for line, outcomes in zip(lines, _outcomes(propose, lines, retries=bool(model.system.pairs))):
-            yield line.record(outcomes, least, alternatives)
+            yield line.record(outcomes, threshold, alternatives)
 
 
 def _outcomes(propose: Proposer, lines: Sequence["_Line"], retries: bool) -> list[list[Outcome]]:

@@ -24,7 +24,7 @@ from dam_jax.style.system_settings import AblationSettings, MetaSettings, Probab
 MAX_BEAMS = 64
 KINDS = ("t5", "bart")
 _FOLDER = "model"
-_SOME_STYLE = 0.1  # of the strongest word's
+_MIN_STYLE_SHARE = 0.1  # of the strongest word's
 # By how many requests must be waiting for it. With few sizes there are few compilations, and yet a single line does
 # not pay for many.
 _BATCH_SIZES = {256: 64, 9: 24, 0: 4}
@@ -102,7 +102,7 @@ def _common_words(model: Model) -> Callable[[str], bool] | None:
     markers, backbone = getattr(model.state, "markers", None), model.state.backbone
     if not backbone.has_subwords:
         return markers and markers.rows.__contains__
-    styled = markers.clear_words(_SOME_STYLE) if markers else set()
+    styled = markers.clear_words(_MIN_STYLE_SHARE) if markers else set()
     return lambda word: word in styled or len(tokens(model, [word])) == 1
 
 
@@ -188,10 +188,10 @@ def decode(
     requests: Sequence[Request],
     length: int,
     opening: tuple[int, ...] = (),
-    steering: Callable[[Sequence[int]], np.ndarray] | None = None,
+    logit_bias: Callable[[Sequence[int]], np.ndarray] | None = None,
     among: decoding.Shortlist | None = None,
 ) -> list[list[Hypothesis]]:
-    """Each request's finished hypotheses, best first. `steering` gives the search's bias for some request numbers."""
+    """Each request's finished hypotheses, best first. `logit_bias` gives the search's bias for some request numbers."""
     backbone, beams = model.state.backbone, model.system_settings.beams
     search = functools.partial(
         decoding.beam_search, network(model, training=False), backbone.params, opening=opening, among=among
@@ -203,7 +203,7 @@ def decode(
         width = next(bucket for bucket in model.buckets if bucket >= len(longest.source))
         sources = pad(model, [requests[i].source for i in repeated], width)
         stops = np.array([requests[i].stop for i in repeated], np.int32)
-        bias = steering(repeated) if steering else None
+        bias = logit_bias(repeated) if logit_bias else None
         mask = sources != backbone.config.pad_id
         return search(sources, mask, length, beams, stops, np.int32(longest.limit), bias)
 
@@ -223,7 +223,7 @@ def _decoding_batches(requests: Sequence[Request]) -> list[tuple[list[int], int]
     for _, group in itertools.groupby(order, lambda i: requests[i].limit):
         waiting = list(group)
         while waiting:
-            size = next(size for least, size in _BATCH_SIZES.items() if len(waiting) >= least)
+            size = next(size for min_count, size in _BATCH_SIZES.items() if len(waiting) >= min_count)
             batches.append((waiting[:size], size))
             waiting = waiting[size:]
     return batches

@@ -38,7 +38,7 @@ class PlannedStage(NamedTuple):
     steps: int
     sources: Literal["apart", "pooled", "none"]  # how it reads the source domains
     uses_shots: bool
-    may_stop: bool = False  # before its steps are up, if held-out pairs gain no more
+    stops_early: bool = False  # before its steps are up, if held-out pairs gain no more
 
 
 def steps_by_name(plan: Sequence[PlannedStage]) -> dict[str, int]:
@@ -50,8 +50,8 @@ def daml_loss(losses: Losses, settings: MetaSettings) -> Callable[..., Any]:
     return meta.daml(losses.rec, losses.style, settings.inner_lr, settings.inner_steps, method=settings.method)
 
 
-def _adam(rate: float, settings: TrainingSettings) -> descent.Optimizer:
-    return descent.adam(rate, settings.warmup_steps, settings.clip_norm)
+def _adam(learning_rate: float, settings: TrainingSettings) -> descent.Optimizer:
+    return descent.adam(learning_rate, settings.warmup_steps, settings.clip_norm)
 
 
 def _gradient_of(loss: Loss, mesh: Mesh | None) -> descent.Gradient:
@@ -90,8 +90,8 @@ def _plain_training(stage_name: str) -> Callable[[StyleModel, Mesh | None], Obje
 
 def _inner_steps(model: StyleModel[MetaSettings, Any], mesh: Mesh | None) -> Objective:
     losses = model.system.losses(model)
-    bare_descent = descent.Optimizer(optax.sgd(model.system_settings.inner_lr))
-    return Objective(_gradient_of(summed(losses.rec, losses.style), mesh), bare_descent)
+    sgd = descent.Optimizer(optax.sgd(model.system_settings.inner_lr))
+    return Objective(_gradient_of(summed(losses.rec, losses.style), mesh), sgd)
 
 
 # Stage 1 trains the model and its critic on the source domains.

@@ -58,7 +58,7 @@ def plan_training(strategy: Strategy, settings: Settings, rows: int, shots: int 
     max_steps = settings.system_settings.max_steps(rows + uses_shots * (shots or 0))
     first = PlannedStage(stages.PRETRAIN, settings.pretrain_steps, "apart", uses_shots)
     if max_steps and settings.preset == "cpu" and "pretrain_steps" not in settings.chosen_values():
-        first = first._replace(steps=max(max_steps, _MIN_FIRST_STEPS), may_stop=True)
+        first = first._replace(steps=max(max_steps, _MIN_FIRST_STEPS), stops_early=True)
     plan = [
         first,
         PlannedStage(strategy.second_stage, settings.meta_steps, "pooled" if strategy.pooled else "apart", uses_shots),
@@ -74,10 +74,10 @@ def plan_adaptation(settings: Settings, shots: int, earlier_steps: Mapping[str, 
         return [PlannedStage(stages.ADAPT, 0, "none", uses_shots=True)]
     own = settings.system_settings
     steps, max_steps = own.adapt_steps, own.max_steps(shots)
-    may_stop = steps is None and max_steps is not None
+    stops_early = steps is None and max_steps is not None
     if steps is None:
         steps = max_steps or own.SCHEDULE.adapt_steps(shots, own.batch_size)
-    plan = [PlannedStage(stages.ADAPT, steps, "none", uses_shots=True, may_stop=may_stop)]
+    plan = [PlannedStage(stages.ADAPT, steps, "none", uses_shots=True, stops_early=stops_early)]
     # Weights that come straight from meta-training first get the bare steps that they were trained to expect.
     if earlier_steps.get(stages.META.name) and not earlier_steps.get(stages.ADAPT.name):
         plan.insert(0, PlannedStage(stages.INNER, settings.inner_steps, "none", uses_shots=True))

@@ -9,7 +9,7 @@ __all__ = ["SYSTEMS", "System"]
 SYSTEMS: dict[str, System] = {
     "infill": infill.SYSTEM,
     "pairs": rewriter.FROM_GIVEN_PAIRS,
-    "made-pairs": rewriter.FROM_MADE_PAIRS,
+    "made-pairs": rewriter.FROM_DISTILLED_PAIRS,
     "paper": paper.SYSTEM,
     "crossalign": crossalign.SYSTEM,
     "controlgen": controlgen.SYSTEM,

@@ -98,8 +98,8 @@ def keepable(spec: ModelSpec, rows: Sequence[Row], rule: privacy.Rule) -> set[st
         keys = words.keys(text)
         return [*keys, *map(" ".join, itertools.pairwise(keys))]
 
-    least = spec.system_settings.least_word_rows
-    return {"", *privacy.common_words(domains.as_written(rows), features, least, rule)} if least > 1 else None
+    min_rows = spec.system_settings.least_word_rows
+    return {"", *privacy.common_words(domains.as_written(rows), features, min_rows, rule)} if min_rows > 1 else None
 
 
 def as_examples(spec: ModelSpec, rows: Sequence[Row], kept: set[str] | None = None) -> list[Example]:
@@ -112,7 +112,7 @@ def as_examples(spec: ModelSpec, rows: Sequence[Row], kept: set[str] | None = No
         source = Example(words.keys(row.text), number(wanted), (), number(row.label), kept, row.text)
         return [source._replace(target=words.keys(text), target_text=text) for text in targets]
 
-    if system.pairs and not system.pairs.make:
+    if system.pairs and not system.pairs.distil:
         return [example for row in rows for example in pairs_in(row)]
     sides = domains.sides(rows)
     sentences = [Example(words.keys(row.text), number(row.label), keepable=kept, text=row.text) for row in sides]

@@ -273,19 +273,21 @@ def _train_stage(
     reused: pair_files.Drafts,
 ) -> StyleModel:
     pairing = model.system.pairs
-    if pairing and pairing.make:
-        own_domains = pair_files.in_place_of(model, own_domains, saving.folder, seed, reused)
-    own_domains, held = early_stopping.divided(model, own_domains, seed) if planned.may_stop else (own_domains, [])
+    if pairing and pairing.distil:
+        own_domains = pair_files.distilled_domains(model, own_domains, saving.folder, seed, reused)
+    own_domains, held = (
+        early_stopping.split_validation(model, own_domains, seed) if planned.stops_early else (own_domains, [])
+    )
     if pairing:
         rng = np.random.default_rng((seed, planned.kind.random_stream))
         own_domains = [
-            training_data.fitting_domain(model, pairing.lessons(model, each.examples, rng), each.number)
+            training_data.fitting_domain(model, pairing.augment(model, each.examples, rng), each.number)
             for each in own_domains
         ]
     drawn_from = [batches.pooled(own_domains)] if planned.sources == "pooled" else own_domains
     (stage, state), watching = stages.start(planned.kind, model, drawn_from, planned.steps, seed), None
     if held:
         pairs = sum(len(each.examples) for each in own_domains)
-        stage, watching = early_stopping.watched(stage, planned.kind, model, pairs, held[0], saving.folder)
+        stage, watching = early_stopping.attach(stage, planned.kind, model, pairs, held[0], saving.folder)
     key = jax.random.fold_in(jax.random.key(seed), planned.kind.random_stream)
     return model.with_weights(stages.weights_in(loop.train(stage, state, key, saving, watching)))

@@ -25,7 +25,7 @@ from dam_jax.style import pair_files, stages, strategies, training_data
 from dam_jax.style.batches import Domain
 from dam_jax.style.model import StyleModel, Weights
 from dam_jax.style.records import TARGET, Example
-from dam_jax.style.rewriter import writing
+from dam_jax.style.rewriter import decoding
 from dam_jax.training import machine, placement
 from experiments import common
 
@@ -53,7 +53,7 @@ def tables(result: dict[str, Any]) -> str:
     return table("g", "g", 1) + "\n\n" + table("Loss on the references", "loss", 3)
 
 
-class _Contest:
+class _Comparison:
     """Trains through the product's stages, in memory. A run folder for each adaptation would double the time."""
 
     def __init__(self, options: argparse.Namespace) -> None:
@@ -81,7 +81,9 @@ class _Contest:
         common.write_rows(options.work / "few_shots.jsonl", rows)
 
     def _stored_pairs(self, run: epath.Path, numbers: Sequence[int]) -> list[Domain]:
-        return pair_files.in_place_of(self._model, [Domain([], sampling.Pool([]), own) for own in numbers], run, 0)
+        return pair_files.distilled_domains(
+            self._model, [Domain([], sampling.Pool([]), own) for own in numbers], run, 0
+        )
 
     def _descend(
         self, kind: stages.StageKind, weights: Weights, pairs: Sequence[Domain], steps: int, seed: int
@@ -110,8 +112,8 @@ class _Contest:
             for planned in strategies.plan_adaptation(settings, count, {kind.name: 1}):
                 weights = self._descend(planned.kind, weights, self._drawn(count, seed), planned.steps, seed)
             model = self._model.with_weights(jax.device_put(weights))
-            drafts = writing.Writer(model).drafts(self._test)
-            lines = (" ".join(own[0].words if own else each.words) + "\n" for each, own in zip(self._test, drafts))
+            outputs = decoding.Decoder(model).outputs(self._test)
+            lines = (" ".join(own[0].words if own else each.words) + "\n" for each, own in zip(self._test, outputs))
             files.append(self._options.work / f"{STRATEGIES[name]}.{count}.{seed}.txt")
             files[-1].write_text("".join(lines), "utf-8")
             losses.append(self._loss(model))
@@ -132,9 +134,9 @@ def main() -> None:
     cells = [(name, seed) for seed in range(SEEDS) for name in STRATEGIES]
     if missing := [(name, seed) for name, seed in cells if f"{name}.{seed}" not in result["cells"]]:
         start_jax()
-        contest = _Contest(options)
+        comparison = _Comparison(options)
         for name, seed in missing:
-            result["cells"][f"{name}.{seed}"] = contest.cell(name, seed)
+            result["cells"][f"{name}.{seed}"] = comparison.cell(name, seed)
             common.save(path, result)
     print(tables(result))
 

@@ -31,7 +31,7 @@ Judge = Callable[[Sequence[str]], list[str]]  # from texts to their labels
 
 _CLITIC = "s|m|d|ll|re|ve"
 # In order. Corpora and systems each spell numbers, marks and clitics their own way, and BLEU must not count that.
-_RESPELLINGS = [
+_NORMALISATIONS = [
     ("’", "'"),
     (r"_ ?num ?_|num_(?:num|extend)|\b\d+(?:[.,:]\d+)*\b", " _num_ "),
     (r'\.{3}|[!"$(),.:;?]', r" \g<0> "),
@@ -42,7 +42,7 @@ _RESPELLINGS = [
 
 def respelled(text: str) -> str:
     text = text.lower()
-    for pattern, replacement in _RESPELLINGS:
+    for pattern, replacement in _NORMALISATIONS:
         text = re.sub(pattern, replacement, text)
     return " ".join(text.split())
 

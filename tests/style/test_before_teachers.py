@@ -12,8 +12,8 @@ from dam_jax.data.text.words import Edit
 from dam_jax.errors import InputError
 from dam_jax.runs import manifest
 from dam_jax.style.records import Example, Outcome, Proposal
+from dam_jax.style.rewriter.decoding import Output
 from dam_jax.style.rewriter.distillation import before_teachers, teacher
-from dam_jax.style.rewriter.writing import Draft
 from dam_jax.training import machine
 from tests.cli.helpers import dam
 from tests.style import toy
@@ -62,12 +62,12 @@ def test_its_command_finds_it_trained_or_else_drafts_again(tmp_path, monkeypatch
     assert style.load(run).settings.teacher == (None if finished else "teacher")
 
 
-COPY = Draft(["a"], [], -0.1, -0.05)
-HALF, WHOLE = Draft(["b"], [Edit(0, 1, "b")], -1.0, -0.5), Draft(["c"], [Edit(0, 1, "c")], -2.0, -1.0)
+COPY = Output(["a"], [], -0.1, -0.05)
+HALF, WHOLE = Output(["b"], [Edit(0, 1, "b")], -1.0, -0.5), Output(["c"], [Edit(0, 1, "c")], -2.0, -1.0)
 
 
 @pytest.mark.parametrize(
-    ("drafts", "leanings", "status", "texts"),
+    ("outputs", "margins", "status", "texts"),
     [
         ([COPY, WHOLE], [0.0, 1.0], "no_style", []),
         ([COPY, WHOLE], [1.0, 1.0], "already", []),
@@ -76,21 +76,21 @@ HALF, WHOLE = Draft(["b"], [Edit(0, 1, "b")], -1.0, -0.5), Draft(["c"], [Edit(0,
         ([HALF, WHOLE], [-0.2, 1.0], "rewritten", ["c", "b"]),
         ([HALF, WHOLE], [0.7, 2.0], "rewritten", ["c", "b"]),
         ([COPY._replace(words=["not", "c"]), HALF, WHOLE], [0.0, 0.5, 1.5], "rewritten", ["c"]),
-        ([Draft(["fine", "fine"], [Edit(0, 1, "fine")], -1.0, -0.5), WHOLE], [2.0, 2.0], "rewritten", ["c", "fine"]),
+        ([Output(["fine", "fine"], [Edit(0, 1, "fine")], -1.0, -0.5), WHOLE], [2.0, 2.0], "rewritten", ["c", "fine"]),
         ([], [], "failed", []),
     ],
 )
-def test_choosing_among_drafts(drafts, leanings, status, texts):
-    outcome = before_teachers.outcome(drafts, leanings)
+def test_selecting_among_outputs(outputs, margins, status, texts):
+    outcome = before_teachers.outcome(outputs, margins)
     assert (outcome.status, [each.edits[0].text for each in outcome.proposals]) == (status, texts)
 
 
 def test_a_draft_that_loses_much_of_its_sentence_or_is_unlikely_is_no_rewrite():
     source = words.keys("i like the last part where he fights a duck")
     written = [("i hate the", -1), ("i hate the last part where he fights", -4), ("i hate a part where he fights", -8)]
-    drafts = [Draft(text.split(), [Edit(1, 2, "hate")], score, score / 5) for text, score in written]
-    unlikely = drafts[1]._replace(log_probability=-10)
-    assert before_teachers.worth_reading(Example(source, 0), [*drafts, unlikely]) == drafts[1:]
+    outputs = [Output(text.split(), [Edit(1, 2, "hate")], score, score / 5) for text, score in written]
+    unlikely = outputs[1]._replace(log_probability=-10)
+    assert before_teachers.plausible(Example(source, 0), [*outputs, unlikely]) == outputs[1:]
 
 
 def test_a_rewrite_that_the_model_would_not_have_chosen_scores_less():
@@ -110,7 +110,7 @@ def test_a_stored_run_is_exported_and_reported(tmp_path):
 
 def test_a_clause_that_a_rewrite_left_alone_gets_its_own_edits():
     sentence, whole = words.keys("Tea was hot, fresh and the bun was fine!"), Proposal([Edit(2, 3, "cold")], 0.9)
-    (clause,) = before_teachers.left_alone(sentence, whole.edits)
+    (clause,) = before_teachers.unedited_clauses(sentence, whole.edits)
     assert before_teachers.as_a_sentence(sentence, clause) == ["the", "bun", "was", "fine", "."]
     both = before_teachers.with_clause(whole, clause, Proposal([Edit(3, 4, "stale")], 0.6))
     assert (" ".join(words.edited(sentence, both.edits)), both.score) == (
@@ -124,21 +124,21 @@ def test_a_clause_that_a_rewrite_left_alone_gets_its_own_edits():
 
 
 @pytest.mark.parametrize(
-    ("score", "leaning", "expected"),
+    ("score", "margin", "expected"),
     [(0.5, -0.7, Proposal([Edit(0, 1, "bad")], 0.5)), (0.01, -0.7, None), (0.01, -1.0, Proposal([], 0.01))],
 )
-def test_a_clause_that_cannot_be_turned_lowers_the_score_if_its_style_is_clear(score, leaning, expected):
+def test_a_clause_that_cannot_be_flipped_lowers_the_score_if_its_style_is_clear(score, margin, expected):
     assert (
-        before_teachers.clause_change(Outcome("rewritten", [Proposal([Edit(0, 1, "bad")], score)]), leaning) == expected
+        before_teachers.clause_change(Outcome("rewritten", [Proposal([Edit(0, 1, "bad")], score)]), margin) == expected
     )
 
 
-def test_both_clauses_are_turned_by_a_model_that_turns_one_at_a_time():
-    class OneWordWriter:
-        def drafts(self, examples):
+def test_both_clauses_are_flipped_by_a_model_that_flips_one_at_a_time():
+    class OneWordDecoder:
+        def outputs(self, examples):
             edits = [[Edit(at := each.words.index("good"), at + 1, "bad")] for each in examples]
-            return [[Draft(words.edited(each.words, own), own, -0.1, -0.01)] for each, own in zip(examples, edits)]
+            return [[Output(words.edited(each.words, own), own, -0.1, -0.01)] for each, own in zip(examples, edits)]
 
     sentence = words.keys("pie is good, tea is good, and egg is bad")
-    (found,) = before_teachers._propose(style.load(RUN), OneWordWriter(), [Example(sentence, DOWN)])
+    (found,) = before_teachers._propose(style.load(RUN), OneWordDecoder(), [Example(sentence, DOWN)])
     assert words.edited(sentence, found.proposals[0].edits) == words.keys("pie is bad, tea is bad, and egg is bad")

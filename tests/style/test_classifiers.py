@@ -19,7 +19,7 @@ def test_around_zero_the_regression_is_scikit_learns():
     rng = np.random.default_rng(0)
     features, labels = rng.normal(size=(40, 5)), rng.choice(3, 40, p=(0.6, 0.3, 0.1)).tolist()
     peer = LogisticRegression(C=0.3, fit_intercept=False, class_weight="balanced", tol=1e-8).fit(features, labels)
-    np.testing.assert_allclose(regression.shift(features, labels, np.zeros((5, 3)), 0.3), peer.coef_.T, atol=1e-3)
+    np.testing.assert_allclose(regression.fit_offset(features, labels, np.zeros((5, 3)), 0.3), peer.coef_.T, atol=1e-3)
 
 
 @pytest.mark.parametrize(("shared_noise", "expected"), [(0, 1e-5), (10, 1.0)])
@@ -27,7 +27,7 @@ def test_the_prior_is_loosened_only_where_the_labels_means_do_not_separate_them(
     rng, labels = np.random.default_rng(0), np.arange(300) % 2
     # The second feature has only the noise, so it takes a free regression to subtract that from the first.
     features = np.outer(labels - 0.5, [4, 0]) + rng.normal(size=(300, 2)) / 2 + shared_noise * rng.normal(size=(300, 1))
-    assert regression.tightest_variance(features, labels, np.zeros((2, 2)), (1e-5, 1.0), 0.025) == expected
+    assert regression.select_prior_variance(features, labels, np.zeros((2, 2)), (1e-5, 1.0), 0.025) == expected
 
 
 def test_shots_add_markers_and_keep_the_sources():
@@ -45,9 +45,9 @@ def test_the_words_share_all_of_their_pairs_weight(sentence):
     np.testing.assert_allclose(shares.sum(), scores[0] - scores[1], atol=1e-9)
 
 
-def test_a_word_never_seen_leans_as_its_neighbours_do():
+def test_a_word_never_seen_gets_its_neighbours_weights():
     vectors = np.array([[1, 0], [0, 1], [1, 0.1], [0.1, 1]])
-    superb, awful = markers.spread(FITTED, ["good", "bad", "superb", "awful"], vectors).of(["superb", "awful"])
+    superb, awful = markers.smoothed(FITTED, ["good", "bad", "superb", "awful"], vectors).of(["superb", "awful"])
     assert superb.argmax() == 0 and awful.argmax() == 1
 
 

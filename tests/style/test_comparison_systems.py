@@ -107,13 +107,13 @@ def test_crossalign_fools_its_discriminators_only_while_they_are_good(data, monk
     assert down(before) != FLIPPED == down(model)
 
     def pull(critic):
-        fooling = jax.grad(crossalign.SYSTEM.losses(model).style)
+        adversarial = jax.grad(crossalign.SYSTEM.losses(model).style)
         return optax.tree.norm(
-            jax.jit(fooling)(model.state.backbone.params, batch_of(model), jax.random.key(0), critic)
+            jax.jit(adversarial)(model.state.backbone.params, batch_of(model), jax.random.key(0), critic)
         )
 
     assert pull(before.state.critic) == 0  # they are still guessing
-    monkeypatch.setattr(crossalign, "_TRUSTED", np.inf)
+    monkeypatch.setattr(crossalign, "_MAX_DISCRIMINATOR_LOSS", np.inf)
     assert pull(before.state.critic) > 0
 
 

@@ -127,7 +127,7 @@ def test_the_second_round_blanks_every_marker_a_wider_span_and_a_gap(model, word
     assert [(2, 2)] in refill.wider_blanks(roomy, words, wanting(DOWN, "jam is good"))  # room for "not"
 
 
-def test_only_a_sentence_that_is_not_yet_turned_gets_a_second_round(model, monkeypatch):
+def test_only_a_sentence_that_is_not_yet_flipped_gets_a_second_round(model, monkeypatch):
     rounds, decode = [], seq2seq.decode
 
     def counting(model, requests, **options):
@@ -136,8 +136,8 @@ def test_only_a_sentence_that_is_not_yet_turned_gets_a_second_round(model, monke
 
     monkeypatch.setattr(seq2seq, "decode", counting)
     rewrite = model.system.proposer(model.with_settings(style.Settings(buckets=(64,))))
-    turned, already = rewrite([wanting(UP, "pie is bad"), wanting(UP, "good tea")])
-    assert turned.proposals[0].edits == [Edit(2, 3, "good")] and not already.proposals
+    flipped, already = rewrite([wanting(UP, "pie is bad"), wanting(UP, "good tea")])
+    assert flipped.proposals[0].edits == [Edit(2, 3, "good")] and not already.proposals
     assert rounds == [1, 0]
     rewrite([wanting(UP, "bad pie bad tea")])
     assert rounds[2] == 1 and rounds[3] > 0

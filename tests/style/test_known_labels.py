@@ -9,7 +9,7 @@ from dam_jax.errors import InputError
 from dam_jax.style import rewriting
 from dam_jax.style.records import Outcome
 from tests.cli.helpers import assert_refused, dam
-from tests.style.test_made_pairs import DOWN, RUN, UP
+from tests.style.test_distillation import DOWN, RUN, UP
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def statuses(model, lines, from_label):
     return [record.status for record in style.rewrites(model, lines, "down", from_label=from_label)]
 
 
-def test_a_label_is_believed_over_the_classifier(model):
+def test_a_known_label_overrides_the_classifier(model):
     lines = ["pie is good"] * 3
     assert statuses(model, lines, ["down", "up", None]) == ["already", "rewritten", "rewritten"]
     assert list(style.transfer(model, lines, "down", from_label="down")) == lines
@@ -59,7 +59,7 @@ def test_a_long_lines_sentences_are_told_its_label_only_if_none_is_rewritten_wit
         ("target", ("down", "down"), "", ["rewritten", "rewritten"]),  # it may be the wanted label
     ],
 )
-def test_a_tables_labels_are_believed_where_they_are_clearly_the_runs(tmp_path, capfd, header, labels, flags, expected):
+def test_a_tables_labels_are_used_where_they_are_clearly_the_runs(tmp_path, capfd, header, labels, flags, expected):
     (tmp_path / "in.csv").write_text(f"text,{header}\n" + "".join(f"pie is good,{label}\n" for label in labels))
     assert dam(f"style transfer {RUN} {tmp_path}/in.csv --to down --json {flags}") == 0
     assert [json.loads(line)["status"] for line in capfd.readouterr().out.splitlines()] == expected

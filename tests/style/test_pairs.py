@@ -13,7 +13,7 @@ from dam_jax.errors import InputError
 from dam_jax.style import training_data
 from dam_jax.style.model import ModelSpec
 from dam_jax.style.records import Example
-from dam_jax.style.rewriter import given_pairs, repeated_marks, writing
+from dam_jax.style.rewriter import decoding, given_pairs, repeated_marks
 from dam_jax.style.seq2seq import Hypothesis, tokens
 from dam_jax.training import machine
 from tests.cli.helpers import dam
@@ -95,8 +95,8 @@ def test_evaluate_rewrites_each_pair_to_its_own_label():
 def test_a_changed_number_or_a_copy_is_no_rewrite(written, status):
     model, example = style.load(RUN), Example(["bah", ",", "7", "pie", "is", "ok"], 1)
     hypotheses = [Hypothesis(tokens(model, text.split()), -1.0) for text in written]
-    drafts = writing._drafts(model, example.words, range(6), hypotheses)
-    assert given_pairs._outcome(model, example, drafts).status == status
+    outputs = decoding._outputs(model, example.words, range(6), hypotheses)
+    assert given_pairs._outcome(model, example, outputs).status == status
 
 
 @pytest.mark.parametrize(
@@ -111,8 +111,8 @@ def test_a_changed_number_or_a_copy_is_no_rewrite(written, status):
 def test_a_run_of_marks_keeps_its_length_unless_the_model_makes_it_something_else(written, expected):
     model, source = style.load(RUN), words.keys("bah... pie is ok!!!!!")
     hypotheses = [Hypothesis(tokens(model, words.keys(written)), -1.0)]
-    (draft,) = writing._drafts(model, source, range(len(source)), hypotheses)
-    assert draft.words == words.keys(expected)
+    (output,) = decoding._outputs(model, source, range(len(source)), hypotheses)
+    assert output.words == words.keys(expected)
 
 
 def test_the_model_is_shown_short_runs_of_marks_but_every_word():
@@ -181,8 +181,8 @@ def test_daml_trains_on_pairs_from_two_domains_and_adapts_to_a_third(tmp_path):
 def test_a_rewrite_may_lose_about_as_much_as_the_training_pairs_did(words_lost, status):
     model, example = style.load(RUN), Example(words.keys("bah , pie is ok and so is the tea we had"), 1)
     model = model.with_state(model.state._replace(seen=model.state.seen._replace(words_lost=words_lost)))
-    drafts = writing._drafts(model, example.words, range(12), [Hypothesis(tokens(model, ["ok", "is", "pie"]), -1.0)])
-    assert given_pairs._outcome(model, example, drafts).status == status
+    outputs = decoding._outputs(model, example.words, range(12), [Hypothesis(tokens(model, ["ok", "is", "pie"]), -1.0)])
+    assert given_pairs._outcome(model, example, outputs).status == status
 
 
 def test_no_row_is_too_long_to_learn_from(tmp_path, caplog):

@@ -15,7 +15,7 @@ from tests.style.test_stored_run import STORED
 
 @pytest.mark.parametrize("precision", ["highest", "high"])
 @pytest.mark.slow
-def test_every_product_of_a_training_step_has_the_settings_precision(precision):
+def test_every_matmul_of_a_training_step_has_the_settings_precision(precision):
     model = style.load(STORED)
     model = model.with_settings(dataclasses.replace(model.settings, precision=precision, method="factored"))
     examples = [Example(["pie", "is", "good"], 1), Example(["a", "bad", "egg"], 0)]
@@ -23,7 +23,7 @@ def test_every_product_of_a_training_step_has_the_settings_precision(precision):
     batch = jax.tree.map(lambda leaf: leaf[None], one_task)
     stage, state = stages.start(stages.META, model, [], 1, 0)
     program = jax.jit(stage.step).lower(state, (batch, batch), jax.random.key(0)).as_text()
-    # A product that stands in for a look-up is always exact.
+    # A matmul that stands in for a look-up is always exact.
     assert set(re.findall(r"precision = \[(\w+)", program)) == {precision.upper(), "HIGHEST"}
 
 

@@ -67,7 +67,7 @@ def test_each_stage_reads_its_own_domains(data, tmp_path, batches, strategy):
 
 
 @pytest.mark.slow
-def test_the_inner_stage_takes_a_bare_gradient_step(data):
+def test_the_inner_stage_takes_a_plain_sgd_step(data):
     model = style.load(STORED)
     examples = training_data.as_examples(model, training_data.read_source(data / "food", held_out_share=0).rows)
     stage, state = stages.start(stages.INNER, model, [training_data.fitting_domain(model, examples, 0)], 1, 0)

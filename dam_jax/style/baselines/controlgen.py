@@ -60,8 +60,8 @@ def guided_losses(
     """For any generator. `classifier_of` picks from the critic the weights that judge a domain."""
     settings, classifier = spec.system_settings, _classifier(spec)
 
-    def classification_loss(critic: Any, domain: Array, written: Any, label: Array) -> Array:
-        logits: Any = classifier.apply({"params": classifier_of(critic, domain)}, written)
+    def classification_loss(critic: Any, domain: Array, output: Any, label: Array) -> Array:
+        logits: Any = classifier.apply({"params": classifier_of(critic, domain)}, output)
         return word_level.classification_loss(logits, label)
 
     def rec(params: Any, batch: Batch, key: Array, critic: Any) -> Array:
@@ -77,11 +77,11 @@ def guided_losses(
         first_state = network.first_state(reading.last, batch.wanted, batch.domain)
         sample = network.sampled(reading, first_state, key, settings.temperature, settings.candidates)
         # Unopposed, the classifier has its favourite word written in every place.
-        written = lax.stop_gradient(jnp.take(network.embedding, sample.candidates, axis=0))
-        distances = optax.cosine_distance(written, lax.stop_gradient(reading.words)[:, :, None])
+        output = lax.stop_gradient(jnp.take(network.embedding, sample.candidates, axis=0))
+        distances = optax.cosine_distance(output, lax.stop_gradient(reading.words)[:, :, None])
         drift = (sample.weights * distances).sum((1, 2), where=reading.mask[..., None]).mean()
-        verdict = classification_loss(lax.stop_gradient(critic), batch.domain, sample, batch.wanted)
-        return settings.style_weight * (verdict + settings.content_weight * drift)
+        style_term = classification_loss(lax.stop_gradient(critic), batch.domain, sample, batch.wanted)
+        return settings.style_weight * (style_term + settings.content_weight * drift)
 
     def classifier_loss(params: Any, batch: Batch, key: Array, critic: Any) -> Array:
         return classification_loss(critic, batch.domain, batch.tokens, batch.label)

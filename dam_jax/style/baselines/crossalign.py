@@ -2,7 +2,7 @@
 
 A GRU autoencoder without attention keeps style and content in separate units of its state. For each style, a CNN
 learns to tell the decoder's states on real text of that style from its free-running states on text transferred to
-it. The generator learns to fool them, but only while every one of them does better than `_TRUSTED`.
+it. The generator learns to fool them, but only while every one of them does better than `_MAX_DISCRIMINATOR_LOSS`.
 
 Departures: stage 1 is reconstruction alone. The encoder is not told the style. Generator and discriminators step
 together, at one rate, and not in turn. Gumbel samples are straight-through, over the likeliest words.
@@ -23,7 +23,8 @@ from dam_jax.style.baselines.word_level import Batch
 from dam_jax.style.losses import Losses
 from dam_jax.style.model import ModelSpec, Weights
 
-_TRUSTED = 1.2  # a discriminator's loss on real states plus that on transferred ones; guessing gives 1.39
+# A discriminator's loss on real states plus its loss on transferred ones. Guessing gives 2 log 2 = 1.39.
+_MAX_DISCRIMINATOR_LOSS = 1.2
 
 
 class CrossAlignSettings(gru.GruSettings):
@@ -47,7 +48,7 @@ class CrossAlignSettings(gru.GruSettings):
 
 class _Terms(NamedTuple):
     reconstruction: Array
-    fooling: Array  # the generator's adversarial loss
+    adversarial: Array  # the generator's adversarial loss
     discriminating: Array  # the discriminators' own
 
 
@@ -88,11 +89,15 @@ def _losses(spec: ModelSpec[CrossAlignSettings]) -> Losses:
         on_real = loss_by_style(critic, lax.stop_gradient(real_states), batch.tokens != PAD, batch.label, is_real=True)
         on_sampled = loss_by_style(critic, lax.stop_gradient(sample.states), sample.mask, batch.wanted, is_real=False)
         discriminating = on_real + on_sampled
-        fooling = loss_by_style(lax.stop_gradient(critic), sample.states, sample.mask, batch.wanted, is_real=True).sum()
-        fooling_weight = settings.discriminator * settings.style_weight * (discriminating.max() < _TRUSTED)
+        adversarial = loss_by_style(
+            lax.stop_gradient(critic), sample.states, sample.mask, batch.wanted, is_real=True
+        ).sum()
+        adversarial_weight = (
+            settings.discriminator * settings.style_weight * (discriminating.max() < _MAX_DISCRIMINATOR_LOSS)
+        )
         return _Terms(
             reconstruction=settings.reconstruction * word_level.reconstruction_loss(logits, batch.tokens),
-            fooling=fooling_weight * fooling,
+            adversarial=adversarial_weight * adversarial,
             discriminating=discriminating.sum(),
         )
 
@@ -100,7 +105,7 @@ def _losses(spec: ModelSpec[CrossAlignSettings]) -> Losses:
         return terms(*arguments).reconstruction
 
     def style(*arguments: Any) -> Array:
-        return terms(*arguments).fooling
+        return terms(*arguments).adversarial
 
     def total(*arguments: Any) -> Array:
         return jnp.stack(terms(*arguments)).sum()

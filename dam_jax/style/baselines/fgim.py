@@ -82,9 +82,11 @@ def _losses(spec: Spec) -> Losses:
     def terms(params: Any, batch: Batch, key: Array, critic: Any) -> tuple[Array, Array]:
         network = _network(spec).bind({"params": params})
         latent = network.encode(batch.noisy)
-        blurred = lax.stop_gradient(latent) + _CLASSIFIER_NOISE * jax.random.normal(key, latent.shape)
+        noisy_latent = lax.stop_gradient(latent) + _CLASSIFIER_NOISE * jax.random.normal(key, latent.shape)
         reconstructing = word_level.reconstruction_loss(network.forced(latent, batch.tokens), batch.tokens)
-        classifying = word_level.classification_loss(_classifier(spec).apply({"params": critic}, blurred), batch.label)
+        classifying = word_level.classification_loss(
+            _classifier(spec).apply({"params": critic}, noisy_latent), batch.label
+        )
         return settings.reconstruction * reconstructing, settings.discriminator * classifying
 
     def total(*arguments: Any) -> Array:
@@ -108,9 +110,9 @@ def edited(classify: Callable[[Array], Array], latent: Array, wanted: Array, set
     def attempt(weight: Array) -> tuple[Array, Array]:
         code = latent
         for step in range(_STEPS):
-            odds, slope = jax.value_and_grad(margin)(code)
+            odds, gradient = jax.value_and_grad(margin)(code)
             length = settings.latent_step * weight * _STEP_DECAY**step * (odds < settings.latent_margin)
-            code += length * slope / (jnp.linalg.norm(slope) + 1e-12)
+            code += length * gradient / (jnp.linalg.norm(gradient) + 1e-12)
         return code, margin(code) >= settings.latent_margin
 
     codes, reached = jax.vmap(attempt)(jnp.array(_STEP_WEIGHTS))

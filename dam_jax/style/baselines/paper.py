@@ -23,7 +23,7 @@ from dam_jax.style.model import Files, ModelSpec, StyleModel, System, Weights
 from dam_jax.style.records import Example, other_labels, unscored
 
 _CRITIC_FILE = "discriminator.safetensors"
-_ROOM_TO_GROW = 8  # tokens by which a rewrite may pass the longest bucket
+_EXTRA_LENGTH = 8  # tokens by which a rewrite may pass the longest bucket
 
 
 class PaperSettings(seq2seq.Seq2SeqSettings):
@@ -88,7 +88,7 @@ def _losses(model: Model) -> losses.Losses:
 
 
 def _rewrite(model: Model, examples: Sequence[Example]) -> list[list[words.Edit]]:
-    backbone, length = model.state.backbone, model.buckets[-1] + _ROOM_TO_GROW
+    backbone, length = model.state.backbone, model.buckets[-1] + _EXTRA_LENGTH
     sources = [seq2seq.source(model, example.label, seq2seq.tokens(model, example.words)) for example in examples]
     requests = [seq2seq.Request(source, backbone.config.end_id, length) for source in sources]
     edits = []

@@ -32,7 +32,7 @@ from dam_jax.style.system_settings import AblationSettings, BatchSize, Buckets, 
 
 _SOURCES_SHARE = 0.5  # of the vocabulary; the rest waits for the target
 _DECODING_BATCH = 64
-_ROOM_TO_GROW = 4  # words by which a rewrite may pass the longest bucket
+_EXTRA_LENGTH = 4  # words by which a rewrite may pass the longest bucket
 _BACKBONE_FOLDER, _CRITIC_FILE = "model", "discriminator.safetensors"
 
 VocabularySize = Annotated[int, Field(ge=16)]
@@ -120,7 +120,7 @@ def system(
     return System(
         settings_type=settings_type,
         init=init,
-        fit_shots=_add_the_shots_words,
+        fit_shots=_extend_vocabulary,
         text_form=lambda model: TextForm(lambda sentences: [len(sentence) + 1 for sentence in sentences]),
         select=lambda model, examples: [each for each in examples if any(map(words.is_lexical, each.words))],
         batch=_batch,
@@ -139,7 +139,7 @@ def _load(run: epath.Path) -> WordState:
     return WordState(vocabulary.load(run / _BACKBONE_FOLDER), tensor_files.read(run / _CRITIC_FILE))
 
 
-def _add_the_shots_words(
+def _extend_vocabulary(
     model: StyleModel[SettingsT, WordState], shots: Sequence[Example]
 ) -> StyleModel[SettingsT, WordState]:
     sentences = (shot.words for shot in shots)
@@ -182,7 +182,7 @@ def _rewrite(model: Model, transfer: Transfer, examples: Sequence[Example]) -> l
         chunk = examples[first : first + _DECODING_BATCH]
         repeated = list(itertools.islice(itertools.cycle(chunk), _DECODING_BATCH))
         tokens, wanted = jnp.array(_padded(model, repeated, length)), jnp.array([each.label for each in repeated])
-        written = transfer(model.state.weights, tokens, wanted, domain, length + _ROOM_TO_GROW, allowed)
+        written = transfer(model.state.weights, tokens, wanted, domain, length + _EXTRA_LENGTH, allowed)
         for example, row in zip(chunk, written.tolist()):
             answer = list(itertools.takewhile(lambda token: token != END, row))
             all_edits.append(edits(example.words, backbone.tokens(example.words), answer, spellings))

@@ -13,7 +13,7 @@ _MARKER_ROWS_PER_SOURCE, _MARKER_SHOTS = 20_000, 200_000  # the most that they r
 def source_markers(sources: Sequence[Sequence[Example]], label_count: int) -> markers.Markers:
     no_markers = markers.empty(label_count)
     by_source = [_fit_markers(sample(examples, _MARKER_ROWS_PER_SOURCE), no_markers) for examples in sources]
-    return markers.agreed(by_source) if by_source else no_markers
+    return markers.combined(by_source) if by_source else no_markers
 
 
 def shot_markers(shots: Sequence[Example], prior: markers.Markers) -> markers.Markers:
@@ -25,7 +25,7 @@ def _fit_markers(examples: Sequence[Example], prior: markers.Markers) -> markers
     return markers.fit(sentences, labels, prior, keepable(examples))
 
 
-def sample(examples: Sequence[Example], most: int) -> list[Example]:
+def sample(examples: Sequence[Example], limit: int) -> list[Example]:
     """At random: a stride would find one label only in a file where they alternate."""
-    numbers = np.random.default_rng(0).permutation(len(examples))[:most]
+    numbers = np.random.default_rng(0).permutation(len(examples))[:limit]
     return [examples[number] for number in np.sort(numbers)]

@@ -26,7 +26,7 @@ _MIN_LOG_RATIO = 0.1  # leaves some variance to a feature that is equally common
 _FILE = "markers.json"
 _ROWS_FOR_PRUNING = 2000  # with more, a feature seen once is left out
 _MIN_CLAIM = 0.1  # of a word to its pair's weight, relative to that weight
-_COMMON_WORD_PAIRS = 5  # a word in so many pairs counts half in `spread`
+_COMMON_WORD_PAIRS = 5  # a word in so many pairs counts half in `smoothed`
 _CLEAR_SHARE = 0.25  # of the strongest word's strength
 _BIAS = ""  # the feature that every sentence has; in a pair, it stands for the sentence's edge
 
@@ -102,12 +102,12 @@ def fit(
 
     It adds only features that are `keepable`. A word at a sentence's edge is so if the word is.
     """
-    least = 2 if len(sentences) > _ROWS_FOR_PRUNING else 1
+    min_count = 2 if len(sentences) > _ROWS_FOR_PRUNING else 1
     counts = Counter(itertools.chain.from_iterable(map(_features, sentences)))
     names = [
         feature
         for feature, count in counts.items()
-        if feature in prior.rows or (count >= least and (keepable is None or feature.strip() in keepable))
+        if feature in prior.rows or (count >= min_count and (keepable is None or feature.strip() in keepable))
     ]
     column = {feature: i for i, feature in enumerate(names)}
     # The features are made twice, since a large corpus's strings would not fit in memory.
@@ -122,16 +122,16 @@ def fit(
     counts_by_label = present.T @ regression.balanced(labels, centre.shape[1]) + 1
     log_ratio = np.log(counts_by_label.max(1) / counts_by_label.min(1))
     variance = _PRIOR_VARIANCE * (log_ratio + _MIN_LOG_RATIO)[:, None]
-    change = Markers(column, regression.shift(present, labels, centre, variance))
+    change = Markers(column, regression.fit_offset(present, labels, centre, variance))
     return _scaled_sum([prior, change], 1)
 
 
-def agreed(parts: Sequence[Markers]) -> Markers:
+def combined(parts: Sequence[Markers]) -> Markers:
     """The sum over √n: words of style agree between domains and gain weight; those of one domain's topics lose it."""
     return _scaled_sum(parts, len(parts) ** -0.5)
 
 
-def spread(markers: Markers, lexicon: Sequence[str], vectors: np.ndarray) -> Markers:
+def smoothed(markers: Markers, lexicon: Sequence[str], vectors: np.ndarray) -> Markers:
     """Adds to each word of `lexicon` the weights that its vector predicts, by ridge regression on the known words.
 
     The logistic regression gives little to a rare word, or to one that mostly stands beside a stronger one. Left
@@ -141,8 +141,8 @@ def spread(markers: Markers, lexicon: Sequence[str], vectors: np.ndarray) -> Mar
     pairs = Counter(word for feature in markers.rows if " " in feature for word in feature.split(" "))
     pair_counts = np.array([pairs[word] for word in lexicon], np.float32)
     weighted = vectors.T * (pair_counts / (pair_counts + _COMMON_WORD_PAIRS))
-    slopes = np.linalg.solve(weighted @ vectors + np.eye(len(weighted)), weighted @ markers.of(lexicon))
-    predicted = Markers({word: row for row, word in enumerate(lexicon)}, vectors @ slopes)
+    coefficients = np.linalg.solve(weighted @ vectors + np.eye(len(weighted)), weighted @ markers.of(lexicon))
+    predicted = Markers({word: row for row, word in enumerate(lexicon)}, vectors @ coefficients)
     return _scaled_sum([markers, predicted], 1)
 
 

@@ -15,7 +15,7 @@ def balanced(labels: Sequence[int], classes: int) -> np.ndarray:
     return wanted * (len(labels) / len(set(labels)) / (wanted @ wanted.sum(0)))[:, None]
 
 
-def shift(features: Any, labels: Sequence[int], centre: np.ndarray, variance: Any) -> np.ndarray:
+def fit_offset(features: Any, labels: Sequence[int], centre: np.ndarray, variance: Any) -> np.ndarray:
     """From `centre` to the most probable weights, `[features, labels]`. `features` may be sparse."""
     wanted, scale = balanced(labels, centre.shape[1]), np.sqrt(variance)
 
@@ -29,7 +29,7 @@ def shift(features: Any, labels: Sequence[int], centre: np.ndarray, variance: An
     return scale * best.x.reshape(centre.shape)
 
 
-def tightest_variance(
+def select_prior_variance(
     features: np.ndarray, labels: Sequence[int], centre: np.ndarray, variances: Sequence[float], tolerance: float
 ) -> float:
     """The smallest prior variance whose cross-validated accuracy is within `tolerance` of the best one's.
@@ -42,7 +42,7 @@ def tightest_variance(
         correct = 0
         for fold in np.unique(fold_of):
             is_held = fold_of == fold
-            weights = centre + shift(features[~is_held], wanted[~is_held].tolist(), centre, variance)
+            weights = centre + fit_offset(features[~is_held], wanted[~is_held].tolist(), centre, variance)
             correct += ((features[is_held] @ weights).argmax(1) == wanted[is_held]).sum()
         return correct / len(wanted)
 
@@ -54,5 +54,5 @@ def tightest_variance(
     return min(variance for variance, own in accuracies.items() if own >= enough)
 
 
-def unit(vectors: np.ndarray) -> np.ndarray:
+def normalised(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-9)

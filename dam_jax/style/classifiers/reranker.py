@@ -34,7 +34,7 @@ class Reranker(NamedTuple):
         """Unit vectors, at right angles to those that tell the labels apart."""
         centred, weights = _standardised(self.head, features)[:, :-1], self.head["weights"][:-1]
         styles = np.linalg.qr(weights[:, 1:] - weights[:, :1])[0]
-        return regression.unit(centred - centred @ styles @ styles.T)
+        return regression.normalised(centred - centred @ styles @ styles.T)
 
     def with_biases_added(self, biases: np.ndarray) -> "Reranker":
         weights = self.head["weights"]
@@ -80,8 +80,8 @@ def fit_features(
         "weights": np.zeros((features.shape[1] + 1, classes)),
     }
     inputs, prior = _standardised(head, features), head["weights"]
-    variance = regression.tightest_variance(inputs, labels, prior, variances, _ACCURACY_TOLERANCE)
-    return reranker._replace(head=head | {"weights": prior + regression.shift(inputs, labels, prior, variance)})
+    variance = regression.select_prior_variance(inputs, labels, prior, variances, _ACCURACY_TOLERANCE)
+    return reranker._replace(head=head | {"weights": prior + regression.fit_offset(inputs, labels, prior, variance)})
 
 
 def save_in_run(reranker: Reranker | None, run: epath.Path) -> None:

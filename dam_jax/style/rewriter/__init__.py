@@ -3,7 +3,7 @@
     style loss:  "neutral: shut up , this is a damn mess"   ->  "this is a mess"
     rec loss:    "neutral: this is a mess"                  ->  "this is a mess"     it needs nothing, so it stays
 
-`student` has its batches and losses, and `writing` its search. Its pairs are given or made. Those two differ in the
+`student` has its batches and losses, and `decoding` its search. Its pairs are given or made. Those two differ in the
 classifiers that they fit beside it, and so in how they choose among the texts that it writes.
 """
 
@@ -23,12 +23,12 @@ FROM_GIVEN_PAIRS = System(
     pairs=Pairing(student.with_capitals),
 )
 
-FROM_MADE_PAIRS = FROM_GIVEN_PAIRS._replace(
-    settings_type=state.MadePairSettings,
+FROM_DISTILLED_PAIRS = FROM_GIVEN_PAIRS._replace(
+    settings_type=state.DistillationSettings,
     init=style_margins.init,
     fit_shots=style_margins.fit_shots,
     text_form=student.text_form,
     proposer=selection.proposer,
     files=Files(state.save, state.load, student.hub_model),
-    pairs=Pairing(augmentation.from_pairs, make=drafting.make_pairs),
+    pairs=Pairing(augmentation.from_pairs, distil=drafting.distil_pairs),
 )

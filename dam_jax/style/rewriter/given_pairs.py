@@ -18,8 +18,8 @@ from dam_jax.style.casing import Casing
 from dam_jax.style.classifiers import markers
 from dam_jax.style.classifiers.markers import Markers
 from dam_jax.style.model import ModelSpec, StyleModel, TextForm, Weights
-from dam_jax.style.records import Example, Outcome, Proposal, Proposer, breaks_off, keepable
-from dam_jax.style.rewriter import student, writing
+from dam_jax.style.records import Example, Outcome, Proposal, Proposer, is_truncated, keepable
+from dam_jax.style.rewriter import decoding, student
 from dam_jax.style.rewriter.student import PairSettings
 
 _SEEN_FILE = "pairs.json"
@@ -102,8 +102,8 @@ def fit_shots(model: Model, examples: Sequence[Example]) -> Model:
     )
     fitted = markers.fit(texts, labels, model.state.markers, keepable(examples))
     written = [side for each in chosen for side in ((each.text, each.own_label or 0), (each.target_text, each.label))]
-    habits = model.state.casing and casing.learned(written, model.state.casing)
-    return model.with_state(PairState(model.state.backbone, fitted, seen, habits))
+    learned_casing = model.state.casing and casing.learned(written, model.state.casing)
+    return model.with_state(PairState(model.state.backbone, fitted, seen, learned_casing))
 
 
 def _longest(model: Model, examples: Sequence[Example]) -> int:
@@ -111,38 +111,38 @@ def _longest(model: Model, examples: Sequence[Example]) -> int:
     sides = [words.keys(text, cased) for each in examples for text in (each.text, each.target_text)]
     lengths = seq2seq.lengths(model, sides)
     positions = getattr(model.state.backbone.config, "max_length", None)  # a T5's have no end
-    most = min(_MAX_TOKENS, positions - writing.ROOM_TO_GROW - 8) if positions else _MAX_TOKENS
-    if max(lengths) > max((most, *(model.system_settings.buckets or ()))):
+    limit = min(_MAX_TOKENS, positions - decoding.EXTRA_LENGTH - 8) if positions else _MAX_TOKENS
+    if max(lengths) > max((limit, *(model.system_settings.buckets or ()))):
         opening = " ".join(sides[int(np.argmax(lengths))])[:40]
-        raise InputError(f"the pair with {opening!r} has {max(lengths)} tokens, and the limit is {most}; cut it up")
+        raise InputError(f"the pair with {opening!r} has {max(lengths)} tokens, and the limit is {limit}; cut it up")
     return max(lengths)
 
 
 def proposer(model: Model) -> Proposer:
-    writer = writing.Writer(model)
-    return lambda examples: [_outcome(model, each, own) for each, own in zip(examples, writer.drafts(examples))]
+    decoder = decoding.Decoder(model)
+    return lambda examples: [_outcome(model, each, own) for each, own in zip(examples, decoder.outputs(examples))]
 
 
 def words_lost(source: Sequence[str], rewrite: Sequence[str]) -> int:
     return (Counter(filter(words.is_lexical, words.lowered(source))) - Counter(words.lowered(rewrite))).total()
 
 
-def _is_whole(model: Model, source: Sequence[str], draft: Sequence[str]) -> bool:
+def _is_whole(model: Model, source: Sequence[str], output: Sequence[str]) -> bool:
     """On text unlike its pairs, a model drops what it cannot place, and is no less sure of the result."""
     if (usual := model.state.seen.words_lost) is None:
-        return not breaks_off(source, draft)
-    return words_lost(source, draft) <= usual + _MORE_WORDS_LOST
+        return not is_truncated(source, output)
+    return words_lost(source, output) <= usual + _MORE_WORDS_LOST
 
 
-def _outcome(model: Model, example: Example, drafts: Sequence[writing.Draft]) -> Outcome:
-    if not writing.has_words(example):
+def _outcome(model: Model, example: Example, outputs: Sequence[decoding.Output]) -> Outcome:
+    if not decoding.has_words(example):
         return Outcome("no_style")
-    whole = [draft for draft in drafts if _is_whole(model, example.words, draft.words)]
+    whole = [output for output in outputs if _is_whole(model, example.words, output.words)]
     style_of = model.state.markers.log_probabilities
-    styled = [(draft, style_of(words.lowered(draft.words))[example.label]) for draft in whole]
+    styled = [(output, style_of(words.lowered(output.words))[example.label]) for output in whole]
     ranked = sorted(styled, key=lambda each: -each[0].log_probability - _STYLE_WEIGHT * each[1])
     may_copy = example.own_label is None and ranked and not ranked[0][0].edits
     if may_copy and (chance := math.exp(ranked[0][1])) > _HAS_OTHER_STYLE:
         return Outcome("already" if chance >= _HAS_WANTED_STYLE else "no_style")
-    proposals = [Proposal(draft.edits, math.exp(style + draft.per_token)) for draft, style in ranked if draft.edits]
+    proposals = [Proposal(output.edits, math.exp(style + output.per_token)) for output, style in ranked if output.edits]
     return Outcome("rewritten" if proposals else "failed", proposals)

@@ -19,7 +19,7 @@ from dam_jax.style.system_settings import Schedule
 
 _GROUP = 8  # sentences; in a plain step, one of them also enters the rec loss
 _REC_SHARE = 1 / _GROUP  # and this is that loss's weight
-_MAX_PASSES, _MIN_STEPS, _MAX_STEPS, _MAX_STEPS_ON_A_CPU = 8, 10, 50_000, 1500  # the last take two cores an hour
+_MAX_EPOCHS, _MIN_STEPS, _MAX_STEPS, _MAX_CPU_STEPS = 8, 10, 50_000, 1500  # the last take two cores an hour
 # That a pair in lower case gets capitals, and then that a word inside it does. Many languages have one of one letter.
 _CAPITALS_CHANCE, _INNER_CHANCE, _ONE_LETTER_CHANCE = 0.6, 0.01, 0.5
 _FEW_PAIRS = 100
@@ -32,8 +32,8 @@ class PairSettings(seq2seq.Seq2SeqSettings):
     learning_rate: PositiveFloat = 5e-4
 
     def max_steps(self, rows: int) -> int:
-        most = _MAX_STEPS_ON_A_CPU if jax.default_backend() == "cpu" else _MAX_STEPS
-        return min(max(math.ceil(_MAX_PASSES * rows / self.batch_size), _MIN_STEPS), most)
+        limit = _MAX_CPU_STEPS if jax.default_backend() == "cpu" else _MAX_STEPS
+        return min(max(math.ceil(_MAX_EPOCHS * rows / self.batch_size), _MIN_STEPS), limit)
 
 
 def text_form(model: StyleModel) -> TextForm:
@@ -51,7 +51,10 @@ def with_capitals(model: seq2seq.Model, pairs: Sequence[Example], rng: np.random
         chances = [_ONE_LETTER_CHANCE if casing.is_one_capital(word) else _INNER_CHANCE for word in kept]
         chosen = set(itertools.compress(kept, rng.random(len(kept)) < chances))
         source, target = (
-            [casing.opened(word) if word in chosen or not place else word for place, word in enumerate(side)]
+            [
+                casing.with_initial_capital(word) if word in chosen or not place else word
+                for place, word in enumerate(side)
+            ]
             for side in (pair.words, pair.target)
         )
         return pair._replace(words=source, target=target)

@@ -171,14 +171,14 @@ def scorer(
     scored = scored._replace(rows=rows, wanted=wanted)
     encoder, inputs = judges.encoder(judge), tuple(row.text for row in scored.rows)
     announcements.announce()
-    most = _WORD_COUNT_ROWS if encoder.pooled is None else _ENCODER_ROWS
-    drawn = [scored.training[number] for number in sampling.draw_shots(scored.training, shots + most, seed)]
+    max_rows = _WORD_COUNT_ROWS if encoder.pooled is None else _ENCODER_ROWS
+    drawn = [scored.training[number] for number in sampling.draw_shots(scored.training, shots + max_rows, seed)]
     training, description = drawn[shots:], "outside the shots" if shots else "of the domain"
     if domains.labels_of(training) != domains.labels_of(drawn):
-        training, description = drawn[:most], "that the run has seen too"
+        training, description = drawn[:max_rows], "that the run has seen too"
     judge_by_metric = {
         "fluency": judges.fluency(fluency_model, inputs),
-        "s_acc": judges.style(encoder, domains.sides(training)[:most], description, scored.wanted),
+        "s_acc": judges.style(encoder, domains.sides(training)[:max_rows], description, scored.wanted),
         "d_acc": judges.domain(encoder, training, tuple(sources)),
         "similarity": judges.similarity(encoder, inputs),
     }

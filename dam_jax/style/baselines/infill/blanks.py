@@ -46,8 +46,8 @@ def fill_room(length: int) -> int:
 def strongest(strengths: np.ndarray, cut: float) -> list[int]:
     """The position of the strongest word, and in order those with at least `cut` times its strength."""
     best, *others = np.argsort(-strengths, kind="stable").tolist()
-    least = cut * strengths[best]
-    return [best, *(position for position in others if strengths[position] >= least > 0)]
+    threshold = cut * strengths[best]
+    return [best, *(position for position in others if strengths[position] >= threshold > 0)]
 
 
 def runs(positions: Sequence[int]) -> list[Span]:

@@ -15,7 +15,7 @@ from dam_jax.style.classifiers.markers import Markers
 from dam_jax.style.records import Example
 
 STRONGEST = 10.0  # the strongest word's strength, however much text the markers came from
-_NEVER = -1e4  # added to the score of a token that a fill may not have
+_FORBIDDEN = -1e4  # added to the score of a token that a fill may not have
 _COMMON_TOKENS = 5000  # the first, and so commonest, of a vocabulary; a fill has these and those of the training text
 _NOT_IN_A_FILL = re.compile(r"[\d!-&(-,./:-@\[-`{-~]")  # digits, and ASCII's marks other than ' and -
 _LONGER_WORD_WEIGHT = 1e-3  # in a token's style, of a word that only starts with it
@@ -35,18 +35,18 @@ class Lexicon:
     def __init__(self, model: seq2seq.Model, counted: Markers) -> None:
         self._model, self._counted, backbone = model, counted, model.state.backbone
         embedding = np.asarray(backbone.params["embedding"])
-        self._directions = regression.unit(embedding - embedding.mean(0))  # by token
+        self._directions = regression.normalised(embedding - embedding.mean(0))  # by token
         spellings = backbone.tokenizer.decode_batch([[token] for token in range(len(embedding))], False)
         is_plain = np.array([text == text.lower() and not _NOT_IN_A_FILL.search(text) for text in spellings])
 
         known_words = self._known_words([text.strip() for text, plain in zip(spellings, is_plain) if plain])
-        self.markers = self._spread_markers(known_words)
+        self.markers = self._smoothed_markers(known_words)
 
         is_writable = is_plain & (np.arange(len(is_plain)) < backbone.tokenizer.get_vocab_size())
         is_writable[blanks.sentinels(backbone)] = True
         tokens = self._fill_tokens()
         self.shortlist = decoding.shortlisted(seq2seq.network(model, training=False), backbone.params, tokens)
-        self.penalties = np.where(is_writable[tokens], 0, _NEVER).astype(np.float32)
+        self.penalties = np.where(is_writable[tokens], 0, _FORBIDDEN).astype(np.float32)
         self.token_styles = self._token_styles(known_words)[:, tokens]
         self.token_directions = self._directions[tokens]
 
@@ -63,7 +63,7 @@ class Lexicon:
 
     def direction(self, phrase: Sequence[str]) -> np.ndarray:
         """A unit vector in the model's embedding. Opposites, such as hot and cold, lie close together."""
-        return regression.unit(self._directions[seq2seq.tokens(self._model, phrase)].sum(0))
+        return regression.normalised(self._directions[seq2seq.tokens(self._model, phrase)].sum(0))
 
     def words_between(self, first: str, second: str) -> list[str]:
         """The words that the training text has both after `first` and before `second`."""
@@ -75,11 +75,11 @@ class Lexicon:
         single_tokens = [word for word in token_spellings if len(seq2seq.tokens(self._model, [word])) == 1]
         return list(filter(words.is_lexical, dict.fromkeys([*self._counted.rows, *single_tokens])))
 
-    def _spread_markers(self, known_words: Sequence[str]) -> markers.Markers:
+    def _smoothed_markers(self, known_words: Sequence[str]) -> markers.Markers:
         vectors = np.stack([self.direction([word]) for word in known_words])
-        spread = markers.spread(self._counted, known_words, vectors)
-        strongest = np.ptp(spread.of(known_words), axis=1).max()
-        return spread._replace(weights=STRONGEST / max(strongest, 1e-9) * spread.weights)
+        smoothed = markers.smoothed(self._counted, known_words, vectors)
+        strongest = np.ptp(smoothed.of(known_words), axis=1).max()
+        return smoothed._replace(weights=STRONGEST / max(strongest, 1e-9) * smoothed.weights)
 
     def _fill_tokens(self) -> np.ndarray:
         common = range(min(_COMMON_TOKENS, len(self._directions)))

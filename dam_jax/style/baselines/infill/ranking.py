@@ -19,7 +19,7 @@ from dam_jax.style.records import Example
 
 _CONTENT_STRENGTH = 0.75  # a weaker word is content, and a stronger one carries style
 _UNRELATED_COSINE = 0.3  # at which a new word's similarity to the old counts for nothing
-_DOUBTFUL_SCORE = -4.0  # a rewrite with this score has a confidence of one half
+_MIDPOINT_SCORE = -4.0  # a rewrite with this score has a confidence of one half
 # With a reranker, the margin is a weighted sum of the two classifiers'.
 _MARKERS_WEIGHT, _RERANKER_WEIGHT = 0.25, 1.5
 
@@ -89,7 +89,7 @@ class Scored(NamedTuple):
 
 def confidence(rewrite: Scored) -> float:
     """From 0 to 1, in the order of the scores."""
-    return float(special.expit(rewrite.score - _DOUBTFUL_SCORE))
+    return float(special.expit(rewrite.score - _MIDPOINT_SCORE))
 
 
 def by_markers(lexicon: Lexicon, example: Example, candidates: Sequence[Candidate]) -> list[Scored]:

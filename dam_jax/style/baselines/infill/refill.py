@@ -162,7 +162,7 @@ class Attempt(NamedTuple):
         return [word for first, end in self.spans for word in self.example.words[first:end]]
 
 
-def _steering(lexicon: Lexicon, attempts: Sequence[Attempt]) -> np.ndarray:
+def _logit_bias(lexicon: Lexicon, attempts: Sequence[Attempt]) -> np.ndarray:
     """What the search adds to each token's score, for each attempt."""
     styles = lexicon.token_styles[[attempt.example.label for attempt in attempts]]
     old_directions = np.stack([lexicon.direction(attempt.blanked_words) for attempt in attempts])
@@ -187,7 +187,7 @@ def fill(model: seq2seq.Model, lexicon: Lexicon, attempts: Sequence[Attempt]) ->
         requests,
         length=_token_limit(model, blanks.MAX_BLANKS),
         opening=(sentinels[0],),
-        steering=lambda numbers: _steering(lexicon, [attempts[number] for number in numbers]),
+        logit_bias=lambda numbers: _logit_bias(lexicon, [attempts[number] for number in numbers]),
         among=lexicon.shortlist,
     )
     candidates: list[list[Candidate]] = [[] for _ in attempts]

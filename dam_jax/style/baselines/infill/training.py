@@ -26,7 +26,7 @@ from dam_jax.style.seq2seq import Batch
 _RERANKER_SOURCE_ROWS, _RERANKER_SHOTS = 2400, 6000  # the most that it reads
 
 _CLEAREST_SHARE = 0.7  # of a large domain's sentences are trained on; the rest have no clear marker to blank
-_ALWAYS_KEPT = 200  # sentences of each label
+_MIN_KEPT = 200  # sentences of each label
 _REC_SHARE = 0.25  # the rec loss's weight, and the share of a plain batch's sentences that enter it
 _REC_WORDS = 2  # are blanked for the rec loss
 _CUT_RANGE = (0.2, 0.8)  # words this strong, relative to the sentence's strongest, are blanked; drawn for each sentence
@@ -71,7 +71,7 @@ def select(model: Model, examples: Sequence[Example]) -> list[Example]:
     for label in range(len(model.labels)):
         usable = [each for each in examples if each.label == label and any(map(words.is_lexical, each.words))]
         usable.sort(key=lambda example: -_strengths(model, example).max())
-        selected += usable[: max(_ALWAYS_KEPT, int(_CLEAREST_SHARE * len(usable)))]
+        selected += usable[: max(_MIN_KEPT, int(_CLEAREST_SHARE * len(usable)))]
     return selected
 
 

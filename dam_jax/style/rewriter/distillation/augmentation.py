@@ -12,9 +12,9 @@ from dam_jax.style.records import Example
 from dam_jax.style.rewriter import student
 from dam_jax.style.rewriter.distillation.state import Model
 
-_JOINED_SHARE, _HALF_TURNED_CHANCE = 0.25, 0.3
+_JOINED_SHARE, _HALF_FLIPPED_CHANCE = 0.25, 0.3
 _MAX_CLAUSE_LENGTH = 8  # words
-_MIN_JOINTS = 5  # pairs must show a word between two changes, before it joins clauses
+_MIN_CONJUNCTION_COUNT = 5  # pairs must show a word between two changes, before it joins clauses
 _NAME_CHANCE, _NO_STOP_CHANCE = 0.1, 0.1
 _RARE_SHARE = 0.01  # of the pairs have a word, at most, that a name may stand in for
 _PLACEHOLDER = "x1"  # as `protection` writes for a name
@@ -24,15 +24,15 @@ Change = tuple[int, int, int, int]  # a span of the source, and the span of the 
 
 def from_pairs(model: Model, pairs: Sequence[Example], rng: np.random.Generator) -> list[Example]:
     changes = list(map(_changes, pairs))
-    half_turned = [
-        _half_turned(pair, own[int(rng.integers(len(own)))])
+    half_flipped = [
+        _half_flipped(pair, own[int(rng.integers(len(own)))])
         for pair, own in zip(pairs, changes)
-        if len(own) == 2 and all(map(_swaps_words, own)) and rng.random() < _HALF_TURNED_CHANCE
+        if len(own) == 2 and all(map(_swaps_words, own)) and rng.random() < _HALF_FLIPPED_CHANCE
     ]
     counts = Counter(word for pair in pairs for word in set(pair.words))
     rare = {word for word, count in counts.items() if count <= _RARE_SHARE * len(pairs) and words.is_lexical(word)}
-    lessons = [*pairs, *half_turned, *_joined(pairs, _usual_joint(pairs, changes), rng)]
-    return [_varied(each, rare, rng) for each in student.with_capitals(model, lessons, rng)]
+    augmented = [*pairs, *half_flipped, *_joined(pairs, _usual_conjunction(pairs, changes), rng)]
+    return [_varied(each, rare, rng) for each in student.with_capitals(model, augmented, rng)]
 
 
 def _changes(pair: Example) -> list[Change]:
@@ -49,13 +49,13 @@ def _swaps_words(change: Change) -> bool:
     return end - first == new_end - new_first == 1
 
 
-def _half_turned(pair: Example, made: Change) -> Example:
+def _half_flipped(pair: Example, applied: Change) -> Example:
     """The part that already has the wanted style stays."""
-    first, end, new_first, new_end = made
+    first, end, new_first, new_end = applied
     return pair._replace(words=[*pair.words[:first], *pair.target[new_first:new_end], *pair.words[end:]])
 
 
-def _usual_joint(pairs: Sequence[Example], changes: Sequence[Sequence[Change]]) -> list[str]:
+def _usual_conjunction(pairs: Sequence[Example], changes: Sequence[Sequence[Change]]) -> list[str]:
     """The word that most often stands alone between two changes, which is the language's "and"."""
     between = Counter(
         pair.words[before[1]]
@@ -63,7 +63,7 @@ def _usual_joint(pairs: Sequence[Example], changes: Sequence[Sequence[Change]]) 
         for before, after in itertools.pairwise(own)
         if after[0] - before[1] == 1 and words.is_lexical(pair.words[before[1]])
     )
-    return [word for word, count in between.most_common(1) if count >= _MIN_JOINTS]
+    return [word for word, count in between.most_common(1) if count >= _MIN_CONJUNCTION_COUNT]
 
 
 def _clause(sentence: Sequence[str]) -> list[str]:
@@ -72,7 +72,7 @@ def _clause(sentence: Sequence[str]) -> list[str]:
     return body if all(map(words.is_lexical, body)) and len(body) <= _MAX_CLAUSE_LENGTH else []
 
 
-def _joined(pairs: Sequence[Example], joint: list[str], rng: np.random.Generator) -> Iterator[Example]:
+def _joined(pairs: Sequence[Example], conjunction: list[str], rng: np.random.Generator) -> Iterator[Example]:
     """A teacher often turns one clause of two, and such drafts fail. Two good pairs, joined, make up for them."""
     by_label = defaultdict(list)
     for pair in pairs:
@@ -87,7 +87,7 @@ def _joined(pairs: Sequence[Example], joint: list[str], rng: np.random.Generator
     for short in by_label.values():
         for _ in range(min(int(_JOINED_SHARE * len(pairs) / len(by_label)), len(short) ** 2 // 4)):
             one, other = (short[number] for number in rng.choice(len(short), 2, replace=False))
-            between = [","] * (not joint or rng.random() < 0.4) + joint
+            between = [","] * (not conjunction or rng.random() < 0.4) + conjunction
             source = [*_clause(one.words), *between, *second(other.words), "."]
             yield one._replace(words=source, target=[*_clause(one.target), *between, *second(other.target), "."])
 

@@ -13,84 +13,84 @@ from scipy import special
 from dam_jax.data.text import words
 from dam_jax.data.text.words import Edit
 from dam_jax.style.records import Example, Outcome, Proposal, Proposer
-from dam_jax.style.rewriter import writing
+from dam_jax.style.rewriter import decoding
+from dam_jax.style.rewriter.decoding import Output
 from dam_jax.style.rewriter.distillation import style_margins
 from dam_jax.style.rewriter.distillation.state import Model
-from dam_jax.style.rewriter.writing import Draft
 
-_UNLIKELY = 5.0  # nats below the likeliest draft; the classifier does not read one that is further down
+_MAX_NATS_BELOW_BEST = 5.0  # nats below the likeliest draft; the classifier does not read one that is further down
 _MAX_WORDS_LOST = 4  # made pairs lose only a negation or a few words of style
 # The chance that a rewrite has the wanted style is one half at this leaning, and rises this steeply.
-_DOUBTFUL_LEANING, _STEEPNESS = 0.3, 4.0
+_SIGMOID_MIDPOINT, _SIGMOID_SLOPE = 0.3, 4.0
 _STYLE_WEIGHT = 1.5  # of the logarithm of that chance, beside the model's log-probability of the text
-_WHOLE_LEANING = 2.0  # up to here a leaning counts as it is too, since a sentence that is half turned leans less
+_MARGIN_CAP = 2.0  # up to here a leaning counts as it is too, since a sentence that is half turned leans less
 _REPEAT_COST = 1.5  # for each new word that the text then has twice
 # Where the model prefers to copy, the sentence's own leaning says why.
 _HAS_OTHER_STYLE, _HAS_WANTED_STYLE = -0.6, 0.6
 _CLEAR_WITHOUT_NEGATION = 1.0
 # A clause's own rewrite needs this score. Without one, a clause that leans this far spoils the whole.
-_MIN_CLAUSE_SCORE, _SPOILING_LEANING = 0.3, -0.8
-_JOINTS = frozenset(("and", "but", "so", "yet", ",", ";", ":", ".", "!", "?"))
+_MIN_CLAUSE_SCORE, _OLD_STYLE_CLAUSE_MARGIN = 0.3, -0.8
+_CLAUSE_BOUNDARIES = frozenset(("and", "but", "so", "yet", ",", ";", ":", ".", "!", "?"))
 _MIN_WORDS = 3  # fewer are more often an item of a list than a clause
 _STOP = "."
 _NEGATIONS = frozenset(("cannot", "never", "nothing", "nobody", "none", "neither", "nor", "no", "not"))
 
 
 def proposer(model: Model) -> Proposer:
-    return functools.partial(_propose, model, writing.Writer(model))
+    return functools.partial(_propose, model, decoding.Decoder(model))
 
 
-def _propose(model: Model, writer: writing.Writer, examples: Sequence[Example]) -> list[Outcome]:
+def _propose(model: Model, decoder: decoding.Decoder, examples: Sequence[Example]) -> list[Outcome]:
     """First whole sentences, and then each clause that the best rewrite has left in its old style."""
-    outcomes = _outcomes(model, writer, examples)
+    outcomes = _outcomes(model, decoder, examples)
     left = [
         (number, clause, Example(as_a_sentence(example.words, clause), example.label))
         for number, (example, found) in enumerate(zip(examples, outcomes))
         if found.proposals
-        for clause in left_alone(example.words, found.proposals[0].edits)
+        for clause in unedited_clauses(example.words, found.proposals[0].edits)
     ]
-    leaning = style_margins.of_sentences(model, [alone for _, _, alone in left])
-    has_old_style = leaning <= _HAS_OTHER_STYLE
-    unturned = list(itertools.compress(left, has_old_style))
-    again = _outcomes(model, writer, [alone for _, _, alone in unturned])
-    for (number, clause, _), own, own_leaning in zip(unturned, again, leaning[has_old_style]):
-        if change := clause_change(own, own_leaning):
+    margin = style_margins.of_sentences(model, [alone for _, _, alone in left])
+    has_old_style = margin <= _HAS_OTHER_STYLE
+    unflipped = list(itertools.compress(left, has_old_style))
+    again = _outcomes(model, decoder, [alone for _, _, alone in unflipped])
+    for (number, clause, _), own, own_margin in zip(unflipped, again, margin[has_old_style]):
+        if change := clause_change(own, own_margin):
             proposals = [with_clause(whole, clause, change) for whole in outcomes[number].proposals]
             outcomes[number] = outcomes[number]._replace(proposals=proposals)
     return outcomes
 
 
-def clause_change(own: Outcome, leaning: float) -> Proposal | None:
+def clause_change(own: Outcome, margin: float) -> Proposal | None:
     """What a clause that still has its old style does to its sentence: an edit, just a low score, or nothing."""
     best = own.proposals[0] if own.proposals else Proposal([], 0.0)
     if (best.score or 0) >= _MIN_CLAUSE_SCORE:
         return best
-    return best._replace(edits=[]) if leaning <= _SPOILING_LEANING else None
+    return best._replace(edits=[]) if margin <= _OLD_STYLE_CLAUSE_MARGIN else None
 
 
-def _outcomes(model: Model, writer: writing.Writer, examples: Sequence[Example]) -> list[Outcome]:
+def _outcomes(model: Model, decoder: decoding.Decoder, examples: Sequence[Example]) -> list[Outcome]:
     if not examples:
         return []
-    drafts = [worth_reading(example, own) for example, own in zip(examples, writer.drafts(examples))]
-    texts = [Example(draft.words, example.label) for example, own in zip(examples, drafts) for draft in own]
-    leaning = iter(style_margins.of_sentences(model, texts))
-    outcomes = [outcome(own, list(itertools.islice(leaning, len(own)))) for own in drafts]
-    return [found if writing.has_words(each) else Outcome("no_style") for each, found in zip(examples, outcomes)]
+    outputs = [plausible(example, own) for example, own in zip(examples, decoder.outputs(examples))]
+    texts = [Example(output.words, example.label) for example, own in zip(examples, outputs) for output in own]
+    margin = iter(style_margins.of_sentences(model, texts))
+    outcomes = [outcome(own, list(itertools.islice(margin, len(own)))) for own in outputs]
+    return [found if decoding.has_words(each) else Outcome("no_style") for each, found in zip(examples, outcomes)]
 
 
-def worth_reading(example: Example, drafts: Sequence[Draft]) -> list[Draft]:
+def plausible(example: Example, outputs: Sequence[Output]) -> list[Output]:
     """Neither the model's probability nor the classifier minds a text that breaks off early, so its length must."""
-    whole = [draft for draft in drafts if len(example.words) - len(draft.words) <= _MAX_WORDS_LOST]
-    return [draft for draft in whole if draft.log_probability >= whole[0].log_probability - _UNLIKELY]
+    whole = [output for output in outputs if len(example.words) - len(output.words) <= _MAX_WORDS_LOST]
+    return [output for output in whole if output.log_probability >= whole[0].log_probability - _MAX_NATS_BELOW_BEST]
 
 
-def outcome(drafts: Sequence[Draft], leaning: Sequence[float]) -> Outcome:
-    """`drafts` are in the model's order, and each has its `leaning` to the wanted label."""
-    rewrites = [(draft, own) for draft, own in zip(drafts, leaning) if draft.edits]
-    if not drafts or drafts[0].edits:
+def outcome(outputs: Sequence[Output], margin: Sequence[float]) -> Outcome:
+    """`outputs` are in the model's order, and each has its `margin` to the wanted label."""
+    rewrites = [(output, own) for output, own in zip(outputs, margin) if output.edits]
+    if not outputs or outputs[0].edits:
         return _ranked(rewrites)
-    copy, own_leaning = drafts[0], leaning[0]
-    if own_leaning >= _HAS_WANTED_STYLE:
+    copy, own_margin = outputs[0], margin[0]
+    if own_margin >= _HAS_WANTED_STYLE:
         return Outcome("already")
     # The model and the classifier both take "we didn't have to wait" for a mild complaint. Its opposite settles it.
     affirmed = [
@@ -98,30 +98,30 @@ def outcome(drafts: Sequence[Draft], leaning: Sequence[float]) -> Outcome:
     ]
     if affirmed:
         return _ranked(affirmed)
-    return Outcome("no_style") if own_leaning > _HAS_OTHER_STYLE else _ranked(rewrites, overruled=copy)
+    return Outcome("no_style") if own_margin > _HAS_OTHER_STYLE else _ranked(rewrites, overruled=copy)
 
 
-def _negations(draft: Draft) -> int:
-    return sum(word in _NEGATIONS or word.endswith("n't") for word in draft.words)
+def _negations(output: Output) -> int:
+    return sum(word in _NEGATIONS or word.endswith("n't") for word in output.words)
 
 
-def _log_style(leaning: float) -> float:
-    return float(special.log_expit(_STEEPNESS * (leaning - _DOUBTFUL_LEANING)))
+def _log_style(margin: float) -> float:
+    return float(special.log_expit(_SIGMOID_SLOPE * (margin - _SIGMOID_MIDPOINT)))
 
 
-def _rank(draft: Draft, leaning: float) -> float:
-    new_words = {word for edit in draft.edits for word in edit.text.split() if len(word) > len("and")}
-    repeats = sum(draft.words.count(word) > 1 for word in new_words)
-    style = _STYLE_WEIGHT * _log_style(leaning) + min(leaning, _WHOLE_LEANING)
-    return draft.log_probability + style - _REPEAT_COST * repeats
+def _rank(output: Output, margin: float) -> float:
+    new_words = {word for edit in output.edits for word in edit.text.split() if len(word) > len("and")}
+    repeats = sum(output.words.count(word) > 1 for word in new_words)
+    style = _STYLE_WEIGHT * _log_style(margin) + min(margin, _MARGIN_CAP)
+    return output.log_probability + style - _REPEAT_COST * repeats
 
 
-def _ranked(rewrites: Sequence[tuple[Draft, float]], overruled: Draft | None = None) -> Outcome:
+def _ranked(rewrites: Sequence[tuple[Output, float]], overruled: Output | None = None) -> Outcome:
     """A rewrite scores less by how much the model would rather have written the `overruled` copy."""
     proposals = []
-    for draft, leaning in sorted(rewrites, key=lambda each: -_rank(*each)):
-        reluctance = (overruled.log_probability - draft.log_probability) / 2 if overruled else 0
-        proposals.append(Proposal(draft.edits, math.exp(_log_style(leaning) + draft.per_token - reluctance)))
+    for output, margin in sorted(rewrites, key=lambda each: -_rank(*each)):
+        copy_gap = (overruled.log_probability - output.log_probability) / 2 if overruled else 0
+        proposals.append(Proposal(output.edits, math.exp(_log_style(margin) + output.per_token - copy_gap)))
     return Outcome("rewritten" if proposals else "failed", proposals)
 
 
@@ -135,9 +135,9 @@ def _touches(edits: Sequence[Edit], clause: range) -> bool:
     )
 
 
-def left_alone(sentence: Sequence[str], edits: Sequence[Edit]) -> list[range]:
-    joints = [place for place, word in enumerate(sentence) if word in _JOINTS]
-    between = (range(before + 1, after) for before, after in itertools.pairwise([-1, *joints, len(sentence)]))
+def unedited_clauses(sentence: Sequence[str], edits: Sequence[Edit]) -> list[range]:
+    boundaries = [place for place, word in enumerate(sentence) if word in _CLAUSE_BOUNDARIES]
+    between = (range(before + 1, after) for before, after in itertools.pairwise([-1, *boundaries, len(sentence)]))
     clauses = (own for own in between if sum(words.is_lexical(sentence[place]) for place in own) >= _MIN_WORDS)
     return [clause for clause in clauses if not _touches(edits, clause)]
 

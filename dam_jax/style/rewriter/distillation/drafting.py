@@ -24,25 +24,26 @@ import numpy as np
 from dam_jax.data import sampling
 from dam_jax.data.text import words
 from dam_jax.style import casing, records
-from dam_jax.style.records import DraftBook, DraftKey, Example
+from dam_jax.style.records import DraftCache, DraftKey, Example
 from dam_jax.style.rewriter.distillation import filtering, style_margins, teacher
-from dam_jax.style.rewriter.distillation.filtering import Verdict
+from dam_jax.style.rewriter.distillation.filtering import DraftScore
 from dam_jax.style.rewriter.distillation.state import Model
 from dam_jax.style.rewriter.distillation.teacher import Task, Teacher
 from dam_jax.training import progress
 
 _log = logging.getLogger(__name__)
 
-_FIRST_ROUNDS, _FIRST_SENTENCES, _SHOWN = 2, 16, 5  # the last two are for each direction
+_BOOTSTRAP_ROUNDS, _BOOTSTRAP_SENTENCES, _DEMONSTRATIONS = 2, 16, 5  # the last two are for each direction
 _SAMPLED_DRAFTS = 3
-_BARREN = 1 / 3  # of the share of drafts that pass in the opposite direction
-_NEW_SHARE = 0.85  # of the drafts go to a sentence's first, if there are that many sentences
+_MIN_RELATIVE_PASS_RATE = 1 / 3  # of the share of drafts that pass in the opposite direction
+_FIRST_DRAFT_SHARE = 0.85  # of the drafts go to a sentence's first, if there are that many sentences
 _READ_PER_DRAFT = 2  # sentences, by the classifier
 _SHORT = 14  # words. Longer sentences come last: their drafts cost more, and fail more often
 _MIN_STYLE = 0.35  # a sentence that leans less to its own label comes last too
-_MAX_PLAIN, _PLAIN_SHARE = 0.25, 0.2  # the leaning of a sentence with no style, and their number beside the pairs'
+_MAX_NEUTRAL_MARGIN = 0.25  # a sentence whose margin is nearer to zero has no style
+_IDENTITY_SHARE = 0.2  # the number of such sentences that are trained on, relative to the distilled pairs
 _MIN_TO_REVERSE = 0.45  # a milder rewrite would teach the model to find style in plain facts
-_GOOD_MERIT = 2.0  # a draft with less is kept, but a better one is looked for
+_GOOD_QUALITY = 2.0  # a draft with less is kept, but a better one is looked for
 _STYLED_WORD, _CLEAR_WORD = 0.3, 0.8  # in the markers' log-odds
 _DESCRIBING_WORDS = 8
 _SPACE_BEFORE_A_MARK = re.compile(r" (?=[.,!?;:)](?:\s|$|[.!?])|n't\b|'\w{1,2}\b)")  # as a tokenised corpus has it
@@ -55,11 +56,11 @@ class _Sentence(NamedTuple):
     request: Example  # with the wanted label, and its own
     text: str
     keeps_case: bool  # False in a corpus that has lost its capitals
-    leaning: float  # to its own label
+    margin: float  # to its own label
 
     @property
     def as_read(self) -> str:
-        return self.text if self.keeps_case else casing.opened(self.text)
+        return self.text if self.keeps_case else casing.with_initial_capital(self.text)
 
     @property
     def direction(self) -> Direction:
@@ -70,41 +71,43 @@ class _Pair(NamedTuple):
     sentence: _Sentence
     draft: str
     words: list[str]
-    verdict: Verdict
+    score: DraftScore
 
 
-def make_pairs(model: Model, domains: Sequence[Sequence[Example]], book: DraftBook, seed: int) -> list[list[Example]]:
+def distil_pairs(
+    model: Model, domains: Sequence[Sequence[Example]], cache: DraftCache, seed: int
+) -> list[list[Example]]:
     """Each domain's pairs, in both directions, with the user's own and some sentences that need no rewrite."""
     budget, rng = model.system_settings.drafts or 0, np.random.default_rng(seed)
-    share = math.ceil(_NEW_SHARE * budget / len(domains))
+    share = math.ceil(_FIRST_DRAFT_SHARE * budget / len(domains))
     read = [_read(model, number, examples, _READ_PER_DRAFT * share, rng) for number, examples in enumerate(domains)]
     given = [[each for each in examples if each.target] for examples in domains]
-    best = _Drafting(model, book, seed, budget).best_pairs(read, share, list(itertools.chain(*given)))
-    made = [[pair for pair in best.values() if pair.sentence.domain == number] for number in range(len(domains))]
-    return list(map(functools.partial(_to_train_on, model), given, made, read))
+    best = _Drafting(model, cache, seed, budget).best_pairs(read, share, list(itertools.chain(*given)))
+    distilled = [[pair for pair in best.values() if pair.sentence.domain == number] for number in range(len(domains))]
+    return list(map(functools.partial(_to_train_on, model), given, distilled, read))
 
 
 def _to_train_on(
-    model: Model, given: Sequence[Example], made: Sequence[_Pair], read: Sequence[_Sentence]
+    model: Model, given: Sequence[Example], distilled: Sequence[_Pair], read: Sequence[_Sentence]
 ) -> list[Example]:
-    both_ways = itertools.chain(*map(_both_ways, made))
-    return [*given, *map(_reversed, given), *both_ways, *_plain(model, read, made)]
+    both_directions = itertools.chain(*map(_both_directions, distilled))
+    return [*given, *map(_reversed, given), *both_directions, *_identity_pairs(model, read, distilled)]
 
 
 def _read(
-    model: Model, domain: int, examples: Sequence[Example], most: int, rng: np.random.Generator
+    model: Model, domain: int, examples: Sequence[Example], limit: int, rng: np.random.Generator
 ) -> list[_Sentence]:
     """Some of the sentences that have no rewrite yet, in random order."""
     paired = {tuple(side) for each in examples if each.target for side in (each.words, each.target)}
     distinct = {tuple(each.words): each for each in examples if any(map(words.is_lexical, each.words))}
     unpaired = [each for spelling, each in distinct.items() if spelling not in paired]
     shuffled = sorted((unpaired[n] for n in rng.permutation(len(unpaired))), key=lambda e: max(len(e.words), _SHORT))
-    picked = [shuffled[number] for number in sampling.by_turns([each.label for each in shuffled])[:most]]
+    picked = [shuffled[number] for number in sampling.by_turns([each.label for each in shuffled])[:limit]]
     wanted = records.other_labels(np.array([each.label for each in picked], np.int32), len(model.labels), rng)
     keeps_case = model.state.casing is not None and not casing.is_lost(each.words for each in picked)
     return [
-        _Sentence(domain, Example(each.words, int(to), (), each.label), _printed(each.text), keeps_case, leaning)
-        for each, to, leaning in zip(picked, wanted, style_margins.of_sentences(model, picked).tolist())
+        _Sentence(domain, Example(each.words, int(to), (), each.label), _detokenised(each.text), keeps_case, margin)
+        for each, to, margin in zip(picked, wanted, style_margins.of_sentences(model, picked).tolist())
     ]
 
 
@@ -112,13 +115,13 @@ def _chosen(read: Sequence[Sequence[_Sentence]], share: int, last: Container[Dir
     """A `share` of each domain's sentences, whose labels take turns."""
     chosen = []
     for own in read:
-        ordered = sorted(own, key=lambda each: each.leaning < _MIN_STYLE)
+        ordered = sorted(own, key=lambda each: each.margin < _MIN_STYLE)
         by_turns = [ordered[number] for number in sampling.by_turns([each.direction[0] for each in ordered])]
         chosen += sorted(by_turns, key=lambda each: each.direction in last)[:share]
     return chosen
 
 
-def _printed(text: str) -> str:
+def _detokenised(text: str) -> str:
     """On one line, and spaced as a person would write it."""
     return _SPACE_BEFORE_A_MARK.sub("", " ".join(text.split()))
 
@@ -128,19 +131,19 @@ def _reversed(pair: Example) -> Example:
     return Example(list(pair.target), pair.own_label or 0, pair.words, pair.label)
 
 
-def _both_ways(pair: _Pair) -> list[Example]:
+def _both_directions(pair: _Pair) -> list[Example]:
     forward = pair.sentence.request._replace(target=pair.words)
-    return [forward, _reversed(forward)] if pair.verdict.leaning >= _MIN_TO_REVERSE else [forward]
+    return [forward, _reversed(forward)] if pair.score.margin >= _MIN_TO_REVERSE else [forward]
 
 
-def _plain(model: Model, read: Sequence[_Sentence], made: Sequence[_Pair]) -> list[Example]:
+def _identity_pairs(model: Model, read: Sequence[_Sentence], distilled: Sequence[_Pair]) -> list[Example]:
     """A corpus labels many sentences that have no style, after their documents. Those are to stay as they are."""
-    paired = {pair.sentence.text for pair in made}
-    plain = [each.request for each in read if abs(each.leaning) <= _MAX_PLAIN and each.text not in paired]
+    paired = {pair.sentence.text for pair in distilled}
+    plain = [each.request for each in read if abs(each.margin) <= _MAX_NEUTRAL_MARGIN and each.text not in paired]
     unmarked = [each for each in plain if style_margins.against(model, each).max() < _CLEAR_WORD]
     return [
         Example(each.words, label, each.words, label)
-        for each in unmarked[: int(_PLAIN_SHARE * len(made))]
+        for each in unmarked[: int(_IDENTITY_SHARE * len(distilled))]
         for label in (each.label, each.own_label or 0)
     ]
 
@@ -157,8 +160,8 @@ def _description(model: Model, label: int) -> str:
 
 
 class _Drafting:
-    def __init__(self, model: Model, book: DraftBook, seed: int, budget: int) -> None:
-        self._model, self._book, self._seed, self._left = model, book, seed, budget
+    def __init__(self, model: Model, cache: DraftCache, seed: int, budget: int) -> None:
+        self._model, self._cache, self._seed, self._left = model, cache, seed, budget
         self._teacher = Teacher(model.system_settings.teacher or "")
         self._best: dict[tuple[int, str], _Pair] = {}  # by domain and text
         self._given: dict[Direction, list[tuple[str, str]]] = defaultdict(list)
@@ -172,103 +175,109 @@ class _Drafting:
         if not (sentences := _chosen(read, share)):
             return {}
         for pair in given:
-            texts = _printed(pair.text), _printed(pair.target_text)
+            texts = _detokenised(pair.text), _detokenised(pair.target_text)
             self._given[pair.own_label or 0, pair.label].append(texts)
         _log.info("%s drafts rewrites of %d sentences", self._teacher.name, len(sentences))
         with self._bar:
-            sentences = _chosen(read, share, last=self._barren(self._find_pairs_to_show(sentences)))
-            shown = {direction: self._shown(direction) for direction in {each.direction for each in sentences}}
+            sentences = _chosen(read, share, last=self._failing_directions(self._find_demonstrations(sentences)))
+            demonstrations = {
+                direction: self._demonstrations(direction) for direction in {each.direction for each in sentences}
+            }
             for attempt in range(1 + _SAMPLED_DRAFTS):
-                lacking = [each for each in sentences if self._merit(each) < _GOOD_MERIT]
+                lacking = [each for each in sentences if self._quality(each) < _GOOD_QUALITY]
                 # A sentence that has its style clearly is the likeliest to turn at another try.
-                ordered = sorted(lacking, key=lambda each: (self._merit(each) > -math.inf, -each.leaning))
-                self._round(ordered if attempt else lacking, attempt, shown)
+                ordered = sorted(lacking, key=lambda each: (self._quality(each) > -math.inf, -each.margin))
+                self._round(ordered if attempt else lacking, attempt, demonstrations)
             self._bar.update(self._line, total=self._to_ask - self._left)
         _log.info("%d of them have a draft that passed", len(self._best))
         return self._best
 
-    def _merit(self, sentence: _Sentence) -> float:
+    def _quality(self, sentence: _Sentence) -> float:
         pair = self._best.get((sentence.domain, sentence.text))
-        return pair.verdict.merit if pair else -math.inf
+        return pair.score.quality if pair else -math.inf
 
-    def _find_pairs_to_show(self, sentences: Sequence[_Sentence]) -> list[_Sentence]:
+    def _find_demonstrations(self, sentences: Sequence[_Sentence]) -> list[_Sentence]:
         """Returns those that it tried, from the clearer half: the very clearest all have the same few words."""
         by_direction, tried = _grouped([each for each in sentences if not self._given_for(each.direction)]), []
-        count = min(_FIRST_SENTENCES, self._left // (4 * _FIRST_ROUNDS * max(len(by_direction), 1)))
-        for number in range(_FIRST_ROUNDS):
+        count = min(_BOOTSTRAP_SENTENCES, self._left // (4 * _BOOTSTRAP_ROUNDS * max(len(by_direction), 1)))
+        for number in range(_BOOTSTRAP_ROUNDS):
             clear = []
             for own in by_direction.values():
-                usual = np.median([each.leaning for each in own])
-                clear += [each for each in own if each.leaning >= usual][number * count :][:count]
-            shown = {direction: self._shown(direction) for direction in by_direction}
-            self._round(clear, number - _FIRST_ROUNDS, shown)
+                usual = np.median([each.margin for each in own])
+                clear += [each for each in own if each.margin >= usual][number * count :][:count]
+            demonstrations = {direction: self._demonstrations(direction) for direction in by_direction}
+            self._round(clear, number - _BOOTSTRAP_ROUNDS, demonstrations)
             tried += clear
         return tried
 
-    def _barren(self, tried: Sequence[_Sentence]) -> set[Direction]:
+    def _failing_directions(self, tried: Sequence[_Sentence]) -> set[Direction]:
         """A teacher may refuse a style, such as an offensive one. The other direction's pairs teach it, reversed."""
         passed = {
-            direction: np.mean([self._merit(each) > -math.inf for each in own])
+            direction: np.mean([self._quality(each) > -math.inf for each in own])
             for direction, own in _grouped(tried).items()
-            if len(own) >= _FIRST_SENTENCES
+            if len(own) >= _BOOTSTRAP_SENTENCES
         }
-        return {direction for direction, share in passed.items() if share < _BARREN * passed.get(direction[::-1], 0)}
+        return {
+            direction
+            for direction, share in passed.items()
+            if share < _MIN_RELATIVE_PASS_RATE * passed.get(direction[::-1], 0)
+        }
 
     def _given_for(self, direction: Direction) -> list[tuple[str, str]]:
         return self._given[direction] or [(new, old) for old, new in self._given[direction[::-1]]]
 
-    def _shown(self, direction: Direction) -> list[tuple[str, str]]:
+    def _demonstrations(self, direction: Direction) -> list[tuple[str, str]]:
         """The user's pairs, or the best so far that each bring other new words."""
         if given := self._given_for(direction):
-            return sorted(given, key=lambda pair: max(len(pair[0].split()), _SHORT))[:_SHOWN]
-        shown, used = [], set[str]()
-        for pair in sorted(self._best.values(), key=lambda pair: -pair.verdict.merit):
+            return sorted(given, key=lambda pair: max(len(pair[0].split()), _SHORT))[:_DEMONSTRATIONS]
+        demonstrations, used = [], set[str]()
+        for pair in sorted(self._best.values(), key=lambda pair: -pair.score.quality):
             changed = set(words.lowered(pair.words)) ^ set(words.lowered(pair.sentence.request.words))
             if direction in (pair.sentence.direction, pair.sentence.direction[::-1]) and used.isdisjoint(changed):
                 texts = pair.sentence.as_read, pair.draft
-                shown.append(texts if direction == pair.sentence.direction else texts[::-1])
+                demonstrations.append(texts if direction == pair.sentence.direction else texts[::-1])
                 used |= changed
-        return shown[:_SHOWN]
+        return demonstrations[:_DEMONSTRATIONS]
 
     def _round(
-        self, sentences: Sequence[_Sentence], attempt: int, shown: dict[Direction, list[tuple[str, str]]]
+        self, sentences: Sequence[_Sentence], attempt: int, demonstrations: dict[Direction, list[tuple[str, str]]]
     ) -> None:
         sentences = sentences[: self._left]
         self._left -= len(sentences)
         keys = [DraftKey(each.text, self._model.labels[each.request.label], attempt) for each in sentences]
-        missing = [each for each, key in zip(sentences, keys) if key not in self._book]
+        missing = [each for each, key in zip(sentences, keys) if key not in self._cache]
         self._to_ask -= len(sentences) - len(missing)
         self._bar.update(self._line, total=self._to_ask)
         for direction, own in _grouped(missing).items():
             old_style, new_style = (_description(self._model, label) for label in direction)
-            task = Task(old_style, new_style, shown[direction])
+            task = Task(old_style, new_style, demonstrations[direction])
             alike, size = sorted(own, key=lambda each: self._teacher.length(each.text)), teacher.BATCH_SIZE
             for first in range(0, len(alike), size):
                 self._ask(task, alike[first : first + size], attempt)
-        self._vet(sentences, [self._book[key] for key in keys])
+        self._filter(sentences, [self._cache[key] for key in keys])
 
     def _ask(self, task: Task, sentences: Sequence[_Sentence], attempt: int) -> None:
         texts, to = [each.as_read for each in sentences], self._model.labels[sentences[0].request.label]
         stream = zlib.crc32(f"{attempt} {to} {texts[0]}".encode())
         key = jax.random.fold_in(jax.random.key(self._seed), stream) if attempt > 0 else None
-        drafts = self._teacher.drafts(task, texts, [self._wishes(*each) for each in zip(sentences, texts)], key)
-        self._book.add({DraftKey(each.text, to, attempt): draft for each, draft in zip(sentences, drafts)})
+        drafts = self._teacher.drafts(task, texts, [self._word_bias(*each) for each in zip(sentences, texts)], key)
+        self._cache.add({DraftKey(each.text, to, attempt): draft for each, draft in zip(sentences, drafts)})
         self._bar.advance(self._line, len(sentences))
 
-    def _wishes(self, sentence: _Sentence, text: str) -> teacher.Wishes:
+    def _word_bias(self, sentence: _Sentence, text: str) -> teacher.WordBias:
         spelled = words.keys(text, cased=True)
         strengths = style_margins.against(self._model, Example(spelled, sentence.request.label))
-        return teacher.Wishes(
+        return teacher.WordBias(
             keep=list(itertools.compress(spelled, strengths < _STYLED_WORD)),
             avoid=list(itertools.compress(spelled, strengths > _CLEAR_WORD)),
         )
 
-    def _vet(self, sentences: Sequence[_Sentence], drafts: Sequence[str]) -> None:
+    def _filter(self, sentences: Sequence[_Sentence], drafts: Sequence[str]) -> None:
         written = [words.keys(draft, each.keeps_case) for each, draft in zip(sentences, drafts)]
         examples = [each.request._replace(target=own) for each, own in zip(sentences, written)]
-        for sentence, draft, own, verdict in zip(sentences, drafts, written, filtering.verdicts(self._model, examples)):
-            if verdict and verdict.merit > self._merit(sentence):
-                self._best[sentence.domain, sentence.text] = _Pair(sentence, draft, own, verdict)
+        for sentence, draft, own, score in zip(sentences, drafts, written, filtering.scores(self._model, examples)):
+            if score and score.quality > self._quality(sentence):
+                self._best[sentence.domain, sentence.text] = _Pair(sentence, draft, own, score)
         self._bar.update(self._line, note=f"{len(self._best)} pairs")
 
 

@@ -23,11 +23,11 @@ from dam_jax.training import machine
 _SCALE_FILE = "margins.json"
 # A few thousand pairs cannot teach what the opposite of a complaint is. t5-small guesses, and this one often knows.
 _LARGE_STUDENT, _LARGE_STUDENTS_BYTES = "google/flan-t5-base", 16 * 2**30
-_LESSONS_PER_SENTENCE = 1.25
+_PAIRS_PER_SENTENCE = 1.25
 _MIN_STEP_LIMIT = 120  # a few pairs get several epochs
 
 
-class MadePairSettings(PairSettings):
+class DistillationSettings(PairSettings):
     FIXED: ClassVar[tuple[str, ...]] = ("reranker",)
 
     reranker: str | None = None  # a BERT's name, or "none"; None takes the default where the model has subwords
@@ -50,11 +50,11 @@ class MadePairSettings(PairSettings):
 
     def max_steps(self, rows: int) -> int:
         """An epoch shows most pairs in both directions, and after it the loss on held-out pairs rises."""
-        lessons = int(_LESSONS_PER_SENTENCE * min(rows, self.drafts or rows))
-        return min(super().max_steps(lessons), max(lessons // self.batch_size, _MIN_STEP_LIMIT))
+        pairs = int(_PAIRS_PER_SENTENCE * min(rows, self.drafts or rows))
+        return min(super().max_steps(pairs), max(pairs // self.batch_size, _MIN_STEP_LIMIT))
 
 
-class MadePairState(NamedTuple):
+class DistillationState(NamedTuple):
     backbone: models.Pretrained
     markers: Markers
     reranker: rerankers.Reranker | None
@@ -65,14 +65,14 @@ class MadePairState(NamedTuple):
     def weights(self) -> Weights:
         return Weights(self.backbone.params, critic={})
 
-    def with_weights(self, weights: Weights) -> "MadePairState":
+    def with_weights(self, weights: Weights) -> "DistillationState":
         return self._replace(backbone=self.backbone._replace(params=weights.params))
 
 
-Model = StyleModel[MadePairSettings, MadePairState]
+Model = StyleModel[DistillationSettings, DistillationState]
 
 
-def save(state: MadePairState, run: epath.Path) -> None:
+def save(state: DistillationState, run: epath.Path) -> None:
     seq2seq.save_backbone(state.backbone, run)
     markers.save(state.markers, run)
     rerankers.save_in_run(state.reranker, run)
@@ -80,7 +80,7 @@ def save(state: MadePairState, run: epath.Path) -> None:
     casings.save(state.casing, run)
 
 
-def load(run: epath.Path) -> MadePairState:
+def load(run: epath.Path) -> DistillationState:
     clear_margin = stored.validated(run / _SCALE_FILE, dict[str, PositiveFloat])["clear"]
     classifiers = markers.load(run), rerankers.load_from_run(run)
-    return MadePairState(seq2seq.load_backbone(run), *classifiers, clear_margin, casings.load(run))
+    return DistillationState(seq2seq.load_backbone(run), *classifiers, clear_margin, casings.load(run))

@@ -16,7 +16,7 @@ from dam_jax.style.classifiers import fitting, reranker
 from dam_jax.style.classifiers.markers import Sentence
 from dam_jax.style.model import ModelSpec
 from dam_jax.style.records import Example
-from dam_jax.style.rewriter.distillation.state import MadePairSettings, MadePairState, Model
+from dam_jax.style.rewriter.distillation.state import DistillationSettings, DistillationState, Model
 
 _SOURCE_ROWS, _SHOTS = 1800, 1200  # the most that the reranker reads
 # It is held as close to the difference of the labels' means as its accuracy allows. A freer one learns a corpus's
@@ -26,14 +26,16 @@ _CLEAR_SHARE = 0.25  # of the training sentences count as clearly having their s
 _SHOTS_TO_RESCALE = 200
 
 
-def init(spec: ModelSpec[MadePairSettings], name: str, sources: Sequence[Sequence[Example]], seed: int) -> Model:
+def init(spec: ModelSpec[DistillationSettings], name: str, sources: Sequence[Sequence[Example]], seed: int) -> Model:
     _require_known_styles(spec)
     sources = [_sentences(examples) for examples in sources]
     backbone = seq2seq.new_backbone(spec.system_settings, name, seed)
     unfitted = reranker.new(spec.system_settings.reranker, reranker.BASE, backbone)
     sampled = [each for examples in sources for each in fitting.sample(examples, _SOURCE_ROWS // len(sources))]
-    habits = casing.learned([(each.text, each.label) for each in sampled], casing.Casing())
-    state = MadePairState(backbone, fitting.source_markers(sources, len(spec.labels)), unfitted, 1.0, habits)
+    learned_casing = casing.learned([(each.text, each.label) for each in sampled], casing.Casing())
+    state = DistillationState(
+        backbone, fitting.source_markers(sources, len(spec.labels)), unfitted, 1.0, learned_casing
+    )
     return _fit_reranker(spec.with_state(state), sampled, rescales=True)
 
 
@@ -42,12 +44,14 @@ def fit_shots(model: Model, shots: Sequence[Example]) -> Model:
     _require_known_styles(model)
     shots, state = _sentences(shots), model.state
     rescales = len(shots) >= _SHOTS_TO_RESCALE or not state.markers.weights.any()
-    habits = state.casing and casing.learned([(each.text, each.label) for each in shots], state.casing)
-    refitted = model.with_state(state._replace(markers=fitting.shot_markers(shots, state.markers), casing=habits))
+    learned_casing = state.casing and casing.learned([(each.text, each.label) for each in shots], state.casing)
+    refitted = model.with_state(
+        state._replace(markers=fitting.shot_markers(shots, state.markers), casing=learned_casing)
+    )
     return _fit_reranker(refitted, fitting.sample(shots, _SHOTS), rescales)
 
 
-def _require_known_styles(spec: ModelSpec[MadePairSettings]) -> None:
+def _require_known_styles(spec: ModelSpec[DistillationSettings]) -> None:
     if unknown := [label for label, _ in spec.system_settings.styles if label not in spec.labels]:
         raise InputError(f"styles describes {unknown[0]!r}, but the labels are {', '.join(spec.labels)}")
 
@@ -85,10 +89,10 @@ def _centring_biases(logits: np.ndarray, labels: Sequence[int]) -> np.ndarray:
     return (clear.mean() - clear) / 2
 
 
-class Reading(NamedTuple):
+class Assessment(NamedTuple):
     """What the classifier makes of some sentences."""
 
-    leaning: np.ndarray  # of each, towards its label
+    margin: np.ndarray  # of each, towards its label
     content: np.ndarray  # `[sentences, width]`: unit vectors that have nothing of style. Of no width without an encoder
 
 
@@ -96,22 +100,22 @@ def _logits(model: Model, sentences: Sequence[Sentence]) -> np.ndarray:
     return np.array([model.state.markers.log_probabilities(sentence) for sentence in sentences])
 
 
-def read(model: Model, examples: Sequence[Example]) -> Reading:
+def assess(model: Model, examples: Sequence[Example]) -> Assessment:
     sentences, fitted = [words.lowered(example.words) for example in examples], model.state.reranker
     content = np.zeros((len(examples), 0))
     if not examples:
-        return Reading(np.zeros(0), content)
+        return Assessment(np.zeros(0), content)
     if fitted:
         features = reranker.encode(fitted, sentences, seq2seq.operand_dtype(model))
         logits, content = fitted.logits(features), fitted.without_style(features)
     else:
         logits = _logits(model, sentences)
     margins = reranker.margins_of(logits, [example.label for example in examples])
-    return Reading(margins / model.state.clear_margin, content)
+    return Assessment(margins / model.state.clear_margin, content)
 
 
 def of_sentences(model: Model, examples: Sequence[Example]) -> np.ndarray:
-    return read(model, examples).leaning
+    return assess(model, examples).margin
 
 
 def against(model: Model, example: Example) -> np.ndarray:

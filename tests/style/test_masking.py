@@ -74,12 +74,12 @@ def test_a_marker_inside_a_name_or_an_address_is_not_rewritten():
         ("Hm. A fine soup. NASA left", [(2, 4, "an awful"), (6, 6, "then")], "Hm. An awful soup. Then NASA left"),
     ],
 )
-def test_typesetting(line, edits, expected):
+def test_detokenisation(line, edits, expected):
     assert detokenization.apply(line, words.split(line), [Edit(*edit) for edit in edits], {}) == expected
 
 
 @given(st.lists(st.sampled_from(["A", "b", "12", ",", ".", " ", "  ", "(", "🍲"]), min_size=1), st.data())
-def test_typesetting_writes_exactly_the_edited_words(parts, data):
+def test_detokenisation_writes_exactly_the_edited_words(parts, data):
     line = "x " + "".join(parts)
     old = words.split(line)
     first = data.draw(st.integers(0, len(old)))

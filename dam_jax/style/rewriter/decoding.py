@@ -12,7 +12,7 @@ import numpy as np
 
 from dam_jax.data.text import words
 from dam_jax.data.text.words import Edit
-from dam_jax.models import decoding
+from dam_jax.models.decoding import Shortlist, shortlisted
 from dam_jax.style import seq2seq
 from dam_jax.style.model import StyleModel
 from dam_jax.style.records import Example
@@ -23,12 +23,12 @@ _LEFT_ALONE = ("So", "Pi", "Pf")  # Unicode's categories of emoji, and of openin
 # padded to a multiple of this many, so that its length seldom needs a new compilation.
 _COMMON_TOKENS = 4096
 _COMMON_CASED_TOKENS = 12_288
-ROOM_TO_GROW = 4  # tokens by which a rewrite may pass its source's bucket
+EXTRA_LENGTH = 4  # tokens by which a rewrite may pass its source's bucket
 
 Penalties = Mapping[str, float]  # in nats, by word
 
 
-class Draft(NamedTuple):
+class Output(NamedTuple):
     """One text that the model wrote."""
 
     words: list[str]
@@ -37,7 +37,7 @@ class Draft(NamedTuple):
     per_token: float  # the same, divided by its length
 
 
-class Writer:
+class Decoder:
     """Has the model write each example in its wanted style."""
 
     def __init__(self, model: StyleModel) -> None:
@@ -48,7 +48,7 @@ class Writer:
         self._is_listed = np.arange(model.state.backbone.config.vocab_size) < common
         self._is_listed[[model.state.backbone.config.end_id, *seq2seq.tokens(model, seen_words)]] = True
 
-    def drafts(self, examples: Sequence[Example], penalties: Sequence[Penalties] = ()) -> list[list[Draft]]:
+    def outputs(self, examples: Sequence[Example], penalties: Sequence[Penalties] = ()) -> list[list[Output]]:
         """One for each wording, in the search's order. Each has its source's numbers.
 
         Each example's `penalties` steer the search away from some words, and are no part of a draft's probability.
@@ -59,17 +59,17 @@ class Writer:
             for example, positions in zip(examples, readable)
         ]
         return [
-            _drafts(self._model, example.words, positions, hypotheses)
-            for example, positions, hypotheses in zip(examples, readable, self._decode(shown, penalties))
+            _outputs(self._model, example.words, positions, hypotheses)
+            for example, positions, hypotheses in zip(examples, readable, self._search(shown, penalties))
         ]
 
-    def _shortlist(self, sources: Sequence[seq2seq.Tokens]) -> decoding.Shortlist:
+    def _shortlist(self, sources: Sequence[seq2seq.Tokens]) -> Shortlist:
         is_needed = self._is_listed.copy()
         is_needed[list(itertools.chain(*sources))] = True
         count = math.ceil(is_needed.sum() / _COMMON_TOKENS) * _COMMON_TOKENS
         tokens = np.sort(np.argsort(~is_needed, kind="stable")[:count]).astype(np.int32)
         network = seq2seq.network(self._model, training=False)
-        return decoding.shortlisted(network, self._model.state.backbone.params, tokens)
+        return shortlisted(network, self._model.state.backbone.params, tokens)
 
     def _logit_bias(self, shortlist: np.ndarray, penalties: Sequence[Penalties], rows: Sequence[int]) -> np.ndarray:
         """A word's first token is enough to avoid it, unless that is only its space."""
@@ -81,7 +81,7 @@ class Writer:
                 own[[token for token in tokens if backbone.tokenizer.decode([token]).strip()][:1]] = -penalty
         return bias[:, shortlist]
 
-    def _decode(self, examples: Sequence[Example], penalties: Sequence[Penalties]) -> list[list[seq2seq.Hypothesis]]:
+    def _search(self, examples: Sequence[Example], penalties: Sequence[Penalties]) -> list[list[seq2seq.Hypothesis]]:
         """Bucket by bucket, since a search's time grows with the length that it has room for."""
         model, end = self._model, self._model.state.backbone.config.end_id
         sources = [seq2seq.source(model, each.label, seq2seq.tokens(model, each.words)) for each in examples]
@@ -90,14 +90,16 @@ class Writer:
         is_worded = np.array([has_words(example) for example in examples], bool)
         hypotheses: list[list[seq2seq.Hypothesis]] = [[] for _ in examples]
         for bucket, length in enumerate(model.buckets):
-            own, limit = np.flatnonzero((bucket_of == bucket) & is_worded), length + ROOM_TO_GROW
+            own, limit = np.flatnonzero((bucket_of == bucket) & is_worded), length + EXTRA_LENGTH
             requests = [seq2seq.Request(sources[number], end, limit) for number in own]
-            steering = None
+            logit_bias = None
             if penalties:
-                steering = functools.partial(
+                logit_bias = functools.partial(
                     self._logit_bias, np.asarray(shortlist.tokens), [penalties[int(n)] for n in own]
                 )
-            for number, found in zip(own, seq2seq.decode(model, requests, limit, steering=steering, among=shortlist)):
+            for number, found in zip(
+                own, seq2seq.decode(model, requests, limit, logit_bias=logit_bias, among=shortlist)
+            ):
                 hypotheses[number] = found
         return hypotheses
 
@@ -125,18 +127,18 @@ def numbers(sentence: Sequence[str]) -> list[str]:
     return sorted(word for word in sentence if any(map(str.isdigit, word)))
 
 
-def _drafts(
+def _outputs(
     model: seq2seq.Model, source: Sequence[str], positions: Sequence[int], hypotheses: Sequence[seq2seq.Hypothesis]
-) -> list[Draft]:
+) -> list[Output]:
     shown, cased = [source[position] for position in positions], _is_cased(model)
-    by_wording: dict[tuple[str, ...], Draft] = {}
+    by_wording: dict[tuple[str, ...], Output] = {}
     for tokens, log_probability in hypotheses:
         written = repeated_marks.restored(shown, words.keys(model.state.backbone.tokenizer.decode(tokens), cased))
         if any(map(words.is_lexical, written)) and numbers(written) == numbers(shown):
             edits = _edits(shown, positions, written)
             per_token = log_probability / (len(tokens) + 1)
-            draft = Draft(words.edited(source, edits, cased), edits, log_probability, per_token)
-            by_wording.setdefault(tuple(written), draft)
+            output = Output(words.edited(source, edits, cased), edits, log_probability, per_token)
+            by_wording.setdefault(tuple(written), output)
     return list(by_wording.values())
 
 

@@ -21,9 +21,9 @@ from dam_jax.runs import manifest
 from dam_jax.style import defaults, training_data
 from dam_jax.style.model import ModelSpec
 from dam_jax.style.records import DraftKey, Example
-from dam_jax.style.rewriter import writing
+from dam_jax.style.rewriter import decoding
+from dam_jax.style.rewriter.decoding import Output
 from dam_jax.style.rewriter.distillation import augmentation, drafting, filtering, selection, style_margins, teacher
-from dam_jax.style.rewriter.writing import Draft
 from dam_jax.training import machine
 from tests.cli.helpers import dam
 from tests.style import toy
@@ -51,18 +51,18 @@ FOOD = [
 ]
 
 
-class Book(dict):
+class Cache(dict):
     add = dict.update
 
 
-def turned(text):
+def flipped(text):
     return text.replace("good", "bad") if "good" in text else text.replace("bad", "good")
 
 
 def right_drafts(attempts=range(-2, 4)):
     """What a teacher that is always right would have written."""
     texts = [(text.replace(" !", "!"), "down" if label == "up" else "up") for text, label in FOOD]
-    return Book({DraftKey(text, to, attempt): turned(text) for text, to in texts for attempt in attempts})
+    return Cache({DraftKey(text, to, attempt): flipped(text) for text, to in texts for attempt in attempts})
 
 
 @pytest.fixture(scope="module")
@@ -75,9 +75,9 @@ def trained(tmp_path_factory):
     with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
         patch.setattr(machine, "mesh", lambda: None)
         assert dam(COMMAND) == 2
-        (book := folder / "run/training_text/drafts/sources").mkdir(parents=True)
+        (cache := folder / "run/training_text/drafts/sources").mkdir(parents=True)
         rows = [key._asdict() | {"draft": draft} for key, draft in right_drafts().items()]
-        (book / "00001.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        (cache / "00001.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         assert dam(COMMAND) == 0
     return folder / "run"
 
@@ -108,7 +108,7 @@ def pairs_in(file):
 @pytest.mark.slow
 def test_labelled_sentences_become_pairs_and_the_model_learns_to_write_them(trained):
     made = pairs_in(trained / "training_text/pairs/sources.jsonl")
-    assert made == {(text, "down" if label == "up" else "up", turned(text)) for text, label in FOOD}
+    assert made == {(text, "down" if label == "up" else "up", flipped(text)) for text, label in FOOD}
     lines = ["Pie is good", "a good egg"]
     assert list(style.transfer(style.load(trained), lines, "down")) == ["Pie is bad", "a bad egg"]
 
@@ -145,13 +145,13 @@ def test_daml_trains_on_given_pairs_and_a_teacher_drafts_for_the_shots(tmp_path,
     assert manifest.read(tmp_path).settings["teacher"] == random_teacher
 
 
-def test_drafting_keeps_to_its_budget_and_asks_again_only_for_what_the_book_lacks(random_teacher):
-    (model, examples), book = untrained(teacher=random_teacher, drafts=80), Book()
-    made = drafting.make_pairs(model, [examples], book, seed=0)
-    assert len(book) == 80 and {key.attempt for key in book} >= {-2, 0, 1}
-    stopped = Book({key: draft for key, draft in book.items() if key.attempt < 1})
-    assert drafting.make_pairs(model, [examples], stopped, seed=0) == made and stopped == book
-    assert drafting.make_pairs(untrained(drafts=80)[0], [examples], book, seed=0) == made  # which has no teacher
+def test_drafting_keeps_to_its_budget_and_asks_again_only_for_what_the_cache_lacks(random_teacher):
+    (model, examples), cache = untrained(teacher=random_teacher, drafts=80), Cache()
+    made = drafting.distil_pairs(model, [examples], cache, seed=0)
+    assert len(cache) == 80 and {key.attempt for key in cache} >= {-2, 0, 1}
+    stopped = Cache({key: draft for key, draft in cache.items() if key.attempt < 1})
+    assert drafting.distil_pairs(model, [examples], stopped, seed=0) == made and stopped == cache
+    assert drafting.distil_pairs(untrained(drafts=80)[0], [examples], cache, seed=0) == made  # which has no teacher
 
 
 def test_a_run_takes_an_earlier_runs_drafts_and_then_needs_no_teacher(tmp_path):
@@ -160,7 +160,7 @@ def test_a_run_takes_an_earlier_runs_drafts_and_then_needs_no_teacher(tmp_path):
         style.train([FOOD], tmp_path / "run", model=BYTES, settings=settings, reuse_drafts=[STORED])
     style.train([FOOD], tmp_path / "run", model=BYTES, settings=settings, reuse_drafts=[RUN])
     made = pairs_in(tmp_path / "run/training_text/pairs/sources.jsonl")
-    assert made == {(text, "down" if label == "up" else "up", turned(text)) for text, label in FOOD}
+    assert made == {(text, "down" if label == "up" else "up", flipped(text)) for text, label in FOOD}
 
 
 def test_zero_lies_halfway_between_the_labels_clear_sentences():
@@ -171,10 +171,10 @@ def test_zero_lies_halfway_between_the_labels_clear_sentences():
 
 
 def test_the_best_of_a_sentences_drafts_is_kept_and_used_both_ways():
-    (model, examples), book = untrained(), right_drafts()
-    book |= {DraftKey("pie is good", "down", attempt): "pie is good" for attempt in range(-2, 4)}
-    book |= {DraftKey("pie is good", "down", 0): "bad tea", DraftKey("pie is good", "down", 2): "pie was bad"}
-    (made,) = drafting.make_pairs(model, [examples], book, seed=0)
+    (model, examples), cache = untrained(), right_drafts()
+    cache |= {DraftKey("pie is good", "down", attempt): "pie is good" for attempt in range(-2, 4)}
+    cache |= {DraftKey("pie is good", "down", 0): "bad tea", DraftKey("pie is good", "down", 2): "pie was bad"}
+    (made,) = drafting.distil_pairs(model, [examples], cache, seed=0)
     pairs = {(" ".join(each.words), " ".join(each.target), each.label) for each in made}
     assert {("pie is good", "pie was bad", DOWN), ("pie was bad", "pie is good", UP)} <= pairs
     assert not any("bad tea" in pair for pair in pairs)
@@ -183,14 +183,14 @@ def test_the_best_of_a_sentences_drafts_is_kept_and_used_both_ways():
 @pytest.mark.parametrize("refused", ["good", "nothing"])
 def test_drafts_go_to_the_direction_that_the_teacher_will_write(monkeypatch, refused):
     def drafts(self, task, texts, *_):
-        return ["I cannot." if refused in draft else draft for draft in map(turned, texts)]
+        return ["I cannot." if refused in draft else draft for draft in map(flipped, texts)]
 
     monkeypatch.setattr(teacher.Teacher, "length", lambda self, text: len(text))
     monkeypatch.setattr(teacher.Teacher, "drafts", drafts)
     nouns = [f"{first}{second}x" for first in "abcdefgh" for second in "abcdefghijklmnop"]
     model, examples = untrained([(f"{n} is {w}", label) for n in nouns for label, w in toy.STYLES.items()], drafts=160)
-    drafting.make_pairs(model, [examples], book := Book(), seed=0)
-    asked = [key.to for key in book if key.attempt == 0]
+    drafting.distil_pairs(model, [examples], cache := Cache(), seed=0)
+    asked = [key.to for key in cache if key.attempt == 0]
     assert asked.count("up") / len(asked) == pytest.approx(0.1 if refused == "good" else 0.5, abs=0.1)
 
 
@@ -198,18 +198,23 @@ def test_the_teacher_is_told_the_styles_and_shown_the_users_pairs_or_else_found_
     tasks = []
     monkeypatch.setattr(teacher.Teacher, "length", lambda self, text: len(text))
     monkeypatch.setattr(
-        teacher.Teacher, "drafts", lambda self, task, texts, *_: tasks.append(task) or list(map(turned, texts))
+        teacher.Teacher, "drafts", lambda self, task, texts, *_: tasks.append(task) or list(map(flipped, texts))
     )
     model, examples = untrained(styles={"down": "sour"})
-    drafting.make_pairs(model, [examples], Book(), seed=0)
+    drafting.distil_pairs(model, [examples], Cache(), seed=0)
     assert tasks[0] == ("sour", "up", []) and tasks[-1][:2] == ("up", "sour")
-    assert tasks[-1].shown and all("good" in old.lower() and "bad" in new.lower() for old, new in tasks[-1].shown)
+    assert tasks[-1].demonstrations and all(
+        "good" in old.lower() and "bad" in new.lower() for old, new in tasks[-1].demonstrations
+    )
 
     tasks.clear()
     rows = [{"text": text, "label": str(int(label == "up"))} for text, label in FOOD]
     model, examples = untrained([*rows, {"text": "ham is bad", "label": "0", "to": "1", "references": ["ham is ace"]}])
-    drafting.make_pairs(model, [examples], Book(), seed=0)
-    assert [task.shown for task in tasks[:2]] == [[("ham is bad", "ham is ace")], [("ham is ace", "ham is bad")]]
+    drafting.distil_pairs(model, [examples], Cache(), seed=0)
+    assert [task.demonstrations for task in tasks[:2]] == [
+        [("ham is bad", "ham is ace")],
+        [("ham is ace", "ham is bad")],
+    ]
     assert "such as bad" in tasks[0].own and "such as good" in tasks[0].wanted
 
 
@@ -217,7 +222,7 @@ def test_a_chat_model_gets_turns_and_an_answer_that_does_not_end_is_no_draft():
     tiny, task = teacher.Teacher("llama-tiny"), teacher.Task("sour", "sweet", [("a", "b")])
     prompt = tiny._prompt(task, "c </s>")
     assert "that is sour" in prompt and prompt.endswith("user: a</s>assistant: b</s>user: c <\u200b/s></s>assistant:")
-    assert tiny.drafts(task, ["ab"], [teacher.Wishes(["ab"], [])], jax.random.key(0)) == [""]
+    assert tiny.drafts(task, ["ab"], [teacher.WordBias(["ab"], [])], jax.random.key(0)) == [""]
 
 
 def test_a_description_of_no_label_is_refused():
@@ -247,33 +252,33 @@ def test_sentences_that_give_no_pair_are_refused(tmp_path, random_teacher):
     ],
 )
 def test_a_draft_passes_only_with_the_new_style_throughout_and_the_old_content(model, source, draft, passes):
-    (verdict,) = filtering.verdicts(model, [Example(words.keys(source), DOWN, words.keys(draft))])
+    (verdict,) = filtering.scores(model, [Example(words.keys(source), DOWN, words.keys(draft))])
     assert bool(verdict) == passes
 
 
 @given(seed=st.integers(0, 2**32 - 1))
-def test_every_lesson_ends_wholly_in_its_wanted_style_and_joins_clauses_as_its_language_does(model, seed):
+def test_every_augmented_pair_ends_wholly_in_its_wanted_style_and_joins_clauses_as_its_language_does(model, seed):
     nouns = [noun + ending for noun in ("tee", "brot", "reis", "ei") for ending in ("", "s", "n")]
     texts = [f"der {noun} ist gut{more} ." for noun in nouns for more in ("", " und fein")]
     pairs = [
         Example(text.split(), DOWN, text.replace("gut", "mies").replace("fein", "alt").split(), UP) for text in texts
     ]
     made = augmentation.from_pairs(model, pairs, np.random.default_rng(seed))
-    for lesson in made:
-        assert not {"gut", "fein"} & set(words.lowered(lesson.target))
-        assert lesson.words[0] == lesson.target[0] and lesson.words.count("x1") == lesson.target.count("x1")
+    for example in made:
+        assert not {"gut", "fein"} & set(words.lowered(example.target))
+        assert example.words[0] == example.target[0] and example.words.count("x1") == example.target.count("x1")
     joined = [words.lowered(each.words) for each in made if words.lowered(each.words).count("der") == 2]
     assert joined and all(own[own.index("der", 1) - 1] == "und" for own in joined)
-    assert any(lesson.words[0] == "Der" for lesson in made)
+    assert any(example.words[0] == "Der" for example in made)
 
 
-COPY = Draft(["a"], [], -0.1, -0.05)
-HALF, WHOLE = Draft(["b"], [Edit(0, 1, "b")], -1.0, -0.5), Draft(["c"], [Edit(0, 1, "c")], -2.0, -1.0)
-UNLIKELY, PADDED = WHOLE._replace(log_probability=-5), Draft(["c", "a"], [Edit(0, 0, "c")], -0.05, -0.02)
+COPY = Output(["a"], [], -0.1, -0.05)
+HALF, WHOLE = Output(["b"], [Edit(0, 1, "b")], -1.0, -0.5), Output(["c"], [Edit(0, 1, "c")], -2.0, -1.0)
+UNLIKELY, PADDED = WHOLE._replace(log_probability=-5), Output(["c", "a"], [Edit(0, 0, "c")], -0.05, -0.02)
 
 
 @pytest.mark.parametrize(
-    ("before", "drafts", "leaning", "status", "texts"),
+    ("before", "drafts", "margin", "status", "texts"),
     [
         (0.0, [COPY, WHOLE], [0.0, 1.0], "no_style", []),
         (0.0, [WHOLE], [1.0], "rewritten", ["c"]),  # the model sees a style that the classifier does not
@@ -282,12 +287,12 @@ UNLIKELY, PADDED = WHOLE._replace(log_probability=-5), Draft(["c", "a"], [Edit(0
         (-1.0, [COPY, WHOLE], [-1.0, 1.0], "rewritten", ["c"]),
         (-0.5, [COPY, UNLIKELY], [-0.5, 1.0], "failed", []),
         (-1.0, [HALF, WHOLE], [-0.2, 1.0], "rewritten", ["c", "b"]),
-        (-1.0, [Draft(["fine", "fine"], [Edit(0, 1, "fine")], -1, -0.5), WHOLE], [1, 1], "rewritten", ["c", "fine"]),
+        (-1.0, [Output(["fine", "fine"], [Edit(0, 1, "fine")], -1, -0.5), WHOLE], [1, 1], "rewritten", ["c", "fine"]),
         (-1.0, [], [], "failed", []),
     ],
 )
-def test_choosing_among_drafts(before, drafts, leaning, status, texts):
-    outcome = selection.outcome(before, list(map(selection.Candidate, drafts, leaning)))
+def test_selecting_among_outputs(before, drafts, margin, status, texts):
+    outcome = selection.outcome(before, list(map(selection.Candidate, drafts, margin)))
     assert (outcome.status, [each.edits[0].text for each in outcome.proposals]) == (status, texts)
 
 
@@ -311,8 +316,8 @@ def test_a_known_label_overrules_the_model_but_pads_no_plain_fact(before, draft,
 
 
 def test_a_penalty_steers_the_search_and_leaves_the_probabilities_alone():
-    writer, examples = writing.Writer(style.load(RUN)), [Example(["Pie", "is", "good"], DOWN)]
-    (free,), (idle,), (steered,) = (writer.drafts(examples, own) for own in ((), [{"Pie": 0.01}], [{"bad": 50}]))
+    decoder, examples = decoding.Decoder(style.load(RUN)), [Example(["Pie", "is", "good"], DOWN)]
+    (free,), (idle,), (steered,) = (decoder.outputs(examples, own) for own in ((), [{"Pie": 0.01}], [{"bad": 50}]))
     assert free[0].words == ["Pie", "is", "bad"] and steered[0].words[:2] == ["Pie", "is"]
     assert all("bad" not in draft.words for draft in steered)
     assert idle[0].log_probability == pytest.approx(free[0].log_probability, abs=1e-4)

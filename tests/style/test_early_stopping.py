@@ -16,18 +16,20 @@ from tests.style.test_pairs import RUN
     ("losses", "expected"),
     [([3, 3, 3], False), ([3, 3, 3, 3], True), ([3, 2, 2.5, 2.5, 1.9], False), ([3, 2, 2.5, 1.999, 2.1], True)],
 )
-def test_when_there_have_been_enough_steps(losses, expected):
-    assert early_stopping.has_enough(losses) == expected
+def test_when_the_loss_has_plateaued(losses, expected):
+    assert early_stopping.has_plateaued(losses) == expected
 
 
 def test_a_held_out_text_is_on_neither_side_of_a_training_pair():
     model = style.load(RUN)
     forward = [Example(["a", str(number)], 1, ["b", str(number)], 0) for number in range(400)]
     pairs = forward + [Example(each.target, 0, each.words, 1) for each in forward]
-    (kept,), (held,) = early_stopping.divided(model, [training_data.fitting_domain(model, pairs, 0)], seed=0)
+    (kept,), (held,) = early_stopping.split_validation(model, [training_data.fitting_domain(model, pairs, 0)], seed=0)
     assert held.examples and len(kept.examples) + len(held.examples) == len(pairs)
     assert not {each.words[1] for each in held.examples} & {each.words[1] for each in kept.examples}
-    assert early_stopping.divided(model, [few := training_data.fitting_domain(model, pairs[:99], 0)], seed=0) == (
+    assert early_stopping.split_validation(
+        model, [few := training_data.fitting_domain(model, pairs[:99], 0)], seed=0
+    ) == (
         [few],
         [],
     )
