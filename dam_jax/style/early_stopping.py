@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from etils import epath
 
+from dam_jax.data import sampling
 from dam_jax.runs import checkpoints, history, hosts
 from dam_jax.style import batches, stages, training_data
 from dam_jax.style.batches import Domain
@@ -82,6 +83,7 @@ def attach(
 def _at_one_length(model: StyleModel, held: Domain) -> list[Any]:
     """So that they are compiled for once."""
     longest = max(bucket for bucket, sizes in zip(model.buckets, held.pool.sizes) if sizes.any())
-    padded = model.with_settings(model.settings.with_values(buckets=(longest,)))
-    batch_at = batches.plain_batches(padded, [training_data.fitting_domain(padded, held.examples, 0)], (0, 0))
+    labels = [example.label for example in held.examples]
+    pool = sampling.Pool.of([longest] * len(labels), labels, model.buckets)
+    batch_at = batches.plain_batches(model, [held._replace(pool=pool)], (0, 0))
     return [batch_at(number) for number in range(_BATCHES)]

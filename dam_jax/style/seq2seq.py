@@ -190,9 +190,10 @@ def decode(
     opening: tuple[int, ...] = (),
     logit_bias: Callable[[Sequence[int]], np.ndarray] | None = None,
     among: decoding.Shortlist | None = None,
+    beams: int | None = None,
 ) -> list[list[Hypothesis]]:
     """Each request's finished hypotheses, best first. `logit_bias` gives the search's bias for some request numbers."""
-    backbone, beams = model.state.backbone, model.system_settings.beams
+    backbone, beams = model.state.backbone, beams or model.system_settings.beams
     search = functools.partial(
         decoding.beam_search, network(model, training=False), backbone.params, opening=opening, among=among
     )

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from dam_jax.errors import InputError
+from dam_jax.runs.upgrade import Upgraded
 from dam_jax.style import stages
 from dam_jax.style.settings import Settings
 from dam_jax.style.stages import PlannedStage
@@ -52,23 +53,27 @@ def checked(settings: Settings, sources: int, has_shots: bool) -> Strategy:
     return strategy
 
 
-def plan_training(strategy: Strategy, settings: Settings, rows: int, shots: int | None) -> list[PlannedStage]:
+def plan_training(
+    strategy: Strategy, settings: Settings, rows: int, shots: int | None, begun: Upgraded | None = None
+) -> list[PlannedStage]:
     """`rows` are the sources', and `shots` is None where there is no target."""
     uses_shots = strategy.target == "throughout"
     max_steps = settings.system_settings.max_steps(rows + uses_shots * (shots or 0))
     first = PlannedStage(stages.PRETRAIN, settings.pretrain_steps, "apart", uses_shots)
     if max_steps and settings.preset == "cpu" and "pretrain_steps" not in settings.chosen_values():
-        first = first._replace(steps=max(max_steps, _MIN_FIRST_STEPS), stops_early=True)
+        first = _stopping_early(first._replace(steps=max(max_steps, _MIN_FIRST_STEPS)), begun)
     plan = [
         first,
         PlannedStage(strategy.second_stage, settings.meta_steps, "pooled" if strategy.pooled else "apart", uses_shots),
     ]
     if shots is not None and strategy.target == "last":
-        plan += plan_adaptation(settings, shots, stages.steps_by_name(plan))
+        plan += plan_adaptation(settings, shots, stages.steps_by_name(plan), begun)
     return plan
 
 
-def plan_adaptation(settings: Settings, shots: int, earlier_steps: Mapping[str, int]) -> list[PlannedStage]:
+def plan_adaptation(
+    settings: Settings, shots: int, earlier_steps: Mapping[str, int], begun: Upgraded | None = None
+) -> list[PlannedStage]:
     """The stages on the shots alone, after stages that took `earlier_steps`."""
     if not shots:
         return [PlannedStage(stages.ADAPT, 0, "none", uses_shots=True)]
@@ -77,8 +82,15 @@ def plan_adaptation(settings: Settings, shots: int, earlier_steps: Mapping[str, 
     stops_early = steps is None and max_steps is not None
     if steps is None:
         steps = max_steps or own.SCHEDULE.adapt_steps(shots, own.batch_size)
-    plan = [PlannedStage(stages.ADAPT, steps, "none", uses_shots=True, stops_early=stops_early)]
+    last = PlannedStage(stages.ADAPT, steps, "none", uses_shots=True)
+    plan = [_stopping_early(last, begun) if stops_early else last]
     # Weights that come straight from meta-training first get the bare steps that they were trained to expect.
     if earlier_steps.get(stages.META.name) and not earlier_steps.get(stages.ADAPT.name):
         plan.insert(0, PlannedStage(stages.INNER, settings.inner_steps, "none", uses_shots=True))
     return plan
+
+
+def _stopping_early(stage: PlannedStage, begun: Upgraded | None) -> PlannedStage:
+    """The step limit of such a stage depends on the machine, so a resumed run keeps the one that it began with."""
+    recorded = begun.stages if begun else {}
+    return stage._replace(steps=recorded.get(stage.kind.name, stage.steps), stops_early=True)

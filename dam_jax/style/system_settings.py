@@ -68,7 +68,8 @@ class TrainingSettings(pydantic.BaseModel):
     def default_model(self, preset: str) -> str | None:
         return self.DEFAULT_MODELS.get(preset)
 
-    def for_this_machine(self) -> Mapping[str, Any]:
+    @classmethod
+    def for_this_machine(cls) -> Mapping[str, Any]:
         """Values for the settings that are None. A run records them, and keeps them on any machine."""
         return {}
 

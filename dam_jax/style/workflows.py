@@ -1,6 +1,5 @@
 """`train` and `adapt`: check the input, plan the stages, and take a run folder through them."""
 
-import json
 import logging
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from dam_jax.data.corpora import Data
 from dam_jax.data.domains import Row
 from dam_jax.errors import InputError
 from dam_jax.runs import hosts, manifest, training_text
-from dam_jax.style import batches, defaults, early_stopping, pair_files, run_folder, stages, strategies, training_data
+from dam_jax.style import batches, early_stopping, pair_files, resolution, run_folder, stages, strategies, training_data
 from dam_jax.style.batches import Domain
 from dam_jax.style.model import ModelSpec, StyleModel
 from dam_jax.style.records import TARGET
@@ -66,29 +65,27 @@ def train(
     >>> style.load("sources").labels
     ['negative', 'positive']
     """
-    folder = epath.Path(out)
+    folder, chosen = epath.Path(out), settings or Settings()
     begun = manifest.begun(folder)
-    settings = defaults.as_begun(settings or Settings(), begun)
     if (target is None) != (shots is None):
         raise InputError("--target and --shots go together")
-    source_data = [training_data.read_source(corpus, settings.held_out_share) for corpus in corpora.each_of(sources)]
-    if target is not None and strategies.STRATEGIES[settings.strategy].target == "never":
-        _log.warning("%s uses no target data, so %s is not read", settings.strategy, corpora.at(target))
+    held_out_share = resolution.held_out_share(chosen, begun)
+    source_data = [training_data.read_source(corpus, held_out_share) for corpus in corpora.each_of(sources)]
+    if target is not None and strategies.STRATEGIES[chosen.strategy].target == "never":
+        _log.warning("%s uses no target data, so %s is not read", chosen.strategy, corpora.at(target))
         target = None
-    target_data = [] if target is None else [training_data.read_target(target, settings.held_out_share, shots)]
+    target_data = [] if target is None else [training_data.read_target(target, held_out_share, shots)]
     if not source_data + target_data:
-        raise InputError(f"{settings.strategy} needs a source domain to learn from, or --target with --shots")
+        raise InputError(f"{chosen.strategy} needs a source domain to learn from, or --target with --shots")
     labels = training_data.common_labels(source_data or target_data)
     drawn = training_data.draw_shots(target_data[0], shots or 0, labels, seed) if target_data else None
     rows = [row for source in source_data for row in source.rows] + (drawn.rows if drawn else [])
-    model = model or (begun and begun.model) or None  # a run that has begun keeps its own
-    settings = defaults.with_a_loss(settings, model, rows, begun)
-    settings = defaults.for_this_machine(defaults.with_a_strategy(settings, len(source_data), bool(shots)), begun)
-    strategy = strategies.checked(settings, len(source_data), has_shots=bool(shots))
 
+    model = model or (begun and begun.model) or None  # a resumed run keeps its model
+    settings = resolution.for_training(chosen, begun, model, rows, len(source_data), has_shots=bool(shots))
+    strategy = strategies.checked(settings, len(source_data), has_shots=bool(shots))
     source_rows = sum(len(source.rows) for source in source_data)
-    plan = strategies.plan_training(strategy, settings, source_rows, drawn and len(drawn.rows))
-    plan = defaults.with_steps_as_begun(plan, begun)
+    plan = strategies.plan_training(strategy, settings, source_rows, drawn and len(drawn.rows), begun)
     record = manifest.Run(
         kind=run_folder.KIND,
         system=settings.system,
@@ -142,12 +139,11 @@ def adapt(
     """
     (parent, parents_settings), folder = run_folder.describe(run), epath.Path(out)
     begun = manifest.begun(folder)
-    settings = _inheriting(settings or parents_settings, parents_settings, run)
-    settings = defaults.for_this_machine(defaults.as_begun(settings, begun), begun)
+    settings = resolution.for_adapting(settings or parents_settings, begun, parents_settings, run)
     rows = training_data.read_target(target, settings.held_out_share, shots)
     drawn = training_data.draw_shots(rows, shots, parent.labels, seed)
 
-    plan = defaults.with_steps_as_begun(strategies.plan_adaptation(settings, len(drawn.rows), parent.stages), begun)
+    plan = strategies.plan_adaptation(settings, len(drawn.rows), parent.stages, begun)
     record = manifest.Run(
         kind=parent.kind,
         system=parent.system,
@@ -165,19 +161,6 @@ def adapt(
         keys = None if earlier is None else earlier | domains.keys(drawn.rows)  # a part of them would pass for all
         text = _TrainingText(drawn.rows, training_text.sources(epath.Path(run)), keys)
         _run_stages(plan, _prepare(trained, [], drawn, record), record, folder, text, reused)
-
-
-def _inheriting(settings: Settings, parents: Settings, run: epath.PathLike) -> Settings:
-    """What was not chosen is the parent's. Choosing otherwise is refused for what shapes the weights."""
-    before, fixed = parents.read_values(), ("system", "loss", *parents.system_settings.FIXED)
-    inherited = parents.chosen_values() | {name: before[name] for name in fixed if name in before}
-    settings = Settings(**inherited | settings.chosen_values())
-    for name in fixed:
-        if before.get(name) != settings.read_values().get(name):
-            raise InputError(
-                f"{run} was trained with {name} = {json.dumps(before[name])}, which adapting cannot change"
-            )
-    return settings
 
 
 def _model_name(given: str | None, settings: Settings) -> str:

@@ -18,7 +18,7 @@ from dam_jax.data.text.words import Edit
 from dam_jax.errors import InputError
 from dam_jax.models.weights.model_files import CONFIG as MODEL_CONFIG
 from dam_jax.runs import manifest
-from dam_jax.style import defaults, training_data
+from dam_jax.style import resolution, training_data
 from dam_jax.style.model import ModelSpec
 from dam_jax.style.records import DraftKey, Example
 from dam_jax.style.rewriter import decoding
@@ -358,7 +358,8 @@ def test_the_default_loss_suits_the_model(tmp_path, monkeypatch, model, chosen, 
     (tmp_path / "subwords").mkdir()
     (tmp_path / "subwords" / MODEL_CONFIG).write_text('{"vocab_size": 32128}')
     monkeypatch.chdir(tmp_path)
-    assert defaults.with_a_loss(style.Settings(**chosen), model, [domains.Row("a", "b")] * 2, None).loss == loss
+    rows = [domains.Row("a", "b")] * 2
+    assert resolution.for_training(style.Settings(**chosen), None, model, rows, 2, has_shots=False).loss == loss
 
 
 def test_a_run_that_has_begun_keeps_its_loss_and_what_its_first_machine_chose(tmp_path, monkeypatch, caplog):

@@ -40,8 +40,8 @@ class Output(NamedTuple):
 class Decoder:
     """Has the model write each example in its wanted style."""
 
-    def __init__(self, model: StyleModel) -> None:
-        self._model = model
+    def __init__(self, model: StyleModel, beams: int | None = None) -> None:
+        self._model, self._beams = model, beams
         seen_words = [feature for feature in model.state.markers.rows if " " not in feature]
         common = _COMMON_CASED_TOKENS if _is_cased(model) else _COMMON_TOKENS
         seen_words += [word.capitalize() for word in seen_words] if _is_cased(model) else []
@@ -97,9 +97,8 @@ class Decoder:
                 logit_bias = functools.partial(
                     self._logit_bias, np.asarray(shortlist.tokens), [penalties[int(n)] for n in own]
                 )
-            for number, found in zip(
-                own, seq2seq.decode(model, requests, limit, logit_bias=logit_bias, among=shortlist)
-            ):
+            decoded = seq2seq.decode(model, requests, limit, logit_bias=logit_bias, among=shortlist, beams=self._beams)
+            for number, found in zip(own, decoded):
                 hypotheses[number] = found
         return hypotheses
 

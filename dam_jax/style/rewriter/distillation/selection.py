@@ -45,8 +45,8 @@ class Candidate(NamedTuple):
 def proposer(model: Model) -> Proposer:
     if model.system_settings.teacher is None:
         return before_teachers.proposer(model)
-    wider = model.settings.with_values(beams=min(2 * model.system_settings.beams, seq2seq.MAX_BEAMS))
-    return functools.partial(_propose, model, decoding.Decoder(model), decoding.Decoder(model.with_settings(wider)))
+    wider = decoding.Decoder(model, beams=min(2 * model.system_settings.beams, seq2seq.MAX_BEAMS))
+    return functools.partial(_propose, model, decoding.Decoder(model), wider)
 
 
 def _propose(

@@ -45,7 +45,8 @@ class DistillationSettings(PairSettings):
         has_room = machine.device_memory() >= _LARGE_STUDENTS_BYTES
         return _LARGE_STUDENT if preset == "cpu" and has_room else super().default_model(preset)
 
-    def for_this_machine(self) -> Mapping[str, Any]:
+    @classmethod
+    def for_this_machine(cls) -> Mapping[str, Any]:
         return for_this_machine()
 
     def max_steps(self, rows: int) -> int:
