@@ -58,7 +58,7 @@ class _Resolution(NamedTuple):
         selection = _Selection.model_validate(chosen)
         schema = systems.SYSTEMS[selection.name()].settings_type
         # A key of no system at all is passed on, for this one to refuse.
-        of_others = _every_default().keys() - schema.model_fields.keys()
+        of_others = _known_names() - schema.model_fields.keys()
         own = {name: value for name, value in chosen.items() if name not in of_others}
         return cls(chosen, selection, schema.with_preset(selection.preset, own))
 
@@ -122,9 +122,7 @@ class Settings:
             for values in (resolution.read, resolution.chosen):
                 if name in values:
                     return values[name]
-            if name in (defaults := _every_default()):
-                return defaults[name]
-        raise AttributeError(f"there is no setting {name!r}")
+        raise AttributeError(f"this system has no setting {name!r}")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Settings) and self.read_values() == other.read_values()
@@ -136,11 +134,10 @@ class Settings:
         return "Settings(" + ", ".join(f"{name}={value!r}" for name, value in self.read_values().items()) + ")"
 
 
-def _every_default() -> dict[str, Any]:
-    """Every setting of any system, with its default in the first that has it."""
-    types = [system.settings_type for system in reversed(systems.SYSTEMS.values())]
-    fields = {name: field.default for each in types for name, field in each.model_fields.items()}
-    return fields | _Selection().as_dict()
+def _known_names() -> set[str]:
+    """The names of the settings of all systems."""
+    schemas = [_Selection, *(system.settings_type for system in systems.SYSTEMS.values())]
+    return {name for schema in schemas for name in schema.model_fields}
 
 
 def _warn_of_unread(new: _Resolution, replaced: _Resolution | None) -> None:
@@ -159,7 +156,7 @@ def from_record(stored: Mapping[str, Any], source: object) -> Settings:
     """Keys that the record's system does not read, or that have their default, were no choices."""
     selection = configs.checked(_Selection, stored, source)
     defaults = dict(systems.SYSTEMS[selection.name()].settings_type.with_preset(selection.preset, {}))
-    unread = _every_default().keys() - defaults.keys()
+    unread = _known_names() - defaults.keys()
     chosen = {
         name: value
         for name, value in stored.items()

@@ -26,8 +26,8 @@ def test_settings_are_keywords():
             kind("none")
 
 
-def test_a_setting_that_the_system_does_not_read_can_still_be_looked_up():
-    assert (Settings(system="fgim").beams, Settings(system="fgim", beams=2).beams) == (4, 2)
+def test_another_systems_setting_is_an_attribute_only_if_it_was_given():
+    assert Settings(system="fgim", beams=2).beams == 2 and not hasattr(Settings(system="fgim"), "beams")
     assert not hasattr(Settings(), "beam")
 
 
