@@ -61,6 +61,9 @@ def test_agreement_on_krippendorffs_own_example():
         f"{HEADER}\nr1,a,b,é,4.5,,0\n".encode(),
         f"\ufeffMy ratings\r\n\r\n{HEADER.upper().replace(',', ';')}\r\n;;;;;;\r\nr1;a;b;é; 4,5 ;;0\r\n".encode(),
         'fluency\tnote\tID\tstyle\tcontent\n0\t"é\né"\tr1\t\t4.5'.encode("cp1252"),
+        f'{HEADER}\r\nr1,a,b,"say ""é""",4.5,,0\r\n'.replace(",", "\t").encode("utf-16"),  # Excel's "Unicode text"
+        f'{HEADER}\nr1,"a,b,é,4.5,,0'.replace(",", "\t").encode(),  # tabs, with a quote that is only text
+        f'sep=,\r{HEADER},,\r"r1","a; b","b","é",4.5,,0,,a note\r\r'.encode("mac_roman"),
     ],
 )
 def test_a_sheet_as_people_save_it(tmp_path, saved):
@@ -82,4 +85,11 @@ def test_a_sheet_as_people_save_it(tmp_path, saved):
 def test_a_mistake_in_a_sheet_is_named(tmp_path, body, cause):
     (tmp_path / "sheet.csv").write_text(f"{HEADER}\n{body}")
     with pytest.raises(InputError, match=cause):
+        ratings.read(tmp_path / "sheet.csv", ratings.read_key(STORED / "sheet.key.json"))
+
+
+@pytest.mark.parametrize("header", ["a,b,c,d", "id,content,style,note", "id,content,style,fluency,style"])
+def test_a_sheet_needs_each_of_its_columns_once(tmp_path, header):
+    (tmp_path / "sheet.csv").write_text(f"{header}\nr1,1,1,1")
+    with pytest.raises(InputError, match="has no header with id, content, style, fluency"):
         ratings.read(tmp_path / "sheet.csv", ratings.read_key(STORED / "sheet.key.json"))

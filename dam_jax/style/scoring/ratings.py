@@ -1,8 +1,8 @@
 """The paper's human evaluation: a blinded rating sheet, and a summary of the filled ones."""
 
+import codecs
 import csv
 import hashlib
-import io
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,13 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import pydantic
 
-from dam_jax.data.disk import outputs, spreadsheet_text, stored
+from dam_jax.data.disk import files, outputs, spreadsheet_text, stored
+from dam_jax.data.readers import tables
+from dam_jax.data.rows.columns import Columns, NoSuchColumn
+from dam_jax.data.rows.reading import Notes, Reading
 from dam_jax.errors import InputError
 from dam_jax.style.scoring import metrics
 
 FORMAT_VERSION = 1
 CRITERIA, BEST = ("content", "style", "fluency"), 5
 _HEADER = ("id", "original", "wanted style", "rewrite", *(f"{name} (0-{BEST})" for name in CRITERIA))
+_KNOWN_COLUMNS = Columns(text=["id"], label=[_HEADER[-1], CRITERIA[-1]])  # by these the table reader finds the header
 _MAX_SHEET_BYTES = 50 * 2**20
 
 Ratings = dict[str, dict[str, float]]  # one rater's, by item and criterion
@@ -70,41 +74,41 @@ def read_key(path: Path) -> dict[str, Item]:
     return stored.read(path, _Key, FORMAT_VERSION, "the key of a rating sheet").items
 
 
-def _filled_rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row under the header, with its line. A column is known by the first word of its title."""
+def _encoding(content: bytes) -> str:
+    """Only ids and numbers are read. They are ASCII, so Latin-1 can stand for any spreadsheet's legacy encoding."""
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    return files.UTF8 if files.is_unicode(content.decode(errors="surrogateescape")) else "latin-1"
+
+
+def _filled_rows(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each row under the header, with its place in the file. A column is known by the first word of its title."""
     if path.stat().st_size > _MAX_SHEET_BYTES:
         raise InputError(f"{path} is over {_MAX_SHEET_BYTES >> 20} MB, too large for a rating sheet")
-    # Only ids and numbers are read, and they are the same bytes in UTF-8 and in a spreadsheet's legacy encodings.
-    text = path.read_text("utf-8-sig", "replace")
-    csv.field_size_limit(max(csv.field_size_limit(), _MAX_SHEET_BYTES))
-    for separator in ",;\t":
-        reader = csv.reader(io.StringIO(text), delimiter=separator)
-        for cells in reader:
-            titles = [cell.strip().lower().partition(" ")[0] for cell in cells]
-            if all(titles.count(name) == 1 for name in ("id", *CRITERIA)):
-                yield from ((reader.line_num, dict(zip(titles, map(str.strip, row)))) for row in reader)
-                return
-    raise InputError(f"{path} has no header with id, {', '.join(CRITERIA)}; save the sheet as CSV in UTF-8")
+    no_header = InputError(f"{path} has no header with id, {', '.join(CRITERIA)}; save the sheet as CSV in UTF-8")
+    reading = Reading(_KNOWN_COLUMNS, _encoding(path.read_bytes()), labelled=False, notes=Notes(), keeps_fields=True)
+    try:
+        rows = [(row.place, row.fields) for row in tables.delimited(path, reading) if row.fields]
+    except NoSuchColumn:
+        raise no_header from None
+    for place, fields in rows:
+        titles = [title.lower().partition(" ")[0] for title in fields]
+        if any(titles.count(name) != 1 for name in ("id", *CRITERIA)):
+            raise no_header
+        yield place, {title: (cell or "").strip() for title, cell in zip(titles, fields.values())}
 
 
 def read(path: Path, key: Mapping[str, Item]) -> Ratings:
     """One rater's sheet. Empty cells are left out."""
     ratings: Ratings = {}
-    try:
-        rows = list(_filled_rows(path))
-    except csv.Error as error:
-        raise InputError(f"cannot read {path} as CSV: {error}") from None
-    for line, row in rows:
-        name = row.get("id", "").lower()
-        given = {criterion: row[criterion] for criterion in CRITERIA if row.get(criterion)}
+    for place, row in _filled_rows(path):
+        name, given = row["id"].lower(), [criterion for criterion in CRITERIA if row[criterion]]
         if not given:
             continue
         if name not in key or name in ratings:
             cause = "comes twice" if name in ratings else "is not in the key"
-            raise InputError(f"{path}, line {line}: the id {name!r} {cause}")
-        ratings[name] = {
-            criterion: _rating(cell, f"{path}, line {line}: {criterion}") for criterion, cell in given.items()
-        }
+            raise InputError(f"{path}, {place}: the id {name!r} {cause}")
+        ratings[name] = {criterion: _rating(row[criterion], f"{path}, {place}: {criterion}") for criterion in given}
     if not ratings:
         raise InputError(f"{path} has no ratings")
     return ratings
