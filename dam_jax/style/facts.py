@@ -46,13 +46,32 @@ class _Quantity(NamedTuple):
     unit: str
 
 
-def are_kept(text: str, rewrite: str, is_common: Callable[[str], bool] | None) -> bool:
-    """`is_common` says of a word in lower case that it is no name. Without it, capitals mean nothing."""
-    if _quantities(text) != _quantities(rewrite) or not _codes(rewrite) <= _codes(text):
+class Facts(NamedTuple):
+    quantities: list[_Quantity]
+    codes: Counter[str]  # these and the words below are in lower case
+    capitalised_codes: set[str]
+    words: set[str]
+    capitalised_words: set[str]
+
+
+def of(text: str) -> Facts:
+    cased = words.keys(text, cased=True)
+    return Facts(
+        quantities=_quantities(text),
+        codes=Counter(_CODE.findall(text.lower())),
+        capitalised_codes={code.lower() for code in _CODE.findall(text) if code != code.lower()},
+        words={key.removesuffix("'s") for key in words.keys(text)},
+        capitalised_words={key.lower().removesuffix("'s") for key in cased if key[0].isupper()},
+    )
+
+
+def are_kept(source: Facts, rewrite: Facts, is_common: Callable[[str], bool] | None) -> bool:
+    """`is_common` tells whether a lower-case word is an ordinary word and no name. With None, names are not checked."""
+    keeps_codes = rewrite.codes <= source.codes and source.capitalised_codes <= rewrite.codes.keys()
+    if source.quantities != rewrite.quantities or not keeps_codes:
         return False
-    if any(code != code.lower() and code.lower() not in _codes(rewrite) for code in _CODE.findall(text)):
-        return False
-    return is_common is None or not (_lacks_a_name(text, rewrite, is_common) or _lacks_a_name(rewrite, text, is_common))
+    lost_or_added = (source.capitalised_words - rewrite.words) | (rewrite.capitalised_words - source.words)
+    return is_common is None or not any(_is_a_name(word, is_common) for word in lost_or_added)
 
 
 def _quantities(text: str) -> list[_Quantity]:
@@ -66,13 +85,6 @@ def _quantities(text: str) -> list[_Quantity]:
     return found
 
 
-def _codes(text: str) -> Counter[str]:
-    return Counter(_CODE.findall(text.lower()))
-
-
-def _lacks_a_name(text: str, other: str, is_common: Callable[[str], bool]) -> bool:
-    """Whether `text` has a name that the `other` has not."""
-    others = {key.removesuffix("'s") for key in words.keys(other)}
-    capitalised = {key.lower().removesuffix("'s") for key in words.keys(text, cased=True) if key[0].isupper()}
-    missing = (word for word in capitalised - others if len(word) > 1 and words.is_lexical(word))
-    return any(not (_NO_NAME.fullmatch(word) or all(map(is_common, word.split("-")))) for word in missing)
+def _is_a_name(word: str, is_common: Callable[[str], bool]) -> bool:
+    is_word = len(word) > 1 and words.is_lexical(word)
+    return is_word and not (_NO_NAME.fullmatch(word) or all(map(is_common, word.split("-"))))

@@ -200,7 +200,7 @@ class _Line:
     def record(self, outcomes: Sequence[Outcome], min_score: float, alternatives: int) -> Rewrite:
         # For each piece that needs a rewrite, those that keep its facts.
         options = {
-            piece: [proposal for proposal in outcome.proposals if self._keeps_facts(piece, proposal.edits)]
+            piece: self._keeping_facts(piece, outcome.proposals)
             for piece, outcome in zip(self.pieces, outcomes)
             if outcome.status in ("rewritten", "failed")
         }
@@ -216,13 +216,17 @@ class _Line:
             return Rewrite(self._text, "failed", best.score, tuple(versions[:alternatives]))
         return Rewrite(best.text, "rewritten", best.score, tuple(others))
 
-    def _keeps_facts(self, piece: range, edits: Sequence[Edit]) -> bool:
-        if not self._masked.survives(piece, edits):
-            return False
+    def _keeping_facts(self, piece: range, proposals: Sequence[Proposal]) -> list[Proposal]:
         own = self._masked.words[piece.start : piece.stop]
         start, text = own[0].start, self._text[own[0].start : own[-1].end]
         own = [word._replace(start=word.start - start, end=word.end - start) for word in own]
-        return facts.are_kept(text, self._apply(text, own, edits, self._masked.spellings), self._is_common)
+        source = facts.of(text)
+
+        def keeps_facts(edits: Sequence[Edit]) -> bool:
+            rewrite = facts.of(self._apply(text, own, edits, self._masked.spellings))
+            return facts.are_kept(source, rewrite, self._is_common)
+
+        return [each for each in proposals if self._masked.survives(piece, each.edits) and keeps_facts(each.edits)]
 
     def _version(self, options: dict[range, list[Proposal]], rank: int) -> Alternative:
         """With each piece's proposal of that rank, or its best if it has too few. One with none scores 0."""

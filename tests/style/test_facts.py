@@ -35,7 +35,7 @@ COMMON = ["terrible", "great", "the", "he", "this", "food", "soup", "wants", "pl
     ],
 )
 def test_a_changed_fact_is_found(text, rewrite):
-    assert not facts.are_kept(text, rewrite, COMMON)
+    assert not facts.are_kept(facts.of(text), facts.of(rewrite), COMMON)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_a_changed_fact_is_found(text, rewrite):
     ],
 )
 def test_style_may_change_around_the_facts(text, rewrite):
-    assert facts.are_kept(text, rewrite, COMMON)
+    assert facts.are_kept(facts.of(text), facts.of(rewrite), COMMON)
 
 
 def test_a_line_whose_only_rewrite_changes_a_fact_has_failed(tmp_path, monkeypatch):
