@@ -1,6 +1,7 @@
 """What passes between a system and the code around it: examples in, and outcomes out."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+import difflib
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -10,6 +11,8 @@ from dam_jax.data.text.words import Edit
 
 TARGET = -1  # the target's number among the domains; the sources count from 0
 _FEW_WORDS = 5
+
+Change = tuple[int, int, int, int]  # the start and end of an old span, and of the new span that replaces it
 
 
 class Example(NamedTuple):
@@ -67,6 +70,12 @@ def unscored(edits_of: Callable[[Sequence[Example]], list[list[Edit]]]) -> Propo
 def is_truncated(source: Sequence[str], rewrite: Sequence[str]) -> bool:
     """Whether most of a sentence of some length is gone, as when a decoder stops early."""
     return 2 * len(rewrite) < len(source) and len(source) - len(rewrite) > _FEW_WORDS
+
+
+def changes(before: Sequence[Hashable], after: Sequence[Hashable]) -> list[Change]:
+    """The spans in which two sequences differ, in order."""
+    opcodes = difflib.SequenceMatcher(None, before, after, autojunk=False).get_opcodes()
+    return [(first, end, new_first, new_end) for kind, first, end, new_first, new_end in opcodes if kind != "equal"]
 
 
 def keepable(examples: Sequence[Example]) -> Container[str] | None:

@@ -1,9 +1,10 @@
 """What the systems on T5 or BART share: their settings, words as tokens, and batched decoding."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from dam_jax.models import decoding
 from dam_jax.models.frozen import overlap
 from dam_jax.models.parts.encoder_decoder import EncoderDecoder
 from dam_jax.style.losses import Losses, TokenPairs, ablated, sequence_loss, summed
-from dam_jax.style.model import State, StyleModel, TextForm
+from dam_jax.style.model import StyleModel, TextForm, Weights
 from dam_jax.style.system_settings import AblationSettings, MetaSettings, Probability, StrategyName
 
 MAX_BEAMS = 64
@@ -52,12 +53,21 @@ class Seq2SeqSettings(AblationSettings, MetaSettings):
     pretrained: bool = True  # False keeps the model's shape and tokenizer, with random weights
 
 
-class HasBackbone(State, Protocol):
+@dataclasses.dataclass(frozen=True)
+class BackboneState:
+    """The base of every such system's state. Gradient steps train the backbone."""
+
+    backbone: models.Pretrained
+
     @property
-    def backbone(self) -> models.Pretrained: ...
+    def weights(self) -> Weights:
+        return Weights(self.backbone.params, critic={})
+
+    def with_weights(self, weights: Weights) -> Self:
+        return dataclasses.replace(self, backbone=self.backbone._replace(params=weights.params))
 
 
-Model = StyleModel[Seq2SeqSettings, HasBackbone]
+Model = StyleModel[Seq2SeqSettings, BackboneState]
 
 
 def new_backbone(settings: Seq2SeqSettings, name: str, seed: int) -> models.Pretrained:

@@ -1,5 +1,7 @@
 """How the infill system chooses blanks, fills them and ranks the results, on a run that learned good against bad."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -26,7 +28,7 @@ LABELS = [label for label in SENTENCES for _ in SENTENCES[label]] * 5
 @pytest.fixture(scope="module")
 def model():
     stored = style.load(STORED)
-    return stored.with_state(stored.state._replace(markers=markers.fit(WORDS, LABELS, markers.empty(2))))
+    return stored.with_state(dataclasses.replace(stored.state, markers=markers.fit(WORDS, LABELS, markers.empty(2))))
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """Learning from pairs, on a toy style that reorders and deletes: "bah , pie is ok" becomes "ok is pie"."""
 
 import contextlib
+import dataclasses
 import json
 from pathlib import Path
 
@@ -180,7 +181,7 @@ def test_daml_trains_on_pairs_from_two_domains_and_adapts_to_a_third(tmp_path):
 @pytest.mark.parametrize(("words_lost", "status"), [(None, "failed"), (1, "failed"), (9, "rewritten")])
 def test_a_rewrite_may_lose_about_as_much_as_the_training_pairs_did(words_lost, status):
     model, example = style.load(RUN), Example(words.keys("bah , pie is ok and so is the tea we had"), 1)
-    model = model.with_state(model.state._replace(seen=model.state.seen._replace(words_lost=words_lost)))
+    model = model.with_state(dataclasses.replace(model.state, seen=model.state.seen._replace(words_lost=words_lost)))
     outputs = decoding._outputs(model, example.words, range(12), [Hypothesis(tokens(model, ["ok", "is", "pie"]), -1.0)])
     assert given_pairs._outcome(model, example, outputs).status == status
 

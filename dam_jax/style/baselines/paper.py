@@ -5,7 +5,6 @@ input. That is why this is not the default. The paper leaves the pooling and the
 the mean over tokens, and the model's width. The losses themselves are `style.losses.atm_losses`.
 """
 
-import difflib
 import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -20,7 +19,7 @@ from dam_jax.models.weights import tensor_files
 from dam_jax.style import losses, seq2seq
 from dam_jax.style.losses import AtmBatch, TokenPairs
 from dam_jax.style.model import Files, ModelSpec, StyleModel, System, Weights
-from dam_jax.style.records import Example, other_labels, unscored
+from dam_jax.style.records import Example, changes, other_labels, unscored
 
 _CRITIC_FILE = "discriminator.safetensors"
 _EXTRA_LENGTH = 8  # tokens by which a rewrite may pass the longest bucket
@@ -100,11 +99,10 @@ def _rewrite(model: Model, examples: Sequence[Example]) -> list[list[words.Edit]
 
 def differences(before: list[str], after: list[str]) -> list[words.Edit]:
     """Only those to real words: the tokenizer drops or respells much else, which must not count as a rewrite."""
-    changes = difflib.SequenceMatcher(None, before, after, autojunk=False).get_opcodes()
     return [
         words.Edit(first, end, " ".join(after[new_first:new_end]))
-        for kind, first, end, new_first, new_end in changes
-        if kind != "equal" and all(map(words.is_lexical, before[first:end]))
+        for first, end, new_first, new_end in changes(before, after)
+        if all(map(words.is_lexical, before[first:end]))
     ]
 
 

@@ -4,7 +4,6 @@ Their default settings were tuned on Yelp dev. The preset "paper" has the author
 accelerator.
 """
 
-import difflib
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -27,7 +26,7 @@ from dam_jax.style.baselines import vocabulary
 from dam_jax.style.baselines.vocabulary import HIDDEN, UNKNOWN
 from dam_jax.style.losses import Losses
 from dam_jax.style.model import Files, ModelSpec, StyleModel, System, TextForm, Weights
-from dam_jax.style.records import TARGET, Example, Proposer, keepable, other_labels, unscored
+from dam_jax.style.records import TARGET, Example, Proposer, changes, keepable, other_labels, unscored
 from dam_jax.style.system_settings import AblationSettings, BatchSize, Buckets, Probability, Schedule
 
 _SOURCES_SHARE = 0.5  # of the vocabulary; the rest waits for the target
@@ -193,10 +192,8 @@ def edits(sentence: Sequence[str], before: list[int], after: list[int], spelling
     """From the tokens `before` to those `after`. A word outside the vocabulary always stays where it is."""
     if not any(token != UNKNOWN and words.is_lexical(word) for word, token in zip(sentence, before)):
         return []
-    found, changes = [], difflib.SequenceMatcher(None, before, after, autojunk=False).get_opcodes()
-    for kind, first, end, new_first, new_end in changes:
-        if kind == "equal":
-            continue
+    found = []
+    for first, end, new_first, new_end in changes(before, after):
         # The unknown words cut a change into stretches, which share out the new tokens in order.
         unplaced = after[new_first:new_end]
         unknown_places = [place for place in range(first, end) if before[place] == UNKNOWN]

@@ -82,6 +82,10 @@ class Markers(NamedTuple):
         shares = own + from_pair_before + from_pair_after
         return np.where([words.is_lexical(key) for key in sentence], shares, -np.inf)
 
+    def strengths_against(self, sentence: Sentence, label: int) -> np.ndarray:
+        """Each word's contribution to the log-odds of the likeliest other label against `label`."""
+        return self.word_strengths(sentence, self.rival(sentence, label), against=label)
+
 
 def _pairs(sentence: Sentence) -> list[str]:
     return [f"{a} {b}" for a, b in itertools.pairwise(["", *sentence, ""])]

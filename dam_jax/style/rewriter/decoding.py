@@ -1,6 +1,5 @@
 """How the pair system writes: a beam search over whole texts, whose results become edits to the source."""
 
-import difflib
 import functools
 import itertools
 import math
@@ -15,7 +14,7 @@ from dam_jax.data.text.words import Edit
 from dam_jax.models.decoding import Shortlist, shortlisted
 from dam_jax.style import seq2seq
 from dam_jax.style.model import StyleModel
-from dam_jax.style.records import Example
+from dam_jax.style.records import Example, changes
 from dam_jax.style.rewriter import repeated_marks
 
 _LEFT_ALONE = ("So", "Pi", "Pf")  # Unicode's categories of emoji, and of opening and closing quotes
@@ -24,6 +23,7 @@ _LEFT_ALONE = ("So", "Pi", "Pf")  # Unicode's categories of emoji, and of openin
 _COMMON_TOKENS = 4096
 _COMMON_CASED_TOKENS = 12_288
 EXTRA_LENGTH = 4  # tokens by which a rewrite may pass its source's bucket
+_MIN_REPEAT_LENGTH = 4  # in letters; shorter words, such as "and", are often repeated
 
 Penalties = Mapping[str, float]  # in nats, by word
 
@@ -35,6 +35,12 @@ class Output(NamedTuple):
     edits: list[Edit]  # that make it of the source; none if it is a copy
     log_probability: float
     per_token: float  # the same, divided by its length
+
+    @property
+    def repeats(self) -> int:
+        """How many of its new words occur in it more than once."""
+        new_words = {word for edit in self.edits for word in edit.text.split() if len(word) >= _MIN_REPEAT_LENGTH}
+        return sum(self.words.count(word) > 1 for word in new_words)
 
 
 class Decoder:
@@ -144,12 +150,12 @@ def _outputs(
 def _edits(shown: Sequence[str], positions: Sequence[int], written: Sequence[str]) -> list[Edit]:
     """From the words that the model was shown, at these `positions`, to those that it wrote. The others stay."""
     edits = []
-    for kind, first, end, new_first, new_end in difflib.SequenceMatcher(None, shown, written, False).get_opcodes():
+    for first, end, new_first, new_end in changes(shown, written):
         text = " ".join(written[new_first:new_end])
-        if kind == "insert":
+        if first == end:
             at = positions[first - 1] + 1 if first else positions[0]
             edits.append(Edit(at, at, text))
-        elif kind != "equal":
+        else:
             edits.append(Edit(positions[first], positions[first] + 1, text))
             edits += [Edit(position, position + 1, "") for position in positions[first + 1 : end]]
     return edits

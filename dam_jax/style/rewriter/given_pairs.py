@@ -1,5 +1,6 @@
 """The student on its user's own pairs. Markers learn to tell their two sides apart, and help to choose a rewrite."""
 
+import dataclasses
 import json
 import math
 from collections import Counter
@@ -9,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 from etils import epath
 
-from dam_jax import models
 from dam_jax.data.disk import stored
 from dam_jax.data.text import sentences, words
 from dam_jax.errors import InputError
@@ -17,7 +17,7 @@ from dam_jax.style import casing, seq2seq
 from dam_jax.style.casing import Casing
 from dam_jax.style.classifiers import markers
 from dam_jax.style.classifiers.markers import Markers
-from dam_jax.style.model import ModelSpec, StyleModel, TextForm, Weights
+from dam_jax.style.model import ModelSpec, StyleModel, TextForm
 from dam_jax.style.records import Example, Outcome, Proposal, Proposer, is_truncated, keepable
 from dam_jax.style.rewriter import decoding, student
 from dam_jax.style.rewriter.student import PairSettings
@@ -42,18 +42,11 @@ class SeenPairs(NamedTuple):
     words_lost: int | None = None  # the most of its source's that a usual rewrite lacked, if they were counted
 
 
-class PairState(NamedTuple):
-    backbone: models.Pretrained
+@dataclasses.dataclass(frozen=True)
+class PairState(seq2seq.BackboneState):
     markers: Markers  # they tell whether a rewrite has reached the wanted style
     seen: SeenPairs
     casing: Casing | None
-
-    @property
-    def weights(self) -> Weights:
-        return Weights(self.backbone.params, critic={})
-
-    def with_weights(self, weights: Weights) -> "PairState":
-        return self._replace(backbone=self.backbone._replace(params=weights.params))
 
 
 Model = StyleModel[PairSettings, PairState]

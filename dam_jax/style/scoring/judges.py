@@ -10,6 +10,7 @@ from dam_jax.data.domains import Row
 from dam_jax.data.text import words
 from dam_jax.models.frozen import framing, reading
 from dam_jax.models.pretrained import load_helper
+from dam_jax.style.classifiers import regression
 
 ENCODER, LANGUAGE_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
 WORD_COUNTS, NO_MODEL = "tfidf", "none"
@@ -88,14 +89,12 @@ def similarity(encoder: Encoder, inputs: Texts) -> Judge:
     if (pooled := encoder.pooled) is None:
         return Judge("none: it needs an encoder")
 
-    def directions(texts: Texts) -> np.ndarray:
-        mean = pooled(texts).mean
-        return mean / np.maximum(np.linalg.norm(mean, axis=1, keepdims=True), 1e-9)
+    before = regression.normalised(pooled(inputs).mean)
 
-    before = directions(inputs)
-    return Judge(
-        f"cosine to the input in {encoder.name}", lambda outputs: (before * directions(outputs)).sum(1).clip(0, 1)
-    )
+    def cosines(outputs: Texts) -> np.ndarray:
+        return (before * regression.normalised(pooled(outputs).mean)).sum(1).clip(0, 1)
+
+    return Judge(f"cosine to the input in {encoder.name}", cosines)
 
 
 def fluency(name: str | None, inputs: Texts) -> Judge:

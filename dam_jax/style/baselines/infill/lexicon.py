@@ -58,8 +58,7 @@ class Lexicon:
 
     def unwanted_strengths(self, example: Example) -> np.ndarray:
         """How far each word speaks against the wanted style."""
-        rival = self.markers.rival(example.words, example.label)
-        return self.markers.word_strengths(example.words, rival, against=example.label)
+        return self.markers.strengths_against(example.words, example.label)
 
     def direction(self, phrase: Sequence[str]) -> np.ndarray:
         """A unit vector in the model's embedding. Opposites, such as hot and cold, lie close together."""

@@ -1,16 +1,16 @@
 """The infill system's settings, what it learns, and the files that hold it."""
 
-from typing import ClassVar, NamedTuple
+import dataclasses
+from typing import ClassVar
 
 import pydantic
 from etils import epath
 
-from dam_jax import models
 from dam_jax.style import seq2seq
 from dam_jax.style.classifiers import markers
 from dam_jax.style.classifiers import reranker as rerankers
 from dam_jax.style.classifiers.markers import Markers
-from dam_jax.style.model import StyleModel, Weights
+from dam_jax.style.model import StyleModel
 
 
 class InfillSettings(seq2seq.Seq2SeqSettings):
@@ -27,17 +27,10 @@ class InfillSettings(seq2seq.Seq2SeqSettings):
         return gumbel
 
 
-class InfillState(NamedTuple):
-    backbone: models.Pretrained
+@dataclasses.dataclass(frozen=True)
+class InfillState(seq2seq.BackboneState):
     markers: Markers
     reranker: rerankers.Reranker | None
-
-    @property
-    def weights(self) -> Weights:
-        return Weights(self.backbone.params, critic={})
-
-    def with_weights(self, weights: Weights) -> "InfillState":
-        return self._replace(backbone=self.backbone._replace(params=weights.params))
 
 
 Model = StyleModel[InfillSettings, InfillState]

@@ -6,6 +6,7 @@
 Both are likelihoods of real tokens, so the style cannot hide in the decoder's states.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
@@ -48,7 +49,9 @@ def init(spec: ModelSpec[InfillSettings], name: str, sources: Sequence[Sequence[
 def fit_shots(model: Model, shots: Sequence[Example]) -> Model:
     """Both classifiers learn from the shots, with what they knew as their prior."""
     refitted = shot_markers(shots, model.state.markers)
-    return _fit_reranker(model.with_state(model.state._replace(markers=refitted)), sample(shots, _RERANKER_SHOTS))
+    return _fit_reranker(
+        model.with_state(dataclasses.replace(model.state, markers=refitted)), sample(shots, _RERANKER_SHOTS)
+    )
 
 
 def _fit_reranker(model: Model, examples: Sequence[Example]) -> Model:
@@ -56,7 +59,7 @@ def _fit_reranker(model: Model, examples: Sequence[Example]) -> Model:
         return model
     sentences, labels = [example.words for example in examples], [example.label for example in examples]
     fitted = reranker.fit(model.state.reranker, sentences, labels, len(model.labels))
-    return model.with_state(model.state._replace(reranker=fitted))
+    return model.with_state(dataclasses.replace(model.state, reranker=fitted))
 
 
 def _strengths(model: Model, example: Example) -> np.ndarray:

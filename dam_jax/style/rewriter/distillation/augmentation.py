@@ -1,6 +1,5 @@
 """More to learn from than the pairs themselves: sentences that are half turned, clauses joined, and hidden names."""
 
-import difflib
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,7 +7,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dam_jax.data.text import words
-from dam_jax.style.records import Example
+from dam_jax.style import records
+from dam_jax.style.records import Change, Example
 from dam_jax.style.rewriter import student
 from dam_jax.style.rewriter.distillation.state import Model
 
@@ -19,11 +19,9 @@ _NAME_CHANCE, _NO_STOP_CHANCE = 0.1, 0.1
 _RARE_SHARE = 0.01  # of the pairs have a word, at most, that a name may stand in for
 _PLACEHOLDER = "x1"  # as `protection` writes for a name
 
-Change = tuple[int, int, int, int]  # a span of the source, and the span of the target that replaces it
-
 
 def from_pairs(model: Model, pairs: Sequence[Example], rng: np.random.Generator) -> list[Example]:
-    changes = list(map(_changes, pairs))
+    changes = [records.changes(pair.words, pair.target) for pair in pairs]
     half_flipped = [
         _half_flipped(pair, own[int(rng.integers(len(own)))])
         for pair, own in zip(pairs, changes)
@@ -33,15 +31,6 @@ def from_pairs(model: Model, pairs: Sequence[Example], rng: np.random.Generator)
     rare = {word for word, count in counts.items() if count <= _RARE_SHARE * len(pairs) and words.is_lexical(word)}
     augmented = [*pairs, *half_flipped, *_joined(pairs, _usual_conjunction(pairs, changes), rng)]
     return [_varied(each, rare, rng) for each in student.with_capitals(model, augmented, rng)]
-
-
-def _changes(pair: Example) -> list[Change]:
-    matcher = difflib.SequenceMatcher(None, pair.words, list(pair.target), autojunk=False)
-    return [
-        (first, end, new_first, new_end)
-        for kind, first, end, new_first, new_end in matcher.get_opcodes()
-        if kind != "equal"
-    ]
 
 
 def _swaps_words(change: Change) -> bool:

@@ -110,10 +110,8 @@ def _log_style(margin: float) -> float:
 
 
 def _rank(output: Output, margin: float) -> float:
-    new_words = {word for edit in output.edits for word in edit.text.split() if len(word) > len("and")}
-    repeats = sum(output.words.count(word) > 1 for word in new_words)
     style = _STYLE_WEIGHT * _log_style(margin) + min(margin, _MARGIN_CAP)
-    return output.log_probability + style - _REPEAT_COST * repeats
+    return output.log_probability + style - _REPEAT_COST * output.repeats
 
 
 def _ranked(rewrites: Sequence[tuple[Output, float]], overruled: Output | None = None) -> Outcome:

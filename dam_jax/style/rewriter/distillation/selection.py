@@ -27,7 +27,6 @@ _STYLE_WEIGHT = 4.0  # of the logarithm of that chance
 _MARGIN_WEIGHT, _MARGIN_CAP = 5.0, 1.5  # up to the latter, since a sentence that is half turned leans less
 _CONTENT_WEIGHT = 12.0
 _CHANGE_COST, _REPEAT_COST = 0.3, 1.5  # for each word that is lost, and for each new one that is then there twice
-_MIN_REPEAT_LENGTH = 4  # letters
 # A sentence's own leaning says whether it needs a rewrite. The further it leans the other way, the more nats the model
 # may prefer its copy by, and still be overruled.
 _HAS_OTHER_STYLE, _HAS_WANTED_STYLE, _NATS_PER_MARGIN = -0.35, 0.6, 8.0
@@ -128,8 +127,6 @@ def _log_style(margin: float) -> float:
 
 def _rank(candidate: Candidate) -> float:
     output, margin, content = candidate
-    new_words = {word for edit in output.edits for word in edit.text.split() if len(word) >= _MIN_REPEAT_LENGTH}
-    repeats = sum(output.words.count(word) > 1 for word in new_words)
-    costs = _CHANGE_COST * sum(edit.end - edit.first for edit in output.edits) + _REPEAT_COST * repeats
+    costs = _CHANGE_COST * sum(edit.end - edit.first for edit in output.edits) + _REPEAT_COST * output.repeats
     style = _STYLE_WEIGHT * _log_style(margin) + _MARGIN_WEIGHT * min(margin, _MARGIN_CAP)
     return output.log_probability + style + _CONTENT_WEIGHT * content - costs

@@ -1,21 +1,21 @@
 """The settings of the system that makes its own pairs, what it learns, and the files that hold it."""
 
+import dataclasses
 import json
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import pydantic
 from etils import epath
 from pydantic import PositiveFloat, PositiveInt
 
-from dam_jax import models
 from dam_jax.data.disk import stored
 from dam_jax.style import casing as casings
 from dam_jax.style import seq2seq
 from dam_jax.style.classifiers import markers
 from dam_jax.style.classifiers import reranker as rerankers
 from dam_jax.style.classifiers.markers import Markers
-from dam_jax.style.model import StyleModel, Weights
+from dam_jax.style.model import StyleModel
 from dam_jax.style.rewriter.distillation.teacher import for_this_machine
 from dam_jax.style.rewriter.student import PairSettings
 from dam_jax.training import machine
@@ -55,19 +55,12 @@ class DistillationSettings(PairSettings):
         return min(super().max_steps(pairs), max(pairs // self.batch_size, _MIN_STEP_LIMIT))
 
 
-class DistillationState(NamedTuple):
-    backbone: models.Pretrained
+@dataclasses.dataclass(frozen=True)
+class DistillationState(seq2seq.BackboneState):
     markers: Markers
     reranker: rerankers.Reranker | None
     clear_margin: float  # that of a sentence which clearly has its style: the reranker's, or else the markers'
     casing: casings.Casing | None
-
-    @property
-    def weights(self) -> Weights:
-        return Weights(self.backbone.params, critic={})
-
-    def with_weights(self, weights: Weights) -> "DistillationState":
-        return self._replace(backbone=self.backbone._replace(params=weights.params))
 
 
 Model = StyleModel[DistillationSettings, DistillationState]

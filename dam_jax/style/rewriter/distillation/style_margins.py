@@ -4,6 +4,7 @@ A leaning is a classifier's margin, scaled so that it means the same for any dat
 has the style, 0 for one with none, and −1 for one that clearly has another.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -46,7 +47,7 @@ def fit_shots(model: Model, shots: Sequence[Example]) -> Model:
     rescales = len(shots) >= _SHOTS_TO_RESCALE or not state.markers.weights.any()
     learned_casing = state.casing and casing.learned([(each.text, each.label) for each in shots], state.casing)
     refitted = model.with_state(
-        state._replace(markers=fitting.shot_markers(shots, state.markers), casing=learned_casing)
+        dataclasses.replace(state, markers=fitting.shot_markers(shots, state.markers), casing=learned_casing)
     )
     return _fit_reranker(refitted, fitting.sample(shots, _SHOTS), rescales)
 
@@ -71,11 +72,11 @@ def _fit_reranker(model: Model, examples: Sequence[Example], rescales: bool) -> 
         fitted = reranker.fit_features(state.reranker, features, labels, len(model.labels), _PRIOR_VARIANCES)
         if rescales and len(set(labels)) == len(model.labels):
             fitted = fitted.with_biases_added(_centring_biases(fitted.logits(features), labels))
-        state, logits = state._replace(reranker=fitted), fitted.logits(features)
+        state, logits = dataclasses.replace(state, reranker=fitted), fitted.logits(features)
     else:
         logits = _logits(model, sentences)
     clear_margin = max(float(np.quantile(reranker.margins_of(logits, labels), 1 - _CLEAR_SHARE)), 1e-6)
-    return model.with_state(state._replace(clear_margin=clear_margin) if rescales else state)
+    return model.with_state(dataclasses.replace(state, clear_margin=clear_margin) if rescales else state)
 
 
 def _centring_biases(logits: np.ndarray, labels: Sequence[int]) -> np.ndarray:
@@ -120,5 +121,4 @@ def of_sentences(model: Model, examples: Sequence[Example]) -> np.ndarray:
 
 def against(model: Model, example: Example) -> np.ndarray:
     """How far each word speaks against the example's label, in the markers' log-odds."""
-    table, sentence = model.state.markers, words.lowered(example.words)
-    return table.word_strengths(sentence, table.rival(sentence, example.label), example.label)
+    return model.state.markers.strengths_against(words.lowered(example.words), example.label)
