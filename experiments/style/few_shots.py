@@ -82,7 +82,7 @@ class _Comparison:
 
     def _stored_pairs(self, run: epath.Path, numbers: Sequence[int]) -> list[Domain]:
         return pair_files.distilled_domains(
-            self._model, [Domain([], sampling.Pool([]), own) for own in numbers], run, 0
+            self._model, [Domain([], sampling.Pool([]), own) for own in numbers], run, 0, {}
         )
 
     def _descend(
