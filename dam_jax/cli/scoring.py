@@ -15,8 +15,10 @@ from dam_jax.errors import InputError
 app = typer.Typer()
 
 Split = Annotated[str, typer.Option(help="test, dev or train.")]
-Limit = Annotated[int | None, typer.Option(min=1, help="Only the first rows.")]
-Sources = Annotated[list[str] | None, typer.Option("--source", help="A source domain, for D-Acc. Repeatable.")]
+Limit = Annotated[int | None, typer.Option(min=1, help="Score only this many of the first rows.")]
+Sources = Annotated[
+    list[str] | None, typer.Option("--source", help="A source domain, for the domain accuracy. Repeatable.")
+]
 
 
 @app.command()
@@ -96,7 +98,7 @@ def sheet(
     target: Target,
     rewrites: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Each system's rewrites, one per row.")],
     out: Annotated[Path, typer.Option(metavar="SHEET.csv", help="For the raters. SHEET.key.json goes beside it.")],
-    sentences: Annotated[int, typer.Option(min=1)] = 100,
+    sentences: Annotated[int, typer.Option(min=1, help="How many rows to draw.")] = 100,
     split: Split = "test",
     seed: Seed = 0,
     text_column: shared.TextColumn = None,

@@ -66,7 +66,8 @@ def _count(shots: str) -> int | Literal["all"]:
 def train(
     out: Out,
     sources: Annotated[
-        list[str] | None, typer.Argument(metavar="SOURCE...", help="Files or folders; for DAML, two or more.")
+        list[str] | None,
+        typer.Argument(metavar="SOURCE...", help="A file or folder per source domain; DAML needs two."),
     ] = None,
     system: Annotated[
         str | None, typer.Option(help="t5 (the default), crossalign, controlgen, dast, catgen or fgim.")
@@ -74,15 +75,18 @@ def train(
     preset: Annotated[str | None, typer.Option(help="cpu (the default), or paper for the authors' sizes.")] = None,
     model: Annotated[
         str | None,
-        typer.Option(help="A T5 or BART: a hub name, a folder, t5-tiny or bart-tiny. By default it suits the loss."),
+        typer.Option(help="A T5 or BART: a hub name, a folder, t5-tiny or bart-tiny. The default follows --loss."),
     ] = None,
     strategy: Annotated[
         str | None, typer.Option(help="daml (t5's default), maml, fine-tuning, domain-shift, joint or in-domain.")
     ] = None,
-    target: Annotated[str | None, typer.Option(help="The new domain. joint and in-domain need it.")] = None,
-    shots: Annotated[str | None, typer.Option(metavar="N", help="With --target: a number, or all.")] = None,
+    target: Annotated[str | None, typer.Option(help="The target domain. joint and in-domain need it.")] = None,
+    shots: Annotated[
+        str | None, typer.Option(metavar="N", help="How many of --target's sentences to train on, or all.")
+    ] = None,
     loss: Annotated[
-        str | None, typer.Option(help="pairs, made-pairs, infill or paper. By default it suits the data.")
+        str | None,
+        typer.Option(help="pairs, made-pairs (distillation), infill or paper. The default follows the data."),
     ] = None,
     steps: Steps = None,
     seed: Seed = 0,
@@ -99,7 +103,7 @@ def train(
     process_id: ProcessId = None,
     encoding: Encoding = "utf-8",
 ) -> None:
-    """Train on the source domains: stage 1, then the strategy."""
+    """Train on the source domains: ordinary training, then the strategy's second stage."""
     count = None if shots is None else _count(shots)
     corpus = reader(text_column, label_column, rename_label, sentences, target_column, encoding=encoding)
     start_jax(distributed, coordinator, processes, process_id)
@@ -120,7 +124,7 @@ def train(
 def adapt(
     run: Run,
     target: Target,
-    shots: Annotated[str, typer.Option(metavar="N", help="How many sentences to learn from: a number, 0 or all.")],
+    shots: Annotated[str, typer.Option(metavar="N", help="How many target sentences to train on: 0 or more, or all.")],
     out: Out,
     steps: Steps = None,
     seed: Seed = 0,
@@ -153,7 +157,7 @@ def adapt(
 def _own_labels(
     rows: Sequence[whole_rows.Row], columns: Columns, labels: list[str], file: Path | None
 ) -> list[str | None] | None:
-    """A column that nobody named may hold anything, so it counts only if all its values are the run's labels."""
+    """Each row's present label. An unnamed column may hold anything, so it counts only if all values are labels."""
     if columns.label and not rows:
         raise InputError("--label-column needs a table; for plain lines, give their label with --from")
     found = whole_rows.labels(rows, columns, file)
@@ -175,7 +179,7 @@ def transfer(
     ] = None,
     file: TextFile = None,
     as_json: Annotated[bool, typer.Option("--json", help="A JSON line for each: its text, status and score.")] = False,
-    alternatives: Annotated[int, typer.Option(min=0, metavar="N", help="Further rewrites; it implies --json.")] = 0,
+    alternatives: Annotated[int, typer.Option(min=0, metavar="N", help="Up to N more rewrites; implies --json.")] = 0,
     min_score: MinScore = None,
     encoding: Encoding = "utf-8",
     out: Table = None,

@@ -19,7 +19,7 @@ class Domain(NamedTuple):
     """One domain's usable examples."""
 
     examples: list[Example]
-    pool: sampling.Pool  # their numbers, by length and label
+    pool: sampling.Pool  # their indices, by length bucket and label
     number: int = 0
 
 

@@ -1,4 +1,4 @@
-"""What capitals mean in a run's text. It is learned from that text, since it differs between languages and styles."""
+"""Learns from a run's text what capitals mean in it, since that differs between languages and styles."""
 
 import json
 import re
@@ -14,31 +14,31 @@ from dam_jax.data.text import words
 
 _FILE = "casing.json"
 _MAX_TEXTS = 5000
-_MIN_TEXTS = 16  # of a label, to tell its habits
-_STYLE_GAP = 0.3  # between two labels' shares of texts in lower case, or of texts that shout
-_MAX_NAMES = 0.15  # of the words inside sentences; with more capitals than that, they mark nouns, as German's do
-_MIN_CASED = 0.02  # of a corpus's texts have a capital, unless it was put into lower case
+_MIN_TEXTS = 16  # that a label needs before its use of capitals is estimated
+_STYLE_GAP = 0.3  # capitals are style if the labels' shares of lower-case or of all-caps texts differ by more
+_MAX_NAMES = 0.15  # if more words inside sentences are capitalised, capitals mark nouns, as in German
+_MIN_CASED = 0.02  # a corpus in which a smaller share of texts has a capital was lower-cased
 _ONE_CAPITAL = re.compile(r"\w(?:['’]\w+)?")
 
 
 class Casing(NamedTuple):
     is_style: bool = False  # whether the labels differ in their capitals
-    marks_names: bool = True  # whether a capital inside a sentence is the exception
+    marks_names: bool = True  # whether a capital inside a sentence suggests a name
 
     def normalised(self, spelling: str, opens_a_sentence: bool) -> str:
-        """As the model is shown a word. Unless capitals are style, it need not learn "AWFUL" beside "awful"."""
+        """The word as the model reads it. Unless capitals are style, "AWFUL" becomes "awful"."""
         if self.is_style or is_one_capital(spelling) or not (self.marks_names or spelling.isupper()):
             return spelling
         return spelling[0] + spelling[1:].lower() if opens_a_sentence else spelling.lower()
 
 
 def is_one_capital(spelling: str) -> bool:
-    """A word of one letter, perhaps with a clitic, may always have a capital. So it is neither a name nor a shout."""
+    """Whether this is a word such as "I" or "I'm". Its capital suggests neither a name nor emphasis."""
     return bool(_ONE_CAPITAL.fullmatch(spelling)) and spelling[1:] == spelling[1:].lower()
 
 
 def learned(labelled: Sequence[tuple[str, int]], before: Casing) -> Casing:
-    """From texts with their labels. A few new texts cannot undo what was known `before`."""
+    """Estimates the casing from labelled texts. New texts cannot undo what was found `before`."""
     features_by_label, inner = defaultdict(list), []
     for number in np.random.default_rng(0).permutation(len(labelled))[:_MAX_TEXTS]:
         text, label = labelled[number]
@@ -56,13 +56,12 @@ def learned(labelled: Sequence[tuple[str, int]], before: Casing) -> Casing:
 
 
 def is_lost(sentences: Iterable[Sequence[str]]) -> bool:
-    """Whether a corpus was put into lower case."""
+    """Whether a corpus has been lower-cased."""
     has_capital = [any(word != word.lower() for word in sentence) for sentence in sentences]
     return sum(has_capital) <= _MIN_CASED * len(has_capital)
 
 
 def with_initial_capital(text: str) -> str:
-    """With a capital first."""
     return text[:1].upper() + text[1:]
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from dam_jax.data.text import words
 from dam_jax.data.text.words import Edit, Word
 
-TITLE_CASE_SHARE = 0.8  # of a text's words have capitals, if it is a title
+TITLE_CASE_SHARE = 0.8  # a text is a title if this share of its words is capitalised
 _CLOSING, _OPENING = frozenset(".,!?;:)%"), frozenset("($")
 _SENTENCE_ENDS = frozenset(".!?")
 _SPACED_MARK = re.compile(r" [.,!?](?:\s|$)")  # as in a tokenised corpus
@@ -16,11 +16,11 @@ _SPACED_MARK = re.compile(r" [.,!?](?:\s|$)")  # as in a tokenised corpus
 class _Placed(NamedTuple):
     key: str
     position: int | None  # in the original, or None for a new word
-    is_all_caps: bool = False  # it is new, and stands for words in capitals
+    is_all_caps: bool = False  # a new word that replaces words in capitals
 
 
 def apply(text: str, old: Sequence[Word], edits: Sequence[Edit], spellings: Mapping[str, str]) -> str:
-    """Words that were neighbours and still are keep what was between them. `spellings` fixes some words' form."""
+    """Applies lower-case edits. Words that stay neighbours keep their spacing, and `spellings` fills placeholders."""
     if not edits:
         return text
     placed = [_Placed(word.key, position) for position, word in enumerate(old)]
@@ -34,7 +34,7 @@ def apply(text: str, old: Sequence[Word], edits: Sequence[Edit], spellings: Mapp
 
 
 def apply_cased(text: str, old: Sequence[Word], edits: Sequence[Edit], spellings: Mapping[str, str]) -> str:
-    """For edits that bring their own capitals. Where the keys of the old words hid some, the new words get those."""
+    """Applies a cased model's edits. Where an old word's capitals were normalised away, its replacement gets them."""
     if not edits:
         return text
     written = [text[word.start : word.end] for word in old]
@@ -66,7 +66,7 @@ def _join(text: str, old: Sequence[Word], placed: Sequence[_Placed], spell: Call
 
 
 def _gap(text: str, old: Sequence[Word], before: _Placed, word: _Placed, spaces_marks: bool) -> str:
-    gap_after = gap_before = None  # as the original has them, beside those of the two words that it has
+    gap_after = gap_before = None  # the original's spacing after `before` and before `word`
     if before.position is not None and before.position + 1 < len(old):
         gap_after = text[old[before.position].end : old[before.position + 1].start]
     if word.position:
@@ -89,7 +89,7 @@ class _Speller:
         self._is_all_caps = text.isupper()
         self._starts = {first_word(old, sentence) for sentence in words.sentences(text, old)}
         self._capitalises = any(self._written[start][0].isupper() for start in self._starts)
-        has_capital = {  # of the words that could be spelled either way
+        has_capital = {  # only for words that could be written either way
             position: written[0].isupper()
             for position, (word, written) in enumerate(zip(old, self._written))
             if words.is_lexical(word.key) and not _is_always_capital(written)
@@ -133,7 +133,7 @@ class _Speller:
 
 
 def first_word(old: Sequence[Word], sentence: range) -> int:
-    """After any quote, bullet or emoji that opens the sentence."""
+    """The position of a sentence's first word, after any quote, bullet or emoji."""
     return next((position for position in sentence if old[position].key[0].isalnum()), sentence.start)
 
 

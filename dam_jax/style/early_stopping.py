@@ -1,4 +1,4 @@
-"""Ends a stage once the loss on held-out pairs has stopped falling."""
+"""Early stopping: ends a stage once the validation loss, on held-out pairs, has stopped falling."""
 
 import logging
 import math
@@ -20,14 +20,14 @@ _log = logging.getLogger(__name__)
 
 METRIC = "held_out_loss"
 _MIN_PAIRS = 600  # with fewer, all are needed for training
-_SHARE, _MAX_TEXTS = 0.04, 200  # of the pairs' sources are held out
+_SHARE, _MAX_TEXTS = 0.04, 200  # the share and the maximum number of source texts to hold out
 _BATCHES = 5
-_CHECKS_PER_EPOCH, _MIN_INTERVAL, _MAX_INTERVAL = 3, 25, 500  # the last two are steps
-_PATIENCE, _MIN_GAIN = 3, 0.005  # so many checks in a row must gain less than this share
+_CHECKS_PER_EPOCH, _MIN_INTERVAL, _MAX_INTERVAL = 3, 25, 500  # the intervals are in steps
+_PATIENCE, _MIN_GAIN = 3, 0.005  # stop once this many checks in a row improve on the best by less than this share
 
 
 def split_validation(model: StyleModel, domains: Sequence[Domain], seed: int) -> tuple[list[Domain], list[Domain]]:
-    """The pairs to train on, and any that are held out. All that have one text, on either side, stay together."""
+    """The training pairs and any validation pairs. Pairs that share a text, on either side, stay together."""
     if sum(len(domain.examples) for domain in domains) < _MIN_PAIRS:
         return list(domains), []
     kept, held, rng = [], [], np.random.default_rng(seed)
@@ -50,7 +50,7 @@ def has_plateaued(losses: Sequence[float]) -> bool:
 def attach(
     stage: loop.Stage, kind: stages.StageKind, model: StyleModel, pairs: int, held: Domain, run: epath.Path
 ) -> tuple[loop.Stage, loop.Watching]:
-    """The loop takes one more step after the check that ends a stage. So does a run that is resumed."""
+    """Adds validation to a stage. One more step follows the check that stops it, in a resumed run too."""
     every = int(
         np.clip(math.ceil(pairs / model.system_settings.batch_size / _CHECKS_PER_EPOCH), _MIN_INTERVAL, _MAX_INTERVAL)
     )
@@ -81,7 +81,7 @@ def attach(
 
 
 def _at_one_length(model: StyleModel, held: Domain) -> list[Any]:
-    """So that they are compiled for once."""
+    """The validation batches, all padded to one length so that their loss compiles once."""
     longest = max(bucket for bucket, sizes in zip(model.buckets, held.pool.sizes) if sizes.any())
     labels = [example.label for example in held.examples]
     pool = sampling.Pool.of([longest] * len(labels), labels, model.buckets)

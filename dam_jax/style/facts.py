@@ -1,8 +1,7 @@
-"""What no rewrite may change: numbers in their order, with signs, units and currencies, and names.
+"""Checks that a rewrite keeps its source's facts: names, and numbers with their order, signs, units and currencies.
 
-`protection` hides the names that a capital shows for certain. A capital that opens a sentence, or stands in a title,
-may be any word's, so the model sees that word, and its rewrite is checked here. The words for numbers and units are
-English.
+`masking` hides the words that are certainly names. A capital at the start of a sentence or in a title could be any
+word's, so the model sees that word, and its rewrite is checked here. The words for numbers and units are English.
 """
 
 import re

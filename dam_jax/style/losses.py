@@ -35,13 +35,13 @@ class Losses(NamedTuple):
     """A system's losses, each a function `(params, batch, key, critic) -> scalar`."""
 
     pretrain: Loss
-    """What stage 1 descends. It trains the critic too."""
+    """The loss of stage 1. It trains the critic too."""
     rec: Loss
     """The reconstruction loss, which keeps the content."""
     style: Loss
-    """The loss that asks for the wanted style. Later stages descend `rec + style`, with the critic frozen."""
+    """The loss that asks for the wanted style. Later stages minimise `rec + style`, with the critic frozen."""
     with_critic: Mapping[str, Loss] = MappingProxyType({})
-    """By a later stage's name, a loss for it to descend instead, which trains the critic too."""
+    """Replacements for `rec + style` that train the critic too, by the name of the later stage that uses them."""
 
 
 def ablated(rec: Loss, style: Loss, reconstruction: bool, discriminator: bool) -> tuple[Loss, Loss]:
@@ -80,7 +80,7 @@ def tokenize_pairs(model: models.Pretrained, sources: Sequence[str], targets: Se
 def decoder_states(
     network: EncoderDecoder, params: Any, pairs: TokenPairs, key: Array
 ) -> Float[Array, "batch target width"]:
-    """The decoder's last states when it is fed the true target, shifted by one place."""
+    """The decoder's last states under teacher forcing: its input is the target, shifted by one position."""
     fed = jnp.pad(pairs.target[:, :-1], ((0, 0), (1, 0)), constant_values=network.config.start_id)
     mask = pairs.source != network.config.pad_id
     states: Any = network.apply({"params": params}, pairs.source, mask, fed, method="states", rngs={"dropout": key})
@@ -171,8 +171,11 @@ def atm_losses(
 ) -> Losses:
     """The losses of the adversarial transfer model (ATM) as Li, Long, Xia and Li (2022) wrote them.
 
-    `rec` asks the model to copy a sentence. `style` asks that, given another label, a frozen discriminator sees that
-    label in the mean of the decoder's states.
+    `rec` asks the model to copy a sentence x that has the label l. `style` asks that, given another label l', a frozen
+    discriminator D finds l' in the mean of the decoder's teacher-forced states h:
+
+        rec = -log p(x | l, x), per token
+        style = -log D(l' | mean of h(l', x))
 
     Args:
         network: A T5 or BART module.

@@ -21,15 +21,15 @@ _ADDRESS = re.compile(
     ) | (?<![\w@\#*$%!&])[@\#]\w+                                                     # a handle or a hashtag""",
     re.IGNORECASE | re.VERBOSE,
 )
-_OPENS_A_CLAUSE = frozenset(':"“‘(-–—!?')  # a capital after one of these need not be a name
-_MIN_TITLE_LENGTH = 2  # words; a title's capitals say nothing of names
+_OPENS_A_CLAUSE = frozenset(':"“‘(-–—!?')  # a capital after one of these does not have to be a name
+_MIN_TITLE_LENGTH = 2  # in words; the capitals in a title do not indicate names
 
 
 class MaskedLine:
-    """A line's words, with a single placeholder word for each stretch that must stay as it is."""
+    """A line's words, with a single placeholder word for each span that must stay as it is."""
 
     def __init__(self, line: str, style_words: Container[str] = (), casing: Casing | None = None) -> None:
-        """With a `casing`, the words' keys have capitals."""
+        """With a `casing`, the words keep their capitals. Without one, they are lower-cased."""
         self.words: list[Word] = []
         self.spellings: dict[str, str] = {}  # what each placeholder stands for
         plain = words.split(line)
@@ -74,7 +74,11 @@ def _in_addresses(line: str, plain: Sequence[Word]) -> Iterator[int]:
 
 
 def _without_style(plain: Sequence[Word], names: set[int], style_words: Container[str]) -> Iterator[int]:
-    """Capitals that end in a word of style are emphasis, as in "Really Terrible" but not "Great Wall" or "Dr. Love"."""
+    """The positions that really are names.
+
+    Capitalised words that end in a style word are emphasis, as in "Really Terrible", but not "Great Wall" or "Dr.
+    Love".
+    """
     for _, numbered in itertools.groupby(enumerate(sorted(names)), lambda each: each[1] - each[0]):
         run = [position for _, position in numbered]
         if plain[run[-1]].key not in style_words or plain[run[0] - 1].key == ".":
@@ -84,7 +88,7 @@ def _without_style(plain: Sequence[Word], names: set[int], style_words: Containe
 
 
 def _in_names(line: str, plain: Sequence[Word], is_no_name: Callable[[str], bool]) -> Iterator[int]:
-    """Capitalised words inside a sentence, where capitals are the exception. Capitals alone are shouting."""
+    """The positions of capitalised words inside a sentence that is no title. A word in all capitals is emphasis."""
     for sentence in words.sentences(line, plain):
         lexical = [position for position in sentence if words.is_lexical(plain[position].key)]
         spellings = {position: line[plain[position].start : plain[position].end] for position in lexical}

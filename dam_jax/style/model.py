@@ -22,8 +22,8 @@ _WEIGHTS_FILE = "weights.safetensors"
 class Weights(NamedTuple):
     """The part of a state that gradient steps train. A system that learns nothing else can use it as its state."""
 
-    params: dict[str, Any]  # of the network that writes
-    critic: dict[str, Any]  # of the discriminators or classifiers that guide it; may be empty
+    params: dict[str, Any]  # the generator's
+    critic: dict[str, Any]  # the discriminators' or classifiers' that guide it; may be empty
 
     @property
     def weights(self) -> "Weights":
@@ -102,7 +102,7 @@ class StyleModel(ModelSpec[SettingsT], Generic[SettingsT, StateT]):
 
     @property
     def buckets(self) -> list[int]:
-        """The lengths that sentences are padded to, shortest first. The last is doubled until every pair fits."""
+        """The lengths that sentences are padded to, shortest first. Longer ones are added until every pair fits."""
         form = self.text_form
         lengths = sorted(set(self.system_settings.buckets or form.default_buckets))
         while lengths[-1] < form.longest_pair:
@@ -113,14 +113,14 @@ class StyleModel(ModelSpec[SettingsT], Generic[SettingsT, StateT]):
 class TextForm(NamedTuple):
     """The texts that one model can read and write."""
 
-    lengths: Callable[[Sequence[Sequence[str]]], list[int]]  # of sentences, in the units of the setting `buckets`
+    lengths: Callable[[Sequence[Sequence[str]]], list[int]]  # of sentences, in the unit of the setting `buckets`
     default_buckets: Sequence[int] = (16, 24, 32)
-    longest_pair: int = 0  # of those that it was given; a pair cannot be cut, so the buckets grow to hold it
+    longest_pair: int = 0  # in the training data; a pair cannot be split, so the buckets grow to hold it
     sentences_at_once: int = 1
     casing: Casing | None = None  # None for a model that reads lower case
-    style_words: Callable[[], Container[str]] = tuple  # these are not taken for names where they have a capital
-    common_words: Callable[[], Callable[[str], bool] | None] = lambda: None  # tells them from names, if it can
-    writable_labels: Sequence[int] = ()  # if it cannot write them all
+    style_words: Callable[[], Container[str]] = tuple  # words that are not taken for names when capitalised
+    common_words: Callable[[], Callable[[str], bool] | None] = lambda: None  # a test for words that are no names
+    writable_labels: Sequence[int] = ()  # empty if it can write every label
 
 
 def _save_weights(state: Any, folder: epath.Path) -> None:
@@ -144,9 +144,9 @@ class Pairing(NamedTuple):
     """For a system that learns from pairs. It writes whole texts, so it may move words and change punctuation."""
 
     augment: Callable[[StyleModel, Sequence[Example], np.random.Generator], list[Example]]
-    """What is trained on in place of a domain's pairs, once some have been held out."""
+    """Data augmentation: from a domain's training pairs to the examples that are trained on."""
     distil: Callable[[StyleModel, Sequence[Sequence[Example]], DraftCache, int], list[list[Example]]] | None = None
-    """If the pairs are not given: `(model, some domains' sentences, the drafts so far, seed)` gives each one's."""
+    """Makes the pairs if they are not given: `(model, sentences by domain, drafts, seed)` gives pairs by domain."""
 
 
 class System(NamedTuple):

@@ -1,4 +1,4 @@
-"""Has a system make its pairs, and keeps them and their drafts in the run folder, to be read and to resume from."""
+"""Stores distilled pairs and the teacher's drafts in the run folder, for users to read and runs to resume from."""
 
 import json
 import logging
@@ -25,7 +25,7 @@ class NoPairs(InputError):
 
 
 def drafts_of(runs: Iterable[epath.PathLike]) -> Drafts:
-    """All that the teachers of these runs wrote, for their sources and their shots."""
+    """All the drafts in these runs, for their sources and their shots."""
     found: dict[DraftKey, str] = {}
     for run in map(epath.Path, runs):
         folder = run / training_text.FOLDER / training_text.DRAFTS
@@ -39,7 +39,7 @@ def drafts_of(runs: Iterable[epath.PathLike]) -> Drafts:
 def distilled_domains(
     model: StyleModel, domains: Sequence[Domain], run: epath.Path, seed: int, reused: Drafts
 ) -> list[Domain]:
-    """The sources' pairs are made together, and the shots' apart. Each are made once, whatever stages use them."""
+    """The domains with pairs in place of sentences. They are distilled once: the sources together, the shots apart."""
     parts = {
         "sources": [domain for domain in domains if domain.number != TARGET],
         "target": [domain for domain in domains if domain.number == TARGET],
@@ -62,7 +62,7 @@ def _paired(
             _require_a_pair(domain, pairs)
         _write(file, (_as_row(model, each, domain.number) for domain, own in zip(domains, distilled) for each in own))
 
-    # Hosts may differ in their rounding, so all train on the pairs of one.
+    # Hosts may round differently, so one host distils the pairs and all train on those.
     hosts.on_the_writer(distil, "make pairs")
     storage.forget_listings(file)
     distilled: dict[int, list[Example]] = {domain.number: [] for domain in domains}
@@ -80,8 +80,8 @@ def _require_a_pair(domain: Domain, pairs: Sequence[Example]) -> None:
     if all(pair.label == pair.own_label for pair in pairs):
         which = "the target" if domain.number == TARGET else f"source {domain.number + 1}"
         raise NoPairs(
-            f"no draft for the sentences of {which} passed; give more of them, describe the styles, "
-            'name another teacher, or set loss = "infill"'
+            f"no draft for the sentences of {which} passed the filter; give more sentences, "
+            'or set styles, another teacher, or loss = "infill"'
         )
 
 
@@ -104,7 +104,7 @@ def _reading(file: epath.Path, what: str) -> Iterator[Iterator[Any]]:
 
 
 class _DraftFiles(dict[DraftKey, str]):
-    """A file for each batch of drafts, since an object in a bucket cannot grow."""
+    """A `DraftCache` in a folder. Each batch of drafts is a file, since an object in a bucket cannot be appended to."""
 
     def __init__(self, folder: epath.Path, reused: Drafts) -> None:
         super().__init__(reused)

@@ -8,7 +8,7 @@ from dam_jax.style.model import StyleModel
 
 
 def of(model: StyleModel, text: str, line: Sequence[Word]) -> Iterator[range]:
-    """As many sentences as the system reads at once, cut further where they pass the longest bucket."""
+    """Groups of as many sentences as the system reads at once, split further if they exceed the longest bucket."""
     empty_length, *lengths_alone = model.text_form.lengths([[], *([word.key] for word in line)])
     sizes = [max(1, length - empty_length) for length in lengths_alone]
     room, at_once = model.buckets[-1] - empty_length, model.text_form.sentences_at_once
@@ -21,7 +21,7 @@ def of(model: StyleModel, text: str, line: Sequence[Word]) -> Iterator[range]:
 
 
 def _cut_to_fit(span: range, sizes: Sequence[int], room: int) -> Iterator[range]:
-    """A word too long for any piece is passed over."""
+    """Splits a span into pieces of at most `room` tokens. A word that is longer than that is left out."""
     first, used = span.start, 0
     for position in span:
         if used + sizes[position] > room:

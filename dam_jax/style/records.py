@@ -18,11 +18,11 @@ Change = tuple[int, int, int, int]  # the start and end of an old span, and of t
 class Example(NamedTuple):
     words: list[str]  # as `data.text.words.keys` spells them
     label: int  # in training its own, in rewriting the wanted one
-    # A system that learns from pairs trains on the wanted label too. It also gets these two.
+    # A system that learns from pairs has the wanted label in training too, and also gets these two.
     target: Sequence[str] = ()  # the words to write
     own_label: int | None = None  # in rewriting, only where the user has said what it is
-    keepable: Container[str] | None = None  # the words and word pairs that a table may keep; None for any
-    # And these, from which a model that reads capitals takes its words.
+    keepable: Container[str] | None = None  # the unigrams and bigrams that are common enough to store; None for all
+    # The original texts, from which a cased model takes its words.
     text: str = ""
     target_text: str = ""
 
@@ -34,7 +34,7 @@ class DraftKey(NamedTuple):
 
 
 class DraftCache(Protocol):
-    """The drafts that a run has so far. They outlast it if it is stopped."""
+    """The drafts that a run has so far. They are stored, so that a resumed run need not generate them again."""
 
     def __contains__(self, key: DraftKey) -> bool: ...
     def __getitem__(self, key: DraftKey) -> str: ...
@@ -58,7 +58,7 @@ Proposer = Callable[[Sequence[Example]], list[Outcome]]
 
 
 def unscored(edits_of: Callable[[Sequence[Example]], list[list[Edit]]]) -> Proposer:
-    """For a system that only edits. It has failed wherever it has no edit."""
+    """The proposer of a system that gives edits without scores. An example with no usable edit has failed."""
 
     def outcome(example: Example, edits: list[Edit]) -> Outcome:
         is_usable = edits and not is_truncated(example.words, words.edited(example.words, edits))
@@ -68,7 +68,7 @@ def unscored(edits_of: Callable[[Sequence[Example]], list[list[Edit]]]) -> Propo
 
 
 def is_truncated(source: Sequence[str], rewrite: Sequence[str]) -> bool:
-    """Whether most of a sentence of some length is gone, as when a decoder stops early."""
+    """Whether a rewrite lost over half of its source and over five words, as when a decoder stops early."""
     return 2 * len(rewrite) < len(source) and len(source) - len(rewrite) > _FEW_WORDS
 
 
@@ -79,7 +79,7 @@ def changes(before: Sequence[Hashable], after: Sequence[Hashable]) -> list[Chang
 
 
 def keepable(examples: Sequence[Example]) -> Container[str] | None:
-    """The examples of one call all have the same."""
+    """The examples' `keepable` features, which they all share."""
     return examples[0].keepable if examples else None
 
 

@@ -23,7 +23,7 @@ OwnLabels = str | Iterable[str | None] | None
 class Request(NamedTuple):
     text: str
     wanted: int  # the number of a label
-    own: int | None = None  # that of the label which it has now, if that is known
+    own: int | None = None  # the number of its present label, if that is known
 
 
 class Alternative(NamedTuple):
@@ -63,7 +63,7 @@ def transfer(
         lines: The texts. They are read `batch` at a time, so the iterable may be endless.
         to: The wanted label, one of `model.labels`. It can be left out if the model learned to write only one.
         from_label: The label that the lines have now, if you know it: one for all, or one or None for each. The
-            rewriter then believes it over its own classifier, and searches longer before it leaves a line unchanged.
+            rewriter then combines it with its own classifier, and searches longer before it leaves a line unchanged.
         batch: How many lines are read ahead.
         min_score: A line whose rewrite scores less comes back as it is. The default is the system's own.
 
@@ -102,11 +102,11 @@ def rewrites(
     if isinstance(lines, str):
         raise TypeError("lines must be an iterable of texts; wrap a single string in a list")
     if min_score is not None and not 0 <= min_score <= 1:
-        raise InputError(f"the least score must be from 0 to 1; got {min_score}")
+        raise InputError(f"min_score (--min-score) must be from 0 to 1; got {min_score}")
     if alternatives < 0:
-        raise InputError(f"the number of alternatives cannot be negative; got {alternatives}")
+        raise InputError(f"alternatives must be 0 or more; got {alternatives}")
     label = _wanted_label(model, to)
-    if model.system.pairs and alternatives:  # each is a beam, beside the best and perhaps a mere copy
+    if model.system.pairs and alternatives:  # each needs a beam, beside those of the best and of a copy
         beams = min(max(model.settings.beams, alternatives + 2), seq2seq.MAX_BEAMS)
         model = model.with_settings(model.settings.with_values(beams=beams))
     return _records(model, _requests(model, lines, label, from_label), batch, min_score, alternatives)
@@ -159,9 +159,9 @@ def _records(
 
 
 def _outcomes(propose: Proposer, lines: Sequence["_Line"], retries: bool) -> list[list[Outcome]]:
-    """For each piece of each line.
+    """An outcome for each piece of each line.
 
-    The label of a line of several sentences need not hold for each of them. So they are told it only in a second try,
+    The label of a line with several sentences need not hold for each of them. So they get it only in a second attempt,
     if the first has rewritten none.
     """
 
@@ -198,7 +198,7 @@ class _Line:
         return [Example(own, self.request.wanted, own_label=own_label) for own in keys]
 
     def record(self, outcomes: Sequence[Outcome], min_score: float, alternatives: int) -> Rewrite:
-        # For each piece that needs a rewrite, those that keep its facts.
+        # For each piece that needs a rewrite, the proposals that keep its facts.
         options = {
             piece: self._keeping_facts(piece, outcome.proposals)
             for piece, outcome in zip(self.pieces, outcomes)
@@ -229,7 +229,7 @@ class _Line:
         return [each for each in proposals if self._masked.survives(piece, each.edits) and keeps_facts(each.edits)]
 
     def _version(self, options: dict[range, list[Proposal]], rank: int) -> Alternative:
-        """With each piece's proposal of that rank, or its best if it has too few. One with none scores 0."""
+        """The line with each piece's proposal of that rank, or its best if it has fewer. A piece with none scores 0."""
         edits, scores = [], []
         for piece, proposals in options.items():
             proposal = proposals[rank if rank < len(proposals) else 0] if proposals else Proposal([], 0.0)

@@ -25,9 +25,9 @@ from dam_jax.style.system_settings import AblationSettings, MetaSettings, Probab
 MAX_BEAMS = 64
 KINDS = ("t5", "bart")
 _FOLDER = "model"
-_MIN_STYLE_SHARE = 0.1  # of the strongest word's
-# By how many requests must be waiting for it. With few sizes there are few compilations, and yet a single line does
-# not pay for many.
+_MIN_STYLE_SHARE = 0.1  # a word with this share of the strongest marker's strength is no name
+# Batch sizes for decoding, by the minimum number of waiting requests. Few sizes mean few compilations, and the small
+# one keeps a single line cheap.
 _BATCH_SIZES = {256: 64, 9: 24, 0: 4}
 
 Tokens = list[int]
@@ -94,7 +94,7 @@ def with_lower_casing(backbone: models.Pretrained) -> models.Pretrained:
 
 
 def with_opening_space(backbone: models.Pretrained) -> models.Pretrained:
-    """BART's tokenizer spells a text's first word otherwise than the rest, and training gave it the later spelling."""
+    """Makes BART's tokenizer add a space before a text's first word, as training did."""
     if backbone.kind != "bart" or not isinstance(backbone.tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
         return backbone
     tokenizer = Tokenizer.from_str(backbone.tokenizer.to_str())
@@ -108,7 +108,7 @@ def text_form(model: Model, with_subwords: Sequence[int] = (16, 24, 32)) -> Text
 
 
 def _common_words(model: Model) -> Callable[[str], bool] | None:
-    """A word that carries some style is no name, nor is one that has a token of its own in lower case."""
+    """A test for words that are no names: those that carry some style, or are a single token in lower case."""
     markers, backbone = getattr(model.state, "markers", None), model.state.backbone
     if not backbone.has_subwords:
         return markers and markers.rows.__contains__
@@ -202,7 +202,7 @@ def decode(
     among: decoding.Shortlist | None = None,
     beams: int | None = None,
 ) -> list[list[Hypothesis]]:
-    """Each request's finished hypotheses, best first. `logit_bias` gives the search's bias for some request numbers."""
+    """Each request's finished beams, best first. `logit_bias` maps a batch's request numbers to their biases."""
     backbone, beams = model.state.backbone, beams or model.system_settings.beams
     search = functools.partial(
         decoding.beam_search, network(model, training=False), backbone.params, opening=opening, among=among

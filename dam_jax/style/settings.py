@@ -1,4 +1,4 @@
-"""`Settings`: what the user chose. It has no schema of its own, but picks a system and fills in that one's."""
+"""`Settings` holds the user's choices. It picks a system, whose schema checks them and supplies the defaults."""
 
 import dataclasses
 import logging
@@ -47,7 +47,7 @@ class _Selection(pydantic.BaseModel):
 
 
 class _Resolution(NamedTuple):
-    """What became of the values that a caller chose."""
+    """The caller's choices, the system that they select, and that system's validated settings."""
 
     chosen: dict[str, Any]
     selection: _Selection
@@ -57,7 +57,7 @@ class _Resolution(NamedTuple):
     def of(cls, chosen: dict[str, Any]) -> "_Resolution":
         selection = _Selection.model_validate(chosen)
         schema = systems.SYSTEMS[selection.name()].settings_type
-        # A key of no system at all is passed on, for this one to refuse.
+        # A key that no system has is passed on, so that the schema refuses it.
         of_others = _known_names() - schema.model_fields.keys()
         own = {name: value for name, value in chosen.items() if name not in of_others}
         return cls(chosen, selection, schema.with_preset(selection.preset, own))
@@ -68,7 +68,7 @@ class _Resolution(NamedTuple):
 
     @property
     def unread(self) -> list[str]:
-        """While the loss is open, the data may yet pick one that reads more."""
+        """The chosen keys that the system ignores. While `loss` is unset, those of distillation may still be read."""
         is_open = "loss" in self.read and "loss" not in self.chosen
         later = systems.SYSTEMS[systems.FOR_SENTENCES].settings_type.model_fields if is_open else {}
         return [name for name in self.chosen if name not in self.read and name not in later]
@@ -79,8 +79,8 @@ class Settings:
     """Any system's settings as keywords, as `--config FILE.toml` has them. docs/reference/settings.md explains each.
 
     `system` and `loss` pick a system. That system checks the values, and supplies its own defaults for the `preset`.
-    A key that the system does not read gets a warning. `dataclasses.replace` keeps what was chosen and works out the
-    rest again.
+    A key that only other systems read gets a warning. The attributes are the system's own settings, and any others
+    that were given. `dataclasses.replace` keeps what was chosen and works out the rest again.
 
     >>> Settings(system="fgim").hidden
     384
@@ -153,7 +153,7 @@ def to_record(settings: Settings) -> dict[str, Any]:
 
 
 def from_record(stored: Mapping[str, Any], source: object) -> Settings:
-    """Keys that the record's system does not read, or that have their default, were no choices."""
+    """The settings of a run.json. A key counts as chosen if the system reads it and it differs from its default."""
     selection = configs.checked(_Selection, stored, source)
     defaults = dict(systems.SYSTEMS[selection.name()].settings_type.with_preset(selection.preset, {}))
     unread = _known_names() - defaults.keys()

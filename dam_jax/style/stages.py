@@ -1,4 +1,4 @@
-"""The kinds of training stage: what each descends, with which optimiser, and from which batches."""
+"""The kinds of training stage: each one's loss, optimiser and batches."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
@@ -28,7 +28,7 @@ class StageKind(NamedTuple):
     random_stream: int  # stored runs resume with this, so it must never change
     objective: Callable[[StyleModel, Mesh | None], Objective]
     batches: Callable[[StyleModel, Sequence[Domain], tuple[int, int]], BatchAt] = batches.plain_batches
-    may_average: bool = True  # whether it may end with a mean of its recent weights
+    may_average: bool = True  # whether its result may be an average of its recent weights
 
 
 class PlannedStage(NamedTuple):
@@ -38,7 +38,7 @@ class PlannedStage(NamedTuple):
     steps: int
     sources: Literal["apart", "pooled", "none"]  # how it reads the source domains
     uses_shots: bool
-    stops_early: bool = False  # before its steps are up, if held-out pairs gain no more
+    stops_early: bool = False  # whether it ends once the validation loss stops falling
 
 
 def steps_by_name(plan: Sequence[PlannedStage]) -> dict[str, int]:
@@ -96,10 +96,10 @@ def _inner_steps(model: StyleModel[MetaSettings, Any], mesh: Mesh | None) -> Obj
 
 # Stage 1 trains the model and its critic on the source domains.
 PRETRAIN = StageKind("pretrain", 0, _pretraining)
-# Stage 2 either differentiates through inner steps, or is ordinary descent.
+# Stage 2 either differentiates through inner steps, or is ordinary training.
 META = StageKind("meta", 1, _meta_training, batches.task_batches)
 PLAIN = StageKind("plain", 3, _plain_training("plain"))
-# On the target come the bare steps that META was trained through, and then Adam (the paper's Algorithm 3).
+# On the target come the plain SGD steps that META differentiated through, and then Adam (the paper's Algorithm 3).
 INNER = StageKind("inner", 4, _inner_steps, may_average=False)
 ADAPT = StageKind("adapt", 2, _plain_training("adapt"))
 
@@ -109,7 +109,7 @@ def start(
 ) -> tuple[loop.Stage, descent.State | descent.Averaged]:
     """The stage as the training loop takes it, and its first state."""
     placed = placement.choose(model.system_settings.sharding, model.state.weights)
-    # Placed first, so that the optimiser's state is made in parts too.
+    # The weights are placed first, so that the optimiser state is sharded as they are.
     objective, weights = kind.objective(model, placed.mesh), placement.place(model.state.weights, placed)
     params, critic = {"params": weights.params}, {"critic": weights.critic}
     trained, frozen = (params | critic, {}) if objective.trains_critic else (params, critic)

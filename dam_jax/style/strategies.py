@@ -10,12 +10,12 @@ from dam_jax.style.settings import Settings
 from dam_jax.style.stages import PlannedStage
 from dam_jax.style.system_settings import MetaSettings
 
-_MIN_FIRST_STEPS = 60  # in which a model learns to copy
+_MIN_FIRST_STEPS = 60  # stage 1 needs this many steps to learn to copy
 
 
 class Strategy(NamedTuple):
     second_stage: stages.StageKind
-    # "throughout": the shots are one more domain in both stages. "last": they get their own, now or by `adapt`.
+    # "throughout": the shots are one more domain in both stages. "last": they get a last stage, in `train` or `adapt`.
     target: Literal["throughout", "last", "never"]
     min_sources: int = 1  # 0 means that it takes none
     pooled: bool = False  # stage 2 draws from all the sources' rows as one domain
@@ -44,19 +44,19 @@ def checked(settings: Settings, sources: int, has_shots: bool) -> Strategy:
         raise InputError(
             f"{name} needs a source domain"
             if strategy.min_sources == 1
-            else "DAML needs at least two source domains: it adapts on one and is judged on another"
+            else "DAML needs at least two source domains: give another, or set --strategy fine-tuning"
         )
     if strategy.target == "throughout" and not has_shots:
         raise InputError(f"{name} needs --target, and --shots above 0")
     if strategy.meta_learns and not isinstance(settings.system_settings, MetaSettings):
-        raise InputError(f"{settings.system} has no {name}, which needs one frozen classifier; controlgen has")
+        raise InputError(f"{settings.system} has no {name}, which needs one frozen classifier; change --strategy")
     return strategy
 
 
 def plan_training(
     strategy: Strategy, settings: Settings, rows: int, shots: int | None, begun: Upgraded | None = None
 ) -> list[PlannedStage]:
-    """`rows` are the sources', and `shots` is None where there is no target."""
+    """The stages of `train`. `rows` counts the sources' rows, and `shots` is None if there is no target."""
     uses_shots = strategy.target == "throughout"
     max_steps = settings.system_settings.max_steps(rows + uses_shots * (shots or 0))
     first = PlannedStage(stages.PRETRAIN, settings.pretrain_steps, "apart", uses_shots)
@@ -84,7 +84,7 @@ def plan_adaptation(
         steps = max_steps or own.SCHEDULE.adapt_steps(shots, own.batch_size)
     last = PlannedStage(stages.ADAPT, steps, "none", uses_shots=True)
     plan = [_stopping_early(last, begun) if stops_early else last]
-    # Weights that come straight from meta-training first get the bare steps that they were trained to expect.
+    # Weights that come straight from meta-training first take the SGD steps that they were trained to expect.
     if earlier_steps.get(stages.META.name) and not earlier_steps.get(stages.ADAPT.name):
         plan.insert(0, PlannedStage(stages.INNER, settings.inner_steps, "none", uses_shots=True))
     return plan

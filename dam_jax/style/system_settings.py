@@ -19,11 +19,11 @@ Probability = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Schedule(NamedTuple):
-    group: int = 4  # the most sentences that stay together on a device, and so share a domain, in a plain step
+    group: int = 4  # in a plain step, up to this many sentences share a device, and so a domain
     adapt_epochs: int = 4
     min_adapt_steps: int = 10
     max_adapt_steps: int = 200
-    averages: bool = False  # whether a stage ends with a mean of its recent weights
+    averages: bool = False  # whether a stage's result is an average of its recent weights
 
     def adapt_steps(self, shots: int, batch_size: int) -> int:
         by_epochs = math.ceil(self.adapt_epochs * shots / batch_size)
@@ -53,9 +53,9 @@ class TrainingSettings(pydantic.BaseModel):
     warmup_steps: NonNegativeInt = 15
     clip_norm: PositiveFloat = 1.0
     buckets: Buckets | None = None  # None lets the system choose from the model
-    held_out_share: Annotated[float, Field(ge=0, le=0.4)] = held_out.SHARE  # of a domain that is one file
-    least_word_rows: PositiveInt = privacy.MIN_ROWS  # that have a word, before a table keeps it; 1 keeps any
-    precision: Precision = "high"  # of float32 products on an accelerator
+    held_out_share: Annotated[float, Field(ge=0, le=0.4)] = held_out.SHARE  # the share of a single-file domain
+    least_word_rows: PositiveInt = privacy.MIN_ROWS  # a word is stored only if this many rows have it
+    precision: Precision = "high"  # of float32 matmuls on an accelerator
     sharding: Sharding = "auto"  # of the weights, over several devices
     checkpoint_every: PositiveInt = 100
     checkpoint_seconds: PositiveFloat = 300
@@ -74,7 +74,7 @@ class TrainingSettings(pydantic.BaseModel):
         return {}
 
     def max_steps(self, rows: int) -> int | None:
-        """Of a stage that held-out pairs may end sooner. None leaves its length to the settings and `SCHEDULE`."""
+        """The step limit of a stage with early stopping. None leaves its length to the settings and `SCHEDULE`."""
         return None
 
 

@@ -45,7 +45,7 @@ class Shots(NamedTuple):
 
 
 def read_source(domain: Data, held_out_share: float, min_rows: int = 0) -> Source:
-    """One file has that share held out, unless fewer than `min_rows` would be left."""
+    """Reads a domain. From a single file that share is held out, unless fewer than `min_rows` would be left."""
     corpus, notes = corpora.at(domain), Notes()
     rows = domains.read_split(corpus, "train", notes)
     if len(domains.labels_of(rows)) < 2:
@@ -81,7 +81,7 @@ def draw_shots(target: Source, count: ShotCount, labels: list[str], seed: int) -
         raise InputError(f"{target.name} has the unknown label {unknown[0]!r}; {known}")
     wanted = len(target.rows) if count == "all" else count
     if not 0 <= wanted <= len(target.rows):
-        raise InputError(f"cannot draw {wanted} shots: {target.name} has {len(target.rows)} training rows")
+        raise InputError(f"--shots cannot be {wanted}: {target.name} has {len(target.rows)} training rows")
     drawn = [target.rows[number] for number in sampling.draw_shots(target.rows, wanted, seed)]
     return Shots(target.name, drawn, target.fingerprint, target.how_read)
 
@@ -92,7 +92,7 @@ def _listed(labels: Sequence[str]) -> str:
 
 
 def keepable(spec: ModelSpec, rows: Sequence[Row], rule: privacy.Rule) -> set[str] | None:
-    """The words and word pairs of the rows that a run's tables may keep, with "" for a table's bias."""
+    """The unigrams and bigrams that are in enough rows to be stored in a run, and "" for the markers' intercept."""
 
     def features(text: str) -> list[str]:
         keys = words.keys(text)
@@ -103,11 +103,11 @@ def keepable(spec: ModelSpec, rows: Sequence[Row], rule: privacy.Rule) -> set[st
 
 
 def as_examples(spec: ModelSpec, rows: Sequence[Row], kept: set[str] | None = None) -> list[Example]:
-    """A system that is not simply given its pairs takes each side of one as a sentence of its own."""
+    """Turns rows into examples. Unless a system trains on given pairs alone, each side of a pair is a sentence too."""
     number, system = spec.label_number, spec.system
 
     def pairs_in(row: Row) -> list[Example]:
-        """A row that is no pair shows a text that needs nothing to have its own label."""
+        """A pair for each reference. A row that is no pair teaches the model to copy its text under its own label."""
         wanted, targets = (row.to, row.references) if isinstance(row, Pair) else (row.label, (row.text,))
         source = Example(words.keys(row.text), number(wanted), (), number(row.label), kept, row.text)
         return [source._replace(target=words.keys(text), target_text=text) for text in targets]
@@ -147,13 +147,13 @@ def _domain(model: StyleModel, examples: list[Example], number: int) -> Domain:
 
 
 def fitting_domain(model: StyleModel, examples: Sequence[Example], number: int) -> Domain:
-    """For made pairs, of which one that has grown too long is only a poor draft."""
+    """Drops the examples that exceed the longest bucket. Among distilled pairs, those are just poor drafts."""
     return _domain(model, _fitting(model, examples), number)
 
 
 def _cut_up(model: StyleModel, example: Example) -> list[Example]:
-    """As a long line is cut for rewriting. Each piece has the whole row's label."""
-    if example.target:  # a pair cannot be cut, and among made pairs the buckets do not grow for it
+    """Splits a long example as a line is split for rewriting. Each piece has the whole row's label."""
+    if example.target:  # a pair cannot be split, and under distillation the buckets do not grow for it
         raise InputError(f"the pair with {example.text[:40]!r} has over {model.buckets[-1]} tokens; set longer buckets")
     text = " ".join(example.words)
     line = words.split(text, cased=True)

@@ -43,8 +43,8 @@ def train(
             memory: `(text, label)` pairs, or dictionaries such as `{"text": ..., "label": ...}`. If some
             rows come with their rewrites, as in `{"source": ..., "target": ...}`, the model learns to write those.
         out: The run folder.
-        model: A T5 or BART, as a hub name or a folder. The default is flan-t5-base where a teacher makes the pairs
-            and the machine has room for it, and otherwise t5-small.
+        model: A T5 or BART, as a hub name or a folder. The default is flan-t5-base for distilled pairs
+            if the machine has the memory for it, and otherwise t5-small.
         settings: The system, the strategy and the rest. The default is `Settings()`.
         seed: Fixes every random choice.
         target: The new domain, given as a source is. Most strategies can leave it to `adapt`.
@@ -158,7 +158,7 @@ def adapt(
     if not manifest.is_finished(folder, record, run_folder.load):
         reused, trained = pair_files.drafts_of(reuse_drafts), run_folder.load(run).with_settings(settings)
         earlier = training_text.row_keys(epath.Path(run))
-        keys = None if earlier is None else earlier | domains.keys(drawn.rows)  # a part of them would pass for all
+        keys = None if earlier is None else earlier | domains.keys(drawn.rows)  # partial keys would look complete
         text = _TrainingText(drawn.rows, training_text.sources(epath.Path(run)), keys)
         _run_stages(plan, _prepare(trained, [], drawn, record), record, folder, text, reused)
 

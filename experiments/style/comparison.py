@@ -19,7 +19,7 @@ from experiments import common
 RELEASED = {"crossalign": "crossalign", "controlgen": "controlgen_100pct", "dast": "dast_100pct"}
 SYSTEMS = (*RELEASED, "catgen", "fgim")
 SOURCES = {"dast": ["imdb"]}  # as in its paper; the others learn from Yelp alone
-_STILL_FALLING = 0.02  # of the loss, from the last quarter of a stage but one to the last
+_STILL_FALLING = 0.02  # a loss has not converged if it falls by this share between a stage's last two quarters
 
 
 def train(system: str, data: Path, run: Path, changes: dict[str, Any]) -> dict[str, Any]:

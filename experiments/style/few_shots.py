@@ -3,8 +3,8 @@
     python -m experiments.style.few_shots DATA WORK
 
 The arguments are those of `experiments.style.headline`, which must have run: its stage 1 and its teacher's pairs are
-used here. For each seed, both strategies take the same number of steps on the same number of sentences, at one rate.
-They then adapt on the same pairs. The rewrites are the model's own likeliest, with no reranking. Resumable.
+used here. For each seed, both strategies take the same number of steps on the same number of sentences, at one
+learning rate. They then adapt on the same pairs. The rewrites are decoded greedily, with no reranking. Resumable.
 """
 
 import argparse
@@ -59,7 +59,7 @@ class _Comparison:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options, self._compiled = options, dict[Any, Any]()
         sources, adapted = (epath.Path(options.work, "yelp", "made-pairs", name) for name in ("sources", "adapted"))
-        # The adapted run's table of words only sets which tokens the search may write.
+        # The adapted run's markers only set the shortlist of tokens that decoding may use.
         model = style.load(adapted)
         self._model = model.with_settings(model.settings.with_values(**SETTINGS))
         self._sources = self._stored_pairs(sources, range(len(manifest.read(sources).data["sources"])))
@@ -121,7 +121,7 @@ class _Comparison:
         return {str(count): own | {"loss": loss} for count, own, loss in zip(ADAPTING_STEPS, scores, losses)}
 
     def _loss(self, model: StyleModel) -> float:
-        """Of writing the first references, in nats a token."""
+        """The negative log-likelihood of the first references, in nats per token."""
         loss = self._compiled.setdefault("loss", machine.jit(model.system.losses(self._model).style))
         batch = model.system.batch(model, self._test, TARGET, model.buckets[-1], np.random.default_rng(0), False)
         return round(float(loss(model.state.weights.params, batch, jax.random.key(0), {})), 4)

@@ -3,7 +3,7 @@
     python -m experiments.style.pairs CORPUS WORK [--pairs all 100] [--split dev]
 
 CORPUS is a folder whose dev and test rows have `to` and `references`. If its training rows have none, the model
-makes its own pairs. WORK gets the runs, and a stopped one resumes. Further flags go to `dam style train`.
+distils its pairs. WORK gets the runs, and a stopped one resumes. Further flags go to `dam style train`.
 """
 
 import json
@@ -29,7 +29,7 @@ def measure(corpus: Path, run: Path, pairs: str, split: str, scorer: Path, flags
     return {
         "steps": {stage: len(each) for stage, each in steps.items()},
         "minutes": round(sum(map(sum, steps.values())) / 60, 1),
-        "command_minutes": round(training_seconds / 60, 1),  # with making pairs; of a resumed run, only the rest
+        "command_minutes": round(training_seconds / 60, 1),  # includes distillation; for a resumed run, only the rest
         "dtype": manifest.read(run).settings["dtype"],
         "scorer": common.score(scorer, corpus / f"{split}.jsonl", [outputs])[0],
         "s_acc": json.loads(judged)["s_acc"],

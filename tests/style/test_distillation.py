@@ -1,4 +1,4 @@
-"""Making pairs from labelled sentences. The teacher is tiny and random, or its drafts are already in the run."""
+"""Distilling pairs from labelled sentences. The teacher is tiny and random, or its drafts are already in the run."""
 
 import contextlib
 import dataclasses

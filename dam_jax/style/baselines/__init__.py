@@ -1,1 +1,1 @@
-"""What the rewriter is compared with: `infill`, the paper's own loss, and the five systems of its tables."""
+"""The baselines: infilling, the DAML-ATM paper's own loss, and the five comparison systems of its tables."""

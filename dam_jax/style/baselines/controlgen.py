@@ -1,12 +1,16 @@
 """ControlGen: Hu, Yang, Liang, Salakhutdinov and Xing (2017), "Toward Controlled Generation of Text".
 
-An attentional GRU autoencoder has a style code in its decoder's first state. Stage 1 trains it to reconstruct, and
-a CNN to classify real text. Stage 2 freezes the CNN, which then scores what the decoder writes under another style.
+A GRU autoencoder with attention has a style code in its decoder's first state. Stage 1 trains it to reconstruct, and
+trains a CNN to classify real text. Stage 2 freezes the CNN, which then scores what the decoder generates under another
+style:
 
-Departures: as in the comparison of Li et al. (2019) it is no VAE. Its content constraint does not encode the output
-again, but compares the embeddings of its words with the source's, place by place. It reconstructs from a sentence
-with some words hidden. Its Gumbel samples are straight-through, at a fixed temperature, over the likeliest words. On
-a target's shots the classifier goes on learning, from real text alone.
+    loss = reconstruction + style_weight * (classifier's cross-entropy + content_weight * drift)
+
+Departures from the paper: as in the comparison of Li et al. (2019), it is not a VAE. The content term, `drift`, does
+not encode the output again. It is the cosine distance between the embeddings of the output's words and the source's,
+position by position. Reconstruction is from a sentence with word dropout. The Gumbel-softmax samples are
+straight-through, at a fixed temperature, over the top-k words. On a target's shots the classifier goes on training,
+from real text alone.
 """
 
 from collections.abc import Callable, Mapping
@@ -28,7 +32,7 @@ from dam_jax.style.system_settings import MetaSettings
 
 
 class GuidedSettings(gru.GruSettings):
-    """Of any system whose output a classifier scores."""
+    """The settings of any system that is guided by a classifier of its output."""
 
     pretrain_steps: NonNegativeInt = 2000
     meta_steps: NonNegativeInt = 2000
@@ -57,7 +61,7 @@ def guided_losses(
     generator: Recurrent,
     classifier_of: Callable[[Any, Array], Any] = lambda critic, domain: critic,
 ) -> Losses:
-    """For any generator. `classifier_of` picks from the critic the weights that judge a domain."""
+    """The losses for any generator. `classifier_of` picks one domain's classifier from the critic."""
     settings, classifier = spec.system_settings, _classifier(spec)
 
     def classification_loss(critic: Any, domain: Array, output: Any, label: Array) -> Array:
@@ -76,7 +80,7 @@ def guided_losses(
         reading = network.read(batch.tokens)
         first_state = network.first_state(reading.last, batch.wanted, batch.domain)
         sample = network.sampled(reading, first_state, key, settings.temperature, settings.candidates)
-        # Unopposed, the classifier has its favourite word written in every place.
+        # Without a content term, the decoder would repeat the classifier's favourite word at every position.
         output = lax.stop_gradient(jnp.take(network.embedding, sample.candidates, axis=0))
         distances = optax.cosine_distance(output, lax.stop_gradient(reading.words)[:, :, None])
         drift = (sample.weights * distances).sum((1, 2), where=reading.mask[..., None]).mean()

@@ -1,11 +1,13 @@
 """CrossAlign: Shen, Lei, Barzilay and Jaakkola (2017), "Style Transfer from Non-Parallel Text by Cross-Alignment".
 
 A GRU autoencoder without attention keeps style and content in separate units of its state. For each style, a CNN
-learns to tell the decoder's states on real text of that style from its free-running states on text transferred to
-it. The generator learns to fool them, but only while every one of them does better than `_MAX_DISCRIMINATOR_LOSS`.
+discriminator learns to tell the decoder's teacher-forced states on real text of that style from its free-running states
+on text transferred to it. The generator's adversarial loss counts only while every discriminator's loss is below
+`_MAX_DISCRIMINATOR_LOSS`, since a discriminator that guesses gives no useful gradient.
 
-Departures: stage 1 is reconstruction alone. The encoder is not told the style. Generator and discriminators step
-together, at one rate, and not in turn. Gumbel samples are straight-through, over the likeliest words.
+Departures from the paper: stage 1 is reconstruction alone. The encoder is not given the style. The generator and the
+discriminators are updated together, at one learning rate, and not in turn. The Gumbel-softmax samples are
+straight-through, over the top-k words.
 """
 
 from collections.abc import Mapping
@@ -48,8 +50,8 @@ class CrossAlignSettings(gru.GruSettings):
 
 class _Terms(NamedTuple):
     reconstruction: Array
-    adversarial: Array  # the generator's adversarial loss
-    discriminating: Array  # the discriminators' own
+    adversarial: Array  # the generator's loss
+    discriminating: Array  # the discriminators' loss
 
 
 def _network(spec: ModelSpec[CrossAlignSettings]) -> Recurrent:
@@ -72,7 +74,7 @@ def _losses(spec: ModelSpec[CrossAlignSettings]) -> Losses:
     discriminator: Any = TextCnn(settings.filters, 1)
 
     def loss_by_style(critic: Any, states: Array, mask: Array, label: Array, is_real: bool) -> Array:
-        """Of each style's discriminator, over the sentences of that style."""
+        """Each discriminator's mean loss over the sentences of its style."""
         logits = jax.vmap(lambda params: discriminator.apply({"params": params}, states, mask).ravel())(critic)
         has_style = label == jnp.arange(len(spec.labels))[:, None]
         losses = jax.nn.softplus(-logits if is_real else logits)

@@ -1,9 +1,9 @@
 """DAST: Li, Zhang, Gan, Cheng, Brockett, Sun and Dolan (2019), "Domain Adaptive Text Style Transfer".
 
 ControlGen, with a learned vector for each domain beside the style code, and a classifier for each domain, so that
-the generator learns how each one says a style. Sources and target train together.
+the generator learns how each domain expresses a style. Sources and target train together.
 
-Departures: those of our ControlGen, and any number of sources, where the paper has one.
+Departures from the paper: those of our ControlGen, and any number of sources, where the paper has one.
 """
 
 from collections.abc import Mapping

@@ -1,13 +1,14 @@
 """FGIM: Wang, Hua and Wan (2019), "Controllable Unsupervised Text Attribute Transfer via Editing Entangled Latent
 Representation".
 
-A Transformer autoencoder knows nothing of style, and an MLP learns to classify its latent code. Transfer takes up to
-five gradient steps on the code, with each of seven weights, and keeps the smallest weight that reaches the target.
+A Transformer autoencoder is trained without style labels, and an MLP learns to classify its latent code. Transfer takes
+up to five gradient steps on the code, with each of seven step weights, and keeps the smallest weight that reaches the
+target style.
 
-Departures: the encoder has no GRU before its sum. A step follows the gradient's direction, and its length is the
-weight times `latent_step`, since the paper's weights suit only the scale of its own code. The target is reached at
-a log-odds of `latent_margin`. The classifier reads the code with noise, which keeps it from resting on directions
-that the decoder ignores.
+Departures from the paper: the encoder has no GRU before its sum. The gradient is normalised, and a step's length is its
+weight times `latent_step`, since the paper's weights suit only the scale of its own code. The target is reached at a
+log-odds of `latent_margin`. The classifier trains on codes with Gaussian noise, which keeps it from relying on
+directions that the decoder ignores.
 """
 
 from collections.abc import Callable, Mapping
@@ -101,7 +102,7 @@ def _losses(spec: Spec) -> Losses:
 
 
 def edited(classify: Callable[[Array], Array], latent: Array, wanted: Array, settings: FgimSettings) -> Array:
-    """One sentence's new code. If no weight reaches the target, it is where the largest ends."""
+    """One sentence's edited latent code. If no weight reaches the target, it is the result of the largest weight."""
 
     def margin(code: Array) -> Array:
         logits = classify(code)

@@ -41,7 +41,7 @@ def config(settings: GruSettings, code_width: int, attends: bool) -> RecurrentCo
 
 
 class StyleCodeNetwork(Recurrent):
-    """The decoder starts from a learned code for the label, beside the encoder's last state."""
+    """The decoder starts from a learned code for the label, concatenated with the encoder's last state."""
 
     labels: int
 

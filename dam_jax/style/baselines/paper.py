@@ -22,7 +22,7 @@ from dam_jax.style.model import Files, ModelSpec, StyleModel, System, Weights
 from dam_jax.style.records import Example, changes, other_labels, unscored
 
 _CRITIC_FILE = "discriminator.safetensors"
-_EXTRA_LENGTH = 8  # tokens by which a rewrite may pass the longest bucket
+_EXTRA_LENGTH = 8  # tokens by which a rewrite may exceed the longest bucket
 
 
 class PaperSettings(seq2seq.Seq2SeqSettings):
@@ -98,7 +98,7 @@ def _rewrite(model: Model, examples: Sequence[Example]) -> list[list[words.Edit]
 
 
 def differences(before: list[str], after: list[str]) -> list[words.Edit]:
-    """Only those to real words: the tokenizer drops or respells much else, which must not count as a rewrite."""
+    """The edits to lexical words. The tokenizer drops or normalises other symbols, and that is no rewrite."""
     return [
         words.Edit(first, end, " ".join(after[new_first:new_end]))
         for first, end, new_first, new_end in changes(before, after)

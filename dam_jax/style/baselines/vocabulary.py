@@ -9,19 +9,19 @@ from etils import epath
 
 from dam_jax.models.weights import tensor_files
 
-# No text is ever cut into these. The first two are where `models.recurrent` expects them.
+# Splitting a text never gives these words. `models.recurrent` expects the first two at 0 and 1.
 SPECIAL = ("<pad>", "<end>", "<unknown>", "<hidden>")
 UNKNOWN, HIDDEN = 2, 3
 _WORDS, _WEIGHTS = "vocabulary.json", "weights.safetensors"
 
 
 class WordModel(NamedTuple):
-    numbers: dict[str, int]  # by word; the weights have rows to spare, for a target's own words
+    numbers: dict[str, int]  # each word's id; the embedding has spare rows for a target's own words
     params: dict[str, Any]
     has_target: bool = False  # whether it has been given a target's shots
 
     def extended(self, sentences: Iterable[Sequence[str]], size: int, keepable: Container[str] | None) -> "WordModel":
-        """With the commonest new words that are `keepable`, up to `size` in all. The known ones keep their numbers."""
+        """Adds the commonest new words that are `keepable`, up to `size` in all. Known words keep their ids."""
         counts = Counter(word for sentence in sentences for word in sentence if word not in self.numbers)
         allowed = [word for word, _ in counts.most_common() if keepable is None or word in keepable]
         new = allowed[: max(0, size - len(self.numbers))]

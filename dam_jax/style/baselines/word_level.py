@@ -1,7 +1,7 @@
-"""What the five comparison systems share: whole words as tokens, noisy reconstruction, and greedy rewriting.
+"""What the five comparison systems share: whole words as tokens, denoising reconstruction, and greedy decoding.
 
-Their default settings were tuned on Yelp dev. The preset "paper" has the authors' sizes and rates, and needs an
-accelerator.
+Their default settings were tuned on Yelp dev. The preset "paper" has the authors' sizes and learning rates, and needs
+an accelerator.
 """
 
 import functools
@@ -29,9 +29,9 @@ from dam_jax.style.model import Files, ModelSpec, StyleModel, System, TextForm, 
 from dam_jax.style.records import TARGET, Example, Proposer, changes, keepable, other_labels, unscored
 from dam_jax.style.system_settings import AblationSettings, BatchSize, Buckets, Probability, Schedule
 
-_SOURCES_SHARE = 0.5  # of the vocabulary; the rest waits for the target
+_SOURCES_SHARE = 0.5  # the sources' share of the vocabulary; the rest is reserved for the target's words
 _DECODING_BATCH = 64
-_EXTRA_LENGTH = 4  # words by which a rewrite may pass the longest bucket
+_EXTRA_LENGTH = 4  # words by which a rewrite may exceed the longest bucket
 _BACKBONE_FOLDER, _CRITIC_FILE = "model", "discriminator.safetensors"
 
 VocabularySize = Annotated[int, Field(ge=16)]
@@ -88,7 +88,7 @@ def new_params(module: Any, key: Array, *inputs: Any) -> dict[str, Any]:
 
 
 def reconstruction_loss(logits: Float[Array, "batch length word"], tokens: Array) -> Float[Array, ""]:
-    """Per word."""
+    """The mean cross-entropy per word."""
     return layers.cross_entropy(logits, tokens).mean(where=tokens != PAD)
 
 
@@ -102,7 +102,7 @@ def system(
     losses: Callable[[StyleModel[SettingsT, WordState]], Losses],
     transfer: Callable[[StyleModel[SettingsT, WordState]], Transfer],
 ) -> System:
-    """`new_weights` takes the spec, the number of domains, of which the last is the target, and a key."""
+    """Builds a word-level system. `new_weights` takes the spec, the number of domains (target last), and a key."""
 
     def init(
         spec: ModelSpec[SettingsT], name: str, sources: Sequence[Sequence[Example]], seed: int
@@ -154,7 +154,7 @@ def _padded(model: Model, examples: Sequence[Example], length: int) -> np.ndarra
 
 
 def _noisy(tokens: np.ndarray, settings: WordSettings, rng: np.random.Generator) -> np.ndarray:
-    """Lample et al.'s (2018) noise: some words are hidden, and a word moves at most `word_shuffle` places."""
+    """The noise of Lample et al. (2018): word dropout, and a shuffle by at most `word_shuffle` positions."""
     is_word = tokens > END
     jitter = np.where(is_word, rng.random(tokens.shape), 1) * (settings.word_shuffle + 1)
     order = np.argsort(np.arange(tokens.shape[1]) + jitter)
@@ -189,19 +189,19 @@ def _rewrite(model: Model, transfer: Transfer, examples: Sequence[Example]) -> l
 
 
 def edits(sentence: Sequence[str], before: list[int], after: list[int], spellings: Sequence[str]) -> list[words.Edit]:
-    """From the tokens `before` to those `after`. A word outside the vocabulary always stays where it is."""
+    """The edits that turn the tokens `before` into `after`. An out-of-vocabulary word always stays where it is."""
     if not any(token != UNKNOWN and words.is_lexical(word) for word, token in zip(sentence, before)):
         return []
     found = []
     for first, end, new_first, new_end in changes(before, after):
-        # The unknown words cut a change into stretches, which share out the new tokens in order.
+        # Unknown words divide a changed span into parts, which take the new tokens in order.
         unplaced = after[new_first:new_end]
         unknown_places = [place for place in range(first, end) if before[place] == UNKNOWN]
         for left, right in itertools.pairwise([first - 1, *unknown_places, end]):
             old_count = right - left - 1
             count = len(unplaced) if right == end else old_count
             text = " ".join(spellings[token] for token in unplaced[:count] if token != UNKNOWN)
-            unplaced = unplaced[count + 1 :]  # less what was written in the unknown word's place
+            unplaced = unplaced[count + 1 :]  # skips the token that was decoded in the unknown word's place
             if text or old_count:
                 found.append(words.Edit(left + 1, right, text))
     return found

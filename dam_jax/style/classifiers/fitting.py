@@ -7,7 +7,7 @@ import numpy as np
 from dam_jax.style.classifiers import markers
 from dam_jax.style.records import Example, keepable
 
-_MARKER_ROWS_PER_SOURCE, _MARKER_SHOTS = 20_000, 200_000  # the most that they read
+_MARKER_ROWS_PER_SOURCE, _MARKER_SHOTS = 20_000, 200_000  # the maximum numbers of sentences to fit on
 
 
 def source_markers(sources: Sequence[Sequence[Example]], label_count: int) -> markers.Markers:
@@ -26,6 +26,6 @@ def _fit_markers(examples: Sequence[Example], prior: markers.Markers) -> markers
 
 
 def sample(examples: Sequence[Example], limit: int) -> list[Example]:
-    """At random: a stride would find one label only in a file where they alternate."""
+    """Up to `limit` examples, at random. A stride would find only one label in a file where the labels alternate."""
     numbers = np.random.default_rng(0).permutation(len(examples))[:limit]
     return [examples[number] for number in np.sort(numbers)]

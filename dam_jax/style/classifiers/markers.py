@@ -1,7 +1,7 @@
-"""Which words carry which style: a logistic regression on words and word pairs.
+"""The markers: a logistic regression on unigrams and bigrams, whose weights tell which words carry which style.
 
-It picks the words to rewrite and reranks the rewrites. Its weights on the source domains are the prior for a
-target's, so a handful of shots corrects it without replacing it.
+They pick the words to rewrite, and rank the rewrites. The weights from the source domains are the prior mean for a
+target's, so a handful of shots corrects them without replacing them.
 """
 
 import itertools
@@ -24,11 +24,11 @@ Sentence = Sequence[str]  # words, as `data.text.words.keys` spells them
 _PRIOR_VARIANCE = 0.5
 _MIN_LOG_RATIO = 0.1  # leaves some variance to a feature that is equally common under every label
 _FILE = "markers.json"
-_ROWS_FOR_PRUNING = 2000  # with more, a feature seen once is left out
-_MIN_CLAIM = 0.1  # of a word to its pair's weight, relative to that weight
-_COMMON_WORD_PAIRS = 5  # a word in so many pairs counts half in `smoothed`
-_CLEAR_SHARE = 0.25  # of the strongest word's strength
-_BIAS = ""  # the feature that every sentence has; in a pair, it stands for the sentence's edge
+_ROWS_FOR_PRUNING = 2000  # in a corpus with more rows, a feature that occurs once is left out
+_MIN_CLAIM = 0.1  # each word's minimum claim to a bigram's weight, relative to that weight
+_COMMON_WORD_PAIRS = 5  # a word in this many bigrams has half weight in the ridge regression of `smoothed`
+_CLEAR_SHARE = 0.25  # a clear marker has at least this share of the strongest word's strength
+_BIAS = ""  # the intercept's feature; in a bigram, it stands for the start or end of the sentence
 
 
 class Markers(NamedTuple):
@@ -41,7 +41,7 @@ class Markers(NamedTuple):
         return np.where(rows[:, None] >= 0, self.weights[rows], 0)
 
     def clear_words(self, share: float = _CLEAR_SHARE) -> set[str]:
-        """Those whose weights differ much between the labels, by the standard of the strongest."""
+        """The words whose weights differ between the labels by more than `share` of the largest such difference."""
         known = list(filter(words.is_lexical, self.rows))
         strengths = np.ptp(self.of(known), axis=1)
         return set(itertools.compress(known, strengths > share * strengths.max(initial=0)))
@@ -63,9 +63,10 @@ class Markers(NamedTuple):
         return float(scores[label] - np.delete(scores, label).max())
 
     def word_strengths(self, sentence: Sentence, label: int, against: int) -> np.ndarray:
-        """How far each word speaks for `label` rather than `against`; −∞ for one that no edit may touch.
+        """Each word's contribution to the log-odds of `label` over `against`; −∞ for a word that may not be edited.
 
-        A pair's weight goes mostly to the word that leans its way: in "a bad" to "bad", and in "not good" to "not".
+        A bigram's weight goes mostly to the word whose own weight has the same sign: in "a bad" to "bad", and in "not
+        good" to "not".
         """
         word_weights, pair_weights = self.of(sentence), self.of(_pairs(sentence))
         own = word_weights[:, label] - word_weights[:, against]
@@ -77,7 +78,7 @@ class Markers(NamedTuple):
 
         left_claim, right_claim = claim(own[:-1]), claim(own[1:])
         to_left = inner * left_claim / np.maximum(left_claim + right_claim, 1e-12)
-        from_pair_before = np.r_[opening / 2, inner - to_left]  # half of an edge's pair stays with the edge
+        from_pair_before = np.r_[opening / 2, inner - to_left]  # a boundary bigram gives its word half
         from_pair_after = np.r_[to_left, closing / 2]
         shares = own + from_pair_before + from_pair_after
         return np.where([words.is_lexical(key) for key in sentence], shares, -np.inf)
@@ -102,9 +103,9 @@ def empty(labels: int) -> Markers:
 def fit(
     sentences: Sequence[Sentence], labels: Sequence[int], prior: Markers, keepable: Container[str] | None = None
 ) -> Markers:
-    """The most probable weights under a Gaussian centred on `prior`. Every label counts equally.
+    """The MAP weights under a Gaussian prior centred on `prior`, with the labels balanced.
 
-    It adds only features that are `keepable`. A word at a sentence's edge is so if the word is.
+    Only features that are `keepable` are added. A bigram with the sentence's boundary is keepable if its word is.
     """
     min_count = 2 if len(sentences) > _ROWS_FOR_PRUNING else 1
     counts = Counter(itertools.chain.from_iterable(map(_features, sentences)))
@@ -131,17 +132,17 @@ def fit(
 
 
 def combined(parts: Sequence[Markers]) -> Markers:
-    """The sum over √n: words of style agree between domains and gain weight; those of one domain's topics lose it."""
+    """The sum of n domains' weights over √n. Style words agree across domains and grow, and topic words shrink."""
     return _scaled_sum(parts, len(parts) ** -0.5)
 
 
 def smoothed(markers: Markers, lexicon: Sequence[str], vectors: np.ndarray) -> Markers:
-    """Adds to each word of `lexicon` the weights that its vector predicts, by ridge regression on the known words.
+    """Adds to each word of `lexicon` the weights that its embedding predicts, by ridge regression on the known words.
 
-    The logistic regression gives little to a rare word, or to one that mostly stands beside a stronger one. Left
-    in a rewrite, such words mix its styles.
+    The logistic regression gives little weight to a rare word, or to one that mostly occurs beside a stronger one. If
+    such a word is left in a rewrite, the result mixes two styles.
     """
-    # The table keeps no counts, but a common word is in many of its pairs.
+    # Word counts are not stored, so a word's number of bigrams stands in for its frequency.
     pairs = Counter(word for feature in markers.rows if " " in feature for word in feature.split(" "))
     pair_counts = np.array([pairs[word] for word in lexicon], np.float32)
     weighted = vectors.T * (pair_counts / (pair_counts + _COMMON_WORD_PAIRS))

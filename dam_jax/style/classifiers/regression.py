@@ -1,4 +1,4 @@
-"""Logistic regression under a Gaussian prior with any centre, which scikit-learn's lacks."""
+"""Logistic regression under a Gaussian prior with any mean. In scikit-learn, the mean is always zero."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ def balanced(labels: Sequence[int], classes: int) -> np.ndarray:
 
 
 def fit_offset(features: Any, labels: Sequence[int], centre: np.ndarray, variance: Any) -> np.ndarray:
-    """From `centre` to the most probable weights, `[features, labels]`. `features` may be sparse."""
+    """The MAP weights minus the prior mean `centre`, of shape `[features, labels]`. `features` may be sparse."""
     wanted, scale = balanced(labels, centre.shape[1]), np.sqrt(variance)
 
     def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
@@ -34,7 +34,7 @@ def select_prior_variance(
 ) -> float:
     """The smallest prior variance whose cross-validated accuracy is within `tolerance` of the best one's.
 
-    A few rows' accuracy is mostly noise, so the tolerance is never less than its standard error.
+    Accuracy on a few rows is noisy, so the tolerance is at least its standard error (the one-standard-error rule).
     """
     wanted, fold_of = np.asarray(labels), np.random.default_rng(0).permutation(len(labels)) % _FOLDS
 

@@ -1,6 +1,6 @@
-"""A second opinion on a rewrite's style: a logistic regression on a frozen sentence encoder.
+"""The reranker: a style classifier that is a logistic regression on a frozen sentence encoder.
 
-Unlike the markers, it reads words in context, so it notices "not as bad" and a style left half changed.
+Unlike the markers, it reads words in context, so it notices "not as bad" and a style that is only half changed.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from dam_jax.models.weights import tensor_files
 from dam_jax.style.classifiers import regression
 from dam_jax.style.classifiers.markers import Sentence
 
-# Both are tuned on retrieval and entailment, on no sentiment data; and neither is the encoder that judges rewrites.
+# Both were tuned on retrieval and entailment, without sentiment data. Neither is the encoder that scores rewrites.
 SMALL, BASE, NONE = "intfloat/e5-small-v2", "intfloat/e5-base-v2", "none"
 _PRIOR_VARIANCE = 0.005
 _ACCURACY_TOLERANCE = 0.025
@@ -31,7 +31,7 @@ class Reranker(NamedTuple):
         return _standardised(self.head, features) @ self.head["weights"]
 
     def without_style(self, features: np.ndarray) -> np.ndarray:
-        """Unit vectors, at right angles to those that tell the labels apart."""
+        """Content embeddings: unit vectors with the directions that separate the labels projected out."""
         centred, weights = _standardised(self.head, features)[:, :-1], self.head["weights"][:-1]
         styles = np.linalg.qr(weights[:, 1:] - weights[:, :1])[0]
         return regression.normalised(centred - centred @ styles @ styles.T)
@@ -45,7 +45,7 @@ class Reranker(NamedTuple):
 
 
 def new(name: str | None, default: str, backbone: models.Pretrained) -> Reranker | None:
-    """As the setting `reranker` asks. A model of bytes gets none unless one is named."""
+    """The unfitted reranker that the setting `reranker` names. A byte-level model gets none unless one is named."""
     if name == NONE or not (name or backbone.has_subwords):
         return None
     encoder = load_helper(name, default, "bert", f'to train without a reranker, set reranker = "{NONE}"')
@@ -73,7 +73,7 @@ def fit(reranker: Reranker, sentences: Sequence[Sentence], labels: Sequence[int]
 def fit_features(
     reranker: Reranker, features: np.ndarray, labels: Sequence[int], classes: int, variances: Sequence[float]
 ) -> Reranker:
-    """What it has already learned is the prior, as for the markers. Its variance is the smallest that serves."""
+    """Fits the head, with its present weights as the prior mean. Cross-validation picks one of the `variances`."""
     head = reranker.head or {
         "centre": features.mean(0),
         "spread": features.std(0) + 1e-6,

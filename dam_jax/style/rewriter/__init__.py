@@ -1,10 +1,10 @@
 """The rewriter: a T5 or BART, the student, that reads a whole text and writes its rewrite.
 
     style loss:  "neutral: shut up , this is a damn mess"   ->  "this is a mess"
-    rec loss:    "neutral: this is a mess"                  ->  "this is a mess"     it needs nothing, so it stays
+    rec loss:    "neutral: this is a mess"                  ->  "this is a mess"     it has the style, so it is copied
 
-`student` has its batches and losses, and `decoding` its search. Its pairs are given or made. Those two differ in the
-classifiers that they fit beside it, and so in how they choose among the texts that it writes.
+`student` has its batches and losses, and `decoding` its beam search. Its pairs are given by the user (`given_pairs`) or
+distilled from a teacher (`distillation`). The two fit different classifiers, which select among the decoded outputs.
 """
 
 from dam_jax.style.model import Files, Pairing, System

@@ -1,4 +1,4 @@
-"""How the pair system writes: a beam search over whole texts, whose results become edits to the source."""
+"""The rewriter's decoding: a beam search over whole texts, whose outputs become edits to the source."""
 
 import functools
 import itertools
@@ -18,21 +18,21 @@ from dam_jax.style.records import Example, changes
 from dam_jax.style.rewriter import repeated_marks
 
 _LEFT_ALONE = ("So", "Pi", "Pf")  # Unicode's categories of emoji, and of opening and closing quotes
-# A search writes the vocabulary's first tokens, those of the training text and those of its sources. The list is
-# padded to a multiple of this many, so that its length seldom needs a new compilation.
+# The search is limited to a shortlist: the vocabulary's first tokens, those of the training text, and those of the
+# batch's sources. It is padded to a multiple of this size, so that a new batch seldom compiles again.
 _COMMON_TOKENS = 4096
 _COMMON_CASED_TOKENS = 12_288
-EXTRA_LENGTH = 4  # tokens by which a rewrite may pass its source's bucket
+EXTRA_LENGTH = 4  # tokens by which a rewrite may exceed its source's bucket
 _MIN_REPEAT_LENGTH = 4  # in letters; shorter words, such as "and", are often repeated
 
 Penalties = Mapping[str, float]  # in nats, by word
 
 
 class Output(NamedTuple):
-    """One text that the model wrote."""
+    """One decoded text."""
 
     words: list[str]
-    edits: list[Edit]  # that make it of the source; none if it is a copy
+    edits: list[Edit]  # that turn the source into it; none for a copy
     log_probability: float
     per_token: float  # the same, divided by its length
 
@@ -44,7 +44,7 @@ class Output(NamedTuple):
 
 
 class Decoder:
-    """Has the model write each example in its wanted style."""
+    """Decodes each example in its wanted style, with `beams` beams or else the setting's."""
 
     def __init__(self, model: StyleModel, beams: int | None = None) -> None:
         self._model, self._beams = model, beams
@@ -55,9 +55,9 @@ class Decoder:
         self._is_listed[[model.state.backbone.config.end_id, *seq2seq.tokens(model, seen_words)]] = True
 
     def outputs(self, examples: Sequence[Example], penalties: Sequence[Penalties] = ()) -> list[list[Output]]:
-        """One for each wording, in the search's order. Each has its source's numbers.
+        """Each example's distinct outputs, best first. An output that changes its source's numbers is dropped.
 
-        Each example's `penalties` steer the search away from some words, and are no part of a draft's probability.
+        An example's `penalties` steer the search away from some words, and do not enter an output's log-probability.
         """
         readable = [_readable_positions(self._model, example.words) for example in examples]
         shown = [
@@ -78,7 +78,7 @@ class Decoder:
         return shortlisted(network, self._model.state.backbone.params, tokens)
 
     def _logit_bias(self, shortlist: np.ndarray, penalties: Sequence[Penalties], rows: Sequence[int]) -> np.ndarray:
-        """A word's first token is enough to avoid it, unless that is only its space."""
+        """Penalises each word's first token, or its next if the first is only a space."""
         backbone = self._model.state.backbone
         bias = np.zeros((len(rows), backbone.config.vocab_size), np.float32)
         for own, row in zip(bias, rows):
@@ -88,7 +88,7 @@ class Decoder:
         return bias[:, shortlist]
 
     def _search(self, examples: Sequence[Example], penalties: Sequence[Penalties]) -> list[list[seq2seq.Hypothesis]]:
-        """Bucket by bucket, since a search's time grows with the length that it has room for."""
+        """Searches bucket by bucket, since a search's time grows with its length limit."""
         model, end = self._model, self._model.state.backbone.config.end_id
         sources = [seq2seq.source(model, each.label, seq2seq.tokens(model, each.words)) for each in examples]
         shortlist = self._shortlist(sources)
@@ -148,7 +148,7 @@ def _outputs(
 
 
 def _edits(shown: Sequence[str], positions: Sequence[int], written: Sequence[str]) -> list[Edit]:
-    """From the words that the model was shown, at these `positions`, to those that it wrote. The others stay."""
+    """The edits from the words that the model read, at `positions` in the source, to those that it wrote."""
     edits = []
     for first, end, new_first, new_end in changes(shown, written):
         text = " ".join(written[new_first:new_end])

@@ -1,4 +1,4 @@
-"""The student on its user's own pairs. Markers learn to tell their two sides apart, and help to choose a rewrite."""
+"""The rewriter on the user's own pairs. Markers learn to tell the two sides apart, and help to select an output."""
 
 import dataclasses
 import json
@@ -23,23 +23,23 @@ from dam_jax.style.rewriter import decoding, student
 from dam_jax.style.rewriter.student import PairSettings
 
 _SEEN_FILE = "pairs.json"
-_USUAL_SHARE = 0.95  # of the training texts have at most as many sentences as are rewritten at once
-_WHOLE_SHARE = 0.99  # of the training pairs lose at most as many words as a rewrite may
-_MAX_TOKENS = 512  # of a pair's side, unless `buckets` has room for more
-_MARKER_EXAMPLES = 50_000  # the most that the markers read
-_MORE_WORDS_LOST = 2  # than in the training pairs
-_STYLE_WEIGHT = 2.0  # of the markers' log-probability of the wanted label, beside the model's of the text
-# Where the model prefers to copy, the markers' probability of the wanted label says why.
+_USUAL_SHARE = 0.95  # this quantile of the training texts' sentence counts is rewritten at once
+_WHOLE_SHARE = 0.99  # this quantile of the words that training pairs lose sets what a rewrite may lose
+_MAX_TOKENS = 512  # for each side of a pair, unless `buckets` has a longer length
+_MARKER_EXAMPLES = 50_000  # the maximum number of pairs that the markers are fitted on
+_MORE_WORDS_LOST = 2  # a rewrite may lose this many words more than the training pairs do
+_STYLE_WEIGHT = 2.0  # the weight of the markers' log-probability of the wanted label, beside the model's
+# If the model prefers to copy, these thresholds on the markers' probability of the wanted label tell why.
 _HAS_OTHER_STYLE, _HAS_WANTED_STYLE = 0.1, 0.7
 
 
 class SeenPairs(NamedTuple):
-    """What the training pairs were like."""
+    """Statistics of the training pairs. The fields are stored keys."""
 
     wanted_labels: list[int]  # those that some pair led to
-    sentences: int  # the most that a usual text had
+    sentences: int  # the usual maximum number of sentences in a text
     longest: int = 0  # in tokens
-    words_lost: int | None = None  # the most of its source's that a usual rewrite lacked, if they were counted
+    words_lost: int | None = None  # the usual maximum number of source words that a rewrite lacks; None in older runs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +78,7 @@ def init(spec: ModelSpec[PairSettings], name: str, sources: Sequence[Sequence[Ex
 
 
 def fit_shots(model: Model, examples: Sequence[Example]) -> Model:
-    """What the model knew is the markers' prior."""
+    """Updates the statistics and refits the markers, with their present weights as the prior."""
     pairs = [example for example in examples if example.own_label != example.label]
     if not pairs:
         raise InputError('loss = "pairs" needs pairs: rows with "to" and "references", or source and target columns')
@@ -103,11 +103,11 @@ def _longest(model: Model, examples: Sequence[Example]) -> int:
     cased = model.state.casing is not None
     sides = [words.keys(text, cased) for each in examples for text in (each.text, each.target_text)]
     lengths = seq2seq.lengths(model, sides)
-    positions = getattr(model.state.backbone.config, "max_length", None)  # a T5's have no end
+    positions = getattr(model.state.backbone.config, "max_length", None)  # T5's relative positions have no limit
     limit = min(_MAX_TOKENS, positions - decoding.EXTRA_LENGTH - 8) if positions else _MAX_TOKENS
     if max(lengths) > max((limit, *(model.system_settings.buckets or ()))):
         opening = " ".join(sides[int(np.argmax(lengths))])[:40]
-        raise InputError(f"the pair with {opening!r} has {max(lengths)} tokens, and the limit is {limit}; cut it up")
+        raise InputError(f"the pair with {opening!r} has {max(lengths)} tokens, and the limit is {limit}; split it")
     return max(lengths)
 
 
@@ -121,7 +121,7 @@ def words_lost(source: Sequence[str], rewrite: Sequence[str]) -> int:
 
 
 def _is_whole(model: Model, source: Sequence[str], output: Sequence[str]) -> bool:
-    """On text unlike its pairs, a model drops what it cannot place, and is no less sure of the result."""
+    """Whether an output keeps enough words. On unfamiliar text a model drops words without losing confidence."""
     if (usual := model.state.seen.words_lost) is None:
         return not is_truncated(source, output)
     return words_lost(source, output) <= usual + _MORE_WORDS_LOST

@@ -1,6 +1,6 @@
-"""Runs of one mark, such as "..." and "!!!!!". A model loses count in them, and may go on until it has no room left.
+"""Runs of one punctuation mark, such as "..." and "!!!!!". A model loses count, and may repeat one to its length limit.
 
-So it is shown a short run, and wherever it writes a run in that place, the source's own is put back.
+So it is shown a short run, and wherever it writes a run in that place, the source's run is put back.
 """
 
 import difflib
@@ -15,7 +15,7 @@ def shortened(sentence: Sequence[str]) -> list[str]:
 
 
 def restored(source: Sequence[str], written: Sequence[str]) -> list[str]:
-    """A run that the model made a single mark, or made of a single mark, stays as it was written."""
+    """Puts the source's runs back, except where the model turned a run into a single mark, or the reverse."""
     old, new = _runs(source), _runs(written)
     matcher = difflib.SequenceMatcher(None, [run[0] for run in old], [run[0] for run in new], autojunk=False)
     for old_first, new_first, size in matcher.get_matching_blocks():

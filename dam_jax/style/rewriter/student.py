@@ -1,4 +1,4 @@
-"""The student's settings, batches and losses, which are the same whether its pairs are given or made."""
+"""The student's settings, batches and losses, which are the same whether its pairs are given or distilled."""
 
 import itertools
 import math
@@ -20,7 +20,8 @@ from dam_jax.style.system_settings import Schedule
 _GROUP = 8  # sentences; in a plain step, one of them also enters the rec loss
 _REC_SHARE = 1 / _GROUP  # and this is that loss's weight
 _MAX_EPOCHS, _MIN_STEPS, _MAX_STEPS, _MAX_CPU_STEPS = 8, 10, 50_000, 1500  # the last take two cores an hour
-# That a pair in lower case gets capitals, and then that a word inside it does. Many languages have one of one letter.
+# The probabilities that a lower-case pair gets capitals, and then that a word inside it does. The last is for
+# one-letter words, since many languages capitalise one, such as "I".
 _CAPITALS_CHANCE, _INNER_CHANCE, _ONE_LETTER_CHANCE = 0.6, 0.01, 0.5
 _FEW_PAIRS = 100
 

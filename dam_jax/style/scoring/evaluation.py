@@ -16,7 +16,7 @@ from dam_jax.style import rewriting, run_folder
 from dam_jax.style.model import StyleModel, label_number
 from dam_jax.style.scoring import judges, metrics, unseen
 
-_ENCODER_ROWS, _WORD_COUNT_ROWS = 8000, 50_000  # the most that a judge learns from
+_ENCODER_ROWS, _WORD_COUNT_ROWS = 8000, 50_000  # the maximum numbers of rows that a judge trains on
 
 
 class Evaluation(NamedTuple):
@@ -137,7 +137,7 @@ def score(
 
 
 def wanted_label(labels: list[str], row: Row) -> str:
-    """A pair names it. For another row it is the next."""
+    """A pair's `to`. For any other row, the label after its own."""
     if isinstance(row, Pair):
         return labels[label_number(labels, row.to)]
     return labels[(label_number(labels, row.label) + 1) % len(labels)]

@@ -14,13 +14,13 @@ from dam_jax.style.classifiers import regression
 
 ENCODER, LANGUAGE_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
 WORD_COUNTS, NO_MODEL = "tfidf", "none"
-_FLUENT_SHARE = 0.95  # of real text passes the fluency judge
+_FLUENT_SHARE = 0.95  # the perplexity limit lets this share of the inputs pass
 
 Texts = tuple[str, ...]
 
 
 class Judge(NamedTuple):
-    """Gives each output a number from 0 to 1. One that cannot be had has no `verdicts`, and its name says why."""
+    """Gives each output a number from 0 to 1. An unavailable judge has no `verdicts`, and its name says why."""
 
     name: str
     verdicts: Callable[[Texts], np.ndarray] | None = None
@@ -28,11 +28,11 @@ class Judge(NamedTuple):
 
 class Encoder(NamedTuple):
     name: str
-    pooled: Callable[[Texts], reading.Pooled] | None  # None stands for word counts
+    pooled: Callable[[Texts], reading.Pooled] | None  # None for TF-IDF features
 
 
 def _spelled(texts: Texts) -> list[str]:
-    """One spelling for every system, so that none is judged by how it spaces or cases its output."""
+    """Normalises case and spacing, so that no system is judged by how it tokenises its output."""
     return [" ".join(words.keys(text)) for text in texts]
 
 

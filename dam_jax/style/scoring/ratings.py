@@ -30,7 +30,7 @@ Ratings = dict[str, dict[str, float]]  # one rater's, by item and criterion
 
 class Item(NamedTuple):
     row: int
-    systems: list[str]  # all that wrote this rewrite: it is rated once
+    systems: list[str]  # every system that wrote this rewrite, which is rated only once
 
 
 class _Key(pydantic.BaseModel):
@@ -52,7 +52,8 @@ def make(
             systems[row, lines[row]].append(system)
     pairs = list(systems)
     shuffled = [pairs[i] for i in rng.permutation(len(pairs))]
-    # In every id, so that a sheet is never read with another's key. The letter keeps it from looking like a number.
+    # Every id has this prefix, so that a sheet is never read with another's key. The letter keeps a spreadsheet from
+    # reading it as a number.
     mark = "r" + hashlib.sha256(json.dumps([shuffled, list(rewrites)]).encode()).hexdigest()[:5]
     cells = [(f"{mark}_{i}", inputs[row], wanted[row], text) for i, (row, text) in enumerate(shuffled, 1)]
     return Sheet(cells, {line[0]: Item(pair[0], systems[pair]) for line, pair in zip(cells, shuffled)})
@@ -65,7 +66,7 @@ def _as_text(cell: str) -> str:
 def write(sheet: Sheet, path: Path, key: Path) -> None:
     items = {name: item._asdict() for name, item in sheet.key.items()}
     outputs.write_text(key, json.dumps({"version": FORMAT_VERSION, "items": items}))
-    # Without the mark, Excel does not read UTF-8.
+    # Excel reads UTF-8 only if it has a byte-order mark.
     with outputs.replacing(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
         csv.writer(file).writerows([_HEADER, *([*map(_as_text, line), *[""] * len(CRITERIA)] for line in sheet.cells)])
 

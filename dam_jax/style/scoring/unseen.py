@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 class UnseenRows(NamedTuple):
     split: str
-    rewritten: list[Row]  # a split's rows all are, so that the outputs line up with its file
+    rewritten: list[Row]  # all of the split's rows, so that the outputs line up with its file
     is_scored: list[bool]
     training: list[Row]  # for the judges to learn from
     is_held_out: bool = False  # whether they are part of a file that the run was trained from
@@ -32,7 +32,7 @@ class UnseenRows(NamedTuple):
 def read(corpus: Corpus, split: str, limit: int | None) -> tuple[list[Row], list[Row]]:
     """The split's rows, and the domain's training rows if those are others."""
     if limit is not None and limit < 1:
-        raise InputError(f"the limit must be 1 or more; got {limit}")
+        raise InputError(f"limit must be 1 or more; got {limit}")
     rows = domains.read_split(corpus, split)
     has_other_rows = split != "train" and not corpus.is_one_file and corpora.find_split(corpus, "train")
     return rows, domains.read_split(corpus, "train") if has_other_rows else []
@@ -59,7 +59,7 @@ def rows_for(run: epath.PathLike, target: Data, split: str, limit: int | None) -
     is_scored = [held_out.key(row.text) not in keys for row in rows]
     if not any(is_scored):
         raise InputError(f"the run trained on every row of {corpus} that it would be scored on; give it other rows")
-    if corpus.is_one_file and not is_held_out and 2 * sum(is_scored) <= len(rows):  # its training file, since edited
+    if corpus.is_one_file and not is_held_out and 2 * sum(is_scored) <= len(rows):  # an edited training file
         training = [row for row, scored in zip(rows, is_scored) if not scored]
         rows = list(itertools.compress(rows, is_scored))
         is_scored, is_held_out = [True] * len(rows), True
@@ -72,7 +72,7 @@ def _is_recorded(record: manifest.Run, rows: Sequence[Row]) -> bool:
 
 
 def learned_from(record: manifest.Run, rows: Sequence[Row]) -> list[Row]:
-    """All of a source's training rows, a target's shots, and none of any other."""
+    """Those of `rows` that the run trained on: all of a source's, the shots of its target, and otherwise none."""
     fingerprint, target = domains.fingerprint(rows), record.data.get("target") or {}
     if fingerprint in record.data["sources"]:
         return list(rows)

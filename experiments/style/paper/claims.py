@@ -57,7 +57,7 @@ _CLAIMS = (
 
 
 def _figure(out: Path, cell: cells.Cell, name: str) -> list[float] | None:
-    """With the ends of its interval."""
+    """A cell's figure, followed by the two ends of its interval."""
     return common.load(scoring.result_path(out, cell.name)).get("figures", {}).get(name)
 
 

@@ -46,9 +46,9 @@ def _steps(record: manifest.Run) -> list[int]:
 
 
 def _rewrites(job: Job, cell: Cell, rows: Sequence[domains.Row]) -> tuple[list[str], dict[str, Any]]:
-    """With the size of what wrote them.
+    """A cell's rewrites, and the model, shots and steps behind them.
 
-    A few shots may give no pair. Then the run on the sources rewrites, and without sources nothing does.
+    A few shots may give no pair. Then the run on the sources rewrites, or without sources the inputs are returned.
     """
     try:
         run = training.train(job, cell)

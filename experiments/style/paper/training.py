@@ -21,7 +21,7 @@ from experiments import common
 from experiments.style.paper import presets
 from experiments.style.paper.cells import Cell
 
-# Of a row's time. A strategy with no last stage on the target spends that share on stage 2.
+# The shares of a row's time budget. A strategy with no adaptation stage spends that share on stage 2.
 _STAGE_ONE, _STAGE_TWO, _ADAPTATION = 0.4, 0.3, 0.3
 _TIMED_STEPS = 12  # enough that those which compile a bucket do not reach the median
 _DRAFTS = Path(training_text.FOLDER, training_text.DRAFTS)

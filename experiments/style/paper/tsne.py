@@ -33,7 +33,7 @@ def _embedded(model: Any, texts: Sequence[str]) -> np.ndarray:
 
 
 def _told_apart(first: np.ndarray, second: np.ndarray) -> float:
-    """By a linear classifier, in percent. A t-SNE plot alone can be read either way."""
+    """A linear classifier's cross-validated accuracy, in percent. A t-SNE plot alone can be read either way."""
     labels = [0] * len(first) + [1] * len(second)
     classifier = LogisticRegression(C=100, class_weight="balanced", max_iter=1000)
     scores = cross_val_score(classifier, np.vstack([first, second]), labels, cv=3, scoring="balanced_accuracy")

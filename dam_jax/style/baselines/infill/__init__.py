@@ -1,11 +1,12 @@
-"""Blanks the words that carry style, and lets T5 fill the blanks under the wanted label.
+"""The infill baseline: it blanks the words that carry style, and has T5 fill the blanks under the wanted label.
 
 `state` holds what it learns, and `training` makes its batches and losses. To rewrite, `refill` chooses and fills blanks
 with the help of `lexicon`, and `ranking` picks the best result.
 
-The markers choose the blanks. A sentence with no marker of another style stays as it is. Otherwise its strongest
-marker is filled anew, and the results are ranked by style, fluency and how little they change. If the best is not
-clearly in the wanted style, a second round blanks every marker, a wider span, or a gap between two words.
+A marker is a word that carries style, according to `classifiers.markers`. A sentence with no marker of another style
+stays as it is. Otherwise its strongest marker is blanked and filled, and the results are ranked by style, fluency and
+how little they change. If the best is not clearly in the wanted style, a second round blanks every marker, a wider
+span, or a gap between two words.
 """
 
 from dam_jax.style import seq2seq

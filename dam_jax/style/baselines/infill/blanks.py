@@ -14,8 +14,8 @@ from dam_jax.style.records import Example
 from dam_jax.style.seq2seq import Model, Tokens
 
 MAX_BLANKS = 3  # blanks in one sentence
-# A sentinel is the token that stands for a blank. T5 has numbered ones. BART has one mask, and a few tokens that no
-# text is ever cut into.
+# A sentinel is the token that stands for a blank. T5 has numbered ones. BART has one mask token, and a few spare tokens
+# that its tokenizer never produces.
 _SENTINEL_NAMES = (
     *(f"<extra_id_{number}>" for number in range(MAX_BLANKS + 1)),
     *("<mask>", "madeupword0000", "madeupword0001", "madeupword0002", "<|endoftext|>"),
@@ -34,12 +34,14 @@ def _sentinels(tokenizer: Tokenizer, vocab_size: int) -> Tokens:
         token for token in map(tokenizer.token_to_id, _SENTINEL_NAMES) if token is not None and token < vocab_size
     ]
     if len(tokens) <= MAX_BLANKS:
-        raise InputError("the model's tokenizer has neither T5's <extra_id_N> tokens nor BART's spare ones")
+        raise InputError(
+            "the model's tokenizer has neither T5's <extra_id_N> tokens nor BART's spare ones; set --model"
+        )
     return tokens[: MAX_BLANKS + 1]
 
 
 def fill_room(length: int) -> int:
-    """How many tokens the fills of a sentence of `length` tokens may take, sentinels included."""
+    """The token limit on the fills of a sentence of `length` tokens, sentinels included."""
     return max(6, length // 4 + 2)
 
 
@@ -51,14 +53,14 @@ def strongest(strengths: np.ndarray, cut: float) -> list[int]:
 
 
 def runs(positions: Sequence[int]) -> list[Span]:
-    """Neighbouring positions share a span."""
+    """Merges neighbouring positions into spans."""
     firsts = sorted(position for position in set(positions) if position - 1 not in positions)
     ends = sorted(position + 1 for position in set(positions) if position + 1 not in positions)
     return list(zip(firsts, ends))
 
 
 def spans_over(model: Model, words: list[str], positions: Sequence[int], room: int) -> list[Span]:
-    """Blanks over as many of `positions`, in that order, as fills of `room` tokens can spell; at least the first."""
+    """Blanks as many of `positions`, in order, as keep the fills within `room` tokens. The first is always blanked."""
     spans: list[Span] = []
     for count in range(1, len(positions) + 1):
         wider = runs(positions[:count])
@@ -69,7 +71,7 @@ def spans_over(model: Model, words: list[str], positions: Sequence[int], room: i
 
 
 def blanked(model: Model, example: Example, spans: Sequence[Span]) -> Tokens:
-    """What the encoder reads."""
+    """The encoder's input: the sentence with a sentinel in place of each span."""
     body, position = [], 0
     for sentinel, (first, end) in zip(sentinels(model.state.backbone), spans):
         body += [*seq2seq.tokens(model, example.words[position:first]), sentinel]
@@ -79,7 +81,7 @@ def blanked(model: Model, example: Example, spans: Sequence[Span]) -> Tokens:
 
 
 def fills(model: Model, words: list[str], spans: Sequence[Span]) -> Tokens:
-    """What the decoder writes. As in T5's pretraining, one more sentinel closes the last fill."""
+    """The decoder's target. As in T5's pretraining, one more sentinel closes the last fill."""
     all_sentinels, tokens = sentinels(model.state.backbone), []
     for sentinel, (first, end) in zip(all_sentinels, spans):
         tokens += [sentinel, *seq2seq.tokens(model, words[first:end])]
@@ -87,7 +89,7 @@ def fills(model: Model, words: list[str], spans: Sequence[Span]) -> Tokens:
 
 
 def read_fills(model: Model, tokens: Tokens, count: int) -> list[str] | None:
-    """From what follows the first sentinel. None unless it has the other blanks' sentinels, in order."""
+    """Parses the tokens after the first sentinel into `count` fills. None if a sentinel is missing or misplaced."""
     backbone = model.state.backbone
     all_sentinels = sentinels(backbone)
     tokens = [all_sentinels[0], *tokens]

@@ -14,21 +14,21 @@ from dam_jax.style.classifiers import markers, regression
 from dam_jax.style.classifiers.markers import Markers
 from dam_jax.style.records import Example
 
-STRONGEST = 10.0  # the strongest word's strength, however much text the markers came from
-_FORBIDDEN = -1e4  # added to the score of a token that a fill may not have
-_COMMON_TOKENS = 5000  # the first, and so commonest, of a vocabulary; a fill has these and those of the training text
+STRONGEST = 10.0  # weights are rescaled to give the strongest word this, whatever the corpus's size
+_FORBIDDEN = -1e4  # the logit bias of a token that a fill may not contain
+_COMMON_TOKENS = 5000  # fills use this many of the vocabulary's first tokens, and those of the training text
 _NOT_IN_A_FILL = re.compile(r"[\d!-&(-,./:-@\[-`{-~]")  # digits, and ASCII's marks other than ' and -
-_LONGER_WORD_WEIGHT = 1e-3  # in a token's style, of a word that only starts with it
+_LONGER_WORD_WEIGHT = 1e-3  # in a token's style, the weight of a longer word that starts with it
 
 
 class Lexicon:
     """Tables made once from a model's markers, tokenizer and embedding.
 
     Attributes:
-        markers: `counted`, spread to words that they had hardly seen, and scaled to `STRONGEST`.
+        markers: `counted`, smoothed over the embedding to cover rare words, and scaled to `STRONGEST`.
         shortlist: The tokens that fills are made of. The next three have an entry for each.
         penalties: 0 for a lower-case word or a sentinel, and a prohibitive score for any other token.
-        token_styles: `[labels, shortlist]`, how far a token speaks for each label.
+        token_styles: `[labels, shortlist]`, each token's centred marker weight for each label.
         token_directions: `[shortlist, width]`, unit vectors.
     """
 
@@ -57,7 +57,7 @@ class Lexicon:
             self._words_before[second].add(first)
 
     def unwanted_strengths(self, example: Example) -> np.ndarray:
-        """How far each word speaks against the wanted style."""
+        """Each word's contribution to the log-odds against the wanted style."""
         return self.markers.strengths_against(example.words, example.label)
 
     def direction(self, phrase: Sequence[str]) -> np.ndarray:

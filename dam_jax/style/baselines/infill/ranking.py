@@ -18,7 +18,7 @@ from dam_jax.style.classifiers.reranker import Reranker
 from dam_jax.style.records import Example
 
 _CONTENT_STRENGTH = 0.75  # a weaker word is content, and a stronger one carries style
-_UNRELATED_COSINE = 0.3  # at which a new word's similarity to the old counts for nothing
+_UNRELATED_COSINE = 0.3  # the cosine between unrelated words, which is subtracted from the similarity
 _MIDPOINT_SCORE = -4.0  # a rewrite with this score has a confidence of one half
 # With a reranker, the margin is a weighted sum of the two classifiers'.
 _MARKERS_WEIGHT, _RERANKER_WEIGHT = 0.25, 1.5
@@ -30,7 +30,7 @@ class Candidate(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """What is measured of a rewrite, apart from its margin; or the weight of each of those."""
+    """A rewrite's features other than its margin, or a weight for each of them."""
 
     fluency: float  # the fills' log-probability
     similarity: float  # of the new words to the old
@@ -42,7 +42,7 @@ class Terms(NamedTuple):
 
 
 class Scoring(NamedTuple):
-    """A score is the log-probability that the margin passes a bar, plus the terms times their weights."""
+    """score = log sigmoid(margin - margin_bar) + weights · terms"""
 
     margin_bar: float
     weights: Terms
@@ -78,7 +78,7 @@ _WITH_RERANKER = Scoring(
 
 
 class Scored(NamedTuple):
-    """These compare by score first."""
+    """A scored rewrite. As tuples, these sort by score."""
 
     score: float
     margin: float
@@ -88,12 +88,12 @@ class Scored(NamedTuple):
 
 
 def confidence(rewrite: Scored) -> float:
-    """From 0 to 1, in the order of the scores."""
+    """The score, mapped monotonically to the range from 0 to 1."""
     return float(special.expit(rewrite.score - _MIDPOINT_SCORE))
 
 
 def by_markers(lexicon: Lexicon, example: Example, candidates: Sequence[Candidate]) -> list[Scored]:
-    """Best first, one for each wording."""
+    """Scores the candidates with the markers alone. Returns one for each distinct text, best first."""
     strengths = lexicon.unwanted_strengths(example)
     best_by_wording: dict[tuple[str, ...], Scored] = {}
     for candidate in itertools.chain.from_iterable(map(_subsets, candidates)):
@@ -109,7 +109,7 @@ def by_markers(lexicon: Lexicon, example: Example, candidates: Sequence[Candidat
 
 
 def _subsets(candidate: Candidate) -> Iterator[Candidate]:
-    """Every choice among a candidate's edits is a candidate too, at no cost in decoding."""
+    """Every subset of a candidate's edits is a candidate too, and costs no more decoding."""
     for count in range(1, len(candidate.edits) + 1):
         for edits in itertools.combinations(candidate.edits, count):
             yield Candidate(list(edits), candidate.log_probability * count / len(candidate.edits))

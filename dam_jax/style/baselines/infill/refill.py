@@ -1,7 +1,7 @@
 """How the infill system rewrites: choose blanks, let the model fill them, and keep the best result.
 
 First only a sentence's strongest marker is replaced. If it then does not clearly read as the wanted style, it gets a
-second round: all its markers, a wider blank, and a gap where one more word, such as a negation, would turn it.
+second round: all its markers, a wider blank, and a gap where one more word, such as a negation, would flip it.
 
 Strengths and margins are on the lexicon's scale. The constants were chosen on Yelp dev.
 """
@@ -24,9 +24,9 @@ from dam_jax.style.baselines.infill.ranking import Candidate, Scored
 from dam_jax.style.baselines.infill.state import Model
 from dam_jax.style.records import Example, Outcome, Proposal, Proposer
 
-_MIN_STYLE = 0.9  # the least norm of a sentence's unwanted strengths; below it, the sentence carries no style
-_ALREADY_MARGIN = 1.5  # at which a sentence has the wanted style as it is
-_GOOD_MARGIN = 5.0  # at which a rewrite needs no second round
+_MIN_STYLE = 0.9  # a sentence whose unwanted strengths have a smaller norm carries no style
+_ALREADY_MARGIN = 1.5  # from this margin up, a sentence already has the wanted style
+_GOOD_MARGIN = 5.0  # from this margin up, a rewrite needs no second round
 
 # The search prefers tokens of the wanted style, and among them those near the words that were blanked.
 _STYLE_BONUS, _NEARNESS_BONUS = 0.7, 5.0
@@ -142,7 +142,7 @@ def _add_finalists(model: Model, lexicon: Lexicon, searches: Sequence[_Search], 
 
 
 def _best_gap(lexicon: Lexicon, example: Example) -> int | None:
-    """Where one more word could do most for the wanted style. At either end it would be tacked onto a copy."""
+    """Where an inserted word could raise the wanted style most. At either end, it would only be tacked onto a copy."""
     rival, gains = lexicon.markers.rival(example.words, example.label), {}
     for at, (left, right) in enumerate(itertools.pairwise(example.words), 1):
         if words.is_lexical(left) and words.is_lexical(right) and (insertions := lexicon.words_between(left, right)):
@@ -163,7 +163,7 @@ class Attempt(NamedTuple):
 
 
 def _logit_bias(lexicon: Lexicon, attempts: Sequence[Attempt]) -> np.ndarray:
-    """What the search adds to each token's score, for each attempt."""
+    """The bias on each token's logit in the beam search, for each attempt."""
     styles = lexicon.token_styles[[attempt.example.label for attempt in attempts]]
     old_directions = np.stack([lexicon.direction(attempt.blanked_words) for attempt in attempts])
     nearness = old_directions @ lexicon.token_directions.T
@@ -173,7 +173,7 @@ def _logit_bias(lexicon: Lexicon, attempts: Sequence[Attempt]) -> np.ndarray:
 def _token_limit(model: seq2seq.Model, blank_count: int) -> int:
     if model.state.backbone.has_subwords:
         return _TOKENS_PER_BLANK * blank_count + 1
-    return blanks.fill_room(model.buckets[-1]) + 1  # where tokens are bytes, one word may take all the room there is
+    return blanks.fill_room(model.buckets[-1]) + 1  # with byte tokens, one word may need the whole limit
 
 
 def fill(model: seq2seq.Model, lexicon: Lexicon, attempts: Sequence[Attempt]) -> list[list[Candidate]]:

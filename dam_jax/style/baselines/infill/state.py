@@ -17,7 +17,7 @@ class InfillSettings(seq2seq.Seq2SeqSettings):
     FIXED: ClassVar[tuple[str, ...]] = ("reranker",)
 
     reranker: str | None = None  # a BERT's name, or "none"; None takes the default where the model has subwords
-    gumbel: bool = False  # the other loss's ablation: were it only ignored, its result would mislead
+    gumbel: bool = False  # an ablation of loss = "paper"; it is refused here, since ignoring it would mislead
 
     @pydantic.field_validator("gumbel")
     @classmethod

@@ -24,16 +24,16 @@ from dam_jax.style.model import ModelSpec
 from dam_jax.style.records import Example
 from dam_jax.style.seq2seq import Batch
 
-_RERANKER_SOURCE_ROWS, _RERANKER_SHOTS = 2400, 6000  # the most that it reads
+_RERANKER_SOURCE_ROWS, _RERANKER_SHOTS = 2400, 6000  # the maximum numbers of sentences that it is fitted on
 
-_CLEAREST_SHARE = 0.7  # of a large domain's sentences are trained on; the rest have no clear marker to blank
-_MIN_KEPT = 200  # sentences of each label
+_CLEAREST_SHARE = 0.7  # the share of a large domain that is trained on; the rest has no clear marker to blank
+_MIN_KEPT = 200  # sentences of each label, however weak their markers
 _REC_SHARE = 0.25  # the rec loss's weight, and the share of a plain batch's sentences that enter it
-_REC_WORDS = 2  # are blanked for the rec loss
-_CUT_RANGE = (0.2, 0.8)  # words this strong, relative to the sentence's strongest, are blanked; drawn for each sentence
-_WIDEN_CHANCE = 0.25  # that a blank takes a neighbour too, so that the model learns to write phrases
-_LEFT_AND_RIGHT = (0.7, 0.3)  # the chances of which neighbour that is
-_GAP_CHANCE = 0.15  # that one more blank hides nothing, so that the model learns when a word can simply go
+_REC_WORDS = 2  # the number of words that are blanked for the rec loss
+_CUT_RANGE = (0.2, 0.8)  # words above this share of their sentence's greatest strength are blanked; drawn per sentence
+_WIDEN_CHANCE = 0.25  # a blank also covers a neighbour, so that the model learns to write phrases
+_LEFT_AND_RIGHT = (0.7, 0.3)  # the probabilities that this neighbour is on the left and on the right
+_GAP_CHANCE = 0.15  # an extra blank covers nothing, so that the model learns that a fill can be empty
 
 
 def init(spec: ModelSpec[InfillSettings], name: str, sources: Sequence[Sequence[Example]], seed: int) -> Model:
@@ -47,7 +47,7 @@ def init(spec: ModelSpec[InfillSettings], name: str, sources: Sequence[Sequence[
 
 
 def fit_shots(model: Model, shots: Sequence[Example]) -> Model:
-    """Both classifiers learn from the shots, with what they knew as their prior."""
+    """Refits both classifiers on the shots, with their present weights as the prior."""
     refitted = shot_markers(shots, model.state.markers)
     return _fit_reranker(
         model.with_state(dataclasses.replace(model.state, markers=refitted)), sample(shots, _RERANKER_SHOTS)
@@ -63,13 +63,13 @@ def _fit_reranker(model: Model, examples: Sequence[Example]) -> Model:
 
 
 def _strengths(model: Model, example: Example) -> np.ndarray:
-    """How far each word speaks for the example's own label."""
+    """Each word's contribution to the log-odds of the example's own label."""
     rival = model.state.markers.rival(example.words, example.label)
     return model.state.markers.word_strengths(example.words, example.label, against=rival)
 
 
 def select(model: Model, examples: Sequence[Example]) -> list[Example]:
-    """Of each label, the sentences with the strongest markers."""
+    """For each label, the sentences with the strongest markers."""
     selected = []
     for label in range(len(model.labels)):
         usable = [each for each in examples if each.label == label and any(map(words.is_lexical, each.words))]

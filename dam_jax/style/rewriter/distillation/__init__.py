@@ -1,5 +1,5 @@
-"""Pairs for the student, from labelled sentences that have none.
+"""Sequence-level distillation: makes pairs for the student from labelled sentences that have no rewrites.
 
-`drafting` has the `teacher` write rewrites, and `vetting` keeps those that the classifier of `margins` and a measure
-of content accept. `lessons` turns the pairs into what the student trains on, and `choosing` ranks what it then writes.
+`drafting` has the `teacher` write rewrites, and `filtering` keeps those with a high enough `style_margins` score and
+content similarity. `augmentation` adds to the pairs, and `selection` ranks the trained student's outputs.
 """

@@ -1,4 +1,4 @@
-"""More to learn from than the pairs themselves: sentences that are half turned, clauses joined, and hidden names."""
+"""Data augmentation for distilled pairs: half-flipped sentences, joined clauses, and masked names."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -14,10 +14,10 @@ from dam_jax.style.rewriter.distillation.state import Model
 
 _JOINED_SHARE, _HALF_FLIPPED_CHANCE = 0.25, 0.3
 _MAX_CLAUSE_LENGTH = 8  # words
-_MIN_CONJUNCTION_COUNT = 5  # pairs must show a word between two changes, before it joins clauses
+_MIN_CONJUNCTION_COUNT = 5  # a word must stand between two changes in this many pairs to count as a conjunction
 _NAME_CHANCE, _NO_STOP_CHANCE = 0.1, 0.1
-_RARE_SHARE = 0.01  # of the pairs have a word, at most, that a name may stand in for
-_PLACEHOLDER = "x1"  # as `protection` writes for a name
+_RARE_SHARE = 0.01  # a name's placeholder may replace a word that is in at most this share of the pairs
+_PLACEHOLDER = "x1"  # what `masking` writes in place of a name
 
 
 def from_pairs(model: Model, pairs: Sequence[Example], rng: np.random.Generator) -> list[Example]:
@@ -39,7 +39,7 @@ def _swaps_words(change: Change) -> bool:
 
 
 def _half_flipped(pair: Example, applied: Change) -> Example:
-    """The part that already has the wanted style stays."""
+    """Applies one of two changes to the source. The model learns to keep a part that already has the wanted style."""
     first, end, new_first, new_end = applied
     return pair._replace(words=[*pair.words[:first], *pair.target[new_first:new_end], *pair.words[end:]])
 
@@ -56,13 +56,13 @@ def _usual_conjunction(pairs: Sequence[Example], changes: Sequence[Sequence[Chan
 
 
 def _clause(sentence: Sequence[str]) -> list[str]:
-    """Empty unless the sentence is a short statement."""
+    """The sentence without its final mark, or nothing unless it is a short statement."""
     body = list(sentence[:-1] if sentence[-1] in ".!" else sentence)
     return body if all(map(words.is_lexical, body)) and len(body) <= _MAX_CLAUSE_LENGTH else []
 
 
 def _joined(pairs: Sequence[Example], conjunction: list[str], rng: np.random.Generator) -> Iterator[Example]:
-    """A teacher often turns one clause of two, and such drafts fail. Two good pairs, joined, make up for them."""
+    """Joins short pairs two by two. A teacher often flips only one of two clauses, so few such drafts pass."""
     by_label = defaultdict(list)
     for pair in pairs:
         if _clause(pair.words) and _clause(pair.target):
@@ -82,7 +82,7 @@ def _joined(pairs: Sequence[Example], conjunction: list[str], rng: np.random.Gen
 
 
 def _varied(pair: Example, rare: set[str], rng: np.random.Generator) -> Example:
-    """People's sentences have hidden names in them, and often no full stop. A corpus may have neither."""
+    """Sometimes masks a word or drops the full stop. Users' sentences have both, and a corpus may have neither."""
     source, target = list(pair.words), list(pair.target)
     if rng.random() < _NO_STOP_CHANCE and source[-1] == target[-1] == "." and min(len(source), len(target)) > 1:
         source, target = source[:-1], target[:-1]

@@ -1,6 +1,6 @@
-"""How a run chooses its rewrites if rules made its pairs, as they did up to run format 7.
+"""`selection` for stored runs up to format 7, whose pairs were made by rules and not by a teacher.
 
-Such a run must go on giving the answers that it gave, so none of this may change. No run that has a teacher uses it.
+Such a run must go on giving the answers that it gave, so this behaviour must not change.
 """
 
 import functools
@@ -18,17 +18,17 @@ from dam_jax.style.rewriter.decoding import Output
 from dam_jax.style.rewriter.distillation import style_margins
 from dam_jax.style.rewriter.distillation.state import Model
 
-_MAX_NATS_BELOW_BEST = 5.0  # nats below the likeliest draft; the classifier does not read one that is further down
-_MAX_WORDS_LOST = 4  # made pairs lose only a negation or a few words of style
-# The chance that a rewrite has the wanted style is one half at this leaning, and rises this steeply.
+_MAX_NATS_BELOW_BEST = 5.0  # in log-probability; a less likely output is not classified
+_MAX_WORDS_LOST = 4  # these runs' pairs lose only a negation or a few style words
+# P(wanted style) = sigmoid(slope * (margin - midpoint))
 _SIGMOID_MIDPOINT, _SIGMOID_SLOPE = 0.3, 4.0
-_STYLE_WEIGHT = 1.5  # of the logarithm of that chance, beside the model's log-probability of the text
-_MARGIN_CAP = 2.0  # up to here a leaning counts as it is too, since a sentence that is half turned leans less
+_STYLE_WEIGHT = 1.5  # the weight of log P(wanted style) in the rank, beside the output's log-probability
+_MARGIN_CAP = 2.0  # the margin itself counts up to here, since a half-flipped sentence has a smaller one
 _REPEAT_COST = 1.5  # for each new word that the text then has twice
-# Where the model prefers to copy, the sentence's own leaning says why.
+# If the model prefers to copy, these thresholds on the source's margin tell why.
 _HAS_OTHER_STYLE, _HAS_WANTED_STYLE = -0.6, 0.6
 _CLEAR_WITHOUT_NEGATION = 1.0
-# A clause's own rewrite needs this score. Without one, a clause that leans this far spoils the whole.
+# A clause's own rewrite needs this score. Without one, a clause with this margin or less lowers the sentence's score.
 _MIN_CLAUSE_SCORE, _OLD_STYLE_CLAUSE_MARGIN = 0.3, -0.8
 _CLAUSE_BOUNDARIES = frozenset(("and", "but", "so", "yet", ",", ";", ":", ".", "!", "?"))
 _MIN_WORDS = 3  # fewer are more often an item of a list than a clause
@@ -61,7 +61,7 @@ def _propose(model: Model, decoder: decoding.Decoder, examples: Sequence[Example
 
 
 def clause_change(own: Outcome, margin: float) -> Proposal | None:
-    """What a clause that still has its old style does to its sentence: an edit, just a low score, or nothing."""
+    """What a clause that kept its old style adds to its sentence's rewrite: edits, only a low score, or nothing."""
     best = own.proposals[0] if own.proposals else Proposal([], 0.0)
     if (best.score or 0) >= _MIN_CLAUSE_SCORE:
         return best
@@ -79,20 +79,21 @@ def _outcomes(model: Model, decoder: decoding.Decoder, examples: Sequence[Exampl
 
 
 def plausible(example: Example, outputs: Sequence[Output]) -> list[Output]:
-    """Neither the model's probability nor the classifier minds a text that breaks off early, so its length must."""
+    """Drops unlikely and truncated outputs. Neither the log-probability nor the classifier penalises truncation."""
     whole = [output for output in outputs if len(example.words) - len(output.words) <= _MAX_WORDS_LOST]
     return [output for output in whole if output.log_probability >= whole[0].log_probability - _MAX_NATS_BELOW_BEST]
 
 
 def outcome(outputs: Sequence[Output], margin: Sequence[float]) -> Outcome:
-    """`outputs` are in the model's order, and each has its `margin` to the wanted label."""
+    """`outputs` are in the order of the beam search, and `margin` has each one's margin for the wanted label."""
     rewrites = [(output, own) for output, own in zip(outputs, margin) if output.edits]
     if not outputs or outputs[0].edits:
         return _ranked(rewrites)
     copy, own_margin = outputs[0], margin[0]
     if own_margin >= _HAS_WANTED_STYLE:
         return Outcome("already")
-    # The model and the classifier both take "we didn't have to wait" for a mild complaint. Its opposite settles it.
+    # The model and the classifier both take "we didn't have to wait" for a mild complaint. So a rewrite that drops a
+    # negation is taken only if it clearly has the wanted style.
     affirmed = [
         each for each in rewrites if _negations(each[0]) < _negations(copy) and each[1] >= _CLEAR_WITHOUT_NEGATION
     ]
@@ -115,7 +116,7 @@ def _rank(output: Output, margin: float) -> float:
 
 
 def _ranked(rewrites: Sequence[tuple[Output, float]], overruled: Output | None = None) -> Outcome:
-    """A rewrite scores less by how much the model would rather have written the `overruled` copy."""
+    """If the model preferred the copy `overruled`, a rewrite's log-score loses half their gap in log-probability."""
     proposals = []
     for output, margin in sorted(rewrites, key=lambda each: -_rank(*each)):
         copy_gap = (overruled.log_probability - output.log_probability) / 2 if overruled else 0
@@ -124,7 +125,7 @@ def _ranked(rewrites: Sequence[tuple[Output, float]], overruled: Output | None =
 
 
 def _touches(edits: Sequence[Edit], clause: range) -> bool:
-    """An insertion at either end counts."""
+    """Whether an edit overlaps the clause. An insertion at either end counts."""
     return any(
         clause.start <= edit.first <= clause.stop
         if edit.first == edit.end
@@ -145,7 +146,7 @@ def as_a_sentence(sentence: Sequence[str], clause: range) -> list[str]:
 
 
 def with_clause(whole: Proposal, clause: range, own: Proposal) -> Proposal:
-    """`own` rewrites `as_a_sentence` of the clause. The result is as sure as the less sure of the two."""
+    """`own` rewrites `as_a_sentence` of the clause. The result has the lower of the two scores."""
     if _touches(whole.edits, clause) or any(edit.end > len(clause) for edit in own.edits):
         return whole
     moved = [Edit(clause.start + edit.first, clause.start + edit.end, edit.text) for edit in own.edits]

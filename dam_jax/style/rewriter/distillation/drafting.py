@@ -1,11 +1,10 @@
-"""Makes pairs: chooses sentences, has the teacher draft their rewrites, and keeps the best draft that passes.
+"""Distils pairs: chooses sentences, has the teacher draft rewrites, and keeps the best draft that passes the filter.
 
-1. Two short rounds on the clearest sentences find pairs to show the teacher, unless the user has given some.
-2. Every chosen sentence gets the teacher's likeliest draft. A direction that failed in those rounds comes last.
-3. While drafts are left, those that have no good one get sampled ones.
+1. Unless the user has given pairs, two short rounds on the clearest sentences find few-shot demonstrations.
+2. Every chosen sentence gets a greedy draft. A direction that mostly failed in those rounds comes last.
+3. While the budget lasts, sentences without a good draft get sampled ones.
 
-Every draft goes into a book. So after a stop, all of this is simply done again, and the teacher is asked only for what
-the book lacks.
+Every draft is cached. A resumed run repeats all of this, and asks the teacher only for drafts that the cache lacks.
 """
 
 import functools
@@ -33,17 +32,17 @@ from dam_jax.training import progress
 
 _log = logging.getLogger(__name__)
 
-_BOOTSTRAP_ROUNDS, _BOOTSTRAP_SENTENCES, _DEMONSTRATIONS = 2, 16, 5  # the last two are for each direction
+_BOOTSTRAP_ROUNDS, _BOOTSTRAP_SENTENCES, _DEMONSTRATIONS = 2, 16, 5  # the last two are per direction
 _SAMPLED_DRAFTS = 3
-_MIN_RELATIVE_PASS_RATE = 1 / 3  # of the share of drafts that pass in the opposite direction
-_FIRST_DRAFT_SHARE = 0.85  # of the drafts go to a sentence's first, if there are that many sentences
-_READ_PER_DRAFT = 2  # sentences, by the classifier
-_SHORT = 14  # words. Longer sentences come last: their drafts cost more, and fail more often
-_MIN_STYLE = 0.35  # a sentence that leans less to its own label comes last too
+_MIN_RELATIVE_PASS_RATE = 1 / 3  # a direction is failing if its pass rate is below this share of its opposite's
+_FIRST_DRAFT_SHARE = 0.85  # the share of the budget for greedy drafts, if there are that many sentences
+_READ_PER_DRAFT = 2  # the classifier scores this many candidate sentences for each such draft
+_SHORT = 14  # in words; longer sentences come last, since their drafts cost more and fail more often
+_MIN_STYLE = 0.35  # a sentence with a smaller margin for its own label comes last too
 _MAX_NEUTRAL_MARGIN = 0.25  # a sentence whose margin is nearer to zero has no style
 _IDENTITY_SHARE = 0.2  # the number of such sentences that are trained on, relative to the distilled pairs
-_MIN_TO_REVERSE = 0.45  # a milder rewrite would teach the model to find style in plain facts
-_GOOD_QUALITY = 2.0  # a draft with less is kept, but a better one is looked for
+_MIN_TO_REVERSE = 0.45  # reversing a draft with a smaller margin would teach the model to find style in plain facts
+_GOOD_QUALITY = 2.0  # a draft of lower quality is kept, but its sentence gets another attempt
 _STYLED_WORD, _CLEAR_WORD = 0.3, 0.8  # in the markers' log-odds
 _DESCRIBING_WORDS = 8
 _SPACE_BEFORE_A_MARK = re.compile(r" (?=[.,!?;:)](?:\s|$|[.!?])|n't\b|'\w{1,2}\b)")  # as a tokenised corpus has it
@@ -56,7 +55,7 @@ class _Sentence(NamedTuple):
     request: Example  # with the wanted label, and its own
     text: str
     keeps_case: bool  # False in a corpus that has lost its capitals
-    margin: float  # to its own label
+    margin: float  # for its own label
 
     @property
     def as_read(self) -> str:
@@ -97,7 +96,7 @@ def _to_train_on(
 def _read(
     model: Model, domain: int, examples: Sequence[Example], limit: int, rng: np.random.Generator
 ) -> list[_Sentence]:
-    """Some of the sentences that have no rewrite yet, in random order."""
+    """Up to `limit` unpaired sentences with their margins, in random order, short ones first, with labels balanced."""
     paired = {tuple(side) for each in examples if each.target for side in (each.words, each.target)}
     distinct = {tuple(each.words): each for each in examples if any(map(words.is_lexical, each.words))}
     unpaired = [each for spelling, each in distinct.items() if spelling not in paired]
@@ -112,7 +111,7 @@ def _read(
 
 
 def _chosen(read: Sequence[Sequence[_Sentence]], share: int, last: Container[Direction] = ()) -> list[_Sentence]:
-    """A `share` of each domain's sentences, whose labels take turns."""
+    """`share` sentences of each domain, with the labels balanced. Those in the directions `last` come last."""
     chosen = []
     for own in read:
         ordered = sorted(own, key=lambda each: each.margin < _MIN_STYLE)
@@ -127,7 +126,7 @@ def _detokenised(text: str) -> str:
 
 
 def _reversed(pair: Example) -> Example:
-    """Its target is then a person's own sentence, with words that no teacher would have chosen."""
+    """The opposite direction. Its target is human text, with words that no teacher would have chosen."""
     return Example(list(pair.target), pair.own_label or 0, pair.words, pair.label)
 
 
@@ -137,7 +136,7 @@ def _both_directions(pair: _Pair) -> list[Example]:
 
 
 def _identity_pairs(model: Model, read: Sequence[_Sentence], distilled: Sequence[_Pair]) -> list[Example]:
-    """A corpus labels many sentences that have no style, after their documents. Those are to stay as they are."""
+    """Pairs that teach copying a sentence with no style. Corpora have many, labelled after their documents."""
     paired = {pair.sentence.text for pair in distilled}
     plain = [each.request for each in read if abs(each.margin) <= _MAX_NEUTRAL_MARGIN and each.text not in paired]
     unmarked = [each for each in plain if style_margins.against(model, each).max() < _CLEAR_WORD]
@@ -149,7 +148,7 @@ def _identity_pairs(model: Model, read: Sequence[_Sentence], distilled: Sequence
 
 
 def _description(model: Model, label: int) -> str:
-    """A label such as "1" says nothing, so there the teacher is told the words that most belong to it."""
+    """The style's name in the prompt. A label such as "1" says nothing, so its strongest markers describe it."""
     name = dict(model.system_settings.styles).get(model.labels[label], model.labels[label])
     if any(map(str.isalpha, name)):
         return name
@@ -165,7 +164,7 @@ class _Drafting:
         self._teacher = Teacher(model.system_settings.teacher or "")
         self._best: dict[tuple[int, str], _Pair] = {}  # by domain and text
         self._given: dict[Direction, list[tuple[str, str]]] = defaultdict(list)
-        self._to_ask = budget  # the bar leaves out what the book has, to keep its estimate true
+        self._to_ask = budget  # the progress bar leaves out cached drafts, so that its time estimate holds
         self._bar = progress.bar()
         self._line = self._bar.add_task("drafts", total=budget, note="")
 
@@ -185,7 +184,7 @@ class _Drafting:
             }
             for attempt in range(1 + _SAMPLED_DRAFTS):
                 lacking = [each for each in sentences if self._quality(each) < _GOOD_QUALITY]
-                # A sentence that has its style clearly is the likeliest to turn at another try.
+                # A sentence with a clear style is the likeliest to be flipped at another attempt.
                 ordered = sorted(lacking, key=lambda each: (self._quality(each) > -math.inf, -each.margin))
                 self._round(ordered if attempt else lacking, attempt, demonstrations)
             self._bar.update(self._line, total=self._to_ask - self._left)
@@ -197,7 +196,7 @@ class _Drafting:
         return pair.score.quality if pair else -math.inf
 
     def _find_demonstrations(self, sentences: Sequence[_Sentence]) -> list[_Sentence]:
-        """Returns those that it tried, from the clearer half: the very clearest all have the same few words."""
+        """Returns the sentences tried. They are from the clearer half, since the very clearest are all alike."""
         by_direction, tried = _grouped([each for each in sentences if not self._given_for(each.direction)]), []
         count = min(_BOOTSTRAP_SENTENCES, self._left // (4 * _BOOTSTRAP_ROUNDS * max(len(by_direction), 1)))
         for number in range(_BOOTSTRAP_ROUNDS):
@@ -211,7 +210,7 @@ class _Drafting:
         return tried
 
     def _failing_directions(self, tried: Sequence[_Sentence]) -> set[Direction]:
-        """A teacher may refuse a style, such as an offensive one. The other direction's pairs teach it, reversed."""
+        """A teacher may refuse to write a style, such as an offensive one. Reversed pairs then teach that direction."""
         passed = {
             direction: np.mean([self._quality(each) > -math.inf for each in own])
             for direction, own in _grouped(tried).items()
@@ -227,7 +226,7 @@ class _Drafting:
         return self._given[direction] or [(new, old) for old, new in self._given[direction[::-1]]]
 
     def _demonstrations(self, direction: Direction) -> list[tuple[str, str]]:
-        """The user's pairs, or the best so far that each bring other new words."""
+        """The prompt's few-shot examples: the user's pairs, or the best drafts that each change different words."""
         if given := self._given_for(direction):
             return sorted(given, key=lambda pair: max(len(pair[0].split()), _SHORT))[:_DEMONSTRATIONS]
         demonstrations, used = [], set[str]()

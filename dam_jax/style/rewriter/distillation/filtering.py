@@ -1,6 +1,6 @@
-"""Whether a draft is good enough to learn from: it must have the new style throughout, and the old content.
+"""Filters the teacher's drafts. A draft must have the new style throughout, and keep the old content.
 
-The bars were chosen by reading drafts of training sentences.
+The thresholds were chosen by reading drafts of training sentences.
 """
 
 import difflib
@@ -13,17 +13,17 @@ from dam_jax.style.rewriter import decoding
 from dam_jax.style.rewriter.distillation import style_margins
 from dam_jax.style.rewriter.distillation.state import Model
 
-_MIN_MARGIN, _MIN_GAIN = 0.2, 0.75  # of a draft, and of a draft over its source
+_MIN_MARGIN, _MIN_GAIN = 0.2, 0.75  # a draft's minimum margin, and its minimum gain over its source's
 _MIN_CONTENT = 0.42
-# A stretch that the draft left alone may not lean so far the old way. A change, such as a new negation, also reaches a
-# few words after it.
+# A draft fails if a span that it left unedited has a margin of `_OLD_STYLE` or less. The first `_REACH` words after an
+# edit are not counted, since an edit such as a negation changes their meaning too.
 _OLD_STYLE, _MIN_SPAN_WORDS, _REACH = -0.65, 3, 2
-_CLEAR_MARGIN = 0.9  # more than this makes no draft better
+_CLEAR_MARGIN = 0.9  # a larger margin does not raise a draft's quality
 
 
 class DraftScore(NamedTuple):
-    margin: float  # of the draft, to the wanted label
-    content: float  # up to 1, for a draft that keeps all of it
+    margin: float  # for the wanted label
+    content: float  # its similarity to the source, up to 1
 
     @property
     def quality(self) -> float:
@@ -31,7 +31,7 @@ class DraftScore(NamedTuple):
 
 
 def scores(model: Model, drafts: Sequence[Example]) -> list[DraftScore | None]:
-    """Each draft is the `target` of its example. One that fails gets None."""
+    """Scores each draft, which is the `target` of its example. A draft that fails the filter gets None."""
     found: list[DraftScore | None] = [None] * len(drafts)
     numbers = [number for number, draft in enumerate(drafts) if _is_a_rewrite(draft)]
     before = style_margins.assess(model, [drafts[number] for number in numbers])
@@ -57,13 +57,13 @@ def _is_a_rewrite(draft: Example) -> bool:
 
 
 def _character_overlap(draft: Example) -> float:
-    """By letters, so that "u r" has something of "you are", and no language needs spaces."""
+    """The overlap in characters, so that "u r" partly matches "you are", and a language needs no spaces."""
     old, new = (" ".join(side).lower() for side in (draft.words, draft.target))
     return difflib.SequenceMatcher(None, old, new, autojunk=False).ratio()
 
 
 def _unedited_spans(draft: Example) -> list[Example]:
-    """A whole text can have the new style while one of its clauses keeps the old."""
+    """The spans that a draft copied. A whole text can have the new style while one of its clauses keeps the old."""
     blocks = difflib.SequenceMatcher(None, draft.words, list(draft.target), autojunk=False).get_matching_blocks()
     spans = [draft.words[first + _REACH * bool(first or new) : first + size] for first, new, size in blocks]
     return [Example(own, draft.label) for own in spans if sum(map(words.is_lexical, own)) >= _MIN_SPAN_WORDS]

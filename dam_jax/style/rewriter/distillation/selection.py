@@ -1,7 +1,8 @@
-"""Chooses among the rewrites that the model wrote, with the classifier's help. The constants were chosen on dev.
+"""Selects among the student's outputs with the style classifier. The constants were chosen on the dev split.
 
 A sentence that seems to need a rewrite, and has no clear one after the first beam search, gets a second and wider
-search that avoids its words of style.
+search that penalises its style words. The outputs whose style has flipped are ranked by a weighted sum of their
+log-probability, style and content similarity, minus costs for replaced and repeated words.
 """
 
 import functools
@@ -18,27 +19,27 @@ from dam_jax.style.rewriter.decoding import Output
 from dam_jax.style.rewriter.distillation import before_teachers, style_margins
 from dam_jax.style.rewriter.distillation.state import Model
 
-_MAX_NATS_BELOW_BEST = 12.0  # nats below the likeliest draft
-_MIN_GAIN = 0.4  # in leaning; a text that gains less is only reworded
-# The chance that a rewrite has the wanted style is one half at this leaning, and rises this steeply.
+_MAX_NATS_BELOW_BEST = 12.0  # in log-probability; a less likely output is dropped
+_MIN_GAIN = 0.4  # an output whose margin exceeds its source's by less is only a paraphrase
+# P(wanted style) = sigmoid(slope * (margin - midpoint))
 _SIGMOID_MIDPOINT, _SIGMOID_SLOPE = 0.3, 4.0
 # The weights in a rewrite's rank, beside the model's log-probability of it.
-_STYLE_WEIGHT = 4.0  # of the logarithm of that chance
-_MARGIN_WEIGHT, _MARGIN_CAP = 5.0, 1.5  # up to the latter, since a sentence that is half turned leans less
+_STYLE_WEIGHT = 4.0  # of log P(wanted style)
+_MARGIN_WEIGHT, _MARGIN_CAP = 5.0, 1.5  # the margin itself counts too, since half a flip gives a smaller one
 _CONTENT_WEIGHT = 12.0
-_CHANGE_COST, _REPEAT_COST = 0.3, 1.5  # for each word that is lost, and for each new one that is then there twice
-# A sentence's own leaning says whether it needs a rewrite. The further it leans the other way, the more nats the model
-# may prefer its copy by, and still be overruled.
+_CHANGE_COST, _REPEAT_COST = 0.3, 1.5  # for each replaced word, and for each new word that is repeated
+# The source's margin tells whether it needs a rewrite. The more negative it is, the larger the gap in log-probability
+# by which the model may prefer to copy and still be overruled.
 _HAS_OTHER_STYLE, _HAS_WANTED_STYLE, _NATS_PER_MARGIN = -0.35, 0.6, 8.0
-_LABEL_PRIOR = 0.15  # the leaning that a line's own label adds, as a prior would
+_LABEL_PRIOR = 0.15  # a line's known label shifts its margin this far towards that label
 _CLEAR_MARGIN, _CLEAR_WORD, _STYLED_WORD = 0.6, 0.8, 0.2  # the last two are in the markers' log-odds
-_MAX_PENALTY = 4.0  # nats, in the second search
+_MAX_PENALTY = 4.0  # the largest logit penalty on a style word in the second search
 
 
 class Candidate(NamedTuple):
     output: Output
-    margin: float  # to the wanted label
-    content: float = 1.0  # its cosine to the source, apart from style
+    margin: float  # for the wanted label
+    content: float = 1.0  # its cosine similarity to the source, with style projected out
 
 
 def proposer(model: Model) -> Proposer:
@@ -56,7 +57,7 @@ def _propose(
 
     def candidates(numbers: Sequence[int], outputs: Sequence[Sequence[Output]]) -> dict[int, list[Candidate]]:
         written = [(n, output) for n, own in zip(numbers, outputs) for output in own]
-        # Neither the model's probability nor the classifier minds a text that breaks off early, so its length must.
+        # Neither the log-probability nor the classifier penalises a truncated output, so its length is checked.
         whole = [(n, output) for n, output in written if not is_truncated(examples[n].words, output.words)]
         read = style_margins.assess(model, [Example(output.words, examples[n].label) for n, output in whole])
         found: dict[int, list[Candidate]] = {number: [] for number in numbers}
@@ -95,7 +96,7 @@ def _with_label_prior(before: float, has_own_label: bool) -> float:
 
 
 def outcome(before: float, candidates: Sequence[Candidate], has_own_label: bool = False) -> Outcome:
-    """`before` is the source's leaning to the wanted label."""
+    """Decides a sentence's status and ranks its rewrites. `before` is the source's margin for the wanted label."""
     adjusted = _with_label_prior(before, has_own_label)
     if adjusted >= _HAS_WANTED_STYLE:
         return Outcome("already")
@@ -106,7 +107,7 @@ def outcome(before: float, candidates: Sequence[Candidate], has_own_label: bool 
         for each in candidates
         if each.margin >= before + _MIN_GAIN and each.output.log_probability >= likeliest - _MAX_NATS_BELOW_BEST
     ]
-    if before > _HAS_OTHER_STYLE:  # to a plain fact, a word that is only added is an opinion or a denial
+    if before > _HAS_OTHER_STYLE:  # a mere insertion into a plain fact would add an opinion or a denial
         flipped = [each for each in flipped if any(edit.end > edit.first for edit in each.output.edits)]
     has_other_style = adjusted <= _HAS_OTHER_STYLE
     allowed = -_NATS_PER_MARGIN * adjusted * has_other_style

@@ -1,4 +1,4 @@
-"""The settings of the system that makes its own pairs, what it learns, and the files that hold it."""
+"""The settings and the state of the rewriter on distilled pairs, and the files that store the state."""
 
 import dataclasses
 import json
@@ -21,7 +21,7 @@ from dam_jax.style.rewriter.student import PairSettings
 from dam_jax.training import machine
 
 _SCALE_FILE = "margins.json"
-# A few thousand pairs cannot teach what the opposite of a complaint is. t5-small guesses, and this one often knows.
+# A few thousand pairs cannot teach the opposite of every complaint. t5-small guesses, and this model often knows it.
 _LARGE_STUDENT, _LARGE_STUDENTS_BYTES = "google/flan-t5-base", 16 * 2**30
 _PAIRS_PER_SENTENCE = 1.25
 _MIN_STEP_LIMIT = 120  # a few pairs get several epochs
@@ -31,10 +31,10 @@ class DistillationSettings(PairSettings):
     FIXED: ClassVar[tuple[str, ...]] = ("reranker",)
 
     reranker: str | None = None  # a BERT's name, or "none"; None takes the default where the model has subwords
-    # Training fills in these two for its machine, so every run that had a teacher names it.
+    # `resolution` fills in these two for the machine, so every run that had a teacher records it.
     teacher: str | None = None
-    drafts: PositiveInt | None = None  # the most that it writes for the sources together, and again for the shots
-    styles: tuple[tuple[str, str], ...] = ()  # labels, each with what the teacher is told in its place
+    drafts: PositiveInt | None = None  # the budget for the sources together, and again for the shots
+    styles: tuple[tuple[str, str], ...] = ()  # labels, each with its description for the teacher's prompt
 
     @pydantic.field_validator("styles", mode="before")
     @classmethod
@@ -50,7 +50,7 @@ class DistillationSettings(PairSettings):
         return for_this_machine()
 
     def max_steps(self, rows: int) -> int:
-        """An epoch shows most pairs in both directions, and after it the loss on held-out pairs rises."""
+        """About one epoch. That has most pairs in both directions, and after it the validation loss rises."""
         pairs = int(_PAIRS_PER_SENTENCE * min(rows, self.drafts or rows))
         return min(super().max_steps(pairs), max(pairs // self.batch_size, _MIN_STEP_LIMIT))
 
@@ -59,7 +59,7 @@ class DistillationSettings(PairSettings):
 class DistillationState(seq2seq.BackboneState):
     markers: Markers
     reranker: rerankers.Reranker | None
-    clear_margin: float  # that of a sentence which clearly has its style: the reranker's, or else the markers'
+    clear_margin: float  # the raw margin of a sentence that clearly has its style, by which margins are divided
     casing: casings.Casing | None
 
 

@@ -1,7 +1,8 @@
-"""How far a sentence leans towards a style.
+"""Fits the style classifier, and measures how strongly a sentence has a style.
 
-A leaning is a classifier's margin, scaled so that it means the same for any data: about 1 for a sentence that clearly
-has the style, 0 for one with none, and −1 for one that clearly has another.
+A margin is the log-odds of a label against its likeliest rival, under the reranker or, without one, the markers. It is
+normalised to mean the same for any data: about 1 for a sentence that clearly has the style, 0 for one with none, and −1
+for one that clearly has another.
 """
 
 import dataclasses
@@ -19,11 +20,12 @@ from dam_jax.style.model import ModelSpec
 from dam_jax.style.records import Example
 from dam_jax.style.rewriter.distillation.state import DistillationSettings, DistillationState, Model
 
-_SOURCE_ROWS, _SHOTS = 1800, 1200  # the most that the reranker reads
-# It is held as close to the difference of the labels' means as its accuracy allows. A freer one learns a corpus's
-# topics too, and then finds style in plain facts and misses it where it is implied.
+_SOURCE_ROWS, _SHOTS = 1800, 1200  # the maximum numbers of sentences that the reranker is fitted on
+# The reranker is regularised as strongly as its accuracy allows, which keeps it near the difference of the labels'
+# means. With a weaker prior it learns the corpus's topics too, and then finds style in plain facts and misses implied
+# style.
 _PRIOR_VARIANCES = (1e-5, 1e-4, 1e-3, 1e-2)
-_CLEAR_SHARE = 0.25  # of the training sentences count as clearly having their style
+_CLEAR_SHARE = 0.25  # the share of the training sentences that count as clearly having their style
 _SHOTS_TO_RESCALE = 200
 
 
@@ -41,7 +43,7 @@ def init(spec: ModelSpec[DistillationSettings], name: str, sources: Sequence[Seq
 
 
 def fit_shots(model: Model, shots: Sequence[Example]) -> Model:
-    """Both classifiers learn from the shots, with what they knew as their prior."""
+    """Refits both classifiers on the shots, with their present weights as the prior."""
     _require_known_styles(model)
     shots, state = _sentences(shots), model.state
     rescales = len(shots) >= _SHOTS_TO_RESCALE or not state.markers.weights.any()
@@ -58,7 +60,7 @@ def _require_known_styles(spec: ModelSpec[DistillationSettings]) -> None:
 
 
 def _sentences(examples: Sequence[Example]) -> list[Example]:
-    """Without the user's own pairs, whose sides are among them."""
+    """Leaves out the user's pairs, since both sides of each are among the examples as sentences."""
     return [example for example in examples if not example.target]
 
 
@@ -80,10 +82,10 @@ def _fit_reranker(model: Model, examples: Sequence[Example], rescales: bool) -> 
 
 
 def _centring_biases(logits: np.ndarray, labels: Sequence[int]) -> np.ndarray:
-    """They put zero halfway between the labels' clear sentences.
+    """Biases that put the decision boundary halfway between the labels' clear sentences.
 
-    A regression puts it among the mild sentences of whichever label has more of them, as complaints have more plain
-    narrative than praise. Plain facts would then have that label's style.
+    A logistic regression puts it among the mild sentences of whichever label has more of them. Complaints, for
+    instance, have more plain narrative than praise has, so plain facts would be classified as complaints.
     """
     margins, own = reranker.margins_of(logits, labels), np.asarray(labels)
     clear = np.array([np.quantile(margins[own == label], 1 - _CLEAR_SHARE) for label in range(logits.shape[1])])
@@ -91,10 +93,10 @@ def _centring_biases(logits: np.ndarray, labels: Sequence[int]) -> np.ndarray:
 
 
 class Assessment(NamedTuple):
-    """What the classifier makes of some sentences."""
+    """The classifier's results for some sentences."""
 
-    margin: np.ndarray  # of each, towards its label
-    content: np.ndarray  # `[sentences, width]`: unit vectors that have nothing of style. Of no width without an encoder
+    margin: np.ndarray  # each sentence's normalised margin for its label
+    content: np.ndarray  # `[sentences, width]`: unit embeddings with style projected out; width 0 without a reranker
 
 
 def _logits(model: Model, sentences: Sequence[Sentence]) -> np.ndarray:
@@ -120,5 +122,5 @@ def of_sentences(model: Model, examples: Sequence[Example]) -> np.ndarray:
 
 
 def against(model: Model, example: Example) -> np.ndarray:
-    """How far each word speaks against the example's label, in the markers' log-odds."""
+    """Each word's contribution to the markers' log-odds against the example's label."""
     return model.state.markers.strengths_against(words.lowered(example.words), example.label)

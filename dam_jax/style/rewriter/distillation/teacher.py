@@ -15,7 +15,7 @@ from dam_jax.models import language, llama, pretrained
 from dam_kernels import eight_bit
 
 # Both are under Apache 2.0. The first knows many languages and answers without thinking aloud, and its 8 GB fit most
-# GPUs. The second is the smallest that turns most sentences; SmolLM2-360M mostly rewords them.
+# GPUs. The second is the smallest that flips most sentences; SmolLM2-360M mostly paraphrases.
 ON_AN_ACCELERATOR, ON_A_CPU = "Qwen/Qwen3-4B-Instruct-2507", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _DRAFTS_ON_AN_ACCELERATOR, _DRAFTS_PER_CORE, _MAX_CORES = 30_000, 1500, 8
 _LARGE_TEACHERS_BYTES = 11 * 2**30  # 7.5 GiB of weights, and a batch's keys and values
@@ -24,10 +24,10 @@ _INSTRUCTION = (
     "part. Change as few words as that takes, and keep all the others. Answer with the rewritten sentence alone, in "
     "the same language."
 )
-_KEEP, _AVOID = 1.0, -3.0  # on the logits. Left alone, a teacher rewords the content and often leaves the style
+_KEEP, _AVOID = 1.0, -3.0  # logit biases; without them a teacher paraphrases the content and often keeps the style
 _TEMPERATURE = 0.8
 BATCH_SIZE, _SMALL_BATCH = 64, 16
-_EXTRA_LENGTH = 4  # tokens, and a quarter more
+_EXTRA_LENGTH = 4  # a draft may exceed its source by a quarter and this many tokens
 
 
 class Task(NamedTuple):
@@ -39,7 +39,7 @@ class Task(NamedTuple):
 
 
 class WordBias(NamedTuple):
-    """For the words of one sentence."""
+    """The words of one sentence whose logits are raised, and those whose logits are lowered."""
 
     keep: Sequence[str]
     avoid: Sequence[str]
@@ -50,7 +50,7 @@ def _is_on_a_cpu() -> bool:
 
 
 def for_this_machine() -> dict[str, str | int]:
-    """The defaults of the settings. They depend on no clock, so that a seed still fixes a run."""
+    """The default teacher and draft budget. They depend on no timing, so that a seed still determines a run."""
     if _is_on_a_cpu():
         return {"teacher": ON_A_CPU, "drafts": _DRAFTS_PER_CORE * min(os.cpu_count() or 1, _MAX_CORES)}
     has_room = meta.current_target().memory >= _LARGE_TEACHERS_BYTES
@@ -58,12 +58,11 @@ def for_this_machine() -> dict[str, str | int]:
 
 
 def _loaded(name: str) -> models.Pretrained:
-    """The hub's weights are in bfloat16, which a CPU is slow in. They are widened one by one, to spare its memory."""
+    """Loads the teacher. bfloat16 is slow on a CPU, so there it is quantised or upcast, leaf by leaf to save memory."""
     model = models.load(name, kinds=pretrained.DECODERS, dtype=jnp.bfloat16)
     if not _is_on_a_cpu():
-        if (size := sum(leaf.nbytes for leaf in jax.tree.leaves(model.params))) > (
-            room := meta.current_target().memory
-        ):
+        size, room = sum(leaf.nbytes for leaf in jax.tree.leaves(model.params)), meta.current_target().memory
+        if size > room:
             raise InputError(f"{name} has {size / 2**30:.1f} GiB of weights, and the device {room / 2**30:.1f}")
         return model.on_device()
     if isinstance(model.config, llama.LlamaConfig) and model.has_subwords and eight_bit.pays():
@@ -77,7 +76,7 @@ class Teacher:
 
     @functools.cached_property
     def _model(self) -> models.Pretrained:
-        """Only once it is needed, which it is not for drafts that a stopped run has kept."""
+        """Loaded lazily, since a run whose drafts are all cached needs no teacher."""
         try:
             return _loaded(self.name)
         except InputError as error:
@@ -90,11 +89,11 @@ class Teacher:
     def drafts(
         self, task: Task, texts: Sequence[str], word_bias: Sequence[WordBias], key: jax.Array | None
     ) -> list[str]:
-        """Its likeliest rewrite of each text, or with a key a sampled one. It is empty if the answer did not end."""
+        """A greedy rewrite of each text, or with a key a sampled one. A draft that hit the length limit is empty."""
         model = self._model
         longest = max(map(self.length, texts))
         room = longest + longest // 4 + _EXTRA_LENGTH
-        # Copies fill the batch, since each size takes as long to compile as dozens of drafts do to write.
+        # The batch is padded with copies, since compiling for a new size takes as long as dozens of drafts.
         rows = np.resize(range(len(texts)), _SMALL_BATCH if len(texts) <= _SMALL_BATCH else BATCH_SIZE)
         answers = language.generate(
             model,
@@ -116,7 +115,7 @@ class Teacher:
         return self._model.tokenizer.encode(text, add_special_tokens=False).ids
 
     def _bias(self, word_bias: WordBias) -> dict[int, float]:
-        """A word's tokens differ after a space. Its first token is enough to avoid it."""
+        """The logit bias by token. A word has other tokens after a space, and penalising its first token avoids it."""
         kept = [token for word in word_bias.keep for form in (word, f" {word}") for token in self._tokens(form)]
         avoided = [token for word in word_bias.avoid for form in (word, f" {word}") for token in self._tokens(form)[:1]]
         return dict.fromkeys(avoided, _AVOID) | dict.fromkeys(kept, _KEEP)
@@ -130,5 +129,5 @@ class Teacher:
         for old, new in task.demonstrations:
             messages += [{"role": "user", "content": old}, {"role": "assistant", "content": new}]
         prompt = language.chat(self._model, [*messages, {"role": "user", "content": text}], enable_thinking=False)
-        # Some templates open the reasoning whatever they are told, and its first line would be taken for the draft.
+        # Some chat templates always open a reasoning block, whose first line would be taken for the draft.
         return prompt + "\n</think>\n\n" * prompt.rstrip().endswith("<think>")
