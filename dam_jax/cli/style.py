@@ -10,32 +10,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from dam_jax.cli.shared import (
-    Config,
-    Coordinator,
-    Distributed,
-    Encoding,
-    Force,
-    LabelColumn,
-    MinScore,
-    Out,
-    Processes,
-    ProcessId,
-    RenameLabel,
-    Run,
-    Seed,
-    Sentences,
-    Steps,
-    Table,
-    Target,
-    TargetColumn,
-    TextColumn,
-    TextFile,
-    reader,
-    require_writable,
-    start_jax,
-    texts_of,
-)
+from dam_jax.cli import shared
+from dam_jax.cli.shared import reader, require_writable, start_jax, texts_of
 from dam_jax.data import whole_rows
 from dam_jax.data.rows.columns import Columns
 from dam_jax.errors import InputError
@@ -64,7 +40,7 @@ def _count(shots: str) -> int | Literal["all"]:
 
 @app.command()
 def train(
-    out: Out,
+    out: shared.Out,
     sources: Annotated[
         list[str] | None,
         typer.Argument(metavar="SOURCE...", help="A file or folder per source domain; DAML needs two."),
@@ -88,20 +64,20 @@ def train(
         str | None,
         typer.Option(help="pairs, made-pairs (distillation), infill or paper. The default follows the data."),
     ] = None,
-    steps: Steps = None,
-    seed: Seed = 0,
-    config: Config = None,
+    steps: shared.Steps = None,
+    seed: shared.Seed = 0,
+    config: shared.Config = None,
     reuse_drafts: ReuseDrafts = None,
-    text_column: TextColumn = None,
-    label_column: LabelColumn = None,
-    rename_label: RenameLabel = None,
-    sentences: Sentences = False,
-    target_column: TargetColumn = None,
-    distributed: Distributed = False,
-    coordinator: Coordinator = None,
-    processes: Processes = None,
-    process_id: ProcessId = None,
-    encoding: Encoding = "utf-8",
+    text_column: shared.TextColumn = None,
+    label_column: shared.LabelColumn = None,
+    rename_label: shared.RenameLabel = None,
+    sentences: shared.Sentences = False,
+    target_column: shared.TargetColumn = None,
+    distributed: shared.Distributed = False,
+    coordinator: shared.Coordinator = None,
+    processes: shared.Processes = None,
+    process_id: shared.ProcessId = None,
+    encoding: shared.Encoding = "utf-8",
 ) -> None:
     """Train on the source domains: ordinary training, then the strategy's second stage."""
     count = None if shots is None else _count(shots)
@@ -122,24 +98,24 @@ def train(
 
 @app.command()
 def adapt(
-    run: Run,
-    target: Target,
+    run: shared.Run,
+    target: shared.Target,
     shots: Annotated[str, typer.Option(metavar="N", help="How many target sentences to train on: 0 or more, or all.")],
-    out: Out,
-    steps: Steps = None,
-    seed: Seed = 0,
-    config: Config = None,
+    out: shared.Out,
+    steps: shared.Steps = None,
+    seed: shared.Seed = 0,
+    config: shared.Config = None,
     reuse_drafts: ReuseDrafts = None,
-    text_column: TextColumn = None,
-    label_column: LabelColumn = None,
-    rename_label: RenameLabel = None,
-    sentences: Sentences = False,
-    target_column: TargetColumn = None,
-    distributed: Distributed = False,
-    coordinator: Coordinator = None,
-    processes: Processes = None,
-    process_id: ProcessId = None,
-    encoding: Encoding = "utf-8",
+    text_column: shared.TextColumn = None,
+    label_column: shared.LabelColumn = None,
+    rename_label: shared.RenameLabel = None,
+    sentences: shared.Sentences = False,
+    target_column: shared.TargetColumn = None,
+    distributed: shared.Distributed = False,
+    coordinator: shared.Coordinator = None,
+    processes: shared.Processes = None,
+    process_id: shared.ProcessId = None,
+    encoding: shared.Encoding = "utf-8",
 ) -> None:
     """Adapt a run to a new domain from a few of its sentences."""
     count = _count(shots)
@@ -170,23 +146,23 @@ def _own_labels(
 
 @app.command()
 def transfer(
-    run: Run,
+    run: shared.Run,
     to: Annotated[
         str | None, typer.Option(metavar="LABEL", help="The style to rewrite into, unless the run knows only one.")
     ] = None,
     from_label: Annotated[
         str | None, typer.Option("--from", metavar="LABEL", help="The style that every line has now, if you know it.")
     ] = None,
-    file: TextFile = None,
+    file: shared.TextFile = None,
     as_json: Annotated[bool, typer.Option("--json", help="A JSON line for each: its text, status and score.")] = False,
     alternatives: Annotated[int, typer.Option(min=0, metavar="N", help="Up to N more rewrites; implies --json.")] = 0,
-    min_score: MinScore = None,
-    encoding: Encoding = "utf-8",
-    out: Table = None,
-    text_column: TextColumn = None,
-    label_column: LabelColumn = None,
-    rename_label: RenameLabel = None,
-    force: Force = False,
+    min_score: shared.MinScore = None,
+    encoding: shared.Encoding = "utf-8",
+    out: shared.Table = None,
+    text_column: shared.TextColumn = None,
+    label_column: shared.LabelColumn = None,
+    rename_label: shared.RenameLabel = None,
+    force: shared.Force = False,
 ) -> None:
     """Rewrite text: a line in, a line out. Or write a table back with its rewrites."""
     if out:

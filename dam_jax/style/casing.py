@@ -43,9 +43,8 @@ def learned(labelled: Sequence[tuple[str, int]], before: Casing) -> Casing:
     for number in np.random.default_rng(0).permutation(len(labelled))[:_MAX_TEXTS]:
         text, label = labelled[number]
         line = words.split(text, cased=True)
-        features_by_label[label].append(
-            (text.islower(), any(each.key.isupper() and len(each.key) > 1 for each in line))
-        )
+        has_all_caps_word = any(each.key.isupper() and len(each.key) > 1 for each in line)
+        features_by_label[label].append((text.islower(), has_all_caps_word))
         later = (line[at].key for sentence in words.sentences(text, line) for at in sentence[1:])
         inner += [word.istitle() for word in later if words.is_lexical(word) and not is_one_capital(word)]
     shares = [np.mean(own, 0) for own in features_by_label.values() if len(own) >= _MIN_TEXTS]

@@ -51,9 +51,8 @@ def attach(
     stage: loop.Stage, kind: stages.StageKind, model: StyleModel, pairs: int, held: Domain, run: epath.Path
 ) -> tuple[loop.Stage, loop.Watching]:
     """Adds validation to a stage. One more step follows the check that stops it, in a resumed run too."""
-    every = int(
-        np.clip(math.ceil(pairs / model.system_settings.batch_size / _CHECKS_PER_EPOCH), _MIN_INTERVAL, _MAX_INTERVAL)
-    )
+    steps_per_epoch = pairs / model.system_settings.batch_size
+    every = int(np.clip(math.ceil(steps_per_epoch / _CHECKS_PER_EPOCH), _MIN_INTERVAL, _MAX_INTERVAL))
     done = checkpoints.latest_step(run, stage.name)
     checks = [own for own in history.read(run) if own["stage"] == stage.name and own["step"] <= done and METRIC in own]
     losses = [own[METRIC] for own in checks if own["step"] % every == 0]

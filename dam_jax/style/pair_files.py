@@ -69,9 +69,8 @@ def _paired(
     with _reading(file, "its pairs") as rows:
         for row in rows:
             label, own_label = model.label_number(row["to"]), model.label_number(row["label"])
-            distilled[row["domain"]].append(
-                Example(row["text"].split(), label, row["references"][0].split(), own_label)
-            )
+            pair = Example(row["text"].split(), label, row["references"][0].split(), own_label)
+            distilled[row["domain"]].append(pair)
     _log.info("%d pairs to train on are in %s", sum(map(len, distilled.values())), file)
     return [training_data.fitting_domain(model, pairs, number) for number, pairs in distilled.items()]
 

@@ -258,9 +258,9 @@ def _train_stage(
     pairing = model.system.pairs
     if pairing and pairing.distil:
         own_domains = pair_files.distilled_domains(model, own_domains, saving.folder, seed, reused)
-    own_domains, held = (
-        early_stopping.split_validation(model, own_domains, seed) if planned.stops_early else (own_domains, [])
-    )
+    held: Sequence[Domain] = []
+    if planned.stops_early:
+        own_domains, held = early_stopping.split_validation(model, own_domains, seed)
     if pairing:
         rng = np.random.default_rng((seed, planned.kind.random_stream))
         own_domains = [

@@ -27,7 +27,7 @@ def test_what_is_learned(texts, expected):
 
 
 @pytest.mark.parametrize(
-    ("line", "habits", "shown"),
+    ("line", "learned", "shown"),
     [
         ("The soup was Terrible.", Casing(), "The soup was terrible ."),
         ("AWFUL soup, I'm told by Ann", Casing(), "Awful soup , I'm told by x1"),
@@ -36,8 +36,8 @@ def test_what_is_learned(texts, expected):
         ("Die Suppe war KALT, a@b.com", Casing(marks_names=False), "Die Suppe war kalt , x1"),
     ],
 )
-def test_what_the_model_is_shown(line, habits, shown):
-    assert " ".join(word.key for word in MaskedLine(line, {"terrible"}, habits).words) == shown
+def test_what_the_model_is_shown(line, learned, shown):
+    assert " ".join(word.key for word in MaskedLine(line, {"terrible"}, learned).words) == shown
 
 
 @pytest.mark.parametrize(

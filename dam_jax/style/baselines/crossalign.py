@@ -91,15 +91,11 @@ def _losses(spec: ModelSpec[CrossAlignSettings]) -> Losses:
         on_real = loss_by_style(critic, lax.stop_gradient(real_states), batch.tokens != PAD, batch.label, is_real=True)
         on_sampled = loss_by_style(critic, lax.stop_gradient(sample.states), sample.mask, batch.wanted, is_real=False)
         discriminating = on_real + on_sampled
-        adversarial = loss_by_style(
-            lax.stop_gradient(critic), sample.states, sample.mask, batch.wanted, is_real=True
-        ).sum()
-        adversarial_weight = (
-            settings.discriminator * settings.style_weight * (discriminating.max() < _MAX_DISCRIMINATOR_LOSS)
-        )
+        adversarial = loss_by_style(lax.stop_gradient(critic), sample.states, sample.mask, batch.wanted, is_real=True)
+        is_reliable = discriminating.max() < _MAX_DISCRIMINATOR_LOSS
         return _Terms(
             reconstruction=settings.reconstruction * word_level.reconstruction_loss(logits, batch.tokens),
-            adversarial=adversarial_weight * adversarial,
+            adversarial=settings.discriminator * settings.style_weight * is_reliable * adversarial.sum(),
             discriminating=discriminating.sum(),
         )
 

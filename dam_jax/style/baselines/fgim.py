@@ -85,9 +85,8 @@ def _losses(spec: Spec) -> Losses:
         latent = network.encode(batch.noisy)
         noisy_latent = lax.stop_gradient(latent) + _CLASSIFIER_NOISE * jax.random.normal(key, latent.shape)
         reconstructing = word_level.reconstruction_loss(network.forced(latent, batch.tokens), batch.tokens)
-        classifying = word_level.classification_loss(
-            _classifier(spec).apply({"params": critic}, noisy_latent), batch.label
-        )
+        logits = _classifier(spec).apply({"params": critic}, noisy_latent)
+        classifying = word_level.classification_loss(logits, batch.label)
         return settings.reconstruction * reconstructing, settings.discriminator * classifying
 
     def total(*arguments: Any) -> Array:

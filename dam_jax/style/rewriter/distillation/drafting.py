@@ -179,9 +179,8 @@ class _Drafting:
         _log.info("%s drafts rewrites of %d sentences", self._teacher.name, len(sentences))
         with self._bar:
             sentences = _chosen(read, share, last=self._failing_directions(self._find_demonstrations(sentences)))
-            demonstrations = {
-                direction: self._demonstrations(direction) for direction in {each.direction for each in sentences}
-            }
+            directions = {each.direction for each in sentences}
+            demonstrations = {direction: self._demonstrations(direction) for direction in directions}
             for attempt in range(1 + _SAMPLED_DRAFTS):
                 lacking = [each for each in sentences if self._quality(each) < _GOOD_QUALITY]
                 # A sentence with a clear style is the likeliest to be flipped at another attempt.
@@ -216,11 +215,7 @@ class _Drafting:
             for direction, own in _grouped(tried).items()
             if len(own) >= _BOOTSTRAP_SENTENCES
         }
-        return {
-            direction
-            for direction, share in passed.items()
-            if share < _MIN_RELATIVE_PASS_RATE * passed.get(direction[::-1], 0)
-        }
+        return {each for each, rate in passed.items() if rate < _MIN_RELATIVE_PASS_RATE * passed.get(each[::-1], 0)}
 
     def _given_for(self, direction: Direction) -> list[tuple[str, str]]:
         return self._given[direction] or [(new, old) for old, new in self._given[direction[::-1]]]

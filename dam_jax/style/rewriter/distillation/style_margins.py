@@ -22,8 +22,7 @@ from dam_jax.style.rewriter.distillation.state import DistillationSettings, Dist
 
 _SOURCE_ROWS, _SHOTS = 1800, 1200  # the maximum numbers of sentences that the reranker is fitted on
 # The reranker is regularised as strongly as its accuracy allows, which keeps it near the difference of the labels'
-# means. With a weaker prior it learns the corpus's topics too, and then finds style in plain facts and misses implied
-# style.
+# means. With a weaker prior it learns the corpus's topics too, then sees style in plain facts and misses implied style.
 _PRIOR_VARIANCES = (1e-5, 1e-4, 1e-3, 1e-2)
 _CLEAR_SHARE = 0.25  # the share of the training sentences that count as clearly having their style
 _SHOTS_TO_RESCALE = 200
@@ -36,9 +35,8 @@ def init(spec: ModelSpec[DistillationSettings], name: str, sources: Sequence[Seq
     unfitted = reranker.new(spec.system_settings.reranker, reranker.BASE, backbone)
     sampled = [each for examples in sources for each in fitting.sample(examples, _SOURCE_ROWS // len(sources))]
     learned_casing = casing.learned([(each.text, each.label) for each in sampled], casing.Casing())
-    state = DistillationState(
-        backbone, fitting.source_markers(sources, len(spec.labels)), unfitted, 1.0, learned_casing
-    )
+    markers = fitting.source_markers(sources, len(spec.labels))
+    state = DistillationState(backbone, markers, unfitted, clear_margin=1.0, casing=learned_casing)
     return _fit_reranker(spec.with_state(state), sampled, rescales=True)
 
 
@@ -48,9 +46,8 @@ def fit_shots(model: Model, shots: Sequence[Example]) -> Model:
     shots, state = _sentences(shots), model.state
     rescales = len(shots) >= _SHOTS_TO_RESCALE or not state.markers.weights.any()
     learned_casing = state.casing and casing.learned([(each.text, each.label) for each in shots], state.casing)
-    refitted = model.with_state(
-        dataclasses.replace(state, markers=fitting.shot_markers(shots, state.markers), casing=learned_casing)
-    )
+    markers = fitting.shot_markers(shots, state.markers)
+    refitted = model.with_state(dataclasses.replace(state, markers=markers, casing=learned_casing))
     return _fit_reranker(refitted, fitting.sample(shots, _SHOTS), rescales)
 
 
