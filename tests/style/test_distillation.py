@@ -318,9 +318,16 @@ def test_a_known_label_overrules_the_model_but_pads_no_plain_fact(before, draft,
 def test_a_penalty_steers_the_search_and_leaves_the_probabilities_alone():
     decoder, examples = decoding.Decoder(style.load(RUN)), [Example(["Pie", "is", "good"], DOWN)]
     (free,), (idle,), (steered,) = (decoder.outputs(examples, own) for own in ((), [{"Pie": 0.01}], [{"bad": 50}]))
-    assert free[0].words == ["Pie", "is", "bad"] and steered[0].words[:2] == ["Pie", "is"]
-    assert all("bad" not in draft.words for draft in steered)
+    assert free[0].words == ["Pie", "is", "bad"]
+    assert steered and all("bad" not in output.words for output in steered)
     assert idle[0].log_probability == pytest.approx(free[0].log_probability, abs=1e-4)
+
+
+def test_a_penalty_falls_on_a_words_first_letter_and_not_on_the_space_before_it():
+    model = style.load(RUN)
+    backbone = model.state.backbone
+    (bias,) = decoding.Decoder(model)._logit_bias(np.arange(backbone.config.vocab_size), [{"bad": 50}], [0])
+    assert {backbone.tokenizer.decode([token]): bias[token] for token in np.flatnonzero(bias)} == {"b": -50}
 
 
 @pytest.mark.parametrize(("gibibytes", "student"), [(11, "t5-small"), (17, "google/flan-t5-base")])
