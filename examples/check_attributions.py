@@ -3,7 +3,7 @@
     python examples/check_attributions.py FOLDER
 
 FOLDER has a folder for each topic, with train.jsonl.gz and test.jsonl.gz. Each line of those is {"text": ...}. The
-check runs twice: with an `eps_root` that makes Adam smooth, and with one that is far too small.
+check runs twice: with an `eps_root` that makes training smooth, and with one that is far too small.
 """
 
 import argparse

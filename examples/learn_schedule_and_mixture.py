@@ -4,7 +4,7 @@
 
 FOLDER has a folder for each topic, with train.jsonl.gz and test.jsonl.gz. Each line of those is {"text": ...}. The
 model trains on the first few topics, and is to do well on the first. Some of that topic's training posts are set
-aside to guide the search, and its test posts only report.
+aside as the queries whose loss is minimised, and its test posts are only used to report the result.
 """
 
 import argparse
@@ -26,7 +26,7 @@ class Size(NamedTuple):
     topics: int = 4  # each step has one row of each
     steps: int = 24
     tokens: int = 32
-    held_out: int = 16  # posts that guide, and posts that report
+    held_out: int = 16  # the number of query posts, and of test posts
     rounds: int = 8
 
 

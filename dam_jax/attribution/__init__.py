@@ -1,9 +1,9 @@
-"""`dam attribute` and `dam select`: the rows of a file in, and scores or a selection out.
+"""`dam attribute` and `dam select`: data attribution and data selection for a file of training rows.
 
 See docs/guides/attribution.md.
 
 - `tables` reads texts, prompts with completions, or chats, and `examples` turns each into tokens.
 - `batching` packs them into steps, and `tuning` records the fine-tuning on those.
-- `smoothing` chooses the `eps_root` under which the run's gradient predicts retraining.
+- `metasmoothness` chooses an `eps_root` under which the run's gradient predicts retraining.
 - `scoring` and `selection` are the two commands, and `results` is the folder that the first writes.
 """

@@ -1,4 +1,4 @@
-"""Shares the rows among the steps, and packs each step's into sequences of a few shapes."""
+"""Assigns the rows to steps, and packs each step's rows into sequences of a few bucketed shapes."""
 
 import copy
 import heapq
@@ -13,21 +13,24 @@ from dam_jax.attribution.settings import Settings
 from dam_jax.models.language.packing import Packed
 
 _ROUNDING = 8  # tokens
-_LENGTH_NOISE = 0.2  # so that each epoch puts other rows together
+_LENGTH_NOISE = 0.2  # added to the lengths when sorting, so that each epoch groups the rows differently
 
 Bins = list[list[int]]  # the rows of each packed sequence
 
 
 class Shape(NamedTuple):
     length: int
-    slots: int  # for scored tokens
+    slots: int  # the number of losses per sequence: one for each scored token, and padding
 
 
 class Batches(Sequence[Packed]):
-    """The mean of a batch's losses is the mean over its scored tokens. Each microbatch is one sequence."""
+    """A run's packed batches.
+
+    A batch's mean loss is the mean over its scored tokens, and a microbatch is a sequence.
+    """
 
     def __init__(self, examples: Sequence[Example], settings: Settings, compile_tokens: int) -> None:
-        """Compiling for one more shape takes as long as training on `compile_tokens` does."""
+        """`compile_tokens` is the cost of compiling one more shape, in tokens of training time."""
         self._examples, self._steps = examples, _steps(examples, settings)
         self._shapes = _bucketed([shape_of(examples, bins) for bins in self._steps], compile_tokens)
 
@@ -58,7 +61,7 @@ class Batches(Sequence[Packed]):
 
 
 def pack(examples: Sequence[Example], bins: Bins, shape: Shape) -> Packed:
-    """The factors of each row's tokens add up to one."""
+    """Packs each bin into one sequence. The loss scales of each row's tokens sum to one."""
     tokens, positions = np.zeros((2, len(bins), shape.length), np.int32)
     targets, factors = np.zeros((len(bins), shape.slots), np.int32), np.zeros((len(bins), shape.slots))
     for number, rows in enumerate(bins):
@@ -78,7 +81,7 @@ def shape_of(examples: Sequence[Example], bins: Bins) -> Shape:
 
 
 def balanced(rows: Sequence[int], lengths: np.ndarray, count: int, rng: np.random.Generator | None = None) -> Bins:
-    """So many bins of about equal length. From the longest down, each row goes to the bin that is emptiest."""
+    """Splits the rows into `count` bins of similar length. The longest remaining row goes to the emptiest bin."""
     keys = lengths[rows] * (1 if rng is None else rng.lognormal(0, _LENGTH_NOISE, len(rows)))
     bins: Bins = [[] for _ in range(count)]
     loads = [(0, number) for number in range(count)]
@@ -90,7 +93,7 @@ def balanced(rows: Sequence[int], lengths: np.ndarray, count: int, rng: np.rando
 
 
 def _steps(examples: Sequence[Example], settings: Settings) -> list[Bins]:
-    """Shuffled, a step has `batch_size` rows on average, and as many tokens as any other."""
+    """With shuffling, a step has `batch_size` rows on average, and all steps have about the same number of tokens."""
     lengths, size = np.array([len(own.tokens) for own in examples]), settings.batch_size
     usable, rng, steps = np.flatnonzero(lengths).tolist(), np.random.default_rng(settings.seed), []
     for _ in range(settings.epochs):
@@ -103,10 +106,10 @@ def _steps(examples: Sequence[Example], settings: Settings) -> list[Bins]:
 
 
 def _bucketed(needed: Sequence[Shape], compile_tokens: int) -> list[Shape]:
-    """Each step's shape, from the buckets whose padding and compiling together cost least."""
+    """Assigns each step a bucket. Dynamic programming finds the buckets that minimise padding plus compile time."""
     lengths, counts = np.unique([shape.length for shape in needed], return_counts=True)
     below = np.append(0, np.cumsum(counts))
-    best: list[tuple[int, list[int]]] = [(0, [])]  # for the shortest lengths: their cost, and their buckets
+    best: list[tuple[int, list[int]]] = [(0, [])]  # entry i is the cost and the buckets for the i shortest lengths
     for end, length in enumerate(lengths.tolist(), 1):
         ways = ((cost + length * (below[end] - below[start]), own) for start, (cost, own) in enumerate(best))
         cost, earlier = min(ways)

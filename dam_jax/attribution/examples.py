@@ -12,19 +12,19 @@ from dam_jax.errors import InputError
 from dam_jax.models import Pretrained, language
 from dam_jax.models.language import texts
 
-_STAND_IN = "\ue000"  # a character for private use
+_STAND_IN = "\ue000"  # a private-use character, which real text does not contain
 _MAX_CHARACTERS_A_TOKEN = 100  # so that a whole book need not be tokenized to be refused
 
 Span = tuple[int, int]
 
 
 class Example(NamedTuple):
-    """It ends with its last scored token, so it is empty if it has none."""
+    """A tokenised row. It is cut after its last scored token, so it is empty if it has none."""
 
     text: str
     tokens: np.ndarray
-    scored: np.ndarray  # the places of those tokens
-    ends: np.ndarray  # of each token in the text
+    scored: np.ndarray  # the indices of the scored tokens
+    ends: np.ndarray  # the character offset at which each token ends
 
 
 def of_rows(model: Pretrained, rows: Sequence[Row], settings: Settings) -> list[Example]:
@@ -58,21 +58,21 @@ def _example(model: Pretrained, row: Row, limit: int, truncate: bool) -> Example
 
 
 def _spelled_out(model: Pretrained, row: Row) -> tuple[str, list[Span]]:
-    """The whole text, and the parts that are scored."""
+    """Returns the row's full text, and the character spans that are scored."""
     if isinstance(row.content, list) and row.content:
         messages = [*(row.prompt if isinstance(row.prompt, list) else ()), *row.content]
         text = language.chat(model, messages, add_generation_prompt=False)
         return text, list(_assistant_turns(model, messages, len(messages) - len(row.content), text))
     if not (content := str(row.content or "")).strip():
         return "", []
-    # A table may have lost the space that opens a completion.
+    # A table may have stripped the space at the start of a completion.
     prompt = str(row.prompt or "")
     text = prompt + " " * bool(prompt and not prompt[-1].isspace() and not content[0].isspace()) + content
     return text, [(len(prompt), len(text))]
 
 
 def _assistant_turns(model: Pretrained, messages: list[Message], first: int, text: str) -> Iterator[Span]:
-    """A turn lies where the text changes if the turn does. That holds for any template, and for calls of tools."""
+    """Finds each assistant turn by replacing it and comparing the rendered texts. That works for any template."""
     for number, message in enumerate(messages):
         if number >= first and message["role"] == "assistant":
             changed = [*messages[:number], {"role": "assistant", "content": _STAND_IN}, *messages[number + 1 :]]
@@ -82,11 +82,11 @@ def _assistant_turns(model: Pretrained, messages: list[Message], first: int, tex
 
 
 def _shared_opening(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071, since these are no paths
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071, since these are not paths
 
 
 def pieces(example: Example, scores: np.ndarray) -> list[tuple[str, float | None]]:
-    """Each token's text with its score, from those of the scored tokens. The tokens of one character are joined."""
+    """Pairs each token's text with its score, or None. Tokens that share one character are merged."""
     by_place, start = dict(zip(example.scored.tolist(), scores.tolist())), 0
     found: list[tuple[str, float | None]] = []
     for place, end in enumerate(example.ends.tolist()):

@@ -1,4 +1,4 @@
-"""The record in a folder of `dam attribute`. docs/reference/formats.md describes the folder."""
+"""The manifest of a `dam attribute` folder. docs/reference/formats.md describes the folder."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ FILE, VERSION = "attribution.json", 1
 class Row(pydantic.BaseModel):
     number: int  # from 1
     score: float
-    tokens: list[tuple[str, float | None]]  # each one's text and its part of the score; None if it is not scored
+    tokens: list[tuple[str, float | None]]  # each token's text and its part of the score, or None if it is not scored
 
     @property
     def text(self) -> str:
@@ -33,7 +33,7 @@ class Check(pydantic.BaseModel):
     lds: float | None  # only with --retrainings
     predicted: list[list[float]]  # for each retraining, the change in each query's loss
     true: list[list[float]]
-    rows: list[list[int]]  # that lost weight in each retraining, from 1
+    rows: list[list[int]]  # the rows that each retraining down-weighted, numbered from 1
     had_other_queries: bool = False
 
 
@@ -50,8 +50,8 @@ class Record(pydantic.BaseModel):
     settings: Settings
     rows_hash: str
     eps_root: float
-    passed_check: bool = False  # with any queries
-    scoring: Scoring | None = None  # once all files are written
+    passed_check: bool = False  # whether the run has passed the check, with these queries or earlier ones
+    scoring: Scoring | None = None  # set only after all files have been written
 
 
 def are_in(folder: Path) -> bool:

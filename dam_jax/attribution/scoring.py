@@ -26,7 +26,7 @@ _SHOWN_ROWS = 5  # for each query, of those that helped and of those that hurt
 
 
 class Request(NamedTuple):
-    """All of a command that leaves the training as it is."""
+    """The options of the command that do not affect training."""
 
     folder: Path
     table: str  # the name of the file that gets the rows with their scores
@@ -38,7 +38,7 @@ class Request(NamedTuple):
 
 
 def attribute(settings: Settings, rows: Sequence[Row], queries: Sequence[Row], request: Request) -> results.Scoring:
-    """The same call resumes. With other queries, the recorded run is differentiated again."""
+    """Repeating a call resumes it. With other queries, the recorded run is differentiated again."""
     folder, columns = request.folder, [f"attribution_{number}" for number in range(1, len(queries) + 1)]
     whole_rows.require_new_columns((whole_rows.Row("", row.fields) for row in rows), columns)
     earlier = _earlier_record(settings, rows, folder)
@@ -55,7 +55,7 @@ def attribute(settings: Settings, rows: Sequence[Row], queries: Sequence[Row], r
         for name in (SCORES, request.table):
             outputs.require_writable(folder / name, request.inputs, force=True)
         announcements.announce()
-        record = _earlier_record(settings, rows, folder)  # another command may have come between
+        record = _earlier_record(settings, rows, folder)  # another command may have written the folder meanwhile
         record = record or results.Record(settings=settings, rows_hash=_hash(rows), eps_root=smoothing.choose(job))
         found, scores = _score(job, record, request)
         earlier_check, record.scoring = record.scoring and record.scoring.check, None
@@ -78,7 +78,7 @@ def _score(job: tuning.Tuning, record: results.Record, request: Request) -> tupl
         _save(record, request.folder)
         return request.folder / f"run-eps-root-{eps_root:g}"
 
-    # Whether a run is chaotic does not depend on the queries, so new ones need no training at all.
+    # Whether a run is chaotic does not depend on the queries, so new queries need no retraining.
     checks, queries = request.checks and not record.passed_check, tuning.one_by_one(job.queries)
     trainings = (record.scoring is None) + 2 * checks + request.retrainings
     smoothing.announce_the_time(job, record.eps_root, trainings + 1.5 + len(job.queries))
@@ -141,8 +141,7 @@ def _save(record: results.Record, folder: Path) -> None:
 def _earlier_record(settings: Settings, rows: Sequence[Row], folder: Path) -> results.Record | None:
     outputs.require_outside_runs(folder)
     if not results.are_in(folder):
-        ours = locks.FILE, results.FILE + storage.DRAFT
-        if folder.exists() and (not folder.is_dir() or any(path.name not in ours for path in folder.iterdir())):
+        if not locks.is_unused(epath.Path(folder), results.FILE):
             raise InputError(f"{folder} already holds something else; choose a new or empty folder")
         return None
     record = results.read(folder)
@@ -154,7 +153,7 @@ def _earlier_record(settings: Settings, rows: Sequence[Row], folder: Path) -> re
 
 
 def _answers(record: results.Record, queries: Sequence[Row], request: Request) -> bool:
-    """Whether a finished folder has all that is asked for."""
+    """Whether a finished folder already answers the request."""
     assert record.scoring is not None
     check = record.scoring.check
     retrainings = len(check.true) if check and not check.had_other_queries else 0

@@ -1,8 +1,8 @@
-"""`dam select`: projected descent on the row weights, after Engstrom et al. (2025).
+"""`dam select`: data selection by projected gradient descent on the row weights, after Engstrom et al. (2025).
 
-Each round trains on the rows that are kept so far, and differentiates the queries' mean loss in the weight of every
-row, dropped ones too. It then drops the rows that have done the most harm over all rounds, a few more each time.
-Each round takes the batches in another order, so that a row is judged by what it says, and less by when it came.
+Each round trains on the rows kept so far, and differentiates the queries' mean loss in the weight of every row,
+including dropped ones. It then drops the rows with the highest scores summed over all rounds, a few more each time.
+Each round shuffles the batches, so that a row's total depends less on its position in training.
 """
 
 import itertools
@@ -21,13 +21,13 @@ from dam_jax.runs import announcements
 
 _log = logging.getLogger(__name__)
 
-_SHARING_ROWS = 32  # about so many, of neighbouring steps, share the weight of those among them that are dropped
+_SHARING_ROWS = 32  # a dropped row's weight is shared among about this many rows of neighbouring steps
 
 
 class Request(NamedTuple):
-    drop: float = 0.2  # a share of the rows
+    drop: float = 0.2  # the fraction of the rows to drop
     rounds: int = 3
-    held_out: float = 0.25  # a share of the queries
+    held_out: float = 0.25  # the fraction of the queries that only evaluate the result
     checks: bool = True
     work: Path | None = None  # a folder for the rounds' checkpoints
 
@@ -35,8 +35,8 @@ class Request(NamedTuple):
 class Selection(NamedTuple):
     is_kept: np.ndarray  # for each row
     eps_root: float
-    held_out: int  # how many queries
-    losses: tuple[float, float] | None  # on those, after training on all rows and on the kept ones
+    held_out: int  # the number of held-out queries
+    losses: tuple[float, float] | None  # their loss after training on all rows, and on the kept rows
 
 
 def select(job: tuning.Tuning, request: Request) -> Selection:
@@ -58,7 +58,7 @@ def select(job: tuning.Tuning, request: Request) -> Selection:
         for number in range(1, request.rounds + 1):
             steps = _order(job, number)
             if number > 1:
-                del run  # with its checkpoints, before the next one's come
+                del run  # frees its checkpoints before the next run makes its own
                 weights = _weights(job, is_kept, steps)
                 run = job.record(
                     eps_root, weights, steps=steps, folder=folder_for(eps_root, number), keeps_checkpoints=True
@@ -77,7 +77,7 @@ def select(job: tuning.Tuning, request: Request) -> Selection:
 
 
 def trained_on(job: tuning.Tuning, is_kept: np.ndarray, eps_root: float) -> Any:
-    """The weights that some rows give, in an order of the batches that no round has."""
+    """Trains on the kept rows, in a batch order that no round of the selection uses."""
     steps = _order(job, 0)
     return job.record(eps_root, _weights(job, is_kept, steps), steps=steps).params
 
@@ -89,7 +89,7 @@ def without_the_highest(values: np.ndarray, is_usable: np.ndarray, share: float)
 
 
 def _order(job: tuning.Tuning, number: int) -> list[int]:
-    """Of the batches in a round. Each stays in its epoch."""
+    """The order of the batches in round `number`. Each batch stays within its epoch."""
     steps = np.arange(len(job.batches)).reshape(job.settings.epochs, -1)
     if number != 1 and job.settings.shuffle:
         steps = np.random.default_rng([job.settings.seed, number]).permuted(steps, axis=1)
@@ -97,13 +97,16 @@ def _order(job: tuning.Tuning, number: int) -> list[int]:
 
 
 def _neighbours(job: tuning.Tuning, steps: Sequence[int]) -> Iterator[list[np.ndarray]]:
-    """For each few steps in turn, the rows of their slots."""
+    """Yields groups of consecutive steps, as the row numbers of each step's slots."""
     size = math.ceil(_SHARING_ROWS / job.settings.batch_size)
     return ([job.slot_rows[each] for each in steps[first : first + size]] for first in range(0, len(steps), size))
 
 
 def _weights(job: tuning.Tuning, is_kept: np.ndarray, steps: Sequence[int]) -> list[np.ndarray]:
-    """Kept rows take over the weight of dropped ones near them. Else dropping rows would change the learning rates."""
+    """Row weights in which kept rows take over the weight of nearby dropped ones.
+
+    Otherwise dropping rows would also lower the effective learning rate.
+    """
     found = []
     for rows in _neighbours(job, steps):
         kept = [is_kept[own] & (own >= 0) for own in rows]
@@ -113,7 +116,7 @@ def _weights(job: tuning.Tuning, is_kept: np.ndarray, steps: Sequence[int]) -> l
 
 
 def _harm(job: tuning.Tuning, scores: Sequence[np.ndarray], is_kept: np.ndarray, steps: Sequence[int]) -> np.ndarray:
-    """Each row's score beyond that of the rows that would take its weight. It has unit norm, so rounds count alike."""
+    """Each row's score relative to the rows that would take over its weight, normalised so that rounds count equally."""
     remaining, centred = iter(scores), []
     for rows in _neighbours(job, steps):
         near = list(itertools.islice(remaining, len(rows)))
@@ -124,7 +127,7 @@ def _harm(job: tuning.Tuning, scores: Sequence[np.ndarray], is_kept: np.ndarray,
 
 
 def _divide(queries: Sequence[Example], share: float, seed: int) -> tuple[list[Example], list[Example]]:
-    """The copies of a query stay on one side."""
+    """Splits the queries into guiding and held-out ones. Duplicates of a query stay on the same side."""
     texts = sorted({own.text for own in queries})
     chosen = {
         texts[number] for number in np.random.default_rng(seed).permutation(len(texts))[: int(share * len(texts))]

@@ -22,7 +22,7 @@ class Settings:
     shuffle: bool = True
     learning_rate: Annotated[float, Field(gt=0)] | None = None
     schedule: Schedule = "linear"
-    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.1  # a share of the steps
+    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.1  # a fraction of the steps
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     eps_root: Annotated[float, Field(gt=0)] | None = None  # by default it is chosen by a trial
     max_length: Annotated[int, Field(ge=2)] = 1024  # tokens of a row

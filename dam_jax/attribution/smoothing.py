@@ -1,7 +1,7 @@
-"""Chooses Adam's `eps_root`, and raises it until the scores pass their check.
+"""Metasmoothness (Engstrom et al. 2025): chooses Adam's `eps_root`, and raises it until the scores pass their check.
 
-Adam divides by √(v + eps_root), where v is a weight's mean squared gradient. A small `eps_root` lets the least change
-in the data turn a step around, and the run's gradient is then noise. A large one slows training.
+Adam divides each update by √(v + eps_root), where v is the weight's mean squared gradient. With a small `eps_root`, a
+tiny change in the data can flip an update's sign, and the run's gradient is then noise. A large one slows training.
 """
 
 import logging
@@ -24,9 +24,9 @@ from dam_jax.training.recording import verification
 _log = logging.getLogger(__name__)
 
 _SAMPLED_STEPS, _TRIAL_STEPS = 3, 12
-_FIRST_MULTIPLE, _CANDIDATES = 10, 4  # of the mean squared gradient; each candidate is ten times the one before
+_FIRST_MULTIPLE, _CANDIDATES = 10, 4  # the first is 10 x the mean squared gradient, and each next is 10 x that
 _CUT_SHARE, _MAX_NONLINEARITY = 0.25, 0.1
-_PLAIN_ADAM = 1e-30  # an eps_root
+_PLAIN_ADAM = 1e-30  # an eps_root so small that it has no effect
 _RETRIES = 2
 
 
@@ -38,7 +38,7 @@ class Checked(NamedTuple):
 
 
 def choose(tuning: Tuning) -> float:
-    """The least power of ten, from ten times the mean squared gradient up, under which a short trial is smooth."""
+    """The smallest power of ten, from ten times the mean squared gradient up, under which a short trial is smooth."""
     if tuning.settings.eps_root:
         return tuning.settings.eps_root
     steps, square = range(min(_TRIAL_STEPS, len(tuning.batches))), _mean_squared_gradient(tuning)
@@ -61,7 +61,7 @@ def choose(tuning: Tuning) -> float:
 
 
 def announce_the_time(tuning: Tuning, eps_root: float, trainings: float) -> None:
-    """`trainings` is all the work that is ahead, as a multiple of one."""
+    """`trainings` is the remaining work, as a multiple of one training run."""
     run, started = tuning.record(eps_root, steps=[0], learning_rate=0.0), time.perf_counter()
     run.rerecord().retrain()
     minutes = (time.perf_counter() - started) / 2 * len(tuning.batches) * trainings / 60
@@ -78,7 +78,7 @@ def checked_scores(
     folder_for: Callable[[float], Path | None],
     at_once: int | None = None,
 ) -> Checked:
-    """Trains again with ten times the `eps_root` while the scores are noise, at most twice."""
+    """Computes the scores. If they fail the check, retries with ten times the `eps_root`, at most twice."""
     for retries in reversed(range(1 + _RETRIES * may_raise_eps_root)):
         run = tuning.record(eps_root, folder=(folder := folder_for(eps_root)), keeps_checkpoints=True)
         scores = run.grad(tuning.query_loss, queries=queries, measures_at_once=at_once)["weights"]
@@ -100,9 +100,9 @@ def _trained(tuning: Tuning, params: Any) -> np.ndarray:
 
 
 def _mean_squared_gradient(tuning: Tuning) -> float:
-    """Adam's first step is about the gradient if its rate and `eps_root` are one, so this compiles nothing new.
+    """With a learning rate and `eps_root` of one, Adam's first update is about the gradient, so the step is reused.
 
-    Half of LoRA's weights have no gradient at the start, and do not count.
+    LoRA's A matrices have a zero gradient at the start, and are left out of the mean.
     """
     start, squares = _trained(tuning, tuning.model.params), []
     for number in range(min(_SAMPLED_STEPS, len(tuning.batches))):
@@ -115,9 +115,10 @@ def _mean_squared_gradient(tuning: Tuning) -> float:
 
 
 def _nonlinearity(tuning: Tuning, run: training.Run, steps: int) -> float:
-    """How far the trained weights leave a straight line while some rows lose their weight, in two equal parts.
+    """How far the trained weights depart from a straight line as some rows are down-weighted in two equal steps.
 
-    It is the second difference over the first, after the metasmoothness of Engstrom et al. (2025).
+    With θ(t) the weights after t such steps, it is ‖θ(2) - 2θ(1) + θ(0)‖ / ‖θ(2) - θ(0)‖, a finite-difference test in
+    the spirit of the metasmoothness of Engstrom et al. (2025).
     """
     rows = np.unique(np.concatenate([own[own >= 0] for own in tuning.slot_rows[:steps]]))
     cut = np.zeros(len(tuning.examples))

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dam_jax.data import Columns, Corpus, corpora, documents
+from dam_jax.data import Columns, Corpus, corpora, documents, whole_rows
 from dam_jax.data.disk import files
 from dam_jax.data.readers.tables import Untyped
 from dam_jax.data.rows.reading import Notes, Reading
@@ -25,7 +25,7 @@ Message = dict[str, Any]
 
 
 class ColumnNames(NamedTuple):
-    """Those that the user gave. The text's column is the completion's, if there is a prompt."""
+    """The column names that the user gave. If there is a prompt, `text` names the completion's column."""
 
     text: Sequence[str] = ()
     prompt: Sequence[str] = ()
@@ -39,10 +39,9 @@ class Row(NamedTuple):
 
 
 def read(corpus: Corpus, split: str, names: ColumnNames) -> list[Row]:
-    """An empty row stays, so that each score belongs to its row; only those at the end go."""
-    if corpus.dataset is None and Path(corpus.location).is_file() and not corpus.is_one_file:
-        raise InputError(f"{corpus} has a sheet for each split; save the one that you mean in a file of its own")
-    # The readers find a table's header by a column that is asked for.
+    """Empty rows are kept, so that the scores line up with the file. Only trailing ones are dropped."""
+    whole_rows.require_one_table(corpus)
+    # The readers locate a table's header by looking for one of the requested columns.
     usual = *_CHATS, "completion", "text", *dict.fromkeys(completion for _, completion in _PAIRS), *_TEXTS
     is_plain = not any(names) and Path(corpus.location).is_file() and not files.format_of(Path(corpus.location))
     columns = Columns(() if is_plain else names.text or tuple(dict.fromkeys(usual)))
@@ -70,7 +69,7 @@ def _line(text: Any) -> Any:
 
 
 def _is_blank(cell: Any) -> bool:
-    """JSON's empty text is a value."""
+    """Whether a cell is missing, or blank in a format without types. An empty string in JSON counts as a value."""
     return cell is None or (isinstance(cell, Untyped) and not cell.strip())
 
 
@@ -83,7 +82,7 @@ def _row(place: str, fields: dict[str, Any], names: ColumnNames) -> Row:
     header = list(fields)
 
     def cell(*wanted: str) -> Any:
-        """None if there is no such column, and an empty text if the cell is empty."""
+        """Returns None if there is no such column, and an empty string if the cell is empty."""
         columns = Columns(wanted)
         found = columns.matches("text", header) or [i for i in columns.numbers("text") if i < len(header)]
         return _content(fields[header[found[0]]], f"{place}, {header[found[0]]}") if found and wanted else None
@@ -112,7 +111,7 @@ def _row(place: str, fields: dict[str, Any], names: ColumnNames) -> Row:
 
 
 def _joined(place: str, fields: dict[str, Any], prompt: Any, content: Any) -> Row:
-    """Where one side is a chat, a text on the other is one turn."""
+    """If one side is a chat and the other a string, the string becomes one turn."""
     if content and isinstance(prompt, list) and isinstance(content, str):
         content = [{"role": "assistant", "content": content}]
     if prompt and isinstance(content, list) and isinstance(prompt, str):
@@ -121,7 +120,7 @@ def _joined(place: str, fields: dict[str, Any], prompt: Any, content: Any) -> Ro
 
 
 def _content(cell: Any, place: str) -> str | list[Message]:
-    """A table holds a chat as JSON in a cell."""
+    """Parses a cell. A CSV file or a spreadsheet holds a chat as JSON."""
     if isinstance(cell, str) and cell.lstrip().startswith("[") and ('"role"' in cell or '"from"' in cell):
         try:
             cell = json.loads(cell)

@@ -1,4 +1,4 @@
-"""A fine-tuning on a file's rows, recorded so that it can be differentiated."""
+"""Fine-tunes a model on a file's rows, and records the run so that it can be differentiated."""
 
 import functools
 import math
@@ -24,8 +24,8 @@ from dam_jax.models.language.packing import Packed
 from dam_jax.training import machine
 
 _COMPILE_TOKENS = {True: 4_000, False: 500_000}  # on a CPU, and on an accelerator
-_QUERY_TOKENS = 512  # in one sequence of queries that are scored together
-_ACTIVATION_BYTES = 400  # for a token, a layer and a unit of width, under two derivatives
+_QUERY_TOKENS = 512  # the target length of a sequence of packed queries
+_ACTIVATION_BYTES = 400  # per token, layer and unit of width, under second derivatives
 
 
 def precision() -> AbstractContextManager[None]:
@@ -34,7 +34,7 @@ def precision() -> AbstractContextManager[None]:
 
 
 class Tuning:
-    """All its runs share their compiled steps. Making one checks the input, and trains nothing."""
+    """A fine-tuning job, whose runs share their compiled steps. The constructor only validates the input."""
 
     def __init__(self, settings: Settings, rows: Sequence[Row], queries: Sequence[Row]) -> None:
         model = models.load(settings.model, kinds=pretrained.DECODERS)
@@ -69,7 +69,7 @@ class Tuning:
         folder: Path | None = None,
         keeps_checkpoints: bool = False,
     ) -> training.Run:
-        """`steps` are the batches to take, in their order. A trial takes a few, at a constant `learning_rate`."""
+        """`steps` lists the batches to train on, in order. A trial uses a few, at a constant `learning_rate`."""
         rates = self.learning_rates if learning_rate is None else np.full_like(self.learning_rates, learning_rate)
         batches = self.batches if steps is None else self.batches.taking(steps)
         hyper = {"learning_rates": rates, "eps_root": eps_root}
@@ -81,7 +81,7 @@ class Tuning:
 
     @functools.cached_property
     def _first_step(self) -> training.Run:
-        """A run of one step, which owns the compiled programs and no checkpoint."""
+        """A one-step run that holds the compiled programs. All other runs are rerecorded from it."""
         return training.record(
             lambda params, batch, key, hyper: self._losses(params, batch),
             self.model.params,
@@ -103,7 +103,7 @@ class Tuning:
         return found
 
     def token_scores(self, scores: Sequence[np.ndarray], wanted: set[int]) -> dict[int, np.ndarray]:
-        """For some rows, `[scored tokens, queries]`."""
+        """For each wanted row, its scores `[scored tokens, queries]`."""
         found: dict[int, Any] = dict.fromkeys(wanted, 0)
         for own, rows in zip(scores, self.slot_rows):
             for row in wanted.intersection(rows.ravel().tolist()):
@@ -125,13 +125,13 @@ class Tuning:
 
 
 def one_by_one(queries: Sequence[Example]) -> Packed:
-    """As `queries=` for `Tuning.query_loss`, which then gives each one's mean loss."""
+    """Packs each query separately, for `queries=`. `Tuning.query_loss` then gives each one's mean token loss."""
     bins = [[number] for number in range(len(queries))]
     return Packed(*(leaf[:, None] for leaf in batching.pack(queries, bins, batching.shape_of(queries, bins))))
 
 
 def together(queries: Sequence[Example]) -> Packed:
-    """The same for a single query, whose loss is the mean of these ones'."""
+    """Packs all the queries as a single one, whose loss is the mean of their losses."""
     lengths = np.array([len(own.tokens) for own in queries])
     bins = batching.balanced(range(len(queries)), lengths, min(len(queries), math.ceil(lengths.sum() / _QUERY_TOKENS)))
     packed = batching.pack(queries, bins, batching.shape_of(queries, bins))
@@ -139,7 +139,7 @@ def together(queries: Sequence[Example]) -> Packed:
 
 
 def _learning_rates(settings: Settings, steps: int) -> np.ndarray:
-    """No step has a rate of zero, or its rows would count for little."""
+    """A warm-up and a decay that never reach zero, since the rows of such a step would have almost no effect."""
     warmup = int(settings.warmup * steps)
     done = np.arange(steps - warmup) / (steps - warmup)
     decay = {"linear": 1 - done, "cosine": (1 + np.cos(np.pi * done)) / 2, "constant": np.ones_like(done)}

@@ -19,29 +19,29 @@ if TYPE_CHECKING:
 _PRINTED_QUERIES, _PRINTED_ROWS, _PRINTED_CHARACTERS = 4, 3, 100
 
 Train = Annotated[str, typer.Argument(metavar="TRAIN", help="Texts, prompts with completions, or chats.")]
-Queries = Annotated[str, typer.Argument(metavar="QUERIES", help="Rows of any of those kinds, whose losses matter.")]
+Queries = Annotated[str, typer.Argument(metavar="QUERIES", help="The rows whose loss is to be explained or lowered.")]
 Model = Annotated[str, typer.Option(metavar="NAME", help="A Llama, Qwen or GPT-2, as a hub name or a folder.")]
 AllWeights = Annotated[bool, typer.Option("--all-weights", help="Train every weight, in place of LoRA adapters.")]
-Rank = Annotated[int, typer.Option(min=1, help="Of the LoRA adapters.")]
-Epochs = Annotated[int, typer.Option(min=1)]
+Rank = Annotated[int, typer.Option(min=1, help="The rank of the LoRA adapters.")]
+Epochs = Annotated[int, typer.Option(min=1, help="How many times to train on each row.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="Rows in a step, on average.")]
-Microbatches = Annotated[int, typer.Option(min=1, help="Accumulate each step's gradient over so many.")]
+Microbatches = Annotated[int, typer.Option(min=1, help="Microbatches per step, for gradient accumulation.")]
 Shuffle = Annotated[bool, typer.Option(help="Without it, each step takes the file's next rows.")]
-LearningRate = Annotated[float | None, typer.Option(help="AdamW's peak: 5e-4, or 5e-5 with --all-weights.")]
-Schedule = Annotated[Literal["linear", "cosine", "constant"], typer.Option(help="Of the learning rate.")]
-Warmup = Annotated[float, typer.Option(help="The share of the steps in which the learning rate rises.")]
-EpsRoot = Annotated[float | None, typer.Option(help="AdamW's. By default a short trial chooses it.")]
-MaxLength = Annotated[int, typer.Option(min=2, help="The most tokens in a row.")]
+LearningRate = Annotated[float | None, typer.Option(help="Peak learning rate: 5e-4, or 5e-5 for all weights.")]
+Schedule = Annotated[Literal["linear", "cosine", "constant"], typer.Option(help="The learning rate's decay.")]
+Warmup = Annotated[float, typer.Option(help="The fraction of the steps in which the learning rate rises.")]
+EpsRoot = Annotated[float | None, typer.Option(help="AdamW's eps_root. By default a short trial chooses it.")]
+MaxLength = Annotated[int, typer.Option(min=2, help="The maximum number of tokens in a row.")]
 Truncate = Annotated[bool, typer.Option("--truncate", help="Cut longer rows, which are otherwise refused.")]
 Check = Annotated[bool, typer.Option(help="Compare the scores with two or three retrainings, and refuse noise.")]
-PromptColumn = Annotated[list[str] | None, typer.Option(metavar="NAME", help="What precedes the text, unscored.")]
+PromptColumn = Annotated[list[str] | None, typer.Option(metavar="NAME", help="The prompt's column; not scored.")]
 
 
 def attribute(
     train: Train,
     queries: Queries,
     model: Model,
-    out: Annotated[str, typer.Option(metavar="FOLDER", help="To write, to resume, or to ask new queries of.")],
+    out: Annotated[str, typer.Option(metavar="FOLDER", help="For the results. An existing run there is reused.")],
     all_weights: AllWeights = False,
     rank: Rank = 8,
     epochs: Epochs = 1,
@@ -57,8 +57,10 @@ def attribute(
     truncate: Truncate = False,
     seed: shared.Seed = 0,
     check: Check = True,
-    retrainings: Annotated[int | None, typer.Option(min=3, help="Also measure the LDS, by so many.")] = None,
-    queries_at_once: Annotated[int | None, typer.Option(min=1, help="By default, as many as fit.")] = None,
+    retrainings: Annotated[int | None, typer.Option(min=3, help="Measure the LDS by this many retrainings.")] = None,
+    queries_at_once: Annotated[
+        int | None, typer.Option(min=1, help="Queries per backward sweep. By default, as many as fit.")
+    ] = None,
     text_column: shared.TextColumn = None,
     prompt_column: PromptColumn = None,
     encoding: shared.Encoding = "utf-8",
@@ -66,7 +68,7 @@ def attribute(
         bool, typer.Option("--force", help="Replace the folder's scores with those of new queries.")
     ] = False,
 ) -> None:
-    """Fine-tune a model, and find how much each row raised or lowered each query's loss."""
+    """Data attribution: fine-tune a model, and find how much each row raised or lowered each query's loss."""
     settings, folder = _settings(locals()), _local_folder(out)
     given = Corpus(train, encoding=encoding), Corpus(queries, encoding=encoding)
     rows, asked = _read(given, text_column, prompt_column)
@@ -85,10 +87,14 @@ def select(
     queries: Queries,
     model: Model,
     out: Annotated[Path, typer.Option(metavar="FILE", help="For the rows to keep: jsonl, csv, xlsx, parquet, ...")],
-    drop: Annotated[float, typer.Option(min=0, max=1, help="The share of the rows to leave out.")] = 0.2,
-    rounds: Annotated[int, typer.Option(min=1, help="Each trains once, and differentiates that run.")] = 3,
-    held_out: Annotated[float, typer.Option(min=0, max=0.9, help="The share of the queries that only judges.")] = 0.25,
-    work: Annotated[str | None, typer.Option(metavar="FOLDER", help="With one, the same command resumes.")] = None,
+    drop: Annotated[float, typer.Option(min=0, max=1, help="The fraction of the rows to leave out.")] = 0.2,
+    rounds: Annotated[int, typer.Option(min=1, help="Each round trains once, and differentiates that run.")] = 3,
+    held_out: Annotated[
+        float, typer.Option(min=0, max=0.9, help="The fraction of the queries kept for evaluation.")
+    ] = 0.25,
+    work: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="For checkpoints, so that a repeated command resumes.")
+    ] = None,
     all_weights: AllWeights = False,
     rank: Rank = 8,
     epochs: Epochs = 1,
@@ -109,7 +115,7 @@ def select(
     encoding: shared.Encoding = "utf-8",
     force: shared.Force = False,
 ) -> None:
-    """Write the rows that are worth training on, if the queries' loss is to be low."""
+    """Data selection: write the training rows that best lower the queries' loss."""
     settings, folder = _settings(locals()), None if work is None else _local_folder(work)
     if not drop > 0 or not held_out >= 0:
         raise InputError("--drop must be above 0, and --held-out 0 or more")
@@ -163,7 +169,7 @@ def _print(found: "results.Scoring") -> None:
     from dam_jax.attribution import results
 
     def excerpt(text: str) -> str:
-        """On one line, and with no character that a terminal would act on."""
+        """Shortens a text to one line, and escapes control characters so that a terminal does not act on them."""
         line = "".join(own if own.isprintable() else repr(own)[1:-1] for own in " ".join(text.split()))
         half = _PRINTED_CHARACTERS // 2
         return line if len(line) <= _PRINTED_CHARACTERS else f"{line[:half]} ... {line[-half:]}"

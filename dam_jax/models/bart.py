@@ -1,5 +1,6 @@
-"""BART (Lewis et al. 2020), laid out as our T5 is, and where the hub keeps its weights."""
+"""BART (Lewis et al. 2020), with the same layout as our T5, and the mapping to the hub's weights."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ from dam_jax.models.parts.layers import AnyArray, causal_bias, padding_bias, pro
 from dam_jax.models.weights import hub_layout
 from dam_jax.models.weights.hub_layout import Place, Tensors, biased
 
-_FIRST_POSITION = 2  # the table's first rows are never read
+_FIRST_POSITION = 2  # BART's position table has two unused rows at the start
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,9 @@ class BartConfig:
     scale_embedding: bool = False
     epsilon: float = 1e-5
     pad_id: int = 1
-    begin_id: int = 0  # opens a source
+    begin_id: int = 0  # the first token of a source
     end_id: int = 2
-    start_id: int = 2  # is fed to the decoder first
+    start_id: int = 2  # the decoder's first input
 
 
 class _Stack(nn.Module):
@@ -58,7 +59,7 @@ class _Stack(nn.Module):
         if cache is not None:
             bias = lax.dynamic_slice_in_dim(bias, at, x.shape[1])
         table = self.param("positions", blocks.INIT, (_FIRST_POSITION + config.max_length, config.width))
-        # A look-up, which can be factored where a slice cannot.
+        # A gather, since its update can stay low-rank in an inner step and that of a slice cannot.
         positions = jnp.take(table, _FIRST_POSITION + jnp.arange(x.shape[1]) + (0 if at is None else at), axis=0)
         x = blocks.Norm(config.epsilon, name="norm")(
             x * (config.width**0.5 if config.scale_embedding else 1) + positions
@@ -70,12 +71,12 @@ class _Stack(nn.Module):
 class Bart(encoder_decoder.EncoderDecoder):
     """The BART encoder and decoder (Lewis et al. 2020).
 
-    Calling it with `(source, mask, fed)` gives the logits of the token after each one that the decoder is fed.
+    Calling it with `(source, mask, fed)` gives the next-token logits at each position of the decoder's input `fed`.
 
     Attributes:
         config: The sizes.
         dropout: Above 0, `apply` needs `rngs={"dropout": key}`.
-        dtype: That of the products' operands, such as bfloat16. Weights and sums stay as they are.
+        dtype: The type of the matmuls' operands, such as bfloat16. Weights and accumulation keep their precision.
 
     >>> model = models.load("bart-tiny")
     >>> tokens, mask = model.tokenize(["hot soup"], length=12)
@@ -134,15 +135,15 @@ _TIED = ("shared", "encoder.embed_tokens", "decoder.embed_tokens", "lm_head")  #
 
 
 def from_hub(stated: Mapping[str, Any], tensors: Tensors) -> tuple[BartConfig, dict[str, np.ndarray]]:
-    """As `bert.from_hub`."""
+    """Like `bert.from_hub`."""
     config = BartConfig(**hub_layout.config_fields(_CONFIG_NAMES, stated))
     if any(getattr(config, ours) != value for ours, value in hub_layout.config_fields(_DECODER_NAMES, stated).items()):
         raise InputError("a BART whose encoder and decoder differ in heads or width is not supported")
     renamed = {"model." + name.removeprefix("model."): tensor for name, tensor in tensors.items()}
-    tied = [renamed[name] for part in _TIED if (name := f"model.{part}.weight") in renamed]
-    if not all(np.array_equal(tied[0], other) for other in tied[1:]):
+    tied = [name for part in _TIED if (name := f"model.{part}.weight") in renamed]
+    if any(hub_layout.differ(renamed, *pair) for pair in itertools.pairwise(tied)):
         raise InputError("a BART whose embeddings are not tied is not supported")
-    renamed |= {"model.shared.weight": tied[0]} if tied else {}
+    renamed |= {"model.shared.weight": renamed[tied[0]]} if tied else {}
     return config, renamed | {"final_logits_bias": tensors.get("final_logits_bias", np.zeros((1, config.vocab_size)))}
 
 

@@ -1,4 +1,4 @@
-"""BERT's encoder (Devlin et al. 2019), which MiniLM shares, and where the hub keeps its weights."""
+"""BERT's encoder (Devlin et al. 2019), which MiniLM also uses, and the mapping to the hub's weights."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,11 +18,11 @@ from dam_jax.models.weights.hub_layout import Place, Tensors, biased
 
 
 class HeadLayout(NamedTuple):
-    """What transformers calls the parts of an encoder that was fine-tuned."""
+    """The names that transformers gives to the modules of a fine-tuned encoder."""
 
     class_prefix: str
     encoder: str
-    pooler: str  # the layer between the first token's state and a whole text's output layer
+    pooler: str  # the dense layer between the first token's state and a text classifier's output layer
     text_output: str
     pooler_activation: Callable[[Any], Any]
 
@@ -46,11 +46,11 @@ class BertConfig:
 
     @property
     def position_rows(self) -> int:
-        """The length of the table of positions."""
+        """The number of rows in the position embedding."""
         return self.max_length
 
     def positions_of(self, table: AnyArray, mask: AnyArray) -> AnyArray:
-        """Each token's row of that table."""
+        """Each token's position embedding."""
         return table[: mask.shape[1]]
 
 
@@ -119,7 +119,7 @@ _LAYER = {
 def from_hub(
     stated: Mapping[str, Any], tensors: Tensors, kind: type[BertConfig] = BertConfig
 ) -> tuple[Any, dict[str, np.ndarray]]:
-    """The configuration, and the tensors under the names that `places` uses."""
+    """Converts config.json, and renames the tensors to the names that `places` uses."""
     if stated.get("position_embedding_type", "absolute") != "absolute" or stated.get("is_decoder"):
         raise InputError("only BERT encoders with absolute positions are supported")
     config = kind(**hub_layout.config_fields(_CONFIG_NAMES, stated))
@@ -127,7 +127,7 @@ def from_hub(
 
 
 def encoder_tensors(config: BertConfig, tensors: Tensors) -> dict[str, np.ndarray]:
-    """A file with a head prefixes the encoder, and Google's own files keep TensorFlow's names for the norms."""
+    """Removes the prefix that files with a task head have, and replaces TensorFlow's names for the layer norms."""
     return {
         name.removeprefix(f"{config.HEADS.encoder}.").replace(".gamma", ".weight").replace(".beta", ".bias"): tensor
         for name, tensor in tensors.items()

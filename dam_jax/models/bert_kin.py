@@ -17,7 +17,7 @@ from dam_jax.models.weights.hub_layout import Place, Tensors
 
 @dataclasses.dataclass(frozen=True)
 class RobertaConfig(BertConfig):
-    """Positions are counted from one after `pad_id`. `max_length` leaves the rows before that out."""
+    """RoBERTa's positions start at `pad_id + 1`. `max_length` excludes the rows before that."""
 
     HEADS: ClassVar[HeadLayout] = HeadLayout("Roberta", "roberta", "classifier.dense", "classifier.out_proj", jnp.tanh)
 

@@ -28,7 +28,7 @@ class _Layer(nn.Module):
     @nn.compact
     def __call__(self, x: Array, mask: Array, latent: Array | None = None) -> Array:
         width = x.shape[-1]
-        if latent is not None:  # all that attention to a single vector comes to
+        if latent is not None:  # attention to a single vector reduces to a linear map of it
             x += nn.Dense(width)(latent)[:, None]
         x += nn.MultiHeadAttention(HEADS)(nn.LayerNorm()(x), mask=mask)
         return x + nn.Dense(width)(nn.relu(nn.Dense(4 * width)(nn.LayerNorm()(x))))
@@ -50,7 +50,7 @@ class Bottleneck(nn.Module):
         return self.forced(self.encode(tokens), tokens)
 
     def encode(self, tokens: Int[AnyArray, "batch length"]) -> Float[Array, "batch latent"]:
-        """The sum of the words' sigmoid states, centred and scaled to a spread of about 1."""
+        """The sum of the words' sigmoid states, centred and scaled to a standard deviation of about 1."""
         x, real = self._placed(tokens), tokens != PAD
         for layer in self.encoder:
             x = layer(x, real[:, None, None])
@@ -58,10 +58,11 @@ class Bottleneck(nn.Module):
         return states.sum(1, where=real[..., None]) * 4 * _TYPICAL_LENGTH**-0.5
 
     def forced(self, latent: Array, tokens: Int[AnyArray, "batch length"]) -> Float[Array, "batch length word"]:
+        """The logits under teacher forcing."""
         return self._logits(self._decoded(latent, tokens))
 
     def greedy(self, latent: Array, length: int, allowed: Bool[AnyArray, " word"]) -> Int[AnyArray, "batch length"]:
-        """Sentences are short, so each step reads the whole of one again."""
+        """Greedy decoding. Sentences are short, so each step runs the whole decoder, with no key-value cache."""
 
         def step(place: Array, tokens: AnyArray) -> Array:
             logits = self.apply(self.variables, latent, tokens, place, method=_logits_at)

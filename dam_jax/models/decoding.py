@@ -1,4 +1,4 @@
-"""Greedy and beam decoding with a key-value cache, each one compiled loop that ends when every row has."""
+"""Greedy decoding and beam search with a key-value cache, in one compiled loop that stops when all rows end."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ __all__ = ["Decoded", "Shortlist", "beam_search", "greedy", "shortlisted"]
 
 
 class Decoded(NamedTuple):
-    """Best first. After a row's last token comes padding."""
+    """Each row's beams, best first. Padding follows the last token."""
 
     tokens: Int[AnyArray, "batch beams length"]
     log_probability: Float[Array, "batch beams"]
@@ -23,7 +23,7 @@ class Decoded(NamedTuple):
 
 
 class Shortlist(NamedTuple):
-    """The output layer's columns for a part of the vocabulary. The whole layer is a third of decoding's time."""
+    """The output layer, restricted to part of the vocabulary. The full layer takes a third of decoding's time."""
 
     tokens: Int[AnyArray, " kept"]
     kernel: Float[Array, "width kept"]
@@ -37,7 +37,7 @@ def shortlisted(model: EncoderDecoder, params: Any, tokens: Int[AnyArray, " kept
     Args:
         model: A T5 or BART module.
         params: Its weights.
-        tokens: Those to keep.
+        tokens: The token ids to keep.
 
     Returns:
         The output layer's columns for them.
@@ -46,7 +46,7 @@ def shortlisted(model: EncoderDecoder, params: Any, tokens: Int[AnyArray, " kept
     >>> shortlisted(t5.network(), t5.params, jnp.array([1, 7, 9])).kernel.shape
     (64, 3)
     """
-    # Every model's output layer is affine, so the unit vectors and zero read it off.
+    # Every model's output layer is affine, so applying it to the unit vectors and to zero recovers its weights.
     probes = jnp.eye(model.config.width + 1, model.config.width)
     logits: Any = model.clone(dtype=None).apply({"params": params}, probes[None], method="logits")
     return Shortlist(tokens, logits[0, :-1][:, tokens] - logits[0, -1, tokens], logits[0, -1, tokens])
@@ -59,14 +59,14 @@ def greedy(
     mask: Bool[AnyArray, "batch source"],
     length: int,
 ) -> Int[AnyArray, "batch length"]:
-    """Writes the likeliest token at each position.
+    """Generates the most likely token at each position.
 
     Args:
         model: A T5 or BART module.
         params: Its weights.
         source: The tokens that the encoder reads.
-        mask: True for those that are not padding.
-        length: The most tokens to write.
+        mask: True for the source tokens that are not padding.
+        length: The maximum number of tokens to generate.
 
     Returns:
         Each row's tokens, with padding after its end token.
@@ -99,14 +99,14 @@ def beam_search(
         model: A T5 or BART module.
         params: Its weights.
         source: The tokens that the encoder reads.
-        mask: True for those that are not padding.
-        length: The most tokens to write.
+        mask: True for the source tokens that are not padding.
+        length: The maximum number of tokens to generate.
         beams: How many answers to keep for each row.
         stop: For each row, a token that ends an answer as the end token does.
         limit: Shortens `length` without a new compilation.
-        bias: Added to each token's log-probability in ranking the prefixes, and left out of the result's.
-        opening: Tokens that every answer follows. They are neither scored nor returned.
-        among: Only its tokens exist: probabilities are normalised over them, and `bias` has a column for each.
+        bias: Added to each token's log-probability when ranking the prefixes, but not in the returned log-probability.
+        opening: A forced prefix of every answer. Its tokens are neither scored nor returned.
+        among: A shortlist. Probabilities are normalised over its tokens, and `bias` has a column for each of them.
 
     Returns:
         Each row's answers, best first.
@@ -125,7 +125,7 @@ def beam_search(
         parents = so_far.finished.shape[1]
         logits = run(states[:, None], method="logits") if among is None else states @ among.kernel + among.offset
         logits = logits.reshape(batch, parents, -1)
-        # Only a beam's own best few can survive, and picking them first keeps the second top_k small.
+        # Only a beam's top `beams` tokens can survive, and selecting them first keeps the second top_k small.
         best, columns = lax.top_k(logits if bias is None else logits + bias[:, None], beams)
         ended = so_far.finished[..., None]
         extra = jnp.where(ended, 0, best - jnp.take_along_axis(logits, columns, -1))
@@ -146,7 +146,7 @@ def beam_search(
         states, cache = run(last.reshape(-1, 1), at + len(opening), cache, method="next_state")
         return choose(at, states, so_far, added, cache)
 
-    # All beams start alike, so the first step is taken once.
+    # All beams are identical at the start, so the first step uses a single beam.
     given = jnp.tile(jnp.array([config.start_id, *opening], jnp.int32), (batch, 1))
     states, cache = run(given, 0, run(source, mask, len(opening) + length, method="start"), method="next_state")
     padding, zeros = jnp.full((batch, 1, length), config.pad_id, jnp.int32), jnp.zeros((batch, 1), states.dtype)
@@ -157,7 +157,7 @@ def beam_search(
 
 
 def _rows_of_each_layer(cached: Array, rows: Int[Array, " kept"]) -> Array:
-    """`cached[:, rows]`, for which XLA would transpose the whole cache there and back."""
+    """Computes `cached[:, rows]`. For that expression, XLA would transpose the whole cache and back again."""
     layers, count, *rest = cached.shape
     flat_rows = (count * jnp.arange(layers)[:, None] + rows).ravel()
     return cached.reshape(layers * count, *rest)[flat_rows].reshape(layers, len(rows), *rest)

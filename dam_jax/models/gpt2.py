@@ -1,4 +1,4 @@
-"""GPT-2 (Radford et al. 2019), and where the hub keeps its weights."""
+"""GPT-2 (Radford et al. 2019), and the mapping to the hub's weights."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -35,14 +35,14 @@ class Gpt2Config:
 
     @property
     def text(self) -> TextFormat:
-        """One token starts a text and ends it, unless the files say more."""
+        """The start token also ends a text, unless the model's files name other end tokens."""
         return self.stated_text._replace(start_id=self.start_id, end_ids=self.stated_text.end_ids or (self.start_id,))
 
 
 def _states(
     module: nn.Module, config: Gpt2Config, tokens: AnyArray, dtype: Any, dropout: float
 ) -> tuple[Array, AnyArray]:
-    """The last states, and the embedding, which is the output layer too."""
+    """Returns the final hidden states, and the embedding, which is also the output layer."""
     length = tokens.shape[1]
     words = module.param("embedding", blocks.INIT, (config.vocab_size, config.width))
     positions = module.param("positions", blocks.INIT, (config.max_length, config.width))
@@ -59,7 +59,7 @@ class Gpt2(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: Int[AnyArray, "batch length"]) -> Float[Array, "batch length vocab"]:
-        """Logits for the token after each one. Padding at the end changes none before it."""
+        """The next-token logits at each position. Trailing padding does not affect earlier positions."""
         return project(*_states(self, self.config, tokens, self.dtype, self.dropout), 1, self.dtype)
 
 
@@ -89,7 +89,7 @@ class _OnePass(nn.Module):
 
 
 def states(config: Gpt2Config, params: Any, inputs: AnyArray, way: Pass) -> Any:
-    """As `llama.states`. The layers are stacked, and so is their cache."""
+    """Like `llama.states`. The layers are stacked, and so is their cache."""
     return _OnePass(config).apply(
         {"params": params}, inputs, way, rngs=None if way.key is None else {"dropout": way.key}
     )
@@ -126,7 +126,7 @@ _ASSUMED = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False
 
 
 def from_hub(stated: Mapping[str, Any], tensors: Tensors) -> tuple[Gpt2Config, dict[str, np.ndarray]]:
-    """As `bert.from_hub`."""
+    """Like `bert.from_hub`."""
     if unusual := [name for name, value in _ASSUMED.items() if stated.get(name, value) != value]:
         raise InputError(f"GPT-2 with {unusual[0]} = {stated[unusual[0]]} is not supported")
     fields = hub_layout.config_fields(_CONFIG_NAMES, stated)

@@ -1,6 +1,6 @@
-"""The Llama family, Qwen2 and Qwen3: one decoder, with a few switches. And where the hub keeps its weights.
+"""The Llama family, Qwen2 and Qwen3 as one decoder with a few switches, and the mapping to the hub's weights.
 
-Each layer has leaves of its own, as on the hub. A mask can then pick single layers, and no step slices a stack.
+Each layer has its own leaves, as on the hub. A mask can then select single layers, and no step has to slice a stack.
 """
 
 import math
@@ -31,7 +31,7 @@ class LlamaConfig:
     """The defaults are those of transformers."""
 
     ARCHITECTURE: ClassVar[str] = "Llama"
-    NORMS_HEADS: ClassVar[bool] = False  # whether queries and keys are normalised before they are turned
+    NORMS_HEADS: ClassVar[bool] = False  # whether queries and keys are normalised before the rotary embedding
 
     vocab_size: int = 32000
     width: int = 4096
@@ -43,7 +43,7 @@ class LlamaConfig:
     max_length: int = 2048
     activation: str = "silu"
     epsilon: float = 1e-6
-    tied: bool = False  # whether the embedding is the output layer too
+    tied: bool = False  # whether the embedding is also the output layer
     attention_bias: bool = False
     mlp_bias: bool = False
     rotary: tuple[tuple[str, Any], ...] = (("rope_theta", 10000.0), ("rope_type", "default"))  # by the hub's names
@@ -68,9 +68,9 @@ class Qwen3Config(LlamaConfig):
 
 
 def states(config: LlamaConfig, params: Params, inputs: AnyArray, way: Pass) -> tuple[Array, Any]:
-    """From tokens or their embeddings: the last states, and what each layer's attention gave for a cache."""
+    """Takes tokens or embeddings. Returns the final hidden states, and each layer's new cache entries."""
     x, turns = embedded(params["embedding"], inputs), _turns(config, way.positions, params["norm"].dtype)
-    # One jitted layer, called many times, is traced and differentiated once.
+    # Calling one jitted layer many times means that it is traced and differentiated only once.
     plain = partial(_layer, config, way._replace(positions=None, cache=None, key=None))
     layer, to_cache = jax.jit(jax.checkpoint(plain) if way.recomputes else plain), []
     for number, own in enumerate(params["layers"]):
@@ -85,7 +85,7 @@ def head(config: LlamaConfig, params: Params) -> Float[AnyArray, "width vocab"]:
 
 
 def in_eight_bits(params: Params) -> Params:
-    """For generating on a CPU. The layers' matrices are rounded, and all else is in float32."""
+    """Quantises the layers' matrices to 8 bits, for generation on a CPU. All other weights become float32."""
 
     def converted(path: Any, leaf: Any) -> Any:
         return eight_bit.rounded(leaf) if path[-1].key == "kernel" else jnp.asarray(leaf, jnp.float32)
@@ -119,18 +119,19 @@ def _layer(config: LlamaConfig, way: Pass, params: Params, x: Array, turns: Any,
 
 
 def _norm(config: LlamaConfig, scale: AnyArray, x: Array) -> Array:
+    """RMSNorm, computed in at least float32."""
     wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     return (wide * lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + config.epsilon)).astype(x.dtype) * scale
 
 
 def _frequencies(config: LlamaConfig) -> np.ndarray:
-    """Of each pair of a head's features, in radians a token. They are in float32, as they were in training."""
+    """The RoPE frequency of each pair of features, in radians per token. It is float32, as it was in pretraining."""
     rotary = dict(config.rotary)
     exponents = np.arange(0, config.head_width, 2, dtype=np.float32) / config.head_width
     plain = 1 / (rotary["rope_theta"] ** exponents.astype(float)).astype(np.float32)
     if rotary["rope_type"] != "llama3":
         return plain / (rotary["factor"] if rotary["rope_type"] == "linear" else 1)
-    # Llama 3 slows the pairs that turned few times within its first context, and blends those that turned a few more.
+    # Llama 3 divides the low frequencies by `factor`, keeps the high ones, and interpolates between the two.
     turns = rotary["original_max_position_embeddings"] / (2 * math.pi / plain)
     kept = ((turns - rotary["low_freq_factor"]) / (rotary["high_freq_factor"] - rotary["low_freq_factor"])).clip(0, 1)
     return (1 - kept) * plain / rotary["factor"] + kept * plain
@@ -143,6 +144,7 @@ def _turns(config: LlamaConfig, positions: Any, dtype: Any) -> tuple[Array, Arra
 
 
 def _turned(x: Array, cos: Array, sin: Array) -> Array:
+    """The rotary position embedding (Su et al. 2021), with feature i paired with feature i + width / 2."""
     first, second = jnp.split(x, 2, -1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 
@@ -155,7 +157,7 @@ class Llama(nn.Module):
     dropout: float = 0.0
 
     def __call__(self, tokens: Int[AnyArray, "batch length"]) -> Float[Array, "batch length vocab"]:
-        """Logits for the token after each one. Padding at the end changes none before it."""
+        """The next-token logits at each position. Trailing padding does not affect earlier positions."""
         params, key = dict(self.variables["params"]), self.make_rng("dropout") if self.dropout else None
         way = Pass(jnp.arange(tokens.shape[1]), dtype=self.dtype, dropout=self.dropout, key=key)
         return project(states(self.config, params, tokens, way)[0], head(self.config, params), 0, self.dtype)
@@ -220,12 +222,12 @@ _ROTARY_NEEDS = {
 
 
 def from_hub(kind: type[LlamaConfig], stated: Mapping[str, Any], tensors: Tensors) -> tuple[LlamaConfig, Tensors]:
-    """As `bert.from_hub`. A setting or a weight that would be ignored is refused."""
+    """Like `bert.from_hub`. Refuses any setting or weight that would otherwise be ignored."""
 
     def refuse(what: str) -> InputError:
         return InputError(f"{kind.ARCHITECTURE} with {what} is not supported")
 
-    # transformers 5 has all of the rotation's settings in one place, and earlier versions in two.
+    # transformers 5 keeps all RoPE settings in one entry, and earlier versions split them over two.
     rotary = {"rope_theta": stated.get("rope_theta") or 10000.0}
     rotary |= stated.get("rope_scaling") or stated.get("rope_parameters") or {}
     scaling = rotary.get("rope_type") or rotary.get("type") or "default"

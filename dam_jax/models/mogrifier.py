@@ -33,8 +33,9 @@ class _Layer(nn.Module):
         down = self.param("down", init, (config.rounds, width, config.rank))
         up = self.param("up", nn.initializers.normal(0.1 * config.rank**-0.5), (config.rounds, config.rank, width))
         kernel = self.param("kernel", nn.initializers.lecun_normal(), (2 * width, 4 * width))
-        bias = self.param("bias", lambda _: jnp.repeat(jnp.array([0.0, 1.0, 0.0, 0.0]), width))  # remember at first
-        # Multiplied once here, a round is one product in the loop and not two.
+        # The forget gate starts open.
+        bias = self.param("bias", lambda _: jnp.repeat(jnp.array([0.0, 1.0, 0.0, 0.0]), width))
+        # Multiplying the factors here makes each round one matmul inside the scan instead of two.
         gates = list(down @ up)
 
         def step(state: tuple[Array, Array], x: Array) -> tuple[tuple[Array, Array], Array]:
@@ -56,8 +57,8 @@ class _Layer(nn.Module):
 class Mogrifier(nn.Module):
     """The Mogrifier LSTM (Melis et al. 2020). Calling it with `tokens` gives the state after each one.
 
-    A state is the sum of the layers' outputs. Padding goes at the end, where nothing reads it. For logits, multiply
-    the states by the transposed `params["embedding"]`.
+    A state is the sum of the layers' outputs. Put padding at the end, where it affects no earlier state. For logits,
+    multiply the states by the transposed `params["embedding"]`.
 
     Attributes:
         config: The sizes.
@@ -80,7 +81,7 @@ class Mogrifier(nn.Module):
         for number in range(config.layers):
             x = _Layer(config, name=f"layer_{number}")(drop(x))
             outputs.append(x)
-        # The cell stays within ±1, so without a gain the logits would start out too flat to learn from.
+        # The cell stays within ±1, so without a gain the initial logits would be too flat to learn from.
         return drop(sum(outputs) * self.param("gain", nn.initializers.constant(4.0), (config.width,))).swapaxes(0, 1)
 
 

@@ -104,7 +104,7 @@ class Pretrained(NamedTuple):
 
     @property
     def has_subwords(self) -> bool:
-        """False for a vocabulary of bytes, like the tiny models'."""
+        """False for a byte-level vocabulary, such as that of the tiny models."""
         return self.config.vocab_size > _MAX_BYTE_TOKENS
 
     def tokenize(self, texts: Sequence[str], length: int) -> tuple[np.ndarray, np.ndarray]:
@@ -125,7 +125,7 @@ class Pretrained(NamedTuple):
         return _FAMILIES[self.kind].network(self.config, **options)
 
     def on_device(self) -> "Pretrained":
-        """With weights that need not be copied again for each call."""
+        """Puts the weights on the device, so that they are not transferred again on each call."""
         return self._replace(params=jax.device_put(self.params))
 
     def with_random_weights(self, seed: int) -> "Pretrained":
@@ -143,7 +143,7 @@ def is_built_in(name: str) -> bool:
 
 
 def reads_bytes(name: str) -> bool:
-    """As `not load(name).has_subwords`, without reading the weights."""
+    """Equals `not load(name).has_subwords`, but does not read the weights."""
     size = 0 if is_built_in(name) else model_files.at(name).config().get("vocab_size")
     return isinstance(size, int) and size <= _MAX_BYTE_TOKENS
 
@@ -166,8 +166,8 @@ def load(
         seed: For a tiny model's weights.
         kinds: The `model_type`s to accept. Another is refused before its weights are downloaded, as is any model
             whose configuration or tokenizer is not supported.
-        dtype: Of the weights, whatever the files have.
-        mesh: Each weight goes onto it as it is read, and each matrix is cut over one of its axes.
+        dtype: The type of the loaded weights, whatever type the files have.
+        mesh: Each weight is placed on it as it is read, and each matrix is sharded over one of its axes.
         axis: That axis. By default it is the one called "model", or else the last.
 
     Returns:
@@ -204,12 +204,13 @@ def load(
         stated = files.config()
         require(stated.get("model_type"))
         family = _FAMILIES[stated["model_type"]]
-        # All that can be refused without the weights is, before they are downloaded.
+        # Check everything that does not need the weights before downloading them.
         if (activation := family.from_hub(stated, {})[0].activation) not in ACTIVATIONS:
             raise InputError(f"the model {name} uses the activation {activation}, which is not supported")
         if stated.get("quantization_config"):
             raise InputError(f"the model {name} is quantised, which is not supported")
-        # Only a Llama's text depends on its further files, so the others load offline from a cache that lacks them.
+        # Only Llama and Qwen need the tokenizer's settings files, so other models load offline from a cache without
+        # them.
         is_llama = family.network is llama.Llama
         loaded = tokenizer_files.read(files, needs_settings=is_llama)
         stated, text = _with_known_tokens(stated, family, loaded.tokenizer, name), {}
@@ -242,7 +243,7 @@ def _with_known_tokens(stated: dict[str, Any], family: _Family, tokenizer: Token
 
 
 def load_helper(name: str | None, default: str, kind: str, way_out: str) -> Pretrained:
-    """A model that a command uses beside its own. If the `default` cannot be had, the message ends with `way_out`."""
+    """Loads an auxiliary model, such as a judge. If `default` is unavailable, the error suggests `way_out`."""
     try:
         return load(name or default, kinds=[kind])
     except InputError as error:

@@ -1,6 +1,6 @@
 """A GRU encoder and decoder over words, with or without attention, and free-running Gumbel decoding.
 
-Token 0 pads, and token 1 both ends a sentence and starts the decoder. The embedding is the output layer too.
+Token 0 is padding. Token 1 ends a sentence, and also starts the decoder. The embedding is also the output layer.
 """
 
 from dataclasses import dataclass
@@ -16,15 +16,15 @@ from dam_jax.models.parts.layers import AnyArray
 
 PAD, END = 0, 1
 _HIDDEN = -1e9
-_REACH = 8  # attention has a learned bias for each distance up to this
+_REACH = 8  # attention has a learned bias for each relative position up to this distance
 
 
 @dataclass(frozen=True)
 class RecurrentConfig:
     vocab_size: int
     embedding: int
-    hidden: int  # the encoder's units
-    code: int  # the decoder's further units
+    hidden: int  # the size of the encoder's state
+    code: int  # the decoder's extra units, which hold the style code
     attends: bool
 
 
@@ -36,12 +36,12 @@ class Reading(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """Each place holds one word, but its gradient is that of a softmax over its candidates."""
+    """A straight-through sample: one word per position, with the gradient of a softmax over its candidates."""
 
     candidates: Int[AnyArray, "batch length candidate"]
     weights: Float[Array, "batch length candidate"]
     states: Float[Array, "batch length state"]
-    mask: Bool[AnyArray, "batch length"]  # up to and with the end token
+    mask: Bool[AnyArray, "batch length"]  # true up to and including the end token
 
     def embedded(self, table: Float[Array, "word width"]) -> Float[Array, "batch length width"]:
         return _mixed(self.weights, jnp.take(table, self.candidates, axis=0))
@@ -66,7 +66,7 @@ class Linear(nn.Module):
 
 
 class Gru(nn.Module):
-    """Its inputs come already projected to the three gates, so that a whole sentence takes one product."""
+    """A GRU whose inputs are already projected to the three gates, so that a whole sentence needs one input matmul."""
 
     width: int
 
@@ -75,7 +75,7 @@ class Gru(nn.Module):
 
     def step(self, state: Array, gates: Array) -> Array:
         (reset, keep, new), (own_reset, own_keep, own_new) = (jnp.split(x, 3, -1) for x in (gates, state @ self.kernel))
-        kept = jax.nn.sigmoid(keep + own_keep + 1)  # it remembers at first
+        kept = jax.nn.sigmoid(keep + own_keep + 1)  # the + 1 starts the update gate near keeping the state
         return kept * state + (1 - kept) * jnp.tanh(new + jax.nn.sigmoid(reset + own_reset) * own_new)
 
     def __call__(self, state: Array, gates: Float[Array, "batch length gates"]) -> Float[Array, "batch length width"]:
@@ -84,8 +84,10 @@ class Gru(nn.Module):
 
 
 class Attention(nn.Module):
-    """Luong et al.'s (2015), with two additions that let it copy from its first step: it starts out looking at the
-    same place in the source, and a gate passes the embedding that it finds there straight to the output layer.
+    """The attention of Luong et al. (2015), with two additions that let it copy from the first training step.
+
+    A relative position bias starts out favouring the same position in the source, and a gate passes the attended
+    embedding directly to the output layer.
     """
 
     config: RecurrentConfig
@@ -107,7 +109,7 @@ class Attention(nn.Module):
 
 
 class Recurrent(nn.Module):
-    """A subclass says how style enters, by giving the decoder's first state. That also feeds every later step."""
+    """A subclass injects the style through the decoder's first state, which is also an input to every later step."""
 
     config: RecurrentConfig
 
@@ -142,9 +144,9 @@ class Recurrent(nn.Module):
         return states, self._logits(self._outputs(states, jnp.arange(tokens.shape[1]), reading))
 
     def sampled(self, reading: Reading, first: Array, key: Array, temperature: float, candidates: int) -> Sample:
-        """Straight-through Gumbel-softmax (Jang et al. 2017), fed back to itself, for as many steps as the source has.
+        """Straight-through Gumbel-softmax decoding (Jang et al. 2017), for as many steps as the source has tokens.
 
-        Only the likeliest `candidates` take part, so the backward pass never touches the whole vocabulary.
+        Only the top `candidates` words take part, so the backward pass never touches the whole vocabulary.
         """
         length, count = reading.mask.shape[1], min(candidates, self.config.vocab_size)
         constant = self.from_first(first)
@@ -178,7 +180,7 @@ class Recurrent(nn.Module):
         return jnp.take(self.embedding, tokens, axis=0) * self.config.embedding**0.5
 
     def _opening(self, first: Array) -> Array:
-        # Tied to `first`, since under shard_map a scan's carry must vary over devices from its start.
+        # Depends on `first`, since under shard_map a scan's carry must vary over the devices from the start.
         return self._words(jnp.full(len(first), END)) + 0 * first[:, :1]
 
     def _outputs(self, states: Array, places: Array, reading: Reading) -> Array:

@@ -1,7 +1,8 @@
 """T5 (Raffel et al. 2020), both v1.0 and the gated v1.1 that Flan-T5 uses.
 
-The layout serves factored steps: projections that read the same input are one matrix, so they share one factor,
-and layers are scanned, so that compile time does not grow with depth. `t5_weights` converts from and to the hub's.
+The layout suits low-rank inner updates: projections of the same input are fused into one matrix, so they share one
+factor. Layers are scanned, so compile time does not grow with depth. `t5_weights` converts to and from the hub's
+layout.
 """
 
 import math
@@ -168,12 +169,12 @@ class _Stack(nn.Module):
 class T5(encoder_decoder.EncoderDecoder):
     """The T5 encoder and decoder (Raffel et al. 2020).
 
-    Calling it with `(source, mask, fed)` gives the logits of the token after each one that the decoder is fed.
+    Calling it with `(source, mask, fed)` gives the next-token logits at each position of the decoder's input `fed`.
 
     Attributes:
         config: The sizes.
         dropout: Above 0, `apply` needs `rngs={"dropout": key}`.
-        dtype: That of the products' operands, such as bfloat16. Weights and sums stay as they are.
+        dtype: The type of the matmuls' operands, such as bfloat16. Weights and accumulation keep their precision.
 
     >>> model = models.load("t5-tiny")
     >>> tokens, mask = model.tokenize(["hot soup"], length=12)

@@ -1,4 +1,4 @@
-"""The layers that a fine-tuned encoder has on top, as transformers' classes for tagging and classifying store them."""
+"""The output layers of a fine-tuned encoder, as transformers stores them for token and sequence classification."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,13 +11,13 @@ from dam_jax.models.weights import model_files
 from dam_jax.models.weights.hub_layout import Tensors
 
 Linear = Mapping[str, Any]  # a "kernel" and a "bias"
-_CLASSES = {True: "ForSequenceClassification", False: "ForTokenClassification"}  # by whether a text is one unit
+_CLASSES = {True: "ForSequenceClassification", False: "ForTokenClassification"}  # keyed by `is_pooled`
 
 
 class TaskHead(NamedTuple):
     labels: list[str]
     out: Linear
-    pooler: Linear | None  # for a whole text: it reads the first token's state, and `out` reads its activation
+    pooler: Linear | None  # for sequence classification: the layer between the first token's state and `out`
 
 
 def architecture(config: BertConfig, is_pooled: bool) -> str:
@@ -29,14 +29,15 @@ def _modules(config: BertConfig, is_pooled: bool) -> tuple[str, ...]:
 
 
 def is_fine_tuned(name: str, is_pooled: bool) -> bool:
-    """For that kind of task."""
+    """Whether the model has a head for sequence classification (if `is_pooled`) or for token classification."""
     return any(
         str(each).endswith(_CLASSES[is_pooled]) for each in model_files.at(name).config().get("architectures") or ()
     )
 
 
 def read(name: str, config: BertConfig, is_pooled: bool) -> TaskHead:
-    stated, tensors = model_files.at(name).config(), model_files.at(name).tensors()
+    files = model_files.at(name)
+    stated, tensors = files.config(), files.tensors()
     try:
         out, *pooler = (
             {

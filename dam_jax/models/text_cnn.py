@@ -20,7 +20,7 @@ class TextCnn(nn.Module):
     ) -> Float[Array, "batch outputs"]:
         real, length = mask[..., None], x.shape[1]
         padded = jnp.pad(jnp.where(real, x, 0), ((0, 0), (0, max(_SPANS) - 1), (0, 0)))
-        # As products of shifted copies, which a CPU differentiates far faster than a convolution.
+        # im2col and a matmul, which a CPU differentiates far faster than a convolution.
         windows = [jnp.concatenate([padded[:, i : i + length] for i in range(span)], -1) for span in _SPANS]
         found = jnp.concatenate([nn.Dense(self.filters)(window) for window in windows], -1)
         return nn.Dense(self.outputs)(nn.leaky_relu(jnp.where(real, found, -1e4).max(1)))
@@ -33,7 +33,7 @@ class WordCnn(nn.Module):
 
     @nn.compact
     def __call__(self, words: Int[AnyArray, "batch length"] | Sample) -> Float[Array, "batch labels"]:
-        # Small at first, so that a word which it has hardly seen says nothing.
+        # A small initialisation, so that rarely seen words have little effect.
         table = self.param("embedding", nn.initializers.normal(0.05), (self.vocab_size, self.filters))
         cnn = TextCnn(self.filters, self.labels)
         if isinstance(words, Sample):

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-# What to call when work starts on the devices. The command line adds one; the library itself probes and prints nothing.
+# Callbacks for when work starts on the devices. The command line adds one; the library itself prints nothing.
 ANNOUNCERS: set[Callable[[], None]] = set()
 
 
 def announce() -> None:
-    """Work calls this once its input has been checked, so that a mistake still gets a single line."""
+    """Call this after the input has been validated, so that an input error is still the only line printed."""
     for announcer in ANNOUNCERS:
         announcer()

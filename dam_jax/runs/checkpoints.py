@@ -1,4 +1,4 @@
-"""One stage's checkpoints. Orbax writes each whole or not at all; the one before stays, in case it is damaged later."""
+"""One stage's checkpoints. Orbax writes each atomically, and the previous one is kept in case of later corruption."""
 
 import json
 import logging
@@ -31,14 +31,14 @@ def _saves_in(folder: epath.Path) -> list[epath.Path]:
 
 
 def _is_draft(path: epath.Path) -> bool:
-    """On a disk a step is renamed once it is whole. A bucket cannot do that, and there it gets a last file."""
+    """Whether a save is incomplete. Orbax commits by renaming on a disk, and by a marker file in a bucket."""
     if storage.is_local(path):
         return ".orbax-checkpoint-tmp" in path.name
     return path.name.isdecimal() and not (path / _COMMIT_FILE).exists()
 
 
 def steps_in(folder: epath.Path) -> list[int]:
-    """Latest first."""
+    """The steps that have a complete checkpoint, latest first."""
     whole = [path for path in _saves_in(folder) if path.name.isdecimal() and not _is_draft(path)]
     return sorted((int(path.name) for path in whole), reverse=True)
 
@@ -53,9 +53,9 @@ def what_is_kept(folder: epath.Path) -> str:
 
 
 def restore(folder: epath.Path, state: Any) -> tuple[int, Any]:
-    """The latest step that is whole, and its state, placed as `state` is. Without one, 0 and an equal of `state`.
+    """Returns the latest intact step and its state, sharded like `state`. Without one, returns 0 and a copy of `state`.
 
-    `state` is donated, so that the devices never hold two.
+    `state` is donated, so that the devices never hold two copies.
     """
     if not (steps := steps_in(folder)):
         return 0, state
@@ -81,6 +81,7 @@ class _Damaged(Exception):
 
 
 def _type_of(leaf: Any) -> Any:
+    """Unlike `host_arrays.type_of`, always gives a sharding. Orbax would otherwise use that of the saving process."""
     is_array = isinstance(leaf, jax.Array)
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding) if is_array else leaf
 
@@ -102,20 +103,20 @@ def _read(path: epath.Path, types: Any) -> Any:
 
 
 def _shows_damage(error: Exception) -> bool:
-    """Only what speaks of the files' content. A lack of memory, of access or of a network may pass."""
+    """Whether the error is about the files' content. A lack of memory, permission or network may be transient."""
     if isinstance(error, FileNotFoundError | json.JSONDecodeError | UnicodeDecodeError):
         return True
     return isinstance(error, ValueError) and str(error).startswith(_DAMAGE_STATUSES)
 
 
 def manager(folder: epath.Path) -> Manager:
-    """Every host makes it, once the folder is tidy. It deletes the older steps."""
-    storage.forget_listings(folder)  # another host may have removed a step that this one remembers
+    """Every host must create one, after stale saves have been cleared. It deletes older steps as it saves."""
+    storage.forget_listings(folder)  # another host may have deleted a step that is still in this one's cache
     options = ocp.CheckpointManagerOptions(
         max_to_keep=_KEPT,
         enable_async_checkpointing=False,
         save_root_metadata=False,
-        lightweight_initialize=True,  # or a damaged older step would stop it
+        lightweight_initialize=True,  # otherwise a damaged older step would make it fail
     )
     return Manager(folder, options=options)
 
@@ -132,7 +133,7 @@ def save(saves: Manager, step: int, state: Any) -> None:
 
 
 def clear_drafts(folder: epath.Path) -> None:
-    """What a save that was cut short has left."""
+    """Deletes the remains of interrupted saves."""
     for draft in filter(_is_draft, _saves_in(folder)):
         discard(draft)
 
@@ -140,12 +141,12 @@ def clear_drafts(folder: epath.Path) -> None:
 def discard(path: epath.Path) -> None:
     storage.forget_listings(path)
     if path.exists():
-        (path / _COMMIT_FILE).unlink(missing_ok=True)  # first, so that what a kill leaves of it is no whole step
+        (path / _COMMIT_FILE).unlink(missing_ok=True)  # first, so that an interrupted deletion never looks complete
         path.rmtree()
 
 
 def _untied(restored: Any, was_free: bool) -> Any:
-    """Orbax ties each array to its devices, and a step with a mesh of its own would then refuse it."""
+    """Orbax commits every array to its devices, and a step that has its own mesh would then reject the array."""
     if not was_free:
         return restored
     numbers, like = host_arrays.to_host(restored), jax.ShapeDtypeStruct(restored.shape, restored.dtype)

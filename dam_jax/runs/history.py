@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: a line for each step that the run's checkpoints stand for, and for those taken since."""
+"""`metrics.jsonl`, the training log: one line of JSON per step."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ class _Step(pydantic.BaseModel):
 
 
 def read(run: epath.Path) -> list[dict[str, Any]]:
-    """Without a line that a crash cut short, or that is no step for another reason."""
+    """Skips lines that a crash truncated, or that are not valid entries for another reason."""
     entries = []
     for line in (run / _FILE).read_bytes().splitlines() if (run / _FILE).exists() else ():
         with contextlib.suppress(ValueError):
@@ -31,7 +31,7 @@ def read(run: epath.Path) -> list[dict[str, Any]]:
 
 
 class Writer:
-    """Goes on from step `done` of `stage`. What came after is about to be taken again, and is dropped."""
+    """Continues the log after step `done` of `stage`. Later entries are dropped, since those steps will be repeated."""
 
     def __init__(self, run: epath.Path, earlier: Sequence[str], stage: str, done: int) -> None:
         kept = [e for e in read(run) if e["stage"] in earlier or (e["stage"] == stage and e["step"] <= done)]
@@ -43,11 +43,11 @@ class Writer:
         if storage.is_local(self._path):
             with self._path.open("a") as file:
                 file.write(line)
-        else:  # an object in a bucket cannot grow
+        else:  # an object in a bucket cannot be appended to
             self._lines.append(line)
 
     def secure(self) -> None:
-        """Before each checkpoint, so that none is ever ahead of the log."""
+        """Called before each checkpoint, so that a checkpoint is never ahead of the log."""
         if storage.is_local(self._path):
             storage.flush(self._path)
         else:

@@ -1,4 +1,4 @@
-"""Takes any array to the host and back, random keys and sharded weights among them."""
+"""Copies arrays between the devices and the host, including random keys and sharded weights."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -20,12 +20,12 @@ def _numbers(leaf: Any) -> np.ndarray:
 
 
 def to_host(leaf: Any) -> np.ndarray:
-    """A copy. On a CPU, a view would keep the device's buffer alive."""
+    """Returns a copy. On a CPU, a view would keep the device's buffer alive."""
     return np.array(_numbers(leaf))
 
 
 def type_of(leaf: Any) -> jax.ShapeDtypeStruct:
-    """With a sharding only if the array is tied to its devices."""
+    """The abstract type, with a sharding only if the array is committed to its devices."""
     own = jax.typeof(leaf)
     return jax.ShapeDtypeStruct(own.shape, own.dtype, sharding=leaf.sharding if getattr(leaf, "committed", 0) else None)
 
@@ -35,7 +35,7 @@ def to_device(numbers: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
 
 
 def all_to_host(leaves: Sequence[Any]) -> list[np.ndarray]:
-    """An accelerator's copies overlap."""
+    """Starts all the transfers first, so that on an accelerator they overlap."""
     for leaf in leaves:
         if isinstance(leaf, jax.Array) and leaf.is_fully_addressable:
             leaf.copy_to_host_async()
@@ -43,12 +43,12 @@ def all_to_host(leaves: Sequence[Any]) -> list[np.ndarray]:
 
 
 def all_to_device(arrays: Sequence[np.ndarray], types: Sequence[jax.ShapeDtypeStruct]) -> list[jax.Array]:
-    """There may be more types than arrays."""
+    """`types` may be longer than `arrays`; the extra entries are ignored."""
 
     def typed(numbers: np.ndarray, like: jax.ShapeDtypeStruct) -> Any:
         if _is_key(like):
             return jax.random.wrap_key_data(jnp.asarray(numbers), dtype=like.dtype)
-        # NumPy's files give bfloat16 back as plain bytes.
+        # NumPy loads bfloat16 from a file as raw bytes.
         own = numbers.view(like.dtype) if numbers.dtype.kind == "V" else numbers
         return own if like.sharding is None or like.sharding.is_fully_addressable else sharding.put(own, like.sharding)
 
@@ -61,7 +61,7 @@ def restored_like(tree: Any, arrays: Sequence[np.ndarray]) -> Any:
 
 
 def stacked_zeros(count: int, like: jax.ShapeDtypeStruct) -> jax.Array:
-    """With a new leading axis, and the others sharded alike."""
+    """Zeros of the type `like`, with a new unsharded leading axis of size `count`."""
     placed = like.sharding
     if isinstance(placed, jax.NamedSharding):
         placed = placed.update(spec=jax.P(None, *placed.spec))
@@ -69,7 +69,7 @@ def stacked_zeros(count: int, like: jax.ShapeDtypeStruct) -> jax.Array:
 
 
 def park(tree: Any) -> Callable[[], Any]:
-    """Moves this process's shards to the host, and deletes the arrays. The function that it returns makes them anew."""
+    """Moves this process's shards to the host and frees the device arrays. Returns a function that restores them."""
 
     def parked(leaf: Any) -> Callable[[], Any]:
         if not isinstance(leaf, jax.Array) or _is_key(leaf):
@@ -86,7 +86,7 @@ def park(tree: Any) -> Callable[[], Any]:
 
 
 def checksum(tree: Any, earlier: int = 0) -> int:
-    """The CRC-32 of all its leaves' bytes, going on from an `earlier` one."""
+    """The CRC-32 of the bytes of all leaves, continued from the checksum `earlier`."""
     for leaf in jax.tree.leaves(tree):
         earlier = zlib.crc32(_numbers(leaf).tobytes(), earlier)
     return earlier

@@ -1,4 +1,4 @@
-"""What the processes of one run do together. With a single process, none of it costs anything."""
+"""Coordination between the processes of a multi-host run. With a single process it costs nothing."""
 
 import itertools
 import json
@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dam_jax.errors import InputError
 
-_MAX_WAIT_MS = 7 * 24 * 3600 * 1000  # a process that has died is noticed by its missing heartbeat, not by this
+_MAX_WAIT_MS = 7 * 24 * 3600 * 1000  # long, since a dead process is detected by its missing heartbeat
 _barriers = itertools.count()
 
 
@@ -23,7 +23,7 @@ def is_writer() -> bool:
 
 
 def wait_for_all(name: str) -> None:
-    """Waits at the coordinator. A wait on the devices would run into the time limit of their collectives."""
+    """A barrier at the coordinator. A barrier on the devices would hit the timeout of their collectives."""
     if jax.process_count() > 1:
         import orbax.checkpoint as ocp
 
@@ -31,7 +31,7 @@ def wait_for_all(name: str) -> None:
 
 
 def highest(*values: int) -> list[int]:
-    """Of each value over the processes, so that all decide alike."""
+    """The maximum of each value over the processes, so that all of them make the same decision."""
     if jax.process_count() == 1:
         return list(values)
     wait_for_all("before comparing")
@@ -48,7 +48,7 @@ def require_same(described: Mapping[str, Any]) -> None:
 
 
 def on_the_writer(work: Callable[[], None], what: str) -> None:
-    """The other processes wait, and stop if it fails."""
+    """Runs `work` in the first process. The others wait for it, and raise if it fails."""
     try:
         if is_writer():
             work()
@@ -60,7 +60,7 @@ def on_the_writer(work: Callable[[], None], what: str) -> None:
 
 
 def compiling_together(step: Any) -> Callable[..., Any]:
-    """A jitted step that no process starts while another still compiles it, and so keeps a collective waiting."""
+    """Adds a barrier after each compilation, so that no collective times out while another process still compiles."""
     if jax.process_count() == 1:
         return step
     compiled: dict[Any, Any] = {}
@@ -77,7 +77,7 @@ def compiling_together(step: Any) -> Callable[..., Any]:
 
 
 def vote(values: Callable[[], Sequence[int]]) -> Callable[[], list[int]]:
-    """Starts `highest(*values())` without waiting for the devices, and returns a function that gives its result."""
+    """Starts `highest(*values())` asynchronously, and returns a function that waits for the result."""
     if jax.process_count() == 1:
         return lambda: list(values())
     devices = Mesh(np.array(jax.devices()), ("all",))

@@ -1,11 +1,11 @@
-"""Checksums of what a run has learned. They find a changed byte or a lost file, with which a model might still load."""
+"""Checksums of a run's learned files. They catch a changed byte or a lost file, which loading might not."""
 
 import zlib
 from collections.abc import Mapping
 
 from etils import epath
 
-# Not a run's logs and samples, which may be deleted, and not whatever else its user keeps there.
+# Logs, samples and the user's own files are left out, since they may be changed or deleted.
 _FOLDERS = ("model", "reranker")
 _FILES = (
     *("markers.json", "margins.json", "pairs.json", "vocabulary.json"),
@@ -17,7 +17,7 @@ _CHUNK = 2**24
 
 
 def checksums(run: epath.Path) -> dict[str, int]:
-    """By the path within the run."""
+    """Keyed by the path within the run."""
     inside = [
         f"{folder}/{path.name}" for folder in _FOLDERS if (run / folder).is_dir() for path in (run / folder).iterdir()
     ]
@@ -26,7 +26,7 @@ def checksums(run: epath.Path) -> dict[str, int]:
 
 
 def of_a_model(folder: epath.Path) -> dict[str, int]:
-    """Of the files that say what a Hugging Face model is, by name."""
+    """The checksums of a Hugging Face model's configuration, weights and tokenizer, keyed by file name."""
     paths = sorted(path for path in folder.iterdir() if path.name.endswith(_MODEL_SUFFIXES))
     return {path.name: _crc32(path) for path in paths}
 

@@ -17,10 +17,10 @@ from dam_jax.runs import storage
 _log = logging.getLogger(__name__)
 
 FILE = "run.lock"
-# In a bucket the holder rewrites the file this often. One that stays the same for the longer time has no holder.
+# In a bucket, the holder rewrites the lock file at each heartbeat. A file unchanged for the whole timeout is stale.
 _BEAT_SECONDS, _PATIENCE_SECONDS = 3.0, 20.0
 
-_leases: dict[str, str] = {}  # by folder, this process's name in the file
+_leases: dict[str, str] = {}  # for each folder, the id that this process wrote into the lock file
 
 
 @contextlib.contextmanager
@@ -31,9 +31,15 @@ def held(folder: epath.Path) -> Iterator[None]:
 
 
 def require_still_held(folder: epath.Path) -> None:
-    """Before writing to a bucket. A process that was suspended for long may have been taken for dead."""
+    """Call before writing to a bucket: the lease of a process that was suspended may have been taken over."""
     if str(folder) in _leases and not _read(folder).startswith(_leases[str(folder)]):
         raise InputError(f"another process has taken over {folder}, so this one stops")
+
+
+def is_unused(folder: epath.Path, record_file: str) -> bool:
+    """Whether the folder is missing, or holds only what a command leaves before it first writes `record_file`."""
+    leftovers = FILE, record_file + storage.DRAFT
+    return not folder.exists() or (folder.is_dir() and all(path.name in leftovers for path in folder.iterdir()))
 
 
 def _refusal(folder: epath.Path) -> InputError:
@@ -42,7 +48,7 @@ def _refusal(folder: epath.Path) -> InputError:
 
 @contextlib.contextmanager
 def _on_a_disk(folder: epath.Path) -> Iterator[None]:
-    """The system drops the lock when its process dies, however that happens."""
+    """The operating system releases the lock when its process dies, for whatever reason."""
     try:
         lock = filelock.FileLock(str(folder / FILE)).acquire(timeout=0.5)
     except filelock.Timeout:
@@ -60,7 +66,7 @@ def _read(folder: epath.Path) -> str:
 
 
 def _created(folder: epath.Path, content: str) -> bool:
-    """The store creates an object only if there is none, so of two processes that come together one succeeds."""
+    """Creates the lock file only if it does not exist. That is atomic, so only one of two racing processes succeeds."""
     store, path = fsspec.url_to_fs(str(folder / FILE), finalize_on_close=True)
     try:
         store.pipe_file(path, content.encode(), mode="create")
@@ -80,19 +86,19 @@ def _stays(folder: epath.Path, content: str, seconds: float) -> bool:
 
 @contextlib.contextmanager
 def _in_a_bucket(folder: epath.Path) -> Iterator[None]:
-    """A lease. It is watched, not dated, so the machines' clocks need not agree."""
+    """A lease. It expires when the file stops changing, so the machines' clocks need not agree."""
     name, ended = uuid.uuid4().hex, threading.Event()
     if not _created(folder, name):
-        _log.info("%s is locked; watching for %d s whether its writer still lives", folder, _PATIENCE_SECONDS)
+        _log.info("%s is locked; waiting %d s to see whether its writer is alive", folder, _PATIENCE_SECONDS)
         if not _stays(folder, _read(folder), _PATIENCE_SECONDS):
             raise _refusal(folder)
         (folder / FILE).write_text(name)
-        if not _stays(folder, name, _BEAT_SECONDS / 2):  # of two that took it over together, the later write wins
+        if not _stays(folder, name, _BEAT_SECONDS / 2):  # if two processes take it over at once, the later write wins
             raise _refusal(folder)
 
     def renew() -> None:
         while not ended.wait(_BEAT_SECONDS):
-            with contextlib.suppress(Exception):  # the next beat may get through
+            with contextlib.suppress(Exception):  # the next heartbeat may succeed
                 if not _read(folder).startswith(name):
                     return
                 (folder / FILE).write_text(f"{name} {uuid.uuid4().hex}")

@@ -1,4 +1,4 @@
-"""A run folder's `run.json`: what was trained, from what, and whether it finished. And who may write the folder."""
+"""A run's manifest, `run.json`: what was trained, from what, and whether it finished. It also guards the folder."""
 
 import contextlib
 import dataclasses
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 _FILE = outputs.RECORD
 _MODEL_FILES, _PRIVACY_RULE = "model_files", "privacy_rule"  # in a record's `data`
-# Settings that a repeated command may change. Steps are compared through `stages`, and may only grow.
+# Settings that a repeated command may change. Step counts are compared through `stages`, and may only grow.
 _FREE = (
     *("checkpoint_every", "checkpoint_seconds"),
     *("pretrain_steps", "meta_steps", "adapt_steps", "trunk_steps", "head_steps"),
@@ -32,16 +32,16 @@ _FREE = (
 class Run:
     kind: str
     system: str
-    model: str  # where the first weights came from; a finished run never opens it again
+    model: str  # the source of the initial weights, which a finished run no longer needs
     labels: list[str]
     seed: int
     settings: dict[str, Any]
-    stages: dict[str, int]  # steps of each, in order
+    stages: dict[str, int]  # the number of steps of each stage, in order
     data: dict[str, Any]  # fingerprints
     finished: bool = False
     version: int = FORMAT_VERSION
     checksums: dict[str, int] = dataclasses.field(default_factory=dict)  # of a finished run's files
-    first_version: int | None = None  # the one that it was begun in, if that was older
+    first_version: int | None = None  # the format version that the run started in, if that was older
 
 
 class _Target(pydantic.BaseModel):
@@ -50,7 +50,7 @@ class _Target(pydantic.BaseModel):
 
 
 class _Data(pydantic.BaseModel, strict=True):
-    """What is read of a record's `data`."""
+    """Validates the entries of `Run.data` that other code reads."""
 
     sources: list[str] = []
     target: _Target | None = pydantic.Field(None, strict=False)
@@ -79,9 +79,9 @@ def begun(folder: epath.Path) -> Upgraded | None:
 
 
 def note_model_files(folder: epath.Path, run: Run, names: Iterable[str | None]) -> None:
-    """Adds to `run.data` the checksums of the models that are folders, since a name does not say what they hold.
+    """Adds to `run.data` the checksums of models given as folders, whose content can change under the same name.
 
-    A run that was begun without them goes on without, and one whose model has been deleted keeps those that it had.
+    A run that started without checksums continues without them. If a model has been deleted, its old ones are kept.
     """
     stored_data = read(folder).data if exists(folder) else None
     if stored_data is None or _MODEL_FILES in stored_data:
@@ -92,7 +92,7 @@ def note_model_files(folder: epath.Path, run: Run, names: Iterable[str | None]) 
 
 
 def note_privacy_rule(folder: epath.Path, run: Run) -> None:
-    """A run that is resumed keeps the one that it began with. Only the later ones are stated."""
+    """Records the version of the privacy rule. A resumed run keeps its original one, and version 1 is implicit."""
     stated = read(folder).data.get(_PRIVACY_RULE) if exists(folder) else privacy.NEWEST
     run.data.pop(_PRIVACY_RULE, None)
     run.data.update({_PRIVACY_RULE: stated} if stated else {})
@@ -113,7 +113,7 @@ def read_finished(folder: epath.Path, kind: str) -> Run:
 
 @contextlib.contextmanager
 def opening(folder: epath.Path, run: Run) -> Iterator[None]:
-    """Around the reading of a finished run's files. Whatever is wrong with them becomes one message."""
+    """Verifies a finished run's checksums, and turns any error in reading its files into one `Damaged` message."""
     try:
         if damage := integrity.first_damage(folder, run.checksums):
             raise ValueError(damage)
@@ -129,7 +129,7 @@ class Damaged(InputError):
 
 
 def is_finished(folder: epath.Path, run: Run, load: Callable[[epath.Path], object]) -> bool:
-    """Whether `folder` already holds this run, whole. Refuses one that holds anything else, or is being written."""
+    """Whether `folder` holds this run, finished and intact. Raises if it holds something else, or is being written."""
     hosts.require_same({"data": run.data, "settings": [run.settings, run.stages, run.seed], "model": run.model})
     found = _same_run(folder, run)
     if found and found.finished and upgrade(found).steps_in(run.stages) == run.stages:
@@ -142,17 +142,17 @@ def is_finished(folder: epath.Path, run: Run, load: Callable[[epath.Path], objec
         else:
             _log.info("%s is already trained", folder)
             return True
-    with contextlib.ExitStack() as held:  # to say so now, and not after the models have loaded
+    with contextlib.ExitStack() as held:  # report a held lock now, before the models take time to load
         _lock(folder, held, only_if_marked=True)
     return False
 
 
 @contextlib.contextmanager
 def writing(folder: epath.Path, run: Run) -> Iterator[None]:
-    """Holds the folder for this process. The run is marked finished last of all, once its files are on the disk."""
+    """Locks the folder while training. The run is marked finished only after all its files have been flushed."""
     with contextlib.ExitStack() as held:
         _lock(folder, held)
-        found = _same_run(folder, run)  # another command may have come and gone meanwhile
+        found = _same_run(folder, run)  # another command may have written the folder since the first check
         run = dataclasses.replace(run, first_version=upgrade(found).first_version if found else None)
         announcements.announce()
         hosts.on_the_writer(lambda: move_training_text(folder, training_text.folder), f"write {folder}")
@@ -165,7 +165,7 @@ def writing(folder: epath.Path, run: Run) -> Iterator[None]:
 
 
 def fingerprint(run: Run) -> str:
-    """Without the checksums, so that it is the same for a run that was mended."""
+    """A hash of the manifest. It leaves out the checksums, so that a repaired run keeps its fingerprint."""
     described = {name: value for name, value in _as_json(run).items() if name not in ("checksums", "first_version")}
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
 
@@ -189,14 +189,12 @@ def _write(folder: epath.Path, run: Run) -> None:
 
 def require_empty_or_a_run(folder: epath.Path) -> None:
     outputs.require_outside_runs(folder)
-    before_record = (locks.FILE, _FILE + storage.DRAFT)
-    is_empty = not folder.exists() or (folder.is_dir() and all(path.name in before_record for path in folder.iterdir()))
-    if not (is_empty or exists(folder)):
+    if not (locks.is_unused(folder, _FILE) or exists(folder)):
         raise InputError(f"{folder} already holds something that is not a run; choose another --out")
 
 
 def _same_run(folder: epath.Path, run: Run) -> Run | None:
-    """The folder's record, if `run` can go on from it. None for a folder that holds nothing yet."""
+    """The folder's manifest if `run` can resume from it, or None if the folder is empty. Raises otherwise."""
     require_empty_or_a_run(folder)
     if not exists(folder):
         return None

@@ -1,4 +1,4 @@
-"""Writing to a disk or a bucket so that losing the machine leaves either the old content or the new."""
+"""Atomic, durable writes to a disk or a bucket. A crash leaves either the old content or the new."""
 
 import contextlib
 import os
@@ -15,18 +15,18 @@ def is_local(path: epath.Path) -> bool:
 
 
 def forget_listings(path: epath.Path) -> None:
-    """A bucket's client remembers what it has listed, but TensorStore and other machines write there too."""
+    """Clears fsspec's cache of a bucket's listings, since TensorStore and other machines write there too."""
     if not is_local(path):
         fsspec.url_to_fs(str(path), finalize_on_close=True)[0].invalidate_cache()
 
 
 def flush(path: epath.Path | Path) -> None:
-    """A file, or a folder's list of names, from the system's memory to the disk."""
+    """Calls fsync on a file or a directory."""
     if path.is_dir():
-        with contextlib.suppress(OSError):  # Windows opens no folder, and some mounted file systems sync none
+        with contextlib.suppress(OSError):  # Windows and some mounted file systems cannot sync a directory
             _sync(path, os.O_RDONLY)
     else:
-        with contextlib.suppress(PermissionError):  # a read-only file is none of ours
+        with contextlib.suppress(PermissionError):  # we did not write a read-only file
             _sync(path, os.O_RDWR)  # Windows syncs only what is open for writing
 
 
@@ -44,7 +44,7 @@ def flush_all(folder: epath.Path) -> None:
 
 
 def replace(path: epath.Path, text: str) -> None:
-    if not is_local(path):  # a bucket shows an object only once it is whole
+    if not is_local(path):  # writes to a bucket are atomic already
         path.write_text(text)
         return
     draft = path.with_name(path.name + DRAFT)

@@ -1,4 +1,4 @@
-"""`training_text/`: all of a run that holds training text, or can tell whether a text was trained on.
+"""`training_text/`: every file of a run that holds training text, or reveals whether a text was trained on.
 
 A run rewrites and predicts the same without it, so it can be deleted before the run is shared.
 """
@@ -27,14 +27,14 @@ class Sample(NamedTuple):
 
 
 def folder(run: epath.Path) -> epath.Path:
-    """For writing. On a disk, only its owner may look into it."""
+    """Returns the folder for writing. On a disk it is created with access for its owner only."""
     if storage.is_local(run):
         Path(run / FOLDER).mkdir(0o700, exist_ok=True)
     return run / FOLDER
 
 
 def _read(run: epath.Path, name: str, shape: Any) -> Any:
-    """None if it was deleted."""
+    """Returns None if the file was deleted."""
     path = upgrade.text_file(run / FOLDER, name)
     try:
         return path and pydantic.TypeAdapter(shape).validate_json(path.read_bytes())
@@ -57,7 +57,7 @@ def write_sources(run: epath.Path, texts: dict[str, list[str]]) -> None:
 
 
 def sources(run: epath.Path) -> dict[str, list[str]]:
-    """By a source domain's fingerprint, a sample of it for the domain judge."""
+    """A sample of each source domain for the domain judge, keyed by the domain's fingerprint."""
     return _read(run, SOURCES, dict[str, list[str]]) or {}
 
 
@@ -66,7 +66,7 @@ def write_row_keys(run: epath.Path, keys: Collection[int]) -> None:
 
 
 def row_keys(run: epath.Path) -> set[int] | None:
-    """The `held_out.key` of every text that the run learned from. None if it no longer has them, or never had."""
+    """The `held_out.key` of every text that the run trained on, or None if the run does not have them."""
     if not (path := run / FOLDER / _ROW_KEYS).exists():
         return None
     if len(stored := path.read_bytes()) % np.dtype(_KEY_TYPE).itemsize:

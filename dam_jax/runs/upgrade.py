@@ -1,8 +1,8 @@
-"""The one place that knows how old a run is.
+"""Reads runs of older format versions. No other module depends on a run's version.
 
-`upgrade` says what a stored record means today, by a step from each version to the next. The values in those steps are
-facts about the past, so they stay as they are when a default changes. The stored record is left alone, since other runs
-hold its hash. The functions at the end find the files that have moved.
+`upgrade` interprets a stored manifest in today's terms, by one migration per version. The values in the migrations are
+historical, so they must not follow a change of default. The stored manifest is never rewritten here, since other runs
+hold its hash. The functions at the end locate files that have moved.
 """
 
 from collections.abc import Callable, Mapping
@@ -37,18 +37,18 @@ class Upgraded(NamedTuple):
     settings: dict[str, Any]
     data: dict[str, Any]
     stages: dict[str, int]
-    first_version: int | None  # as today's record of this run states it
-    former_defaults: dict[str, Any]  # the run itself goes on with these, but one that is adapted from it does not
-    left_open: tuple[str, ...] = ()  # settings that it may go on with at any value, since they meant nothing then
-    has_other_stages: bool = False  # whether today's plan for the same settings may name others
+    first_version: int | None  # the value that a manifest written today would have
+    former_defaults: dict[str, Any]  # used when this run resumes, but not inherited by a run adapted from it
+    left_open: tuple[str, ...] = ()  # settings that may take any value on resuming, since they had no effect then
+    has_other_stages: bool = False  # whether the same settings may give different stages today
 
     def steps_in(self, planned: Mapping[str, int]) -> dict[str, int]:
-        """Its steps in the stages that are `planned` today."""
+        """The run's step counts, for comparison with the stages that are `planned` today."""
         return {name: self.stages.get(name, n) for name, n in planned.items()} if self.has_other_stages else self.stages
 
 
 def upgrade(record: Record) -> Upgraded:
-    first = record.first_version or record.version  # a run that was resumed is still what it was begun as
+    first = record.first_version or record.version  # resuming a run does not change the version that it follows
     stated_first = first if first < FORMAT_VERSION else None
     run = Upgraded(record.model, dict(record.settings), dict(record.data), dict(record.stages), stated_first, {})
     for version, step in _STEPS.items():
@@ -57,17 +57,17 @@ def upgrade(record: Record) -> Upgraded:
 
 
 def _assuming(run: Upgraded, **settings: Any) -> Upgraded:
-    """Each is a setting that did not yet exist, with the value that such a run was trained with."""
+    """Fills in settings that did not exist yet, with the values that such runs were trained with."""
     return run._replace(settings=settings | run.settings)
 
 
 def _to_2(record: Record, run: Upgraded) -> Upgraded:
-    """Strategies and ablations. There were only style runs before."""
+    """Version 2 added strategies and ablations. Version 1 had only style runs."""
     return _assuming(run, strategy="daml", reconstruction=True, discriminator=True, pretrained=True, gumbel=False)
 
 
 def _to_3(record: Record, run: Upgraded) -> Upgraded:
-    """Precision, and the settings that only the later runs of version 2 have."""
+    """Version 3 added `precision`. The other settings are missing from early runs of version 2."""
     if record.kind == "kyc":
         return _assuming(run, weight_penalty=None)
     return _assuming(run, checkpoint_seconds=300, system="t5", preset="cpu", reranker=None, precision="highest")
@@ -78,29 +78,29 @@ def _only_adds(record: Record, run: Upgraded) -> Upgraded:
 
 
 def _to_8(record: Record, run: Upgraded) -> Upgraded:
-    """Held-out rows, no rare words in tables, a prefix for E5, and a teacher."""
+    """Version 8 added held-out rows, a minimum count for words in tables, the E5 prefix, and the teacher."""
     run = run._replace(former_defaults={"held_out_share": 0.0, "least_word_rows": 1})
     return _kyc_to_8(record, run) if record.kind == "kyc" else _style_to_8(run)
 
 
 def _style_to_8(run: Upgraded) -> Upgraded:
-    """Rules made the pairs before a teacher did. `rewriter.distillation.before_teachers` rewrites for such a run."""
+    """Older runs made their pairs by rules. `rewriter.distillation.before_teachers` rewrites for them."""
     of_rules, of_a_teacher = ("filler", "proofreader", "own_drafts"), ("teacher", "styles", "drafts")
-    dropped = list(run.former_defaults)  # which a run states once it has been resumed
+    dropped = list(run.former_defaults)  # a run stores these once it has been resumed
     if "filler" in run.settings:
         dropped, run = [*dropped, *of_rules, *of_a_teacher], run._replace(left_open=of_a_teacher)
     return run._replace(settings={name: value for name, value in run.settings.items() if name not in dropped})
 
 
 def _kyc_to_8(record: Record, run: Upgraded) -> Upgraded:
-    """Only the later runs of version 7 state the second word rule, a slowdown and a share of unigrams."""
+    """Early runs of version 7 lack the word rule, the learning-rate drop and the unigram share."""
     run = _assuming(run, trunk_slowdown=None, unigram_share=0.0, text_prefix=False, **run.former_defaults)
     former = run.former_defaults | {"text_prefix": False, "folds": run.settings.get("folds")}
-    max_rows = {"classify": 8000}.get(record.system)  # that a frozen trunk read
+    max_rows = {"classify": 8000}.get(record.system)  # the most rows that a frozen backbone read
     if max_rows and not (run.settings.get("fine_tune") or "parent" in run.data):
         each = max(2, max_rows // max(1, len(run.data.get("clients", ()))))
         former["rows_per_client"] = run.settings.get("rows_per_client") or each
-    # It also held out other numbers of folds.
+    # Older runs also used a different number of folds, so their stages differ.
     return run._replace(data={"word_rule": 1} | run.data, former_defaults=former, has_other_stages=True)
 
 
@@ -108,20 +108,20 @@ _STEPS: dict[int, Callable[[Record, Upgraded], Upgraded]] = {
     2: _to_2,
     3: _to_3,
     4: _only_adds,  # runs on given pairs
-    5: _only_adds,  # runs on made pairs
+    5: _only_adds,  # runs on distilled pairs
     6: _only_adds,  # checksums
-    7: _only_adds,  # KYC's second word rule, and its trunks other than BERT
+    7: _only_adds,  # KYC's second word rule, and backbones other than BERT
     8: _to_8,
 }
 
 
 def text_file(folder: epath.Path, name: str) -> epath.Path | None:
-    """A file of a run's `folder` of training text, if it has one. Before version 8 it lay beside the record."""
+    """The path of a training-text file, if it exists. Before version 8 it was beside the manifest."""
     return next((path for path in (folder / name, folder.parent / name) if path.exists()), None)
 
 
 def move_training_text(run: epath.Path, make_folder: Callable[[epath.Path], epath.Path]) -> None:
-    """For a run that is about to be written in today's format."""
+    """Moves an old run's training text into its own folder, before the run is written in today's format."""
     pairs = run / "pairs"
     rounds = [f"{pairs.name}/{path.name}" for path in pairs.iterdir()] if pairs.is_dir() else []
     for name in ("samples.json", "sources.json", *rounds):
@@ -133,5 +133,5 @@ def move_training_text(run: epath.Path, make_folder: Callable[[epath.Path], epat
 
 
 def checkpoint_state(step: epath.Path, item: str) -> epath.Path:
-    """Before version 8, the state was a checkpoint's whole folder, and not an `item` in it."""
+    """The path of a checkpoint's state. Before version 8 it was the step's folder itself, with no `item` inside."""
     return step / item if (step / item).exists() else step

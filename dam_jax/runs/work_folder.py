@@ -1,7 +1,8 @@
-"""The folder of `train`, `record` or `attribute`. Its record keeps another call from taking the work for its own.
+"""The folder of `train`, `record` or `attribute`. Its manifest stops a different call from resuming the work.
 
-Arrays are known by their checksums, and functions by the digests of their jaxprs. Another device or library may trace
-the same function to another jaxpr. There, and in a folder of version 1, a function is known by numbers that it gives.
+Arrays are identified by checksums, and functions by digests of their jaxprs. Another device or library version may
+trace the same function to a different jaxpr. In that case, and in folders of version 1, a function is identified by a
+numerical probe instead.
 """
 
 import contextlib
@@ -32,10 +33,10 @@ _KEPT_BATCH_CHECKSUMS = 3  # of the two checkpoints, and of one that is being sa
 
 
 class Function(NamedTuple):
-    """One of those that define the work."""
+    """A function that defines the work, such as the optimiser's update."""
 
     jaxpr: Any
-    probe: Callable[[], Sequence[float]]  # numbers that tell it from most others
+    probe: Callable[[], Sequence[float]]  # computes a few numbers that distinguish it from most other functions
     is_portable: bool = False  # whether every device gives the same jaxpr, and the same numbers in float32
 
 
@@ -44,7 +45,7 @@ class Record(pydantic.BaseModel):
     kind: str
     made_from: dict[str, Any]  # checksums, sizes, and the numbers of each function's probe
     digests: dict[str, dict[str, str]] = {}  # by function, and by the environment that traced it
-    batches: dict[int, int] = {}  # of `train`: by a checkpoint's step, the checksum of all batches before it
+    batches: dict[int, int] = {}  # for `train`: the checksum of all batches before each checkpoint's step
 
 
 def describe_start(weights: Any, frozen: Any, key: jax.Array) -> dict[str, Any]:
@@ -54,7 +55,7 @@ def describe_start(weights: Any, frozen: Any, key: jax.Array) -> dict[str, Any]:
 
 
 class Folder:
-    """Every process has one, and the first writes."""
+    """Every process has its own instance, and only the first process writes."""
 
     def __init__(self, path: epath.Path, kind: str) -> None:
         self.path, self.is_new = path, not (path / _SAVED).exists()
@@ -66,7 +67,7 @@ class Folder:
         return InputError(f"{self.path} holds another run (it differs in its {name}); choose another folder")
 
     def require_same(self, made_from: Mapping[str, Any]) -> None:
-        """Each value becomes part of the record, if that has none."""
+        """Compares each value with the manifest's, and adds those that the manifest lacks."""
         for name, value in made_from.items():
             if self.record.made_from.setdefault(name, value) != value:
                 raise self.refusal(name)
@@ -89,7 +90,7 @@ class Folder:
         self.record.batches = dict([*earlier, (step, checksum)][-_KEPT_BATCH_CHECKSUMS:])
 
     def save(self) -> None:
-        """Not before every check has passed, or a refused call would leave its marks."""
+        """Call only after every check has passed, so that a refused call leaves the folder unchanged."""
         self.record.version = VERSION
         text = json.dumps(self.record.model_dump(), indent=2) + "\n"
 
@@ -115,7 +116,7 @@ def held(path: epath.Path, kind: str) -> Iterator[Folder]:
 
 
 def _environment(is_portable: bool) -> str:
-    """All that may change the jaxpr of a function that has not changed."""
+    """Describes everything that can change the jaxpr of an unchanged function."""
     parts = [f"dam-jax {_own_source():08x}", *(f"{name} {metadata.version(name)}" for name in ("jax", "optax", "flax"))]
     if not is_portable:
         target, precision = meta.current_target(), jax.config.values["jax_default_matmul_precision"] or "default"
@@ -125,7 +126,7 @@ def _environment(is_portable: bool) -> str:
 
 @functools.cache
 def _own_source() -> int:
-    """A checksum, since two commits may state one version."""
+    """A checksum of our source code, since two commits can have the same version number."""
     paths = (path for name in ("dam_jax", "dam_kernels") for path in sorted(Path(str(files(name))).rglob("*.py")))
     return zlib.crc32(b"".join(path.read_bytes() for path in paths))
 
@@ -137,9 +138,9 @@ def _is_close(stored: Any, measured: Any, tolerance: float) -> bool:
 
 def _require_empty_or_ours(folder: epath.Path) -> None:
     outputs.require_outside_runs(folder)
-    if not folder.exists() or ((folder / FILE).exists() and _read(folder)):
-        return
-    if not folder.is_dir() or any(path.name not in (locks.FILE, FILE + storage.DRAFT) for path in folder.iterdir()):
+    if (folder / FILE).exists():
+        _read(folder)  # raises if it is not ours
+    elif not locks.is_unused(folder, FILE):
         raise InputError(f"{folder} already holds something else; choose a new or empty folder")
 
 

@@ -1,4 +1,4 @@
-"""A folder of `dam attribute` as a page: the rows that most helped and hurt each query, and the check of the scores."""
+"""The HTML report of a `dam attribute` folder: the rows that most helped and hurt each query, and the check."""
 
 import dataclasses
 from pathlib import Path

@@ -1,6 +1,6 @@
-"""Loops that run on the host: `train` descends your own gradient, and `record` differentiates a whole run.
+"""Training loops. `train` optimises with a gradient that you supply, and `record` differentiates a whole run.
 
-See docs/guides/training.md. The commands train in the same loop, and `dam_jax.runs` has their folders.
+See docs/guides/training.md. The `dam` commands use the same loop. `dam_jax.runs` manages the folders that it writes.
 """
 
 import importlib
@@ -14,7 +14,7 @@ __all__ = ["Attribution", "Run", "Verification", "attribute", "record", "train"]
 
 
 def __getattr__(name: str) -> Any:
-    """They load on first use, since commands that need no JAX import other parts of this package."""
+    """Imports the public names lazily, so that commands which need no JAX can import this package quickly."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = importlib.import_module(f"{__name__}.{'trainer' if name == 'train' else 'recording'}")

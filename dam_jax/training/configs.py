@@ -15,7 +15,7 @@ Settings = TypeVar("Settings")
 
 
 def checked(kind: type[Settings], values: Mapping[str, Any], source: object = "settings") -> Settings:
-    """`values` over the class's defaults. `source` names where they came from, for the message."""
+    """Builds the settings class `kind` from `values`. An error message begins with `source`."""
     try:
         return kind(**values)
     except pydantic.ValidationError as error:
@@ -31,7 +31,7 @@ def checked(kind: type[Settings], values: Mapping[str, Any], source: object = "s
 def chosen(
     kind: type[Settings], config: Path | None, inherited: Mapping[str, Any] | None = None, **flags: Any
 ) -> Settings:
-    """A command's settings: flags that were given, over the file, over a run's `inherited` ones, over the defaults."""
+    """Resolves a command's settings. Flags override the file, then a run's `inherited` settings, then the defaults."""
     given = {name: value for name, value in flags.items() if value is not None}
     try:
         filed = {} if config is None else tomllib.loads(config.read_text("utf-8-sig"))

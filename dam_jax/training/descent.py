@@ -1,4 +1,4 @@
-"""A step of gradient descent for the loop, on one device or many."""
+"""Builds the training loop's step from a gradient function and an Optax optimiser, on one device or many."""
 
 import math
 from collections.abc import Callable
@@ -22,14 +22,17 @@ class State(NamedTuple):
 
 
 class Optimizer(NamedTuple):
-    """The clipping is kept apart, since the gradient's norm is also logged."""
+    """An Optax transformation with global-norm clipping, which is separate so that the unclipped norm can be logged."""
 
     transformation: optax.GradientTransformation
     clip_norm: float = math.inf
 
 
 def adam(rate: float, warmup_steps: int, clip_norm: float, slowdown: int | None = None) -> Optimizer:
-    """Warm-up, a constant rate, and a fifth of it after `slowdown` steps: no step depends on how many will follow."""
+    """Adam with a linear warm-up and then a constant learning rate, which drops to a fifth at `decay_step`.
+
+    The schedule does not depend on the total number of steps, so a finished run can be extended.
+    """
     warmed = optax.linear_schedule(rate / (warmup_steps + 1), rate, warmup_steps)
     if slowdown is None:
         return Optimizer(optax.adam(warmed), clip_norm)
@@ -37,7 +40,10 @@ def adam(rate: float, warmup_steps: int, clip_norm: float, slowdown: int | None 
 
 
 def faster_on(part: str, factor: float, optimizer: Optimizer) -> Optimizer:
-    """One entry of the weights takes steps `factor` times as long. The optimizer's state keeps its form."""
+    """Multiplies the learning rate of the weights under the key `part` by `factor`.
+
+    The optimiser state is unchanged.
+    """
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         updates: Any
@@ -48,6 +54,8 @@ def faster_on(part: str, factor: float, optimizer: Optimizer) -> Optimizer:
 
 
 def start(gradient: Gradient, trained: Any, frozen: Any, optimizer: Optimizer) -> tuple[Step, State]:
+    """Returns the step function for `loop.train`, and its initial state."""
+
     def step(state: State, batch: Any, key: jax.Array) -> tuple[State, dict[str, jax.Array]]:
         loss, grads = gradient(state.trained, state.frozen, batch, key)
         norm = optax.tree.norm(grads)
@@ -60,9 +68,9 @@ def start(gradient: Gradient, trained: Any, frozen: Any, optimizer: Optimizer) -
 
 
 def over_groups(loss: Callable[[dict[str, Any], Any, jax.Array], jax.Array], mesh: Mesh | None) -> Gradient:
-    """The mean of `loss(weights, group, key)` over a batch's leading axis, with trained and frozen weights merged.
+    """The gradient of the mean of `loss(weights, group, key)` over a batch's leading axis.
 
-    The groups play the tasks, so a batch spreads over devices just as a meta-batch does.
+    This is data parallelism: the groups are sharded over the mesh in the same way as the tasks of a meta-batch.
     """
 
     def group_loss(trained: Any, group: Any, _: None, key: jax.Array, frozen: Any) -> jax.Array:
@@ -74,7 +82,7 @@ def over_groups(loss: Callable[[dict[str, Any], Any, jax.Array], jax.Array], mes
 
 class Averaged(NamedTuple):
     latest: State
-    trained: dict[str, Any]  # the average
+    trained: dict[str, Any]  # the moving average of `latest.trained`
     steps: jax.Array
 
     @property
@@ -83,9 +91,10 @@ class Averaged(NamedTuple):
 
 
 def averaged(step: Step, state: State, recency: float = 8) -> tuple[Step, Averaged]:
-    """Also keeps a mean of the weights that favours roughly the last 1/`recency` of the steps.
+    """Adds polynomial-decay averaging of the weights, over roughly the last 1/`recency` of the steps.
 
-    It removes a constant rate's noise as a decaying rate would, without fixing the number of steps beforehand.
+    After step t, from 0, the average moves towards the weights by recency / (t + recency). This removes the noise of a
+    constant learning rate as a decay would, but needs no total number of steps.
     """
 
     def averaging_step(state: Averaged, *given: Any) -> tuple[Averaged, dict[str, jax.Array]]:

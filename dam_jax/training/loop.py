@@ -1,4 +1,4 @@
-"""The training loop. It knows no loss and no optimiser."""
+"""The training loop, with checkpoints, hooks and preemption. The loss and the optimiser are inside the step."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from dam_jax.training import machine, placement, progress, signals
 
 _log = logging.getLogger(__name__)
 
-ENDLESS = 2**31 - 1  # steps: as many as an optimiser can count
+ENDLESS = 2**31 - 1  # the largest int32, in which Optax counts steps
 Step = Callable[..., tuple[Any, dict[str, jax.Array]]]  # (state, batch, key, *constants) -> (state, metrics)
 
 
@@ -26,32 +26,32 @@ class Stage(NamedTuple):
     steps: int
     step: Step  # its metrics are scalars, "loss" among them
     batch_at: Callable[[int], Any]
-    placed: placement.Placement | None = None  # by default, whole on every device
-    constants: tuple[Any, ...] = ()  # arrays that no step changes, and so no checkpoint holds
+    placed: placement.Placement | None = None  # by default, replicated on every device
+    constants: tuple[Any, ...] = ()  # arrays that no step changes, which are left out of checkpoints
 
 
 class Saving(NamedTuple):
-    folder: epath.Path  # the run's
-    stages: Sequence[str]  # all of the run's, in order
+    folder: epath.Path  # the run folder
+    stages: Sequence[str]  # the names of all the run's stages, in order
     every_steps: int
     every_seconds: float
     before_saving: Callable[[int], None] = lambda step: None
 
 
 class Watching(NamedTuple):
-    """The first two functions get the number of steps that have been taken."""
+    """Hooks. `log` and `evaluate` receive the number of steps taken so far."""
 
     log: Callable[[int, dict[str, float]], object] | None = None
-    evaluate: Callable[[int, Any], Mapping[str, float]] | None = None  # from the state, further metrics
+    evaluate: Callable[[int, Any], Mapping[str, float]] | None = None  # computes extra metrics from the state
     evaluate_every: int = 1
     stop_early: Callable[[], bool] = lambda: False
 
 
 def train(stage: Stage, state: Any, key: jax.Array, saving: Saving | None, watching: Watching | None = None) -> Any:
-    """Takes the steps that the stage's latest checkpoint has not, and returns the final state.
+    """Resumes the stage from its latest checkpoint, takes the remaining steps, and returns the final state.
 
-    Step n gets `batch_at(n)` and `fold_in(key, n)`, so resuming needs nothing but the state. The state is donated.
-    When it is saving, SIGTERM or Ctrl-C makes it save the last step that it has started, and raise SystemExit.
+    Step n gets `batch_at(n)` and `fold_in(key, n)`, so resuming needs only the state. The state is donated. With
+    `saving`, SIGTERM or Ctrl-C finishes the current step, saves a checkpoint, and raises SystemExit.
     """
     placed, watching = stage.placed or placement.choose(), watching or Watching()
     done, state = 0, placement.place(state, placed)
@@ -82,14 +82,14 @@ def train(stage: Stage, state: Any, key: jax.Array, saving: Saving | None, watch
             given = placement.replicate((batch, jax.random.fold_in(key, number - 1)), placed)
             state, running.metrics[number] = step(state, *given, *stage.constants)
             batch = stage.batch_at(number) if number < stage.steps else None
-            if number - 1 in running.metrics:  # read one step behind, so that the device always has one waiting
+            if number - 1 in running.metrics:  # read metrics one step late, so the device always has work queued
                 report(number - 1, running.finish(number - 1))
             stop, overdue, has_enough = decision()
             is_last = has_enough or number == stage.steps
             saves = saving and (stop or overdue or is_last or number % saving.every_steps == 0)
             evaluates = watching.evaluate and (is_last or number % watching.evaluate_every == 0)
             if saves or evaluates or is_last:
-                metrics = running.finish(number)  # first, since a step that diverged must not be saved
+                metrics = running.finish(number)  # raises before a step that diverged can be saved
                 if watching.evaluate and evaluates:
                     metrics = dict(watching.evaluate(number, state)) | metrics
                 report(number, metrics)
@@ -105,7 +105,7 @@ def train(stage: Stage, state: Any, key: jax.Array, saving: Saving | None, watch
 
 
 class _Saver:
-    """A stage's checkpoints and its part of the log, from step `done` on."""
+    """Writes one stage's checkpoints and metrics, from step `done` on."""
 
     def __init__(self, stage: str, done: int, saving: Saving) -> None:
         self.folder, self.history = checkpoints.folder_of(saving.folder, stage), None
@@ -114,7 +114,7 @@ class _Saver:
         place = saving.stages.index(stage)
         hosts.wait_for_all("before tidying")
         if hosts.is_writer():
-            # Later stages began from weights that this one is about to move past, so they will start again.
+            # Later stages started from weights that this stage is about to change, so their checkpoints are stale.
             for later in saving.stages[place + 1 :]:
                 checkpoints.discard(checkpoints.folder_of(saving.folder, later))
             checkpoints.clear_drafts(self.folder)
@@ -124,7 +124,7 @@ class _Saver:
 
     @functools.cached_property
     def _saves(self) -> checkpoints.Manager:
-        """Not before the first save, since it makes the folder, and a folder with no checkpoints may be used anew."""
+        """Created on the first save. It makes the checkpoint folder, whose absence marks a run folder as reusable."""
         return checkpoints.manager(self.folder)
 
     def is_overdue(self) -> bool:
@@ -140,7 +140,7 @@ class _Saver:
 
 
 class _Running:
-    """The metrics of the steps that a device may not have finished yet."""
+    """The metrics of steps that have been dispatched, and may still be running on the device."""
 
     def __init__(self, stage: str, saver: _Saver | None) -> None:
         self.metrics: dict[int, dict[str, jax.Array]] = {}
@@ -151,7 +151,7 @@ class _Running:
         self._since = time.perf_counter()
 
     def finish(self, step: int) -> dict[str, float]:
-        """Waits for the step, and refuses one that diverged."""
+        """Waits for the step and returns its metrics. Raises `Diverged` if any is not finite."""
         metrics = {name: float(value) for name, value in self.metrics.pop(step).items()}
         for name, value in metrics.items():
             if not math.isfinite(value):

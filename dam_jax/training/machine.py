@@ -1,4 +1,4 @@
-"""The devices of a run, and the settings that make them fast."""
+"""The devices of a run, and process-wide settings that make them fast."""
 
 import ctypes
 import functools
@@ -23,8 +23,8 @@ _STATM = Path("/proc/self/statm")  # its second number is the resident pages
 def keep_freed_memory() -> None:
     """Makes glibc reuse large blocks. Call it before the first computation; it affects the whole process.
 
-    XLA allocates a CPU step's scratch space anew each time. By default that is a fresh mapping, and the kernel
-    then spends seconds of every step handing out zeroed pages.
+    XLA allocates a CPU step's scratch buffers on every call. By default glibc serves them with a fresh mmap, and the
+    kernel then spends seconds of every step on page faults.
     """
     if _has_glibc():
         mallopt = ctypes.CDLL(None).mallopt
@@ -34,10 +34,10 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory_if_short() -> None:
-    """Hands glibc's free blocks back once the process holds half of `host_memory`.
+    """Returns glibc's free blocks to the system once the process holds half of `host_memory`.
 
-    Under `keep_freed_memory`, steps of several shapes leave gaps that none of them can use, each as large as a step's
-    scratch space. With a large model those would fill the machine.
+    Under `keep_freed_memory`, steps of different shapes fragment the heap, and each gap is as large as a step's scratch
+    buffers. With a large model the gaps would exhaust the memory.
     """
     if _has_glibc() and int(_STATM.read_text().split()[1]) * mmap.PAGESIZE > host_memory() / 2:
         ctypes.CDLL(None).malloc_trim(0)
@@ -49,10 +49,10 @@ def _has_glibc() -> bool:
 
 
 def spare_cpu_threads() -> None:
-    """For weights that are sharded over CPU devices. Call it before the first computation.
+    """Enlarges XLA's thread pool, for weights sharded over CPU devices. Call it before the first computation.
 
-    XLA has one thread for each core or device, and a collective blocks its thread. When those of a loop and those after
-    it overlap, every thread may wait for a device that has none left.
+    By default the pool has one thread per core or device, and a collective blocks its thread. If the collectives inside
+    a loop overlap with those after it, every thread can block, and the process deadlocks.
     """
     os.environ.setdefault("PJRT_NPROC", str(max(_THREADS_FOR_COLLECTIVES, os.cpu_count() or 1)))
 
@@ -64,21 +64,24 @@ def cache_folder() -> Path:
 def cache_compilations() -> None:
     """Turns on JAX's persistent cache, in the user's cache folder unless JAX_COMPILATION_CACHE_DIR names another.
 
-    Of several processes only the first would write it, so there it needs a folder that they all share.
+    With several processes only the first writes the cache, so it stays off unless the user names a shared folder.
     """
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ and not jax.distributed.is_initialized():
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:
-    """`jax.jit` for a whole step. XLA's default CPU schedule would start every independent branch at once."""
+    """`jax.jit` with XLA's memory-optimised CPU scheduler. The default one starts all independent branches at once."""
     on_cpu = jax.default_backend() == "cpu"
     tuned = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if on_cpu else None
     return jax.jit(function, compiler_options=tuned, **options)
 
 
 def mesh() -> Mesh | None:
-    """All devices of all processes, or None for one. The axis is Explicit, so `meta` sees whether weights are whole."""
+    """A mesh of all devices, or None if there is one.
+
+    Its axis is Explicit, so `meta` can see how weights are sharded.
+    """
     return Mesh(np.array(jax.devices()), ("tasks",), (AxisType.Explicit,)) if jax.device_count() > 1 else None
 
 

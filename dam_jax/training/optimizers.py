@@ -1,4 +1,4 @@
-"""An Optax optimiser is opaque, so what we need to know of one is found by trying it on made-up gradients."""
+"""Probes an Optax optimiser with synthetic gradients, since its settings cannot be inspected."""
 
 import functools
 import itertools
@@ -13,12 +13,12 @@ from jax import lax
 from dam_jax.runs import work_folder
 
 _UPDATES = 3
-_TINY, _ORDINARY = 1e-7, 1e-2  # one element of a gradient
-_COUNTS = (0, 10, 100, 1000, 10_000, 100_000)  # steps at which a schedule is looked at
+_TINY, _ORDINARY = 1e-7, 1e-2  # magnitudes of one gradient element
+_COUNTS = (0, 10, 100, 1000, 10_000, 100_000)  # step counts at which a schedule is sampled
 
 
 def as_function(optimizer: optax.GradientTransformation, weights: Any) -> work_folder.Function:
-    """What tells it from other optimisers, and from other settings of itself."""
+    """The optimiser's traced update and a numerical probe, by which a folder notices a change of optimiser."""
     update = optax.with_extra_args_support(optimizer).update
 
     def first_update(point: Any, grads: Any) -> Any:
@@ -34,23 +34,27 @@ def as_function(optimizer: optax.GradientTransformation, weights: Any) -> work_f
 
 
 def jumps_at_zero(optimizer: optax.GradientTransformation, weights: Any, steps: int) -> bool:
-    """Whether a weight moves about as far for a tiny gradient as for an ordinary one, as it does under plain Adam."""
+    """Whether a tiny gradient moves a weight about as far as an ordinary one, as under Adam without `eps_root`.
+
+    Such an update is nearly sign(g), so training is not a smooth function of the data.
+    """
     cases = [(sign * size, 0) for size, sign in itertools.product((_TINY, _ORDINARY), (1, -1))]
     up, down, far_up, far_down = _moves(optimizer, jax.eval_shape(lambda: weights), cases, max(steps, _UPDATES))
     return bool(np.any((np.abs(up - down) > np.abs(far_up - far_down) / 2) & (far_up != far_down)))
 
 
 def _linear(grads: Any, point: Any) -> jax.Array:
-    """A loss with this gradient, for line searches."""
+    """A linear loss whose gradient is `grads`, for optimisers that do a line search."""
     return optax.tree.vdot(point, grads).real
 
 
 def _moves(
     optimizer: optax.GradientTransformation, types: Any, cases: list[tuple[float, int]], max_steps: int
 ) -> np.ndarray:
-    """`[cases, leaves]`: how far three updates move each leaf's first element. A case is its gradient, and a step.
+    """`[cases, leaves]`: how far three updates move the first element of each leaf.
 
-    Steps that move nothing, as under gradient accumulation or before a warm-up, do not count among the three.
+    A case is that element's gradient and the starting step count. Steps that change nothing, as under gradient
+    accumulation or at the start of a warm-up, do not count among the three.
     """
     update = optax.with_extra_args_support(optimizer).update
 

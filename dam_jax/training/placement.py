@@ -1,4 +1,4 @@
-"""Where a stage's tasks and weights lie: whole on every device, or sharded."""
+"""Places a stage's weights and batches on the devices, either replicated or sharded."""
 
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -15,18 +15,18 @@ from dam_kernels.jaxprs.tracing import count_bytes
 
 Sharding = Literal["auto", "none", "fsdp", "tensor"]
 
-# Training holds the weights, their gradient, Adam's two moments and perhaps a mean.
+# Training holds five copies: the weights, the gradient, Adam's two moments, and possibly a moving average.
 _COPIES = 5
 
 
 class Placement(NamedTuple):
     mesh: Mesh | None  # None for a single device
     weight_axis: str | None = None  # the axis that matrices are sharded over, if any
-    as_given: bool = False  # whether arrays that are on the mesh stay as they are, and without one all are left to jit
+    as_given: bool = False  # if true, arrays already on the mesh keep their sharding, and with no mesh jit places them
 
 
 def choose(sharding: Sharding = "none", weights: Any = None) -> Placement:
-    """With "auto", shards weights that would leave a device too little memory for a pass."""
+    """With "auto", uses FSDP only if replicated weights would leave too little memory for a microbatch."""
     mesh, target = machine.mesh(), meta.current_target()
     if mesh is None:
         return Placement(None)
@@ -37,25 +37,25 @@ def choose(sharding: Sharding = "none", weights: Any = None) -> Placement:
 
 
 def around(weights: Any, mesh: Mesh | None) -> Placement:
-    """For a caller's own step. Without a `mesh` it takes the weights', or the one that has been set, if any."""
+    """The placement for a user's own step. It uses `mesh`, else the weights' mesh, else the ambient one, if any."""
     meshes = (getattr(getattr(leaf, "sharding", None), "mesh", None) for leaf in jax.tree.leaves(weights))
     found = next((each for each in (mesh, *meshes, jax.sharding.get_mesh()) if each and not each.empty), None)
     return Placement(found, as_given=True)
 
 
 def mesh_within(function: Callable[[], Any]) -> Mesh | None:
-    """The mesh that a function spreads its work over. Several processes share a state only on one, so they get one."""
+    """Finds the mesh that `function` uses by tracing it. Several processes always get one, to share their state."""
     traced = jax.make_jaxpr(function)()
     if (found := named_in(traced.jaxpr)) is None:
         return Mesh(np.array(jax.devices()), ("tasks",)) if jax.process_count() > 1 else None
-    # Inside, the function may give its axes other types than its results have.
+    # The axis types inside the function may differ from those of its results, which the state must match.
     of_results = (result.sharding.mesh for result in traced.out_avals)
     typed = next((each for each in of_results if each.axis_names == found.axis_names), found)
     return Mesh(found.devices, found.axis_names, typed.axis_types)
 
 
 def place(tree: Any, placement: Placement) -> Any:
-    """Puts on the devices weights of which each process holds an equal copy. Each device gets only its own part."""
+    """Places arrays of which every process holds an identical copy. Each device receives only its own shard."""
     mesh = placement.mesh
     if mesh is None:
         return tree if placement.as_given else jax.device_put(tree, jax.devices()[0])
@@ -71,5 +71,5 @@ def place(tree: Any, placement: Placement) -> Any:
 
 
 def replicate(tree: Any, placement: Placement) -> Any:
-    """As `place`, whole on every device."""
+    """Like `place`, but replicates every array."""
     return place(tree, placement._replace(weight_axis=None))

@@ -1,4 +1,4 @@
-"""The precision of a step that differentiates through inner steps, and how much of it is factored."""
+"""Two properties of a meta-training step: its matmul precision, and the share of it that uses low-rank updates."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +9,15 @@ from dam_jax import meta
 
 
 def of_inner_steps(setting: str, method: str) -> str:
-    """On a GPU "high" is TF32, whose rounding may swallow a dense step. Only "autodiff" does not dither it."""
+    """Raises "high" to "highest" for the "autodiff" method on a GPU.
+
+    There "high" means TF32, which can round a small inner update away. The other methods prevent that by dithering.
+    """
     return "highest" if (setting, method, meta.current_target().platform) == ("high", "autodiff", "gpu") else setting
 
 
 def factored_share(task_loss: Callable[..., Any], params: Any, support: Any, query: Any, *rest: Any) -> float:
-    """The fraction of parameter elements in factored leaves, for batches with a task axis."""
+    """The fraction of the parameters whose inner updates stay low-rank. The batches have a leading task axis."""
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), (params, *rest))
     task = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), (support, query))
     ways = meta.explain(task_loss, shapes[0], *task, *shapes[1:])

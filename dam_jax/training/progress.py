@@ -7,7 +7,7 @@ from dam_jax.runs import hosts
 
 
 def bar(is_shown: bool = True) -> progress.Progress:
-    """Each of its tasks needs a field `note`."""
+    """Every task added to the bar needs a field called `note`."""
     return progress.Progress(
         progress.TextColumn("{task.description:<10}"),
         progress.BarColumn(),

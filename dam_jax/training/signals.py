@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C, noted and not acted on, so that the training loop can save before it stops."""
+"""Defers SIGTERM and Ctrl-C, so that the training loop can save before it stops."""
 
 import contextlib
 import signal
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def held() -> Iterator[list[int]]:
-    """Gives a list that grows by each signal's number. Python gives signals to the main thread alone."""
+    """Yields a list to which each signal's number is appended. Only the main thread can install handlers."""
     received: list[int] = []
     is_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()

@@ -1,4 +1,4 @@
-"""The commands' loop, around a caller's own gradient."""
+"""`train`: the commands' training loop, for a gradient function that the user supplies."""
 
 import contextlib
 import functools
@@ -38,27 +38,27 @@ def train(
     checkpoint_every: int = 500,
     checkpoint_seconds: float = 600,
 ) -> Any:
-    """Descends a gradient with an Optax optimiser, with a progress bar, checkpoints and hooks.
+    """Trains with an Optax optimiser and your gradient function, with a progress bar, checkpoints and hooks.
 
     Args:
         gradient: Step n, from 0, calls `gradient(params, *batch_at(n), fold_in(key, n))` under `jit`. It returns
             `(value, grads)` or `((value, aux), grads)`, as `meta.value_and_grad` and `jax.value_and_grad` make it.
-        params: Any pytree. It is left as it is.
-        batch_at: Gives a tuple of arguments. It must depend on n alone, alike in every process. A call that resumes
-            reads the earlier batches again, to check them.
+        params: Any pytree. It is not modified.
+        batch_at: Returns a tuple of arguments for step n. It must depend only on n, and agree across processes. A call
+            that resumes reads the earlier batches again, to check them.
         key: A JAX random key.
         optimizer: It sees a tree like `params`, with None for each leaf that is not trained.
-        steps: How many in all, or None to go on until `stop_early`. A finished folder goes on if you ask for more.
-        folder: On a disk or in a bucket. With one, the same call resumes, and SIGTERM saves first.
+        steps: The total number of steps, or None to run until `stop_early`. A finished run can be extended.
+        folder: A local or bucket path. A repeated call resumes from it, and SIGTERM saves a checkpoint first.
         log: `log(steps taken, metrics)` is called after each step, in the first process. The metrics are floats:
             "loss", "grad_norm", "seconds", the mean of each leaf of `aux`, and whatever `evaluate` returned.
-        mask: Which weights are trained, as for `meta.learner`. The others are in no checkpoint.
+        mask: Which weights are trained, as for `meta.learner`. The others are left out of checkpoints.
         evaluate: `evaluate(steps taken, params)` is called in every process, and may return more metrics.
         evaluate_every: In steps. It is also called after the last.
-        stop_early: It is asked once in each step. When it says so, in any process, that step is the last.
+        stop_early: Called once per step. If it returns true in any process, that step is the last.
         average: With 10, the result and `evaluate` get a moving average of about the last tenth of the steps.
-        mesh: The weights and batches that are not on it yet are copied to all its devices. By default it is the
-            weights' own, or else the one that `gradient` uses.
+        mesh: Weights and batches that are not yet on this mesh are replicated over it. By default it is the weights'
+            mesh, or else the one that `gradient` uses.
         checkpoint_every: In steps.
         checkpoint_seconds: The longest time between two checkpoints.
 
@@ -79,8 +79,8 @@ def train(
         raise InputError("steps cannot be negative, and evaluate_every, checkpoint_every and average must be 1 or more")
     trained, frozen, combine, select = meta.partition(params, mask)
     if not jax.tree.leaves(trained):
-        raise InputError("there is nothing to train: params has no floating-point leaf that the mask lets through")
-    # The state is donated, so it gets copies. Their types are strong, as those of a restored state are.
+        raise InputError("there is nothing to train: params has no floating-point leaf that mask selects")
+    # The state is donated, so copy the weights. The copies are strongly typed, like a restored state.
     trained = jax.tree.map(lambda leaf: jnp.array(leaf, leaf.dtype), trained)
     frozen = [jnp.asarray(leaf) for leaf in frozen]
     saving = None if folder is None else loop.Saving(epath.Path(folder), [_STAGE], checkpoint_every, checkpoint_seconds)
@@ -101,7 +101,7 @@ def train(
     step, first = descent.averaged(step, state, average) if average else (step, state)
 
     def evaluated(number: int, state: Any) -> dict[str, float]:
-        own = jax.tree.map(jnp.array, state.trained)  # the hook may keep what it gets
+        own = jax.tree.map(jnp.array, state.trained)  # a copy, since the hook may keep it and the state is donated
         found = evaluate(number, combine(own, frozen)) if evaluate else None
         return {name: float(value) for name, value in (found or {}).items()}
 
@@ -130,11 +130,11 @@ def train(
 
 
 class _Batches:
-    """Gives each step's arguments, and ties each checkpoint to all that were given before it."""
+    """Supplies each step's arguments, and records with each checkpoint a checksum of all the batches before it."""
 
     def __init__(self, arguments_at: Callable[[int], Any], work: work_folder.Folder) -> None:
         self._arguments_at, self._work = arguments_at, work
-        self._checksums = [0]  # by step, of all batches before it
+        self._checksums = [0]  # entry k is the checksum of all batches before step k
 
     def __call__(self, number: int) -> Any:
         arguments = self._arguments_at(number)
@@ -155,7 +155,10 @@ class _Batches:
 
 
 def _require_same_gradient(work: work_folder.Folder, on_trained: Any, first_arguments: tuple[Any, ...]) -> None:
-    """The log has the first step's numbers, so a new folder need not compile the gradient apart to have them."""
+    """The probe is the first step's loss and gradient norm.
+
+    The log has both, so a new folder needs no extra compile.
+    """
     logged = [] if work.is_new else history.read(work.path)[:1]
     expected = [entry[name] for entry in logged if entry["step"] == 1 for name in ("loss", "grad_norm")]
     if expected:
@@ -173,7 +176,7 @@ def _require_same_gradient(work: work_folder.Folder, on_trained: Any, first_argu
 def _on_trained(
     gradient: Callable[..., Any], combine: Callable[..., Any], select: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """The value, the aux, and the gradient of just the trained weights. It is jitted so that it is traced once."""
+    """Returns the value, the aux, and the gradient of only the trained weights. `jit` makes it trace only once."""
 
     @jax.jit
     def on_trained(trained: Any, frozen: list[Any], batch: Any, key: jax.Array) -> tuple[jax.Array, Any, Any]:
@@ -201,6 +204,6 @@ def _descent(on_trained: Callable[..., Any], optimizer: optax.GradientTransforma
 
 
 def _means(aux: Any) -> dict[str, jax.Array]:
-    """Under "aux", so that none takes the name of one of ours."""
+    """The mean of each leaf, named with the prefix "aux" so that it cannot collide with a built-in metric."""
     paths = jax.tree.leaves_with_path({"aux": aux})
     return {jax.tree_util.keystr(path, simple=True, separator="/"): jnp.mean(leaf) for path, leaf in paths}

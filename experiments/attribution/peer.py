@@ -14,7 +14,7 @@ from dam_jax import models
 from dam_jax.models import gpt2, llama
 from dam_jax.models.parts.decoders import DOWN, UP
 
-# As `dam` sets the allocator for itself.
+# The same allocator settings that `dam` applies to itself.
 _ENVIRONMENT = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "-1"}
 _READ_SCORES = """
 import sys, numpy
@@ -47,7 +47,10 @@ def save_adapter(model: models.Pretrained, base: str, folder: Path) -> Path:
 
 
 def run(python: Path, command: str, settings: dict[str, Any], folder: Path) -> tuple[float, np.ndarray]:
-    """Its seconds, and its scores `[rows, queries]`. `settings` are those of its configuration file."""
+    """Returns the elapsed seconds, and the scores `[rows, queries]`.
+
+    `settings` go into bergson's configuration file.
+    """
     config = folder.with_suffix(".yaml")
     config.write_text(json.dumps({"steps": [{command: settings}]}))
     started = time.perf_counter()

@@ -2,8 +2,8 @@
 
     python -m experiments.attribution.selection DATA WORK
 
-Dev rows guide the selection, and test rows score it. Every way then trains on the same batches, in an order that the
-selection never saw, and the kept rows take over the weight of the others. The same command resumes.
+Dev rows guide the selection, and test rows evaluate it. Every method then trains on the same batches, in an order that
+the selection never saw, and the kept rows take over the weight of the others. Repeating the command resumes it.
 """
 
 from pathlib import Path

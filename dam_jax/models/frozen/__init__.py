@@ -1,1 +1,1 @@
-"""A model that is not trained, reading whole texts."""
+"""Batched inference with a frozen model over whole texts."""

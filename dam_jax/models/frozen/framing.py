@@ -1,4 +1,4 @@
-"""The tokens that an encoder's tokenizer puts around every text, among them the prefix that E5 was trained with."""
+"""The special tokens that an encoder's tokenizer adds around every text, including the prefix that E5 expects."""
 
 import re
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from dam_jax.models import pretrained
 from dam_jax.models.pretrained import Pretrained
 from dam_jax.models.weights import model_files
 
-# Its card asks for this one wherever the states serve as features. The instruction-tuned E5s have none.
+# E5's model card asks for this prefix when the states are used as features. The instruction-tuned E5s have none.
 _E5_PREFIX = "query:"
 _E5 = re.compile(r"(?:^|[/_-])e5-(?:small|base|large)(?:-v2|-unsupervised)?(?:/snapshots/\w+)?/?$", re.IGNORECASE)
 
@@ -26,7 +26,7 @@ def frame_of(tokenizer: Tokenizer) -> Frame:
 
 
 def with_its_prefix(model: Pretrained, name: str) -> Pretrained:
-    """The prefix goes into the tokenizer, so that a stored or exported head gets just the input that it learned on."""
+    """Builds E5's prefix into its tokenizer, so that a stored or exported head gets the same input as in training."""
     opening, closing = frame_of(model.tokenizer)
     if len(opening) > 1 or not _is_e5(name):
         return model
@@ -43,7 +43,7 @@ def with_its_prefix(model: Pretrained, name: str) -> Pretrained:
 
 
 def _is_e5(name: str) -> bool:
-    """A copy in a folder of another name still says where it came from."""
+    """Also checks `_name_or_path` in config.json, which survives when the model is copied to another folder."""
     if pretrained.is_built_in(name):
         return False
     return any(_E5.search(str(each)) for each in (name, model_files.at(name).config().get("_name_or_path")))

@@ -1,6 +1,6 @@
-"""Runs a frozen model's batches two at a time on a CPU, where one batch alone leaves a core idle for much of its time.
+"""Runs a frozen model's batches two at a time on a CPU, where a single batch often leaves a core idle.
 
-This needs threads: JAX runs what a single thread dispatches to a CPU one computation after another.
+This needs threads, since JAX runs the CPU computations of one thread sequentially.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,11 +18,11 @@ Result = TypeVar("Result")
 
 def fetched(function: Callable[[Batch], Result], batches: Sequence[Batch]) -> list[Result]:
     """The function's result for each batch, in order, as NumPy arrays."""
-    # Several processes must all start their computations in one order.
+    # In a multi-host run, all processes must launch their computations in the same order.
     if len(batches) < _AT_ONCE or jax.default_backend() != "cpu" or jax.process_count() > 1:
         return [jax.device_get(function(batch)) for batch in batches]
 
-    # A caller's `with` block sets these for its own thread alone.
+    # These settings are thread-local, so the caller's values must be copied into each worker.
     settings = {each: each.value for each in (jax.default_matmul_precision, jax.default_device, jax.enable_x64)}
 
     def fetch(batch: Batch) -> Result:

@@ -1,4 +1,7 @@
-"""A frozen model's view of whole texts: BERT's pooled states, and GPT-2's surprise. Long texts are read in pieces."""
+"""Features of whole texts from a frozen model: BERT's pooled states, and GPT-2's negative log-likelihood.
+
+Long texts are split into chunks, and the chunks are batched by length.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -13,12 +16,12 @@ from dam_jax.models.frozen import framing, overlap
 from dam_jax.models.parts.layers import cross_entropy
 from dam_jax.models.pretrained import Pretrained
 
-_LENGTHS = (7, 12, 16, 22, 32, 64, 128)  # each is compiled once
+_LENGTHS = (7, 12, 16, 22, 32, 64, 128)  # the length buckets; each is compiled once
 _TOKENS_PER_BATCH = 768
 
 
 class Pooled(NamedTuple):
-    """Of the last layer's states, over a text's tokens: `[texts, width]`."""
+    """The mean and the maximum of the last layer's states over each text's tokens, as `[texts, width]`."""
 
     mean: np.ndarray
     peak: np.ndarray
@@ -34,14 +37,14 @@ def pooled(bert: Pretrained, texts: Sequence[str], dtype: Any = None) -> Pooled:
 
 
 def surprise(gpt2: Pretrained, texts: Sequence[str], dtype: Any = None) -> tuple[np.ndarray, np.ndarray]:
-    """Each text's nats, and its number of tokens."""
+    """Each text's negative log-likelihood in nats, and its number of tokens."""
     pieces = [[[gpt2.config.start_id, *piece] for piece in cut] for cut in _pieces(gpt2, texts, _longest(gpt2) - 1)]
     starts, (nats, counts) = _read(partial(_surprise, gpt2.network(dtype=dtype)), gpt2, pieces)
     return np.add.reduceat(nats, starts), np.add.reduceat(counts, starts)
 
 
 def log_perplexities(gpt2: Pretrained, texts: Sequence[str]) -> np.ndarray:
-    """Nats per token. An empty text has no token to be sure of, and gets infinity."""
+    """The negative log-likelihood per token, in nats. An empty text gets infinity."""
     nats, counts = surprise(gpt2, texts)
     return np.where(counts > 0, nats / np.maximum(counts, 1), np.inf)
 
@@ -69,7 +72,7 @@ def _pieces(model: Pretrained, texts: Sequence[str], room: int) -> list[list[lis
 
 
 def _read(function: Callable[..., Any], model: Pretrained, pieces: list[list[list[int]]]) -> tuple[np.ndarray, Any]:
-    """Where each text's pieces start, and the function's results with a row per piece."""
+    """Returns the index of each text's first chunk, and the function's results with one row per chunk."""
     rows, params = list(itertools.chain(*pieces)), jax.device_put(model.params)
     lengths = np.minimum(_LENGTHS, _longest(model))
     bucket_of = np.searchsorted(lengths, [len(row) for row in rows])

@@ -1,7 +1,7 @@
-"""Writes a continuation of many prompts at once, with a cache of keys and values.
+"""Batched text generation with a key-value cache.
 
-The tokens that all prompts open with are read once, and all rows attend to one copy of their cache. The rest of each
-prompt is padded on the left, so that every row writes its next token into the same place of its own cache.
+The prefix that all prompts share is prefilled once, and all rows attend to one copy of its cache. The rest of each
+prompt is padded on the left, so that every row writes its next token at the same index of its own cache.
 """
 
 import itertools
@@ -22,8 +22,8 @@ from dam_jax.models.parts.decoders import Pass
 from dam_jax.models.pretrained import Pretrained
 from dam_kernels import causal_attention
 
-_HIDDEN = -1e30  # an attention score; finite, so that padding gives no NaN
-_MIN_SHARED = 8  # tokens; fewer are not worth a pass of their own
+_HIDDEN = -1e30  # a masked attention score; finite, so that a row of padding gives no NaN
+_MIN_SHARED = 8  # tokens; a shorter shared prefix is not worth a separate prefill
 
 
 class _Padded(NamedTuple):
@@ -57,15 +57,15 @@ def generate(
         model: A decoder from `models.load`.
         params: Its weights. Put them on the device first if you call this often.
         prompts: Texts, or conversations as `chat` takes them.
-        max_tokens: The most that are written for each.
-        key: With one, tokens are sampled, and prompt i gets `fold_in(key, i)`. Without, each is the likeliest.
+        max_tokens: The maximum number of tokens to generate for each prompt.
+        key: If given, tokens are sampled, and prompt i gets `fold_in(key, i)`. Otherwise decoding is greedy.
         temperature: Divides the logits before sampling.
-        top_p: Samples among the fewest likeliest tokens that have this much probability.
+        top_p: Nucleus sampling: only the most likely tokens, up to this total probability, can be drawn.
         bias: For each prompt, what to add to some tokens' logits at every step.
-        batch_size: How many prompts are continued at once. It does not change the result, but for rounding.
+        batch_size: How many prompts are continued at once. It affects the result only through rounding.
 
     Returns:
-        What was written after each prompt, without special tokens.
+        The text generated after each prompt, without special tokens.
 
     >>> model = models.load("llama-tiny")
     >>> len(generate(model, model.params, ["The soup", "A"], max_tokens=3))
@@ -93,7 +93,8 @@ def generate(
     order, written = sorted(range(len(rows)), key=lambda number: -len(rows[number])), dict[int, list[int]]()
     size = min(batch_size, _rounded_up(len(rows), least=1))
     for first in range(0, len(rows), size):
-        numbers = np.resize(order[first : first + size], size)  # copies fill the last batch, so that it compiles once
+        # Pad the last batch with repeats, so that it needs no new compilation.
+        numbers = np.resize(order[first : first + size], size)
         keys = None if key is None else jax.vmap(partial(jax.random.fold_in, key))(numbers)
         sampling = None if key is None else _Sampling(keys, temperature, None if top_p == 1 else top_p)
         own = _padded([rows[number][skipped:] for number in numbers])
@@ -116,13 +117,13 @@ def _prompt_tokens(model: Pretrained, text: str, max_tokens: int) -> list[int]:
 
 
 def _decoded(model: Pretrained, prompt: list[int], written: list[int]) -> str:
-    """After its prompt, since some tokenizers drop the space that a text opens with."""
+    """Decodes together with the prompt, since some tokenizers drop a leading space."""
     opening, whole = model.tokenizer.decode(prompt), model.tokenizer.decode(prompt + written)
     return whole[len(opening) :] if whole.startswith(opening) else model.tokenizer.decode(written)
 
 
 def _rounded_up(count: int, least: int = 8) -> int:
-    """To one of four sizes between powers of two, so that few shapes are compiled."""
+    """Rounds up to a bucket. There are four between successive powers of two, so that few shapes are compiled."""
     step = max(least, 1 << max(count.bit_length() - 3, 0))
     return -(-count // step) * step
 
@@ -141,7 +142,10 @@ def _as_rows(biases: Sequence[Mapping[int, float]], vocab_size: int) -> np.ndarr
 
 
 def _read(decoder: ModuleType, config: Any, params: Any, own: _Padded, shared: _Padded | None, cache: Any) -> Any:
-    """The states of `own` tokens, which follow the `shared` ones, and their keys and values with the heads first."""
+    """Runs the tokens `own`, which follow `shared`.
+
+    Returns their states, and their keys and values with heads first.
+    """
     rows = len(own.tokens)
     before = jnp.zeros((rows, 0), bool) if shared is None else jnp.repeat(shared.is_real, rows, 0)
     is_real = jnp.concatenate([before, own.is_real], 1)
@@ -167,7 +171,7 @@ def _read_shared(decoder: ModuleType, config: Any, params: Any, shared: _Padded)
 
 
 def _attend_to_caches(masks: Any, queries: jax.Array, keys: jax.Array, values: jax.Array, caches: Any) -> Any:
-    """One token in each row attends to itself and to each cache `[rows or 1, heads, tokens, width]`, where they lie."""
+    """One new token per row attends to itself and to each cache `[rows or 1, heads, tokens, width]`, without copies."""
     rows, _, heads, width = keys.shape
     new = keys.swapaxes(1, 2), values.swapaxes(1, 2)
     grouped, wide = queries.reshape(rows, heads, -1, width) * width**-0.5, jnp.promote_types(queries.dtype, jnp.float32)
@@ -217,7 +221,7 @@ def _continued(
     sampling: _Sampling | None,
     bias: Any,
 ) -> tuple[jax.Array, jax.Array]:
-    """`[rows, room]` tokens, and how many of each row's come before its end."""
+    """Returns `[rows, room]` generated tokens, and the number in each row before its end token."""
     (rows, length), ends = own.tokens.shape, jnp.array(config.text.end_ids, jnp.int32)
     has_shared = shared_cache is not None
     states, cache = _read(decoder, config, params, own, shared if has_shared else None, shared_cache)
@@ -230,7 +234,7 @@ def _continued(
         return tokens.at[:, step].set(chosen), counts + ((counts == step) & ~jnp.isin(chosen, ends))
 
     def advance(carry: Any) -> Any:
-        step, cache, tokens, counts = carry  # token `step` is the last that was written
+        step, cache, tokens, counts = carry  # token `step` is the latest one generated
         masks = [jnp.concatenate([own.is_real, jnp.broadcast_to(jnp.arange(room) < step, (rows, room))], 1)]
         by_layer = _paired(cache, *[shared_cache] * has_shared)
         way = Pass(prompt_lengths + step, partial(_attend_to_caches, masks + [shared.is_real] * has_shared), by_layer)
@@ -246,5 +250,5 @@ def _continued(
 
 
 def _paired(*caches: Any) -> Any:
-    """So that a layer gets its part of each. A decoder has a list of layers, or arrays in which they are stacked."""
+    """Groups the caches by layer. A decoder's cache is either a list of layers or arrays stacked over the layers."""
     return list(zip(*caches)) if isinstance(caches[0], list) else caches

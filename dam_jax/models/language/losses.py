@@ -1,4 +1,4 @@
-"""A decoder's loss on each token, with memory that is linear in the tokens under two derivatives."""
+"""A decoder's per-token losses. Their memory is linear in the number of tokens, also under second derivatives."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from dam_kernels import softmax_cross_entropy
 
 Loss = Callable[[Any, Any, Any], jax.Array]
 
-_MAX_TOKENS_KEPT = 512  # in a batch; with more, each layer's activations are computed again by default
+_MAX_TOKENS_KEPT = 512  # in a batch; above this, each layer is rematerialised by default
 
 
 class Embedded(NamedTuple):
@@ -24,12 +24,12 @@ class Embedded(NamedTuple):
     embeddings: Any
     """`[rows, tokens, width]`. The model reads these."""
     tokens: Any
-    """It is scored on these, each given the embeddings before it."""
+    """The targets. Each is predicted from the embeddings before it."""
     scored: Any
 
 
 def embed(params: Any, batch: Batch) -> Embedded:
-    """The batch with its tokens looked up. Every loss of this module takes it, and gives what the batch gives.
+    """Looks up the batch's embeddings. Every loss of this module accepts the result, and gives the same value on it.
 
     Args:
         params: A decoder's weights.
@@ -46,7 +46,7 @@ def embed(params: Any, batch: Batch) -> Embedded:
 
 
 def _states(model: Pretrained, params: Any, inputs: Any, **way: Any) -> jax.Array:
-    """Of tokens or of embeddings. Any leading axes are rows."""
+    """The final hidden states, from tokens or embeddings. All leading axes are batch axes."""
     are_embedded = jnp.issubdtype(inputs.dtype, jnp.floating)
     if are_embedded and (inputs.ndim < 2 or inputs.shape[-1] != model.config.width):
         raise InputError(f"embeddings need the shape [..., tokens, {model.config.width}]; got {inputs.shape}")
@@ -59,12 +59,12 @@ def _states(model: Pretrained, params: Any, inputs: Any, **way: Any) -> jax.Arra
 
 
 def logits(model: Pretrained, params: Any, tokens: Any) -> jax.Array:
-    """The scores of the token after each one.
+    """The next-token logits at each position.
 
     Args:
         model: A decoder from `models.load`.
         params: Its weights, such as `model.params`.
-        tokens: `[..., tokens]`, or embeddings `[..., tokens, width]`. Padding at the end changes no score before it.
+        tokens: `[..., tokens]`, or embeddings `[..., tokens, width]`. Trailing padding affects no earlier position.
 
     Returns:
         `[..., tokens, vocabulary]`.
@@ -85,10 +85,10 @@ def token_losses(model: Pretrained, *, dtype: Any = None, dropout: float = 0.0, 
 
     Args:
         model: A decoder from `models.load`.
-        dtype: For example `jnp.bfloat16`, to round the operands of the large products. The weights keep their type.
-        dropout: Of each layer's two branches. Only then is the key read.
-        recompute: Whether each layer is checkpointed, which saves memory and costs about a third more time. By
-            default it is for a batch of over 512 tokens.
+        dtype: The type of the large matmuls' operands, such as `jnp.bfloat16`. The weights keep their type.
+        dropout: The dropout rate on each layer's attention and MLP outputs. The key is used only if it is above zero.
+        recompute: Whether to rematerialise each layer (`jax.checkpoint`), which saves memory and costs about a third
+            more time. By default it is on for batches of over 512 tokens.
 
     Returns:
         A function `(params, batch, key) -> [rows, tokens]`, which is zero wherever `batch.scored` is false.
@@ -105,7 +105,7 @@ def token_losses(model: Pretrained, *, dtype: Any = None, dropout: float = 0.0, 
         inputs, (tokens, scored) = batch[0], batch[-2:]
         recomputes = tokens.size > _MAX_TOKENS_KEPT if recompute is None else recompute
         way = {"dtype": dtype, "recomputes": recomputes, "dropout": dropout, "key": key if dropout else None}
-        # The last token is read too, though nothing follows it, so that a round length stays round.
+        # The last token predicts nothing, but is kept so that a length such as 512 stays a multiple of the block size.
         states, head = _states(model, params, inputs, **way), decoder.head(model.config, params)
         wanted = jnp.roll(jnp.where(scored & (jnp.arange(tokens.shape[-1]) > 0), tokens, -1), -1, -1)
         states, head = (each.astype(dtype or each.dtype) for each in (states, head))
@@ -139,7 +139,7 @@ def loss(model: Pretrained, *, dtype: Any = None, dropout: float = 0.0, recomput
 def loss_terms(model: Pretrained, *, dtype: Any = None, dropout: float = 0.0, recompute: bool | None = None) -> Loss:
     """`token_losses`, scaled so that their plain mean is `loss`, whatever the padding and the prompts.
 
-    With these, `training.record` and `training.attribute` take the very run that `training.train` takes on `loss`.
+    With these, `training.record` and `training.attribute` train exactly as `training.train` does on `loss`.
 
     Args:
         model: As for `token_losses`, as are `dtype`, `dropout` and `recompute`.

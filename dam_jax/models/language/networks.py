@@ -1,4 +1,4 @@
-"""The decoders, behind one pair of functions."""
+"""A common interface to the decoders: each module has the functions `states` and `head`."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -14,14 +14,14 @@ from dam_kernels.jaxprs import meshes
 
 
 def of(model: Pretrained) -> ModuleType:
-    """The module with its `states` and its `head`."""
+    """The module that implements the model's decoder."""
     if isinstance(model.config, llama.LlamaConfig | gpt2.Gpt2Config):
         return llama if isinstance(model.config, llama.LlamaConfig) else gpt2
     raise InputError(f"a {model.kind} model is no decoder; this takes a Llama, Qwen2, Qwen3 or GPT-2")
 
 
 def sharded_by_the_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
-    """On a mesh's Explicit axes, each product of sharded arrays would have to be told how to shard its result."""
+    """Runs `function` with Auto mesh axes. With Explicit axes, every matmul would need an `out_sharding`."""
 
     def call(*arguments: Any) -> Any:
         if not any(map(meshes.is_sharded, jax.tree.leaves(arguments))):

@@ -16,13 +16,13 @@ _BLOCK = 512  # tokens; attention and the output layer rematerialise longer sequ
 
 class Packed(NamedTuple):
     tokens: Any  # [sequences, length]
-    positions: Any  # of each token in its own text, so a text begins at each zero
-    targets: Any  # [sequences, slots]: where the scored tokens are; a slot that is not used has zero
-    factors: Any  # [sequences, slots]: what each one's loss is multiplied by
+    positions: Any  # each token's position within its own text, so each zero starts a text
+    targets: Any  # [sequences, slots]: the indices of the scored tokens, with zero in unused slots
+    factors: Any  # [sequences, slots]: a multiplier for each scored token's loss
 
 
 def losses(model: Pretrained, longest_text: int, recompute: bool) -> Callable[[Any, Packed], jax.Array]:
-    """A function that gives `[sequences, slots]`. No token sees another text."""
+    """Returns a function that gives the losses `[sequences, slots]`. Attention never crosses between texts."""
     decoder, config = networks.of(model), model.config
 
     def of_slots(params: Any, batch: Packed) -> jax.Array:

@@ -80,7 +80,7 @@ def select(model: Pretrained, *, layers: Layers = None, parts: Collection[str] |
             return part in chosen and (not is_in_its_layers or layers is None or (part != "norms" and bool(own.all())))
         if isinstance(path[1], int):
             return bool(own[path[1]])
-        # The shape says that it is the first axis, even where the last is as long.
+        # The trailing axes of size one mark this as a mask over layers, even if the last axis has the same length.
         return bool(own[0]) if len(set(own)) == 1 else own.reshape(-1, *[1] * (leaf.ndim - 1))
 
     mask = jax.tree.map_with_path(flag, model.params)
@@ -98,7 +98,7 @@ def with_lora(
     Args:
         model: From `models.load`.
         rank: The number of A's columns.
-        key: For A. B starts at zero, so the model gives what it gave.
+        key: Initialises A. B starts at zero, so the model's outputs are unchanged at first.
         parts: "attention", "mlp" or both.
 
     Returns:
@@ -126,7 +126,7 @@ def with_lora(
         if DOWN in node:
             raise InputError("the model has adapters there already; models.save merges them")
         *stack, inputs, outputs = node["kernel"].shape
-        # Steps on adapters are small, so they are kept in float32 even beside narrower weights.
+        # Updates to adapters are small, so they stay in float32 even if the other weights have a lower precision.
         dtype = jnp.promote_types(node["kernel"].dtype, jnp.float32)
         down = jax.random.normal(jax.random.fold_in(key, next(numbers)), (*stack, inputs, rank), dtype) / inputs**0.5
         up = jnp.zeros((*stack, rank, outputs), dtype)

@@ -1,4 +1,4 @@
-"""A conversation as a model's chat template spells it. transformers renders it; no message can forge a turn."""
+"""Applies a model's chat template through transformers, and escapes messages so that none can forge a turn."""
 
 import contextlib
 import functools
@@ -17,19 +17,19 @@ from dam_jax.models.weights import tokenizer_files
 
 Messages = Sequence[Mapping[str, Any]]
 
-_UNSEEN = "\u200b"  # a space of no width
+_UNSEEN = "\u200b"  # a zero-width space
 _PLAIN_TURNS = tuple({"role": role, "content": "."} for role in ("user", "assistant", "user"))
 
 
 def chat(model: Pretrained, messages: Messages, *, add_generation_prompt: bool = True, **variables: Any) -> str:
-    """A conversation as the model's own template spells it. The template runs in a sandbox.
+    """Renders a conversation with the model's chat template, which runs in a sandbox.
 
     Args:
         model: A decoder whose files have a chat template.
-        messages: Each is `{"role": ..., "content": ...}`. A content that spells a special token, or another of the
-            template's markers, stays text, since a space of no width is put into it.
-        add_generation_prompt: Whether to end with the opening of the model's turn.
-        **variables: Further ones for the template, such as Qwen3's `enable_thinking`.
+        messages: Each is `{"role": ..., "content": ...}`. If a content contains a special token or another marker of
+            the template, a zero-width space is inserted so that it is tokenised as plain text.
+        add_generation_prompt: Whether to end with the prefix of the assistant's turn.
+        **variables: Extra variables for the template, such as Qwen3's `enable_thinking`.
 
     Returns:
         A text for `generate`, or for the `prompts` of `encode`.
@@ -42,8 +42,8 @@ def chat(model: Pretrained, messages: Messages, *, add_generation_prompt: bool =
     if text.chat_template is None:
         raise InputError("this model has no chat template; give it plain text, or load its instruction-tuned version")
     added = model.tokenizer.get_added_tokens_decoder().values()
-    marks = [own.content for own in added if re.search(r"[^\w\s]", own.content)]  # and no added words or indents
-    # The model's own turns may hold the other markers, such as those around its reasoning.
+    marks = [own.content for own in added if re.search(r"[^\w\s]", own.content)]  # excludes added words and indentation
+    # The assistant's turns may contain other markers, such as those around its reasoning.
     of_turns = {own.content for own in added if own.special} | {own for own in marks if own in _plain_turns(text)}
     every = of_turns | {own for own in marks if own in text.chat_template}
     safe = [_as_text(message, of_turns if message.get("role") == "assistant" else every) for message in messages]
@@ -51,7 +51,7 @@ def chat(model: Pretrained, messages: Messages, *, add_generation_prompt: bool =
 
 
 def _as_text(value: Any, markers: Collection[str]) -> Any:
-    """A message may have parts, and a tool's call has arguments."""
+    """Escapes the markers recursively, since a message may have parts, and a tool call has arguments."""
     if isinstance(value, Mapping):
         return {_as_text(name, markers): _as_text(own, markers) for name, own in value.items()}
     if isinstance(value, list | tuple):
@@ -71,7 +71,7 @@ def _plain_turns(text: TextFormat) -> str:
 
 @functools.lru_cache(maxsize=8)
 def _renderer(text: TextFormat) -> Any:
-    """Rendering needs no vocabulary, and transformers would copy the model's."""
+    """Uses an empty vocabulary. Rendering needs none, and transformers would copy the model's."""
     empty = tokenizers.Tokenizer(tokenizers.models.BPE())
     return tokenizer_files.transformers().PreTrainedTokenizerFast(
         tokenizer_object=empty, chat_template=text.chat_template, **dict(text.special_tokens)

@@ -29,13 +29,13 @@ def spelled_out(model: Pretrained, prompts: Sequence[Prompt]) -> list[str]:
 
 
 def tokenized(model: Pretrained, text: str) -> Encoding:
-    """A chat template may have written the first token, which the tokenizer would add again."""
+    """Does not add the BOS token if a chat template has already written it."""
     start = dict(model.config.text.special_tokens).get("bos_token")
     return model.tokenizer.encode(text, add_special_tokens=not (start and text.startswith(start)))
 
 
 def end_of_a_text(model: Pretrained) -> int:
-    """Several tokens may stop a generation. The tokenizer names the one that the model's template writes."""
+    """The end token to train on. Several may stop generation, so this prefers the tokenizer's `eos_token`."""
     text = model.config.text
     named = model.tokenizer.token_to_id(dict(text.special_tokens).get("eos_token", ""))
     return next((end for end in text.end_ids if end == named), text.end_ids[0])
@@ -89,7 +89,7 @@ def encode(
 
 
 def chunks(model: Pretrained, text: str, length: int) -> Batch:
-    """Cuts one long text into rows. Each opens with the last token of the one before, so every token is scored once.
+    """Splits one long text into rows that overlap by one token, so that every token but the first is scored once.
 
     Args:
         model: A decoder from `models.load`.

@@ -62,7 +62,7 @@ class _Layer(nn.Module):
     dtype: Any
     dropout: float
     norm_first: bool
-    attend: Attend | None  # in place of the layer's own attention, with its biases and its cache
+    attend: Attend | None  # replaces the layer's own attention, including its biases and cache handling
 
     @nn.compact
     def __call__(

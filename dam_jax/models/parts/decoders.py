@@ -1,4 +1,4 @@
-"""What the decoders share: how one pass over tokens is asked for, their adapters, and the form of their text."""
+"""What the decoders share: the options of a forward pass, LoRA adapters, and the text format."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -8,10 +8,11 @@ from jaxtyping import Array
 
 from dam_kernels import causal_attention
 
-DOWN, UP = "lora_a", "lora_b"  # an adapter's two factors, which lie beside the kernel that they add to
-_WHOLE = 256  # up to so many tokens, the scores are smaller than an MLP's activations, and blocks would only recompute
+DOWN, UP = "lora_a", "lora_b"  # LoRA's two factors, stored beside the kernel that they modify
+# Up to this many tokens, attention scores are smaller than the MLP's activations, so blocking saves nothing.
+_WHOLE = 256
 
-# From queries, keys and values `[rows, tokens, heads, width]` and a layer's cache: the result, and what to cache.
+# (queries, keys, values, the layer's cache) -> (output, new cache entries). Arrays are `[rows, tokens, heads, width]`.
 Attend = Callable[[Array, Array, Array, Any], tuple[Array, Any]]
 
 
@@ -27,31 +28,31 @@ def embedded(table: Any, inputs: Any) -> Array:
 class Pass(NamedTuple):
     positions: Any  # of the tokens: `[tokens]` or `[rows, tokens]`
     attend: Attend = attend_causally
-    cache: Any = None  # laid out as the decoder lays out what `attend` gives for it
-    dtype: Any = None  # of the products' operands, if narrower than the weights
-    recomputes: bool = False  # whether a layer keeps only its input for the backward pass
+    cache: Any = None  # the entries that `attend` returned, arranged by layer as the decoder returns them
+    dtype: Any = None  # the type of the matmuls' operands, if it has a lower precision than the weights
+    recomputes: bool = False  # whether each layer is rematerialised in the backward pass
     dropout: float = 0.0
     key: Any = None
 
 
 class TextFormat(NamedTuple):
-    """What a decoder's files say of its text, beyond the tokenizer."""
+    """A decoder's special tokens and chat template."""
 
     start_id: int | None = None
     end_ids: tuple[int, ...] = ()  # each ends a generated text
     chat_template: str | None = None
-    special_tokens: tuple[tuple[str, str], ...] = ()  # by their roles, such as "eos_token", as a template names them
+    special_tokens: tuple[tuple[str, str], ...] = ()  # (role, token) pairs, with roles such as "eos_token"
 
 
 def adapted(params: Mapping[str, Any], x: Array, product: Array) -> Array:
-    """A linear layer's result, from the `product` of x and its kernel."""
+    """Adds the LoRA update and the bias, if `params` has them, to `product`, which is x times the kernel."""
     if DOWN in params:
         product += (x @ params[DOWN] @ params[UP]).astype(product.dtype)
     return product + params["bias"] if "bias" in params else product
 
 
 def merged(params: Any) -> Any:
-    """With each adapter added into its kernel."""
+    """Adds each LoRA update into its kernel, and removes the factors."""
     if isinstance(params, list):
         return list(map(merged, params))
     if not isinstance(params, Mapping):

@@ -11,7 +11,7 @@ from dam_jax.models.parts.layers import AnyArray
 
 
 class Cache(NamedTuple):
-    """Keys and values for decoding one token at a time. The `beams` of a sentence share its memory."""
+    """Keys and values for decoding one token at a time. A sentence's beams share its cross-attention `memory`."""
 
     own: Float[Array, "layers batch*beams length 2*inner"]
     memory: Float[Array, "layers batch source 2*inner"]
@@ -19,10 +19,10 @@ class Cache(NamedTuple):
 
 
 class EncoderDecoder(nn.Module):
-    """`dropout` above 0 needs a "dropout" key. `dtype`, such as bfloat16, is that of the products' operands.
+    """`dropout` above 0 needs a "dropout" key. `dtype`, such as bfloat16, is the type of the matmuls' operands.
 
-    A model's `setup` makes `embedding`, the stacks `encoder` and `decoder`, and `cross_kv`, which gives every decoder
-    layer's keys and values of the source in one product. It also defines `logits`.
+    A subclass defines `logits`, and its `setup` creates `embedding`, the stacks `encoder` and `decoder`, and
+    `cross_kv`. That last one computes the cross-attention keys and values of all decoder layers in one matmul.
     """
 
     config: Any
@@ -35,7 +35,7 @@ class EncoderDecoder(nn.Module):
         mask: Bool[AnyArray, "batch source"],
         fed: Int[AnyArray, "batch length"],
     ) -> Float[Array, "batch length vocab"]:
-        """Logits for the token after each one that the decoder is `fed`."""
+        """The next-token logits at each position of the decoder's input `fed`."""
         return self.logits(self.states(source, mask, fed))
 
     def states(
@@ -52,7 +52,7 @@ class EncoderDecoder(nn.Module):
         return self.encoder(self._embed(source), mask)[0]
 
     def start(self, source: Int[AnyArray, "batch source"], mask: Bool[AnyArray, "batch source"], length: int) -> Cache:
-        """Encodes the source, and makes room for `length` tokens in one beam."""
+        """Encodes the source, and allocates a cache of `length` tokens for one beam."""
         memory = self._memory(source, mask)
         layers, batch, _, width = memory.shape
         return Cache(jnp.zeros((layers, batch, length, width), memory.dtype), memory, mask)
@@ -60,7 +60,10 @@ class EncoderDecoder(nn.Module):
     def next_state(
         self, tokens: Int[AnyArray, "rows new"], at: Int[AnyArray, ""] | int, cache: Cache
     ) -> tuple[Float[Array, "rows width"], Cache]:
-        """After the last of `tokens`, whose first has the place `at`. Several at once need a single beam."""
+        """The state after the last of `tokens`, which start at position `at`.
+
+        More than one token needs a single beam.
+        """
         states, new = self.decoder(self._embed(tokens), cache.memory_mask, cache.memory, cache.own, at)
         return states[:, -1], cache._replace(own=jax.lax.dynamic_update_slice_in_dim(cache.own, new, at, 2))
 

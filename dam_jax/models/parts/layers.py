@@ -1,6 +1,6 @@
 """Operations that several models use, written so that differentiating them twice stays cheap.
 
-None has a custom derivative rule, which would keep two losses from running stacked.
+None has a custom derivative rule, since that would stop the engine from stacking two losses into one batch.
 """
 
 from collections.abc import Callable
@@ -32,7 +32,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 def recomputed(function: Callable[..., Array]) -> Callable[..., Array]:
-    """Keeps only the inputs for the first two derivatives, which each use up one checkpoint.
+    """Rematerialises `function` under both the first and the second derivative, each of which consumes one checkpoint.
 
     For cheap arithmetic, computing the intermediate arrays again is faster than storing and reading them.
     """
@@ -40,7 +40,7 @@ def recomputed(function: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def project(x: Array, matrix: AnyArray, axis: int, dtype: Any) -> Array:
-    """x's last axis times `axis` of a matrix, or of each in a stack. A narrow `dtype` rounds only the operands."""
+    """A matmul of x's last axis with `axis` of a matrix, or of a stack of them. `dtype` rounds only the operands."""
     operands = matrix.dtype if dtype is None else dtype
     return shared_product(x.astype(operands), matrix.astype(operands), axis, None, matrix.dtype, matrix.ndim - 2)
 
@@ -62,9 +62,9 @@ def attend(
     drop: Callable[[Array], Array],
     dtype: Any,
 ) -> Float[Array, "rows query inner"]:
-    """Attention without the 1/√d, by plain products: fused kernels have no second derivative.
+    """Attention without the 1/√d factor. It uses plain matmuls, since fused kernels have no second derivative.
 
-    There may be several rows of queries for each of the keys, so that beams share one copy of their memory.
+    `queries` may have several rows for each row of `keys`, so that beams share one copy of the encoder's memory.
     """
     q, k, v = (a.reshape(len(keys), -1, heads, a.shape[-1] // heads).swapaxes(1, 2) for a in (queries, keys, values))
     weights = drop(_softmax(project(q, k, 1, dtype) + bias))
@@ -72,10 +72,10 @@ def attend(
 
 
 def with_cached(new: Float[Array, "rows new inner"], cache: Float[Array, "rows length inner"], at: Any) -> Array:
-    """The cache with `new` at the place `at`. A layer only reads this: to return it would copy the whole cache."""
+    """The cache with `new` at position `at`. A layer only reads the result, since returning it would copy the cache."""
     if new.shape[1] > 1:
         return lax.dynamic_update_slice_in_dim(cache, new, at, 1)
-    return jnp.where((jnp.arange(cache.shape[1]) == at)[:, None], new, cache)  # which fuses with what reads it
+    return jnp.where((jnp.arange(cache.shape[1]) == at)[:, None], new, cache)  # XLA fuses this into its consumer
 
 
 def _softmax(scores: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Moves weights between our fused, stacked leaves and the hub's tensors. Runs are stored the hub's way."""
+"""Converts between our fused, stacked leaves and the hub's tensors. Runs are stored in the hub's layout."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ Tensors = Mapping[str, np.ndarray]
 
 
 class Place(NamedTuple):
-    """The hub tensors that lie side by side in one of our leaves, or in one layer of it."""
+    """The hub tensors that are concatenated into one of our leaves, or into one layer of a stacked leaf."""
 
     path: str
     layer: int | None
@@ -28,7 +28,7 @@ class Place(NamedTuple):
 
 
 def biased(path: str, layer: int | None, modules: Sequence[str], transposed: bool = True) -> Iterator[Place]:
-    """A linear layer, or with "norm" in its path a layer norm, made of the hub's `modules`."""
+    """The weight and the bias of a linear layer, or of a layer norm if `path` contains "norm"."""
     is_norm = "norm" in path
     weights = [f"{module}.weight" for module in modules]
     yield Place(f"{path}/{'scale' if is_norm else 'kernel'}", layer, weights, transposed and not is_norm)
@@ -41,7 +41,7 @@ def config_fields(names: Mapping[str, str], stated: Mapping[str, Any]) -> dict[s
 
 
 def differ(tensors: Tensors, first: str, second: str) -> bool:
-    """Whether two tensors that should be tied are both stored, and are not."""
+    """Whether two tensors that should be tied are both stored, with different values."""
     return first in tensors and second in tensors and not np.array_equal(tensors[first], tensors[second])
 
 
@@ -58,7 +58,7 @@ def from_hub(
     dtype: Any = np.float32,
     put: Callable[[np.ndarray], Any] = lambda leaf: leaf,
 ) -> dict[str, Any]:
-    """Each leaf is `put` where it belongs before the next is read, so the host need never hold them all."""
+    """Each leaf goes through `put` before the next is read, so the host never has to hold the whole model."""
     by_leaf = defaultdict(list)
     for place in places:
         by_leaf[place.path].append(place)

@@ -25,7 +25,8 @@ _HUB_NAMES = {
 
 class Files(NamedTuple):
     name: str  # a folder, or else a name on the hub
-    base: "Files | None" = None  # of a PEFT adapter, which has whatever file the adapter lacks
+    base: "Files | None" = None  # a PEFT adapter's base model, which supplies any file that the adapter lacks
+    config_path: epath.Path | None = None  # if it is known already, which saves a request to the hub
 
     def need(self, file: str) -> epath.Path:
         if (path := self.find(file)) is None:
@@ -43,7 +44,7 @@ class Files(NamedTuple):
             raise InputError(f"cannot read the model {self.name}: {error}") from error
 
     def tensors(self) -> dict[str, Any]:
-        """From one file, or from its shards."""
+        """Reads a single file or all shards, and merges a PEFT adapter."""
         if self.base:
             adapter = tensor_files.mapped(self.need(peft_adapters.WEIGHTS))
             return peft_adapters.merged(self.base.tensors(), adapter, self._json(peft_adapters.CONFIG), self.name)
@@ -64,7 +65,9 @@ class Files(NamedTuple):
         return epath.Path(self.name).is_dir()
 
     def find(self, file: str, if_reachable: bool = False) -> epath.Path | None:
-        """With `if_reachable`, a file that is not cached counts as missing where the hub cannot be reached."""
+        """With `if_reachable`, a file that is not cached counts as missing if the hub cannot be reached."""
+        if file == CONFIG and self.config_path:
+            return self.config_path
         if self._is_folder:
             own = path if (path := epath.Path(self.name, file)).is_file() else None
         else:
@@ -73,10 +76,11 @@ class Files(NamedTuple):
 
 
 def at(name: str) -> Files:
-    """Those of a model, or of an adapter with its base model."""
+    """The files of a model, or of an adapter together with its base model."""
     files = Files(name)
-    if files.find(CONFIG, if_reachable=True) or not files.find(peft_adapters.CONFIG, if_reachable=True):
-        return files
+    config_path = files.find(CONFIG, if_reachable=True)
+    if config_path or not files.find(peft_adapters.CONFIG, if_reachable=True):
+        return files._replace(config_path=config_path)
     return Files(name, Files(peft_adapters.base_of(files._json(peft_adapters.CONFIG), name)))
 
 
@@ -93,7 +97,7 @@ def _download(name: str, file: str, if_reachable: bool) -> epath.Path | None:
     except errors.LocalEntryNotFoundError as error:
         if hub.try_to_load_from_cache(repository, file) is not None:  # it remembers files that do not exist
             return None
-        # A mirror of the hub says so with a bare status, which the client takes for a failure to connect.
+        # A mirror of the hub reports a missing file with a bare 404, which the client treats as a connection failure.
         if _status(error) == 404 or (if_reachable and _status(error) not in _NO_ACCESS):
             return None
         raise _failure(
@@ -114,6 +118,6 @@ def _failure(name: str, error: Exception, cause: str) -> InputError:
     login = "run `hf auth login`, or set HF_TOKEN to a token that may read it"
     if isinstance(error, errors.GatedRepoError) or _status(error) == 403:
         return InputError(f"the model {name} is gated; ask for access on its page, and then {login}")
-    if _status(error) == 401:  # the hub does not tell a private model from none
+    if _status(error) == 401:  # the hub answers alike for a private model and a missing one
         cause = f"the hub has no such public model; if it is private, {login}"
     return InputError(f"unknown model {name}: no such folder, and {cause}")

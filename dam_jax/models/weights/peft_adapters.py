@@ -11,7 +11,7 @@ from dam_jax.errors import InputError
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX, _DOWN, _UP = "base_model.model.", ".lora_A.weight", ".lora_B.weight"
-# With any of these the adapter is no plain sum, or belongs to other weights than those of the model that it names.
+# With any of these, the adapter is not a plain low-rank update of the base model's stored weights.
 _UNSUPPORTED = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication", "alora_invocation_tokens"),
     *("arrow_config", "target_parameters", "trainable_token_indices"),
@@ -20,7 +20,7 @@ _PLAIN_INITIALISATIONS = True, False, "gaussian", "eva", "orthogonal"
 
 
 def base_of(stated: Mapping[str, Any], name: str) -> str:
-    """`stated` is the adapter's configuration. One that cannot be merged is refused."""
+    """The name of the base model, from the adapter's configuration. Refuses an adapter that cannot be merged."""
     unusual = [key for key in _UNSUPPORTED if stated.get(key)]
     unusual += ["peft_type"] * (stated.get("peft_type") != "LORA")
     unusual += ["init_lora_weights"] * (stated.get("init_lora_weights", True) not in _PLAIN_INITIALISATIONS)

@@ -1,4 +1,4 @@
-"""How weights are spread over a mesh's axis."""
+"""Shards weights over one axis of a mesh."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 
 def of(shape: tuple[int, ...], mesh: Mesh, axis: str | None) -> NamedSharding:
-    """A matrix, or each in a stack, is cut along the longer of its sides that the axis's devices divide."""
+    """Shards a matrix, or each one in a stack, along its longest dimension that the mesh axis divides."""
     if axis is None or len(shape) < 2:
         return NamedSharding(mesh, PartitionSpec())
     sides = [side for side in (len(shape) - 2, len(shape) - 1) if shape[side] % mesh.shape[axis] == 0]
@@ -18,11 +18,11 @@ def of(shape: tuple[int, ...], mesh: Mesh, axis: str | None) -> NamedSharding:
 
 
 def put(leaf: Any, wanted: NamedSharding) -> jax.Array:
-    """For a value of which each process has an equal copy. Unlike device_put, it asks no other host to check that."""
+    """Places a value of which every process has an identical copy. Unlike device_put, it skips the cross-host check."""
     return jax.make_array_from_callback(np.shape(leaf), wanted, lambda part: leaf[part] if any(wanted.spec) else leaf)
 
 
 def fetch(leaf: Any) -> np.ndarray:
-    """The whole array on this host. If parts of it are on other hosts, they must all ask for it together."""
+    """Gathers the whole array on this host. If other hosts hold shards of it, they must all make this call."""
     is_here = not isinstance(leaf, jax.Array) or leaf.is_fully_addressable or leaf.is_fully_replicated
     return np.asarray(leaf if is_here else multihost_utils.process_allgather(leaf, tiled=True))

@@ -1,9 +1,8 @@
-"""Where the hub keeps T5's settings and weights."""
+"""The mapping between our T5 and the hub's configuration and weights."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
-
-import numpy as np
 
 from dam_jax.errors import InputError
 from dam_jax.models.t5 import T5Config
@@ -33,20 +32,21 @@ def from_hub(stated: Mapping[str, Any], tensors: Tensors) -> tuple[T5Config, Ten
     fields.setdefault("decoder_layers", fields.get("encoder_layers", T5Config.encoder_layers))
     projection = stated.get("feed_forward_proj", "relu")
     activation = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
-    # Where a file has these two, they win over `feed_forward_proj`.
+    # If config.json has these two, they override `feed_forward_proj`.
     activation, gated = (
         stated.get("dense_act_fn", activation),
         stated.get("is_gated_act", projection.startswith("gated-")),
     )
     # safetensors keeps a tied weight once, under any of its names.
-    embeddings = [tensors[name] for name in (*_EMBEDDING_NAMES, "lm_head.weight") if name in tensors]
-    if not all(np.array_equal(embeddings[0], tensors[name]) for name in _EMBEDDING_NAMES if name in tensors):
+    stored = [name for name in _EMBEDDING_NAMES if name in tensors]
+    if any(hub_layout.differ(tensors, *pair) for pair in itertools.pairwise(stored)):
         raise InputError("a T5 whose encoder and decoder have different embeddings is not supported")
-    # transformers 5 writes tie_word_embeddings=true for every T5, so only the weights tell.
-    tied = "lm_head.weight" not in tensors or np.array_equal(tensors["lm_head.weight"], embeddings[0])
+    if (embedding := stored[0] if stored else "lm_head.weight") in tensors:
+        tensors = {**tensors, "shared.weight": tensors[embedding]}
+    # transformers 5 writes tie_word_embeddings=true for every T5, so only the weights show whether they are tied.
+    tied = not hub_layout.differ(tensors, "lm_head.weight", "shared.weight")
     scale_states = stated.get("scale_decoder_outputs", stated.get("tie_word_embeddings", True))
-    config = T5Config(**fields, activation=activation, gated=gated, tied=tied, scale_states=scale_states)
-    return config, {**tensors, "shared.weight": embeddings[0]} if embeddings else tensors
+    return T5Config(**fields, activation=activation, gated=gated, tied=tied, scale_states=scale_states), tensors
 
 
 def config_to_hub(config: T5Config) -> dict[str, Any]:

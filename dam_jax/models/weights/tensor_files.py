@@ -37,13 +37,13 @@ def read(path: epath.Path) -> dict[str, Any]:
 
 
 def mapped(path: epath.Path) -> dict[str, Any]:
-    """As `read`, but from a disk a tensor is read only once it is used. The file must not change meanwhile."""
+    """Like `read`, but a local file is memory-mapped. It must not change while the tensors are in use."""
     if "://" in str(path):
         return read(path)
     with _reading(path), safetensors.safe_open(path, "numpy") as checked:
         slices = {name: checked.get_slice(name) for name in checked.offset_keys()}
         kinds = {name: (np.dtype(_DTYPES[own.get_dtype()]), own.get_shape()) for name, own in slices.items()}
-    # The library gives only copies. Its format has the tensors end to end, in this order, up to the end of the file.
+    # safetensors only returns copies. Its format stores the tensors contiguously, in this order, at the file's end.
     sizes = [dtype.itemsize * math.prod(shape) for dtype, shape in kinds.values()]
     whole = np.memmap(path, np.uint8, "r")
     parts = np.split(whole[len(whole) - sum(sizes) :], np.cumsum(sizes)[:-1].astype(int))

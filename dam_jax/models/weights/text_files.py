@@ -38,7 +38,7 @@ def config_entries(text: TextFormat) -> dict[str, Any]:
 
 
 def write(text: TextFormat, max_length: int, folder: epath.Path) -> None:
-    """The generic class takes tokenizer.json as it is; a model's own would rebuild parts of it from defaults."""
+    """Names the generic tokenizer class, since a model's own would rebuild parts of tokenizer.json from defaults."""
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
     own = (
         dict.fromkeys(_ROLES)
@@ -47,4 +47,4 @@ def write(text: TextFormat, max_length: int, folder: epath.Path) -> None:
     )
     (folder / SETTINGS).write_text(json.dumps(settings | own, indent=2))
     (folder / _GENERATION).write_text(json.dumps(config_entries(text), indent=2))
-    (folder / TEMPLATE).unlink(missing_ok=True)  # an earlier model's would win over the settings
+    (folder / TEMPLATE).unlink(missing_ok=True)  # a template left by an earlier model would override the settings

@@ -28,7 +28,7 @@ class Loaded(NamedTuple):
 
 @functools.cache
 def transformers() -> ModuleType:
-    """It takes seconds to import, and would announce that PyTorch is missing."""
+    """Imports transformers lazily, since that takes seconds, and silences its warning that PyTorch is missing."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     import transformers
 
@@ -36,16 +36,16 @@ def transformers() -> ModuleType:
 
 
 def read(files: Files, needs_settings: bool) -> Loaded:
-    """Without `needs_settings`, a cached tokenizer.json is enough where the hub cannot be reached."""
+    """Without `needs_settings`, a cached tokenizer.json is enough if the hub cannot be reached."""
     found = {TOKENIZER: files.find(TOKENIZER)}
     if not found[TOKENIZER]:
         found |= {name: files.find(name, if_reachable=True) for name in (*_VOCABULARIES, "merges.txt")}
-        if not any(map(found.get, _VOCABULARIES)):  # transformers would make up an empty one
+        if not any(map(found.get, _VOCABULARIES)):  # transformers would silently build an empty tokenizer
             raise InputError(f"the model {files.name} has none of {', '.join((TOKENIZER, *_VOCABULARIES))}")
     is_enough = bool(found[TOKENIZER]) and not needs_settings
     found |= {name: files.find(name, if_reachable=is_enough) for name in (SETTINGS, TEMPLATE)}
     if (whole := found[TOKENIZER]) and not found[SETTINGS]:
-        # As in a stored run. A model's class would rebuild parts of it from defaults, and tokenize otherwise.
+        # Stored runs have only this file. A model's class would rebuild parts of it, and tokenise differently.
         template = path.read_text() if (path := found[TEMPLATE]) else None
         loaded = Loaded(Tokenizer.from_str(whole.read_text()), None, template)
     else:
@@ -58,7 +58,7 @@ def read(files: Files, needs_settings: bool) -> Loaded:
 
 
 def _with_transformers(paths: Mapping[str, epath.Path | None]) -> Loaded:
-    """It sees copies of these files alone, so it finds no code, and they may lie in a bucket."""
+    """Loads from local copies of only these files, so transformers finds no code to run, and buckets work."""
     with tempfile.TemporaryDirectory() as folder:
         for name, path in paths.items():
             if path:

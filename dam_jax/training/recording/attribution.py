@@ -1,4 +1,4 @@
-"""`attribute`: the short form of `record`, for the gradient in row weights, which it checks."""
+"""`attribute`: data attribution in one call. It records a run, differentiates it, and checks the scores."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -27,10 +27,13 @@ class Attribution(NamedTuple):
     """What `attribute` returns."""
 
     scores: Any
-    """`scores[k]` is shaped like step k's losses, with one more axis for a vector of measures. Above zero, more
-    weight on that row raises the measure. It is one NumPy array, or a list of them if the batches differ in shape."""
+    """`scores[k]` has the shape of step k's losses, plus a last axis if `measure` returns a vector.
+
+    A positive score means that more weight on that row raises the query loss. It is one NumPy array, or a list if the
+    batches differ in shape.
+    """
     value: jax.Array
-    """The measure of the trained model."""
+    """The query loss of the trained model."""
     params: Any
     """The trained model."""
 
@@ -50,32 +53,32 @@ def attribute(
     measures_at_once: int | None = None,
     require_smooth: bool = True,
 ) -> Attribution:
-    """Trains a model, and gives the exact gradient of a measure of it in the weight of each training row or token.
+    """Trains a model, and returns the exact gradient of a query loss in the weight of each training row or token.
 
-    This is data attribution by MAGIC (Ilyas and Engstrom 2025). Step k descends
-    `mean(weights[k] * losses(params, batches[k], fold_in(key, k)))`, with weights of one. Dropping some rows changes
-    the measure by about minus the sum of their scores.
+    This is data attribution by MAGIC (Ilyas and Engstrom 2025). Step k minimises `mean(weights[k] * losses(params,
+    batches[k], fold_in(key, k)))`, with all weights equal to one. To first order, dropping some rows changes the query
+    loss by minus the sum of their scores.
 
     Args:
-        losses: `(params, batch, key)` to an array of any shape, such as `language.loss_terms(model)`.
-        params: The weights to start from. They are left as they are.
-        batches: Any sequence, with one for each step. Each is read several times, and must stay the same.
-        measure: From the trained `params` to a scalar or a vector, such as the losses of some passages.
+        losses: A function from `(params, batch, key)` to an array of any shape, such as `language.loss_terms(model)`.
+        params: The initial weights. They are not modified.
+        batches: A sequence with one batch per step. Each is read several times, and must not change.
+        measure: The query loss: a function from the trained `params` to a scalar or a vector.
         key: A JAX random key.
-        optimizer: Any of Optax's. The default is `optax.adamw(1e-4, eps_root=1e-8)`.
-        folder: On a disk or in a bucket. With one, the same call resumes. It keeps no checkpoint once it has finished.
+        optimizer: Any Optax optimiser. The default is `optax.adamw(1e-4, eps_root=1e-8)`.
+        folder: A local or bucket path, from which a repeated call resumes. Its checkpoints are deleted at the end.
         mask: As for `record`, as are `microbatches` and `checkpoints`.
-        measures_at_once: How many share one backward sweep. By default it is as many as fit on the device.
-        require_smooth: Whether to refuse scores that are noise. An optimiser whose step jumps where a gradient passes
-            zero, such as Adam without `eps_root`, is refused at once. Any other's scores are compared with two or three
-            retrainings.
+        measures_at_once: How many query losses share one backward sweep. By default, as many as fit on the device.
+        require_smooth: Whether to refuse scores that do not predict retraining. An optimiser whose update is
+            discontinuous at a zero gradient, such as Adam without `eps_root`, is refused at once. Otherwise the scores
+            are compared with two or three retrainings.
 
     Returns:
         An `Attribution`.
 
     Raises:
         Diverged: If a loss or a score is not finite.
-        InputError: If the scores are noise, a batch changes between two readings, or the folder holds another run.
+        InputError: If the scores are noise, a batch changes between two reads, or the folder holds another run.
 
     >>> batches = [np.array([1.0, 3.0])]
     >>> found = attribute(
@@ -89,13 +92,13 @@ def attribute(
     measures = Measures(Measures.compile(measure, step), None, step)
     if require_smooth and optimizers.jumps_at_zero(optimizer, step.as_tree(step.starting_weights), len(batches)):
         raise InputError(
-            "this optimizer's step jumps where a gradient passes zero, which makes the scores noise; "
+            "this optimizer's update is discontinuous at a zero gradient, which makes the scores noise; "
             "give Adam an eps_root, as in optax.adamw(1e-4, eps_root=1e-8)"
         )
     size = sweeps.group_size(states, measures.count, _WRT, measures_at_once)
 
     def require_same_measure(work: work_folder.Folder) -> None:
-        """A sweep that has begun goes on in groups of the same size."""
+        """A resumed sweep must keep the group size that it started with."""
         nonlocal size
         if states.disk and _SWEEP in states.disk.names():
             size = min(work.record.made_from.get(_GROUP, size), measures.count)

@@ -1,4 +1,4 @@
-"""What is asked about the trained model: one scalar, a vector, or a scalar for each of several queries."""
+"""The query losses of a trained model: one scalar, a vector, or one scalar per query. Users pass a `measure`."""
 
 import functools
 import zlib
@@ -51,7 +51,7 @@ class Measures:
         return jnp.stack([self._of_weights(weights, self._step.frozen, *self._query(i)) for i in range(self.count)])
 
     def cotangents(self, weights: list[Any], chosen: np.ndarray, in_frozen: bool) -> Cotangents:
-        """Of the last state, whose moments no measure reads."""
+        """The cotangents of the final state for the `chosen` query losses. Those of the optimiser state are zero."""
         step = self._step
         each = [self._gradient(in_frozen, weights, step.frozen, which, self._query(which)) for which in chosen]
         of_weights, totals = jax.tree.map(lambda *same: jnp.stack(same), *each)
@@ -60,7 +60,7 @@ class Measures:
         return Cotangents([*of_weights, *moments], totals)
 
     def along(self, weights: list[Any], tangents: State) -> jax.Array:
-        """`[tangents, measures]`: the derivatives along several tangents of the state."""
+        """`[tangents, query losses]`: the JVPs along several tangents of the final state."""
 
         @jax.jit
         def derivatives(weights: list[Any], tangents: list[Any], *rest: Any) -> jax.Array:
@@ -75,12 +75,16 @@ class Measures:
 
     @functools.cached_property
     def digest(self) -> int:
-        """Tells the results of these measures from others in a folder."""
+        """A checksum of the traced losses and the queries, which names their results in a folder."""
         known = "".join(digests.of(own.jaxpr, host_arrays.checksum) for own in self.as_functions().values())
         return host_arrays.checksum(self._queries, zlib.crc32(known.encode()))
 
     def as_functions(self) -> dict[str, work_folder.Function]:
-        """Two measures may look alike at the starting weights, as under a head of zeros, so each has two probes."""
+        """The value and the gradient, by which a folder notices a change of query loss.
+
+        Two losses can agree at the initial weights, for example under a zero-initialised head. So the gradient's probe
+        is taken at perturbed weights.
+        """
         step = self._step
 
         def probe(shift: float) -> list[float]:

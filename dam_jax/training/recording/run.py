@@ -41,26 +41,26 @@ def record(
 ) -> "Run":
     """Trains a model, and keeps what is needed to differentiate the whole run (Engstrom et al. 2025).
 
-    Step k descends `mean(weights[k] * losses(params, batches[k], fold_in(key, k)))`. Device memory does not grow with
-    the steps. On several hosts, each makes the same calls with the same batches.
+    Step k minimises `mean(weights[k] * losses(params, batches[k], fold_in(key, k)))`. Device memory does not grow with
+    the number of steps. On several hosts, each must make the same calls with the same batches.
 
     Args:
-        losses: `(params, batch, key)` to an array of any shape, such as `language.loss_terms(model)`. With `hyper`, it
-            takes that as a fourth argument.
-        params: The weights to start from, which may be sharded. They are left as they are.
-        batches: Any sequence, with one for each step. Each is read several times, and must stay the same.
+        losses: A function from `(params, batch, key)` to an array of any shape, such as `language.loss_terms(model)`.
+            If `hyper` is given, it receives that as a fourth argument.
+        params: The initial weights, which may be sharded. They are not modified.
+        batches: A sequence with one batch per step. Each is read several times, and must not change.
         key: A JAX random key.
-        optimizer: Any of Optax's. With `hyper`, a function from that to one. The default is
+        optimizer: Any Optax optimiser, or a function from `hyper` to one. The default is
             `optax.adamw(1e-4, eps_root=1e-8)`.
-        weights: For each step, an array with the shape of its losses. By default they are one.
-        hyper: Any pytree of floats, such as a learning rate for each step, or the weights of a network that rates rows.
+        weights: The row weights: for each step, an array with the shape of its losses. By default they are all one.
+        hyper: Hyperparameters: any pytree of floats, such as per-step learning rates or a network that rates rows.
         mask: Which weights are trained, as for `meta.learner`.
-        folder: On a disk or in a bucket. With one, the same call resumes, or opens the finished run without training.
-        microbatches: For gradient accumulation. Each batch is cut into so many along its first axis, and microbatch i
-            gets the step's key folded with i.
-        checkpoints: The most states that are kept in memory, and the most in the folder. Fewer cost time, and change no
-            result but for a GPU's rounding. By default memory keeps all that fit in a quarter of the host's, and a
-            folder about √(2 · steps).
+        folder: A local or bucket path. A repeated call resumes from it, or opens the finished run without training.
+        microbatches: For gradient accumulation. Each batch is split into this many along its first axis, and microbatch
+            i gets `fold_in(step_key, i)`.
+        checkpoints: The maximum number of states to keep in memory, and likewise in the folder. With fewer, more steps
+            are replayed; results are the same up to a GPU's rounding. By default memory keeps all that fit in a quarter
+            of the host's RAM, and a folder about √(2 · steps).
         show_progress: Whether to show progress bars, on standard error.
 
     Returns:
@@ -68,7 +68,7 @@ def record(
 
     Raises:
         Diverged: If a loss is not finite.
-        InputError: If a batch changes between two readings, or the folder holds another run.
+        InputError: If a batch changes between two reads, or the folder holds another run.
 
     >>> run = record(
     ...     lambda w, x, key, rate: (w - x) ** 2, 0.0, [np.array([1.0, 3.0])], jax.random.key(0),
@@ -104,11 +104,11 @@ def new_step(
 
 
 class Run:
-    """A finished training run, which answers any number of calls. `record` returns one.
+    """A finished training run, which can be differentiated any number of times. `record` returns one.
 
-    A *measure* is a function from the trained `params` to a scalar or a vector, such as the losses of some passages.
-    With `queries=`, a pytree whose leaves have a leading axis, it is `measure(params, query)` and gives a scalar for
-    each. That is cheaper for many queries, since each one's gradient then reads that query alone.
+    The argument `measure` is the query loss: a function from the trained `params` to a scalar or a vector. With
+    `queries=`, a pytree whose leaves share a leading axis, it is called as `measure(params, query)` and returns a
+    scalar for each. That is cheaper for many queries, since each gradient then reads only its own query.
     """
 
     def __init__(self, states: Trajectory, measures: dict[Any, Any]) -> None:
@@ -135,20 +135,21 @@ class Run:
         queries: Any = None,
         measures_at_once: int | None = None,
     ) -> dict[str, Any]:
-        """The exact gradient of a measure of the trained model, through every step.
+        """The exact gradient of a query loss of the trained model, through every step of training.
 
-        It is not checked. That of a chaotic run is exact too, and yet predicts nothing; `check` tells.
+        The result is not checked. The gradient of a chaotic run is exact too, but predicts nothing; use `check`.
 
         Args:
-            measure: See above. A vector adds a last axis to every gradient.
+            measure: The query loss; see `Run`. If it returns a vector, every gradient gains a last axis.
             wrt: Any of "weights", "hyper", "params" and "batches".
-            queries: See above.
-            measures_at_once: How many share one backward sweep. By default it is as many as fit on the device.
+            queries: See `Run`.
+            measures_at_once: How many query losses share one backward sweep. By default, as many as fit on the device.
 
         Returns:
-            NumPy arrays, by the names in `wrt`. "weights" has one with the shape of each step's losses, stacked if all
-            are alike. "hyper" and "params" are trees like those that `record` was given, and the latter covers frozen
-            weights too. "batches" is a list of trees like each batch. A leaf that is no float has None.
+            A dictionary of NumPy arrays, keyed by the names in `wrt`. "weights" has one array per step with the shape
+            of its losses, stacked if all shapes agree. "hyper" and "params" are trees like those given to `record`,
+            including frozen weights. "batches" is a list of trees like the batches. Leaves that are not floating-point
+            are None.
 
         Raises:
             Diverged: If a gradient is not finite.
@@ -163,7 +164,9 @@ class Run:
             return as_given(self._differentiate(measures, wrt, measures_at_once), measures)
 
     def retrain(self, weights: Sequence[Any] | None = None, hyper: Any = None) -> Any:
-        """The trained weights that other row weights or hyperparameters give. It compiles and keeps nothing.
+        """Trains again with other row weights or hyperparameters, and returns the trained weights.
+
+        It reuses the compiled step, and keeps no checkpoints.
 
         Args:
             weights: As for `record`. By default they are the run's own.
@@ -192,7 +195,7 @@ class Run:
         checkpoints: int | None = None,
         show_progress: bool | None = None,
     ) -> "Run":
-        """Records another run from the same start, with this one's compiled steps. It is the way to descend `hyper`.
+        """Records another run from the same initial weights, without recompiling. Use it to optimise `hyper`.
 
         Args:
             weights: As for `record`. By default they are the run's own, or one if `batches` is given.
@@ -216,15 +219,15 @@ class Run:
         fraction: float = 0.05,
         seed: int = 0,
     ) -> Verification:
-        """Trains again without random rows, and finds how well the row scores predict the measure's changes.
+        """Retrains without random subsets of the rows, to test how well the scores predict the change in query loss.
 
         Args:
-            measure: See above, as for `queries`.
-            retrainings: How many.
+            measure: The query loss; see `Run`, also for `queries`.
+            retrainings: How many subsets to try. Each costs one training run.
             scores: The gradient in "weights", if you have it already; or another method's scores, of the same shape.
-            rows: For each step, whole numbers with the shape of its losses, which name the row of each, or are -1. Use
-                it where rows are packed, or come again in each epoch. By default the first axis counts rows.
-            fraction: The share of the rows that each retraining leaves out.
+            rows: For each step, an integer array with the shape of its losses, giving the row that each loss belongs
+                to, or -1. Use it if rows are packed, or recur across epochs. By default the first axis indexes rows.
+            fraction: The fraction of the rows that each retraining leaves out.
             seed: For the choice of rows.
 
         Returns:
@@ -237,7 +240,7 @@ class Run:
     def check(
         self, measure: Measure, *, queries: Any = None, scores: Any = None, rows: Sequence[Any] | None = None
     ) -> Verification:
-        """Tells reliable row scores from noise by two or three retrainings, as `attribute` does.
+        """Tests whether the row scores are noise by two or three retrainings, as `attribute` does.
 
         Args:
             measure: As for `verify`, as are the others.
@@ -256,7 +259,7 @@ class Run:
         return own if hyper is None else hyper
 
     def _measures(self, measure: Measure, queries: Any) -> Measures:
-        """As under `jit`, the same function is not traced again."""
+        """Reuses the compiled programs if `measure` is the same function object as last time, as `jit` does."""
         if self._last_measures.get("measure") is not measure:
             self._last_measures.update(measure=measure, compiled=Measures.compile(measure, self._trajectory.step))
         return Measures(self._last_measures["compiled"], queries, self._trajectory.step)
@@ -283,7 +286,7 @@ class Run:
 
 
 def as_given(found: dict[str, Any], measures: Measures) -> dict[str, Any]:
-    """A scalar measure adds no axis, and scores of one shape are stacked."""
+    """Shapes the gradients for users: drops the last axis for a scalar query loss, and stacks scores of one shape."""
     found = jax.tree.map(lambda leaf: leaf if measures.shape else leaf[..., 0], found)
     if len({own.shape for own in found.get("weights", ())}) == 1:
         found["weights"] = np.stack(found["weights"])

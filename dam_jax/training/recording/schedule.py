@@ -1,7 +1,7 @@
 """The Revolve schedule (Griewank 1992): which states to keep, so that a backward sweep repeats the fewest steps.
 
-With s slots, and no step taken more than r times, C(s + r, r) states can be visited last to first. The first
-checkpoint cuts them in two: those after it have one slot fewer, and those before it one repeat fewer.
+With s checkpoint slots and no step taken more than r times, C(s + r, r) states can be visited in reverse order. The
+first checkpoint splits the problem in two: the states after it have s - 1 slots, and those before it r - 1 repeats.
 """
 
 import itertools
@@ -9,7 +9,7 @@ import math
 
 
 def checkpoints(start: int, wanted: int, free_slots: int) -> list[int]:
-    """The states to keep on the way from the checkpoint `start` to `wanted`."""
+    """The steps at which to checkpoint while replaying from the checkpoint `start` to the state `wanted`."""
     found, at = list[int](), start
     for free in range(free_slots, 0, -1):
         if at == wanted or (at := at + _first_cut(wanted - at + 1, free + 1)) == wanted:

@@ -17,43 +17,44 @@ from dam_jax.training import machine, placement
 from dam_kernels.jaxprs import footprint, tracing
 
 Losses = Callable[..., jax.Array]
-State = list[Any]  # the trained weights, the optimiser's moments, and the count of steps
+State = list[Any]  # the leaves of the trained weights, then of the optimiser state, then the step count
 
 
 class Inputs(NamedTuple):
-    """All that a step reads beside its state."""
+    """Everything that a step reads besides its state."""
 
     batch: Any
-    weights: Any  # of the batch's losses
+    weights: Any  # the row weights, with the shape of the batch's losses
     hyper: Any
     frozen: list[Any]
 
 
 class Cotangents(NamedTuple):
-    """Gradients of several measures. Each leaf has a leading axis of measures, and one that is no float is None."""
+    """The gradients of several query losses, stacked on a leading axis. Leaves that are not floating-point are None."""
 
     state: State
-    totals: dict[str, Any]  # by name, in those `Inputs` that all steps share: the sum over the steps so far
+    totals: dict[str, Any]  # for the `Inputs` that all steps share: the gradient summed over the steps so far
 
 
 def floats(tree: Any) -> Any:
-    """With None for every other leaf."""
+    """Replaces every leaf that is not floating-point by None."""
     return jax.tree.map(lambda leaf: leaf if tracing.is_inexact(jax.typeof(leaf)) else None, tree)
 
 
 def with_floats(tree: Any, new: Any) -> Any:
+    """The inverse of `floats`: takes each leaf from `new`, or from `tree` where `new` has None."""
     return jax.tree.map(lambda old, own: old if own is None else own, tree, new)
 
 
 def _mapped(function: Callable[[Any], Any], stacked: Any) -> Any:
-    """As `vmap`, whose axis would turn a single measure's matmuls into slower batched ones."""
+    """Like `vmap`, but skips an axis of size one, which would turn plain matmuls into slower batched ones."""
     if len(jax.tree.leaves(stacked)[0]) > 1:
         return jax.vmap(function)(stacked)
     return jax.tree.map(lambda leaf: leaf[None], function(jax.tree.map(lambda leaf: leaf[0], stacked)))
 
 
 class Step:
-    """`losses` and `optimizer` always take the hyperparameters here, which may be None."""
+    """A compiled training step. `losses` and `optimizer` always take the hyperparameters, even if those are None."""
 
     def __init__(
         self,
@@ -92,14 +93,14 @@ class Step:
         return state[: self._weight_count]
 
     def as_tree(self, weights: list[Any]) -> Any:
-        """As the optimiser sees them."""
+        """The trained weights, in the tree that the optimiser sees."""
         return jax.tree.unflatten(self._trained_structure, weights)
 
     def as_params(self, weights: list[Any], frozen: list[Any]) -> Any:
         return self._combine(self.as_tree(weights), frozen)
 
     def on_device(self, state: list[np.ndarray]) -> State:
-        """A state, or just its weights."""
+        """Accepts a whole state, or only its weights."""
         return host_arrays.all_to_device(state, self.types)
 
     def start(self, hyper: Any) -> list[np.ndarray]:
@@ -123,16 +124,16 @@ class Step:
     def vjp(
         self, names: tuple[str, ...], after: Cotangents, state: State, inputs: Inputs
     ) -> tuple[Cotangents, dict[str, Any]]:
-        """The cotangents before the step, and the gradients in those `Inputs` of `names` that are the step's own.
+        """Returns the cotangents before the step, and the gradients in the per-step `Inputs` among `names`.
 
-        Neither `after` nor `state` can be used again.
+        `after` and `state` may be donated, so neither can be used again.
         """
         is_float = list(map(tracing.is_inexact, self.types))
         at, others = ([leaf if flag == own else None for leaf, flag in zip(state, is_float)] for own in (True, False))
         return self._vjps(names, len(after.state[0]) == 1)(after, at, others, inputs)
 
     def start_vjp(self, cotangents: State, hyper: Any) -> tuple[list[Any], Any]:
-        """In the starting weights and the hyperparameters, both of which the optimiser's first state may read."""
+        """The VJP of the initial state, in the initial weights and the hyperparameters. `optimizer.init` reads both."""
 
         def transposed(weights: list[Any], hyper: Any, cotangents: State) -> Any:
             return _mapped(jax.vjp(lambda *given: floats(self._first_state(*given)), weights, hyper)[1], cotangents)
@@ -146,7 +147,7 @@ class Step:
 
             return _mapped(along, directions)
 
-        # Most tangents are zeros, which only the unused weights tie to their devices.
+        # Most tangents are constant zeros. Keeping the unused weights is what places them on the right devices.
         return jax.jit(tangents, keep_unused=True)(self.on_device(self.starting_weights), hyper, directions)
 
     def _traced_losses(self, batch: Any, hyper: Any) -> tuple[Any, Any]:
@@ -160,7 +161,8 @@ class Step:
             batch, weights = given
             return jnp.mean(weights * self._losses(self._combine(trained, frozen), batch, key, hyper))
 
-        # The default budget follows the weights that the learner sees. Past it, the VJP would repeat both passes.
+        # The default budget scales with the trained weights. If it were exceeded, the VJP would rematerialise the
+        # step's forward and backward pass.
         return meta.learner(weighted, inner_optimizer=self.optimizer(hyper), memory_budget=machine.device_memory() // 3)
 
     def _as_state(self, fit: meta.Fit) -> State:
@@ -178,13 +180,13 @@ class Step:
         return self._as_state(fit), info.inner_losses[0]
 
     def _compiled_vjp(self, names: tuple[str, ...], is_single: bool) -> Any:
-        """One measure's results take the state's place. In that of the cotangents, XLA would first copy those."""
+        """A single query loss donates the state to its results. If it donated the cotangents, XLA would copy them."""
         return hosts.compiling_together(machine.jit(functools.partial(self._vjp, names), donate_argnums=int(is_single)))
 
     def _vjp(
         self, names: tuple[str, ...], after: Cotangents, at: State, others: State, inputs: Inputs
     ) -> tuple[Cotangents, dict[str, Any]]:
-        """The measures share the forward and the backward pass, and a frozen matmul takes all their rows at once."""
+        """All query losses share the primal step, and each frozen matmul handles all of their cotangents at once."""
         state = [own if other is None else other for own, other in zip(at, others)]
 
         def step(moving: State, read: dict[str, Any]) -> State:
@@ -207,7 +209,7 @@ class Step:
             _, moved, after = jax.jvp(step, (floats(state), inputs.hyper), (own, direction), has_aux=True)
             return after, moved
 
-        # `vmap` may have given the state an axis, along which it is the same.
+        # `vmap` adds an axis to the primal state, whose entries are all equal.
         after, moved = jax.vmap(along)(tangents, directions)
         return [leaf[0] for leaf in after], moved
 
@@ -227,6 +229,6 @@ def _in_microbatches(losses: Losses, count: int, params: Any, batch: Any, key: j
 
 def _require_precise(weights: list[Any]) -> None:
     if not weights:
-        raise InputError("there is nothing to train: params has no floating-point leaf that the mask lets through")
+        raise InputError("there is nothing to train: params has no floating-point leaf that mask selects")
     if narrow := [leaf.dtype for leaf in weights if leaf.dtype.itemsize < 4]:
         raise InputError(f"rounding would swamp the scores of weights in {narrow[0]}; train them in float32")

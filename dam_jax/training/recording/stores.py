@@ -24,7 +24,7 @@ class Store(Protocol):
     def put(self, name: str, arrays: Arrays) -> None: ...
     def drop(self, name: str) -> None: ...
     def capacity(self) -> float:
-        """The bytes that it may take by default."""
+        """The number of bytes that the store may use by default."""
 
 
 class InMemory:
@@ -48,7 +48,7 @@ class InMemory:
 
 
 class InFolder:
-    """Each list is a zip file, which has checksums. One that is damaged counts as missing, and is computed again.
+    """Each list is an .npz file, which has checksums. A damaged file counts as missing, and is computed again.
 
     All processes of a run make the same calls. The first writes, and all read.
     """
@@ -67,7 +67,7 @@ class InFolder:
         return found
 
     def get(self, name: str, count: int | None = None) -> Arrays | None:
-        """With `count`, only so many of the first."""
+        """With `count`, reads only the first `count` arrays."""
         found = None
         try:
             with self._path(name).open("rb") as file, np.load(file) as stored:
@@ -82,7 +82,7 @@ class InFolder:
         def write() -> None:
             locks.require_still_held(self._run)
             self._folder.mkdir(exist_ok=True)
-            # A bucket shows an object only once it is whole.
+            # Writes to a bucket are atomic already, so only a local file needs a temporary name.
             draft = self._folder / storage.DRAFT if storage.is_local(self._run) else self._path(name)
             with draft.open("wb") as file:
                 np.savez(file, *arrays)

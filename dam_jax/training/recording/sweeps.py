@@ -1,4 +1,4 @@
-"""Differentiates a run: by a backward sweep for each group of measures, or in forward mode for few hyperparameters."""
+"""Differentiates a run, by one backward sweep per group of query losses, or in forward mode."""
 
 import itertools
 import math
@@ -20,24 +20,25 @@ from dam_jax.training.recording.stores import Arrays
 from dam_jax.training.recording.trajectory import Trajectory
 from dam_kernels.jaxprs import tracing
 
-# By the name that users give a gradient, its field of `Inputs`. The trained part of "params" is in the first state.
+# Maps each name in `wrt` to its field of `Inputs`. The gradient in the trained part of "params" comes from the initial
+# state instead.
 INPUTS = {"weights": "weights", "hyper": "hyper", "params": "frozen", "batches": "batch"}
-_MAX_SAVING_SHARE = 0.05  # of a sweep's time
+_MAX_SAVING_SHARE = 0.05  # of a sweep's time that may go to saving its progress
 
 
 class _Sweep(NamedTuple):
-    """A loop over the steps for each group of measures or of directions, which lie along each result's first axis."""
+    """A scan over the steps, run once per group of query losses or tangents. Results are stacked on the first axis."""
 
     title: str
-    begin: Callable[[np.ndarray], Any]  # the carry of a group
-    advance: Callable[[Any, int], tuple[Any, Any]]  # the next carry and a step's results, after so many steps
-    finish: Callable[[Any], Any]  # the results at the end
+    begin: Callable[[np.ndarray], Any]  # the initial carry of a group
+    advance: Callable[[Any, int], tuple[Any, Any]]  # (carry, steps done) -> (next carry, this step's results)
+    finish: Callable[[Any], Any]  # the results of the final carry
 
 
 def group_size(trajectory: Trajectory, count: int, wrt: Collection[str], at_most: int | None = None) -> int:
-    """Of those that fit in half of the device's free memory, the size that takes the least work.
+    """The number of query losses per sweep that minimises the work, within half of the device's free memory.
 
-    A group's shared passes cost about as much as one more measure, and the last group is filled up with repeats.
+    A group's primal computation costs about as much as one more query loss, and the last group is padded to full size.
     """
     if at_most is not None and at_most < 1:
         raise InputError("measures_at_once must be 1 or more")
@@ -45,7 +46,7 @@ def group_size(trajectory: Trajectory, count: int, wrt: Collection[str], at_most
         step, frozen = trajectory.step, tracing.count_bytes(trajectory.step.frozen)
         state, activations = tracing.count_bytes(step.types), step.activation_bytes(trajectory.inputs(0))
         free = machine.device_memory() - frozen - state - activations
-        # The compiler fuses away more than half of what the activations count.
+        # XLA fuses away more than half of the activations that the jaxpr counts.
         each = 2 * state + activations / 2 + 2 * frozen * ("params" in wrt)
         at_most = -hosts.highest(-int(min(count, free / 2 / each)))[0]
     sizes = range(1, min(count, max(at_most or 1, 1)) + 1)
@@ -53,7 +54,7 @@ def group_size(trajectory: Trajectory, count: int, wrt: Collection[str], at_most
 
 
 def reverse(trajectory: Trajectory, measures: Measures, wrt: Collection[str], size: int, name: str) -> dict[str, Any]:
-    """Each leaf has a last axis of measures. `name` is that of the sweep's file."""
+    """The backward sweep. Each leaf of the result has a last axis of query losses. Progress is saved under `name`."""
     step, count, hyper = trajectory.step, trajectory.count, trajectory.hyper
     names = tuple(INPUTS[each] for each in INPUTS if each in wrt)
 
@@ -92,7 +93,7 @@ def reverse(trajectory: Trajectory, measures: Measures, wrt: Collection[str], si
 
 
 def forward(trajectory: Trajectory, measures: Measures, size: int, name: str) -> dict[str, Any]:
-    """As `reverse`, in the hyperparameters alone. One pass serves every measure, and reads no checkpoint."""
+    """Forward mode, for the hyperparameters only. One sweep serves every query loss, and needs no checkpoints."""
     step, hyper = trajectory.step, trajectory.hyper
     flat, unravel = ravel_pytree(jax.tree.map(host_arrays.to_host, hyper))
 
@@ -111,7 +112,7 @@ def forward(trajectory: Trajectory, measures: Measures, size: int, name: str) ->
 
 
 def _run(sweep: _Sweep, trajectory: Trajectory, count: int, size: int, name: str) -> list[Arrays]:
-    """The leaves of each step's results, and then of those at the end, with all groups joined."""
+    """Returns the leaves of each step's results, followed by the final ones, concatenated over the groups."""
     length, disk = trajectory.count + 1, trajectory.disk
     results, saved_carry = _restored(disk.get(name) if disk else None, length, size)
     total, carry, save_at = length * math.ceil(count / size), None, 0.0
@@ -120,7 +121,7 @@ def _run(sweep: _Sweep, trajectory: Trajectory, count: int, size: int, name: str
         while len(results) < total:
             group, done = divmod(len(results), length)
             bar.update(line, completed=len(results) - group)
-            if carry is None:  # repeats of the last fill the last group, so that it compiles once
+            if carry is None:  # the last group is padded with repeats, so that all compile to one program
                 carry = sweep.begin(np.minimum(group * size + np.arange(size), count - 1))
             if saved_carry:
                 carry, saved_carry = host_arrays.restored_like(carry, saved_carry), []
@@ -140,13 +141,13 @@ def _run(sweep: _Sweep, trajectory: Trajectory, count: int, size: int, name: str
 
 
 def _as_arrays(results: list[Arrays], carry: Any) -> Arrays:
-    """The first array has one row: the count of leaves in each result."""
+    """Flattens a sweep's progress for saving. The first array is a header with the number of leaves in each result."""
     counts = np.array([[len(own) for own in results]])
     return [counts, *itertools.chain(*results), *host_arrays.all_to_host(jax.tree.leaves(carry))]
 
 
 def _restored(stored: Arrays | None, length: int, size: int) -> tuple[list[Arrays], Arrays]:
-    """The results so far, and the carry's leaves."""
+    """The inverse of `_as_arrays`: the results so far, and the leaves of the carry."""
     if not stored:
         return [], []
     header, *arrays = stored
@@ -157,7 +158,10 @@ def _restored(stored: Arrays | None, length: int, size: int) -> tuple[list[Array
 
 
 def _upgraded(scores: Arrays, cotangents: Arrays, length: int, size: int) -> tuple[list[Arrays], Arrays]:
-    """Up to version 2, scores had the measures last, and each measure's cotangents followed those of the one before."""
+    """Converts a sweep saved in format 1 or 2.
+
+    Its scores had the query axis last, and its cotangents were unstacked.
+    """
     results: list[Arrays] = []
     for own in scores:
         results.append([np.moveaxis(own, -1, 0)])

@@ -1,4 +1,4 @@
-"""The states of a run. It is trained once, and any state is then found again from the checkpoint before it."""
+"""The states of a run. It is trained once, and any state can then be replayed from an earlier checkpoint."""
 
 import contextlib
 import functools
@@ -23,10 +23,10 @@ _STATE, _END, _LOSSES = "state-", "end", "losses"  # names in a store
 
 
 class Trajectory:
-    """Checkpoints at even distances are permanent, and serve every sweep. Revolve adds temporary ones between them.
+    """Evenly spaced checkpoints are permanent, and serve every sweep. Revolve adds temporary ones between them.
 
-    Memory holds all states if they fit. A folder holds only about √(2 · steps), for a process that comes later; and
-    the temporary ones too, if memory is too small for them.
+    Memory holds every state if they all fit. A folder holds about √(2 · steps) permanent checkpoints, for later
+    processes. It also holds the temporary ones if memory is too small for them.
     """
 
     def __init__(
@@ -48,11 +48,11 @@ class Trajectory:
         self._folder = None if folder is None else epath.Path(folder)
         self.disk = None if self._folder is None else stores.InFolder(self._folder)
         self._memory = stores.InMemory()
-        self._checksums = [0]  # by step, of all batches and row weights before it
+        self._checksums = [0]  # entry k is the checksum of all batches and row weights before step k
         self._kept: dict[Store, set[int]] = {self._memory: set()}
-        self._spacing: dict[Store, int] = {}  # of each store's permanent checkpoints
-        self._scratch: Store = self._memory  # for the temporary ones
-        self._slots = 0  # for those
+        self._spacing: dict[Store, int] = {}  # the steps between each store's permanent checkpoints
+        self._scratch: Store = self._memory  # the store of the temporary checkpoints
+        self._slots = 0  # how many temporary checkpoints there may be
         self._end: Arrays | None = None
 
     @functools.cached_property
@@ -64,7 +64,7 @@ class Trajectory:
         return self._checksums[self.count]
 
     def inputs(self, number: int) -> Inputs:
-        """Steps are first read in their order."""
+        """The inputs of a step, checked against their first read. First reads must come in step order."""
         batch, weights = self.batches[number], None if self.weights is None else self.weights[number]
         checksum = host_arrays.checksum((batch, weights), self._checksums[number])
         if number + 1 == len(self._checksums):
@@ -85,7 +85,7 @@ class Trajectory:
 
     @contextlib.contextmanager
     def opened(self, kind: str, require: Callable[[work_folder.Folder], None] | None = None) -> Iterator[None]:
-        """Holds the folder, if there is one, after checking that it is this run's. `require` checks more."""
+        """Locks the folder, if there is one, and checks that it belongs to this run. `require` adds further checks."""
         with contextlib.ExitStack() as held:
             if self._folder is not None or jax.process_count() > 1:
                 hosts.require_same(self._description)
@@ -111,7 +111,7 @@ class Trajectory:
         return self._end
 
     def state_before(self, wanted: int) -> State:
-        """For a backward sweep, which needs no temporary checkpoint beyond `wanted` again."""
+        """Replays the state before step `wanted`. A backward sweep never returns, so later temporary checkpoints go."""
         temporary = {each for each in self._kept[self._scratch] if each % self._spacing[self._scratch]}
         self._drop(self._scratch, {each for each in temporary if each > wanted})
         first, state = self._last_checkpoint(wanted)
@@ -125,7 +125,7 @@ class Trajectory:
             self._drop(store, set(kept))
 
     def retrain(self, variants: Sequence[Callable[[int, Inputs], Inputs]], advance: Callable[[], None]) -> list[Any]:
-        """The trained weights of runs that change each step's inputs. They go side by side, to read a batch once."""
+        """The final weights of runs that each modify the inputs. The runs advance together, to read each batch once."""
         states: list[State] = []
         for number in range(self.count):
             inputs = self.inputs(number)
@@ -184,7 +184,7 @@ class Trajectory:
 
     def _plan_checkpoints(self) -> None:
         def fit(store: Store) -> int:
-            """With the start, which is kept anyway. All processes take the least."""
+            """The number of states that fit, counting the initial one. All processes take the minimum."""
             states = min(self.count, 1 + store.capacity() / tracing.count_bytes(self.start))
             return -hosts.highest(-max(2, int(states)))[0]
 
@@ -208,7 +208,7 @@ class Trajectory:
         first = self._as_inputs(self.batches[0], None, 0)
 
         def probe() -> list[float]:
-            """The first loss, and how far the first step moves the state."""
+            """The first loss, and the L1 distance that the first step moves the state."""
             after, loss = self._forward(step.on_device(self.start), first, 0)
             pairs = zip(host_arrays.all_to_host(after), self.start, step.types)
             return [loss, sum(np.abs(new - old).sum(dtype=float) for new, old, own in pairs if tracing.is_inexact(own))]
@@ -219,7 +219,7 @@ class Trajectory:
         work.require_same_function("first step", work_folder.Function(step.jaxpr(first), probe))
 
     def _require_same_batches(self, disk: stores.InFolder, work: work_folder.Folder) -> None:
-        """The furthest state that the folder holds begins with the checksum of the batches before it."""
+        """Each checkpoint starts with the checksum of the batches before it. The latest one is compared."""
         furthest = sorted(self._kept[disk], reverse=True)
         for name, count in [(_END, self.count), *((f"{_STATE}{number}", number) for number in furthest)]:
             if stored := disk.get(name, 1):
@@ -238,7 +238,7 @@ def require_one_for_each_step(batches: Any, weights: Any = None) -> None:
 
 
 def as_hyper(hyper: Any, step: Step | None = None) -> Any:
-    """As arrays of a strong type, so that other values compile nothing anew. A whole number becomes a float."""
+    """Converts to strongly typed float arrays, so that other values do not trigger a recompilation."""
 
     def as_array(leaf: Any) -> jax.Array:
         return jnp.asarray(leaf, jnp.result_type(leaf if tracing.is_inexact(jax.typeof(leaf)) else float))

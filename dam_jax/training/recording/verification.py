@@ -1,4 +1,4 @@
-"""Trains again with less weight on some rows, and compares the measures' changes with what the scores predict."""
+"""Retrains with less weight on some rows, and compares the change in the query losses with the scores' prediction."""
 
 import functools
 import math
@@ -15,8 +15,8 @@ from dam_jax.training.recording.measures import Measures
 from dam_jax.training.recording.step import Inputs
 from dam_jax.training.recording.trajectory import Trajectory
 
-_MAX_SCALE_ERROR = 3.0  # a scale of a third goes with an LDS of about 0.55, if the error is noise
-_CHECKED_SHARE, _MAX_CHECKED_CUT = 0.1, 0.5  # of the rows, and of each one's weight
+_MAX_SCALE_ERROR = 3.0  # if the error is noise, a scale of 1/3 corresponds to an LDS of about 0.55
+_CHECKED_SHARE, _MAX_CHECKED_CUT = 0.1, 0.5  # the fraction of rows to down-weight, and by how much
 _JITTER, _MAX_ROUNDING, _ROUNDING_UNITS = 1e-3, 1e-3, 32
 
 
@@ -24,35 +24,39 @@ class Verification(NamedTuple):
     """What `Run.verify` and `Run.check` return. The arrays have a row for each retraining."""
 
     lds: float
-    """The linear datamodeling score: the rank correlation of the predicted and the true changes, averaged over the
-    measures. 1 is perfect, and 0 is noise. It is NaN from `check`, which retrains too seldom."""
+    """The linear datamodeling score: the Spearman correlation of predicted and true changes, averaged over the query
+    losses.
+
+    1 is perfect, and 0 is noise. `check` retrains too few times for it, and returns NaN.
+    """
     scale: float
-    """The slope of the true changes on the predicted ones. 1 is right, and the scores of a chaotic run have about 0."""
+    """The regression slope of the true changes on the predicted ones. It is 1 ideally, and near 0 for a chaotic run."""
     is_reliable: bool
     """Whether the scale is between a third and three, or the changes are too small to tell from rounding."""
     predicted: np.ndarray
-    """`[retrainings, measures]`: each measure's change, by the scores."""
+    """`[retrainings, query losses]`: the change in each query loss that the scores predict."""
     true: np.ndarray
-    """The same, by retraining."""
+    """The change that retraining gave, in the same shape."""
     removed: np.ndarray
-    """`[retrainings, rows]`: the share of its weight that each row lost."""
+    """`[retrainings, rows]`: the fraction of its weight that each row lost."""
 
 
 class Experiment:
-    """`scores[k]` has a last axis of measures. `rows[k]` numbers the row of each loss of step k, or has -1."""
+    """`scores[k]` has a last axis of query losses. `rows[k]` gives the row of each loss of step k, or -1."""
 
     def __init__(self, trajectory: Trajectory, measures: Measures, scores: Sequence[Any], rows: Any) -> None:
         self._trajectory, self._measures = trajectory, measures
         self._rows = _numbered([np.shape(own)[:-1] for own in scores]) if rows is None else list(map(np.asarray, rows))
         if [own.shape for own in self._rows] != [np.shape(own)[:-1] for own in scores]:
             raise InputError("rows needs an array of row numbers for each step, with the shape of its losses")
-        self._effects = np.zeros((1 + max(own.max() for own in self._rows), measures.count))  # of a row's whole weight
+        # The score of each whole row.
+        self._effects = np.zeros((1 + max(own.max() for own in self._rows), measures.count))
         for number, (own, numbers) in enumerate(zip(scores, self._rows)):
             weights = 1 if trajectory.weights is None else np.asarray(trajectory.weights[number])[..., None]
             np.add.at(self._effects, numbers[numbers >= 0], (own * weights)[numbers >= 0])
         self._present = np.unique(np.concatenate([own[own >= 0] for own in self._rows]))
         self._value = self._measured(trajectory.step.on_device(trajectory.end()))
-        # So that each measure counts alike, whatever its unit.
+        # Normalise each query loss, so that all count equally whatever their scale.
         norms = np.linalg.norm(self._effects, axis=0)
         self._units = 1 / np.where(norms > 0, norms, 1)
 
@@ -67,9 +71,9 @@ class Experiment:
         return found._replace(lds=float(np.mean([stats.spearmanr(*pair).statistic for pair in varying] or math.nan)))
 
     def check(self, rng: np.random.Generator) -> Verification:
-        """One retraining takes weight from rows that score above the median, and one from rows below it.
+        """One retraining down-weights rows that score above the median, and the other rows that score below it.
 
-        Random rows would mostly cancel. These add up, so two retrainings are enough to tell the scores from noise.
+        The effects of random rows would mostly cancel. These add up, so two retrainings can tell the scores from noise.
         """
         order = self._present[np.argsort(self._effects[self._present] @ self._units, kind="stable")]
         count, removed = max(1, round(_CHECKED_SHARE * len(order))), np.zeros((2, len(self._effects)))
@@ -78,7 +82,8 @@ class Experiment:
         found = self._compare(removed)
         if found.is_reliable:
             return found
-        # Under low-precision matmuls, a short run's effects may be smaller than its rounding errors.
+        # Under low-precision matmuls, a short run's true effects may be smaller than its rounding error. A third
+        # retraining with a tiny perturbation measures that error.
         jitter = _JITTER * rng.standard_normal((1, len(self._effects)))
         (rounding,) = np.abs(self._changes(jitter) + jitter @ self._effects)
         is_rounding = bool(np.all(rounding <= _MAX_ROUNDING * np.abs(self._value)))
@@ -103,7 +108,7 @@ class Experiment:
         return found.astype(np.promote_types(found.dtype, np.float32))
 
     def _changes(self, removed: np.ndarray) -> np.ndarray:
-        """Two retrainings at a time. A folder keeps their measures, so a call that is repeated resumes."""
+        """The true changes, from two retrainings at a time. A folder caches the results, so a repeated call resumes."""
         trajectory, disk, values = self._trajectory, self._trajectory.disk, []
 
         def reweighted(cuts: np.ndarray, number: int, inputs: Inputs) -> Inputs:
@@ -128,7 +133,7 @@ class Experiment:
 
 
 def _numbered(shapes: Sequence[tuple[int, ...]]) -> list[np.ndarray]:
-    """Each entry of a step's first axis is a row of its own."""
+    """The default row numbers: each entry of a step's first axis is a separate row."""
     found, first = [], 0
     for shape in shapes:
         count = shape[0] if shape else 1
