@@ -52,7 +52,7 @@ def main() -> None:
     model = language.with_lora(models.load(options.model), key=key).on_device()
     rows, asked = posts(options.folder, "train", size.steps * size.rows), posts(options.folder, "test", size.queries)
     by_step = [rows[first : first + size.rows] for first in range(0, len(rows), size.rows)]
-    *batches, queries = (language.encode(model, own, size.tokens, truncate=True) for own in (*by_step, asked))
+    *batches, queries = (language.encode(model, texts, size.tokens, truncate=True) for texts in (*by_step, asked))
     terms, measure = language.loss_terms(model), language.loss(model)
 
     run = training.record(
@@ -72,9 +72,9 @@ def main() -> None:
 
     smooth = run.verify(measure, size.retrainings, queries=queries, scores=scores)
     rough = run.rerecord(hyper=TINY_EPS_ROOT).verify(measure, size.retrainings, queries=queries)
-    for eps_root, found in ((options.eps_root, smooth), (TINY_EPS_ROOT, rough)):
+    for eps_root, result in ((options.eps_root, smooth), (TINY_EPS_ROOT, rough)):
         print(
-            f"eps_root {eps_root:g}: LDS {found.lds:.3f}, and the true changes are {found.scale:.2f} of the predicted"
+            f"eps_root {eps_root:g}: LDS {result.lds:.3f}, and the true changes are {result.scale:.2f} of the predicted"
         )
 
 

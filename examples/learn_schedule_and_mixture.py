@@ -59,9 +59,9 @@ def main() -> None:
 
     model = language.with_lora(models.load(options.model), key=key).on_device()
     by_topic = [posts(topic, "train", size.steps + size.held_out) for topic in topics]
-    texts = [*zip(*(own[: size.steps] for own in by_topic)), by_topic[0][size.steps :]]
+    texts = [*zip(*(item[: size.steps] for item in by_topic)), by_topic[0][size.steps :]]
     texts.append(posts(topics[0], "test", size.held_out))
-    *batches, guide, test = (language.encode(model, own, size.tokens, truncate=True) for own in texts)
+    *batches, guide, test = (language.encode(model, item, size.tokens, truncate=True) for item in texts)
     terms, loss = language.loss_terms(model), jax.jit(language.loss(model))
 
     def losses(params: Any, batch: language.Batch, key: jax.Array, hyper: dict[str, jax.Array]) -> jax.Array:
@@ -78,7 +78,7 @@ def main() -> None:
             changes, state = OUTER_OPTIMIZER.update(run.grad(measure, wrt=("hyper",))["hyper"], state)
             hyper = optax.apply_updates(hyper, changes)
             run = run.rerecord(hyper=hyper)
-        shares = ", ".join(f"{topic.name} {own:.0%}" for topic, own in zip(topics, jax.nn.softmax(hyper["mixture"])))
+        shares = ", ".join(f"{topic.name} {item:.0%}" for topic, item in zip(topics, jax.nn.softmax(hyper["mixture"])))
         print(f"round {number}: test loss {loss(run.params, test, key):.4f}; {shares}", flush=True)
     print("learning rates:", *(f"{rate:.1e}" for rate in np.exp(hyper["log_rates"])))
 

@@ -12,7 +12,7 @@ from dam_jax.attribution.examples import Example
 from dam_jax.attribution.settings import Settings
 from dam_jax.models.language.packing import Packed
 
-_ROUNDING = 8  # tokens
+_LENGTH_MULTIPLE = 8  # tokens
 _LENGTH_NOISE = 0.2  # added to the lengths when sorting, so that each epoch groups the rows differently
 
 Bins = list[list[int]]  # the rows of each packed sequence
@@ -40,9 +40,9 @@ class Batches(Sequence[Packed]):
     def __getitem__(self, number: Any) -> Any:
         batch = pack(self._examples, self._steps[number], self._shapes[number])
         is_scored = batch.targets > 0
-        return batch._replace(factors=is_scored * (is_scored.size / is_scored.sum()))
+        return batch._replace(loss_scales=is_scored * (is_scored.size / is_scored.sum()))
 
-    def taking(self, steps: Sequence[int]) -> "Batches":
+    def subset(self, steps: Sequence[int]) -> "Batches":
         taken = copy.copy(self)
         taken._steps, taken._shapes = [self._steps[each] for each in steps], [self._shapes[each] for each in steps]
         return taken
@@ -54,33 +54,33 @@ class Batches(Sequence[Packed]):
     def slot_rows(self, number: int) -> np.ndarray:
         """The row that each of a step's losses belongs to, or -1."""
         found = np.full((len(self._steps[number]), self._shapes[number].slots), -1)
-        for own, rows in zip(found, self._steps[number]):
+        for slots, rows in zip(found, self._steps[number]):
             repeated = np.repeat(rows, [len(self._examples[row].scored) for row in rows])
-            own[: len(repeated)] = repeated
+            slots[: len(repeated)] = repeated
         return found
 
 
 def pack(examples: Sequence[Example], bins: Bins, shape: Shape) -> Packed:
     """Packs each bin into one sequence. The loss scales of each row's tokens sum to one."""
     tokens, positions = np.zeros((2, len(bins), shape.length), np.int32)
-    targets, factors = np.zeros((len(bins), shape.slots), np.int32), np.zeros((len(bins), shape.slots))
+    targets, loss_scales = np.zeros((len(bins), shape.slots), np.int32), np.zeros((len(bins), shape.slots))
     for number, rows in enumerate(bins):
-        place = slot = 0
-        for own in (examples[row] for row in rows):
-            places, slots = slice(place, place + len(own.tokens)), slice(slot, slot + len(own.scored))
-            tokens[number, places], positions[number, places] = own.tokens, np.arange(len(own.tokens))
-            targets[number, slots], factors[number, slots] = place + own.scored, 1 / len(own.scored)
-            place, slot = places.stop, slots.stop
-    return Packed(tokens, positions, targets, factors)
+        offset = slot = 0
+        for example in (examples[row] for row in rows):
+            span, slots = slice(offset, offset + len(example.tokens)), slice(slot, slot + len(example.scored))
+            tokens[number, span], positions[number, span] = example.tokens, np.arange(len(example.tokens))
+            targets[number, slots], loss_scales[number, slots] = offset + example.scored, 1 / len(example.scored)
+            offset, slot = span.stop, slots.stop
+    return Packed(tokens, positions, targets, loss_scales)
 
 
 def shape_of(examples: Sequence[Example], bins: Bins) -> Shape:
     length = max(sum(len(examples[row].tokens) for row in rows) for rows in bins)
     slots = max(sum(len(examples[row].scored) for row in rows) for rows in bins)
-    return Shape(*(math.ceil(size / _ROUNDING) * _ROUNDING for size in (length, slots)))
+    return Shape(*(math.ceil(size / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE for size in (length, slots)))
 
 
-def balanced(rows: Sequence[int], lengths: np.ndarray, count: int, rng: np.random.Generator | None = None) -> Bins:
+def balanced_bins(rows: Sequence[int], lengths: np.ndarray, count: int, rng: np.random.Generator | None = None) -> Bins:
     """Splits the rows into `count` bins of similar length. The longest remaining row goes to the emptiest bin."""
     keys = lengths[rows] * (1 if rng is None else rng.lognormal(0, _LENGTH_NOISE, len(rows)))
     bins: Bins = [[] for _ in range(count)]
@@ -94,14 +94,14 @@ def balanced(rows: Sequence[int], lengths: np.ndarray, count: int, rng: np.rando
 
 def _steps(examples: Sequence[Example], settings: Settings) -> list[Bins]:
     """With shuffling, a step has `batch_size` rows on average, and all steps have about the same number of tokens."""
-    lengths, size = np.array([len(own.tokens) for own in examples]), settings.batch_size
+    lengths, size = np.array([len(example.tokens) for example in examples]), settings.batch_size
     usable, rng, steps = np.flatnonzero(lengths).tolist(), np.random.default_rng(settings.seed), []
     for _ in range(settings.epochs):
         groups = [usable[first : first + size] for first in range(0, len(usable), size)]
         if settings.shuffle:
-            even = balanced(usable, lengths, len(groups), rng)
+            even = balanced_bins(usable, lengths, len(groups), rng)
             groups = [even[number] for number in rng.permutation(len(even))]
-        steps += [balanced(rows, lengths, settings.microbatches) for rows in groups]
+        steps += [balanced_bins(rows, lengths, settings.microbatches) for rows in groups]
     return steps
 
 
@@ -111,9 +111,11 @@ def _bucketed(needed: Sequence[Shape], compile_tokens: int) -> list[Shape]:
     below = np.append(0, np.cumsum(counts))
     best: list[tuple[int, list[int]]] = [(0, [])]  # entry i is the cost and the buckets for the i shortest lengths
     for end, length in enumerate(lengths.tolist(), 1):
-        ways = ((cost + length * (below[end] - below[start]), own) for start, (cost, own) in enumerate(best))
-        cost, earlier = min(ways)
+        options = ((cost + length * (below[end] - below[start]), bucket) for start, (cost, bucket) in enumerate(best))
+        cost, earlier = min(options)
         best.append((cost + compile_tokens, [*earlier, length]))
     chosen = [next(length for length in best[-1][1] if length >= shape.length) for shape in needed]
-    slots = {own: max(shape.slots for shape, length in zip(needed, chosen) if length == own) for own in set(chosen)}
+    slots = {
+        bucket: max(shape.slots for shape, length in zip(needed, chosen) if length == bucket) for bucket in set(chosen)
+    }
     return [Shape(length, slots[length]) for length in chosen]

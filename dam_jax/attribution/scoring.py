@@ -11,7 +11,7 @@ import numpy as np
 from etils import epath
 
 from dam_jax import models, training
-from dam_jax.attribution import examples, results, smoothing, tuning
+from dam_jax.attribution import examples, metasmoothness, results, tuning
 from dam_jax.attribution.settings import Settings
 from dam_jax.attribution.tables import Row
 from dam_jax.data import documents, whole_rows
@@ -56,13 +56,13 @@ def attribute(settings: Settings, rows: Sequence[Row], queries: Sequence[Row], r
             outputs.require_writable(folder / name, request.inputs, force=True)
         announcements.announce()
         record = _earlier_record(settings, rows, folder)  # another command may have written the folder meanwhile
-        record = record or results.Record(settings=settings, rows_hash=_hash(rows), eps_root=smoothing.choose(job))
+        record = record or results.Record(settings=settings, rows_hash=_hash(rows), eps_root=metasmoothness.choose(job))
         found, scores = _score(job, record, request)
         earlier_check, record.scoring = record.scoring and record.scoring.check, None
         _save(record, folder)
         with outputs.replacing(folder / SCORES) as draft:
             np.save(draft, scores)
-        scored = [row.fields | dict(zip(columns, own)) for row, own in zip(rows, scores.tolist())]
+        scored = [row.fields | dict(zip(columns, row_scores)) for row, row_scores in zip(rows, scores.tolist())]
         whole_rows.write(scored, folder / request.table)
         models.save(job.model._replace(params=found.run.params), folder / MODEL)
         record.scoring = _summary(job, found, scores, _hash(queries))
@@ -72,17 +72,17 @@ def attribute(settings: Settings, rows: Sequence[Row], queries: Sequence[Row], r
     return record.scoring
 
 
-def _score(job: tuning.Tuning, record: results.Record, request: Request) -> tuple[smoothing.Checked, np.ndarray]:
+def _score(job: tuning.Tuning, record: results.Record, request: Request) -> tuple[metasmoothness.Checked, np.ndarray]:
     def folder_for(eps_root: float) -> Path:
         record.eps_root = eps_root
         _save(record, request.folder)
         return request.folder / f"run-eps-root-{eps_root:g}"
 
     # Whether a run is chaotic does not depend on the queries, so new queries need no retraining.
-    checks, queries = request.checks and not record.passed_check, tuning.one_by_one(job.queries)
+    checks, queries = request.checks and not record.passed_check, tuning.pack_separately(job.queries)
     trainings = (record.scoring is None) + 2 * checks + request.retrainings
-    smoothing.announce_the_time(job, record.eps_root, trainings + 1.5 + len(job.queries))
-    found = smoothing.checked_scores(
+    metasmoothness.log_time_estimate(job, record.eps_root, trainings + 1.5 + len(job.queries))
+    found = metasmoothness.checked_scores(
         job,
         queries,
         record.eps_root,
@@ -98,22 +98,26 @@ def _score(job: tuning.Tuning, record: results.Record, request: Request) -> tupl
     return found, job.row_scores(found.scores)
 
 
-def _summary(job: tuning.Tuning, found: smoothing.Checked, scores: np.ndarray, queries_hash: str) -> results.Scoring:
-    def extremes(own: np.ndarray) -> list[int]:
-        return [row for row in np.argsort(own, kind="stable")[:_SHOWN_ROWS].tolist() if own[row] < 0]
+def _summary(
+    job: tuning.Tuning, found: metasmoothness.Checked, scores: np.ndarray, queries_hash: str
+) -> results.Scoring:
+    def extremes(column: np.ndarray) -> list[int]:
+        return [row for row in np.argsort(column, kind="stable")[:_SHOWN_ROWS].tolist() if column[row] < 0]
 
-    chosen = [(extremes(own), extremes(-own)) for own in scores.T]
-    by_token = job.token_scores(found.scores, {row for both in chosen for own in both for row in own})
+    chosen = [(extremes(column), extremes(-column)) for column in scores.T]
+    by_token = job.token_scores(found.scores, {row for both in chosen for rows in both for row in rows})
 
     def shown(rows: list[int], query: int) -> list[results.Row]:
-        pieces = (examples.pieces(job.examples[row], by_token[row][:, query]) for row in rows)
-        return [results.Row(number=row + 1, score=scores[row, query], tokens=own) for row, own in zip(rows, pieces)]
+        tokens = (examples.token_texts(job.examples[row], by_token[row][:, query]) for row in rows)
+        return [results.Row(number=row + 1, score=scores[row, query], tokens=texts) for row, texts in zip(rows, tokens)]
 
-    packed = tuning.one_by_one(job.queries)
+    packed = tuning.pack_separately(job.queries)
     before, after = (job.losses_of(params, packed) for params in (job.model.params, found.run.params))
     queries = [
-        results.Query(text=own.text, loss_before=before[i], loss=after[i], helped=shown(helped, i), hurt=shown(hurt, i))
-        for i, (own, (helped, hurt)) in enumerate(zip(job.queries, chosen))
+        results.Query(
+            text=query.text, loss_before=before[i], loss=after[i], helped=shown(helped, i), hurt=shown(hurt, i)
+        )
+        for i, (query, (helped, hurt)) in enumerate(zip(job.queries, chosen))
     ]
     return results.Scoring(
         queries_hash=queries_hash,
@@ -125,8 +129,8 @@ def _summary(job: tuning.Tuning, found: smoothing.Checked, scores: np.ndarray, q
 
 
 def _as_stored(check: training.Verification) -> results.Check:
-    scale, lds = (None if math.isnan(own) else own for own in (check.scale, check.lds))
-    rows = [(1 + np.flatnonzero(own)).tolist() for own in check.removed]
+    scale, lds = (None if math.isnan(value) else value for value in (check.scale, check.lds))
+    rows = [(1 + np.flatnonzero(removed)).tolist() for removed in check.removed]
     return results.Check(scale=scale, lds=lds, predicted=check.predicted.tolist(), true=check.true.tolist(), rows=rows)
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dam_jax.attribution import smoothing, tuning
+from dam_jax.attribution import metasmoothness, tuning
 from dam_jax.attribution.examples import Example
 from dam_jax.errors import InputError
 from dam_jax.runs import announcements
@@ -40,8 +40,8 @@ class Selection(NamedTuple):
 
 
 def select(job: tuning.Tuning, request: Request) -> Selection:
-    guiding, held_out = _divide(job.queries, request.held_out, job.settings.seed)
-    is_usable, queries = job.token_counts > 0, tuning.together(guiding)
+    guiding, held_out = _split_queries(job.queries, request.held_out, job.settings.seed)
+    is_usable, queries = job.token_counts > 0, tuning.pack_as_one(guiding)
     if not 0 < round(request.drop * is_usable.sum()) < is_usable.sum():
         raise InputError(f"--drop {request.drop:g} of {is_usable.sum()} rows is none of them, or all")
 
@@ -50,11 +50,13 @@ def select(job: tuning.Tuning, request: Request) -> Selection:
 
     announcements.announce()
     with tuning.precision():
-        eps_root = smoothing.choose(job)
-        smoothing.announce_the_time(job, eps_root, 3.5 * request.rounds + 2 * request.checks + 2)
+        eps_root = metasmoothness.choose(job)
+        metasmoothness.log_time_estimate(job, eps_root, 3.5 * request.rounds + 2 * request.checks + 2)
         options = {"checks": request.checks, "may_raise_eps_root": job.settings.eps_root is None}
-        run, eps_root, scores, _ = smoothing.checked_scores(job, queries, eps_root, folder_for=folder_for, **options)
-        is_kept, harm = is_usable, np.zeros(len(is_usable))
+        run, eps_root, scores, _ = metasmoothness.checked_scores(
+            job, queries, eps_root, folder_for=folder_for, **options
+        )
+        is_kept, total_scores = is_usable, np.zeros(len(is_usable))
         for number in range(1, request.rounds + 1):
             steps = _order(job, number)
             if number > 1:
@@ -64,15 +66,15 @@ def select(job: tuning.Tuning, request: Request) -> Selection:
                     eps_root, weights, steps=steps, folder=folder_for(eps_root, number), keeps_checkpoints=True
                 )
                 scores = run.grad(job.query_loss, queries=queries)["weights"]
-            harm += _harm(job, scores, is_kept, steps)
-            is_kept = without_the_highest(harm, is_usable, request.drop * number / request.rounds)
+            total_scores += _relative_scores(job, scores, is_kept, steps)
+            is_kept = without_the_highest(total_scores, is_usable, request.drop * number / request.rounds)
             loss = job.losses_of(run.params, queries)[0]
             _log.info("round %d: the queries' loss was %.4f, and %d rows are now kept", number, loss, is_kept.sum())
         del run
         if not held_out:
             return Selection(is_kept, eps_root, 0, None)
-        trained = (trained_on(job, own, eps_root) for own in (is_usable, is_kept))
-        with_all, with_kept = (job.losses_of(params, tuning.together(held_out))[0] for params in trained)
+        trained = (trained_on(job, mask, eps_root) for mask in (is_usable, is_kept))
+        with_all, with_kept = (job.losses_of(params, tuning.pack_as_one(held_out))[0] for params in trained)
     return Selection(is_kept, eps_root, len(held_out), (with_all, with_kept))
 
 
@@ -107,29 +109,32 @@ def _weights(job: tuning.Tuning, is_kept: np.ndarray, steps: Sequence[int]) -> l
 
     Otherwise dropping rows would also lower the effective learning rate.
     """
-    found = []
+    weights = []
     for rows in _neighbours(job, steps):
-        kept = [is_kept[own] & (own >= 0) for own in rows]
-        factor = sum((own >= 0).sum() for own in rows) / max(1, sum(own.sum() for own in kept))
-        found += [factor * own for own in kept]
-    return found
+        kept = [is_kept[slots] & (slots >= 0) for slots in rows]
+        factor = sum((slots >= 0).sum() for slots in rows) / max(1, sum(mask.sum() for mask in kept))
+        weights += [factor * mask for mask in kept]
+    return weights
 
 
-def _harm(job: tuning.Tuning, scores: Sequence[np.ndarray], is_kept: np.ndarray, steps: Sequence[int]) -> np.ndarray:
-    """Each row's score relative to the rows that would take over its weight, normalised so that rounds count equally."""
+def _relative_scores(
+    job: tuning.Tuning, scores: Sequence[np.ndarray], is_kept: np.ndarray, steps: Sequence[int]
+) -> np.ndarray:
+    """Each row's score relative to the rows that would take over its weight, with unit norm in every round."""
     remaining, centred = iter(scores), []
     for rows in _neighbours(job, steps):
         near = list(itertools.islice(remaining, len(rows)))
-        of_kept = np.concatenate([own[is_kept[slots] & (slots >= 0)] for own, slots in zip(near, rows)])
-        centred += [own - of_kept.sum() / max(1, len(of_kept)) for own in near]
+        of_kept = np.concatenate([step_scores[is_kept[slots] & (slots >= 0)] for step_scores, slots in zip(near, rows)])
+        centred += [step_scores - of_kept.sum() / max(1, len(of_kept)) for step_scores in near]
     found = job.row_scores(centred, steps)[:, 0]
     return found / (np.linalg.norm(found) or 1)
 
 
-def _divide(queries: Sequence[Example], share: float, seed: int) -> tuple[list[Example], list[Example]]:
+def _split_queries(queries: Sequence[Example], share: float, seed: int) -> tuple[list[Example], list[Example]]:
     """Splits the queries into guiding and held-out ones. Duplicates of a query stay on the same side."""
-    texts = sorted({own.text for own in queries})
+    texts = sorted({query.text for query in queries})
     chosen = {
         texts[number] for number in np.random.default_rng(seed).permutation(len(texts))[: int(share * len(texts))]
     }
-    return [own for own in queries if own.text not in chosen], [own for own in queries if own.text in chosen]
+    guiding = [query for query in queries if query.text not in chosen]
+    return guiding, [query for query in queries if query.text in chosen]

@@ -38,12 +38,14 @@ class Tuning:
 
     def __init__(self, settings: Settings, rows: Sequence[Row], queries: Sequence[Row]) -> None:
         model = models.load(settings.model, kinds=pretrained.DECODERS)
-        self.examples, self.queries = (examples.of_rows(model, own, settings) for own in (rows, queries))
-        self.token_counts = np.array([len(own.scored) for own in self.examples])
+        self.examples, self.queries = (examples.of_rows(model, table, settings) for table in (rows, queries))
+        self.token_counts = np.array([len(example.scored) for example in self.examples])
         if not self.token_counts.any():
-            raise InputError(f"no training row has a token to score; the first is {rows[0].place}")
-        if empty := next((row for row, own in zip(queries, self.queries) if not len(own.scored)), None):
-            raise InputError(f"{empty.place}: this query has no token to score; a text needs two, and a chat an answer")
+            raise InputError(f"no training row has a token to score; the first is {rows[0].location}")
+        if empty := next((row for row, example in zip(queries, self.queries) if not len(example.scored)), None):
+            raise InputError(
+                f"{empty.location}: this query has no token to score; a text needs two, and a chat an answer"
+            )
 
         self.settings, self._key = settings, jax.random.key(settings.seed)
         self.model = (
@@ -54,7 +56,7 @@ class Tuning:
         self.slot_rows = [self.batches.slot_rows(number) for number in range(len(self.batches))]
         self.learning_rates = _learning_rates(settings, len(self.batches))
 
-        longest = max(len(own.tokens) for own in (*self.examples, *self.queries))
+        longest = max(len(example.tokens) for example in (*self.examples, *self.queries))
         activations = _ACTIVATION_BYTES * model.config.layers * model.config.width * max(self.batches.longest, longest)
         self._losses = packing.losses(model, longest, recompute=activations > machine.device_memory() / 2)
         self.query_loss = jax.jit(self._query_loss)
@@ -70,9 +72,11 @@ class Tuning:
         keeps_checkpoints: bool = False,
     ) -> training.Run:
         """`steps` lists the batches to train on, in order. A trial uses a few, at a constant `learning_rate`."""
-        rates = self.learning_rates if learning_rate is None else np.full_like(self.learning_rates, learning_rate)
-        batches = self.batches if steps is None else self.batches.taking(steps)
-        hyper = {"learning_rates": rates, "eps_root": eps_root}
+        learning_rates = (
+            self.learning_rates if learning_rate is None else np.full_like(self.learning_rates, learning_rate)
+        )
+        batches = self.batches if steps is None else self.batches.subset(steps)
+        hyper = {"learning_rates": learning_rates, "eps_root": eps_root}
         options: dict[str, Any] = {
             "checkpoints": None if keeps_checkpoints else 1,
             "show_progress": learning_rate is None,
@@ -97,45 +101,49 @@ class Tuning:
     def row_scores(self, scores: Sequence[np.ndarray], steps: Sequence[int] | None = None) -> np.ndarray:
         """`[rows, queries]`: the sums over each row's tokens, and over the epochs."""
         found = np.zeros((len(self.examples), scores[0].shape[-1]))
-        for own, number in zip(scores, range(len(scores)) if steps is None else steps):
+        for step_scores, number in zip(scores, range(len(scores)) if steps is None else steps):
             rows = self.slot_rows[number]
-            np.add.at(found, rows[rows >= 0], own[rows >= 0])
+            np.add.at(found, rows[rows >= 0], step_scores[rows >= 0])
         return found
 
     def token_scores(self, scores: Sequence[np.ndarray], wanted: set[int]) -> dict[int, np.ndarray]:
         """For each wanted row, its scores `[scored tokens, queries]`."""
         found: dict[int, Any] = dict.fromkeys(wanted, 0)
-        for own, rows in zip(scores, self.slot_rows):
+        for step_scores, rows in zip(scores, self.slot_rows):
             for row in wanted.intersection(rows.ravel().tolist()):
-                found[row] = found[row] + own[rows == row]
+                found[row] = found[row] + step_scores[rows == row]
         return found
 
     def losses_of(self, params: Any, queries: Packed) -> np.ndarray:
-        return np.array([self.query_loss(params, Packed(*own)) for own in zip(*queries)], float)
+        return np.array([self.query_loss(params, Packed(*leaves)) for leaves in zip(*queries)], float)
 
     def _query_loss(self, params: Any, query: Packed) -> jax.Array:
         if len(query.tokens) == 1:
             return self._losses(params, query).sum()
-        of_sequence = jax.checkpoint(lambda own: self._losses(params, Packed(*(leaf[None] for leaf in own))).sum())
+        of_sequence = jax.checkpoint(
+            lambda sequence: self._losses(params, Packed(*(leaf[None] for leaf in sequence))).sum()
+        )
         return lax.map(of_sequence, query).sum()
 
     def _optimizer(self, hyper: dict[str, Any]) -> optax.GradientTransformation:
-        rates, decay = hyper["learning_rates"], self.settings.weight_decay
-        return optax.adamw(lambda count: rates[count], eps_root=hyper["eps_root"], weight_decay=decay)
+        learning_rates, decay = hyper["learning_rates"], self.settings.weight_decay
+        return optax.adamw(lambda count: learning_rates[count], eps_root=hyper["eps_root"], weight_decay=decay)
 
 
-def one_by_one(queries: Sequence[Example]) -> Packed:
+def pack_separately(queries: Sequence[Example]) -> Packed:
     """Packs each query separately, for `queries=`. `Tuning.query_loss` then gives each one's mean token loss."""
     bins = [[number] for number in range(len(queries))]
     return Packed(*(leaf[:, None] for leaf in batching.pack(queries, bins, batching.shape_of(queries, bins))))
 
 
-def together(queries: Sequence[Example]) -> Packed:
+def pack_as_one(queries: Sequence[Example]) -> Packed:
     """Packs all the queries as a single one, whose loss is the mean of their losses."""
-    lengths = np.array([len(own.tokens) for own in queries])
-    bins = batching.balanced(range(len(queries)), lengths, min(len(queries), math.ceil(lengths.sum() / _QUERY_TOKENS)))
+    lengths = np.array([len(query.tokens) for query in queries])
+    bins = batching.balanced_bins(
+        range(len(queries)), lengths, min(len(queries), math.ceil(lengths.sum() / _QUERY_TOKENS))
+    )
     packed = batching.pack(queries, bins, batching.shape_of(queries, bins))
-    return Packed(*(leaf[None] for leaf in packed._replace(factors=packed.factors / len(queries))))
+    return Packed(*(leaf[None] for leaf in packed._replace(loss_scales=packed.loss_scales / len(queries))))
 
 
 def _learning_rates(settings: Settings, steps: int) -> np.ndarray:

@@ -170,7 +170,9 @@ def _print(found: "results.Scoring") -> None:
 
     def excerpt(text: str) -> str:
         """Shortens a text to one line, and escapes control characters so that a terminal does not act on them."""
-        line = "".join(own if own.isprintable() else repr(own)[1:-1] for own in " ".join(text.split()))
+        line = "".join(
+            character if character.isprintable() else repr(character)[1:-1] for character in " ".join(text.split())
+        )
         half = _PRINTED_CHARACTERS // 2
         return line if len(line) <= _PRINTED_CHARACTERS else f"{line[:half]} ... {line[-half:]}"
 

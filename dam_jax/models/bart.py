@@ -15,7 +15,7 @@ from dam_jax.errors import InputError
 from dam_jax.models.parts import blocks, encoder_decoder
 from dam_jax.models.parts.layers import AnyArray, causal_bias, padding_bias, project
 from dam_jax.models.weights import hub_layout
-from dam_jax.models.weights.hub_layout import Place, Tensors, biased
+from dam_jax.models.weights.hub_layout import TensorGroup, Tensors, weight_and_bias
 
 _FIRST_POSITION = 2  # BART's position table has two unused rows at the start
 
@@ -134,10 +134,12 @@ _CROSS = {
 _TIED = ("shared", "encoder.embed_tokens", "decoder.embed_tokens", "lm_head")  # a file may hold any one of them
 
 
-def from_hub(stated: Mapping[str, Any], tensors: Tensors) -> tuple[BartConfig, dict[str, np.ndarray]]:
+def from_hub(hub_config: Mapping[str, Any], tensors: Tensors) -> tuple[BartConfig, dict[str, np.ndarray]]:
     """Like `bert.from_hub`."""
-    config = BartConfig(**hub_layout.config_fields(_CONFIG_NAMES, stated))
-    if any(getattr(config, ours) != value for ours, value in hub_layout.config_fields(_DECODER_NAMES, stated).items()):
+    config = BartConfig(**hub_layout.config_fields(_CONFIG_NAMES, hub_config))
+    if any(
+        getattr(config, ours) != value for ours, value in hub_layout.config_fields(_DECODER_NAMES, hub_config).items()
+    ):
         raise InputError("a BART whose encoder and decoder differ in heads or width is not supported")
     renamed = {"model." + name.removeprefix("model."): tensor for name, tensor in tensors.items()}
     tied = [name for part in _TIED if (name := f"model.{part}.weight") in renamed]
@@ -154,15 +156,17 @@ def config_to_hub(config: BartConfig) -> dict[str, Any]:
     }
 
 
-def places(config: BartConfig) -> Iterator[Place]:
-    yield Place("embedding", None, ["model.shared.weight"])
-    yield Place("logit_bias", None, ["final_logits_bias"])
+def places(config: BartConfig) -> Iterator[TensorGroup]:
+    yield TensorGroup("embedding", None, ["model.shared.weight"])
+    yield TensorGroup("logit_bias", None, ["final_logits_bias"])
     cross = [f"model.decoder.layers.{i}.encoder_attn.{x}_proj" for i in range(config.decoder_layers) for x in "kv"]
-    yield from biased("cross_kv", None, cross)
+    yield from weight_and_bias("cross_kv", None, cross)
     stacks = {"encoder": (config.encoder_layers, _LAYER), "decoder": (config.decoder_layers, _LAYER | _CROSS)}
     for stack, (depth, parts) in stacks.items():
-        yield Place(f"{stack}/positions", None, [f"model.{stack}.embed_positions.weight"])
-        yield from biased(f"{stack}/norm", None, [f"model.{stack}.layernorm_embedding"])
+        yield TensorGroup(f"{stack}/positions", None, [f"model.{stack}.embed_positions.weight"])
+        yield from weight_and_bias(f"{stack}/norm", None, [f"model.{stack}.layernorm_embedding"])
         for i in range(depth):
             for ours, modules in parts.items():
-                yield from biased(f"{stack}/layers/{ours}", i, [f"model.{stack}.layers.{i}.{m}" for m in modules])
+                yield from weight_and_bias(
+                    f"{stack}/layers/{ours}", i, [f"model.{stack}.layers.{i}.{m}" for m in modules]
+                )

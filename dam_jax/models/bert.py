@@ -14,7 +14,7 @@ from dam_jax.errors import InputError
 from dam_jax.models.parts import blocks
 from dam_jax.models.parts.layers import AnyArray, padding_bias
 from dam_jax.models.weights import hub_layout
-from dam_jax.models.weights.hub_layout import Place, Tensors, biased
+from dam_jax.models.weights.hub_layout import TensorGroup, Tensors, weight_and_bias
 
 
 class HeadLayout(NamedTuple):
@@ -117,12 +117,12 @@ _LAYER = {
 
 
 def from_hub(
-    stated: Mapping[str, Any], tensors: Tensors, kind: type[BertConfig] = BertConfig
+    hub_config: Mapping[str, Any], tensors: Tensors, kind: type[BertConfig] = BertConfig
 ) -> tuple[Any, dict[str, np.ndarray]]:
     """Converts config.json, and renames the tensors to the names that `places` uses."""
-    if stated.get("position_embedding_type", "absolute") != "absolute" or stated.get("is_decoder"):
+    if hub_config.get("position_embedding_type", "absolute") != "absolute" or hub_config.get("is_decoder"):
         raise InputError("only BERT encoders with absolute positions are supported")
-    config = kind(**hub_layout.config_fields(_CONFIG_NAMES, stated))
+    config = kind(**hub_layout.config_fields(_CONFIG_NAMES, hub_config))
     return config, encoder_tensors(config, tensors)
 
 
@@ -135,18 +135,18 @@ def encoder_tensors(config: BertConfig, tensors: Tensors) -> dict[str, np.ndarra
 
 
 def config_to_hub(config: BertConfig) -> dict[str, Any]:
-    stated = {theirs: getattr(config, ours) for ours, theirs in _CONFIG_NAMES.items()}
-    return stated | {"architectures": [f"{config.HEADS.class_prefix}Model"]}
+    hub_config = {theirs: getattr(config, ours) for ours, theirs in _CONFIG_NAMES.items()}
+    return hub_config | {"architectures": [f"{config.HEADS.class_prefix}Model"]}
 
 
 def places(
     config: BertConfig, stack: str = "encoder.layer", layer: Mapping[str, Sequence[str]] = _LAYER
-) -> Iterator[Place]:
-    yield Place("embedding", None, ["embeddings.word_embeddings.weight"])
-    yield Place("positions", None, ["embeddings.position_embeddings.weight"])
+) -> Iterator[TensorGroup]:
+    yield TensorGroup("embedding", None, ["embeddings.word_embeddings.weight"])
+    yield TensorGroup("positions", None, ["embeddings.position_embeddings.weight"])
     if config.segments:
-        yield Place("segments", None, ["embeddings.token_type_embeddings.weight"])
-    yield from biased("norm", None, ["embeddings.LayerNorm"])
+        yield TensorGroup("segments", None, ["embeddings.token_type_embeddings.weight"])
+    yield from weight_and_bias("norm", None, ["embeddings.LayerNorm"])
     for i in range(config.layers):
         for ours, modules in layer.items():
-            yield from biased(f"layers/{ours}", i, [f"{stack}.{i}.{module}" for module in modules])
+            yield from weight_and_bias(f"layers/{ours}", i, [f"{stack}.{i}.{module}" for module in modules])

@@ -51,7 +51,7 @@ class Bottleneck(nn.Module):
 
     def encode(self, tokens: Int[AnyArray, "batch length"]) -> Float[Array, "batch latent"]:
         """The sum of the words' sigmoid states, centred and scaled to a standard deviation of about 1."""
-        x, real = self._placed(tokens), tokens != PAD
+        x, real = self._embed_with_positions(tokens), tokens != PAD
         for layer in self.encoder:
             x = layer(x, real[:, None, None])
         states = jax.nn.sigmoid(self.to_latent(self.encoder_norm(x))) - 0.5
@@ -64,20 +64,20 @@ class Bottleneck(nn.Module):
     def greedy(self, latent: Array, length: int, allowed: Bool[AnyArray, " word"]) -> Int[AnyArray, "batch length"]:
         """Greedy decoding. Sentences are short, so each step runs the whole decoder, with no key-value cache."""
 
-        def step(place: Array, tokens: AnyArray) -> Array:
-            logits = self.apply(self.variables, latent, tokens, place, method=_logits_at)
-            return tokens.at[:, place].set(jnp.where(allowed, logits, -jnp.inf).argmax(-1))  # type: ignore[arg-type]
+        def step(position: Array, tokens: AnyArray) -> Array:
+            logits = self.apply(self.variables, latent, tokens, position, method=_logits_at)
+            return tokens.at[:, position].set(jnp.where(allowed, logits, -jnp.inf).argmax(-1))  # type: ignore[arg-type]
 
         return lax.fori_loop(0, length, step, jnp.zeros((len(latent), length), int))
 
-    def _placed(self, tokens: AnyArray) -> Array:
+    def _embed_with_positions(self, tokens: AnyArray) -> Array:
         width = self.config.width
         angles = np.arange(tokens.shape[1])[:, None] * np.geomspace(2, 0.02, width // 2)
-        places = np.hstack([np.sin(angles), np.cos(angles)]).astype(np.float32)
-        return jnp.take(self.embedding, tokens, axis=0) * width**0.5 + places
+        sinusoids = np.hstack([np.sin(angles), np.cos(angles)]).astype(np.float32)
+        return jnp.take(self.embedding, tokens, axis=0) * width**0.5 + sinusoids
 
     def _decoded(self, latent: Array, tokens: AnyArray) -> Array:
-        x = self._placed(jnp.pad(tokens[:, :-1], ((0, 0), (1, 0)), constant_values=END))
+        x = self._embed_with_positions(jnp.pad(tokens[:, :-1], ((0, 0), (1, 0)), constant_values=END))
         for layer in self.decoder:
             x = layer(x, jnp.tri(tokens.shape[1], dtype=bool)[None, None], latent)
         return self.decoder_norm(x)
@@ -86,5 +86,5 @@ class Bottleneck(nn.Module):
         return jnp.einsum("...d,vd->...v", states, self.embedding) + self.word_bias
 
 
-def _logits_at(network: Bottleneck, latent: Array, tokens: AnyArray, place: Array) -> Array:
-    return network._logits(network._decoded(latent, tokens)[:, place])
+def _logits_at(network: Bottleneck, latent: Array, tokens: AnyArray, position: Array) -> Array:
+    return network._logits(network._decoded(latent, tokens)[:, position])

@@ -137,7 +137,9 @@ def beam_search(
         parent, last = chosen // beams, options.reshape(batch, -1)[row, chosen]
         finished = so_far.finished[row, parent] | (last == config.end_id) | (last == stops[:, None])
         if beams > 1:
-            cache = cache._replace(own=_rows_of_each_layer(cache.own, (row * parents + parent).ravel()))
+            cache = cache._replace(
+                self_attention=_rows_of_each_layer(cache.self_attention, (row * parents + parent).ravel())
+            )
         found = Decoded(so_far.tokens[row, parent].at[:, :, at].set(last), scores, finished)
         return at + 1, last, found, added[row, parent] + extra.reshape(batch, -1)[row, chosen], cache
 

@@ -12,10 +12,10 @@ from jaxtyping import Array, Float, Int
 
 from dam_jax.errors import InputError
 from dam_jax.models.parts import blocks
-from dam_jax.models.parts.decoders import Pass, TextFormat, embedded
+from dam_jax.models.parts.decoders import ForwardOptions, TextFormat, embedded
 from dam_jax.models.parts.layers import AnyArray, causal_bias, project
 from dam_jax.models.weights import hub_layout
-from dam_jax.models.weights.hub_layout import Place, Tensors, biased
+from dam_jax.models.weights.hub_layout import TensorGroup, Tensors, weight_and_bias
 
 
 @dataclass(frozen=True)
@@ -74,24 +74,26 @@ class Gpt2States(nn.Module):
         return _states(self, self.config, tokens, None, self.dropout)[0]
 
 
-class _OnePass(nn.Module):
+class _Decoder(nn.Module):
     """`Gpt2States` with the caller's attention and positions."""
 
     config: Gpt2Config
 
     @nn.compact
-    def __call__(self, inputs: AnyArray, way: Pass) -> tuple[Array, Any]:
+    def __call__(self, inputs: AnyArray, options: ForwardOptions) -> tuple[Array, Any]:
         config, stored = self.config, self.variables["params"]
-        x = embedded(stored["embedding"], inputs) + jnp.take(stored["positions"], way.positions, axis=0)
-        layers = blocks.layers(config, config.layers, way.dtype, way.dropout, True, way.attend, way.recomputes)
-        x, to_cache = layers(nn.Dropout(way.dropout, deterministic=False)(x), None, way.cache, None, None, None)
+        x = embedded(stored["embedding"], inputs) + jnp.take(stored["positions"], options.positions, axis=0)
+        layers = blocks.layers(
+            config, config.layers, options.dtype, options.dropout, True, options.attend, options.remat
+        )
+        x, to_cache = layers(nn.Dropout(options.dropout, deterministic=False)(x), None, options.cache, None, None, None)
         return blocks.Norm(config.epsilon, name="norm")(x), to_cache
 
 
-def states(config: Gpt2Config, params: Any, inputs: AnyArray, way: Pass) -> Any:
+def states(config: Gpt2Config, params: Any, inputs: AnyArray, options: ForwardOptions) -> Any:
     """Like `llama.states`. The layers are stacked, and so is their cache."""
-    return _OnePass(config).apply(
-        {"params": params}, inputs, way, rngs=None if way.key is None else {"dropout": way.key}
+    return _Decoder(config).apply(
+        {"params": params}, inputs, options, rngs=None if options.key is None else {"dropout": options.key}
     )
 
 
@@ -125,14 +127,14 @@ _LAYER = {
 _ASSUMED = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "tie_word_embeddings": True}
 
 
-def from_hub(stated: Mapping[str, Any], tensors: Tensors) -> tuple[Gpt2Config, dict[str, np.ndarray]]:
+def from_hub(hub_config: Mapping[str, Any], tensors: Tensors) -> tuple[Gpt2Config, dict[str, np.ndarray]]:
     """Like `bert.from_hub`."""
-    if unusual := [name for name, value in _ASSUMED.items() if stated.get(name, value) != value]:
-        raise InputError(f"GPT-2 with {unusual[0]} = {stated[unusual[0]]} is not supported")
-    fields = hub_layout.config_fields(_CONFIG_NAMES, stated)
+    if unusual := [name for name, value in _ASSUMED.items() if hub_config.get(name, value) != value]:
+        raise InputError(f"GPT-2 with {unusual[0]} = {hub_config[unusual[0]]} is not supported")
+    fields = hub_layout.config_fields(_CONFIG_NAMES, hub_config)
     fields.setdefault("hidden_width", 4 * fields.get("width", Gpt2Config.width))
     # transformers writes GPT-2's own 50256 for both of these, whatever the size of the vocabulary.
-    ends = (stated.get(name) for name in ("bos_token_id", "eos_token_id"))
+    ends = (hub_config.get(name) for name in ("bos_token_id", "eos_token_id"))
     size = fields.get("vocab_size", Gpt2Config.vocab_size)
     fields |= [("start_id", end) for end in ends if isinstance(end, int) and 0 <= end < size][:1]
     renamed = {name.removeprefix("transformer."): tensor for name, tensor in tensors.items()}
@@ -142,14 +144,14 @@ def from_hub(stated: Mapping[str, Any], tensors: Tensors) -> tuple[Gpt2Config, d
 
 
 def config_to_hub(config: Gpt2Config) -> dict[str, Any]:
-    stated = {theirs: getattr(config, ours) for ours, theirs in _CONFIG_NAMES.items()}
-    return stated | {"architectures": ["GPT2Model"]}
+    hub_config = {theirs: getattr(config, ours) for ours, theirs in _CONFIG_NAMES.items()}
+    return hub_config | {"architectures": ["GPT2Model"]}
 
 
-def places(config: Gpt2Config) -> Iterator[Place]:
-    yield Place("embedding", None, ["wte.weight"])
-    yield Place("positions", None, ["wpe.weight"])
-    yield from biased("norm", None, ["ln_f"])
+def places(config: Gpt2Config) -> Iterator[TensorGroup]:
+    yield TensorGroup("embedding", None, ["wte.weight"])
+    yield TensorGroup("positions", None, ["wpe.weight"])
+    yield from weight_and_bias("norm", None, ["ln_f"])
     for i in range(config.layers):
         for ours, module in _LAYER.items():
-            yield from biased(f"layers/{ours}", i, [f"h.{i}.{module}"], transposed=False)
+            yield from weight_and_bias(f"layers/{ours}", i, [f"h.{i}.{module}"], transposed=False)

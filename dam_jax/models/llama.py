@@ -17,10 +17,10 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from dam_jax.errors import InputError
-from dam_jax.models.parts.decoders import Pass, TextFormat, adapted, embedded
+from dam_jax.models.parts.decoders import ForwardOptions, TextFormat, embedded, with_lora_and_bias
 from dam_jax.models.parts.layers import ACTIVATIONS, AnyArray, project
 from dam_jax.models.weights import hub_layout
-from dam_jax.models.weights.hub_layout import Place, Tensors
+from dam_jax.models.weights.hub_layout import TensorGroup, Tensors
 from dam_kernels import eight_bit
 
 Params = dict[str, Any]
@@ -31,7 +31,7 @@ class LlamaConfig:
     """The defaults are those of transformers."""
 
     ARCHITECTURE: ClassVar[str] = "Llama"
-    NORMS_HEADS: ClassVar[bool] = False  # whether queries and keys are normalised before the rotary embedding
+    HAS_QK_NORM: ClassVar[bool] = False  # whether queries and keys are normalised before the rotary embedding
 
     vocab_size: int = 32000
     width: int = 4096
@@ -64,18 +64,18 @@ class Qwen2Config(LlamaConfig):
 @dataclass(frozen=True)
 class Qwen3Config(LlamaConfig):
     ARCHITECTURE: ClassVar[str] = "Qwen3"
-    NORMS_HEADS: ClassVar[bool] = True
+    HAS_QK_NORM: ClassVar[bool] = True
 
 
-def states(config: LlamaConfig, params: Params, inputs: AnyArray, way: Pass) -> tuple[Array, Any]:
+def states(config: LlamaConfig, params: Params, inputs: AnyArray, options: ForwardOptions) -> tuple[Array, Any]:
     """Takes tokens or embeddings. Returns the final hidden states, and each layer's new cache entries."""
-    x, turns = embedded(params["embedding"], inputs), _turns(config, way.positions, params["norm"].dtype)
+    x, rope = embedded(params["embedding"], inputs), _rope_cos_sin(config, options.positions, params["norm"].dtype)
     # Calling one jitted layer many times means that it is traced and differentiated only once.
-    plain = partial(_layer, config, way._replace(positions=None, cache=None, key=None))
-    layer, to_cache = jax.jit(jax.checkpoint(plain) if way.recomputes else plain), []
-    for number, own in enumerate(params["layers"]):
-        key = None if way.key is None else jax.random.fold_in(way.key, number)
-        x, new = layer(own, x, turns, None if way.cache is None else way.cache[number], key)
+    plain = partial(_layer, config, options._replace(positions=None, cache=None, key=None))
+    layer, to_cache = jax.jit(jax.checkpoint(plain) if options.remat else plain), []
+    for number, layer_params in enumerate(params["layers"]):
+        key = None if options.key is None else jax.random.fold_in(options.key, number)
+        x, new = layer(layer_params, x, rope, None if options.cache is None else options.cache[number], key)
         to_cache.append(new)
     return _norm(config, params["norm"], x), to_cache
 
@@ -93,24 +93,29 @@ def in_eight_bits(params: Params) -> Params:
     return jax.tree.map_with_path(converted, params)
 
 
-def _layer(config: LlamaConfig, way: Pass, params: Params, x: Array, turns: Any, cache: Any, key: Any) -> Any:
-    def linear(own: Params, x: Array) -> Array:
-        kernel = own["kernel"]
-        is_rounded = isinstance(kernel, eight_bit.Matrix)
-        return adapted(own, x, eight_bit.product(x, kernel) if is_rounded else project(x, kernel, 0, way.dtype))
+def _layer(
+    config: LlamaConfig, options: ForwardOptions, params: Params, x: Array, rope: Any, cache: Any, key: Any
+) -> Any:
+    def linear(weights: Params, x: Array) -> Array:
+        kernel = weights["kernel"]
+        is_quantised = isinstance(kernel, eight_bit.Matrix)
+        return with_lora_and_bias(
+            weights, x, eight_bit.product(x, kernel) if is_quantised else project(x, kernel, 0, options.dtype)
+        )
 
     def drop(x: Array, branch: int) -> Array:
-        if not way.dropout:
+        if not options.dropout:
             return x
-        return x * jax.random.bernoulli(jax.random.fold_in(key, branch), 1 - way.dropout, x.shape) / (1 - way.dropout)
+        keep = jax.random.bernoulli(jax.random.fold_in(key, branch), 1 - options.dropout, x.shape)
+        return x * keep / (1 - options.dropout)
 
     attention, normed = params["attention"], _norm(config, params["attention_norm"], x)
     queries, keys, values = (
         linear(attention[name], normed).reshape(*x.shape[:2], -1, config.head_width) for name in _ATTENTION[:3]
     )
-    if config.NORMS_HEADS:
+    if config.HAS_QK_NORM:
         queries, keys = _norm(config, params["query_norm"], queries), _norm(config, params["key_norm"], keys)
-    mixed, to_cache = way.attend(_turned(queries, *turns), _turned(keys, *turns), values, cache)
+    mixed, to_cache = options.attend(_apply_rope(queries, *rope), _apply_rope(keys, *rope), values, cache)
     x += drop(linear(attention["out"], mixed.reshape(*x.shape[:2], -1)), 0)
 
     mlp, normed = params["mlp"], _norm(config, params["mlp_norm"], x)
@@ -120,30 +125,32 @@ def _layer(config: LlamaConfig, way: Pass, params: Params, x: Array, turns: Any,
 
 def _norm(config: LlamaConfig, scale: AnyArray, x: Array) -> Array:
     """RMSNorm, computed in at least float32."""
-    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-    return (wide * lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + config.epsilon)).astype(x.dtype) * scale
+    upcast = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    return (upcast * lax.rsqrt(jnp.mean(upcast * upcast, -1, keepdims=True) + config.epsilon)).astype(x.dtype) * scale
 
 
 def _frequencies(config: LlamaConfig) -> np.ndarray:
     """The RoPE frequency of each pair of features, in radians per token. It is float32, as it was in pretraining."""
     rotary = dict(config.rotary)
     exponents = np.arange(0, config.head_width, 2, dtype=np.float32) / config.head_width
-    plain = 1 / (rotary["rope_theta"] ** exponents.astype(float)).astype(np.float32)
+    base = 1 / (rotary["rope_theta"] ** exponents.astype(float)).astype(np.float32)
     if rotary["rope_type"] != "llama3":
-        return plain / (rotary["factor"] if rotary["rope_type"] == "linear" else 1)
+        return base / (rotary["factor"] if rotary["rope_type"] == "linear" else 1)
     # Llama 3 divides the low frequencies by `factor`, keeps the high ones, and interpolates between the two.
-    turns = rotary["original_max_position_embeddings"] / (2 * math.pi / plain)
-    kept = ((turns - rotary["low_freq_factor"]) / (rotary["high_freq_factor"] - rotary["low_freq_factor"])).clip(0, 1)
-    return (1 - kept) * plain / rotary["factor"] + kept * plain
+    rotations = rotary["original_max_position_embeddings"] / (2 * math.pi / base)
+    blend = ((rotations - rotary["low_freq_factor"]) / (rotary["high_freq_factor"] - rotary["low_freq_factor"])).clip(
+        0, 1
+    )
+    return (1 - blend) * base / rotary["factor"] + blend * base
 
 
-def _turns(config: LlamaConfig, positions: Any, dtype: Any) -> tuple[Array, Array]:
+def _rope_cos_sin(config: LlamaConfig, positions: Any, dtype: Any) -> tuple[Array, Array]:
     angles = positions[..., None, None].astype(jnp.float32) * _frequencies(config)
-    wide = angles.astype(jnp.promote_types(dtype, jnp.float32))
-    return jnp.cos(wide).astype(dtype), jnp.sin(wide).astype(dtype)
+    upcast = angles.astype(jnp.promote_types(dtype, jnp.float32))
+    return jnp.cos(upcast).astype(dtype), jnp.sin(upcast).astype(dtype)
 
 
-def _turned(x: Array, cos: Array, sin: Array) -> Array:
+def _apply_rope(x: Array, cos: Array, sin: Array) -> Array:
     """The rotary position embedding (Su et al. 2021), with feature i paired with feature i + width / 2."""
     first, second = jnp.split(x, 2, -1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
@@ -159,8 +166,8 @@ class Llama(nn.Module):
     def __call__(self, tokens: Int[AnyArray, "batch length"]) -> Float[Array, "batch length vocab"]:
         """The next-token logits at each position. Trailing padding does not affect earlier positions."""
         params, key = dict(self.variables["params"]), self.make_rng("dropout") if self.dropout else None
-        way = Pass(jnp.arange(tokens.shape[1]), dtype=self.dtype, dropout=self.dropout, key=key)
-        return project(states(self.config, params, tokens, way)[0], head(self.config, params), 0, self.dtype)
+        options = ForwardOptions(jnp.arange(tokens.shape[1]), dtype=self.dtype, dropout=self.dropout, key=key)
+        return project(states(self.config, params, tokens, options)[0], head(self.config, params), 0, self.dtype)
 
 
 def init(config: LlamaConfig, key: Array) -> Params:
@@ -182,7 +189,7 @@ def init(config: LlamaConfig, key: Array) -> Params:
         }
 
     def layer() -> Params:
-        norms = dict.fromkeys(("query_norm", "key_norm") if config.NORMS_HEADS else (), config.head_width)
+        norms = dict.fromkeys(("query_norm", "key_norm") if config.HAS_QK_NORM else (), config.head_width)
         norms |= {"attention_norm": width, "mlp_norm": width}
         return {name: jnp.ones(size, jnp.float32) for name, size in norms.items()} | {
             "attention": linears(query=(width, inner), key=(width, shared), value=(width, shared), out=(inner, width)),
@@ -197,7 +204,7 @@ _ATTENTION, _MLP = ("query", "key", "value", "out"), ("gate", "up", "down")
 _LINEARS = {f"attention/{name}": f"self_attn.{name[0]}_proj" for name in _ATTENTION}
 _LINEARS |= {f"mlp/{name}": f"mlp.{name}_proj" for name in _MLP}
 _NORMS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
-_HEAD_NORMS = {"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"}
+_QK_NORMS = {"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"}
 _CONFIG_NAMES = {
     "vocab_size": "vocab_size",
     "width": "hidden_size",
@@ -221,40 +228,42 @@ _ROTARY_NEEDS = {
 }
 
 
-def from_hub(kind: type[LlamaConfig], stated: Mapping[str, Any], tensors: Tensors) -> tuple[LlamaConfig, Tensors]:
+def from_hub(kind: type[LlamaConfig], hub_config: Mapping[str, Any], tensors: Tensors) -> tuple[LlamaConfig, Tensors]:
     """Like `bert.from_hub`. Refuses any setting or weight that would otherwise be ignored."""
 
     def refuse(what: str) -> InputError:
         return InputError(f"{kind.ARCHITECTURE} with {what} is not supported")
 
     # transformers 5 keeps all RoPE settings in one entry, and earlier versions split them over two.
-    rotary = {"rope_theta": stated.get("rope_theta") or 10000.0}
-    rotary |= stated.get("rope_scaling") or stated.get("rope_parameters") or {}
+    rotary = {"rope_theta": hub_config.get("rope_theta") or 10000.0}
+    rotary |= hub_config.get("rope_scaling") or hub_config.get("rope_parameters") or {}
     scaling = rotary.get("rope_type") or rotary.get("type") or "default"
     if scaling not in _ROTARY_NEEDS:
         raise refuse(f"rope_type = {scaling}")
     for name, usual in _ASSUMED.items():
-        if (value := rotary.get(name, stated.get(name))) not in (usual, None):
+        if (value := rotary.get(name, hub_config.get(name))) not in (usual, None):
             raise refuse(f"{name} = {value}")
-    if others := set(stated.get("layer_types") or ()) - {"full_attention"}:
+    if others := set(hub_config.get("layer_types") or ()) - {"full_attention"}:
         raise refuse(f"layer_types = {min(others)}")
-    if others := set(stated.get("architectures") or ()) - {kind.ARCHITECTURE + end for end in ("ForCausalLM", "Model")}:
+    if others := set(hub_config.get("architectures") or ()) - {
+        kind.ARCHITECTURE + end for end in ("ForCausalLM", "Model")
+    }:
         raise refuse(f"the architecture {min(others)}")
 
-    fields = hub_layout.config_fields(_CONFIG_NAMES, stated)
+    fields = hub_layout.config_fields(_CONFIG_NAMES, hub_config)
     heads = fields.get("heads", kind.heads)
     fields = {
         "key_heads": heads,
-        "head_width": 128 if kind.NORMS_HEADS else fields.get("width", kind.width) // heads,
+        "head_width": 128 if kind.HAS_QK_NORM else fields.get("width", kind.width) // heads,
     } | fields
     needed = {name: rotary[name] for name in ("rope_theta", *_ROTARY_NEEDS[scaling])}
     config = kind(**fields, rotary=tuple(sorted((needed | {"rope_type": scaling}).items())))
     renamed = {
-        name if name.startswith(("model.", "lm_head.")) else f"model.{name}": own for name, own in tensors.items()
+        name if name.startswith(("model.", "lm_head.")) else f"model.{name}": tensor for name, tensor in tensors.items()
     }
     if config.tied and hub_layout.differ(renamed, "lm_head.weight", "model.embed_tokens.weight"):
         config = replace(config, tied=False)  # as transformers reads it
-    known = {name for place in places(config) for name in place.names} | {"lm_head.weight"}
+    known = {name for group in places(config) for name in group.names} | {"lm_head.weight"}
     if unknown := [name for name in renamed if name not in known and not name.endswith("inv_freq")]:
         raise refuse(f"the weight {unknown[0]}")
     return config, renamed
@@ -262,21 +271,21 @@ def from_hub(kind: type[LlamaConfig], stated: Mapping[str, Any], tensors: Tensor
 
 def config_to_hub(config: LlamaConfig) -> dict[str, Any]:
     rotary = dict(config.rotary)
-    stated = {theirs: getattr(config, ours) for ours, theirs in _CONFIG_NAMES.items()}
+    hub_config = {theirs: getattr(config, ours) for ours, theirs in _CONFIG_NAMES.items()}
     older = {"rope_theta": rotary["rope_theta"], "rope_scaling": None if rotary["rope_type"] == "default" else rotary}
-    return stated | older | {"architectures": [f"{config.ARCHITECTURE}ForCausalLM"]}
+    return hub_config | older | {"architectures": [f"{config.ARCHITECTURE}ForCausalLM"]}
 
 
-def places(config: LlamaConfig) -> Iterator[Place]:
-    yield Place("embedding", None, ["model.embed_tokens.weight"])
-    yield Place("norm", None, ["model.norm.weight"])
+def places(config: LlamaConfig) -> Iterator[TensorGroup]:
+    yield TensorGroup("embedding", None, ["model.embed_tokens.weight"])
+    yield TensorGroup("norm", None, ["model.norm.weight"])
     if not config.tied:
-        yield Place("head", None, ["lm_head.weight"])
+        yield TensorGroup("head", None, ["lm_head.weight"])
     for number in range(config.layers):
         ours, theirs = f"layers/{number}", f"model.layers.{number}"
-        for path, module in (_NORMS | (_HEAD_NORMS if config.NORMS_HEADS else {})).items():
-            yield Place(f"{ours}/{path}", None, [f"{theirs}.{module}.weight"])
+        for path, module in (_NORMS | (_QK_NORMS if config.HAS_QK_NORM else {})).items():
+            yield TensorGroup(f"{ours}/{path}", None, [f"{theirs}.{module}.weight"])
         for path, module in _LINEARS.items():
-            yield Place(f"{ours}/{path}/kernel", None, [f"{theirs}.{module}.weight"], transposed=True)
+            yield TensorGroup(f"{ours}/{path}/kernel", None, [f"{theirs}.{module}.weight"], transposed=True)
             if path.partition("/")[2] in config.biases():
-                yield Place(f"{ours}/{path}/bias", None, [f"{theirs}.{module}.bias"])
+                yield TensorGroup(f"{ours}/{path}/bias", None, [f"{theirs}.{module}.bias"])

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from tokenizers import Tokenizer
 
 from dam_jax.errors import InputError
-from dam_jax.models import bart, bert, bert_kin, gpt2, llama, t5
+from dam_jax.models import bart, bert, bert_variants, gpt2, llama, t5
 from dam_jax.models.parts import decoders
 from dam_jax.models.parts.decoders import TextFormat
 from dam_jax.models.parts.layers import ACTIVATIONS
@@ -37,12 +37,12 @@ class _Family(NamedTuple):
     init: Callable[..., dict[str, Any]]
     from_hub: Callable[..., tuple[Any, hub_layout.Tensors]]
     config_to_hub: Callable[..., dict[str, Any]]
-    places: Callable[..., Iterable[hub_layout.Place]]
+    places: Callable[..., Iterable[hub_layout.TensorGroup]]
 
 
-def _roberta(config: type[bert_kin.RobertaConfig]) -> _Family:
-    from_hub = functools.partial(bert_kin.roberta_from_hub, config)
-    return _Family(config, bert.Bert, bert.init, from_hub, bert_kin.roberta_to_hub, bert.places)
+def _roberta(config: type[bert_variants.RobertaConfig]) -> _Family:
+    from_hub = functools.partial(bert_variants.roberta_from_hub, config)
+    return _Family(config, bert.Bert, bert.init, from_hub, bert_variants.roberta_to_hub, bert.places)
 
 
 def _llama(config: type[llama.LlamaConfig]) -> _Family:
@@ -55,15 +55,15 @@ _FAMILIES = {
     "t5": _Family(t5.T5Config, t5.T5, t5.init, t5_weights.from_hub, t5_weights.config_to_hub, t5_weights.places),
     "bart": _Family(bart.BartConfig, bart.Bart, bart.init, bart.from_hub, bart.config_to_hub, bart.places),
     "bert": _Family(bert.BertConfig, bert.Bert, bert.init, bert.from_hub, bert.config_to_hub, bert.places),
-    "roberta": _roberta(bert_kin.RobertaConfig),
-    "xlm-roberta": _roberta(bert_kin.XlmRobertaConfig),
+    "roberta": _roberta(bert_variants.RobertaConfig),
+    "xlm-roberta": _roberta(bert_variants.XlmRobertaConfig),
     "distilbert": _Family(
-        bert_kin.DistilBertConfig,
+        bert_variants.DistilBertConfig,
         bert.Bert,
         bert.init,
-        bert_kin.distil_from_hub,
-        bert_kin.distil_to_hub,
-        bert_kin.distil_places,
+        bert_variants.distil_from_hub,
+        bert_variants.distil_to_hub,
+        bert_variants.distil_places,
     ),
     "gpt2": _Family(gpt2.Gpt2Config, gpt2.Gpt2, gpt2.init, gpt2.from_hub, gpt2.config_to_hub, gpt2.places),
     "llama": _llama(llama.LlamaConfig),
@@ -192,8 +192,8 @@ def load(
     def put(leaf: np.ndarray) -> Any:
         if mesh is None:
             return leaf
-        cut_over = axis or ("model" if "model" in mesh.axis_names else mesh.axis_names[-1])
-        return sharding.put(leaf, sharding.of(leaf.shape, mesh, cut_over))
+        shard_axis = axis or ("model" if "model" in mesh.axis_names else mesh.axis_names[-1])
+        return sharding.put(leaf, sharding.of(leaf.shape, mesh, shard_axis))
 
     if is_built_in(name):
         require(_kind_of(_TINY[name]))
@@ -201,28 +201,28 @@ def load(
         return tiny._replace(params=jax.tree.map(lambda leaf: put(np.array(leaf, dtype)), tiny.params))
     files = model_files.at(name)
     try:
-        stated = files.config()
-        require(stated.get("model_type"))
-        family = _FAMILIES[stated["model_type"]]
+        hub_config = files.config()
+        require(hub_config.get("model_type"))
+        family = _FAMILIES[hub_config["model_type"]]
         # Check everything that does not need the weights before downloading them.
-        if (activation := family.from_hub(stated, {})[0].activation) not in ACTIVATIONS:
+        if (activation := family.from_hub(hub_config, {})[0].activation) not in ACTIVATIONS:
             raise InputError(f"the model {name} uses the activation {activation}, which is not supported")
-        if stated.get("quantization_config"):
+        if hub_config.get("quantization_config"):
             raise InputError(f"the model {name} is quantised, which is not supported")
         # Only Llama and Qwen need the tokenizer's settings files, so other models load offline from a cache without
         # them.
         is_llama = family.network is llama.Llama
         loaded = tokenizer_files.read(files, needs_settings=is_llama)
-        stated, text = _with_known_tokens(stated, family, loaded.tokenizer, name), {}
-        if stated["model_type"] in DECODERS:
-            text = {"text" if is_llama else "stated_text": text_files.read(files, stated, loaded, is_llama)}
+        hub_config, text = _with_known_tokens(hub_config, family, loaded.tokenizer, name), {}
+        if hub_config["model_type"] in DECODERS:
+            text = {"text" if is_llama else "stated_text": text_files.read(files, hub_config, loaded, is_llama)}
         tensors = files.tensors()
     except InputError:
         raise
     except Exception as error:  # tokenizers raises a bare Exception
         raise InputError(f"cannot read the model {name}: {error}") from error
     try:
-        config, renamed = family.from_hub(stated, tensors)
+        config, renamed = family.from_hub(hub_config, tensors)
         shapes = jax.eval_shape(lambda: family.init(config, jax.random.key(0)))
         params = hub_layout.from_hub(shapes, family.places(config), renamed, dtype, put)
         return Pretrained(dataclasses.replace(config, **text), params, loaded.tokenizer)
@@ -230,26 +230,26 @@ def load(
         raise InputError(f"the model {name} lacks the weight {error}") from error
 
 
-def _with_known_tokens(stated: dict[str, Any], family: _Family, tokenizer: Tokenizer, name: str) -> dict[str, Any]:
+def _with_known_tokens(hub_config: dict[str, Any], family: _Family, tokenizer: Tokenizer, name: str) -> dict[str, Any]:
     """A special token outside the vocabulary has no embedding, and would turn every output into NaN."""
-    config = family.from_hub(stated, {})[0]
-    for theirs, number in family.config_to_hub(config).items():
-        if theirs.endswith("_token_id") and isinstance(number, int) and not 0 <= number < config.vocab_size:
-            own = tokenizer.token_to_id("<|endoftext|>") if isinstance(config, gpt2.Gpt2Config) else None
-            if own is None or own >= config.vocab_size:
-                raise InputError(f"the model {name} has {theirs} = {number}, but only {config.vocab_size} tokens")
-            return stated | {"bos_token_id": own}
-    return stated
+    config = family.from_hub(hub_config, {})[0]
+    for key, number in family.config_to_hub(config).items():
+        if key.endswith("_token_id") and isinstance(number, int) and not 0 <= number < config.vocab_size:
+            fallback = tokenizer.token_to_id("<|endoftext|>") if isinstance(config, gpt2.Gpt2Config) else None
+            if fallback is None or fallback >= config.vocab_size:
+                raise InputError(f"the model {name} has {key} = {number}, but only {config.vocab_size} tokens")
+            return hub_config | {"bos_token_id": fallback}
+    return hub_config
 
 
-def load_helper(name: str | None, default: str, kind: str, way_out: str) -> Pretrained:
-    """Loads an auxiliary model, such as a judge. If `default` is unavailable, the error suggests `way_out`."""
+def load_helper(name: str | None, default: str, kind: str, advice: str) -> Pretrained:
+    """Loads an auxiliary model, such as a judge. If `default` is unavailable, the error suggests `advice`."""
     try:
         return load(name or default, kinds=[kind])
     except InputError as error:
         if name:
             raise
-        raise InputError(f"{default} is needed, but cannot be loaded; {way_out} ({error})") from error
+        raise InputError(f"{default} is needed, but cannot be loaded; {advice} ({error})") from error
 
 
 def save(model: Pretrained, folder: epath.PathLike) -> None:
@@ -270,11 +270,11 @@ def save(model: Pretrained, folder: epath.PathLike) -> None:
     """
     family, folder = _FAMILIES[model.kind], epath.Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    stated = {"model_type": model.kind} | family.config_to_hub(model.config)
+    hub_config = {"model_type": model.kind} | family.config_to_hub(model.config)
     if text := getattr(model.config, "text", None):
-        stated |= text_files.config_entries(text)
+        hub_config |= text_files.config_entries(text)
         text_files.write(text, model.config.max_length, folder)
-    (folder / CONFIG).write_text(json.dumps(stated, indent=2))
+    (folder / CONFIG).write_text(json.dumps(hub_config, indent=2))
     tensor_files.write(
         hub_layout.to_hub(decoders.merged(jax.tree.map(sharding.fetch, model.params)), family.places(model.config)),
         folder / WEIGHTS,

@@ -15,8 +15,8 @@ from jaxtyping import Array, Bool, Float, Int
 from dam_jax.models.parts.layers import AnyArray
 
 PAD, END = 0, 1
-_HIDDEN = -1e9
-_REACH = 8  # attention has a learned bias for each relative position up to this distance
+_MASKED = -1e9
+_MAX_DISTANCE = 8  # attention has a learned bias for each relative position up to this distance
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,11 @@ class Gru(nn.Module):
         self.kernel = self.param("kernel", nn.initializers.lecun_normal(), (self.width, 3 * self.width))
 
     def step(self, state: Array, gates: Array) -> Array:
-        (reset, keep, new), (own_reset, own_keep, own_new) = (jnp.split(x, 3, -1) for x in (gates, state @ self.kernel))
-        kept = jax.nn.sigmoid(keep + own_keep + 1)  # the + 1 starts the update gate near keeping the state
-        return kept * state + (1 - kept) * jnp.tanh(new + jax.nn.sigmoid(reset + own_reset) * own_new)
+        (reset, keep, new), (hidden_reset, hidden_keep, hidden_new) = (
+            jnp.split(x, 3, -1) for x in (gates, state @ self.kernel)
+        )
+        kept = jax.nn.sigmoid(keep + hidden_keep + 1)  # the + 1 starts the update gate near keeping the state
+        return kept * state + (1 - kept) * jnp.tanh(new + jax.nn.sigmoid(reset + hidden_reset) * hidden_new)
 
     def __call__(self, state: Array, gates: Float[Array, "batch length gates"]) -> Float[Array, "batch length width"]:
         states = lax.scan(lambda h, x: (self.step(h, x),) * 2, state + 0 * gates[:, 0, :1], gates.swapaxes(0, 1))[1]
@@ -97,12 +99,16 @@ class Attention(nn.Module):
         self.query = Linear(width, config.hidden)
         self.mix = Linear(width + config.hidden + config.embedding, config.hidden)
         self.out = Linear(config.hidden, config.embedding + 1)
-        self.nearness = self.param("nearness", lambda _: -3.0 * jnp.abs(jnp.arange(-_REACH, _REACH + 1)).clip(max=2))
+        self.nearness = self.param(
+            "nearness", lambda _: -3.0 * jnp.abs(jnp.arange(-_MAX_DISTANCE, _MAX_DISTANCE + 1)).clip(max=2)
+        )
 
-    def __call__(self, states: Float[Array, "batch length state"], places: Array, reading: Reading) -> Array:
-        distances = (jnp.arange(reading.mask.shape[1]) - places[:, None]).clip(-_REACH, _REACH)
+    def __call__(self, states: Float[Array, "batch length state"], positions: Array, reading: Reading) -> Array:
+        distances = (jnp.arange(reading.mask.shape[1]) - positions[:, None]).clip(-_MAX_DISTANCE, _MAX_DISTANCE)
         scores = jnp.einsum("btd,bsd->bts", self.query(states), reading.states) * self.config.hidden**-0.5
-        weights = jax.nn.softmax(jnp.where(reading.mask[:, None], scores + self.nearness[distances + _REACH], _HIDDEN))
+        weights = jax.nn.softmax(
+            jnp.where(reading.mask[:, None], scores + self.nearness[distances + _MAX_DISTANCE], _MASKED)
+        )
         word = weights @ reading.words
         out = self.out(jnp.tanh(self.mix(jnp.concatenate([states, weights @ reading.states, word], -1))))
         return out[..., 1:] + jax.nn.sigmoid(out[..., :1]) * word
@@ -162,35 +168,35 @@ class Recurrent(nn.Module):
             return (state, word), (ids, weights, state, (best & (ids == END)).any(1))
 
         noise = jax.random.gumbel(key, (length, len(first), count), first.dtype)
-        found = lax.scan(step, (first, self._opening(first)), (jnp.arange(length), noise))[1]
+        found = lax.scan(step, (first, self._start_embedding(first)), (jnp.arange(length), noise))[1]
         ids, weights, states, ends = (each.swapaxes(0, 1) for each in found)
         return Sample(ids, weights, states, ends.cumsum(1) - ends == 0)
 
     def greedy(self, reading: Reading, first: Array, length: int, allowed: Bool[AnyArray, " word"]) -> Array:
         constant = self.from_first(first)
 
-        def step(carry: tuple[Array, Array], place: Array) -> tuple[tuple[Array, Array], Array]:
-            state, output = self._advance(*carry, constant, place, reading)
-            token = jnp.where(allowed, self._logits(output), _HIDDEN).argmax(-1)
+        def step(carry: tuple[Array, Array], position: Array) -> tuple[tuple[Array, Array], Array]:
+            state, output = self._advance(*carry, constant, position, reading)
+            token = jnp.where(allowed, self._logits(output), _MASKED).argmax(-1)
             return (state, self._words(token)), token
 
-        return lax.scan(step, (first, self._opening(first)), jnp.arange(length))[1].T
+        return lax.scan(step, (first, self._start_embedding(first)), jnp.arange(length))[1].T
 
     def _words(self, tokens: AnyArray) -> Array:
         return jnp.take(self.embedding, tokens, axis=0) * self.config.embedding**0.5
 
-    def _opening(self, first: Array) -> Array:
+    def _start_embedding(self, first: Array) -> Array:
         # Depends on `first`, since under shard_map a scan's carry must vary over the devices from the start.
         return self._words(jnp.full(len(first), END)) + 0 * first[:, :1]
 
-    def _outputs(self, states: Array, places: Array, reading: Reading) -> Array:
-        return self.output(states, places, reading) if isinstance(self.output, Attention) else self.output(states)
+    def _outputs(self, states: Array, positions: Array, reading: Reading) -> Array:
+        return self.output(states, positions, reading) if isinstance(self.output, Attention) else self.output(states)
 
     def _advance(
-        self, state: Array, word: Array, constant: Array, place: Array, reading: Reading
+        self, state: Array, word: Array, constant: Array, position: Array, reading: Reading
     ) -> tuple[Array, Array]:
         state = self.decoder.step(state, self.to_decoder(word) + constant)
-        return state, self._outputs(state[:, None], place[None], reading)[:, 0]
+        return state, self._outputs(state[:, None], position[None], reading)[:, 0]
 
     def _logits(self, outputs: Array) -> Array:
         return jnp.einsum("...d,vd->...v", outputs, self.embedding) + self.word_bias

@@ -18,7 +18,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from dam_jax.models.parts import encoder_decoder
-from dam_jax.models.parts.decoders import adapted
+from dam_jax.models.parts.decoders import with_lora_and_bias
 from dam_jax.models.parts.layers import (
     ACTIVATIONS,
     AnyArray,
@@ -26,7 +26,7 @@ from dam_jax.models.parts.layers import (
     causal_bias,
     padding_bias,
     project,
-    recomputed,
+    rematerialised,
     with_cached,
 )
 
@@ -70,7 +70,7 @@ class _Linear(nn.Module):
     def __call__(self, x: Float[Array, "batch length input"]) -> Float[Array, "batch length features"]:
         init = nn.initializers.normal(self.scale / math.sqrt(x.shape[-1]))
         kernel = self.param("kernel", init, (x.shape[-1], self.features))
-        return adapted(self.variables["params"], x, project(x, kernel, 0, self.dtype))
+        return with_lora_and_bias(self.variables["params"], x, project(x, kernel, 0, self.dtype))
 
 
 class _Norm(nn.Module):
@@ -79,7 +79,8 @@ class _Norm(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "batch length width"]) -> Float[Array, "batch length width"]:
         scale = self.param("scale", nn.initializers.ones, x.shape[-1:], jnp.float32)
-        return recomputed(lambda x, s: x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.epsilon) * s)(x, scale)
+        normalise = rematerialised(lambda x, s: x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.epsilon) * s)
+        return normalise(x, scale)
 
 
 def position_buckets(length: int, config: T5Config, causal: bool) -> Int[np.ndarray, "query key"]:

@@ -37,7 +37,7 @@ def is_fine_tuned(name: str, is_pooled: bool) -> bool:
 
 def read(name: str, config: BertConfig, is_pooled: bool) -> TaskHead:
     files = model_files.at(name)
-    stated, tensors = files.config(), files.tensors()
+    hub_config, tensors = files.config(), files.tensors()
     try:
         out, *pooler = (
             {
@@ -48,7 +48,7 @@ def read(name: str, config: BertConfig, is_pooled: bool) -> TaskHead:
         )
     except KeyError as error:
         raise InputError(f"the model {name} lacks the weight {error}") from None
-    names = stated.get("id2label") or {}
+    names = hub_config.get("id2label") or {}
     labels = [str(names.get(str(number), f"LABEL_{number}")) for number in range(len(out["bias"]))]
     return TaskHead(labels, out, pooler[0] if pooler else None)
 

@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, Int
 from dam_jax.models.parts.layers import AnyArray
 from dam_jax.models.recurrent import PAD, Sample
 
-_SPANS = (1, 2, 3)
+_KERNEL_SIZES = (1, 2, 3)
 
 
 class TextCnn(nn.Module):
@@ -19,9 +19,9 @@ class TextCnn(nn.Module):
         self, x: Float[Array, "batch length width"], mask: Bool[AnyArray, "batch length"]
     ) -> Float[Array, "batch outputs"]:
         real, length = mask[..., None], x.shape[1]
-        padded = jnp.pad(jnp.where(real, x, 0), ((0, 0), (0, max(_SPANS) - 1), (0, 0)))
+        padded = jnp.pad(jnp.where(real, x, 0), ((0, 0), (0, max(_KERNEL_SIZES) - 1), (0, 0)))
         # im2col and a matmul, which a CPU differentiates far faster than a convolution.
-        windows = [jnp.concatenate([padded[:, i : i + length] for i in range(span)], -1) for span in _SPANS]
+        windows = [jnp.concatenate([padded[:, i : i + length] for i in range(span)], -1) for span in _KERNEL_SIZES]
         found = jnp.concatenate([nn.Dense(self.filters)(window) for window in windows], -1)
         return nn.Dense(self.outputs)(nn.leaky_relu(jnp.where(real, found, -1e4).max(1)))
 

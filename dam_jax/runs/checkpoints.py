@@ -47,7 +47,7 @@ def latest_step(run: epath.Path, stage: str) -> int:
     return max(steps_in(folder_of(run, stage)), default=0)
 
 
-def what_is_kept(folder: epath.Path) -> str:
+def describe_latest(folder: epath.Path) -> str:
     saved = steps_in(folder)
     return f"the checkpoint of step {saved[0]} is kept" if saved else "this stage has no checkpoint yet"
 
@@ -59,12 +59,12 @@ def restore(folder: epath.Path, state: Any) -> tuple[int, Any]:
     """
     if not (steps := steps_in(folder)):
         return 0, state
-    is_free = jax.tree.map(lambda leaf: isinstance(leaf, jax.Array) and not leaf.committed, state)
-    types, put_back = jax.tree.map(_type_of, state), host_arrays.park(state)
+    is_uncommitted = jax.tree.map(lambda leaf: isinstance(leaf, jax.Array) and not leaf.committed, state)
+    types, put_back = jax.tree.map(_restore_target, state), host_arrays.offload(state)
     for step in steps:
         path = folder / str(step)
         try:
-            return step, jax.tree.map(_untied, _read(path, types), is_free)
+            return step, jax.tree.map(_uncommitted, _read(path, types), is_uncommitted)
         except _Damaged as damage:
             cause = str(damage)
         aside = folder / f"damaged-{step}"
@@ -80,7 +80,7 @@ class _Damaged(Exception):
     pass
 
 
-def _type_of(leaf: Any) -> Any:
+def _restore_target(leaf: Any) -> Any:
     """Unlike `host_arrays.type_of`, always gives a sharding. Orbax would otherwise use that of the saving process."""
     is_array = isinstance(leaf, jax.Array)
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding) if is_array else leaf
@@ -95,8 +95,8 @@ def _read(path: epath.Path, types: Any) -> Any:
         while error.__cause__ is not None and isinstance(error.__cause__, Exception):
             error = error.__cause__
         if _shows_damage(error):
-            raise _Damaged(_first_words(error)) from error
-        raise OSError(f"cannot read {path}, which is left as it is; try again: {_first_words(error)}") from error
+            raise _Damaged(_short_message(error)) from error
+        raise OSError(f"cannot read {path}, which is left as it is; try again: {_short_message(error)}") from error
     if written is not None and written != host_arrays.checksum(restored):
         raise _Damaged("its checksum is wrong")
     return restored
@@ -129,7 +129,9 @@ def save(saves: Manager, step: int, state: Any) -> None:
         arguments, checksum = ocp.args.StandardSave(state), host_arrays.checksum(state)
         saves.save(step, args=arguments, force=True, custom_metadata={"crc32": checksum})
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as the latter
-        raise OSError(f"cannot save step {step} in {folder}; {what_is_kept(folder)}: {_first_words(error)}") from error
+        raise OSError(
+            f"cannot save step {step} in {folder}; {describe_latest(folder)}: {_short_message(error)}"
+        ) from error
 
 
 def clear_drafts(folder: epath.Path) -> None:
@@ -145,15 +147,15 @@ def discard(path: epath.Path) -> None:
         path.rmtree()
 
 
-def _untied(restored: Any, was_free: bool) -> Any:
+def _uncommitted(restored: Any, was_uncommitted: bool) -> Any:
     """Orbax commits every array to its devices, and a step that has its own mesh would then reject the array."""
-    if not was_free:
+    if not was_uncommitted:
         return restored
-    numbers, like = host_arrays.to_host(restored), jax.ShapeDtypeStruct(restored.shape, restored.dtype)
+    on_host, like = host_arrays.to_host(restored), jax.ShapeDtypeStruct(restored.shape, restored.dtype)
     restored.delete()
-    return host_arrays.to_device(numbers, like)
+    return host_arrays.to_device(on_host, like)
 
 
-def _first_words(error: Exception) -> str:
+def _short_message(error: Exception) -> str:
     """TensorStore appends pages of bracketed detail."""
     return " ".join(str(error).partition(" [")[0].split())[:300] or type(error).__name__

@@ -46,7 +46,7 @@ class Writer:
         else:  # an object in a bucket cannot be appended to
             self._lines.append(line)
 
-    def secure(self) -> None:
+    def flush(self) -> None:
         """Called before each checkpoint, so that a checkpoint is never ahead of the log."""
         if storage.is_local(self._path):
             storage.flush(self._path)

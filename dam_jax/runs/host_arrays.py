@@ -15,23 +15,25 @@ def _is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _numbers(leaf: Any) -> np.ndarray:
+def _as_numpy(leaf: Any) -> np.ndarray:
     return sharding.fetch(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
 
 
 def to_host(leaf: Any) -> np.ndarray:
     """Returns a copy. On a CPU, a view would keep the device's buffer alive."""
-    return np.array(_numbers(leaf))
+    return np.array(_as_numpy(leaf))
 
 
 def type_of(leaf: Any) -> jax.ShapeDtypeStruct:
     """The abstract type, with a sharding only if the array is committed to its devices."""
-    own = jax.typeof(leaf)
-    return jax.ShapeDtypeStruct(own.shape, own.dtype, sharding=leaf.sharding if getattr(leaf, "committed", 0) else None)
+    aval = jax.typeof(leaf)
+    return jax.ShapeDtypeStruct(
+        aval.shape, aval.dtype, sharding=leaf.sharding if getattr(leaf, "committed", 0) else None
+    )
 
 
-def to_device(numbers: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
-    return all_to_device([numbers], [like])[0]
+def to_device(array: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
+    return all_to_device([array], [like])[0]
 
 
 def all_to_host(leaves: Sequence[Any]) -> list[np.ndarray]:
@@ -45,12 +47,16 @@ def all_to_host(leaves: Sequence[Any]) -> list[np.ndarray]:
 def all_to_device(arrays: Sequence[np.ndarray], types: Sequence[jax.ShapeDtypeStruct]) -> list[jax.Array]:
     """`types` may be longer than `arrays`; the extra entries are ignored."""
 
-    def typed(numbers: np.ndarray, like: jax.ShapeDtypeStruct) -> Any:
+    def typed(array: np.ndarray, like: jax.ShapeDtypeStruct) -> Any:
         if _is_key(like):
-            return jax.random.wrap_key_data(jnp.asarray(numbers), dtype=like.dtype)
+            return jax.random.wrap_key_data(jnp.asarray(array), dtype=like.dtype)
         # NumPy loads bfloat16 from a file as raw bytes.
-        own = numbers.view(like.dtype) if numbers.dtype.kind == "V" else numbers
-        return own if like.sharding is None or like.sharding.is_fully_addressable else sharding.put(own, like.sharding)
+        viewed = array.view(like.dtype) if array.dtype.kind == "V" else array
+        return (
+            viewed
+            if like.sharding is None or like.sharding.is_fully_addressable
+            else sharding.put(viewed, like.sharding)
+        )
 
     return jax.device_put(list(map(typed, arrays, types)), [like.sharding for like in types[: len(arrays)]])
 
@@ -68,10 +74,10 @@ def stacked_zeros(count: int, like: jax.ShapeDtypeStruct) -> jax.Array:
     return jnp.zeros((count, *like.shape), like.dtype, device=placed)
 
 
-def park(tree: Any) -> Callable[[], Any]:
+def offload(tree: Any) -> Callable[[], Any]:
     """Moves this process's shards to the host and frees the device arrays. Returns a function that restores them."""
 
-    def parked(leaf: Any) -> Callable[[], Any]:
+    def offload_leaf(leaf: Any) -> Callable[[], Any]:
         if not isinstance(leaf, jax.Array) or _is_key(leaf):
             return lambda: leaf
         like, distinct = type_of(leaf), {str(shard.index): shard.data for shard in leaf.addressable_shards}
@@ -81,12 +87,12 @@ def park(tree: Any) -> Callable[[], Any]:
             return lambda: to_device(next(iter(shards.values())), like)
         return lambda: jax.make_array_from_callback(like.shape, like.sharding, lambda index: shards[str(index)])
 
-    makers = jax.tree.map(parked, tree)
-    return lambda: jax.tree.map(lambda make: make(), makers)
+    restorers = jax.tree.map(offload_leaf, tree)
+    return lambda: jax.tree.map(lambda restore: restore(), restorers)
 
 
-def checksum(tree: Any, earlier: int = 0) -> int:
-    """The CRC-32 of the bytes of all leaves, continued from the checksum `earlier`."""
+def checksum(tree: Any, previous: int = 0) -> int:
+    """The CRC-32 of the bytes of all leaves, continued from the checksum `previous`."""
     for leaf in jax.tree.leaves(tree):
-        earlier = zlib.crc32(_numbers(leaf).tobytes(), earlier)
-    return earlier
+        previous = zlib.crc32(_as_numpy(leaf).tobytes(), previous)
+    return previous

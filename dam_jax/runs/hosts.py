@@ -42,8 +42,8 @@ def require_same(described: Mapping[str, Any]) -> None:
     """Stops every process if any differs in one of these JSON values."""
     sums = [zlib.crc32(json.dumps(value, sort_keys=True).encode()) >> 1 for value in described.values()]
     extremes = highest(*sums, *(-each for each in sums))
-    for name, most, least in zip(described, extremes, extremes[len(sums) :]):
-        if most != -least:
+    for name, maximum, negated_minimum in zip(described, extremes, extremes[len(sums) :]):
+        if maximum != -negated_minimum:
             raise InputError(f"the processes of this run differ in their {name}; give each the same command and files")
 
 
@@ -59,7 +59,7 @@ def on_the_writer(work: Callable[[], None], what: str) -> None:
         raise InputError(f"process 0 could not {what}; its own message says why")
 
 
-def compiling_together(step: Any) -> Callable[..., Any]:
+def with_compile_barrier(step: Any) -> Callable[..., Any]:
     """Adds a barrier after each compilation, so that no collective times out while another process still compiles."""
     if jax.process_count() == 1:
         return step
@@ -76,7 +76,7 @@ def compiling_together(step: Any) -> Callable[..., Any]:
     return call
 
 
-def vote(values: Callable[[], Sequence[int]]) -> Callable[[], list[int]]:
+def highest_async(values: Callable[[], Sequence[int]]) -> Callable[[], list[int]]:
     """Starts `highest(*values())` asynchronously, and returns a function that waits for the result."""
     if jax.process_count() == 1:
         return lambda: list(values())

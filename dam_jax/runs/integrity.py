@@ -31,8 +31,8 @@ def of_a_model(folder: epath.Path) -> dict[str, int]:
     return {path.name: _crc32(path) for path in paths}
 
 
-def first_damage(run: epath.Path, stated: Mapping[str, int]) -> str | None:
-    for name, checksum in stated.items():
+def first_damage(run: epath.Path, expected: Mapping[str, int]) -> str | None:
+    for name, checksum in expected.items():
         if not (run / name).is_file():
             return f"{name} is missing"
         if _crc32(run / name) != checksum:

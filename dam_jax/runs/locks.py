@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 FILE = "run.lock"
 # In a bucket, the holder rewrites the lock file at each heartbeat. A file unchanged for the whole timeout is stale.
-_BEAT_SECONDS, _PATIENCE_SECONDS = 3.0, 20.0
+_HEARTBEAT_SECONDS, _TIMEOUT_SECONDS = 3.0, 20.0
 
 _leases: dict[str, str] = {}  # for each folder, the id that this process wrote into the lock file
 
@@ -65,7 +65,7 @@ def _read(folder: epath.Path) -> str:
         return ""
 
 
-def _created(folder: epath.Path, content: str) -> bool:
+def _create_if_absent(folder: epath.Path, content: str) -> bool:
     """Creates the lock file only if it does not exist. That is atomic, so only one of two racing processes succeeds."""
     store, path = fsspec.url_to_fs(str(folder / FILE), finalize_on_close=True)
     try:
@@ -75,10 +75,10 @@ def _created(folder: epath.Path, content: str) -> bool:
     return True
 
 
-def _stays(folder: epath.Path, content: str, seconds: float) -> bool:
+def _is_unchanged_for(folder: epath.Path, content: str, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
-        time.sleep(_BEAT_SECONDS / 6)
+        time.sleep(_HEARTBEAT_SECONDS / 6)
         if _read(folder) not in (content, ""):
             return False
     return True
@@ -88,16 +88,18 @@ def _stays(folder: epath.Path, content: str, seconds: float) -> bool:
 def _in_a_bucket(folder: epath.Path) -> Iterator[None]:
     """A lease. It expires when the file stops changing, so the machines' clocks need not agree."""
     name, ended = uuid.uuid4().hex, threading.Event()
-    if not _created(folder, name):
-        _log.info("%s is locked; waiting %d s to see whether its writer is alive", folder, _PATIENCE_SECONDS)
-        if not _stays(folder, _read(folder), _PATIENCE_SECONDS):
+    if not _create_if_absent(folder, name):
+        _log.info("%s is locked; waiting %d s to see whether its writer is alive", folder, _TIMEOUT_SECONDS)
+        if not _is_unchanged_for(folder, _read(folder), _TIMEOUT_SECONDS):
             raise _refusal(folder)
         (folder / FILE).write_text(name)
-        if not _stays(folder, name, _BEAT_SECONDS / 2):  # if two processes take it over at once, the later write wins
+        if not _is_unchanged_for(
+            folder, name, _HEARTBEAT_SECONDS / 2
+        ):  # if two processes take it over at once, the later write wins
             raise _refusal(folder)
 
     def renew() -> None:
-        while not ended.wait(_BEAT_SECONDS):
+        while not ended.wait(_HEARTBEAT_SECONDS):
             with contextlib.suppress(Exception):  # the next heartbeat may succeed
                 if not _read(folder).startswith(name):
                     return

@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 _FILE = outputs.RECORD
 _MODEL_FILES, _PRIVACY_RULE = "model_files", "privacy_rule"  # in a record's `data`
 # Settings that a repeated command may change. Step counts are compared through `stages`, and may only grow.
-_FREE = (
+_MAY_CHANGE = (
     *("checkpoint_every", "checkpoint_seconds"),
     *("pretrain_steps", "meta_steps", "adapt_steps", "trunk_steps", "head_steps"),
 )
@@ -93,9 +93,9 @@ def note_model_files(folder: epath.Path, run: Run, names: Iterable[str | None]) 
 
 def note_privacy_rule(folder: epath.Path, run: Run) -> None:
     """Records the version of the privacy rule. A resumed run keeps its original one, and version 1 is implicit."""
-    stated = read(folder).data.get(_PRIVACY_RULE) if exists(folder) else privacy.NEWEST
+    recorded = read(folder).data.get(_PRIVACY_RULE) if exists(folder) else privacy.NEWEST
     run.data.pop(_PRIVACY_RULE, None)
-    run.data.update({_PRIVACY_RULE: stated} if stated else {})
+    run.data.update({_PRIVACY_RULE: recorded} if recorded else {})
 
 
 def privacy_rule(run: Run) -> privacy.Rule:
@@ -200,15 +200,21 @@ def _same_run(folder: epath.Path, run: Run) -> Run | None:
         return None
     found = read(folder)
     earlier = upgrade(found)
-    compared = [name for name in run.settings if name not in _FREE + earlier.left_open]
+    compared = [name for name in run.settings if name not in _MAY_CHANGE + earlier.left_open]
 
-    def fixed(record: Run, settings: dict[str, Any], data: dict[str, Any]) -> dict[str, Any]:
-        free: dict[str, Any] = {"stages": {}, "finished": False, "version": 0, "checksums": {}, "first_version": None}
-        own = {name: settings.get(name) for name in compared}
-        return _as_json(dataclasses.replace(record, settings=own, data=data, **free))
+    def comparable(record: Run, settings: dict[str, Any], data: dict[str, Any]) -> dict[str, Any]:
+        ignored: dict[str, Any] = {
+            "stages": {},
+            "finished": False,
+            "version": 0,
+            "checksums": {},
+            "first_version": None,
+        }
+        kept = {name: settings.get(name) for name in compared}
+        return _as_json(dataclasses.replace(record, settings=kept, data=data, **ignored))
 
-    before = fixed(found, earlier.settings | earlier.former_defaults, earlier.data)
-    changes = list(_changes(before, fixed(run, run.settings, run.data))) or [
+    before = comparable(found, earlier.settings | earlier.former_defaults, earlier.data)
+    changes = list(_changes(before, comparable(run, run.settings, run.data))) or [
         f"{stage} had {steps} steps, now {run.stages.get(stage, 0)}, and steps can only be added"
         for stage, steps in earlier.steps_in(run.stages).items()
         if run.stages.get(stage, 0) < steps

@@ -51,29 +51,29 @@ def upgrade(record: Record) -> Upgraded:
     first = record.first_version or record.version  # resuming a run does not change the version that it follows
     stated_first = first if first < FORMAT_VERSION else None
     run = Upgraded(record.model, dict(record.settings), dict(record.data), dict(record.stages), stated_first, {})
-    for version, step in _STEPS.items():
+    for version, step in _MIGRATIONS.items():
         run = step(record, run) if version > first else run
     return run
 
 
-def _assuming(run: Upgraded, **settings: Any) -> Upgraded:
+def _with_defaults(run: Upgraded, **settings: Any) -> Upgraded:
     """Fills in settings that did not exist yet, with the values that such runs were trained with."""
     return run._replace(settings=settings | run.settings)
 
 
 def _to_2(record: Record, run: Upgraded) -> Upgraded:
     """Version 2 added strategies and ablations. Version 1 had only style runs."""
-    return _assuming(run, strategy="daml", reconstruction=True, discriminator=True, pretrained=True, gumbel=False)
+    return _with_defaults(run, strategy="daml", reconstruction=True, discriminator=True, pretrained=True, gumbel=False)
 
 
 def _to_3(record: Record, run: Upgraded) -> Upgraded:
     """Version 3 added `precision`. The other settings are missing from early runs of version 2."""
     if record.kind == "kyc":
-        return _assuming(run, weight_penalty=None)
-    return _assuming(run, checkpoint_seconds=300, system="t5", preset="cpu", reranker=None, precision="highest")
+        return _with_defaults(run, weight_penalty=None)
+    return _with_defaults(run, checkpoint_seconds=300, system="t5", preset="cpu", reranker=None, precision="highest")
 
 
-def _only_adds(record: Record, run: Upgraded) -> Upgraded:
+def _unchanged(record: Record, run: Upgraded) -> Upgraded:
     return run
 
 
@@ -94,7 +94,7 @@ def _style_to_8(run: Upgraded) -> Upgraded:
 
 def _kyc_to_8(record: Record, run: Upgraded) -> Upgraded:
     """Early runs of version 7 lack the word rule, the learning-rate drop and the unigram share."""
-    run = _assuming(run, trunk_slowdown=None, unigram_share=0.0, text_prefix=False, **run.former_defaults)
+    run = _with_defaults(run, trunk_slowdown=None, unigram_share=0.0, text_prefix=False, **run.former_defaults)
     former = run.former_defaults | {"text_prefix": False, "folds": run.settings.get("folds")}
     max_rows = {"classify": 8000}.get(record.system)  # the most rows that a frozen backbone read
     if max_rows and not (run.settings.get("fine_tune") or "parent" in run.data):
@@ -104,13 +104,13 @@ def _kyc_to_8(record: Record, run: Upgraded) -> Upgraded:
     return run._replace(data={"word_rule": 1} | run.data, former_defaults=former, has_other_stages=True)
 
 
-_STEPS: dict[int, Callable[[Record, Upgraded], Upgraded]] = {
+_MIGRATIONS: dict[int, Callable[[Record, Upgraded], Upgraded]] = {
     2: _to_2,
     3: _to_3,
-    4: _only_adds,  # runs on given pairs
-    5: _only_adds,  # runs on distilled pairs
-    6: _only_adds,  # checksums
-    7: _only_adds,  # KYC's second word rule, and backbones other than BERT
+    4: _unchanged,  # runs on given pairs
+    5: _unchanged,  # runs on distilled pairs
+    6: _unchanged,  # checksums
+    7: _unchanged,  # KYC's second word rule, and backbones other than BERT
     8: _to_8,
 }
 

@@ -32,7 +32,7 @@ _FLOAT32_TOLERANCE, _BFLOAT16_TOLERANCE = 1e-4, 5e-2
 _KEPT_BATCH_CHECKSUMS = 3  # of the two checkpoints, and of one that is being saved
 
 
-class Function(NamedTuple):
+class TracedFunction(NamedTuple):
     """A function that defines the work, such as the optimiser's update."""
 
     jaxpr: Any
@@ -51,7 +51,9 @@ class Record(pydantic.BaseModel):
 def describe_start(weights: Any, frozen: Any, key: jax.Array) -> dict[str, Any]:
     arrays = {"starting weights": weights, "frozen weights": frozen, "key": key}
     shapes = host_arrays.checksum([np.array(np.shape(leaf), np.int64) for leaf in jax.tree.leaves(weights)])
-    return {"shapes of the trained weights": shapes} | {name: host_arrays.checksum(own) for name, own in arrays.items()}
+    return {"shapes of the trained weights": shapes} | {
+        name: host_arrays.checksum(tree) for name, tree in arrays.items()
+    }
 
 
 class Folder:
@@ -72,7 +74,7 @@ class Folder:
             if self.record.made_from.setdefault(name, value) != value:
                 raise self.refusal(name)
 
-    def require_same_function(self, name: str, function: Function) -> None:
+    def require_same_function(self, name: str, function: TracedFunction) -> None:
         known, environment = self.record.digests.setdefault(name, {}), _environment(function.is_portable)
         digest = digests.of(function.jaxpr, host_arrays.checksum)
         if digest not in known.values():
@@ -85,7 +87,7 @@ class Folder:
                 raise self.refusal(name)
         known[environment] = digest
 
-    def note_batches(self, step: int, checksum: int) -> None:
+    def record_batches(self, step: int, checksum: int) -> None:
         earlier = sorted(each for each in self.record.batches.items() if each[0] < step)
         self.record.batches = dict([*earlier, (step, checksum)][-_KEPT_BATCH_CHECKSUMS:])
 

@@ -48,8 +48,8 @@ def _rows(number: int, query: results.Query) -> Table:
 
     rows: list[list[Cell]] = [
         [effect, str(row.number), f"{row.score:+.3g}", shaded(row)]
-        for effect, own in (("helped", query.helped), ("hurt", query.hurt))
-        for row in own
+        for effect, listed in (("helped", query.helped), ("hurt", query.hurt))
+        for row in listed
     ]
     caption = f"{query.text} (Training took its loss from {query.loss_before:.3f} to {query.loss:.3f}.)"
     return Table(f"Query {number}", caption, ("Effect", "Row", "Score", "Text, with each token's share"), rows)

@@ -32,10 +32,10 @@ def chosen(
     kind: type[Settings], config: Path | None, inherited: Mapping[str, Any] | None = None, **flags: Any
 ) -> Settings:
     """Resolves a command's settings. Flags override the file, then a run's `inherited` settings, then the defaults."""
-    given = {name: value for name, value in flags.items() if value is not None}
+    from_flags = {name: value for name, value in flags.items() if value is not None}
     try:
-        filed = {} if config is None else tomllib.loads(config.read_text("utf-8-sig"))
+        from_file = {} if config is None else tomllib.loads(config.read_text("utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"cannot read {config}: {error}") from None
     start = dict(inherited or {})
-    return checked(kind, start | filed | given, "settings" if config is None else f"settings, with {config}")
+    return checked(kind, start | from_file | from_flags, "settings" if config is None else f"settings, with {config}")

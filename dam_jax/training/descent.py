@@ -28,15 +28,15 @@ class Optimizer(NamedTuple):
     clip_norm: float = math.inf
 
 
-def adam(rate: float, warmup_steps: int, clip_norm: float, slowdown: int | None = None) -> Optimizer:
+def adam(learning_rate: float, warmup_steps: int, clip_norm: float, decay_step: int | None = None) -> Optimizer:
     """Adam with a linear warm-up and then a constant learning rate, which drops to a fifth at `decay_step`.
 
     The schedule does not depend on the total number of steps, so a finished run can be extended.
     """
-    warmed = optax.linear_schedule(rate / (warmup_steps + 1), rate, warmup_steps)
-    if slowdown is None:
-        return Optimizer(optax.adam(warmed), clip_norm)
-    return Optimizer(optax.adam(lambda taken: warmed(taken) * jnp.where(taken < slowdown, 1, 0.2)), clip_norm)
+    warmup = optax.linear_schedule(learning_rate / (warmup_steps + 1), learning_rate, warmup_steps)
+    if decay_step is None:
+        return Optimizer(optax.adam(warmup), clip_norm)
+    return Optimizer(optax.adam(lambda count: warmup(count) * jnp.where(count < decay_step, 1, 0.2)), clip_norm)
 
 
 def faster_on(part: str, factor: float, optimizer: Optimizer) -> Optimizer:

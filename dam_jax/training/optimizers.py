@@ -17,7 +17,7 @@ _TINY, _ORDINARY = 1e-7, 1e-2  # magnitudes of one gradient element
 _COUNTS = (0, 10, 100, 1000, 10_000, 100_000)  # step counts at which a schedule is sampled
 
 
-def as_function(optimizer: optax.GradientTransformation, weights: Any) -> work_folder.Function:
+def traced(optimizer: optax.GradientTransformation, weights: Any) -> work_folder.TracedFunction:
     """The optimiser's traced update and a numerical probe, by which a folder notices a change of optimiser."""
     update = optax.with_extra_args_support(optimizer).update
 
@@ -27,19 +27,19 @@ def as_function(optimizer: optax.GradientTransformation, weights: Any) -> work_f
 
     def probe() -> list[float]:
         cases = [(_ORDINARY, count) for count in _COUNTS] + [(_TINY, 0)]
-        return np.abs(_moves(optimizer, types, cases, _UPDATES)).mean(1, dtype=float).tolist()
+        return np.abs(_displacements(optimizer, shapes, cases, _UPDATES)).mean(1, dtype=float).tolist()
 
-    types = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), weights)
-    return work_folder.Function(jax.make_jaxpr(first_update)(types, types), probe, is_portable=True)
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), weights)
+    return work_folder.TracedFunction(jax.make_jaxpr(first_update)(shapes, shapes), probe, is_portable=True)
 
 
-def jumps_at_zero(optimizer: optax.GradientTransformation, weights: Any, steps: int) -> bool:
+def is_discontinuous_at_zero(optimizer: optax.GradientTransformation, weights: Any, steps: int) -> bool:
     """Whether a tiny gradient moves a weight about as far as an ordinary one, as under Adam without `eps_root`.
 
     Such an update is nearly sign(g), so training is not a smooth function of the data.
     """
     cases = [(sign * size, 0) for size, sign in itertools.product((_TINY, _ORDINARY), (1, -1))]
-    up, down, far_up, far_down = _moves(optimizer, jax.eval_shape(lambda: weights), cases, max(steps, _UPDATES))
+    up, down, far_up, far_down = _displacements(optimizer, jax.eval_shape(lambda: weights), cases, max(steps, _UPDATES))
     return bool(np.any((np.abs(up - down) > np.abs(far_up - far_down) / 2) & (far_up != far_down)))
 
 
@@ -48,7 +48,7 @@ def _linear(grads: Any, point: Any) -> jax.Array:
     return optax.tree.vdot(point, grads).real
 
 
-def _moves(
+def _displacements(
     optimizer: optax.GradientTransformation, types: Any, cases: list[tuple[float, int]], max_steps: int
 ) -> np.ndarray:
     """`[cases, leaves]`: how far three updates move the first element of each leaf.
@@ -58,28 +58,33 @@ def _moves(
     """
     update = optax.with_extra_args_support(optimizer).update
 
-    def moves(first: jax.Array, count: jax.Array) -> jax.Array:
-        def made_up(leaf: Any) -> jax.Array:
-            places = jnp.arange(leaf.size, dtype=jnp.float32)
-            return jnp.where(places == 0, first, _ORDINARY * jnp.cos(places)).reshape(leaf.shape).astype(leaf.dtype)
+    def displacement(first: jax.Array, count: jax.Array) -> jax.Array:
+        def synthetic_gradient(leaf: Any) -> jax.Array:
+            indices = jnp.arange(leaf.size, dtype=jnp.float32)
+            return jnp.where(indices == 0, first, _ORDINARY * jnp.cos(indices)).reshape(leaf.shape).astype(leaf.dtype)
 
-        def later(leaf: Any) -> Any:
+        def advance_count(leaf: Any) -> Any:
             return (
                 leaf + count.astype(leaf.dtype) if jnp.issubdtype(jax.typeof(leaf).dtype, jnp.signedinteger) else leaf
             )
 
-        def once(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            steps, updates, moved, state = carry
-            changes, after = update(grads, state, ones, value=value_at(ones), grad=grads, value_fn=value_at)
-            firsts = jnp.concatenate([jnp.ravel(own)[:1].real.astype(jnp.float32) for own in jax.tree.leaves(changes)])
+        def one_update(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            steps, updates, total, state = carry
+            deltas, after = update(grads, state, ones, value=value_at(ones), grad=grads, value_fn=value_at)
+            firsts = jnp.concatenate([jnp.ravel(x)[:1].real.astype(jnp.float32) for x in jax.tree.leaves(deltas)])
             after = jax.tree.map(lambda new, old: new.astype(old.dtype), after, state)
-            return steps + 1, updates + firsts.any(), moved + firsts, after
+            return steps + 1, updates + firsts.any(), total + firsts, after
 
-        grads, ones = jax.tree.map(made_up, types), jax.tree.map(lambda leaf: jnp.ones(leaf.shape, leaf.dtype), types)
-        start = jax.tree.map(lambda leaf: later(jnp.asarray(leaf)), optimizer.init(ones))
+        grads, ones = (
+            jax.tree.map(synthetic_gradient, types),
+            jax.tree.map(lambda leaf: jnp.ones(leaf.shape, leaf.dtype), types),
+        )
+        start = jax.tree.map(lambda leaf: advance_count(jnp.asarray(leaf)), optimizer.init(ones))
         value_at = functools.partial(_linear, grads)
-        unmoved = jnp.zeros(sum(leaf.size > 0 for leaf in jax.tree.leaves(types)), jnp.float32)
-        return lax.while_loop(lambda own: (own[0] < max_steps) & (own[1] < _UPDATES), once, (0, 0, unmoved, start))[2]
+        zeros = jnp.zeros(sum(leaf.size > 0 for leaf in jax.tree.leaves(types)), jnp.float32)
+        return lax.while_loop(
+            lambda carry: (carry[0] < max_steps) & (carry[1] < _UPDATES), one_update, (0, 0, zeros, start)
+        )[2]
 
-    compiled = jax.jit(moves)
+    compiled = jax.jit(displacement)
     return np.array([compiled(np.float32(first), np.int32(count)) for first, count in cases])

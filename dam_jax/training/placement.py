@@ -36,14 +36,14 @@ def choose(sharding: Sharding = "none", weights: Any = None) -> Placement:
     return Placement(mesh, "tasks" if sharding == "fsdp" or (sharding == "auto" and is_large) else None)
 
 
-def around(weights: Any, mesh: Mesh | None) -> Placement:
+def for_user_step(weights: Any, mesh: Mesh | None) -> Placement:
     """The placement for a user's own step. It uses `mesh`, else the weights' mesh, else the ambient one, if any."""
     meshes = (getattr(getattr(leaf, "sharding", None), "mesh", None) for leaf in jax.tree.leaves(weights))
     found = next((each for each in (mesh, *meshes, jax.sharding.get_mesh()) if each and not each.empty), None)
     return Placement(found, as_given=True)
 
 
-def mesh_within(function: Callable[[], Any]) -> Mesh | None:
+def mesh_used_by(function: Callable[[], Any]) -> Mesh | None:
     """Finds the mesh that `function` uses by tracing it. Several processes always get one, to share their state."""
     traced = jax.make_jaxpr(function)()
     if (found := named_in(traced.jaxpr)) is None:
@@ -60,14 +60,14 @@ def place(tree: Any, placement: Placement) -> Any:
     if mesh is None:
         return tree if placement.as_given else jax.device_put(tree, jax.devices()[0])
 
-    def one(leaf: Any) -> jax.Array:
+    def place_leaf(leaf: Any) -> jax.Array:
         wanted = shardings.of(np.shape(leaf), mesh, placement.weight_axis)
         if isinstance(leaf, jax.Array) and getattr(leaf.sharding, "mesh", None) == mesh:
-            stays = placement.as_given or leaf.sharding.is_equivalent_to(wanted, leaf.ndim)
-            return leaf if stays else jax.device_put(leaf, wanted)
+            keeps_sharding = placement.as_given or leaf.sharding.is_equivalent_to(wanted, leaf.ndim)
+            return leaf if keeps_sharding else jax.device_put(leaf, wanted)
         return shardings.put(leaf, wanted)
 
-    return jax.tree.map(one, tree)
+    return jax.tree.map(place_leaf, tree)
 
 
 def replicate(tree: Any, placement: Placement) -> Any:

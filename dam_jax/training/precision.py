@@ -20,6 +20,6 @@ def factored_share(task_loss: Callable[..., Any], params: Any, support: Any, que
     """The fraction of the parameters whose inner updates stay low-rank. The batches have a leading task axis."""
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), (params, *rest))
     task = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), (support, query))
-    ways = meta.explain(task_loss, shapes[0], *task, *shapes[1:])
+    methods = meta.explain(task_loss, shapes[0], *task, *shapes[1:])
     sizes = [leaf.size for leaf in jax.tree.leaves(params)]
-    return sum(size for size, (way, _) in zip(sizes, ways.values()) if way == "factored") / sum(sizes)
+    return sum(size for size, (method, _) in zip(sizes, methods.values()) if method == "factored") / sum(sizes)

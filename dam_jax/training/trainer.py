@@ -74,7 +74,7 @@ def train(
     >>> float(train(gradient, 0.0, lambda n: (2.0,), jax.random.key(0), optimizer=optax.sgd(0.25), steps=2))
     1.5
     """
-    steps = loop.ENDLESS if steps is None else steps
+    steps = loop.MAX_STEPS if steps is None else steps
     if steps < 0 or min(evaluate_every, checkpoint_every, 1 if average is None else average) < 1:
         raise InputError("steps cannot be negative, and evaluate_every, checkpoint_every and average must be 1 or more")
     trained, frozen, combine, select = meta.partition(params, mask)
@@ -92,17 +92,19 @@ def train(
             raise TypeError(f"batch_at must return a tuple of arguments, such as (batch,); got {type(arguments)}")
         return tuple(arguments)
 
-    on_trained, placed = _on_trained(gradient, combine, select), placement.around(params, mesh)
+    on_trained, placed = _on_trained(gradient, combine, select), placement.for_user_step(params, mesh)
     if placed.mesh is None and jax.device_count() > 1 and (taken < steps or jax.process_count() > 1):
         batch, first_key = arguments_at(min(taken, steps - 1)), jax.random.fold_in(key, 0)
-        placed = placement.around(params, placement.mesh_within(lambda: on_trained(trained, frozen, batch, first_key)))
+        placed = placement.for_user_step(
+            params, placement.mesh_used_by(lambda: on_trained(trained, frozen, batch, first_key))
+        )
     trained, frozen = placement.place((trained, frozen), placed)
     step, state = _descent(on_trained, optimizer), descent.State(trained, {}, optimizer.init(trained))
     step, first = descent.averaged(step, state, average) if average else (step, state)
 
     def evaluated(number: int, state: Any) -> dict[str, float]:
-        own = jax.tree.map(jnp.array, state.trained)  # a copy, since the hook may keep it and the state is donated
-        found = evaluate(number, combine(own, frozen)) if evaluate else None
+        copy = jax.tree.map(jnp.array, state.trained)  # the hook may keep it, and the state is donated
+        found = evaluate(number, combine(copy, frozen)) if evaluate else None
         return {name: float(value) for name, value in (found or {}).items()}
 
     with contextlib.ExitStack() as held:
@@ -114,7 +116,7 @@ def train(
             work = held.enter_context(work_folder.held(saving.folder, "train"))
             taken, batches = checkpoints.latest_step(saving.folder, _STAGE), _Batches(arguments_at, work)
             work.require_same(start | {"average": [average or 0]})
-            work.require_same_function("optimizer", optimizers.as_function(optimizer, trained))
+            work.require_same_function("optimizer", optimizers.traced(optimizer, trained))
             if taken > steps:
                 raise InputError(f"{folder} has taken {taken} steps, and steps can only be added; got {steps}")
             if steps:
@@ -147,10 +149,10 @@ class _Batches:
         stored = self._work.record.batches
         if any(checksum != self._checksums[step] for step, checksum in stored.items() if step <= taken):
             raise self._work.refusal("batches, one of which has changed")
-        self._work.note_batches(taken, self._checksums[taken])
+        self._work.record_batches(taken, self._checksums[taken])
 
     def note(self, step: int) -> None:
-        self._work.note_batches(step, self._checksums[step])
+        self._work.record_batches(step, self._checksums[step])
         self._work.save()
 
 
@@ -170,7 +172,7 @@ def _require_same_gradient(work: work_folder.Folder, on_trained: Any, first_argu
         value, _, grads = on_trained(*first_arguments)
         return [float(value), float(optax.tree.norm(grads))]
 
-    work.require_same_function("gradient", work_folder.Function(on_trained.trace(*first_arguments).jaxpr, probe))
+    work.require_same_function("gradient", work_folder.TracedFunction(on_trained.trace(*first_arguments).jaxpr, probe))
 
 
 def _on_trained(
@@ -196,8 +198,8 @@ def _descent(on_trained: Callable[..., Any], optimizer: optax.GradientTransforma
 
         value, aux, grads = at(state.trained)
         for_line_searches = {"value": value, "grad": grads, "value_fn": lambda trained: at(trained)[0]}
-        changes, moments = update(grads, state.optimizer, state.trained, **for_line_searches)
-        state = state._replace(trained=optax.apply_updates(state.trained, changes), optimizer=moments)
+        updates, optimizer_state = update(grads, state.optimizer, state.trained, **for_line_searches)
+        state = state._replace(trained=optax.apply_updates(state.trained, updates), optimizer=optimizer_state)
         return state, _means(aux) | {"loss": value, "grad_norm": optax.tree.norm(grads)}
 
     return step

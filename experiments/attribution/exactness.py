@@ -33,8 +33,8 @@ def errors(name: str) -> dict[str, float]:
     key = jax.random.key(0)
     model = language.with_lora(models.load(name, dtype=np.float64), key=key).on_device()
     mask, terms = language.select(model, parts=("lora",)), language.loss_terms(model)
-    *batches, query = (language.encode(model, own, LENGTH, truncate=True) for own in (*TEXTS, [QUERY]))
-    batches = jax.tree.map(lambda *same: jnp.stack(same), *(language.embed(model.params, own) for own in batches))
+    *batches, query = (language.encode(model, item, LENGTH, truncate=True) for item in (*TEXTS, [QUERY]))
+    batches = jax.tree.map(lambda *same: jnp.stack(same), *(language.embed(model.params, item) for item in batches))
     hyper = {"rates": jnp.linspace(1e-3, 5e-4, len(TEXTS)), "decay": jnp.array(0.1)}
 
     def measure(params: Any) -> jax.Array:
@@ -44,8 +44,8 @@ def errors(name: str) -> dict[str, float]:
         def joined(adapters: Any) -> Any:
             return jax.tree.map(lambda old, new: old if new is None else new, params, adapters)
 
-        def step(carry: Any, own: Any) -> tuple[Any, None]:
-            grads = jax.grad(lambda adapters: jnp.mean(own[0] * terms(joined(adapters), own[1], key)))(carry[0])
+        def step(carry: Any, item: Any) -> tuple[Any, None]:
+            grads = jax.grad(lambda adapters: jnp.mean(item[0] * terms(joined(adapters), item[1], key)))(carry[0])
             changes, state = optimizer(hyper).update(grads, carry[1], carry[0])
             return (optax.apply_updates(carry[0], changes), state), None
 
@@ -56,17 +56,17 @@ def errors(name: str) -> dict[str, float]:
     def losses(params: Any, batch: language.Embedded, key: jax.Array, hyper: Any) -> jax.Array:
         return terms(params, batch, key)
 
-    each = [language.Embedded(*own) for own in zip(*batches)]
+    each = [language.Embedded(*item) for item in zip(*batches)]
     found = training.record(losses, model.params, each, key, optimizer=optimizer, hyper=hyper, mask=mask).grad(
         measure, WRT
     )
-    found["batches"] = np.stack([own.embeddings for own in found["batches"]])
+    found["batches"] = np.stack([item.embeddings for item in found["batches"]])
     expected = jax.jit(jax.grad(plain, (0, 1, 2, 3)))(
         jnp.ones(batches.tokens.shape), hyper, model.params, batches.embeddings
     )
     return {
-        name: float(optax.tree.norm(optax.tree.sub(found[name], own)) / optax.tree.norm(own))
-        for name, own in zip(WRT, expected)
+        name: float(optax.tree.norm(optax.tree.sub(found[name], item)) / optax.tree.norm(item))
+        for name, item in zip(WRT, expected)
     }
 
 

@@ -33,9 +33,9 @@ def lds(scores: np.ndarray, check: results.Check) -> list[float]:
     return [round(float(stats.spearmanr(*pair).statistic), 4) for pair in zip(predicted.T, np.array(check.true).T)]
 
 
-def ours(options: Any, draw: Any, work: Path) -> dict[str, Any]:
-    train = samples.write(work / "train.jsonl", draw(options.data, "train", options.rows, SEED))
-    queries = samples.write(work / "queries.jsonl", draw(options.data, options.split, options.queries, SEED))
+def ours(options: Any, sample: Any, work: Path) -> dict[str, Any]:
+    train = samples.write(work / "train.jsonl", sample(options.data, "train", options.rows, SEED))
+    queries = samples.write(work / "queries.jsonl", sample(options.data, options.split, options.queries, SEED))
     flags = "--model", options.model, "--out", work / "ours", "--retrainings", options.retrainings
     common.dam("attribute", train, queries, *flags)
     record = results.read(work / "ours")
@@ -60,15 +60,15 @@ def cost_of_smoothness(work: Path) -> dict[str, float]:
     assert stored.scoring
     with tuning.precision():
         both = {"smooth": stored.scoring.training_losses, "plain Adam": job.record(0.0).losses}
-    return {name: round(float(np.mean(own[3 * len(own) // 4 :])), 4) for name, own in both.items()}
+    return {name: round(float(np.mean(item[3 * len(item) // 4 :])), 4) for name, item in both.items()}
 
 
 def ekfac(python: Path, work: Path, dampings: list[float]) -> dict[str, list[float]]:
     def tokenized(name: str, examples: list[Example]) -> dict[str, str]:
-        def record(own: Example) -> dict[str, Any]:
-            labels = np.full(len(own.tokens), -100)
-            labels[own.scored] = own.tokens[own.scored]
-            return {"input_ids": own.tokens.tolist(), "labels": labels.tolist(), "length": len(labels)}
+        def record(example: Example) -> dict[str, Any]:
+            labels = np.full(len(example.tokens), -100)
+            labels[example.scored] = example.tokens[example.scored]
+            return {"input_ids": example.tokens.tolist(), "labels": labels.tolist(), "length": len(labels)}
 
         return {"dataset": str(samples.write(work / f"{name}_tokens.jsonl", map(record, examples)))}
 
@@ -94,10 +94,10 @@ def table(result: dict[str, Any]) -> str:
     def cell(values: list[float] | None) -> str:
         return f"{np.mean(values):.3f} ({min(values):.2f} to {max(values):.2f})" if values else "not run"
 
-    def row(name: str, own: dict[str, Any]) -> list[str]:
-        best = max(own.get("ekfac", {}).values(), key=np.mean, default=None)
-        losses = [f"{loss:.3f}" for loss in own["training loss"].values()]
-        return [name, cell(own["lds"]), cell(best), f"{own['scale']:.2f}", f"{own['eps_root']:g}", *losses]
+    def row(name: str, entry: dict[str, Any]) -> list[str]:
+        best = max(entry.get("ekfac", {}).values(), key=np.mean, default=None)
+        losses = [f"{loss:.3f}" for loss in entry["training loss"].values()]
+        return [name, cell(entry["lds"]), cell(best), f"{entry['scale']:.2f}", f"{entry['eps_root']:g}", *losses]
 
     header = "Data", "LDS: ours", "LDS: EK-FAC", "Our scale", "`eps_root`", "Training loss", "The same under plain Adam"
     return common.table(header, itertools.starmap(row, result["data sets"].items()))

@@ -26,15 +26,15 @@ numpy.save(sys.argv[2], numpy.asarray(load_scores_loss_signed(sys.argv[1])[0]))
 def save_adapter(model: models.Pretrained, base: str, folder: Path) -> Path:
     """In PEFT's format, so that bergson works on the very adapters that we do."""
     is_gpt2, tensors = model.kind == "gpt2", {}
-    for place in (gpt2 if is_gpt2 else llama).places(model.config):
-        *path, leaf = place.path.split("/")
+    for group in (gpt2 if is_gpt2 else llama).places(model.config):
+        *path, leaf = group.path.split("/")
         node: Any = model.params
         for name in path:
             node = node[int(name) if name.isdecimal() else name]
         if leaf == "kernel":
-            module = "base_model.model." + "transformer." * is_gpt2 + place.names[0].removesuffix(".weight")
+            module = "base_model.model." + "transformer." * is_gpt2 + group.names[0].removesuffix(".weight")
             for theirs, ours in (("lora_A", DOWN), ("lora_B", UP)):
-                factor = np.asarray(node[ours] if place.layer is None else node[ours][place.layer])
+                factor = np.asarray(node[ours] if group.layer is None else node[ours][group.layer])
                 tensors[f"{module}.{theirs}.weight"] = np.ascontiguousarray(factor.T)
     rank = min(next(iter(tensors.values())).shape)
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "r": rank}

@@ -86,11 +86,11 @@ def measure(job: Job, options: Any, found: dict[str, Any], part: str) -> None:
 def table(result: dict[str, Any]) -> str:
     rows = [
         [
-            *(f"{own[name]:,.0f}" for name in ("queries", "steps", "bergson", "ours")),
-            f"{own['bergson'] / own['ours']:.1f}x",
+            *(f"{job[name]:,.0f}" for name in ("queries", "steps", "bergson", "ours")),
+            f"{job['bergson'] / job['ours']:.1f}x",
         ]
-        for own in result["jobs"].values()
-        if "bergson" in own and "ours" in own
+        for job in result["jobs"].values()
+        if "bergson" in job and "ours" in job
     ]
     return common.table(["Queries", "Steps", "bergson, s", "`dam attribute`, s", "Speed-up"], rows)
 

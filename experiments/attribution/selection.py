@@ -31,7 +31,8 @@ def measure(options: Any, seed: int) -> dict[str, dict[str, float]]:
     rng, train = np.random.default_rng(seed), samples.reviews(options.data, "train", options.rows, seed)
     is_corrupted = rng.permutation(len(train)) < CORRUPTED_SHARE * len(train)
     train = [
-        own | {"completion": _OPPOSITE[own["completion"]]} if flips else own for own, flips in zip(train, is_corrupted)
+        record | {"completion": _OPPOSITE[record["completion"]]} if flips else record
+        for record, flips in zip(train, is_corrupted)
     ]
     guide = samples.reviews(options.data, "dev", options.queries, seed)
     scoring = samples.reviews(options.data, options.split, options.test_rows, seed + 100)
@@ -43,8 +44,8 @@ def measure(options: Any, seed: int) -> dict[str, dict[str, float]]:
     )
     with tuning.precision():
         on_all = selection.trained_on(job, everything, selected.eps_root)
-        training_losses = job.losses_of(on_all, tuning.one_by_one(job.examples))
-        ways = {
+        training_losses = job.losses_of(on_all, tuning.pack_separately(job.examples))
+        methods = {
             "nothing": everything,
             "`dam select`": selected.is_kept,
             "highest training loss": selection.without_the_highest(training_losses, everything, CORRUPTED_SHARE),
@@ -52,9 +53,9 @@ def measure(options: Any, seed: int) -> dict[str, dict[str, float]]:
             "knowing the corrupted rows": ~is_corrupted,
         }
         found = {}
-        for name, is_kept in ways.items():
+        for name, is_kept in methods.items():
             params = on_all if is_kept.all() else selection.trained_on(job, is_kept, selected.eps_root)
-            loss = job.losses_of(params, tuning.together(test))[0]
+            loss = job.losses_of(params, tuning.pack_as_one(test))[0]
             found[name] = {"loss": round(loss, 5), "found": round(float(np.mean(~is_kept[is_corrupted])), 4)}
     return found
 

@@ -104,7 +104,7 @@ def test_new_queries_need_force_and_no_training(finished, workspace, capfd, monk
 @pytest.mark.slow
 def test_noise_raises_eps_root_twice_and_is_then_refused(workspace, monkeypatch, capfd, caplog):
     monkeypatch.setattr(verification, "_MAX_SCALE_ERROR", 1)
-    monkeypatch.setattr(verification, "_ROUNDING_UNITS", 0)
+    monkeypatch.setattr(verification, "_ROUNDING_ULPS", 0)
     monkeypatch.setattr(verification, "_MAX_ROUNDING", -1)
     caplog.set_level("INFO", "dam_jax")
     assert dam(COMMAND) == 2 and "the scores are noise" in capfd.readouterr().err

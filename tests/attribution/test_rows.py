@@ -105,9 +105,9 @@ def test_a_long_row_is_cut_on_request(model):
 
 def test_the_pieces_spell_the_text_and_keep_the_whole_score(model):
     (example,) = examples.of_rows(model, [tables.Row("here", {}, "Q:", "é 菜")], SETTINGS)
-    pieces = examples.pieces(example, np.ones(len(example.scored)))
-    assert "".join(text for text, _ in pieces) == "Q: é 菜" and pieces[0][1] is None
-    assert sum(score or 0 for _, score in pieces) == len(example.scored)
+    token_texts = examples.token_texts(example, np.ones(len(example.scored)))
+    assert "".join(text for text, _ in token_texts) == "Q: é 菜" and token_texts[0][1] is None
+    assert sum(score or 0 for _, score in token_texts) == len(example.scored)
 
 
 @pytest.mark.usefixtures("float64")
@@ -142,7 +142,7 @@ def test_every_scored_token_has_one_slot_in_each_epoch(lengths, epochs, size, mi
     assert counts.tolist() == [epochs * max(length - 1, 0) for length in lengths]
     assert len(batches) == epochs * -(-np.count_nonzero(lengths) // size)
     assert all(
-        ((batch.targets > 0) == (own >= 0)).all() and np.isclose(batch.factors.mean(), 1)
+        ((batch.targets > 0) == (own >= 0)).all() and np.isclose(batch.loss_scales.mean(), 1)
         for batch, own in zip(batches, rows)
     )
 

@@ -12,7 +12,7 @@ def folder(tmp_path, monkeypatch):
     """A local folder, taken for a bucket."""
     monkeypatch.setattr(locks.storage, "is_local", lambda path: False)
     monkeypatch.setattr(locks.storage, "forget_listings", lambda path: None)
-    monkeypatch.setattr(locks, "_BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(locks, "_HEARTBEAT_SECONDS", 0.05)
     return epath.Path(tmp_path)
 
 
@@ -25,14 +25,14 @@ def test_a_second_writer_is_refused_until_the_first_has_ended(folder):
 
 
 def test_the_lease_of_a_dead_writer_is_taken_over(folder, monkeypatch):
-    monkeypatch.setattr(locks, "_PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(locks, "_TIMEOUT_SECONDS", 0.2)
     (folder / locks.FILE).write_text("dead")
     with locks.held(folder):
         assert (folder / locks.FILE).read_text() != "dead"
 
 
 def test_a_writer_that_was_taken_for_dead_stops_and_leaves_the_new_lease(folder, monkeypatch):
-    monkeypatch.setattr(locks, "_BEAT_SECONDS", 1.0)
+    monkeypatch.setattr(locks, "_HEARTBEAT_SECONDS", 1.0)
     with locks.held(folder):
         locks.require_still_held(folder)
         (folder / locks.FILE).write_text("another")

@@ -85,7 +85,7 @@ def slow_to_trace(x):
     return x + 1
 
 hosts.highest(0)
-hosts.compiling_together(jax.jit(slow_to_trace))(1.0)
+hosts.with_compile_barrier(jax.jit(slow_to_trace))(1.0)
 print(pathlib.Path("traced").exists())
 try:
     hosts.on_the_writer(lambda: 1 / 0, "divide")

@@ -21,8 +21,10 @@ class Frame(NamedTuple):
 
 def frame_of(tokenizer: Tokenizer) -> Frame:
     probe = tokenizer.encode("a")
-    own = [place for place, text in enumerate(probe.sequence_ids) if text is not None]
-    return Frame(probe.ids[: own[0]], probe.ids[own[-1] + 1 :]) if own else Frame(probe.ids[:1], probe.ids[1:])
+    content = [index for index, text in enumerate(probe.sequence_ids) if text is not None]
+    return (
+        Frame(probe.ids[: content[0]], probe.ids[content[-1] + 1 :]) if content else Frame(probe.ids[:1], probe.ids[1:])
+    )
 
 
 def with_its_prefix(model: Pretrained, name: str) -> Pretrained:

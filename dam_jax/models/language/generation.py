@@ -18,11 +18,11 @@ from jax import lax
 from dam_jax.errors import InputError
 from dam_jax.models.language import networks, texts
 from dam_jax.models.language.texts import Prompt
-from dam_jax.models.parts.decoders import Pass
+from dam_jax.models.parts.decoders import ForwardOptions
 from dam_jax.models.pretrained import Pretrained
 from dam_kernels import causal_attention
 
-_HIDDEN = -1e30  # a masked attention score; finite, so that a row of padding gives no NaN
+_MASKED = -1e30  # a masked attention score; finite, so that a row of padding gives no NaN
 _MIN_SHARED = 8  # tokens; a shorter shared prefix is not worth a separate prefill
 
 
@@ -78,10 +78,10 @@ def generate(
         )
     if key is None and (temperature, top_p) != (1, 1):
         raise InputError("temperature and top_p act only on sampling, which needs a key")
-    rows = [_prompt_tokens(model, text, max_tokens) for text in texts.spelled_out(model, prompts)]
+    rows = [_prompt_tokens(model, text, max_tokens) for text in texts.rendered(model, prompts)]
     if bias is not None and len(bias) != len(rows):
         raise InputError(f"there are {len(rows)} prompts but {len(bias)} biases")
-    if any(not 0 <= token < config.vocab_size for own in bias or () for token in own):
+    if any(not 0 <= token < config.vocab_size for offsets in bias or () for token in offsets):
         raise InputError(f"a bias names a token that is not among the model's {config.vocab_size}")
     if not (rows and max_tokens):
         return [""] * len(rows)
@@ -89,20 +89,20 @@ def generate(
     common = list(itertools.takewhile(lambda same: len(set(same)) == 1, zip(*(row[:-1] for row in rows))))
     skipped = len(common) if len(rows) > 1 and len(common) >= _MIN_SHARED else 0
     params, shared = jax.tree.map(jnp.asarray, params), _padded([rows[0][:skipped]], multiple=32)
-    cache = _read_shared(decoder, config, params, shared) if skipped else None
-    order, written = sorted(range(len(rows)), key=lambda number: -len(rows[number])), dict[int, list[int]]()
-    size = min(batch_size, _rounded_up(len(rows), least=1))
+    cache = _prefill_shared(decoder, config, params, shared) if skipped else None
+    order, generated = sorted(range(len(rows)), key=lambda number: -len(rows[number])), dict[int, list[int]]()
+    size = min(batch_size, _rounded_up(len(rows), multiple=1))
     for first in range(0, len(rows), size):
         # Pad the last batch with repeats, so that it needs no new compilation.
         numbers = np.resize(order[first : first + size], size)
         keys = None if key is None else jax.vmap(partial(jax.random.fold_in, key))(numbers)
         sampling = None if key is None else _Sampling(keys, temperature, None if top_p == 1 else top_p)
-        own = _padded([rows[number][skipped:] for number in numbers])
+        suffixes = _padded([rows[number][skipped:] for number in numbers])
         added = None if bias is None else _as_rows([bias[number] for number in numbers], config.vocab_size)
-        arguments = params, shared, cache, own, max_tokens, sampling, added
-        tokens, counts = jax.device_get(_write(decoder, config, _rounded_up(max_tokens), *arguments))
-        written |= {number: row[:count].tolist() for number, row, count in zip(numbers, tokens, counts)}
-    return [_decoded(model, row, written[number]) for number, row in enumerate(rows)]
+        arguments = params, shared, cache, suffixes, max_tokens, sampling, added
+        tokens, counts = jax.device_get(_generate(decoder, config, _rounded_up(max_tokens), *arguments))
+        generated |= {number: row[:count].tolist() for number, row, count in zip(numbers, tokens, counts)}
+    return [_decoded(model, row, generated[number]) for number, row in enumerate(rows)]
 
 
 def _prompt_tokens(model: Pretrained, text: str, max_tokens: int) -> list[int]:
@@ -116,15 +116,15 @@ def _prompt_tokens(model: Pretrained, text: str, max_tokens: int) -> list[int]:
     return ids
 
 
-def _decoded(model: Pretrained, prompt: list[int], written: list[int]) -> str:
+def _decoded(model: Pretrained, prompt: list[int], generated: list[int]) -> str:
     """Decodes together with the prompt, since some tokenizers drop a leading space."""
-    opening, whole = model.tokenizer.decode(prompt), model.tokenizer.decode(prompt + written)
-    return whole[len(opening) :] if whole.startswith(opening) else model.tokenizer.decode(written)
+    prefix, whole = model.tokenizer.decode(prompt), model.tokenizer.decode(prompt + generated)
+    return whole[len(prefix) :] if whole.startswith(prefix) else model.tokenizer.decode(generated)
 
 
-def _rounded_up(count: int, least: int = 8) -> int:
+def _rounded_up(count: int, multiple: int = 8) -> int:
     """Rounds up to a bucket. There are four between successive powers of two, so that few shapes are compiled."""
-    step = max(least, 1 << max(count.bit_length() - 3, 0))
+    step = max(multiple, 1 << max(count.bit_length() - 3, 0))
     return -(-count // step) * step
 
 
@@ -136,117 +136,131 @@ def _padded(rows: Sequence[Sequence[int]], multiple: int = 4) -> _Padded:
 
 def _as_rows(biases: Sequence[Mapping[int, float]], vocab_size: int) -> np.ndarray:
     rows = np.zeros((len(biases), vocab_size), np.float32)
-    for row, own in zip(rows, biases):
-        row[list(own)] = list(own.values())
+    for row, bias in zip(rows, biases):
+        row[list(bias)] = list(bias.values())
     return rows
 
 
-def _read(decoder: ModuleType, config: Any, params: Any, own: _Padded, shared: _Padded | None, cache: Any) -> Any:
-    """Runs the tokens `own`, which follow `shared`.
+def _prefill(
+    decoder: ModuleType, config: Any, params: Any, prompts: _Padded, shared: _Padded | None, cache: Any
+) -> Any:
+    """Runs the tokens `prompts`, which follow `shared`.
 
     Returns their states, and their keys and values with heads first.
     """
-    rows = len(own.tokens)
+    rows = len(prompts.tokens)
     before = jnp.zeros((rows, 0), bool) if shared is None else jnp.repeat(shared.is_real, rows, 0)
-    is_real = jnp.concatenate([before, own.is_real], 1)
+    is_real = jnp.concatenate([before, prompts.is_real], 1)
 
     def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, earlier: Any) -> Any:
-        seen = keys, values
+        keys_values = keys, values
         if earlier is not None:
-            seen = jax.tree.map(
-                lambda old, new: jnp.concatenate([jnp.repeat(old, rows, 0).swapaxes(1, 2), new], 1), earlier, seen
+            keys_values = jax.tree.map(
+                lambda old, new: jnp.concatenate([jnp.repeat(old, rows, 0).swapaxes(1, 2), new], 1),
+                earlier,
+                keys_values,
             )
-        return causal_attention(queries, *seen, key_mask=is_real), (keys.swapaxes(1, 2), values.swapaxes(1, 2))
+        return causal_attention(queries, *keys_values, key_mask=is_real), (keys.swapaxes(1, 2), values.swapaxes(1, 2))
 
     positions = (is_real.cumsum(1) - 1).clip(0)[:, before.shape[1] :]
-    return decoder.states(config, params, own.tokens, Pass(positions, attend, cache))
+    return decoder.states(config, params, prompts.tokens, ForwardOptions(positions, attend, cache))
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _read_shared(decoder: ModuleType, config: Any, params: Any, shared: _Padded) -> Any:
+def _prefill_shared(decoder: ModuleType, config: Any, params: Any, shared: _Padded) -> Any:
     def cache_of(params: Any, shared: _Padded) -> Any:
-        return _read(decoder, config, params, shared, None, None)[1]
+        return _prefill(decoder, config, params, shared, None, None)[1]
 
-    return networks.sharded_by_the_compiler(cache_of)(params, shared)
+    return networks.with_auto_sharding(cache_of)(params, shared)
 
 
 def _attend_to_caches(masks: Any, queries: jax.Array, keys: jax.Array, values: jax.Array, caches: Any) -> Any:
     """One new token per row attends to itself and to each cache `[rows or 1, heads, tokens, width]`, without copies."""
     rows, _, heads, width = keys.shape
     new = keys.swapaxes(1, 2), values.swapaxes(1, 2)
-    grouped, wide = queries.reshape(rows, heads, -1, width) * width**-0.5, jnp.promote_types(queries.dtype, jnp.float32)
+    grouped = queries.reshape(rows, heads, -1, width) * width**-0.5
+    sum_type = jnp.promote_types(queries.dtype, jnp.float32)
 
-    def product(left: jax.Array, right: jax.Array, pattern: str) -> jax.Array:
+    def matmul(left: jax.Array, right: jax.Array, pattern: str) -> jax.Array:
         is_shared = len(right) < rows
-        own = pattern.replace(",r", ",") if is_shared else pattern
-        return jnp.einsum(own, left.astype(right.dtype), right[0] if is_shared else right, preferred_element_type=wide)
+        subscripts = pattern.replace(",r", ",") if is_shared else pattern
+        return jnp.einsum(
+            subscripts,
+            left.astype(right.dtype),
+            right[0] if is_shared else right,
+            preferred_element_type=sum_type,
+        )
 
     parts = [*zip(caches, masks), (new, jnp.ones((1, 1), bool))]
     scores = [
-        jnp.where(mask[:, None, None], product(grouped, own[0], "rhgd,rhtd->rhgt"), _HIDDEN) for own, mask in parts
+        jnp.where(mask[:, None, None], matmul(grouped, cache[0], "rhgd,rhtd->rhgt"), _MASKED) for cache, mask in parts
     ]
     ends = np.cumsum([each.shape[-1] for each in scores])[:-1]
     weights = jnp.split(jax.nn.softmax(jnp.concatenate(scores, -1)), ends, -1)
-    mixed = sum(product(share, own[1], "rhgt,rhtd->rhgd") for share, (own, _) in zip(weights, parts))
+    mixed = sum(matmul(share, cache[1], "rhgt,rhtd->rhgd") for share, (cache, _) in zip(weights, parts))
     return jnp.reshape(mixed, queries.shape).astype(values.dtype), new
 
 
-def _choose(logits: jax.Array, sampling: _Sampling | None, step: Any) -> jax.Array:
+def _next_token(logits: jax.Array, sampling: _Sampling | None, step: Any) -> jax.Array:
     if sampling is None:
         return logits.argmax(-1).astype(jnp.int32)
     logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32)) / sampling.temperature
     if sampling.top_p is not None:
         ranked = jnp.sort(logits, descending=True)
-        chances = jax.nn.softmax(ranked)
-        least = jnp.where(chances.cumsum(-1) - chances < sampling.top_p, ranked, jnp.inf).min(-1, keepdims=True)
-        logits = jnp.where(logits >= least, logits, -jnp.inf)
-    draw = jax.vmap(lambda key, own: jax.random.categorical(jax.random.fold_in(key, step), own))
+        probabilities = jax.nn.softmax(ranked)
+        threshold = jnp.where(probabilities.cumsum(-1) - probabilities < sampling.top_p, ranked, jnp.inf).min(
+            -1, keepdims=True
+        )
+        logits = jnp.where(logits >= threshold, logits, -jnp.inf)
+    draw = jax.vmap(lambda key, row: jax.random.categorical(jax.random.fold_in(key, step), row))
     return draw(sampling.keys, logits).astype(jnp.int32)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
-def _write(decoder: ModuleType, config: Any, room: int, *arguments: Any) -> tuple[jax.Array, jax.Array]:
-    return networks.sharded_by_the_compiler(partial(_continued, decoder, config, room))(*arguments)
+def _generate(decoder: ModuleType, config: Any, capacity: int, *arguments: Any) -> tuple[jax.Array, jax.Array]:
+    return networks.with_auto_sharding(partial(_decode_loop, decoder, config, capacity))(*arguments)
 
 
-def _continued(
+def _decode_loop(
     decoder: ModuleType,
     config: Any,
-    room: int,
+    capacity: int,
     params: Any,
     shared: _Padded,
     shared_cache: Any,
-    own: _Padded,
+    prompts: _Padded,
     max_tokens: Any,
     sampling: _Sampling | None,
     bias: Any,
 ) -> tuple[jax.Array, jax.Array]:
     """Returns `[rows, room]` generated tokens, and the number in each row before its end token."""
-    (rows, length), ends = own.tokens.shape, jnp.array(config.text.end_ids, jnp.int32)
+    (rows, length), ends = prompts.tokens.shape, jnp.array(config.text.end_ids, jnp.int32)
     has_shared = shared_cache is not None
-    states, cache = _read(decoder, config, params, own, shared if has_shared else None, shared_cache)
-    cache = jax.tree.map(lambda leaf: jnp.pad(leaf, [(0, 0)] * (leaf.ndim - 2) + [(0, room), (0, 0)]), cache)
-    prompt_lengths = own.is_real.sum(1, keepdims=True) + shared.is_real.sum()
+    states, cache = _prefill(decoder, config, params, prompts, shared if has_shared else None, shared_cache)
+    cache = jax.tree.map(lambda leaf: jnp.pad(leaf, [(0, 0)] * (leaf.ndim - 2) + [(0, capacity), (0, 0)]), cache)
+    prompt_lengths = prompts.is_real.sum(1, keepdims=True) + shared.is_real.sum()
 
     def emit(states: jax.Array, step: Any, tokens: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
         logits = states[:, -1] @ decoder.head(config, params)
-        chosen = _choose(logits if bias is None else logits + bias, sampling, step)
+        chosen = _next_token(logits if bias is None else logits + bias, sampling, step)
         return tokens.at[:, step].set(chosen), counts + ((counts == step) & ~jnp.isin(chosen, ends))
 
     def advance(carry: Any) -> Any:
         step, cache, tokens, counts = carry  # token `step` is the latest one generated
-        masks = [jnp.concatenate([own.is_real, jnp.broadcast_to(jnp.arange(room) < step, (rows, room))], 1)]
+        masks = [jnp.concatenate([prompts.is_real, jnp.broadcast_to(jnp.arange(capacity) < step, (rows, capacity))], 1)]
         by_layer = _paired(cache, *[shared_cache] * has_shared)
-        way = Pass(prompt_lengths + step, partial(_attend_to_caches, masks + [shared.is_real] * has_shared), by_layer)
-        states, new = decoder.states(config, params, lax.dynamic_slice_in_dim(tokens, step, 1, 1), way)
+        options = ForwardOptions(
+            prompt_lengths + step, partial(_attend_to_caches, masks + [shared.is_real] * has_shared), by_layer
+        )
+        states, new = decoder.states(config, params, lax.dynamic_slice_in_dim(tokens, step, 1, 1), options)
         cache = jax.tree.map(lambda old, one: lax.dynamic_update_slice_in_dim(old, one, length + step, -2), cache, new)
         return step + 1, cache, *emit(states, step + 1, tokens, counts)
 
-    def goes_on(carry: Any) -> jax.Array:
+    def is_unfinished(carry: Any) -> jax.Array:
         return (carry[0] + 1 < max_tokens) & (carry[3] > carry[0]).any()
 
-    first = emit(states, 0, jnp.zeros((rows, room), jnp.int32), jnp.zeros(rows, jnp.int32))
-    return lax.while_loop(goes_on, advance, (jnp.int32(0), cache, *first))[2:]
+    first = emit(states, 0, jnp.zeros((rows, capacity), jnp.int32), jnp.zeros(rows, jnp.int32))
+    return lax.while_loop(is_unfinished, advance, (jnp.int32(0), cache, *first))[2:]
 
 
 def _paired(*caches: Any) -> Any:

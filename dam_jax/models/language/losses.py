@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from dam_jax.errors import InputError
 from dam_jax.models.language import networks
 from dam_jax.models.language.texts import Batch
-from dam_jax.models.parts.decoders import Pass
+from dam_jax.models.parts.decoders import ForwardOptions
 from dam_jax.models.pretrained import Pretrained
 from dam_kernels import softmax_cross_entropy
 
 Loss = Callable[[Any, Any, Any], jax.Array]
 
-_MAX_TOKENS_KEPT = 512  # in a batch; above this, each layer is rematerialised by default
+_MAX_TOKENS_WITHOUT_REMAT = 512  # in a batch; above this, each layer is rematerialised by default
 
 
 class Embedded(NamedTuple):
@@ -45,7 +45,7 @@ def embed(params: Any, batch: Batch) -> Embedded:
     return Embedded(jnp.take(params["embedding"], batch[0], axis=0), *batch)
 
 
-def _states(model: Pretrained, params: Any, inputs: Any, **way: Any) -> jax.Array:
+def _states(model: Pretrained, params: Any, inputs: Any, **options: Any) -> jax.Array:
     """The final hidden states, from tokens or embeddings. All leading axes are batch axes."""
     are_embedded = jnp.issubdtype(inputs.dtype, jnp.floating)
     if are_embedded and (inputs.ndim < 2 or inputs.shape[-1] != model.config.width):
@@ -54,7 +54,7 @@ def _states(model: Pretrained, params: Any, inputs: Any, **way: Any) -> jax.Arra
     if length > model.config.max_length:
         raise InputError(f"{length} tokens are more than the model's {model.config.max_length} positions")
     rows = jnp.reshape(inputs, (-1, *inputs.shape[len(leading) :]))
-    found, _ = networks.of(model).states(model.config, params, rows, Pass(jnp.arange(length), **way))
+    found, _ = networks.of(model).states(model.config, params, rows, ForwardOptions(jnp.arange(length), **options))
     return found.reshape(*leading, length, -1)
 
 
@@ -77,7 +77,7 @@ def logits(model: Pretrained, params: Any, tokens: Any) -> jax.Array:
     def compute(params: Any, tokens: Any) -> jax.Array:
         return _states(model, params, tokens) @ networks.of(model).head(model.config, params)
 
-    return networks.sharded_by_the_compiler(compute)(params, tokens)
+    return networks.with_auto_sharding(compute)(params, tokens)
 
 
 def token_losses(model: Pretrained, *, dtype: Any = None, dropout: float = 0.0, recompute: bool | None = None) -> Loss:
@@ -100,13 +100,13 @@ def token_losses(model: Pretrained, *, dtype: Any = None, dropout: float = 0.0, 
     decoder = networks.of(model)
     model = model._replace(params={})  # the function must not keep the weights alive
 
-    @networks.sharded_by_the_compiler
+    @networks.with_auto_sharding
     def losses(params: Any, batch: Batch | Embedded, key: Any) -> jax.Array:
         inputs, (tokens, scored) = batch[0], batch[-2:]
-        recomputes = tokens.size > _MAX_TOKENS_KEPT if recompute is None else recompute
-        way = {"dtype": dtype, "recomputes": recomputes, "dropout": dropout, "key": key if dropout else None}
+        remat = tokens.size > _MAX_TOKENS_WITHOUT_REMAT if recompute is None else recompute
+        options = {"dtype": dtype, "recomputes": remat, "dropout": dropout, "key": key if dropout else None}
         # The last token predicts nothing, but is kept so that a length such as 512 stays a multiple of the block size.
-        states, head = _states(model, params, inputs, **way), decoder.head(model.config, params)
+        states, head = _states(model, params, inputs, **options), decoder.head(model.config, params)
         wanted = jnp.roll(jnp.where(scored & (jnp.arange(tokens.shape[-1]) > 0), tokens, -1), -1, -1)
         states, head = (each.astype(dtype or each.dtype) for each in (states, head))
         return jnp.roll(softmax_cross_entropy(states, head, wanted), 1, -1)
@@ -130,8 +130,8 @@ def loss(model: Pretrained, *, dtype: Any = None, dropout: float = 0.0, recomput
     losses = token_losses(model, dtype=dtype, dropout=dropout, recompute=recompute)
 
     def mean(params: Any, batch: Batch | Embedded, key: Any = None) -> jax.Array:
-        own = losses(params, batch, key)
-        return own.sum() / _scored_count(batch).astype(own.dtype)
+        per_token = losses(params, batch, key)
+        return per_token.sum() / _scored_count(batch).astype(per_token.dtype)
 
     return mean
 
@@ -154,8 +154,8 @@ def loss_terms(model: Pretrained, *, dtype: Any = None, dropout: float = 0.0, re
     losses = token_losses(model, dtype=dtype, dropout=dropout, recompute=recompute)
 
     def terms(params: Any, batch: Batch | Embedded, key: Any = None) -> jax.Array:
-        own = losses(params, batch, key)
-        return own * (own.size / _scored_count(batch).astype(own.dtype))
+        per_token = losses(params, batch, key)
+        return per_token * (per_token.size / _scored_count(batch).astype(per_token.dtype))
 
     return terms
 

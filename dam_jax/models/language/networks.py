@@ -20,7 +20,7 @@ def of(model: Pretrained) -> ModuleType:
     raise InputError(f"a {model.kind} model is no decoder; this takes a Llama, Qwen2, Qwen3 or GPT-2")
 
 
-def sharded_by_the_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+def with_auto_sharding(function: Callable[..., Any]) -> Callable[..., Any]:
     """Runs `function` with Auto mesh axes. With Explicit axes, every matmul would need an `out_sharding`."""
 
     def call(*arguments: Any) -> Any:

@@ -74,14 +74,16 @@ def select(model: Pretrained, *, layers: Layers = None, parts: Collection[str] |
     def flag(keys: Any, leaf: Any) -> Any:
         path = [getattr(key, "key", getattr(key, "idx", None)) for key in keys]
         part, first = _part_at(path), getattr(model.config, "encoder_layers", 0)
-        own = flags[:first] if path[0] == "encoder" else flags[first:]
+        layer_flags = flags[:first] if path[0] == "encoder" else flags[first:]
         if part not in chosen or "layers" not in path:
             is_in_its_layers = part == "norms" or path[0] == "cross_kv" or path[-1] == "position_bias"
-            return part in chosen and (not is_in_its_layers or layers is None or (part != "norms" and bool(own.all())))
+            return part in chosen and (
+                not is_in_its_layers or layers is None or (part != "norms" and bool(layer_flags.all()))
+            )
         if isinstance(path[1], int):
-            return bool(own[path[1]])
+            return bool(layer_flags[path[1]])
         # The trailing axes of size one mark this as a mask over layers, even if the last axis has the same length.
-        return bool(own[0]) if len(set(own)) == 1 else own.reshape(-1, *[1] * (leaf.ndim - 1))
+        return bool(layer_flags[0]) if len(set(layer_flags)) == 1 else layer_flags.reshape(-1, *[1] * (leaf.ndim - 1))
 
     mask = jax.tree.map_with_path(flag, model.params)
     if not any(map(np.any, jax.tree.leaves(mask))):
@@ -112,13 +114,13 @@ def with_lora(
     if rank < 1:
         raise InputError(f"the rank must be 1 or more; got {rank}")
 
-    def beside(kernel: Any, factor: jax.Array) -> Any:
+    def placed_like(kernel: Any, factor: jax.Array) -> Any:
         mesh = getattr(getattr(kernel, "sharding", None), "mesh", None)
         return np.asarray(factor) if mesh is None else jax.device_put(factor, jax.NamedSharding(mesh, jax.P()))
 
     def adapt(node: Any, path: tuple[Any, ...]) -> Any:
         if isinstance(node, list):
-            return [adapt(own, path) for own in node]
+            return [adapt(child, path) for child in node]
         if not isinstance(node, Mapping):
             return node
         if "kernel" not in node or _part_at((*path, "kernel")) not in chosen:
@@ -130,6 +132,6 @@ def with_lora(
         dtype = jnp.promote_types(node["kernel"].dtype, jnp.float32)
         down = jax.random.normal(jax.random.fold_in(key, next(numbers)), (*stack, inputs, rank), dtype) / inputs**0.5
         up = jnp.zeros((*stack, rank, outputs), dtype)
-        return {**node, DOWN: beside(node["kernel"], down), UP: beside(node["kernel"], up)}
+        return {**node, DOWN: placed_like(node["kernel"], down), UP: placed_like(node["kernel"], up)}
 
     return model._replace(params=adapt(model.params, ()))

@@ -17,7 +17,7 @@ from dam_jax.models.weights import tokenizer_files
 
 Messages = Sequence[Mapping[str, Any]]
 
-_UNSEEN = "\u200b"  # a zero-width space
+_ZERO_WIDTH_SPACE = "\u200b"  # a zero-width space
 _PLAIN_TURNS = tuple({"role": role, "content": "."} for role in ("user", "assistant", "user"))
 
 
@@ -42,23 +42,25 @@ def chat(model: Pretrained, messages: Messages, *, add_generation_prompt: bool =
     if text.chat_template is None:
         raise InputError("this model has no chat template; give it plain text, or load its instruction-tuned version")
     added = model.tokenizer.get_added_tokens_decoder().values()
-    marks = [own.content for own in added if re.search(r"[^\w\s]", own.content)]  # excludes added words and indentation
+    # Added tokens with punctuation, which leaves out ordinary words and indentation.
+    marks = [token.content for token in added if re.search(r"[^\w\s]", token.content)]
     # The assistant's turns may contain other markers, such as those around its reasoning.
-    of_turns = {own.content for own in added if own.special} | {own for own in marks if own in _plain_turns(text)}
-    every = of_turns | {own for own in marks if own in text.chat_template}
-    safe = [_as_text(message, of_turns if message.get("role") == "assistant" else every) for message in messages]
+    of_turns = {token.content for token in added if token.special}
+    of_turns |= {mark for mark in marks if mark in _plain_turns(text)}
+    every = of_turns | {mark for mark in marks if mark in text.chat_template}
+    safe = [_escaped(message, of_turns if message.get("role") == "assistant" else every) for message in messages]
     return _rendered(text, safe, add_generation_prompt=add_generation_prompt, **variables)
 
 
-def _as_text(value: Any, markers: Collection[str]) -> Any:
+def _escaped(value: Any, markers: Collection[str]) -> Any:
     """Escapes the markers recursively, since a message may have parts, and a tool call has arguments."""
     if isinstance(value, Mapping):
-        return {_as_text(name, markers): _as_text(own, markers) for name, own in value.items()}
+        return {_escaped(name, markers): _escaped(item, markers) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_as_text(own, markers) for own in value]
+        return [_escaped(item, markers) for item in value]
     if isinstance(value, str):
-        for marker in sorted(own for own in markers if own in value):
-            value = value.replace(marker, marker[0] + _UNSEEN + marker[1:])
+        for marker in sorted(item for item in markers if item in value):
+            value = value.replace(marker, marker[0] + _ZERO_WIDTH_SPACE + marker[1:])
     return value
 
 

@@ -22,7 +22,7 @@ class Batch(NamedTuple):
     """False on padding, on a prompt, and on a row's first token, which nothing precedes."""
 
 
-def spelled_out(model: Pretrained, prompts: Sequence[Prompt]) -> list[str]:
+def rendered(model: Pretrained, prompts: Sequence[Prompt]) -> list[str]:
     if isinstance(prompts, str) or any(isinstance(each, Mapping) for each in prompts):
         raise TypeError("expected a list of texts or of conversations; wrap a single one in a list")
     return [each if isinstance(each, str) else chat(model, each) for each in prompts]
@@ -34,7 +34,7 @@ def tokenized(model: Pretrained, text: str) -> Encoding:
     return model.tokenizer.encode(text, add_special_tokens=not (start and text.startswith(start)))
 
 
-def end_of_a_text(model: Pretrained) -> int:
+def end_token(model: Pretrained) -> int:
     """The end token to train on. Several may stop generation, so this prefers the tokenizer's `eos_token`."""
     text = model.config.text
     named = model.tokenizer.token_to_id(dict(text.special_tokens).get("eos_token", ""))
@@ -69,20 +69,20 @@ def encode(
     networks.of(model)
     if isinstance(texts, str):
         raise TypeError("encode takes a list of texts; wrap a single string in a list")
-    openings = [""] * len(texts) if prompts is None else spelled_out(model, prompts)
-    if len(openings) != len(texts):
-        raise InputError(f"there are {len(texts)} texts but {len(openings)} prompts")
+    prefixes = [""] * len(texts) if prompts is None else rendered(model, prompts)
+    if len(prefixes) != len(texts):
+        raise InputError(f"there are {len(texts)} texts but {len(prefixes)} prompts")
     if add_end and not model.config.text.end_ids:
         raise InputError("this model's files name no end token")
     batch = Batch(np.zeros((len(texts), length), np.int32), np.zeros((len(texts), length), bool))
-    for row, (opening, text) in enumerate(zip(openings, texts)):
-        encoded = tokenized(model, opening + text)
-        ids = encoded.ids + ([end_of_a_text(model)] if add_end else [])
+    for row, (prefix, text) in enumerate(zip(prefixes, texts)):
+        encoded = tokenized(model, prefix + text)
+        ids = encoded.ids + ([end_token(model)] if add_end else [])
         if len(ids) > length and not truncate:
             raise InputError(
                 f"text {row + 1} has {len(ids)} tokens, more than the length of {length}; pass truncate=True to cut it"
             )
-        first = next((place for place, (_, end) in enumerate(encoded.offsets) if end > len(opening)), len(encoded.ids))
+        first = next((index for index, (_, end) in enumerate(encoded.offsets) if end > len(prefix)), len(encoded.ids))
         batch.tokens[row, : len(ids)] = ids[:length]
         batch.scored[row, max(first, 1) : len(ids)] = True
     return batch
@@ -106,5 +106,5 @@ def chunks(model: Pretrained, text: str, length: int) -> Batch:
     if length < 2:
         raise InputError(f"a row needs at least 2 tokens; got {length}")
     ids = np.array(tokenized(model, text).ids, np.int32)
-    places = np.arange(0, len(ids) - 1, length - 1)[:, None] + np.arange(length)
-    return Batch(np.pad(ids, (0, length))[places], (places < len(ids)) & (np.arange(length) > 0))
+    indices = np.arange(0, len(ids) - 1, length - 1)[:, None] + np.arange(length)
+    return Batch(np.pad(ids, (0, length))[indices], (indices < len(ids)) & (np.arange(length) > 0))

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from dam_jax.models.parts.decoders import DOWN, UP, Attend, adapted
-from dam_jax.models.parts.layers import ACTIVATIONS, AnyArray, attend, project, recomputed, with_cached
+from dam_jax.models.parts.decoders import DOWN, UP, Attend, with_lora_and_bias
+from dam_jax.models.parts.layers import ACTIVATIONS, AnyArray, attend, project, rematerialised, with_cached
 
 INIT = nn.initializers.normal(0.02)
 
@@ -38,9 +38,9 @@ class Linear(nn.Module):
     def __call__(self, x: Float[Array, "batch length input"]) -> Float[Array, "batch length features"]:
         kernel = self.param("kernel", INIT, (x.shape[-1], self.features))
         adapters = [name for name in (DOWN, UP) if self.has_variable("params", name)]
-        own: dict[str, Any] = {name: self.get_variable("params", name) for name in adapters}
-        own["bias"] = self.param("bias", nn.initializers.zeros, (self.features,))
-        return adapted(own, x, project(x, kernel, 0, self.dtype))
+        params: dict[str, Any] = {name: self.get_variable("params", name) for name in adapters}
+        params["bias"] = self.param("bias", nn.initializers.zeros, (self.features,))
+        return with_lora_and_bias(params, x, project(x, kernel, 0, self.dtype))
 
 
 class Norm(nn.Module):
@@ -48,7 +48,7 @@ class Norm(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "batch length width"]) -> Float[Array, "batch length width"]:
-        @recomputed
+        @rematerialised
         def normalise(x: Array, scale: AnyArray) -> Array:
             centred = x - x.mean(-1, keepdims=True)
             return centred * lax.rsqrt(jnp.mean(centred * centred, -1, keepdims=True) + self.epsilon) * scale
@@ -81,16 +81,18 @@ class _Layer(nn.Module):
             norm = Norm(config.epsilon, name=f"{name}_norm")
             return x + drop(branch(norm(x))) if self.norm_first else norm(x + drop(branch(x)))
 
-        def own_attention(x: Array) -> Array:
+        def self_attention(x: Array) -> Array:
             nonlocal to_cache
-            queries, seen = jnp.split(linear(3 * config.width, name="self_qkv")(x), [config.width], -1)
+            queries, keys_values = jnp.split(linear(3 * config.width, name="self_qkv")(x), [config.width], -1)
             if self.attend:
-                heads = (own.reshape(*x.shape[:2], config.heads, -1) for own in (queries, *jnp.split(seen, 2, -1)))
+                heads = (
+                    part.reshape(*x.shape[:2], config.heads, -1) for part in (queries, *jnp.split(keys_values, 2, -1))
+                )
                 mixed, to_cache = self.attend(*heads, cache)  # type: ignore[call-arg]
                 return linear(config.width, name="self_out")(mixed.reshape(x.shape))
             if cache is not None:
-                to_cache, seen = seen, with_cached(seen, cache, at)
-            return linear(config.width, name="self_out")(attention(queries, seen, bias))
+                to_cache, keys_values = keys_values, with_cached(keys_values, cache, at)
+            return linear(config.width, name="self_out")(attention(queries, keys_values, bias))
 
         def cross_attention(x: Array) -> Array:
             assert memory is not None
@@ -101,7 +103,7 @@ class _Layer(nn.Module):
             hidden = ACTIVATIONS[config.activation](linear(config.hidden_width, name="up")(x))
             return linear(config.width, name="down")(hidden)
 
-        x = residual("self", x, own_attention)
+        x = residual("self", x, self_attention)
         x = x if memory is None else residual("cross", x, cross_attention)
         return residual("feed", x, feed_forward), to_cache
 
@@ -113,11 +115,11 @@ def layers(
     dropout: float,
     norm_first: bool = False,
     attend: Attend | None = None,
-    recomputes: bool = False,
+    remat: bool = False,
 ) -> nn.Module:
     """`depth` scanned layers, called as (x, memory, cache, bias, memory_bias, at); memory and cache are per layer."""
     scanned = nn.scan(
-        nn.remat(_Layer, prevent_cse=False) if recomputes else _Layer,
+        nn.remat(_Layer, prevent_cse=False) if remat else _Layer,
         variable_axes={"params": 0},
         split_rngs={"params": True, "dropout": True},
         in_axes=(0, 0, nn.broadcast, nn.broadcast, nn.broadcast),

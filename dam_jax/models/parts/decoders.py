@@ -10,14 +10,16 @@ from dam_kernels import causal_attention
 
 DOWN, UP = "lora_a", "lora_b"  # LoRA's two factors, stored beside the kernel that they modify
 # Up to this many tokens, attention scores are smaller than the MLP's activations, so blocking saves nothing.
-_WHOLE = 256
+_MAX_UNBLOCKED = 256
 
 # (queries, keys, values, the layer's cache) -> (output, new cache entries). Arrays are `[rows, tokens, heads, width]`.
 Attend = Callable[[Array, Array, Array, Any], tuple[Array, Any]]
 
 
 def attend_causally(queries: Array, keys: Array, values: Array, cache: None) -> tuple[Array, None]:
-    return causal_attention(queries, keys, values, block=_WHOLE if queries.shape[1] <= _WHOLE else _WHOLE // 2), None
+    return causal_attention(
+        queries, keys, values, block=_MAX_UNBLOCKED if queries.shape[1] <= _MAX_UNBLOCKED else _MAX_UNBLOCKED // 2
+    ), None
 
 
 def embedded(table: Any, inputs: Any) -> Array:
@@ -25,12 +27,12 @@ def embedded(table: Any, inputs: Any) -> Array:
     return jnp.take(table, inputs, axis=0) if inputs.ndim == 2 else inputs.astype(table.dtype)
 
 
-class Pass(NamedTuple):
+class ForwardOptions(NamedTuple):
     positions: Any  # of the tokens: `[tokens]` or `[rows, tokens]`
     attend: Attend = attend_causally
     cache: Any = None  # the entries that `attend` returned, arranged by layer as the decoder returns them
     dtype: Any = None  # the type of the matmuls' operands, if it has a lower precision than the weights
-    recomputes: bool = False  # whether each layer is rematerialised in the backward pass
+    remat: bool = False  # whether each layer is rematerialised in the backward pass
     dropout: float = 0.0
     key: Any = None
 
@@ -44,11 +46,11 @@ class TextFormat(NamedTuple):
     special_tokens: tuple[tuple[str, str], ...] = ()  # (role, token) pairs, with roles such as "eos_token"
 
 
-def adapted(params: Mapping[str, Any], x: Array, product: Array) -> Array:
-    """Adds the LoRA update and the bias, if `params` has them, to `product`, which is x times the kernel."""
+def with_lora_and_bias(params: Mapping[str, Any], x: Array, y: Array) -> Array:
+    """Adds the LoRA update and the bias, if `params` has them, to `y`, which is x times the kernel."""
     if DOWN in params:
-        product += (x @ params[DOWN] @ params[UP]).astype(product.dtype)
-    return product + params["bias"] if "bias" in params else product
+        y += (x @ params[DOWN] @ params[UP]).astype(y.dtype)
+    return y + params["bias"] if "bias" in params else y
 
 
 def merged(params: Any) -> Any:
@@ -58,6 +60,6 @@ def merged(params: Any) -> Any:
     if not isinstance(params, Mapping):
         return params
     if DOWN not in params:
-        return {name: merged(own) for name, own in params.items()}
-    rest = {name: own for name, own in params.items() if name not in (DOWN, UP)}
+        return {name: merged(child) for name, child in params.items()}
+    rest = {name: child for name, child in params.items() if name not in (DOWN, UP)}
     return rest | {"kernel": (params["kernel"] + params[DOWN] @ params[UP]).astype(params["kernel"].dtype)}

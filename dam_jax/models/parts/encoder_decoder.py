@@ -13,7 +13,7 @@ from dam_jax.models.parts.layers import AnyArray
 class Cache(NamedTuple):
     """Keys and values for decoding one token at a time. A sentence's beams share its cross-attention `memory`."""
 
-    own: Float[Array, "layers batch*beams length 2*inner"]
+    self_attention: Float[Array, "layers batch*beams length 2*inner"]
     memory: Float[Array, "layers batch source 2*inner"]
     memory_mask: Bool[AnyArray, "batch source"]
 
@@ -64,8 +64,10 @@ class EncoderDecoder(nn.Module):
 
         More than one token needs a single beam.
         """
-        states, new = self.decoder(self._embed(tokens), cache.memory_mask, cache.memory, cache.own, at)
-        return states[:, -1], cache._replace(own=jax.lax.dynamic_update_slice_in_dim(cache.own, new, at, 2))
+        states, new = self.decoder(self._embed(tokens), cache.memory_mask, cache.memory, cache.self_attention, at)
+        return states[:, -1], cache._replace(
+            self_attention=jax.lax.dynamic_update_slice_in_dim(cache.self_attention, new, at, 2)
+        )
 
     def _embed(self, tokens: AnyArray) -> Array:
         return jnp.take(self.embedding, tokens, axis=0)

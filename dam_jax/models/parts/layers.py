@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 else:
     AnyArray = Array | np.ndarray
 
-_HIDDEN = -1e9  # added to an attention score; finite, so that a row of padding gives no NaN
+_MASKED = -1e9  # added to an attention score; finite, so that a row of padding gives no NaN
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": lambda x: jnp.where(x > 0, x, 0),
@@ -31,7 +31,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def recomputed(function: Callable[..., Array]) -> Callable[..., Array]:
+def rematerialised(function: Callable[..., Array]) -> Callable[..., Array]:
     """Rematerialises `function` under both the first and the second derivative, each of which consumes one checkpoint.
 
     For cheap arithmetic, computing the intermediate arrays again is faster than storing and reading them.
@@ -46,11 +46,11 @@ def project(x: Array, matrix: AnyArray, axis: int, dtype: Any) -> Array:
 
 
 def padding_bias(mask: Bool[AnyArray, "batch key"], dtype: Any) -> Float[Array, "batch 1 1 key"]:
-    return jnp.where(mask, 0, _HIDDEN).astype(dtype)[:, None, None, :]
+    return jnp.where(mask, 0, _MASKED).astype(dtype)[:, None, None, :]
 
 
 def causal_bias(length: int, dtype: Any) -> Float[Array, "query key"]:
-    return jnp.triu(jnp.full((length, length), _HIDDEN, dtype), 1)
+    return jnp.triu(jnp.full((length, length), _MASKED, dtype), 1)
 
 
 def attend(

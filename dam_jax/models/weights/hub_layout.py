@@ -12,7 +12,7 @@ from dam_jax.errors import InputError
 Tensors = Mapping[str, np.ndarray]
 
 
-class Place(NamedTuple):
+class TensorGroup(NamedTuple):
     """The hub tensors that are concatenated into one of our leaves, or into one layer of a stacked leaf."""
 
     path: str
@@ -27,17 +27,19 @@ class Place(NamedTuple):
             yield name, part.T if self.transposed else part
 
 
-def biased(path: str, layer: int | None, modules: Sequence[str], transposed: bool = True) -> Iterator[Place]:
+def weight_and_bias(
+    path: str, layer: int | None, modules: Sequence[str], transposed: bool = True
+) -> Iterator[TensorGroup]:
     """The weight and the bias of a linear layer, or of a layer norm if `path` contains "norm"."""
     is_norm = "norm" in path
     weights = [f"{module}.weight" for module in modules]
-    yield Place(f"{path}/{'scale' if is_norm else 'kernel'}", layer, weights, transposed and not is_norm)
-    yield Place(f"{path}/bias", layer, [f"{module}.bias" for module in modules])
+    yield TensorGroup(f"{path}/{'scale' if is_norm else 'kernel'}", layer, weights, transposed and not is_norm)
+    yield TensorGroup(f"{path}/bias", layer, [f"{module}.bias" for module in modules])
 
 
-def config_fields(names: Mapping[str, str], stated: Mapping[str, Any]) -> dict[str, Any]:
+def config_fields(names: Mapping[str, str], hub_config: Mapping[str, Any]) -> dict[str, Any]:
     """The values of a config.json under our names; `names` maps ours to the hub's."""
-    return {ours: stated[theirs] for ours, theirs in names.items() if stated.get(theirs) is not None}
+    return {ours: hub_config[theirs] for ours, theirs in names.items() if hub_config.get(theirs) is not None}
 
 
 def differ(tensors: Tensors, first: str, second: str) -> bool:
@@ -53,19 +55,19 @@ def _by_path(tree: Any) -> dict[str, Any]:
 
 def from_hub(
     shapes: Any,
-    places: Iterable[Place],
+    places: Iterable[TensorGroup],
     tensors: Tensors,
     dtype: Any = np.float32,
     put: Callable[[np.ndarray], Any] = lambda leaf: leaf,
 ) -> dict[str, Any]:
     """Each leaf goes through `put` before the next is read, so the host never has to hold the whole model."""
     by_leaf = defaultdict(list)
-    for place in places:
-        by_leaf[place.path].append(place)
+    for group in places:
+        by_leaf[group.path].append(group)
 
     def filled(path: str, shape: tuple[int, ...]) -> Any:
         leaf = np.empty(shape, dtype)
-        for name, part in (pair for place in by_leaf[path] for pair in place.parts({path: leaf})):
+        for name, part in (pair for group in by_leaf[path] for pair in group.parts({path: leaf})):
             if tensors[name].shape != part.shape:
                 raise InputError(f"the weight {name} does not have the shape that config.json implies")
             part[...] = tensors[name]
@@ -75,6 +77,6 @@ def from_hub(
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
-def to_hub(params: Mapping[str, Any], places: Iterable[Place]) -> dict[str, np.ndarray]:
+def to_hub(params: Mapping[str, Any], places: Iterable[TensorGroup]) -> dict[str, np.ndarray]:
     flat = _by_path(jax.device_get(dict(params)))
-    return {name: np.ascontiguousarray(part) for place in places for name, part in place.parts(flat)}
+    return {name: np.ascontiguousarray(part) for group in places for name, part in group.parts(flat)}

@@ -69,10 +69,10 @@ class Files(NamedTuple):
         if file == CONFIG and self.config_path:
             return self.config_path
         if self._is_folder:
-            own = path if (path := epath.Path(self.name, file)).is_file() else None
+            found = path if (path := epath.Path(self.name, file)).is_file() else None
         else:
-            own = _download(self.name, file, if_reachable)
-        return own or (self.base and self.base.find(file, if_reachable))
+            found = _download(self.name, file, if_reachable)
+        return found or (self.base and self.base.find(file, if_reachable))
 
 
 def at(name: str) -> Files:

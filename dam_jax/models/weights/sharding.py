@@ -12,9 +12,13 @@ def of(shape: tuple[int, ...], mesh: Mesh, axis: str | None) -> NamedSharding:
     """Shards a matrix, or each one in a stack, along its longest dimension that the mesh axis divides."""
     if axis is None or len(shape) < 2:
         return NamedSharding(mesh, PartitionSpec())
-    sides = [side for side in (len(shape) - 2, len(shape) - 1) if shape[side] % mesh.shape[axis] == 0]
-    cut = max(sides, key=shape.__getitem__, default=None)
-    return NamedSharding(mesh, PartitionSpec(*(axis if side == cut else None for side in range(len(shape)))))
+    dimensions = [
+        dimension for dimension in (len(shape) - 2, len(shape) - 1) if shape[dimension] % mesh.shape[axis] == 0
+    ]
+    sharded = max(dimensions, key=shape.__getitem__, default=None)
+    return NamedSharding(
+        mesh, PartitionSpec(*(axis if dimension == sharded else None for dimension in range(len(shape))))
+    )
 
 
 def put(leaf: Any, wanted: NamedSharding) -> jax.Array:

@@ -7,7 +7,7 @@ from typing import Any
 from dam_jax.errors import InputError
 from dam_jax.models.t5 import T5Config
 from dam_jax.models.weights import hub_layout
-from dam_jax.models.weights.hub_layout import Place, Tensors
+from dam_jax.models.weights.hub_layout import TensorGroup, Tensors
 
 _CONFIG_NAMES = {
     "vocab_size": "vocab_size",
@@ -27,15 +27,15 @@ _CONFIG_NAMES = {
 _EMBEDDING_NAMES = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 
 
-def from_hub(stated: Mapping[str, Any], tensors: Tensors) -> tuple[T5Config, Tensors]:
-    fields = hub_layout.config_fields(_CONFIG_NAMES, stated)
+def from_hub(hub_config: Mapping[str, Any], tensors: Tensors) -> tuple[T5Config, Tensors]:
+    fields = hub_layout.config_fields(_CONFIG_NAMES, hub_config)
     fields.setdefault("decoder_layers", fields.get("encoder_layers", T5Config.encoder_layers))
-    projection = stated.get("feed_forward_proj", "relu")
+    projection = hub_config.get("feed_forward_proj", "relu")
     activation = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
     # If config.json has these two, they override `feed_forward_proj`.
     activation, gated = (
-        stated.get("dense_act_fn", activation),
-        stated.get("is_gated_act", projection.startswith("gated-")),
+        hub_config.get("dense_act_fn", activation),
+        hub_config.get("is_gated_act", projection.startswith("gated-")),
     )
     # safetensors keeps a tied weight once, under any of its names.
     stored = [name for name in _EMBEDDING_NAMES if name in tensors]
@@ -45,7 +45,7 @@ def from_hub(stated: Mapping[str, Any], tensors: Tensors) -> tuple[T5Config, Ten
         tensors = {**tensors, "shared.weight": tensors[embedding]}
     # transformers 5 writes tie_word_embeddings=true for every T5, so only the weights show whether they are tied.
     tied = not hub_layout.differ(tensors, "lm_head.weight", "shared.weight")
-    scale_states = stated.get("scale_decoder_outputs", stated.get("tie_word_embeddings", True))
+    scale_states = hub_config.get("scale_decoder_outputs", hub_config.get("tie_word_embeddings", True))
     return T5Config(**fields, activation=activation, gated=gated, tied=tied, scale_states=scale_states), tensors
 
 
@@ -60,19 +60,19 @@ def config_to_hub(config: T5Config) -> dict[str, Any]:
     }
 
 
-def _place(path: str, layer: int | None, modules: list[str]) -> Place:
-    return Place(path, layer, [f"{module}.weight" for module in modules], transposed=path.endswith("kernel"))
+def _group(path: str, layer: int | None, modules: list[str]) -> TensorGroup:
+    return TensorGroup(path, layer, [f"{module}.weight" for module in modules], transposed=path.endswith("kernel"))
 
 
-def places(config: T5Config) -> Iterator[Place]:
-    yield _place("embedding", None, ["shared"])
+def places(config: T5Config) -> Iterator[TensorGroup]:
+    yield _group("embedding", None, ["shared"])
     if not config.tied:
-        yield _place("head/kernel", None, ["lm_head"])
+        yield _group("head/kernel", None, ["lm_head"])
     cross = [f"decoder.block.{i}.layer.1.EncDecAttention.{x}" for i in range(config.decoder_layers) for x in "kv"]
-    yield _place("cross_kv/kernel", None, cross)
+    yield _group("cross_kv/kernel", None, cross)
     for stack, depth, feed in [("encoder", config.encoder_layers, 1), ("decoder", config.decoder_layers, 2)]:
-        yield _place(f"{stack}/position_bias", None, [f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias"])
-        yield _place(f"{stack}/norm/scale", None, [f"{stack}.final_layer_norm"])
+        yield _group(f"{stack}/position_bias", None, [f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias"])
+        yield _group(f"{stack}/norm/scale", None, [f"{stack}.final_layer_norm"])
         parts = {
             "self_norm/scale": ["0.layer_norm"],
             "self_qkv/kernel": [f"0.SelfAttention.{x}" for x in "qkv"],
@@ -87,4 +87,4 @@ def places(config: T5Config) -> Iterator[Place]:
             parts["cross_out/kernel"] = ["1.EncDecAttention.o"]
         for leaf, names in parts.items():
             for i in range(depth):
-                yield _place(f"{stack}/layers/{leaf}", i, [f"{stack}.block.{i}.layer.{name}" for name in names])
+                yield _group(f"{stack}/layers/{leaf}", i, [f"{stack}.block.{i}.layer.{name}" for name in names])

@@ -42,7 +42,7 @@ def mapped(path: epath.Path) -> dict[str, Any]:
         return read(path)
     with _reading(path), safetensors.safe_open(path, "numpy") as checked:
         slices = {name: checked.get_slice(name) for name in checked.offset_keys()}
-        kinds = {name: (np.dtype(_DTYPES[own.get_dtype()]), own.get_shape()) for name, own in slices.items()}
+        kinds = {name: (np.dtype(_DTYPES[tensor.get_dtype()]), tensor.get_shape()) for name, tensor in slices.items()}
     # safetensors only returns copies. Its format stores the tensors contiguously, in this order, at the file's end.
     sizes = [dtype.itemsize * math.prod(shape) for dtype, shape in kinds.values()]
     whole = np.memmap(path, np.uint8, "r")

@@ -63,11 +63,13 @@ def _with_transformers(paths: Mapping[str, epath.Path | None]) -> Loaded:
         for name, path in paths.items():
             if path:
                 Path(folder, name).write_bytes(path.read_bytes())
-        own: Any = transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-    if not hasattr(own, "backend_tokenizer"):
-        raise ValueError(f"its {type(own).__name__} is not supported")
+        tokenizer: Any = transformers().AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, local_files_only=True
+        )
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ValueError(f"its {type(tokenizer).__name__} is not supported")
     template = None
     with contextlib.suppress(ValueError):  # it has none, or none for a plain conversation
-        template = own.get_chat_template()
-    special = {role: token for role, token in own.special_tokens_map.items() if isinstance(token, str)}
-    return Loaded(own.backend_tokenizer, special, template)
+        template = tokenizer.get_chat_template()
+    special = {role: token for role, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
+    return Loaded(tokenizer.backend_tokenizer, special, template)

@@ -12,7 +12,7 @@ from dam_jax.errors import InputError
 from dam_jax.runs import work_folder
 from dam_jax.training import optimizers
 from dam_jax.training.recording import run, sweeps, verification
-from dam_jax.training.recording.measures import Measures
+from dam_jax.training.recording.query_losses import QueryLosses
 from dam_jax.training.recording.step import Losses
 from dam_jax.training.recording.trajectory import Trajectory
 
@@ -89,32 +89,36 @@ def attribute(
     """
     step = run.new_step(losses, params, batches, key, optimizer, None, mask, microbatches)
     states = Trajectory(step, batches, None, None, folder, checkpoints, show_progress=True)
-    measures = Measures(Measures.compile(measure, step), None, step)
-    if require_smooth and optimizers.jumps_at_zero(optimizer, step.as_tree(step.starting_weights), len(batches)):
+    query_losses = QueryLosses(QueryLosses.compile(measure, step), None, step)
+    if require_smooth and optimizers.is_discontinuous_at_zero(
+        optimizer, step.as_tree(step.starting_weights), len(batches)
+    ):
         raise InputError(
             "this optimizer's update is discontinuous at a zero gradient, which makes the scores noise; "
             "give Adam an eps_root, as in optax.adamw(1e-4, eps_root=1e-8)"
         )
-    size = sweeps.group_size(states, measures.count, _WRT, measures_at_once)
+    size = sweeps.group_size(states, query_losses.count, _WRT, measures_at_once)
 
     def require_same_measure(work: work_folder.Folder) -> None:
         """A resumed sweep must keep the group size that it started with."""
         nonlocal size
         if states.disk and _SWEEP in states.disk.names():
-            size = min(work.record.made_from.get(_GROUP, size), measures.count)
+            size = min(work.record.made_from.get(_GROUP, size), query_losses.count)
         work.record.made_from[_GROUP] = size
-        for name, function in measures.as_functions().items():
+        for name, function in query_losses.traced().items():
             work.require_same_function(name, function)
 
     with states.opened("attribute", require_same_measure):
         weights = states.end()
-        found = sweeps.reverse(states, measures, _WRT, size, _SWEEP)
+        found = sweeps.reverse(states, query_losses, _WRT, size, _SWEEP)
         states.drop_checkpoints()
         if require_smooth:
-            checked = verification.Experiment(states, measures, found["weights"], None).check(np.random.default_rng(0))
+            checked = verification.Experiment(states, query_losses, found["weights"], None).check(
+                np.random.default_rng(0)
+            )
             if not checked.is_reliable:
                 raise verification.refusal(checked, _ADVICE)
     trained = step.on_device(weights)
     return Attribution(
-        run.as_given(found, measures)["weights"], measures.at(trained), step.as_params(trained, step.frozen)
+        run.for_user(found, query_losses)["weights"], query_losses.at(trained), step.as_params(trained, step.frozen)
     )

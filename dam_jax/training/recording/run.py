@@ -13,7 +13,7 @@ from etils import epath
 from dam_jax.errors import InputError
 from dam_jax.training import progress
 from dam_jax.training.recording import sweeps, trajectory
-from dam_jax.training.recording.measures import Measures
+from dam_jax.training.recording.query_losses import QueryLosses
 from dam_jax.training.recording.step import Inputs, Losses, Step
 from dam_jax.training.recording.trajectory import Trajectory
 from dam_jax.training.recording.verification import Experiment, Verification
@@ -95,12 +95,14 @@ def new_step(
     trajectory.require_one_for_each_step(batches)
     if microbatches < 1:
         raise InputError("microbatches must be 1 or more")
-    is_ready = hasattr(optimizer, "update")
-    if hyper is None and not is_ready:
+    is_optax = hasattr(optimizer, "update")
+    if hyper is None and not is_optax:
         raise TypeError("optimizer must be one of Optax's, such as optax.sgd(0.1); a function of hyper needs hyper=")
-    own_losses = losses if hyper is not None else lambda params, batch, key, _: losses(params, batch, key)
+    losses_with_hyper = losses if hyper is not None else lambda params, batch, key, _: losses(params, batch, key)
     first = Inputs(batches[0], None, trajectory.as_hyper(hyper), [])
-    return Step(own_losses, (lambda _: optimizer) if is_ready else optimizer, params, mask, key, first, microbatches)
+    return Step(
+        losses_with_hyper, (lambda _: optimizer) if is_optax else optimizer, params, mask, key, first, microbatches
+    )
 
 
 class Run:
@@ -111,8 +113,8 @@ class Run:
     scalar for each. That is cheaper for many queries, since each gradient then reads only its own query.
     """
 
-    def __init__(self, states: Trajectory, measures: dict[Any, Any]) -> None:
-        self._trajectory, self._last_measures = states, measures
+    def __init__(self, states: Trajectory, query_losses: dict[Any, Any]) -> None:
+        self._trajectory, self._compiled_cache = states, query_losses
         with states.opened(_KIND):
             states.end()
 
@@ -159,9 +161,9 @@ class Run:
             raise InputError(f"wrt takes some of {', '.join(sweeps.INPUTS)}; got {sorted(wrt)}")
         if "hyper" in wrt and not jax.tree.leaves(states.hyper):
             raise InputError('"hyper" is in wrt, but the run was recorded without hyper=')
-        measures = self._measures(measure, queries)
+        query_losses = self._query_losses(measure, queries)
         with states.opened(_KIND):
-            return as_given(self._differentiate(measures, wrt, measures_at_once), measures)
+            return for_user(self._differentiate(query_losses, wrt, measures_at_once), query_losses)
 
     def retrain(self, weights: Sequence[Any] | None = None, hyper: Any = None) -> Any:
         """Trains again with other row weights or hyperparameters, and returns the trained weights.
@@ -174,15 +176,15 @@ class Run:
         """
         states, step = self._trajectory, self._trajectory.step
         trajectory.require_one_for_each_step(states.batches, weights)
-        own_hyper = trajectory.as_hyper(self._like_hyper(hyper), step)
+        new_hyper = trajectory.as_hyper(self._like_hyper(hyper), step)
 
         def changed(number: int, inputs: Inputs) -> Inputs:
-            own = inputs.weights if weights is None else states.row_weights(inputs, weights[number], number)
-            return inputs._replace(weights=own, hyper=own_hyper)
+            row_weights = inputs.weights if weights is None else states.row_weights(inputs, weights[number], number)
+            return inputs._replace(weights=row_weights, hyper=new_hyper)
 
         with progress.bar(states.show_progress) as bar:
-            line = bar.add_task("retraining", total=states.count, note="")
-            (trained,) = states.retrain([changed], lambda: bar.advance(line))
+            task = bar.add_task("retraining", total=states.count, note="")
+            (trained,) = states.retrain([changed], lambda: bar.advance(task))
         return step.as_params(trained, step.frozen)
 
     def rerecord(
@@ -206,7 +208,7 @@ class Run:
         weights = old.weights if weights is None and batches is None else weights
         batches, shows = old.batches if batches is None else batches, old.show_progress
         options = folder, checkpoints or old.max_checkpoints, shows if show_progress is None else show_progress
-        return Run(Trajectory(old.step, batches, weights, self._like_hyper(hyper), *options), self._last_measures)
+        return Run(Trajectory(old.step, batches, weights, self._like_hyper(hyper), *options), self._compiled_cache)
 
     def verify(
         self,
@@ -233,9 +235,11 @@ class Run:
         Returns:
             A `Verification`.
         """
-        measures = self._measures(measure, queries)
+        query_losses = self._query_losses(measure, queries)
         with self._trajectory.opened(_KIND):
-            return self._experiment(measures, scores, rows).verify(retrainings, fraction, np.random.default_rng(seed))
+            return self._experiment(query_losses, scores, rows).verify(
+                retrainings, fraction, np.random.default_rng(seed)
+            )
 
     def check(
         self, measure: Measure, *, queries: Any = None, scores: Any = None, rows: Sequence[Any] | None = None
@@ -248,46 +252,46 @@ class Run:
         Returns:
             A `Verification`, whose `is_reliable` is the verdict.
         """
-        measures = self._measures(measure, queries)
+        query_losses = self._query_losses(measure, queries)
         with self._trajectory.opened(_KIND):
-            return self._experiment(measures, scores, rows).check(np.random.default_rng(0))
+            return self._experiment(query_losses, scores, rows).check(np.random.default_rng(0))
 
     def _like_hyper(self, hyper: Any) -> Any:
-        own = self._trajectory.hyper
-        if hyper is not None and jax.tree.map(np.shape, hyper) != jax.tree.map(np.shape, own):
+        recorded = self._trajectory.hyper
+        if hyper is not None and jax.tree.map(np.shape, hyper) != jax.tree.map(np.shape, recorded):
             raise InputError("hyper needs the structure and the shapes of the one that the run was recorded with")
-        return own if hyper is None else hyper
+        return recorded if hyper is None else hyper
 
-    def _measures(self, measure: Measure, queries: Any) -> Measures:
+    def _query_losses(self, measure: Measure, queries: Any) -> QueryLosses:
         """Reuses the compiled programs if `measure` is the same function object as last time, as `jit` does."""
-        if self._last_measures.get("measure") is not measure:
-            self._last_measures.update(measure=measure, compiled=Measures.compile(measure, self._trajectory.step))
-        return Measures(self._last_measures["compiled"], queries, self._trajectory.step)
+        if self._compiled_cache.get("measure") is not measure:
+            self._compiled_cache.update(measure=measure, compiled=QueryLosses.compile(measure, self._trajectory.step))
+        return QueryLosses(self._compiled_cache["compiled"], queries, self._trajectory.step)
 
-    def _differentiate(self, measures: Measures, wrt: set[str], at_most: int | None) -> dict[str, Any]:
+    def _differentiate(self, query_losses: QueryLosses, wrt: set[str], max_size: int | None) -> dict[str, Any]:
         states = self._trajectory
 
         def name(mode: str, size: int) -> str:
-            return f"{mode}-{'-'.join(sorted(wrt))}-{size}-{measures.digest:08x}" if states.disk else ""
+            return f"{mode}-{'-'.join(sorted(wrt))}-{size}-{query_losses.digest:08x}" if states.disk else ""
 
-        if wrt == {"hyper"} and (numbers := sum(map(np.size, jax.tree.leaves(states.hyper)))) < measures.count:
-            size = sweeps.group_size(states, numbers, wrt, at_most)
+        if wrt == {"hyper"} and (hyper_size := sum(map(np.size, jax.tree.leaves(states.hyper)))) < query_losses.count:
+            size = sweeps.group_size(states, hyper_size, wrt, max_size)
             with contextlib.suppress(TypeError):  # a custom_vjp has no forward mode
-                return sweeps.forward(states, measures, size, name("forward", size))
-        size = sweeps.group_size(states, measures.count, wrt, at_most)
-        return sweeps.reverse(states, measures, wrt, size, name("sweep", size))
+                return sweeps.forward(states, query_losses, size, name("forward", size))
+        size = sweeps.group_size(states, query_losses.count, wrt, max_size)
+        return sweeps.reverse(states, query_losses, wrt, size, name("sweep", size))
 
-    def _experiment(self, measures: Measures, scores: Any, rows: Any) -> Experiment:
+    def _experiment(self, query_losses: QueryLosses, scores: Any, rows: Any) -> Experiment:
         if scores is None:
-            scores = self._differentiate(measures, {"weights"}, None)["weights"]
-        elif not measures.shape:
-            scores = [np.asarray(own)[..., None] for own in scores]
-        return Experiment(self._trajectory, measures, scores, rows)
+            scores = self._differentiate(query_losses, {"weights"}, None)["weights"]
+        elif not query_losses.shape:
+            scores = [np.asarray(step_scores)[..., None] for step_scores in scores]
+        return Experiment(self._trajectory, query_losses, scores, rows)
 
 
-def as_given(found: dict[str, Any], measures: Measures) -> dict[str, Any]:
+def for_user(grads: dict[str, Any], query_losses: QueryLosses) -> dict[str, Any]:
     """Shapes the gradients for users: drops the last axis for a scalar query loss, and stacks scores of one shape."""
-    found = jax.tree.map(lambda leaf: leaf if measures.shape else leaf[..., 0], found)
-    if len({own.shape for own in found.get("weights", ())}) == 1:
-        found["weights"] = np.stack(found["weights"])
-    return found
+    grads = jax.tree.map(lambda leaf: leaf if query_losses.shape else leaf[..., 0], grads)
+    if len({scores.shape for scores in grads.get("weights", ())}) == 1:
+        grads["weights"] = np.stack(grads["weights"])
+    return grads

@@ -43,7 +43,7 @@ def floats(tree: Any) -> Any:
 
 def with_floats(tree: Any, new: Any) -> Any:
     """The inverse of `floats`: takes each leaf from `new`, or from `tree` where `new` has None."""
-    return jax.tree.map(lambda old, own: old if own is None else own, tree, new)
+    return jax.tree.map(lambda old, leaf: old if leaf is None else leaf, tree, new)
 
 
 def _mapped(function: Callable[[Any], Any], stacked: Any) -> Any:
@@ -68,9 +68,9 @@ class Step:
     ) -> None:
         self._losses = losses if microbatches == 1 else functools.partial(_in_microbatches, losses, microbatches)
         self.optimizer, self.key, self._microbatches = optimizer, key, microbatches
-        self.placement = placement.around((params, first.batch), None)
+        self.placement = placement.for_user_step((params, first.batch), None)
         trained, frozen, self._combine, _ = meta.partition(params, mask)
-        _require_precise(jax.tree.leaves(trained))
+        _require_float32(jax.tree.leaves(trained))
         self.frozen = placement.place([jnp.asarray(leaf) for leaf in frozen], self.placement)
 
         learner = self._learner(first.hyper)
@@ -85,8 +85,8 @@ class Step:
 
         self._shapes: dict[Any, jax.ShapeDtypeStruct] = {}
         self._jitted = machine.jit(self._step, donate_argnums=0)
-        self.forward = hosts.compiling_together(self._jitted)
-        self.jvp = hosts.compiling_together(machine.jit(self._jvp, donate_argnums=(0, 1)))
+        self.forward = hosts.with_compile_barrier(self._jitted)
+        self.jvp = hosts.with_compile_barrier(machine.jit(self._jvp, donate_argnums=(0, 1)))
         self._vjps = functools.cache(self._compiled_vjp)
 
     def weights_in(self, state: State) -> list[Any]:
@@ -129,7 +129,9 @@ class Step:
         `after` and `state` may be donated, so neither can be used again.
         """
         is_float = list(map(tracing.is_inexact, self.types))
-        at, others = ([leaf if flag == own else None for leaf, flag in zip(state, is_float)] for own in (True, False))
+        at, others = (
+            [leaf if flag == wanted else None for leaf, flag in zip(state, is_float)] for wanted in (True, False)
+        )
         return self._vjps(names, len(after.state[0]) == 1)(after, at, others, inputs)
 
     def start_vjp(self, cotangents: State, hyper: Any) -> tuple[list[Any], Any]:
@@ -142,10 +144,10 @@ class Step:
 
     def start_jvp(self, hyper: Any, directions: Any) -> State:
         def tangents(weights: list[Any], hyper: Any, directions: Any) -> State:
-            def along(direction: Any) -> State:
-                return jax.jvp(lambda own: floats(self._first_state(weights, own)), (hyper,), (direction,))[1]
+            def jvp(direction: Any) -> State:
+                return jax.jvp(lambda h: floats(self._first_state(weights, h)), (hyper,), (direction,))[1]
 
-            return _mapped(along, directions)
+            return _mapped(jvp, directions)
 
         # Most tangents are constant zeros. Keeping the unused weights is what places them on the right devices.
         return jax.jit(tangents, keep_unused=True)(self.on_device(self.starting_weights), hyper, directions)
@@ -174,24 +176,26 @@ class Step:
 
     def _step(self, state: State, inputs: Inputs) -> tuple[State, jax.Array]:
         """The next state, and the loss before the step."""
-        fit = jax.tree.unflatten(self._structure, [state[place] for place in np.argsort(self._order)])
+        fit = jax.tree.unflatten(self._structure, [state[index] for index in np.argsort(self._order)])
         given = inputs.batch, inputs.weights
         fit, info = self._learner(inputs.hyper).run(fit, given, self.key, inputs.frozen, steps=1)
         return self._as_state(fit), info.inner_losses[0]
 
     def _compiled_vjp(self, names: tuple[str, ...], is_single: bool) -> Any:
         """A single query loss donates the state to its results. If it donated the cotangents, XLA would copy them."""
-        return hosts.compiling_together(machine.jit(functools.partial(self._vjp, names), donate_argnums=int(is_single)))
+        return hosts.with_compile_barrier(
+            machine.jit(functools.partial(self._vjp, names), donate_argnums=int(is_single))
+        )
 
     def _vjp(
         self, names: tuple[str, ...], after: Cotangents, at: State, others: State, inputs: Inputs
     ) -> tuple[Cotangents, dict[str, Any]]:
         """All query losses share the primal step, and each frozen matmul handles all of their cotangents at once."""
-        state = [own if other is None else other for own, other in zip(at, others)]
+        state = [leaf if other is None else other for leaf, other in zip(at, others)]
 
-        def step(moving: State, read: dict[str, Any]) -> State:
-            own = inputs._replace(**{name: with_floats(getattr(inputs, name), read[name]) for name in names})
-            return floats(self._step(with_floats(state, moving), own)[0])
+        def step(float_state: State, float_inputs: dict[str, Any]) -> State:
+            merged = inputs._replace(**{name: with_floats(getattr(inputs, name), float_inputs[name]) for name in names})
+            return floats(self._step(with_floats(state, float_state), merged)[0])
 
         _, pull_back = jax.vjp(step, at, {name: floats(getattr(inputs, name)) for name in names})
         before, grads = _mapped(pull_back, after.state)
@@ -201,17 +205,17 @@ class Step:
     def _jvp(self, state: State, tangents: State, directions: Any, inputs: Inputs) -> tuple[State, State]:
         """The next state, and its derivatives along several directions of the hyperparameters."""
 
-        def step(moving: State, hyper: Any) -> tuple[State, State]:
-            after, _ = self._step(with_floats(state, moving), inputs._replace(hyper=hyper))
+        def step(float_state: State, hyper: Any) -> tuple[State, State]:
+            after, _ = self._step(with_floats(state, float_state), inputs._replace(hyper=hyper))
             return floats(after), after
 
-        def along(own: State, direction: Any) -> tuple[State, State]:
-            _, moved, after = jax.jvp(step, (floats(state), inputs.hyper), (own, direction), has_aux=True)
-            return after, moved
+        def jvp(tangent: State, direction: Any) -> tuple[State, State]:
+            _, new_tangents, after = jax.jvp(step, (floats(state), inputs.hyper), (tangent, direction), has_aux=True)
+            return after, new_tangents
 
         # `vmap` adds an axis to the primal state, whose entries are all equal.
-        after, moved = jax.vmap(along)(tangents, directions)
-        return [leaf[0] for leaf in after], moved
+        after, new_tangents = jax.vmap(jvp)(tangents, directions)
+        return [leaf[0] for leaf in after], new_tangents
 
 
 def _in_microbatches(losses: Losses, count: int, params: Any, batch: Any, key: jax.Array, hyper: Any) -> jax.Array:
@@ -220,15 +224,15 @@ def _in_microbatches(losses: Losses, count: int, params: Any, batch: Any, key: j
         raise InputError(f"microbatches={count} must divide the first axis of every leaf of a batch; got {uneven[0]}")
 
     @jax.checkpoint
-    def of_microbatch(own: tuple[Any, jax.Array]) -> jax.Array:
-        return jnp.atleast_1d(losses(params, own[0], jax.random.fold_in(key, own[1]), hyper))
+    def of_microbatch(indexed: tuple[Any, jax.Array]) -> jax.Array:
+        return jnp.atleast_1d(losses(params, indexed[0], jax.random.fold_in(key, indexed[1]), hyper))
 
     parts = jax.tree.map(lambda leaf: leaf.reshape(count, -1, *leaf.shape[1:]), batch)
     return lax.collapse(lax.map(of_microbatch, (parts, jnp.arange(count))), 0, 2)
 
 
-def _require_precise(weights: list[Any]) -> None:
+def _require_float32(weights: list[Any]) -> None:
     if not weights:
         raise InputError("there is nothing to train: params has no floating-point leaf that mask selects")
-    if narrow := [leaf.dtype for leaf in weights if leaf.dtype.itemsize < 4]:
-        raise InputError(f"rounding would swamp the scores of weights in {narrow[0]}; train them in float32")
+    if low_precision := [leaf.dtype for leaf in weights if leaf.dtype.itemsize < 4]:
+        raise InputError(f"rounding would swamp the scores of weights in {low_precision[0]}; train them in float32")

@@ -115,9 +115,9 @@ class Trajectory:
         temporary = {each for each in self._kept[self._scratch] if each % self._spacing[self._scratch]}
         self._drop(self._scratch, {each for each in temporary if each > wanted})
         first, state = self._last_checkpoint(wanted)
-        stops = schedule.checkpoints(first, wanted, self._slots - len(temporary & self._kept[self._scratch]))
+        to_checkpoint = schedule.checkpoints(first, wanted, self._slots - len(temporary & self._kept[self._scratch]))
         for number in range(first, wanted):
-            state = self._advance(state, number, is_a_stop=number + 1 in stops)
+            state = self._advance(state, number, is_temporary_checkpoint=number + 1 in to_checkpoint)
         return state
 
     def drop_checkpoints(self) -> None:
@@ -129,21 +129,21 @@ class Trajectory:
         states: list[State] = []
         for number in range(self.count):
             inputs = self.inputs(number)
-            for place, variant in enumerate(variants):
-                own = variant(number, inputs)
+            for index, variant in enumerate(variants):
+                changed = variant(number, inputs)
                 if not number:
-                    states.append(self.step.on_device(self.step.start(own.hyper)))
-                states[place], _ = self._forward(states[place], own, number)
+                    states.append(self.step.on_device(self.step.start(changed.hyper)))
+                states[index], _ = self._forward(states[index], changed, number)
                 advance()
         return [self.step.weights_in(state) for state in states]
 
     def _train(self) -> Arrays:
         first, state = self._last_checkpoint(self.count)
         with progress.bar(self.show_progress) as bar:
-            line = bar.add_task("training", total=self.count, completed=first, note="")
+            task = bar.add_task("training", total=self.count, completed=first, note="")
             for number in range(first, self.count):
                 state = self._advance(state, number)
-                bar.update(line, advance=1, note=f"loss {self.losses[number]:.3f}")
+                bar.update(task, advance=1, note=f"loss {self.losses[number]:.3f}")
         weights = host_arrays.all_to_host(self.step.weights_in(state))
         if self.disk:
             self.disk.put(_LOSSES, [self.losses])
@@ -156,11 +156,11 @@ class Trajectory:
             raise Diverged(f"the loss is {loss} on batches[{number}]. Try a lower learning rate")
         return state, loss
 
-    def _advance(self, state: State, number: int, is_a_stop: bool = False) -> State:
+    def _advance(self, state: State, number: int, is_temporary_checkpoint: bool = False) -> State:
         state, self.losses[number] = self._forward(state, self.inputs(number), number)
         reached, arrays = number + 1, None
         for store, spacing in self._spacing.items():
-            is_wanted = reached % spacing == 0 or (is_a_stop and store is self._scratch)
+            is_wanted = reached % spacing == 0 or (is_temporary_checkpoint and store is self._scratch)
             if is_wanted and reached < self.count and reached not in self._kept[store]:
                 arrays = arrays or [np.array(self._checksums[reached]), *host_arrays.all_to_host(state)]
                 if store is self.disk and self._end is None:
@@ -183,18 +183,18 @@ class Trajectory:
         self._kept[store] -= numbers
 
     def _plan_checkpoints(self) -> None:
-        def fit(store: Store) -> int:
+        def max_states(store: Store) -> int:
             """The number of states that fit, counting the initial one. All processes take the minimum."""
             states = min(self.count, 1 + store.capacity() / tracing.count_bytes(self.start))
             return -hosts.highest(-max(2, int(states)))[0]
 
-        enough = math.isqrt(2 * self.count) + 1
-        slots = self.max_checkpoints or fit(self._memory)
+        sqrt_slots = math.isqrt(2 * self.count) + 1
+        slots = self.max_checkpoints or max_states(self._memory)
         if self.disk:
-            on_disk = self.max_checkpoints or fit(self.disk)
-            self._spacing[self.disk] = math.ceil(self.count / min(enough, on_disk))
-            if slots < min(enough, on_disk):
-                self._scratch, slots = self.disk, min(2 * enough, on_disk)
+            on_disk = self.max_checkpoints or max_states(self.disk)
+            self._spacing[self.disk] = math.ceil(self.count / min(sqrt_slots, on_disk))
+            if slots < min(sqrt_slots, on_disk):
+                self._scratch, slots = self.disk, min(2 * sqrt_slots, on_disk)
         permanent = slots if slots >= self.count else math.ceil(slots / 2)
         self._spacing[self._scratch], self._slots = math.ceil(self.count / permanent), slots - permanent
 
@@ -211,12 +211,15 @@ class Trajectory:
             """The first loss, and the L1 distance that the first step moves the state."""
             after, loss = self._forward(step.on_device(self.start), first, 0)
             pairs = zip(host_arrays.all_to_host(after), self.start, step.types)
-            return [loss, sum(np.abs(new - old).sum(dtype=float) for new, old, own in pairs if tracing.is_inexact(own))]
+            return [
+                loss,
+                sum(np.abs(new - old).sum(dtype=float) for new, old, like in pairs if tracing.is_inexact(like)),
+            ]
 
         work.require_same(self._description)
         optimizer = step.optimizer(jax.tree.map(jnp.asarray, jax.tree.map(host_arrays.to_host, self.hyper)))
-        work.require_same_function("optimizer", optimizers.as_function(optimizer, step.as_tree(step.starting_weights)))
-        work.require_same_function("first step", work_folder.Function(step.jaxpr(first), probe))
+        work.require_same_function("optimizer", optimizers.traced(optimizer, step.as_tree(step.starting_weights)))
+        work.require_same_function("first step", work_folder.TracedFunction(step.jaxpr(first), probe))
 
     def _require_same_batches(self, disk: stores.InFolder, work: work_folder.Folder) -> None:
         """Each checkpoint starts with the checksum of the batches before it. The latest one is compared."""

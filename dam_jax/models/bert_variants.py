@@ -12,7 +12,7 @@ from dam_jax.models import bert
 from dam_jax.models.bert import BertConfig, HeadLayout
 from dam_jax.models.parts.layers import AnyArray
 from dam_jax.models.weights import hub_layout
-from dam_jax.models.weights.hub_layout import Place, Tensors
+from dam_jax.models.weights.hub_layout import TensorGroup, Tensors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,9 +48,9 @@ class DistilBertConfig(BertConfig):
 
 
 def roberta_from_hub(
-    kind: type[RobertaConfig], stated: Mapping[str, Any], tensors: Tensors
+    kind: type[RobertaConfig], hub_config: Mapping[str, Any], tensors: Tensors
 ) -> tuple[RobertaConfig, dict[str, np.ndarray]]:
-    config, renamed = bert.from_hub(stated, tensors, kind)
+    config, renamed = bert.from_hub(hub_config, tensors, kind)
     return dataclasses.replace(config, max_length=config.max_length - config.pad_id - 1), renamed
 
 
@@ -78,15 +78,15 @@ _DISTIL_LAYER = {
 }
 
 
-def distil_from_hub(stated: Mapping[str, Any], tensors: Tensors) -> tuple[DistilBertConfig, dict[str, np.ndarray]]:
-    config = DistilBertConfig(**hub_layout.config_fields(_DISTIL_CONFIG_NAMES, stated))
+def distil_from_hub(hub_config: Mapping[str, Any], tensors: Tensors) -> tuple[DistilBertConfig, dict[str, np.ndarray]]:
+    config = DistilBertConfig(**hub_layout.config_fields(_DISTIL_CONFIG_NAMES, hub_config))
     return config, bert.encoder_tensors(config, tensors)
 
 
 def distil_to_hub(config: DistilBertConfig) -> dict[str, Any]:
-    stated = {theirs: getattr(config, ours) for ours, theirs in _DISTIL_CONFIG_NAMES.items()}
-    return stated | {"architectures": ["DistilBertModel"]}
+    hub_config = {theirs: getattr(config, ours) for ours, theirs in _DISTIL_CONFIG_NAMES.items()}
+    return hub_config | {"architectures": ["DistilBertModel"]}
 
 
-def distil_places(config: DistilBertConfig) -> Iterator[Place]:
+def distil_places(config: DistilBertConfig) -> Iterator[TensorGroup]:
     return bert.places(config, "transformer.layer", _DISTIL_LAYER)

@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 
 _SAMPLED_STEPS, _TRIAL_STEPS = 3, 12
 _FIRST_MULTIPLE, _CANDIDATES = 10, 4  # the first is 10 x the mean squared gradient, and each next is 10 x that
-_CUT_SHARE, _MAX_NONLINEARITY = 0.25, 0.1
+_DOWNWEIGHTED_FRACTION, _MAX_NONLINEARITY = 0.25, 0.1
 _PLAIN_ADAM = 1e-30  # an eps_root so small that it has no effect
 _RETRIES = 2
 
@@ -51,7 +51,7 @@ def choose(tuning: Tuning) -> float:
     for eps_root in (float(f"1e{power}") for power in range(first, first + _CANDIDATES)):
         if (error := _nonlinearity(tuning, run := trial(eps_root), len(steps))) <= _MAX_NONLINEARITY:
             break
-    smooth, plain = (own.losses[len(steps) // 2 :].mean() for own in (run, trial(_PLAIN_ADAM)))
+    smooth, plain = (each_run.losses[len(steps) // 2 :].mean() for each_run in (run, trial(_PLAIN_ADAM)))
     _log.info(
         "eps_root is %g: the trial is linear in the row weights to %.0f%%, and ends with a training loss of %.3f, "
         "against %.3f under plain Adam",
@@ -60,7 +60,7 @@ def choose(tuning: Tuning) -> float:
     return eps_root
 
 
-def announce_the_time(tuning: Tuning, eps_root: float, trainings: float) -> None:
+def log_time_estimate(tuning: Tuning, eps_root: float, trainings: float) -> None:
     """`trainings` is the remaining work, as a multiple of one training run."""
     run, started = tuning.record(eps_root, steps=[0], learning_rate=0.0), time.perf_counter()
     run.rerecord().retrain()
@@ -120,10 +120,12 @@ def _nonlinearity(tuning: Tuning, run: training.Run, steps: int) -> float:
     With θ(t) the weights after t such steps, it is ‖θ(2) - 2θ(1) + θ(0)‖ / ‖θ(2) - θ(0)‖, a finite-difference test in
     the spirit of the metasmoothness of Engstrom et al. (2025).
     """
-    rows = np.unique(np.concatenate([own[own >= 0] for own in tuning.slot_rows[:steps]]))
+    rows = np.unique(np.concatenate([slots[slots >= 0] for slots in tuning.slot_rows[:steps]]))
     cut = np.zeros(len(tuning.examples))
-    cut[np.random.default_rng(0).choice(rows, math.ceil(_CUT_SHARE * len(rows)), replace=False)] = 0.25
+    cut[np.random.default_rng(0).choice(rows, math.ceil(_DOWNWEIGHTED_FRACTION * len(rows)), replace=False)] = 0.25
     whole = _trained(tuning, run.params)
-    cuts = [cut[own] for own in tuning.slot_rows[:steps]]
-    near, far = (_trained(tuning, run.retrain([1 - parts * own for own in cuts])) - whole for parts in (1, 2))
+    cuts = [cut[slots] for slots in tuning.slot_rows[:steps]]
+    near, far = (
+        _trained(tuning, run.retrain([1 - parts * step_cuts for step_cuts in cuts])) - whole for parts in (1, 2)
+    )
     return float(np.linalg.norm(far - 2 * near) / max(np.linalg.norm(far), np.finfo(np.float32).tiny))

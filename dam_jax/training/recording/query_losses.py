@@ -24,7 +24,7 @@ class Compiled(NamedTuple):
     gradient: Any
 
 
-class Measures:
+class QueryLosses:
     @staticmethod
     def compile(measure: Callable[..., jax.Array], step: Step) -> Compiled:
         @jax.jit
@@ -53,33 +53,33 @@ class Measures:
     def cotangents(self, weights: list[Any], chosen: np.ndarray, in_frozen: bool) -> Cotangents:
         """The cotangents of the final state for the `chosen` query losses. Those of the optimiser state are zero."""
         step = self._step
-        each = [self._gradient(in_frozen, weights, step.frozen, which, self._query(which)) for which in chosen]
-        of_weights, totals = jax.tree.map(lambda *same: jnp.stack(same), *each)
+        gradients = [self._gradient(in_frozen, weights, step.frozen, index, self._query(index)) for index in chosen]
+        of_weights, totals = jax.tree.map(lambda *leaves: jnp.stack(leaves), *gradients)
         zeros = functools.partial(host_arrays.stacked_zeros, len(chosen))
-        moments = jax.tree.map(zeros, floats(step.types)[len(weights) :])
-        return Cotangents([*of_weights, *moments], totals)
+        of_optimizer_state = jax.tree.map(zeros, floats(step.types)[len(weights) :])
+        return Cotangents([*of_weights, *of_optimizer_state], totals)
 
-    def along(self, weights: list[Any], tangents: State) -> jax.Array:
+    def jvp(self, weights: list[Any], tangents: State) -> jax.Array:
         """`[tangents, query losses]`: the JVPs along several tangents of the final state."""
 
         @jax.jit
         def derivatives(weights: list[Any], tangents: list[Any], *rest: Any) -> jax.Array:
-            def along(own: list[Any]) -> jax.Array:
-                return jax.jvp(lambda point: self._of_weights(point, *rest).ravel(), (weights,), (own,))[1]
+            def jvp(tangent: list[Any]) -> jax.Array:
+                return jax.jvp(lambda point: self._of_weights(point, *rest).ravel(), (weights,), (tangent,))[1]
 
-            return jax.vmap(along)(tangents)
+            return jax.vmap(jvp)(tangents)
 
         arguments = weights, self._step.weights_in(tangents), self._step.frozen
         calls = range(1 if self._queries is None else self.count)
-        return jnp.concatenate([derivatives(*arguments, *self._query(which)) for which in calls], 1)
+        return jnp.concatenate([derivatives(*arguments, *self._query(index)) for index in calls], 1)
 
     @functools.cached_property
     def digest(self) -> int:
         """A checksum of the traced losses and the queries, which names their results in a folder."""
-        known = "".join(digests.of(own.jaxpr, host_arrays.checksum) for own in self.as_functions().values())
-        return host_arrays.checksum(self._queries, zlib.crc32(known.encode()))
+        joined = "".join(digests.of(function.jaxpr, host_arrays.checksum) for function in self.traced().values())
+        return host_arrays.checksum(self._queries, zlib.crc32(joined.encode()))
 
-    def as_functions(self) -> dict[str, work_folder.Function]:
+    def traced(self) -> dict[str, work_folder.TracedFunction]:
         """The value and the gradient, by which a folder notices a change of query loss.
 
         Two losses can agree at the initial weights, for example under a zero-initialised head. So the gradient's probe
@@ -89,8 +89,11 @@ class Measures:
 
         def probe(shift: float) -> list[float]:
             start: Arrays = step.starting_weights
-            moved = [own + shift * np.cos(np.arange(own.size, dtype=own.dtype)).reshape(own.shape) for own in start]
-            grads, _ = self._gradient(False, weights := step.on_device(moved), step.frozen, 0, self._query(0))
+            perturbed = [
+                weight + shift * np.cos(np.arange(weight.size, dtype=weight.dtype)).reshape(weight.shape)
+                for weight in start
+            ]
+            grads, _ = self._gradient(False, weights := step.on_device(perturbed), step.frozen, 0, self._query(0))
             size = sum(np.abs(leaf).sum(dtype=float) for leaf in host_arrays.all_to_host(grads))
             return [*host_arrays.to_host(self.at(weights)).ravel().tolist(), size]
 
@@ -98,19 +101,19 @@ class Measures:
         value = self._of_weights.trace(*arguments, *self._query(0)).jaxpr
         gradient = self._gradient.trace(False, *arguments, 0, self._query(0)).jaxpr
         return {
-            "measure": work_folder.Function(value, lambda: probe(0)),
-            "measure's gradient": work_folder.Function(gradient, lambda: probe(_PROBE_SHIFT)),
+            "measure": work_folder.TracedFunction(value, lambda: probe(0)),
+            "measure's gradient": work_folder.TracedFunction(gradient, lambda: probe(_PROBE_SHIFT)),
         }
 
-    def _query(self, which: int) -> tuple[Any, ...]:
-        return () if self._queries is None else (jax.tree.map(lambda leaf: leaf[which], self._queries),)
+    def _query(self, index: int) -> tuple[Any, ...]:
+        return () if self._queries is None else (jax.tree.map(lambda leaf: leaf[index], self._queries),)
 
 
 def _gradient_of_one(
-    value: Any, in_frozen: bool, weights: list[Any], frozen: list[Any], which: Any, query: tuple[Any, ...]
+    value: Any, in_frozen: bool, weights: list[Any], frozen: list[Any], index: Any, query: tuple[Any, ...]
 ) -> tuple[list[Any], dict[str, Any]]:
-    def one(weights: list[Any], moving: dict[str, Any]) -> jax.Array:
-        found = value(weights, with_floats(frozen, moving["frozen"]) if in_frozen else frozen, *query)
-        return found[which] if found.ndim else found
+    def one(weights: list[Any], differentiated: dict[str, Any]) -> jax.Array:
+        losses = value(weights, with_floats(frozen, differentiated["frozen"]) if in_frozen else frozen, *query)
+        return losses[index] if losses.ndim else losses
 
     return jax.grad(one, (0, 1))(weights, {"frozen": floats(frozen)} if in_frozen else {})
