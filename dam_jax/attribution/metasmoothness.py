@@ -65,7 +65,7 @@ def log_time_estimate(tuning: Tuning, eps_root: float, trainings: float) -> None
     run, started = tuning.record(eps_root, steps=[0], learning_rate=0.0), time.perf_counter()
     run.rerecord().retrain()
     minutes = (time.perf_counter() - started) / 2 * len(tuning.batches) * trainings / 60
-    _log.info("%d steps; all of it will take about %d min, and some compiling", len(tuning.batches), math.ceil(minutes))
+    _log.info("%d steps; this will take about %d min, plus compilation", len(tuning.batches), math.ceil(minutes))
 
 
 def checked_scores(

@@ -68,7 +68,7 @@ def restore(folder: epath.Path, state: Any) -> tuple[int, Any]:
         except _Damaged as damage:
             cause = str(damage)
         aside = folder / f"damaged-{step}"
-        _log.warning("%s cannot be read (%s); setting it aside as %s, and going back", path, cause, aside.name)
+        _log.warning("%s cannot be read (%s); renaming it to %s, and trying the one before", path, cause, aside.name)
         hosts.wait_for_all("before setting aside")
         if hosts.is_writer():
             discard(aside)

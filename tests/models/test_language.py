@@ -191,7 +191,7 @@ def test_other_mistakes_get_one_line():
         (lambda: language.select(model, parts=("mlps",)), "no part 'mlps'"),
         (lambda: language.generate(model, model.params, ["a"], 10**4), "positions"),
         (lambda: language.generate(model, model.params, ["a"], temperature=0.5), "needs a key"),
-        (lambda: language.loss(models.load("bert-tiny")), "no decoder"),
+        (lambda: language.loss(models.load("bert-tiny")), "not a decoder"),
     ]:
         with pytest.raises(InputError, match=message):
             mistake()

@@ -308,7 +308,7 @@ def test_a_folder_takes_the_checkpoints_that_memory_cannot(tmp_path, monkeypatch
         (lambda: record(microbatches=3), "microbatches=3 must divide"),
         (lambda: record().grad(measure, ("rates",)), "wrt takes some of"),
         (lambda: record().retrain(hyper={"decay": 0.1}), "hyper needs the structure"),
-        (lambda: record().grad(outputs, queries=(np.ones(2), np.ones(3))), "one leading axis"),
+        (lambda: record().grad(outputs, queries=(np.ones(2), np.ones(3))), "share a leading axis"),
     ],
 )
 def test_a_mistake_gets_one_line(call, message):

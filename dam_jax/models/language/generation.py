@@ -111,7 +111,8 @@ def _prompt_tokens(model: Pretrained, text: str, max_tokens: int) -> list[int]:
         raise InputError("a prompt is empty, and this model has no token to start from")
     if len(ids) + max_tokens > model.config.max_length:
         raise InputError(
-            f"a prompt of {len(ids)} tokens and {max_tokens} more pass the model's {model.config.max_length} positions"
+            f"a prompt of {len(ids)} tokens plus max_tokens={max_tokens} exceeds the model's "
+            f"{model.config.max_length} positions"
         )
     return ids
 

@@ -17,7 +17,7 @@ def of(model: Pretrained) -> ModuleType:
     """The module that implements the model's decoder."""
     if isinstance(model.config, llama.LlamaConfig | gpt2.Gpt2Config):
         return llama if isinstance(model.config, llama.LlamaConfig) else gpt2
-    raise InputError(f"a {model.kind} model is no decoder; this takes a Llama, Qwen2, Qwen3 or GPT-2")
+    raise InputError(f"a {model.kind} model is not a decoder; this takes a Llama, Qwen2, Qwen3 or GPT-2")
 
 
 def with_auto_sharding(function: Callable[..., Any]) -> Callable[..., Any]:

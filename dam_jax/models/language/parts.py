@@ -46,7 +46,7 @@ def _flags(model: Pretrained, layers: Layers) -> np.ndarray:
     try:
         flags[slice(None) if layers is None else list(layers) if isinstance(layers, Iterable) else layers] = True
     except IndexError:
-        raise InputError(f"the model has {len(flags)} layers, so {layers} does not name some of them") from None
+        raise InputError(f"the model has {len(flags)} layers, so layers={layers} is out of range") from None
     return flags
 
 
@@ -112,7 +112,7 @@ def with_lora(
     """
     chosen, numbers = _checked(parts, _IN_A_LAYER[:2]), itertools.count()
     if rank < 1:
-        raise InputError(f"the rank must be 1 or more; got {rank}")
+        raise InputError(f"rank must be 1 or more; got {rank}")
 
     def placed_like(kernel: Any, factor: jax.Array) -> Any:
         mesh = getattr(getattr(kernel, "sharding", None), "mesh", None)

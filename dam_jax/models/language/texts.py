@@ -73,7 +73,7 @@ def encode(
     if len(prefixes) != len(texts):
         raise InputError(f"there are {len(texts)} texts but {len(prefixes)} prompts")
     if add_end and not model.config.text.end_ids:
-        raise InputError("this model's files name no end token")
+        raise InputError("add_end=True needs an end token, and this model's files name none")
     batch = Batch(np.zeros((len(texts), length), np.int32), np.zeros((len(texts), length), bool))
     for row, (prefix, text) in enumerate(zip(prefixes, texts)):
         encoded = tokenized(model, prefix + text)
@@ -104,7 +104,7 @@ def chunks(model: Pretrained, text: str, length: int) -> Batch:
     """
     networks.of(model)
     if length < 2:
-        raise InputError(f"a row needs at least 2 tokens; got {length}")
+        raise InputError(f"length must be at least 2 tokens; got {length}")
     ids = np.array(tokenized(model, text).ids, np.int32)
     indices = np.arange(0, len(ids) - 1, length - 1)[:, None] + np.arange(length)
     return Batch(np.pad(ids, (0, length))[indices], (indices < len(ids)) & (np.arange(length) > 0))

@@ -37,7 +37,7 @@ class QueryLosses:
         self._step, self._queries, (self._of_weights, self._gradient) = step, queries, compiled
         sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(queries)}
         if queries is not None and (len(sizes) != 1 or sizes & {(), (0,)}):
-            raise InputError(f"queries need one leading axis on every leaf; found {sorted(sizes)}")
+            raise InputError(f"the leaves of queries must share a leading axis; found {sorted(sizes)}")
         found = jax.eval_shape(self._of_weights, step.weights_in(step.types), step.frozen, *self._query(0))
         if found.ndim > (queries is None) or not found.size or not jnp.issubdtype(found.dtype, jnp.floating):
             wanted = "scalar or vector" if queries is None else "scalar for each query"
