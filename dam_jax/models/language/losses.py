@@ -104,7 +104,7 @@ def token_losses(model: Pretrained, *, dtype: Any = None, dropout: float = 0.0, 
     def losses(params: Any, batch: Batch | Embedded, key: Any) -> jax.Array:
         inputs, (tokens, scored) = batch[0], batch[-2:]
         remat = tokens.size > _MAX_TOKENS_WITHOUT_REMAT if recompute is None else recompute
-        options = {"dtype": dtype, "recomputes": remat, "dropout": dropout, "key": key if dropout else None}
+        options = {"dtype": dtype, "remat": remat, "dropout": dropout, "key": key if dropout else None}
         # The last token predicts nothing, but is kept so that a length such as 512 stays a multiple of the block size.
         states, head = _states(model, params, inputs, **options), decoder.head(model.config, params)
         wanted = jnp.roll(jnp.where(scored & (jnp.arange(tokens.shape[-1]) > 0), tokens, -1), -1, -1)
