@@ -17,8 +17,8 @@ from dam_kernels.jaxprs import equations, primitives, tracing
 from dam_kernels.jaxprs.rewriting import Rewrite
 
 # A leaf whose true gradient is zero has only rounding noise, so it is measured against this share of the largest.
-_SMALLEST_SCALE = 1e-3
-_AWAY_FROM_TIES = 1e-3  # relative to each number
+_MIN_SCALE = 1e-3
+_PERTURBATION = 1e-3  # relative to each number
 _STEPS = (1, 0.1, 0.01, 0.001)  # times the cube root of the rounding, which suits a smooth function, and a leaf's size
 _RESOLUTION = 1e-6  # below this, a difference says nothing
 
@@ -61,12 +61,12 @@ def check(
         For each floating leaf of `params`, by its `keystr`: the largest error, relative to that leaf's gradient or
         to a thousandth of the largest of all, whichever is more. It is infinite if a gradient is not finite.
     """
-    moving = leaves.differentiable(params)
-    start = [jnp.asarray(leaf) for leaf in moving.of(params)]
+    active = leaves.differentiable(params)
+    start = [jnp.asarray(leaf) for leaf in active.of(params)]
 
     def value_of(arguments: tuple[Any, ...]) -> _Value:
         def value(point: Leaves) -> jax.Array:
-            result = task_loss(moving.merge(point), *arguments)
+            result = task_loss(active.merge(point), *arguments)
             return result[0] if isinstance(result, tuple) else result
 
         return value
@@ -76,11 +76,11 @@ def check(
     with jax.default_matmul_precision("highest"):
         value = value_of(arguments)
         ours = _our_gradient(value)
-        errors = _against_the_definition(value, ours, start, may_lack=finite_differences)
+        errors = _against_reference(value, ours, start, is_optional=finite_differences)
         if finite_differences and np.isfinite(errors).all():
             errors = np.maximum(errors, _against_differences(value_of, arguments, ours, start))
     names = leaves.names(jax.tree.structure(params))
-    return {names[i]: float(error) for i, error in zip(moving.positions, errors)}
+    return {names[i]: float(error) for i, error in zip(active.positions, errors)}
 
 
 def _our_gradient(value: _Value) -> _Gradient:
@@ -88,15 +88,15 @@ def _our_gradient(value: _Value) -> _Gradient:
     return jax.jit(lambda point: step(point, jnp.zeros(1), jnp.zeros(1), jax.random.key(0))[1])
 
 
-def _nearby(point: Leaves, distance: float = _AWAY_FROM_TIES) -> Leaves:
+def _nearby(point: Leaves, distance: float = _PERTURBATION) -> Leaves:
     """Where no two values are tied and none sits on a kink, but by chance. No number changes its sign."""
     rng = np.random.default_rng(0)
 
-    def moved(leaf: jax.Array) -> jax.Array:
+    def perturbed(leaf: jax.Array) -> jax.Array:
         change = distance * rng.uniform(0.1, 1, leaf.shape) * np.where(np.asarray(leaf) == 0, _size(leaf), leaf)
         return tracing.typed_like(leaf + jnp.asarray(change, leaf.dtype), leaf)
 
-    return list(map(moved, point))
+    return list(map(perturbed, point))
 
 
 def _size(leaf: Any) -> float:
@@ -109,58 +109,58 @@ def _largest(array: Any) -> float:
 
 def _errors(actual: Leaves, expected: Leaves) -> np.ndarray:
     sizes = [_largest(leaf) for leaf in expected]
-    floor = _SMALLEST_SCALE * max(filter(np.isfinite, sizes), default=0) or 1.0
+    floor = _MIN_SCALE * max(filter(np.isfinite, sizes), default=0) or 1.0
     errors = [_largest(found - wanted) / max(size, floor) for found, wanted, size in zip(actual, expected, sizes)]
     return np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
 
 
-def _against_the_definition(value: _Value, ours: _Gradient, start: Leaves, may_lack: bool) -> np.ndarray:
+def _against_reference(value: _Value, ours: _Gradient, start: Leaves, is_optional: bool) -> np.ndarray:
     actual = ours(start)
     try:
-        with probes.orders(probes.Orders(method="autodiff")):
-            definition = jax.jit(jax.grad(value)).lower(start).compile()
+        with probes.overrides(probes.Overrides(method="autodiff")):
+            reference = jax.jit(jax.grad(value)).lower(start).compile()
     except Exception:  # plain JAX cannot differentiate every loss twice
-        if not may_lack:
+        if not is_optional:
             raise
-        _of_the_definition(value, start)  # which raises if it cannot even be evaluated, as for too many steps
+        _trace_reference(value, start)  # which raises if it cannot even be evaluated, as for too many steps
         return _errors(actual, actual)
-    expected = definition(start)
+    expected = reference(start)
     errors = _errors(actual, expected)
     if errors.max(initial=0) < _RESOLUTION or not np.isfinite(errors).all():
         return errors
     # At a tie or a kink several gradients are right, and the definition's own jumps with the slightest move.
     nearby = _nearby(start, 100 * max(float(jnp.finfo(leaf.dtype).eps) for leaf in start))
-    there = definition(nearby)
+    there = reference(nearby)
     jumps = _errors(there, expected).max() > errors.max() / 10
     return np.minimum(errors, _errors(ours(nearby), there)) if jumps else errors
 
 
-def _of_the_definition(value: _Value, point: Leaves) -> equations.Body:
-    with probes.orders(probes.Orders(method="autodiff")):
+def _trace_reference(value: _Value, point: Leaves) -> equations.Body:
+    with probes.overrides(probes.Overrides(method="autodiff")):
         return tracing.trace(value, point).body
 
 
-def _widened(tree: PyTree) -> PyTree:
-    def wide(leaf: Any) -> Any:
+def _in_float64(tree: PyTree) -> PyTree:
+    def upcast(leaf: Any) -> Any:
         is_inexact = leaves.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
         return jnp.asarray(leaf, jnp.promote_types(leaf.dtype, jnp.float64)) if is_inexact else leaf
 
-    return jax.tree.map(wide, tree)
+    return jax.tree.map(upcast, tree)
 
 
 def _against_differences(value_of: Any, arguments: tuple[Any, ...], ours: _Gradient, start: Leaves) -> np.ndarray:
     if any(jnp.finfo(leaf.dtype).bits < 64 for leaf in start):
         with jax.enable_x64():
-            value, point = value_of(_widened(arguments)), _nearby(_widened(start))
+            value, point = value_of(_in_float64(arguments)), _nearby(_in_float64(start))
             if _accepts(value, point):
-                return _slope_errors(value, _our_gradient(value), point)
-    return _slope_errors(value_of(arguments), ours, _nearby(start))
+                return _derivative_errors(value, _our_gradient(value), point)
+    return _derivative_errors(value_of(arguments), ours, _nearby(start))
 
 
 def _accepts(value: _Value, point: Leaves) -> bool:
     """A loss may fix a type, as that of a scan's carry. Its differences are then as coarse as that type."""
     try:
-        _of_the_definition(value, point)
+        _trace_reference(value, point)
     except TypeError:
         return False
     return True
@@ -179,24 +179,24 @@ def _rounding(body: equations.Body) -> float:
     return max(float(jnp.finfo(equations.dtype_of(atom)).eps) for atom in atoms if tracing.is_inexact(atom.aval))
 
 
-def _slope_errors(value: _Value, gradient: _Gradient, point: Leaves) -> np.ndarray:
+def _derivative_errors(value: _Value, gradient: _Gradient, point: Leaves) -> np.ndarray:
     """Along each leaf's own gradient, which shows a wrong size, and along a random direction, which shows the rest."""
-    body, rng = _of_the_definition(value, point), np.random.default_rng(1)
-    grads, values, rounding = _widened_on_the_host(gradient(point)), _values(body, point), _rounding(body)
+    body, rng = _trace_reference(value, point), np.random.default_rng(1)
+    grads, values, rounding = _in_float64_on_host(gradient(point)), _values(body, point), _rounding(body)
     norms = [float(np.linalg.norm(grad.ravel())) for grad in grads]
-    floor = _SMALLEST_SCALE * max(norms, default=0)
+    floor = _MIN_SCALE * max(norms, default=0)
 
     def error(i: int, direction: np.ndarray) -> float:
         claimed, scale = float(np.sum(grads[i] * direction).real), max(norms[i], floor)
-        slopes = []
+        differences = []
         for step in np.multiply(_STEPS, rounding ** (1 / 3) * _size(point[i]) / _size(direction)):
             change = [step * direction if j == i else np.zeros_like(grad) for j, grad in enumerate(grads)]
             _, above, below = map(float, values(change))
             if abs((above - below) / (2 * step) - claimed) <= _RESOLUTION * scale:
                 return 0.0
-            slopes.append(((above - below) / (2 * step), rounding * abs(above) / step))
-        slope, doubt = _most_certain(slopes)
-        return max(0.0, abs(slope - claimed) - doubt) / (max(scale, abs(slope)) or 1.0)
+            differences.append(((above - below) / (2 * step), rounding * abs(above) / step))
+        derivative, uncertainty = _most_certain(differences)
+        return max(0.0, abs(derivative - claimed) - uncertainty) / (max(scale, abs(derivative)) or 1.0)
 
     def directions(i: int) -> Iterator[np.ndarray]:
         yield rng.standard_normal(grads[i].shape).astype(grads[i].dtype)
@@ -208,31 +208,32 @@ def _slope_errors(value: _Value, gradient: _Gradient, point: Leaves) -> np.ndarr
     return np.array([max(map(functools.partial(error, i), directions(i))) for i in range(len(point))])
 
 
-def _most_certain(slopes: list[tuple[float, float]]) -> tuple[float, float]:
+def _most_certain(differences: list[tuple[float, float]]) -> tuple[float, float]:
     """Of differences and their rounding. A step that crosses a kink, or drowns in noise, disagrees with the next."""
     pairs = [
-        (first, 4 * (abs(first - second) + rounding)) for (first, _), (second, rounding) in itertools.pairwise(slopes)
+        (first, 4 * (abs(first - second) + rounding))
+        for (first, _), (second, rounding) in itertools.pairwise(differences)
     ]
     return min((pair for pair in pairs if np.isfinite(pair[1])), key=lambda pair: pair[1], default=(0.0, np.inf))
 
 
-def _widened_on_the_host(arrays: Leaves) -> list[np.ndarray]:
+def _in_float64_on_host(arrays: Leaves) -> list[np.ndarray]:
     return [np.asarray(array, complex if jnp.iscomplexobj(array) else float) for array in arrays]
 
 
 def _values(body: equations.Body, point: Leaves) -> Callable[[Leaves], jax.Array]:
     """The values at `point`, and on either side of it. On the sides, each `stop_gradient` gives what it gives there."""
 
-    def held_still(eqn: Any, operands: list[Any]) -> list[Any]:
+    def held_constant(eqn: Any, operands: list[Any]) -> list[Any]:
         return [lax.all_gather(operands[0], "sides")[0]]
 
-    holding = Rewrite(primitives.stops_a_gradient, held_still)
+    holding = Rewrite(primitives.stops_a_gradient, held_constant)
 
     @jax.jit
     def values(point: Leaves, change: Leaves) -> jax.Array:
         def at(sign: jax.Array) -> jax.Array:
-            moved = [tracing.typed_like(leaf + sign * own, leaf) for leaf, own in zip(point, change)]
-            return holding.run(body, moved)[0]
+            perturbed = [tracing.typed_like(leaf + sign * own, leaf) for leaf, own in zip(point, change)]
+            return holding.run(body, perturbed)[0]
 
         signs = jnp.array([0.0, 1.0, -1.0])
         return jax.vmap(at, axis_name="sides")(signs) if holding.applies_to(body.jaxpr) else lax.map(at, signs)

@@ -31,7 +31,7 @@ class Residuals(NamedTuple):
 
 class _Problem(NamedTuple):
     start: Leaves
-    slope: _Linear  # the gradient of the inner problem
+    inner_grad: _Linear  # the gradient of the inner problem
     descend: Callable[[Leaves], Leaves]
     score: Callable[[Leaves], jax.Array]
     is_symmetric: bool  # whether its Hessian is proven to be
@@ -74,50 +74,52 @@ class ImplicitTaskLoss:
         # Declared linear, so that reverse mode solves again and does not look inside.
         solvers = {"solve": linear_solve, "transpose_solve": linear_solve}
         solve = partial(lax.custom_linear_solve, **solvers, symmetric=problem.is_symmetric)
-        return problem.score(lax.custom_root(problem.slope, problem.start, descend, solve))
+        return problem.score(lax.custom_root(problem.inner_grad, problem.start, descend, solve))
 
     def residuals(self, params: PyTree, support: PyTree, query: PyTree, key: jax.Array, *extra: Any) -> Residuals:
         """Solves one task as its gradient would, and returns both residuals. It refuses neither."""
         problem = self._problem(params, support, query, key, extra)
         found = self._minimum(problem, problem.descend(problem.start), _MAX_REFINEMENTS * (self._steps is None))
-        (_, pull_back), target = jax.vjp(problem.slope, found.point), jax.grad(problem.score)(found.point)
+        (_, pull_back), target = jax.vjp(problem.inner_grad, found.point), jax.grad(problem.score)(found.point)
         return Residuals(found.error, self._solution(problem, lambda vector: pull_back(vector)[0], target).error)
 
     def _problem(self, params: PyTree, support: PyTree, query: PyTree, key: jax.Array, extra: Any) -> _Problem:
-        moving = leaves.differentiable(params)
-        start = [jnp.asarray(leaf) for leaf in moving.of(params)]
+        active = leaves.differentiable(params)
+        start = [jnp.asarray(leaf) for leaf in active.of(params)]
         if any(map(jnp.iscomplexobj, start)):
             raise TypeError("implicit_maml takes real parameters only")
 
-        def held(point: PyTree, batch: PyTree, key: jax.Array) -> jax.Array:
-            distance = update_rules.squared_norm([now - first for now, first in zip(moving.of(point), start)])
+        def regularised(point: PyTree, batch: PyTree, key: jax.Array) -> jax.Array:
+            distance = update_rules.squared_norm([now - first for now, first in zip(active.of(point), start)])
             return self._loss(point, batch, key, *extra) + self._proximal / 2 * distance
 
-        def slope(point: Leaves) -> Leaves:
+        def inner_grad(point: Leaves) -> Leaves:
             return jax.grad(
-                lambda point: held(moving.merge(point), support, jax.random.fold_in(key, self._steps or 0))
+                lambda point: regularised(active.merge(point), support, jax.random.fold_in(key, self._steps or 0))
             )(point)
 
         def descend(point: Leaves) -> Leaves:
             if self._steps is None:
-                return self._to_tolerance(slope, moving.merge(point))
-            return moving.of(adapt(held, moving.merge(point), support, key, inner_lr=self._inner_lr, steps=self._steps))
+                return self._to_tolerance(inner_grad, active.merge(point))
+            return active.of(
+                adapt(regularised, active.merge(point), support, key, inner_lr=self._inner_lr, steps=self._steps)
+            )
 
         query_key = jax.random.fold_in(key, 1 if self._steps is None else self._steps)
 
         def score(point: Leaves) -> jax.Array:
-            return self._query_loss(moving.merge(point), query, query_key, *extra)
+            return self._query_loss(active.merge(point), query, query_key, *extra)
 
-        traced = tracing.trace(lambda point: held(moving.merge(point), support, key), start)
-        return _Problem(start, slope, descend, score, not symmetry.obstacle(traced.body.jaxpr))
+        traced = tracing.trace(lambda point: regularised(active.merge(point), support, key), start)
+        return _Problem(start, inner_grad, descend, score, not symmetry.obstacle(traced.body.jaxpr))
 
-    def _to_tolerance(self, slope: _Linear, params: PyTree) -> Leaves:
+    def _to_tolerance(self, inner_grad: _Linear, params: PyTree) -> Leaves:
         fit = inner_loop.init(Options(inner_lr=self._inner_lr), params)
         learning_rates.check(self._inner_lr, fit, steps=1)
-        first = slope(fit.weights)
-        enough = self._aim(first) * self._scale(fit.weights, first)
+        first = inner_grad(fit.weights)
+        enough = self._solver_tolerance(first) * self._scale(fit.weights, first)
 
-        def goes_on(state: Any) -> jax.Array:
+        def condition(state: Any) -> jax.Array:
             count, _, grads, _, since_lowest = state
             return (
                 (_norm(grads) > enough) & jnp.isfinite(_norm(grads)) & (count < _MAX_STEPS) & (since_lowest < _PATIENCE)
@@ -126,25 +128,29 @@ class ImplicitTaskLoss:
         def step(state: Any) -> Any:
             count, point, grads, lowest, since_lowest = state
             each = zip(point, grads, learning_rates.at_step(self._inner_lr, fit, count))
-            point = [tracing.typed_like(leaf - rate * grad, leaf) for leaf, grad, rate in each]
-            grads = slope(point)
+            point = [tracing.typed_like(leaf - lr * grad, leaf) for leaf, grad, lr in each]
+            grads = inner_grad(point)
             # The norm may rise for long on the way down, so only a step that is lost in rounding counts against it.
             is_stuck = (_norm(grads) >= lowest) & (lowest < jnp.sqrt(enough * _norm(first)))
             return count + 1, point, grads, jnp.minimum(lowest, _norm(grads)), jnp.where(is_stuck, since_lowest + 1, 0)
 
-        return lax.while_loop(goes_on, step, (jnp.int32(0), fit.weights, first, _norm(first), jnp.int32(0)))[1]
+        return lax.while_loop(condition, step, (jnp.int32(0), fit.weights, first, _norm(first), jnp.int32(0)))[1]
 
     def _solve(self, problem: _Problem, hessian: _Linear, target: Leaves, steps: int | None = None) -> Leaves:
-        aim = _precision(target) if steps is not None and self._tolerance is None else self._aim(target)
+        tolerance = (
+            _precision(target) if steps is not None and self._tolerance is None else self._solver_tolerance(target)
+        )
         solver = jax.scipy.sparse.linalg.cg if problem.is_symmetric else jax.scipy.sparse.linalg.bicgstab
         size = jnp.where(_norm(target) > 0, _norm(target), 1)  # the solvers square it, which may underflow
-        found, _ = solver(hessian, _scaled(1 / size, target), tol=aim, maxiter=steps or _MAX_SOLVER_STEPS)
+        found, _ = solver(hessian, _scaled(1 / size, target), tol=tolerance, maxiter=steps or _MAX_SOLVER_STEPS)
         return _scaled(size, found)
 
     def _minimum(self, problem: _Problem, reached: Leaves, refinements: int) -> _Estimate:
         """Descent stops once the gradient is small, which under bad conditioning it is far from the solution."""
         floor = _precision(reached) ** 0.5 * _norm(problem.start)  # a start that is a solution, up to rounding
-        return self._refined(problem, partial(jax.linearize, problem.slope), problem.start, reached, floor, refinements)
+        return self._refined(
+            problem, partial(jax.linearize, problem.inner_grad), problem.start, reached, floor, refinements
+        )
 
     def _solution(self, problem: _Problem, hessian: _Linear, target: Leaves) -> _Estimate:
         found = self._solve(problem, hessian, target, self._solver_steps)
@@ -173,16 +179,16 @@ class ImplicitTaskLoss:
             is_better = _norm(new.correction) < _norm(last.correction)
             return jnp.where(is_better, left - 1, 0), jax.tree.map(partial(jnp.where, is_better), new, last)
 
-        first, aim = (jnp.int32(refinements), estimate(reached)), self._aim(reached)
-        return lax.while_loop(lambda state: (state[0] > 0) & (state[1].error > aim), refine, first)[1]
+        first, tolerance = (jnp.int32(refinements), estimate(reached)), self._solver_tolerance(reached)
+        return lax.while_loop(lambda state: (state[0] > 0) & (state[1].error > tolerance), refine, first)[1]
 
-    def _aim(self, like: Leaves) -> float:
+    def _solver_tolerance(self, like: Leaves) -> float:
         """Below what is accepted, since a search's own account of its residual is a little off."""
         return _precision(like) ** (2 / 3) if self._tolerance is None else self._tolerance / 2
 
-    def _scale(self, start: Leaves, first_slope: Leaves) -> jax.Array:
+    def _scale(self, start: Leaves, first_grad: Leaves) -> jax.Array:
         """The first gradient's norm, unless the start is a solution already, up to rounding."""
-        return jnp.maximum(_norm(first_slope), _precision(start) ** 0.5 * self._proximal * _norm(start))
+        return jnp.maximum(_norm(first_grad), _precision(start) ** 0.5 * self._proximal * _norm(start))
 
     def _accepted(self, found: _Estimate, search: str, advice: str) -> Leaves:
         limit = self._tolerance or _precision(found.point) ** (1 / 3)

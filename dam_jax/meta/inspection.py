@@ -39,8 +39,8 @@ def explain(task_loss: Callable[..., Any], *args: Any, loop: int = 0, **kwargs: 
     check_count("loop", loop)
     reports = []
 
-    def report(fit: Fit, ways: list[LeafMethod]) -> None:
-        reports.append(_by_name(fit, ways))
+    def report(fit: Fit, methods: list[LeafMethod]) -> None:
+        reports.append(_by_name(fit, methods))
         if len(reports) > loop:
             raise _Found
 
@@ -51,20 +51,20 @@ def explain(task_loss: Callable[..., Any], *args: Any, loop: int = 0, **kwargs: 
         task_loss(*given, **named)
 
     try:
-        with probes.orders(probes.orders.value._replace(report=report)):
+        with probes.overrides(probes.overrides.value._replace(report=report)):
             jax.eval_shape(call, shapes.of(shapes.tree))
     except _Found:
         return reports[loop]
     raise ValueError(f"there is no inner loop number {loop} to explain: the function runs {len(reports)}")
 
 
-def _by_name(fit: Fit, ways: list[LeafMethod]) -> dict[str, tuple[str, str]]:
+def _by_name(fit: Fit, methods: list[LeafMethod]) -> dict[str, tuple[str, str]]:
     layout = fit.layout
     masked = leaves.differentiable(fit.frozen).positions
     reasons = {layout.frozen[i]: "is masked out" for i in masked}
     reasons |= {i: "is a constant of an Equinox module" for i, value in layout.constants if isinstance(value, float)}
     parts = {i: f", in the {sum(rows)} of {len(rows)} layers that are stepped" for i, rows in layout.rows}
-    found = {i: (way.name, way.reason + parts.get(i, "")) for i, way in zip(layout.stepped, ways)}
+    found = {i: (method.name, method.reason + parts.get(i, "")) for i, method in zip(layout.stepped, methods)}
     return {
         name: found.get(i, ("dense", f"{reasons.get(i, 'is not floating-point')}, so never stepped"))
         for i, name in enumerate(leaves.names(layout.structure))

@@ -10,7 +10,7 @@ from dam_jax.meta.engine import fit as fits
 from dam_jax.meta.engine import inner_loop, update_rules
 from dam_jax.meta.engine.fit import Fit
 from dam_jax.meta.engine.leaves import PyTree, same_structure
-from dam_jax.meta.engine.loop_types import EACH_STEPS_OWN, LoopSpec, bind
+from dam_jax.meta.engine.loop_types import PER_STEP_BATCH, LoopSpec, bind
 from dam_jax.meta.engine.options import Loss, Optimizer, Options, Scalar, check_steps
 
 _NO_STATE: Any = object()
@@ -57,14 +57,14 @@ class Learner:
         options = self._options
         _check_own_fit(options, fit)
         if steps is None:
-            inner = bind(options, self._loss, fit, EACH_STEPS_OWN, key, extra)
+            inner = bind(options, self._loss, fit, PER_STEP_BATCH, key, extra)
             spec = LoopSpec(options, [inner], _count_batches(batches), batches)
         else:
             check_steps("steps", steps)
             spec = LoopSpec(options, [bind(options, self._loss, fit, batches, key, extra)], int(steps))
-        watched = None if query is None else bind(options, self._loss, fit, query, key, extra)
-        outcome = inner_loop.run(spec._replace(watched=watched), fit)
-        return outcome.fit, RunInfo(*outcome.records.inner[0], outcome.records.watched)
+        step_query = None if query is None else bind(options, self._loss, fit, query, key, extra)
+        outcome = inner_loop.run(spec._replace(step_query=step_query), fit)
+        return outcome.fit, RunInfo(*outcome.records.inner[0], outcome.records.step_query)
 
     def evaluate(self, fit: Fit, batch: PyTree, key: jax.Array, *extra: Any, loss: Loss | None = None) -> Any:
         """The loss at the fit's weights, or `(value, aux)` with `has_aux`. Any state that it returns is dropped.
@@ -84,12 +84,12 @@ class Learner:
     def params(self, fit: Fit) -> PyTree:
         """The adapted parameters, as an ordinary pytree like the one that `init` was given."""
         _check_fit(fit)
-        return fit.layout.as_params(fits.fold(fit).weights, fit.frozen)
+        return fit.layout.as_params(fits.materialise(fit).weights, fit.frozen)
 
     def fold(self, fit: Fit) -> Fit:
         """The same fit in the dense structure that `init` gives, so that it can be the carry of a `scan`."""
         _check_fit(fit)
-        return fits.fold(fit)
+        return fits.materialise(fit)
 
 
 def learner(
@@ -163,8 +163,8 @@ def _check_own_fit(options: Options, fit: Fit) -> None:
     own, _, _ = fits.split(fit.layout.as_params(fit.shared, fit.frozen), options.mask)
     if (own.stepped, own.rows) != (fit.layout.stepped, fit.layout.rows):
         raise ValueError("this fit comes from a learner with another mask; start anew from init(other.params(fit))")
-    first = jax.eval_shape(lambda weights: update_rules.first_moment(options, fit.layout, weights), fit.shared)
-    if not same_structure(first, fit.moments[0]):
+    first = jax.eval_shape(lambda weights: update_rules.init_opt_state(options, fit.layout, weights), fit.shared)
+    if not same_structure(first, fit.opt_states[0]):
         raise ValueError(
             "this fit comes from a learner with another momentum or inner_optimizer; "
             "start anew from init(other.params(fit))"

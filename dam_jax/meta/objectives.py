@@ -10,7 +10,7 @@ from dam_jax.meta.engine import fit as fits
 from dam_jax.meta.engine import inner_loop
 from dam_jax.meta.engine.fit import Fit
 from dam_jax.meta.engine.leaves import PyTree
-from dam_jax.meta.engine.loop_types import EACH_STEPS_OWN, LoopSpec, bind
+from dam_jax.meta.engine.loop_types import PER_STEP_BATCH, LoopSpec, bind
 from dam_jax.meta.engine.options import Loss, Optimizer, Options, Scalar, check_steps
 
 
@@ -53,7 +53,7 @@ class TaskLoss:
         if self._per_step:
             _check_step_axis(support, self._steps)
         fit = inner_loop.init(self._options, params, losses=len(self._inner))
-        batch, batches = (EACH_STEPS_OWN, support) if self._per_step else (support, None)
+        batch, batches = (PER_STEP_BATCH, support) if self._per_step else (support, None)
         inner = [bind(self._options, loss, fit, batch, key, extra) for loss in self._inner]
         return LoopSpec(self._options, inner, int(self._steps), batches), fit
 
@@ -217,5 +217,5 @@ def adapt(
         memory_budget=memory_budget,
     )
     spec, fit = TaskLoss((loss,), (), steps, per_step, options)._start(params, support, key, extra)
-    adapted = fits.fold(inner_loop.run(spec._replace(will_fold=True), fit).fit)
+    adapted = fits.materialise(inner_loop.run(spec._replace(will_materialise=True), fit).fit)
     return adapted.layout.as_params(adapted.weights, adapted.frozen)

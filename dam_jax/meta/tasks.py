@@ -54,20 +54,20 @@ def value_and_grad(
         raise ValueError(f"tasks_per_pass must be 1 or more; got {tasks_per_pass}")
     if mesh is None and task_axis is not None:
         raise ValueError("task_axis names an axis of mesh=, which was not given")
-    given_spread = None if mesh is None else task_sharding.named(mesh, task_axis)
+    given_mesh = None if mesh is None else task_sharding.named(mesh, task_axis)
 
     def step(params: PyTree, support: PyTree, query: PyTree, key: jax.Array, *extra: Any) -> Any:
         shared = dict(enumerate((params, support, query, key, *extra)))
         wanted = _numbers(argnums, len(shared))
         data = {number: shared.pop(number) for number in (_SUPPORT, _QUERY)}
         count = _count_tasks(support, query)
-        tasks = Tasks(data, _moving_leaves(data, wanted), jnp.arange(count), jnp.full(count, 1 / count))
+        tasks = Tasks(data, _active_leaves(data, wanted), jnp.arange(count), jnp.full(count, 1 / count))
 
-        moving, fixed = _moving(shared, wanted), _fixed_arrays(shared, wanted)
+        active, fixed = _active(shared, wanted), _fixed_arrays(shared, wanted)
 
         def one(weights: Leaves, arrays: Leaves, task: Tasks) -> tuple[jax.Array, Any]:
-            given = moving._replace(tree=fixed.merge(arrays)).merge(weights)
-            given |= task.data | _moving(task.data, wanted).merge(task.moving)
+            given = active._replace(tree=fixed.merge(arrays)).merge(weights)
+            given |= task.data | _active(task.data, wanted).merge(task.active)
             given[_KEY] = jax.random.fold_in(given[_KEY], task.number)
             result = task_loss(*(given[number] for number in range(len(given))))
             if isinstance(result, tuple) != has_aux:
@@ -75,9 +75,9 @@ def value_and_grad(
             value, aux = result if has_aux else (result, None)
             return value * task.weight.astype(value.dtype), aux
 
-        weights, arrays = _moving_leaves(shared, wanted), fixed.of(shared)
-        spread = given_spread or task_sharding.implied([*weights, *arrays], data)
-        total, each = task_sharding.sum_over_devices(one, weights, arrays, tasks, spread, tasks_per_pass)
+        weights, arrays = _active_leaves(shared, wanted), fixed.of(shared)
+        task_mesh = given_mesh or task_sharding.implied([*weights, *arrays], data)
+        total, each = task_sharding.sum_over_devices(one, weights, arrays, tasks, task_mesh, tasks_per_pass)
         found = _as_gradient(shared, wanted, total.grads) | _as_gradient(data, wanted, each.grads)
         grads = tuple(found[number] for number in wanted) if isinstance(argnums, Sequence) else found[wanted[0]]
         return ((total.value, each.aux) if has_aux else total.value), grads
@@ -102,22 +102,22 @@ def _as_gradient(arguments: _Arguments, wanted: list[int], grads: Leaves) -> _Ar
     return leaves.differentiable(chosen).as_gradient(grads)
 
 
-def _moving(arguments: _Arguments, wanted: list[int]) -> leaves.Selection:
+def _active(arguments: _Arguments, wanted: list[int]) -> leaves.Selection:
     numbers = [number for number in sorted(arguments) for _ in jax.tree.leaves(arguments[number])]
     positions = leaves.differentiable(arguments).positions
     return leaves.Selection(arguments, tuple(i for i in positions if numbers[i] in wanted))
 
 
-def _moving_leaves(arguments: _Arguments, wanted: list[int]) -> Leaves:
-    chosen = _moving(arguments, wanted)
+def _active_leaves(arguments: _Arguments, wanted: list[int]) -> Leaves:
+    chosen = _active(arguments, wanted)
     return [jnp.asarray(leaf) for leaf in chosen.of(chosen.tree)]
 
 
 def _fixed_arrays(arguments: _Arguments, wanted: list[int]) -> leaves.Selection:
     """The arrays on devices that get no gradient."""
     on_devices = leaves.arrays(arguments, lambda leaf: isinstance(leaf, jax.Array))
-    moving = set(_moving(arguments, wanted).positions)
-    return on_devices._replace(positions=tuple(i for i in on_devices.positions if i not in moving))
+    active = set(_active(arguments, wanted).positions)
+    return on_devices._replace(positions=tuple(i for i in on_devices.positions if i not in active))
 
 
 def _count_tasks(support: PyTree, query: PyTree) -> int:

@@ -66,7 +66,7 @@ def benchmark(
     compiled, found = {}, {}
     for method in methods:
         started = time.perf_counter()
-        with probes.orders(probes.Orders(method=method)):
+        with probes.overrides(probes.Overrides(method=method)):
             compiled[method] = jax.jit(step).lower(inputs).compile()
         memory: Any = compiled[method].memory_analysis()
         found[method] = {"compile_seconds": time.perf_counter() - started, "temp_bytes": memory.temp_size_in_bytes}
@@ -119,7 +119,7 @@ def estimate(
 
     def of(method: str) -> dict[str, int]:
         sizes: list[int] = []
-        with probes.orders(probes.Orders(method=method, report_pass=sizes.append)):
+        with probes.overrides(probes.Overrides(method=method, report_microbatch=sizes.append)):
             jaxpr = tracing.without_dead_code(step, shapes).body.jaxpr
         return {
             "flops": footprint.flop(jaxpr),

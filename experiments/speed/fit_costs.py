@@ -53,8 +53,8 @@ CPU_SHAPES = [
     *(Shape(384, 1, rows, 4, is_decoder=True) for rows in (32, 64, 128)),
 ]
 SHAPES = {"cpu": CPU_SHAPES, "gpu": [Shape(2 * s.width, 8 * s.tasks, 2 * s.rows, *s[3:]) for s in CPU_SHAPES]}
-THIN_PRICES = (0.5, 0.7, 1.0, 1.4, 2.0, 2.8, 4.0)
-MEMORY_PRICES = tuple(round(25 * 2 ** (n / 2)) for n in range(17))
+LOW_RANK_COSTS = (0.5, 0.7, 1.0, 1.4, 2.0, 2.8, 4.0)
+MEMORY_COSTS = tuple(round(25 * 2 ** (n / 2)) for n in range(17))
 
 
 class Measured(NamedTuple):
@@ -77,8 +77,8 @@ def medians(lowered: dict[Any, Any], arguments: tuple[Any, ...]) -> dict[Any, fl
         jax.block_until_ready(step(*arguments))
         return time.perf_counter() - started
 
-    _, *rounds = [{way: seconds(step) for way, step in steps.items()} for _ in range(1 + ROUNDS)]
-    return {way: statistics.median(turn[way] for turn in rounds) for way in steps}
+    _, *rounds = [{schedule: seconds(step) for schedule, step in steps.items()} for _ in range(1 + ROUNDS)]
+    return {schedule: statistics.median(turn[schedule] for turn in rounds) for schedule in steps}
 
 
 def problem(shape: Shape) -> tuple[Callable[..., jax.Array], tuple[Any, ...]]:
@@ -102,48 +102,56 @@ def measure(shape: Shape) -> Measured:
             offered[:] = (works, schedules) if works else offered
             return policies.Choice(schedule or schedules[0], frozenset(works if schedule else ()))
 
-        with probes.orders(probes.Orders(choose=choose)):
+        with probes.overrides(probes.Overrides(choose=choose)):
             return machine.jit(meta.value_and_grad(meta.maml(own_loss, 0.1, shape.steps))).lower(*arguments)
 
     lowered: dict[Any, Any] = {None: lower(None)}
     works, schedules = offered
-    lowered |= {each: lower(each) for each in schedules if each.fold_every in (None, 4, 16)}
+    lowered |= {each: lower(each) for each in schedules if each.materialise_every in (None, 4, 16)}
     return Measured(works, medians(lowered, arguments))
 
 
-def chosen(point: Measured, price: cost_model.Prices) -> policies.Schedule | None:
-    found = policies.best(point.works, price, [way for way in point.seconds if way], every_leaf=False)
+def chosen(point: Measured, costs: cost_model.UnitCosts) -> policies.Schedule | None:
+    found = policies.best(point.works, costs, [schedule for schedule in point.seconds if schedule], every_leaf=False)
     return found.schedule if found.factored else None
 
 
-def losses(points: list[Measured], price: cost_model.Prices) -> Iterator[float]:
+def losses(points: list[Measured], costs: cost_model.UnitCosts) -> Iterator[float]:
     """At each point, the time of the way that these prices choose, over the best way's."""
-    return (point.seconds[chosen(point, price)] / min(point.seconds.values()) for point in points)
+    return (point.seconds[chosen(point, costs)] / min(point.seconds.values()) for point in points)
 
 
-def fit(points: list[Measured], patches: bool) -> cost_model.Prices:
+def fit(points: list[Measured], patches: bool) -> cost_model.UnitCosts:
     """Many prices make the same choices. Of those that lose least, this takes the most central."""
     grid = [
-        cost_model.Prices(*three, patches) for three in itertools.product(THIN_PRICES, MEMORY_PRICES, MEMORY_PRICES)
+        cost_model.UnitCosts(*three, patches) for three in itertools.product(LOW_RANK_COSTS, MEMORY_COSTS, MEMORY_COSTS)
     ]
-    lost = {price: statistics.geometric_mean(losses(points, price)) for price in grid}
+    lost = {costs: statistics.geometric_mean(losses(points, costs)) for costs in grid}
     least = min(lost.values())
-    logs = {price: np.log(price[:3]) for price in grid if math.isclose(lost[price], least)}
+    logs = {costs: np.log(costs[:3]) for costs in grid if math.isclose(lost[costs], least)}
     centre = np.mean(list(logs.values()), 0)
-    return min(logs, key=lambda price: float(np.linalg.norm(logs[price] - centre)))
+    return min(logs, key=lambda costs: float(np.linalg.norm(logs[costs] - centre)))
 
 
-def time_patches() -> dict[str, float]:
+def time_im2col() -> dict[str, float]:
     arguments = jax.device_put(bench_models.conv4_arguments("conv4", 16, 1, 0))
     lowered = {}
     for name, patches in (("patches", True), ("convolutions", False)):
-        with mock.patch.object(cost_model, "prices", return_value=cost_model.prices()._replace(patches=patches)):
+        with mock.patch.object(
+            cost_model, "unit_costs", return_value=cost_model.unit_costs()._replace(patches=patches)
+        ):
             lowered[name] = machine.jit(meta.value_and_grad(meta.maml(bench_models.conv4_loss, 0.1))).lower(*arguments)
     return medians(lowered, arguments)
 
 
-def way_name(way: policies.Schedule | None) -> str:
-    return "dense" if way is None else f"folded every {way.fold_every}" if way.fold_every else "factored"
+def schedule_name(schedule: policies.Schedule | None) -> str:
+    return (
+        "dense"
+        if schedule is None
+        else f"folded every {schedule.materialise_every}"
+        if schedule.materialise_every
+        else "factored"
+    )
 
 
 def main() -> None:
@@ -153,20 +161,20 @@ def main() -> None:
     jax.config.update("jax_default_matmul_precision", Settings().precision)
     machine.keep_freed_memory()
     shapes = SHAPES["cpu" if target.is_cpu else "gpu"]
-    points, conv4 = [measure(shape) for shape in shapes], time_patches()
-    price = fit(points, patches=conv4["patches"] < conv4["convolutions"])
+    points, conv4 = [measure(shape) for shape in shapes], time_im2col()
+    costs = fit(points, patches=conv4["patches"] < conv4["convolutions"])
     rows = [
         shape._asdict()
-        | {"seconds": {way_name(way): round(value, 5) for way, value in point.seconds.items()}}
-        | {"chosen": way_name(chosen(point, price)), "over_best": round(lost, 2)}
-        for shape, point, lost in zip(shapes, points, losses(points, price))
+        | {"seconds": {schedule_name(schedule): round(value, 5) for schedule, value in point.seconds.items()}}
+        | {"chosen": schedule_name(chosen(point, costs)), "over_best": round(lost, 2)}
+        for shape, point, lost in zip(shapes, points, losses(points, costs))
     ]
-    result = {"machine": common.machine(), "device": machine.describe(), "prices": price._asdict(), "conv4": conv4}
+    result = {"machine": common.machine(), "device": machine.describe(), "prices": costs._asdict(), "conv4": conv4}
     common.save(options.out / f"prices_{target.name}.json", result | {"points": rows})
     print(*map(json.dumps, [*rows, result]), sep="\n")
     if options.write:
         path = Path(cost_model.__file__).with_name("prices.json")
-        common.save(path, common.load(path) | {target.name: price._asdict()})
+        common.save(path, common.load(path) | {target.name: costs._asdict()})
 
 
 if __name__ == "__main__":

@@ -27,8 +27,8 @@ from dam_kernels.jaxprs import tracing
 from experiments import common
 
 MODELS = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"  # the first is exact in bfloat16, and the second not
-RATES, STEPS, TOKENS, LAYERS = (1e-2, 1e-3), 2, 64, 8
-WAYS = {"Factored": "factored", "Dense, dithered": "auto", "Plain JAX": "autodiff"}
+LEARNING_RATES, STEPS, TOKENS, LAYERS = (1e-2, 1e-3), 2, 64, 8
+METHODS = {"Factored": "factored", "Dense, dithered": "auto", "Plain JAX": "autodiff"}
 OPERANDS = "float32", "TF32", "bfloat16"
 TF32_BITS = 10
 _EXACT = ("highest", "float32", lax.Precision.HIGHEST, (lax.Precision.HIGHEST,) * 2)
@@ -39,29 +39,29 @@ def rounded(x: jax.Array, bits: int) -> jax.Array:
     return lax.reduce_precision(x, 8, bits)
 
 
-def with_rounded_products(body: eq.Body, inputs: list[Any], bits: int) -> list[Any]:
+def with_rounded_matmuls(body: eq.Body, inputs: list[Any], bits: int) -> list[Any]:
     def equation(eqn: Any, operands: list[Any]) -> list[Any]:
-        if eqn.primitive.name in eq.PRODUCTS and eqn.params["precision"] not in _EXACT:
+        if eqn.primitive.name in eq.MATMULS and eqn.params["precision"] not in _EXACT:
             return eq.bind(eqn, [rounded(jnp.asarray(operand), bits) for operand in operands])
         match eq.meaning(eqn):
             case eq.Call(inner) | eq.Remat(inner, _):
-                return with_rounded_products(inner, operands, bits)
+                return with_rounded_matmuls(inner, operands, bits)
             case eq.Scan() as scan:
-                return eq.run_scan(scan, operands, lambda inputs: with_rounded_products(scan.body, inputs, bits))
+                return eq.run_scan(scan, operands, lambda inputs: with_rounded_matmuls(scan.body, inputs, bits))
         return eq.bind(eqn, operands)
 
     return eq.run(body, inputs, equation)
 
 
-def imitating(function: Callable[..., Any], bits: int) -> Callable[..., Any]:
+def emulating(function: Callable[..., Any], bits: int) -> Callable[..., Any]:
     """As on a device whose matmuls keep so many bits of the mantissa, and for which `meta` plans."""
 
-    def imitated(*arguments: Any) -> Any:
+    def emulated(*arguments: Any) -> Any:
         with targets.chosen(targets.current_target()._replace(bits=(bits, bits, 23))):
             staged = tracing.trace(function, *arguments)
-        return staged.unflatten(with_rounded_products(staged.body, jax.tree.leaves(arguments), bits))
+        return staged.unflatten(with_rounded_matmuls(staged.body, jax.tree.leaves(arguments), bits))
 
-    return imitated
+    return emulated
 
 
 def _text(model: models.Pretrained) -> language.Batch:
@@ -70,7 +70,7 @@ def _text(model: models.Pretrained) -> language.Batch:
 
 
 def gradients(model: models.Pretrained, method: str, operands: str) -> list[np.ndarray]:
-    """At a rate of zero, and at each of `RATES`."""
+    """At a rate of zero, and at each of `LEARNING_RATES`."""
     text = _text(model)
     support, query = (
         jax.tree.map(lambda leaf, at=at: leaf[at], text) for at in (np.s_[:STEPS, None], np.s_[STEPS : STEPS + 1])
@@ -81,13 +81,13 @@ def gradients(model: models.Pretrained, method: str, operands: str) -> list[np.n
         optax.tree.cast(model.params, "float64" if operands == "float64" else "float32"), mask
     )
 
-    def value(stepped: Any, frozen: Any, rate: jax.Array) -> jax.Array:
-        stepping = {"inner_optimizer": optax.sgd(rate)} if method == "auto" else {"inner_lr": rate}
+    def value(stepped: Any, frozen: Any, lr: jax.Array) -> jax.Array:
+        stepping = {"inner_optimizer": optax.sgd(lr)} if method == "auto" else {"inner_lr": lr}
         task_loss = meta.maml(loss, steps=STEPS, per_step=True, mask=mask, method=method, **stepping)
         return task_loss(layout.as_params(stepped, frozen), support, query, jax.random.key(0))
 
-    gradient = machine.jit(imitating(jax.grad(value), TF32_BITS) if operands == "TF32" else jax.grad(value))
-    found = (gradient(stepped, frozen, rate) for rate in (0.0, *RATES))
+    gradient = machine.jit(emulating(jax.grad(value), TF32_BITS) if operands == "TF32" else jax.grad(value))
+    found = (gradient(stepped, frozen, lr) for lr in (0.0, *LEARNING_RATES))
     return [np.concatenate([np.ravel(leaf) for leaf in own], dtype=np.float64) for own in found]
 
 
@@ -113,11 +113,11 @@ def measure(name: str) -> list[dict[str, Any]]:
     with jax.enable_x64():
         unmoved, *truths = gradients(model, "autodiff", "float64")
     for operands in OPERANDS:
-        for way, method in WAYS.items():
+        for label, method in METHODS.items():
             still, *found = gradients(model, method, operands)
-            for rate, truth, own in zip(RATES, truths, found):
+            for lr, truth, own in zip(LEARNING_RATES, truths, found):
                 part, own_part = truth - unmoved, own - still
-                rows.append({"model": name, "rate": rate, "operands": operands, "way": way})
+                rows.append({"model": name, "rate": lr, "operands": operands, "way": label})
                 rows[-1]["part_of_whole"] = float(norm(part) / norm(truth))
                 rows[-1]["error"] = float(norm(own - truth) / norm(truth))
                 rows[-1]["part_error"] = float(norm(own_part - part) / norm(part))
@@ -131,7 +131,7 @@ def table(rows: list[dict[str, Any]]) -> str:
     for row in sorted(rows, key=lambda row: (row["model"], -row["rate"])):
         names = row["model"].rpartition("/")[2], str(row["rate"]), f"{row['part_of_whole']:.1%}", row["operands"]
         lines.setdefault(names, []).append(f"{row['error']:.2%}, {row['part_error']:.1%}, {row['part_kept']:.0%}")
-    header = ["Model", "Learning rate", "Size of the steps' part", "Operands", *WAYS]
+    header = ["Model", "Learning rate", "Size of the steps' part", "Operands", *METHODS]
     return common.table(header, [[*names, *cells] for names, cells in lines.items()])
 
 

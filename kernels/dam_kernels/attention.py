@@ -18,7 +18,7 @@ from dam_kernels import blocks
 # Queries are cut into at most so many stages, and each reads only the keys up to its own end. Four skip three eighths
 # of the scores. Each is compiled on its own.
 _MAX_STAGES = 4
-_HIDDEN = -1e30  # finite, so that a query with nothing to see gives no NaN
+_MASKED = -1e30  # finite, so that a query with nothing to see gives no NaN
 
 
 def causal_attention(
@@ -100,7 +100,7 @@ def _attend(
 ) -> jax.Array:
     """One block of queries `[*batch, key_heads, group, block, width]`, with the position after its last."""
     (queries, end), start = own, jnp.int32(0)
-    block, wide = queries.shape[-2], jnp.promote_types(queries.dtype, jnp.float32)
+    block, accumulator = queries.shape[-2], jnp.promote_types(queries.dtype, jnp.float32)
     if window is not None and (span := window + block - 1) < keys.shape[-2]:
         start = jnp.maximum(end - span, 0)
         keys, values = (lax.dynamic_slice_in_dim(each, start, span, -2) for each in (keys, values))
@@ -111,13 +111,15 @@ def _attend(
         visible = visible & (behind < reach[..., None, None, None, :])
 
     rows = lax.collapse(queries, queries.ndim - 3, queries.ndim - 1)  # a group's heads share one product
-    scores = jnp.einsum("...qd,...kd->...qk", rows, keys, preferred_element_type=wide)
-    scores = jnp.where(visible, scores.reshape(*queries.shape[:-1], -1), _HIDDEN)
+    scores = jnp.einsum("...qd,...kd->...qk", rows, keys, preferred_element_type=accumulator)
+    scores = jnp.where(visible, scores.reshape(*queries.shape[:-1], -1), _MASKED)
     largest = lax.stop_gradient(scores).max(-1, keepdims=True)
     weights = jnp.exp(scores - largest)
     flat = weights.astype(values.dtype).reshape(*rows.shape[:-1], -1)
-    total = jnp.einsum("...qk,...kd->...qd", flat, values, preferred_element_type=wide).reshape(*queries.shape[:-1], -1)
-    return (total * ((largest > _HIDDEN) / weights.sum(-1, keepdims=True))).astype(values.dtype)
+    total = jnp.einsum("...qk,...kd->...qd", flat, values, preferred_element_type=accumulator).reshape(
+        *queries.shape[:-1], -1
+    )
+    return (total * ((largest > _MASKED) / weights.sum(-1, keepdims=True))).astype(values.dtype)
 
 
 def _check(

@@ -15,5 +15,5 @@ def check_size(block: int) -> None:
 def map_blocks(function: Callable[[Any], jax.Array], blocks: Any) -> jax.Array:
     """As `lax.map`. Each backward pass uses up one checkpoint, and the loop itself keeps XLA from undoing them."""
     is_alone = len(jax.tree.leaves(blocks)[0]) == 1  # XLA would dissolve that loop
-    recomputed = jax.checkpoint(jax.checkpoint(function, prevent_cse=is_alone), prevent_cse=is_alone)
-    return lax.map(recomputed, blocks)
+    rematerialised = jax.checkpoint(jax.checkpoint(function, prevent_cse=is_alone), prevent_cse=is_alone)
+    return lax.map(rematerialised, blocks)

@@ -35,12 +35,12 @@ def softmax_cross_entropy(hidden: jax.Array, head: jax.Array, labels: jax.Array,
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise TypeError(f"labels must be integers; got {labels.dtype}")
     blocks.check_size(block)
-    wide = jnp.promote_types(jnp.result_type(hidden, head), jnp.float32)
+    accumulator = jnp.promote_types(jnp.result_type(hidden, head), jnp.float32)
     table = head.astype(jnp.result_type(hidden, head)).T  # as a tied embedding lies, which then is not copied
 
     def losses(own: tuple[jax.Array, jax.Array]) -> jax.Array:
         rows, right = own
-        logits = shared_product(rows.astype(table.dtype), table, 1, None, wide)
+        logits = shared_product(rows.astype(table.dtype), table, 1, None, accumulator)
         shifted = logits - lax.stop_gradient(logits).max(-1, keepdims=True)
         # A comparison in place of a gather: its derivative fuses with the softmax's, where a scatter would not.
         chosen = jnp.where(right[:, None] == jnp.arange(head.shape[1]), shifted, 0).sum(-1)
@@ -57,4 +57,6 @@ def softmax_cross_entropy(hidden: jax.Array, head: jax.Array, labels: jax.Array,
             jnp.pad(right, (0, padding)).reshape(count, -1),
         )
         found = blocks.map_blocks(losses, padded).ravel()[: labels.size]
-    return (found * jnp.select([right < 0, right < head.shape[1]], [0, 1], jnp.nan).astype(wide)).reshape(labels.shape)
+    return (found * jnp.select([right < 0, right < head.shape[1]], [0, 1], jnp.nan).astype(accumulator)).reshape(
+        labels.shape
+    )

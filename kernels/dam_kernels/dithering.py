@@ -42,7 +42,7 @@ def dithered(weight: jax.Array, bits: int, start: jax.Array | None = None, platf
     return weight + jnp.where(jnp.isfinite(value), truncated(value, dither) - value, 0)
 
 
-def narrowed(weight: jax.Array, dtype: Any) -> jax.Array:
+def downcast(weight: jax.Array, dtype: Any) -> jax.Array:
     """As `astype`, but dithered where float32 goes to 16 bits."""
-    is_narrower = weight.dtype == jnp.float32 and dtype in (jnp.bfloat16, jnp.float16)
-    return (dithered(weight, jnp.finfo(dtype).nmant) if is_narrower else weight).astype(dtype)
+    is_to_16_bits = weight.dtype == jnp.float32 and dtype in (jnp.bfloat16, jnp.float16)
+    return (dithered(weight, jnp.finfo(dtype).nmant) if is_to_16_bits else weight).astype(dtype)

@@ -18,25 +18,25 @@ from jax.interpreters import mlir
 from jaxlib.mlir.dialects import stablehlo
 
 _BLOCK = 64  # features are turned together
-_LARGEST, _ZERO = 127, 128  # the second is added to make a byte unsigned
+_MAX_INT8, _ZERO_POINT = 127, 128  # the second is added to make a byte unsigned
 
 
 class Matrix(NamedTuple):
-    turned: Array  # `[inputs, outputs]`, in int8
+    transformed: Array  # `[inputs, outputs]`, in int8
     scales: Array  # of each column
-    sums: Array  # of each column of `turned`
+    sums: Array  # of each column of `transformed`
 
 
 @jax.jit
 def rounded(matrix: Array) -> Matrix:
-    columns, scales = _turned_and_rounded(matrix.T.astype(jnp.float32))
+    columns, scales = _quantised(matrix.T.astype(jnp.float32))
     return Matrix(columns.T.astype(jnp.int8), scales[:, 0], columns.astype(jnp.int32).sum(1))
 
 
 def product(x: Array, matrix: Matrix) -> Array:
     """`x @ matrix`, to a few hundredths even beside a huge feature. It has no derivative."""
-    rows, scales = _turned_and_rounded(x.reshape(-1, x.shape[-1]).astype(jnp.float32))
-    whole = _bytes_product.bind((rows + _ZERO).astype(jnp.uint8), matrix.turned) - _ZERO * matrix.sums
+    rows, scales = _quantised(x.reshape(-1, x.shape[-1]).astype(jnp.float32))
+    whole = _bytes_product.bind((rows + _ZERO_POINT).astype(jnp.uint8), matrix.transformed) - _ZERO_POINT * matrix.sums
     return (whole.astype(jnp.float32) * scales * matrix.scales).reshape(*x.shape[:-1], -1).astype(x.dtype)
 
 
@@ -50,15 +50,15 @@ def pays() -> bool:
     return "ynn_fusion" in (jax.jit(_bytes_product.bind).lower(*operands).compile().as_text() or "")
 
 
-def _turned_and_rounded(rows: Array) -> tuple[Array, Array]:
+def _quantised(rows: Array) -> tuple[Array, Array]:
     """Whole numbers, and what each row's are to be multiplied by."""
     block = math.gcd(rows.shape[1], _BLOCK)
     hadamard = np.ones((1, 1))
     while len(hadamard) < block:
         hadamard = np.block([[hadamard, hadamard], [hadamard, -hadamard]])
-    turned = (rows.reshape(-1, block) @ (hadamard / math.sqrt(block)).astype(np.float32)).reshape(rows.shape)
-    scales = jnp.maximum(jnp.abs(turned).max(1, keepdims=True), 1e-30) / _LARGEST
-    return jnp.round(turned / scales), scales
+    transformed = (rows.reshape(-1, block) @ (hadamard / math.sqrt(block)).astype(np.float32)).reshape(rows.shape)
+    scales = jnp.maximum(jnp.abs(transformed).max(1, keepdims=True), 1e-30) / _MAX_INT8
+    return jnp.round(transformed / scales), scales
 
 
 # The instruction takes one unsigned and one signed operand. `lax.dot_general` would widen both to 32 bits first.

@@ -6,7 +6,7 @@ from dam_kernels import eight_bit
 
 
 @pytest.mark.parametrize("inputs", [256, 96])
-def test_the_product_is_near_even_beside_a_huge_feature(inputs):
+def test_the_matmul_is_near_even_beside_a_huge_feature(inputs):
     rng = np.random.default_rng(0)
     x, matrix = rng.normal(size=(2, 5, inputs)), rng.normal(size=(inputs, 33)) * rng.lognormal(size=33)
     x[..., 3], matrix[3] = 30 * x[..., 3], matrix[3] / 30
@@ -16,7 +16,7 @@ def test_the_product_is_near_even_beside_a_huge_feature(inputs):
     assert errors.max() < 0.1 and np.median(errors) < 0.06 and not np.asarray(found[0, 0]).any()
 
 
-def test_the_product_of_bytes_is_exact_at_the_ends_of_their_ranges():
+def test_the_matmul_of_bytes_is_exact_at_the_ends_of_their_ranges():
     rng = np.random.default_rng(0)
     x, matrix = rng.choice([0, 1, 255], (64, 512)).astype(np.uint8), rng.choice([-127, 127], (512, 64)).astype(np.int8)
     assert np.array_equal(eight_bit._bytes_product.bind(x, matrix), x.astype(int) @ matrix.astype(int))

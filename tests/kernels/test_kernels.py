@@ -31,13 +31,13 @@ def test_a_view_says_where_each_element_lies(start, shapes, random):
 
 def test_an_unknown_parameter_makes_an_equation_opaque():
     (eqn,) = jax.make_jaxpr(jnp.dot)(np.ones((2, 2)), np.ones((2, 2))).eqns
-    assert isinstance(equations.meaning(eqn), equations.Product)
+    assert isinstance(equations.meaning(eqn), equations.Matmul)
     assert isinstance(equations.meaning(eqn.replace(params=eqn.params | {"scale": 2})), equations.Opaque)
 
 
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("mapped", [(1, None), (None, 1), (1, 1)])
-def test_shared_product_is_a_product_to_second_order(axis, mapped):
+def test_shared_product_is_a_matmul_to_second_order(axis, mapped):
     def derivatives(product):
         def loss(*operands):
             return jnp.sin(jax.vmap(product, mapped)(*operands)).sum()

@@ -27,11 +27,11 @@ def to_second_order(function, *arguments):
         return jax.grad(lambda own: jnp.sin(function(*own)).sum())(arguments)
 
     @jax.jit
-    def orders(arguments):
+    def overrides(arguments):
         first, back = jax.vjp(slopes, arguments)
         return function(*arguments), first, back(arguments)
 
-    return orders(arguments)
+    return overrides(arguments)
 
 
 @pytest.mark.usefixtures("float64")

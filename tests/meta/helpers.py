@@ -22,9 +22,9 @@ def worst_error(actual, expected):
 
 
 def factored_leaves(task_loss, *arguments, loop=0):
-    ways = meta.explain(task_loss, *arguments, loop=loop)
-    assert all(way in ("factored", "dense") and reason for way, reason in ways.values())
-    return {name.replace("']['", "/").strip("[']") for name, (way, _) in ways.items() if way == "factored"}
+    methods = meta.explain(task_loss, *arguments, loop=loop)
+    assert all(way in ("factored", "dense") and reason for way, reason in methods.values())
+    return {name.replace("']['", "/").strip("[']") for name, (way, _) in methods.items() if way == "factored"}
 
 
 def mlp(params, x, key):

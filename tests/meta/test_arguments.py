@@ -49,7 +49,7 @@ def test_an_optax_schedule_is_read_as_optax_reads_it():
     assert worst_error(actual, adapted(inner_optimizer=optax.sgd(schedule), steps=6)) < 1e-12
 
 
-def test_a_rate_that_could_be_per_step_is_refused_and_shows_how_to_say_each():
+def test_a_learning_rate_that_could_be_per_step_is_refused_and_shows_how_to_say_each():
     def step(rate, steps, params=None):
         params = np.zeros((8, 3)) if params is None else params
         return meta.adapt(
@@ -86,8 +86,8 @@ def test_python_numbers_are_constants_in_an_equinox_module_and_leaves_outside():
     params = {"net": net, "gain": 1.0}
     moved = meta.adapt(loss, params, X, KEY, inner_lr=0.1, steps=5)
     assert moved["net"].temperature == 0.5 and moved["net"].dropout.p == 0.1 and moved["gain"] != 1
-    ways = meta.explain(meta.maml(loss, 0.1), params, X, X, KEY)
-    assert ways["['net'].temperature"] == ("dense", "is a constant of an Equinox module, so never stepped")
+    methods = meta.explain(meta.maml(loss, 0.1), params, X, X, KEY)
+    assert methods["['net'].temperature"] == ("dense", "is a constant of an Equinox module, so never stepped")
 
     rates = jax.tree.map(lambda _: 0.1, eqx.filter(net, eqx.is_array))  # callable, but no schedule
     task_loss = meta.maml(tempered_loss, rates, 2, method="factored")

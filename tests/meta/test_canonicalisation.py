@@ -21,7 +21,7 @@ on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerat
 def respelled_error(function, *leaves):
     """Of the value and the gradient, after checking that no window is left."""
     staged = tracing.trace(lambda leaves: jnp.sin(function(*leaves)).sum(), list(leaves))
-    rewritten = canonicalisation.respelled(staged, patches=True)
+    rewritten = canonicalisation.canonicalised(staged, im2col=True)
     assert not canonicalisation.has_windows(tracing.trace(rewritten, list(leaves)))
     return worst_error(*jax.jit(lambda x: [jax.value_and_grad(f)(x) for f in (rewritten, staged)])(list(leaves)))
 
@@ -31,7 +31,7 @@ AXIS = st.tuples(*(st.integers(1, most) for most in (3, 3, 2, 2)), st.tuples(st.
 
 @settings(max_examples=20)
 @given(st.lists(AXIS, min_size=1, max_size=2), st.sampled_from([1, 2, 4]), st.randoms(use_true_random=False))
-def test_any_convolution_on_patches(axes, groups, random):
+def test_any_convolution_by_im2col(axes, groups, random):
     window, strides, input_dilation, dilation, padding = zip(*axes)
     specs = [tuple(random.sample(range(len(axes) + 2), len(axes) + 2)) for _ in range(3)]
     images = np.moveaxis(normal(2, 4, *(7, 6)[: len(axes)]), range(len(axes) + 2), specs[0])
@@ -55,7 +55,7 @@ def test_max_pooling_sends_the_gradient_to_the_first_of_equal_values(window, str
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
 @pytest.mark.parametrize("spec", ["tb,abc->tac", "abc,tb->act"])
-def test_a_product_with_concatenated_weights(spec, axis):
+def test_a_matmul_with_concatenated_weights(spec, axis):
     def product(first, second):
         joined = jnp.concatenate([first, second], axis)
         operands = normal(5, joined.shape[1]), joined

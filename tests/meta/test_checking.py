@@ -64,7 +64,7 @@ def of(activation):
 TASK = {"w": normal(5, 3), "b": np.zeros(3)}, normal(4, 5) * (np.arange(4) > 0)[:, None], normal(3, 5), KEY
 
 
-def test_a_wrong_rule_is_found_although_the_definition_shares_it():
+def test_a_wrong_rule_is_found_although_the_reference_shares_it():
     assert worst(of(halved_slope), *TASK, finite_differences=False) < 1e-4 < 0.05 < worst(of(halved_slope), *TASK)
 
 

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("float64")
 TASK = normal(4, 5, seed=1), normal(3, 5, seed=2), KEY
 
 
-def goes_forward(task_loss, *arguments):
+def forward_hvp(task_loss, *arguments):
     tangent = tracing.trace(lambda p: jax.jvp(lambda p: task_loss(p, *arguments[1:]), (p,), (p,)), arguments[0])
     return any(eqn.primitive.name == "tangent_with_own_transpose" for eqn in tracing.walk(tangent.body.jaxpr))
 
@@ -58,7 +58,7 @@ ACTIVATIONS = {
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_forward_mode_is_taken_only_where_it_gives_the_definitions_gradient(name):
+def test_forward_mode_is_taken_only_where_it_gives_the_references_gradient(name):
     activation, is_symmetric = ACTIVATIONS[name]
 
     def loss(params, x, key):
@@ -66,7 +66,7 @@ def test_forward_mode_is_taken_only_where_it_gives_the_definitions_gradient(name
         return jnp.sin(layer(x) @ params["v"]).sum()
 
     task_loss = meta.maml(loss, 0.2, 2, mask={"w": False, "b": True, "v": False})
-    assert goes_forward(task_loss, mlp_params(), *TASK) == is_symmetric
+    assert forward_hvp(task_loss, mlp_params(), *TASK) == is_symmetric
     expected = meta.maml(loss, 0.2, 2, mask={"w": False, "b": True, "v": False}, method="autodiff")
     assert worst_error(*(jax.jit(jax.grad(f, (0, 1)))(mlp_params(), *TASK) for f in (task_loss, expected))) < 1e-9
 
@@ -95,7 +95,7 @@ def test_over_tasks_with_an_optimiser_a_state_and_every_output(optimizer):
             return learner.evaluate(fit, query, key, gain)[0] + info.inner_losses.sum() + info.inner_aux[0].sum()
 
         task = mlp_params(), normal(2, 2, 4, 5), normal(2, 3, 5), KEY, 1.1
-        assert goes_forward(task_loss, task[0], task[1][0], task[2][0], *task[3:]) == ("memory_budget" in options)
+        assert forward_hvp(task_loss, task[0], task[1][0], task[2][0], *task[3:]) == ("memory_budget" in options)
         return jax.jit(meta.value_and_grad(task_loss, (0, 1, 4)))(*task)
 
     assert worst_error(gradient(memory_budget=3000), gradient(method="autodiff")) < 1e-9
@@ -133,12 +133,12 @@ def test_a_checkpoint_keeps_its_effect_under_the_second_derivative(activation):
 
 
 def settle(update, start):
-    def goes_on(state):
+    def condition(state):
         return (jnp.abs(state[1] - state[0]).max() > 1e-14) & (state[2] < 900)
 
-    return lax.while_loop(goes_on, lambda state: (state[1], update(state[1]), state[2] + 1), (start, update(start), 0))[
-        1
-    ]
+    return lax.while_loop(
+        condition, lambda state: (state[1], update(state[1]), state[2] + 1), (start, update(start), 0)
+    )[1]
 
 
 def equilibrium(solve, damping, skew):

@@ -29,7 +29,7 @@ mlir.register_lowering(newcomer, lambda context, x: [x])
 def test_an_unknown_primitive_fails_every_guard():
     jaxpr = jax.make_jaxpr(jax.jit(newcomer.bind))(1.0).jaxpr
     assert mapping.has_backward_rule(jaxpr) and not mapping.is_a_loop_under_vmap(jaxpr, [True])
-    assert symmetry.obstacle(jaxpr) and None in mapping.spellings(jaxpr, 0)
+    assert symmetry.obstacle(jaxpr) and None in mapping.signatures(jaxpr, 0)
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])

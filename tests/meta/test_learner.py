@@ -78,14 +78,14 @@ def test_factored_steps_are_optaxs(names, steps):
     compare(names, steps, "factored")
 
 
-def test_the_definition_is_optaxs():
+def test_the_reference_is_optaxs():
     compare(OPTIONS, 3, "autodiff")
 
 
 @pytest.mark.parametrize("forward", [False, True])
 @pytest.mark.parametrize(("steps", "budget"), [(9, None), (9, 60_000), (9, 0), (23, 0)])
 @pytest.mark.slow
-def test_every_way_to_keep_or_recompute_steps(steps, budget, forward):
+def test_every_way_to_keep_or_rematerialise_steps(steps, budget, forward):
     compare(OPTIONS, steps, "factored", forward, memory_budget=budget)
 
 
@@ -102,7 +102,7 @@ def test_clipping_is_both_active_and_idle_in_these_tests():
     "name", ["tied_with_repeated_ids", "ids_filled", "ids_unchecked", "einsums", "reshapes", "layers_within_time"]
 )
 @pytest.mark.slow
-def test_norms_decay_and_folding_for_every_kind_of_use(name):
+def test_norms_decay_and_materialising_for_every_kind_of_use(name):
     case, options = CASES[name], OPTIONS | {"clip_norm": 0.02}
 
     def gradient(method):
@@ -110,7 +110,7 @@ def test_norms_decay_and_folding_for_every_kind_of_use(name):
             learner = meta.learner(case.loss, 3.0, method=method, **options)
             fit, _ = learner.run(learner.init(params), case.support, KEY, steps=2)
             folded = learner.fold(fit)
-            total = sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves((learner.params(folded), folded.moments)))
+            total = sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves((learner.params(folded), folded.opt_states)))
             return learner.evaluate(fit, case.query, KEY) + total
 
         assert factored_leaves(value, case.params) == (case.factored if method == "factored" else set())

@@ -45,7 +45,7 @@ def looped(params, x, key):
         (looped, [0, 0, 1, 1, 0, 0]),
     ],
 )
-def test_a_mask_that_picks_layers_is_a_rate_of_zero_on_the_others(loss, rows):
+def test_a_mask_that_picks_layers_is_a_learning_rate_of_zero_on_the_others(loss, rows):
     rows, rates = np.array(rows, bool), np.linspace(0.1, 0.2, 6)[:, None]
     masked = meta.maml(
         loss, {"stack": 0.1, "gain": rates, "head": 0.1}, 2, mask={"stack": rows, "gain": ~rows, "head": False}
@@ -148,7 +148,7 @@ def test_a_merged_adapter_is_never_formed(name):
     products = [
         eqn.outvars[0].aval.size
         for eqn in tracing.walk(program)
-        if tracing.has_products(eqn) and "jaxpr" not in eqn.params
+        if tracing.has_matmuls(eqn) and "jaxpr" not in eqn.params
     ]
     assert max(products) < WIDTH * WIDTH
     assert worst_error(*(jax.jit(jax.grad(f))(ADAPTERS, *TASK) for f in (task_loss, by_hand([loss], 1)))) < 1e-9

@@ -59,7 +59,7 @@ def in_two_calls(rate):
 
 def on_tensor_cores(task_loss_at):
     """On an accelerator the tests ask for the highest precision, which would leave nothing to imitate."""
-    return lambda rate: jax.default_matmul_precision("default")(precision.imitating(task_loss_at(rate), 7))
+    return lambda rate: jax.default_matmul_precision("default")(precision.emulating(task_loss_at(rate), 7))
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_a_cpu_that_plans_for_tensor_cores_dithers_nothing():
 
 def test_dithering_keeps_what_is_exact_or_not_finite():
     values = jnp.array([0.0, -0.0, 1.5, -3.0, np.inf, -np.inf, np.nan], "float32")
-    np.testing.assert_array_equal(dithering.narrowed(values, NARROW).astype("float32"), values)
+    np.testing.assert_array_equal(dithering.downcast(values, NARROW).astype("float32"), values)
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_extra_arguments_reach_every_loss_unchanged():
 
 
 @pytest.mark.parametrize("method", EXACT)
-def test_a_mask_is_a_rate_of_zero(method):
+def test_a_mask_is_a_learning_rate_of_zero(method):
     arguments = mlp_params(), X, Q, KEY
     masked = meta.maml(mlp, 0.2, 2, method=method, mask={"w": False, "b": True, "v": True})
     zero = meta.maml(mlp, {"w": 0.0, "b": 0.2, "v": 0.2}, 2, method="autodiff")

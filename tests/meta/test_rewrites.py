@@ -97,8 +97,8 @@ def test_factoring_leaves_these_weights_dense(product, reason):
     def loss(p, x, key):
         return ((jnp.tanh(product(x[0], p["w"])) @ p["v"]) ** 2).sum()
 
-    ways = meta.explain(meta.maml(loss, 0.2, method="factored"), PARAMS, SUPPORT, QUERY, KEY)
-    assert ways["['w']"] == ("dense", reason) and ways["['v']"][0] == "factored"
+    methods = meta.explain(meta.maml(loss, 0.2, method="factored"), PARAMS, SUPPORT, QUERY, KEY)
+    assert methods["['w']"] == ("dense", reason) and methods["['v']"][0] == "factored"
     assert error([loss]) < 1e-9
 
 

@@ -52,9 +52,9 @@ def line(w, x, key):
 
 
 @pytest.mark.parametrize("per_pass", [1, None])
-def test_a_bfloat16_gradient_is_summed_over_tasks_in_float32(per_pass):
+def test_a_bfloat16_gradient_is_summed_over_tasks_in_float32(max_microbatch):
     w, x = jnp.zeros(4, jnp.bfloat16), 0.5 + normal(1024, 5, 4).astype("float32") / 2
-    step = jax.jit(meta.value_and_grad(meta.maml(line, 0.1), tasks_per_pass=per_pass))
+    step = jax.jit(meta.value_and_grad(meta.maml(line, 0.1), tasks_per_pass=max_microbatch))
     (_, narrow), (_, wide) = step(w, x, x, KEY), step(w.astype("float32"), x, x, KEY)
     assert narrow.dtype == jnp.bfloat16 and worst_error(narrow.astype("float32"), wide) < 0.02
 
@@ -91,7 +91,7 @@ def test_a_clip_norm_whose_square_would_overflow(limit):
     ],
 )
 @pytest.mark.parametrize("steps", [1, 9])
-def test_a_python_float_does_not_widen_a_bfloat16_model(options, steps):
+def test_a_python_float_does_not_upcast_a_bfloat16_model(options, steps):
     def loss(params, x, key):
         return (jnp.tanh(params["scale"] * (x @ params["w"])) ** 2).mean()
 

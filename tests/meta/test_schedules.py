@@ -17,15 +17,15 @@ pytestmark = pytest.mark.usefixtures("float64")
 
 
 def laid_out(schedule):
-    return probes.orders(probes.Orders(choose=lambda works, _: Choice(schedule, frozenset(works))))
+    return probes.overrides(probes.Overrides(choose=lambda works, _: Choice(schedule, frozenset(works))))
 
 
 @pytest.mark.parametrize(
     ("name", "steps", "schedule"),
     [
         ("dropout", 5, Schedule(4)),
-        ("dropout", 5, Schedule(1, fold_every=2)),
-        ("tied_with_repeated_ids", 4, Schedule(1, fold_every=2)),
+        ("dropout", 5, Schedule(1, materialise_every=2)),
+        ("tied_with_repeated_ids", 4, Schedule(1, materialise_every=2)),
         ("scan_over_layers", 4, Schedule(2)),
     ],
 )
@@ -49,7 +49,7 @@ def test_daml_over_tasks(name, steps, schedule):
     assert worst_error(actual, gradient("autodiff")) < 1e-9
 
 
-@pytest.mark.parametrize("schedule", [Schedule(1), Schedule(1, fold_every=2)])
+@pytest.mark.parametrize("schedule", [Schedule(1), Schedule(1, materialise_every=2)])
 @pytest.mark.slow
 def test_third_order_with_the_query_after_each_step(schedule):
     def curvature(method):
@@ -81,7 +81,7 @@ def test_a_state_that_only_the_data_moves_needs_no_derivative():
 
 @pytest.mark.falls_back
 def test_a_rule_that_breaks_gives_way_to_the_plain_scans(monkeypatch, caplog):
-    monkeypatch.setattr(deferral, "early_products", None)  # as a change in JAX might
+    monkeypatch.setattr(deferral, "early_matmuls", None)  # as a change in JAX might
     task = mlp_params(), normal(4, 5), normal(3, 5), KEY
     assert (
         worst_error(*(jax.jit(jax.grad(meta.maml(mlp, 0.2, 5, method=m)))(*task) for m in ("factored", "autodiff")))
@@ -104,7 +104,7 @@ def test_the_backward_pass_keeps_the_factors_once_and_writes_the_gradient_outsid
     assert scans and all(var.aval.shape != w.shape for eqn in scans for var in eqn.outvars)
 
 
-def test_auto_folds_a_long_loop_and_says_so():
+def test_auto_materialises_a_long_loop_and_says_so():
     x, w = np.ones((8, 256)), np.ones((256, 256))
     way, reason = meta.explain(meta.maml(wide_loss, 0.1, 512), w, x, x, KEY)[""]
     assert way == "factored" and "folded every" in reason

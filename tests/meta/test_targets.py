@@ -60,11 +60,11 @@ def test_unrolled_layers_keep_the_gradient(name, steps, options):
 
 
 @pytest.mark.usefixtures("float64")
-def test_folded_steps_in_passes_keep_the_gradient_of_unrolled_layers():
+def test_materialised_steps_in_microbatches_keep_the_gradient_of_unrolled_layers():
     case = CASES["scan_over_layers"]
-    folding = probes.Orders(choose=lambda works, _: Choice(Schedule(1, fold_every=2), frozenset(works)))
+    folding = probes.Overrides(choose=lambda works, _: Choice(Schedule(1, materialise_every=2), frozenset(works)))
     step = meta.value_and_grad(meta.maml(case.loss, 0.3, 4), tasks_per_pass=2)
-    with meta.target("tpu-v5e"), probes.orders(folding):
+    with meta.target("tpu-v5e"), probes.overrides(folding):
         actual = jax.jit(step)(case.params, SUPPORT, QUERY, KEY)
     expected = one_by_one(meta.maml(case.loss, 0.3, 4, method="autodiff"), case.params, SUPPORT, QUERY)
     assert worst_error(actual, expected) < 1e-9
@@ -100,7 +100,7 @@ def test_layers_stay_in_a_scan_where_a_second_copy_of_the_weights_would_not_fit(
         assert 13 in scan_lengths(step, shaped(13, 8192, 8192), shaped(1, 4, 8192), shaped(1, 4, 8192), KEY)
 
 
-def test_a_checkpointed_layer_is_still_recomputed_once_it_is_unrolled():
+def test_a_checkpointed_layer_is_still_rematerialised_once_it_is_unrolled():
     loss = functools.partial(deep, wrap=functools.partial(jax.checkpoint, prevent_cse=False))
     step = jax.jit(meta.value_and_grad(lambda stack, x, _, key: loss(stack, x, key)))
     with meta.target("h100"):
@@ -109,7 +109,7 @@ def test_a_checkpointed_layer_is_still_recomputed_once_it_is_unrolled():
     assert "scan" not in names and names.count("optimization_barrier") == 3
 
 
-def test_explain_needs_only_shapes_and_follows_the_targets_prices():
+def test_explain_needs_only_shapes_and_follows_the_targets_unit_costs():
     task_loss, x = meta.maml(lambda w, x, key: jnp.tanh(x @ w).mean(), 0.1), shaped(900, 2048)
 
     def way(precision):
@@ -119,9 +119,12 @@ def test_explain_needs_only_shapes_and_follows_the_targets_prices():
     assert (way("high"), way("highest")) == ("factored", "dense")  # slow products make copies cheap
 
 
-def test_prices_come_from_the_data_sheet():
+def test_unit_costs_come_from_the_data_sheet():
     with meta.target("h100"):
-        assert cost_model.prices().copy == pytest.approx(48 * 495e12 / 2 / 3.35e12) and not cost_model.prices().patches
+        assert (
+            cost_model.unit_costs().copy == pytest.approx(48 * 495e12 / 2 / 3.35e12)
+            and not cost_model.unit_costs().patches
+        )
     with pytest.raises(ValueError, match="one of cpu, t4"):
         meta.target("h1000")
 
@@ -141,7 +144,7 @@ def test_a_local_device_is_recognised_and_keeps_its_own_memory(platform, kind, n
 
 
 @pytest.mark.parametrize(("steps", "rows"), [(1, 512), (16, 128)])
-def test_the_estimate_is_near_the_compilers_memory_and_a_pass_keeps_its_limit(steps, rows):
+def test_the_estimate_is_near_the_compilers_memory_and_a_microbatch_keeps_its_limit(steps, rows):
     arguments = shaped(12, 2048, 2048), shaped(8, rows, 2048), shaped(8, rows, 2048), KEY
     task_loss = meta.maml(deep, 1e-2, steps)
     with meta.target("cpu"):
@@ -156,7 +159,7 @@ def test_the_estimate_is_near_the_compilers_memory_and_a_pass_keeps_its_limit(st
         )
 
 
-def test_the_estimate_counts_nine_passes_factored_and_twelve_dense():
+def test_the_estimate_counts_nine_forward_passes_factored_and_twelve_dense():
     found = meta.estimate(meta.maml(deep, 0.1), shaped(8, 1024, 1024), shaped(3, 2, 1024), shaped(3, 2, 1024), KEY)
     one_pass = 2 * 3 * 2 * 8 * 1024**2
     assert [found[name]["flops"] / one_pass for name in ("factored", "autodiff")] == pytest.approx([9, 12], abs=0.1)

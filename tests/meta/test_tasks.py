@@ -38,12 +38,12 @@ def one_by_one(task_loss, params, support, query):
     ("kind", "per_pass", "tasks"),
     [(None, None, 7), (None, 3, 7), (AxisType.Auto, None, 7), (AxisType.Auto, 1, 7), (AxisType.Explicit, None, 3)],
 )
-def test_passes_and_devices_keep_the_gradient_the_keys_and_the_order(kind, per_pass, tasks):
+def test_microbatches_and_devices_keep_the_gradient_the_keys_and_the_order(kind, max_microbatch, tasks):
     def with_key(loss):
         return lambda p, x, key, gain: (loss(p, gain * x, key), jax.random.key_data(key))
 
     task_loss = meta.daml(with_key(mlp), with_key(other_mlp), 0.2, method="factored", has_aux=True)
-    step = meta.value_and_grad(task_loss, has_aux=True, mesh=kind and mesh(kind), tasks_per_pass=per_pass)
+    step = meta.value_and_grad(task_loss, has_aux=True, mesh=kind and mesh(kind), tasks_per_pass=max_microbatch)
     support, query = SUPPORT[:tasks], QUERY[:tasks]
     (value, info), grads = jax.jit(step)(mlp_params(), support, query, KEY, 2.0)
     expected = one_by_one(meta.daml(mlp, other_mlp, 0.2, method="autodiff"), mlp_params(), 2 * support, 2 * query)
@@ -62,7 +62,7 @@ def test_scans_and_custom_rules(name, devices):
 
 
 @pytest.mark.parametrize("way", [{"inner_lr": 0.1}, {"inner_optimizer": optax.adam(0.05)}], ids=["sgd", "adam"])
-def test_long_inner_loops_in_passes(way):
+def test_long_inner_loops_in_microbatches(way):
     fast, plain = (meta.maml(mlp, steps=6, method=method, **way) for method in ("factored", "autodiff"))
     actual = jax.jit(meta.value_and_grad(fast, tasks_per_pass=4))(mlp_params(), SUPPORT, QUERY, KEY)
     assert worst_error(actual, one_by_one(plain, mlp_params(), SUPPORT, QUERY)) < 1e-9
@@ -77,12 +77,14 @@ def mean_by_python_loop(task_loss):
 
 
 @pytest.mark.parametrize(("devices", "per_pass"), [(False, None), (False, 2), (True, None)])
-def test_argnums_reaches_data_and_extra(devices, per_pass):
+def test_argnums_reaches_data_and_extra(devices, max_microbatch):
     def task_loss(params, support, query, key, rate, gain):
         return meta.maml(mlp, rate, method="factored")(params, gain["of"] * support, query, key)
 
     arguments = mlp_params(), SUPPORT[:3], QUERY[:3], KEY, 0.2, {"of": normal(5)}
-    step = meta.value_and_grad(task_loss, (-1, 1, 2, 4), mesh=mesh() if devices else None, tasks_per_pass=per_pass)
+    step = meta.value_and_grad(
+        task_loss, (-1, 1, 2, 4), mesh=mesh() if devices else None, tasks_per_pass=max_microbatch
+    )
     expected = jax.jit(jax.value_and_grad(mean_by_python_loop(task_loss), (5, 1, 2, 4)))(*arguments)
     assert worst_error(jax.jit(step)(*arguments), expected) < 1e-9
 
@@ -91,8 +93,8 @@ def test_argnums_reaches_data_and_extra(devices, per_pass):
 def test_every_type_of_key_gives_a_task_its_own_bits(impl):
     task_loss, arguments = meta.maml(mlp, 0.2), (mlp_params(), SUPPORT[:3], QUERY[:3], jax.random.key(1, impl=impl))
     expected = jax.jit(jax.value_and_grad(mean_by_python_loop(task_loss)))(*arguments)
-    for per_pass in (None, 2):
-        actual = jax.jit(meta.value_and_grad(task_loss, tasks_per_pass=per_pass))(*arguments)
+    for max_microbatch in (None, 2):
+        actual = jax.jit(meta.value_and_grad(task_loss, tasks_per_pass=max_microbatch))(*arguments)
         assert worst_error(actual, expected) < 1e-9
 
 
@@ -106,13 +108,13 @@ shift_gradient.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent + 0.0
 
 @pytest.mark.parametrize(("devices", "per_pass"), [(False, None), (False, 2), (True, None)])
 @pytest.mark.parametrize("place", ["shared", "own"])
-def test_a_nonlinear_backward_rule_sees_each_task_alone_and_no_padding(place, devices, per_pass):
+def test_a_nonlinear_backward_rule_sees_each_task_alone_and_no_padding(place, devices, max_microbatch):
     def task_loss(p, x, query, key):
         bias = clip_gradient(p["b"]) if place == "shared" else p["b"]
         return jnp.sin(shift_gradient(x @ p["w"]) + bias).sum()
 
     arguments = mlp_params(), SUPPORT[:3], QUERY[:3], KEY
-    step = meta.value_and_grad(task_loss, mesh=mesh() if devices else None, tasks_per_pass=per_pass)
+    step = meta.value_and_grad(task_loss, mesh=mesh() if devices else None, tasks_per_pass=max_microbatch)
     assert worst_error(jax.jit(step)(*arguments), jax.value_and_grad(mean_by_python_loop(task_loss))(*arguments)) < 1e-9
 
 
@@ -139,7 +141,7 @@ def test_tasks_that_do_not_fit_are_split_unasked(monkeypatch):
         return jax.jit(meta.value_and_grad(meta.maml(mlp, 0.2))).lower(*arguments).compile()
 
     whole = compiled()
-    monkeypatch.setattr(task_batching, "_pass_bytes", lambda weights: 1)
+    monkeypatch.setattr(task_batching, "_microbatch_bytes", lambda weights: 1)
     split = compiled()
     assert split.memory_analysis().temp_size_in_bytes < whole.memory_analysis().temp_size_in_bytes / 4
     assert worst_error(split(*arguments), whole(*arguments)) < 1e-9

@@ -35,8 +35,8 @@ class Layout(NamedTuple):
         return [picked(values[i], rows[i]) if i in rows else values[i] for i in self.stepped]
 
     def as_params(self, stepped: Leaves, frozen: Leaves) -> PyTree:
-        moved, kept = dict(zip(self.stepped, stepped, strict=True)), dict(zip(self.frozen, frozen, strict=True))
-        found = dict(self.constants) | kept | moved | {i: _merged(moved[i], kept[i], rows) for i, rows in self.rows}
+        updated, kept = dict(zip(self.stepped, stepped, strict=True)), dict(zip(self.frozen, frozen, strict=True))
+        found = dict(self.constants) | kept | updated | {i: _merged(updated[i], kept[i], rows) for i, rows in self.rows}
         return jax.tree.unflatten(self.structure, [found[i] for i in range(self.structure.num_leaves)])
 
 
@@ -68,11 +68,11 @@ class Fit:
     state: Any  # what the loss last returned, with `has_state`
     count: Any  # steps since `init`, an int32 scalar
     weights: Leaves  # of each stepped leaf: its value, or its coordinates if it has a basis
-    moments: list[Any]  # of each inner loss: the optimiser's state, or velocities laid out like `weights`
+    opt_states: list[Any]  # of each inner loss: the optimiser's state, or velocities laid out like `weights`
     bases: dict[int, low_rank.Basis]  # by index in `weights`
     frozen: Leaves
     layout: Layout = dataclasses.field(metadata={"static": True})
-    # Whether all velocities are known to be zero. It is no part of the pytree, so that `init` and `fold` give one
+    # Whether all velocities are known to be zero. It is no part of the pytree, so that `init` and `materialise` give one
     # structure; any copy of the fit forgets it.
     at_rest: ClassVar[bool] = False
 
@@ -109,27 +109,27 @@ def changed(fit: Fit, **fields: Any) -> Fit:
     return resting(other) if fit.at_rest else other
 
 
-def fold(fit: Fit, keep: Collection[int] = ()) -> Fit:
+def materialise(fit: Fit, keep: Collection[int] = ()) -> Fit:
     """The same fit with every leaf dense, but those in `keep`."""
-    folded = {i: basis for i, basis in fit.bases.items() if i not in keep}
-    if not folded:
+    bases_to_add = {i: basis for i, basis in fit.bases.items() if i not in keep}
+    if not bases_to_add:
         return fit
 
-    def formed(vectors: Leaves) -> Leaves:
-        return [folded[i].formed(leaf) if i in folded else leaf for i, leaf in enumerate(vectors)]
+    def dense(vectors: Leaves) -> Leaves:
+        return [bases_to_add[i].materialised(leaf) if i in bases_to_add else leaf for i, leaf in enumerate(vectors)]
 
-    moments = [velocity and formed(velocity) for velocity in fit.moments]
+    opt_states = [velocity and dense(velocity) for velocity in fit.opt_states]
     bases = {i: basis for i, basis in fit.bases.items() if i in keep}
-    return dataclasses.replace(fit, weights=formed(fit.weights), moments=moments, bases=bases)
+    return dataclasses.replace(fit, weights=dense(fit.weights), opt_states=opt_states, bases=bases)
 
 
 def factor(fit: Fit, cuts: dict[int, low_rank.Cut], terms: int, decays: bool) -> Fit:
     """The same fit with just the leaves in `cuts` factored, and with coordinates for `terms` more gradients."""
-    at_rest, fit = fit.at_rest, fold(fit, keep=cuts)
+    at_rest, fit = fit.at_rest, materialise(fit, keep=cuts)
     weights, bases = list(fit.weights), dict(fit.bases)
-    moments = [velocity and list(velocity) for velocity in fit.moments] if cuts else fit.moments
+    opt_states = [velocity and list(velocity) for velocity in fit.opt_states] if cuts else fit.opt_states
     for i, cut in cuts.items():
-        vectors = [weights, *(velocity for velocity in moments if velocity is not None)]
+        vectors = [weights, *(velocity for velocity in opt_states if velocity is not None)]
         if i not in bases:
             matrices = tuple(vector[i] for vector in (vectors[:1] if at_rest else vectors))
             bases[i] = low_rank.Basis(matrices, (), cut, decays)
@@ -138,4 +138,4 @@ def factor(fit: Fit, cuts: dict[int, low_rank.Cut], terms: int, decays: bool) ->
         bases[i] = dataclasses.replace(bases[i], decays=bases[i].decays or decays)
         for vector in vectors:
             vector[i] = jnp.pad(vector[i], (0, terms))
-    return dataclasses.replace(fit, weights=weights, moments=moments, bases=bases)
+    return dataclasses.replace(fit, weights=weights, opt_states=opt_states, bases=bases)

@@ -22,22 +22,22 @@ from dam_kernels.jaxprs import tracing
 
 def init(options: Options, params: PyTree, state: Any = None, losses: int = 1) -> Fit:
     layout, weights, frozen = fits.split(params, options.mask)
-    moments = [update_rules.first_moment(options, layout, weights) for _ in range(losses)]
-    return fits.resting(Fit(state, np.int32(0), weights, moments, {}, frozen, layout))
+    opt_states = [update_rules.init_opt_state(options, layout, weights) for _ in range(losses)]
+    return fits.resting(Fit(state, np.int32(0), weights, opt_states, {}, frozen, layout))
 
 
 def run(spec: LoopSpec, fit: Fit) -> Outcome:
-    orders = probes.orders.value
-    if orders.method:
-        spec = spec._replace(options=dataclasses.replace(spec.options, method=orders.method))
+    overrides = probes.overrides.value
+    if overrides.method:
+        spec = spec._replace(options=dataclasses.replace(spec.options, method=overrides.method))
     if spec.steps and spec.options.inner_optimizer is None:
         learning_rates.check(spec.options.inner_lr, fit, spec.steps)
         fit = fits.changed(fit, count=learning_rates.count_within_range(spec.options.inner_lr, fit, spec.steps))
     with probes.one_loop(counts=bool(spec.inner)) as report, reported():
         fit = mesh_axes.one_copy_per_device(spec, fit)
-        outcome, methods = _with_fallbacks(Loop(spec, fit, _memory_budget(spec.options, fit), orders.choose))
+        outcome, methods = _with_fallbacks(Loop(spec, fit, _memory_budget(spec.options, fit), overrides.choose))
         report(fit, methods)
-        return outcome or reference.solve(spec, fits.fold(fit))
+        return outcome or reference.solve(spec, fits.materialise(fit))
 
 
 def _memory_budget(options: Options, fit: Fit) -> int:
@@ -63,7 +63,7 @@ def _with_fallbacks(loop: Loop) -> tuple[Outcome | None, list[LeafMethod]]:
     failures: list[str] = []
     with attempt("the fast path", failures):
         return pipeline.solve(loop)
-    if policies.scans_after_a_failure(spec.steps):
+    if policies.falls_back_to_scan(spec.steps):
         with attempt("a scan over the steps", failures):
-            return reference.solve_in_a_scan(spec, fits.fold(fit), loop.memory_budget), all_dense(failures[0])
+            return reference.solve_in_a_scan(spec, fits.materialise(fit), loop.memory_budget), all_dense(failures[0])
     return None, all_dense("; ".join(failures))

@@ -12,18 +12,16 @@ from dam_jax.meta.engine.leaves import Leaves, PyTree
 from dam_kernels import refusals
 from dam_kernels.jaxprs import equations, indices, tracing
 
-_HOW_TO_SAY = (
-    "For one rate a step, pass inner_lr=lambda step: rates[step]. For one an element, inner_lr=lambda step: rates."
-)
+_HINT = "For one rate a step, pass inner_lr=lambda step: rates[step]. For one an element, inner_lr=lambda step: rates."
 
 
 def at_step(inner_lr: PyTree, fit: Fit, count: Any) -> Leaves:
     """The rate of each stepped leaf, or of those of its layers that are stepped."""
     rows = dict(fit.layout.rows)
 
-    def of_stepped(position: int, rate: Any, leaf: jax.Array) -> Any:
-        has_layers = position in rows and jnp.ndim(rate) == leaf.ndim and len(rate) > 1
-        return picked(rate, rows[position]) if has_layers else rate
+    def of_stepped(position: int, lr: Any, leaf: jax.Array) -> Any:
+        has_layers = position in rows and jnp.ndim(lr) == leaf.ndim and len(lr) > 1
+        return picked(lr, rows[position]) if has_layers else lr
 
     return list(map(of_stepped, fit.layout.stepped, _of_whole_leaves(inner_lr, fit, count), fit.shared))
 
@@ -33,24 +31,24 @@ def _of_whole_leaves(inner_lr: PyTree, fit: Fit, count: Any) -> Leaves:
     with jax.ensure_compile_time_eval():
         count = jnp.asarray(count)  # what Optax gives a schedule, and still a usable index where it is known
     tree = inner_lr(count) if leaves.is_function(inner_lr) else inner_lr
-    spread = leaves.spread_prefix("inner_lr", tree, layout.structure)
-    rates = [spread[position] for position in layout.stepped]
-    schedules = {id(rate): rate for rate in rates if leaves.is_function(rate)}
+    per_leaf = leaves.broadcast_prefix("inner_lr", tree, layout.structure)
+    lrs = [per_leaf[position] for position in layout.stepped]
+    schedules = {id(lr): lr for lr in lrs if leaves.is_function(lr)}
     scheduled = {name: schedule(count) for name, schedule in schedules.items()}
-    return [scheduled.get(id(rate), rate) for rate in rates]
+    return [scheduled.get(id(lr), lr) for lr in lrs]
 
 
 def check(inner_lr: PyTree, fit: Fit, steps: int) -> None:
     """Refuses a rate that does not fit its leaf, or that could as well be meant as one for each step."""
     names, rows = leaves.names(fit.layout.structure), dict(fit.layout.rows)
-    given = leaves.spread_prefix("inner_lr", inner_lr, fit.layout.structure)
+    given = leaves.broadcast_prefix("inner_lr", inner_lr, fit.layout.structure)
     arrays = []
-    for position, rate, leaf in zip(fit.layout.stepped, _of_whole_leaves(inner_lr, fit, fit.count), fit.shared):
-        if not (leaves.is_array(rate) or isinstance(rate, int | float | complex)):
-            raise TypeError(f"inner_lr must give a number or an array for params{names[position]}; got {rate!r}")
-        shape, whole = np.shape(rate), (len(rows[position]), *leaf.shape[1:]) if position in rows else leaf.shape
+    for position, lr, leaf in zip(fit.layout.stepped, _of_whole_leaves(inner_lr, fit, fit.count), fit.shared):
+        if not (leaves.is_array(lr) or isinstance(lr, int | float | complex)):
+            raise TypeError(f"inner_lr must give a number or an array for params{names[position]}; got {lr!r}")
+        shape, whole = np.shape(lr), (len(rows[position]), *leaf.shape[1:]) if position in rows else leaf.shape
         if len(shape) > len(whole) or any(n not in (1, wanted) for n, wanted in zip(shape[::-1], whole[::-1])):
-            raise ValueError(f"an inner_lr of shape {shape} does not fit a leaf of shape {whole}. {_HOW_TO_SAY}")
+            raise ValueError(f"an inner_lr of shape {shape} does not fit a leaf of shape {whole}. {_HINT}")
         if shape and not leaves.is_function(given[position]):
             arrays.append((shape, whole))
     per_step = [shape for shape, _ in arrays if shape[0] == steps > 1]
@@ -59,7 +57,7 @@ def check(inner_lr: PyTree, fit: Fit, steps: int) -> None:
     if per_step and not coincidence:
         raise ValueError(
             f"an inner_lr of shape {per_step[0]} could be one rate an element, or one for each of the {steps} steps. "
-            + _HOW_TO_SAY
+            + _HINT
         )
 
 

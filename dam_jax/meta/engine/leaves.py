@@ -78,7 +78,7 @@ def stepped(params: PyTree, mask: PyTree | Callable[[PyTree], PyTree]) -> dict[i
     """The differentiable leaves that `mask` lets through, by position. Of some it may pick only a few layers."""
     (values, structure), candidates = jax.tree.flatten(params), differentiable(params).positions
     tree = mask(params) if is_function(mask) else True if mask is None else mask
-    flags, paths = spread_prefix("mask", tree, structure), names(structure)
+    flags, paths = broadcast_prefix("mask", tree, structure), names(structure)
     picked = {i: _as_flags(flags[i], np.shape(values[i]), paths[i]) for i in candidates}
     found = {i: None if all(rows) else rows for i, rows in picked.items() if any(rows)}
     if is_function(mask) and candidates and not found:
@@ -108,7 +108,7 @@ def _as_flags(value: Any, shape: tuple[int, ...], name: str) -> tuple[bool, ...]
     return tuple(map(bool, flags.ravel()))
 
 
-def spread_prefix(name: str, prefix: PyTree, structure: Any) -> Leaves:
+def broadcast_prefix(name: str, prefix: PyTree, structure: Any) -> Leaves:
     """For each leaf of a tree of this structure, the value of `prefix` above it, which may be None."""
     found: Leaves = [None] * structure.num_leaves
 

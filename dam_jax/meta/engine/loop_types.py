@@ -15,7 +15,7 @@ from dam_jax.meta.engine.options import Loss, Options
 Result = tuple[jax.Array, tuple[Any, Any]]  # (loss, (state, aux))
 BoundLoss = Callable[[Leaves, Any, Any, PyTree], Result]  # of (leaves, state, count, this step's batch)
 
-EACH_STEPS_OWN = object()  # in place of a batch
+PER_STEP_BATCH = object()  # in place of a batch
 
 
 class LoopSpec(NamedTuple):
@@ -25,9 +25,9 @@ class LoopSpec(NamedTuple):
     inner: Sequence[BoundLoss] = ()
     steps: int = 0
     batches: PyTree = None  # with a leading axis of steps; None where the losses hold one batch for all
-    watched: BoundLoss | None = None  # evaluated after every step
+    step_query: BoundLoss | None = None  # evaluated after every step
     final: Sequence[BoundLoss] = ()  # each evaluated where its inner loss's last step led
-    will_fold: bool = False  # whether the caller wants the adapted weights as arrays
+    will_materialise: bool = False  # whether the caller wants the adapted weights as arrays
 
     def inputs(self, fit: Fit) -> tuple[Any, PyTree]:
         """Each step's count and batch. NumPy keeps a known count known under `jit`."""
@@ -57,31 +57,33 @@ class Carry(NamedTuple):
     """What changes from step to step."""
 
     points: list[Leaves]  # after each inner loss's share of the last step: DAML's (old, new)
-    moments: list[Any]
+    opt_states: list[Any]
     state: Any
 
     @classmethod
     def of(cls, fit: Fit) -> "Carry":
-        return cls([fit.weights] * len(fit.moments), fit.moments, fit.state)
+        return cls([fit.weights] * len(fit.opt_states), fit.opt_states, fit.state)
 
     def into(self, fit: Fit, steps: int) -> Fit:
         count = fit.count + steps
-        return dataclasses.replace(fit, weights=self.points[-1], moments=self.moments, state=self.state, count=count)
+        return dataclasses.replace(
+            fit, weights=self.points[-1], opt_states=self.opt_states, state=self.state, count=count
+        )
 
 
 class Record(NamedTuple):
     """What one step reports. A run stacks them."""
 
     inner: list[tuple[jax.Array, Any]]  # (loss, aux) of each inner loss, before the step
-    watched: jax.Array | None  # after the step
+    step_query: jax.Array | None  # after the step
 
     @classmethod
-    def of(cls, results: Sequence[Result], watched: jax.Array | None) -> "Record":
-        return cls([(value, aux) for value, (_, aux) in results], watched)
+    def of(cls, results: Sequence[Result], step_query: jax.Array | None) -> "Record":
+        return cls([(value, aux) for value, (_, aux) in results], step_query)
 
     @classmethod
     def of_no_steps(cls, spec: LoopSpec) -> "Record":
-        return cls([(jnp.zeros(0), None) for _ in spec.inner], spec.watched and jnp.zeros(0))
+        return cls([(jnp.zeros(0), None) for _ in spec.inner], spec.step_query and jnp.zeros(0))
 
 
 class Outcome(NamedTuple):
@@ -106,7 +108,7 @@ def bind(options: Options, loss: Loss, fit: Fit, batch: PyTree, key: jax.Array, 
     """Closes over all that no step changes, so that a batch or an argument that is no array stays as it is."""
 
     def bound(leaves: Leaves, state: Any, count: Any, own_batch: PyTree) -> Result:
-        arguments = own_batch if batch is EACH_STEPS_OWN else batch, jax.random.fold_in(key, count), *extra
+        arguments = own_batch if batch is PER_STEP_BATCH else batch, jax.random.fold_in(key, count), *extra
         params = fit.layout.as_params(leaves, fit.frozen)
         return _as_result(loss(params, state, *arguments) if options.has_state else loss(params, *arguments), options)
 

@@ -36,7 +36,7 @@ def on_auto_axes(solve: Callable[[Loop], Solved], loop: Loop) -> Solved | None:
             options=dataclasses.replace(spec.options, inner_optimizer=optimizer, **settings),
             inner=[translate(loss) for loss in spec.inner],
             batches=meshes.untyped(spec.batches),
-            watched=spec.watched and translate(spec.watched),
+            step_query=spec.step_query and translate(spec.step_query),
             final=[translate(loss) for loss in spec.final],
         )
         untyped_fit = fits.resting(meshes.untyped(fit)) if fit.at_rest else meshes.untyped(fit)
@@ -57,8 +57,8 @@ def one_copy_per_device(spec: LoopSpec, fit: Fit) -> Fit:
 
     def deciding(weights: Any) -> Any:
         values = [loss(weights, fit.state, fit.count, batch)[0] for loss in spec.inner]
-        first_rates = None if options.inner_lr is None else learning_rates.at_step(options.inner_lr, fit, fit.count)
-        return values, first_rates, options.momentum, options.weight_decay, options.clip_norm
+        first_lrs = None if options.inner_lr is None else learning_rates.at_step(options.inner_lr, fit, fit.count)
+        return values, first_lrs, options.momentum, options.weight_decay, options.clip_norm
 
     traced = tracing.trace(deciding, fit.shared)
     refuse_unchecked_sums(traced, len(fit.weights), len(spec.inner))
@@ -67,8 +67,8 @@ def one_copy_per_device(spec: LoopSpec, fit: Fit) -> Fit:
     def varying(leaf: jax.Array) -> jax.Array:
         return lax.pcast(leaf, tuple(axes - varying_axes(jax.typeof(leaf))), to="varying")
 
-    weights, bases, moments = jax.tree.map(varying, (fit.weights, fit.bases, fit.moments))
-    return fits.changed(fit, weights=weights, bases=bases, moments=moments)
+    weights, bases, opt_states = jax.tree.map(varying, (fit.weights, fit.bases, fit.opt_states))
+    return fits.changed(fit, weights=weights, bases=bases, opt_states=opt_states)
 
 
 def refuse_unchecked_sums(loss: tracing.Staged, leaves: int, losses: int = 1) -> None:

@@ -30,7 +30,7 @@ def roundings(fit: Fit, programs: list[low_rank.Program], stay_factored: Collect
     found: dict[int, Rounding] = {}
     leaves = fit.shared
     for use in (use for program in programs for use in program.uses.values()):
-        if not isinstance(use.meaning, equations.Product) or use.leaf in stay_factored:
+        if not isinstance(use.meaning, equations.Matmul) or use.leaf in stay_factored:
             continue
         leaf, is_cast = leaves[use.leaf], use.dtype != jnp.float32
         bits = jnp.finfo(use.dtype).nmant if is_cast else target.mantissa_bits(use.meaning.precision)
@@ -41,7 +41,7 @@ def roundings(fit: Fit, programs: list[low_rank.Program], stay_factored: Collect
     return found
 
 
-def narrow_types(fit: Fit) -> dict[int, Any]:
+def low_precision_types(fit: Fit) -> dict[int, Any]:
     """Of the dense leaves in 16 bits, which the loop keeps in float32."""
     dense = ((i, leaf) for i, leaf in enumerate(fit.weights) if i not in fit.bases)
     return {i: leaf.dtype for i, leaf in dense if leaf.dtype in (jnp.bfloat16, jnp.float16)}

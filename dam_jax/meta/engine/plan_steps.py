@@ -23,10 +23,10 @@ class Plan(NamedTuple):
     inner: low_rank.LossGroup | None  # for a step that keeps their gradients apart
     summed: low_rank.LossGroup | None  # for a step on their sum
     summed_steps: int  # how many steps, from the first, are on the sum
-    watched: low_rank.LossGroup | None
+    step_query: low_rank.LossGroup | None
     final: low_rank.LossGroup | None
     roundings: dict[int, mixed_precision.Rounding]  # of the leaves that a matmul reads in low precision
-    rotates: bool  # whether factors are kept accurate under cancellation
+    guards_cancellation: bool  # whether factors are kept accurate under cancellation
 
 
 def plan(traced: Traced) -> Plan:
@@ -38,7 +38,7 @@ def plan(traced: Traced) -> Plan:
     schedule, chosen = _choose(loop, programs, works)
     forward = False
     if not _keeps_to_factors(spec, fit, works, chosen):
-        forward = _goes_forward(loop, programs, schedule.is_unrolled(spec.steps))
+        forward = _uses_forward_hvp(loop, programs, schedule.is_unrolled(spec.steps))
         if forward or (chosen and _saves_little(spec, programs, schedule, [works[leaf] for leaf in chosen])):
             obstacles |= dict.fromkeys(chosen, "does not pay while most other matrices are dense")
             schedule, chosen = _choose(loop, programs, {}, forward)
@@ -50,20 +50,20 @@ def plan(traced: Traced) -> Plan:
 
     # How the losses are evaluated.
     if not forward and spec.options.method != "first_order":
-        programs = programs._replace(inner=list(map(_with_lasting_checkpoints, programs.inner)))
-    stay_factored = () if schedule.fold_every else cuts.keys() & fit.bases.keys()
+        programs = programs._replace(inner=list(map(_with_doubled_checkpoints, programs.inner)))
+    stay_factored = () if schedule.materialise_every else cuts.keys() & fit.bases.keys()
     roundings = mixed_precision.roundings(fit, [each for own in programs for each in own], stay_factored)
     matrices = sum(works[leaf].layers for leaf in cuts)
-    rest: Any = roundings, policies.rotates(matrices, traced.reads_only_tokens)
+    rest: Any = roundings, policies.guards_cancellation(matrices, traced.reads_only_tokens)
     if not cuts:
         programs = Programs(*([trace_losses.compiled_once(each) for each in own] for own in programs))
     dense_size = sum(leaf.size for i, leaf in enumerate(fit.shared) if i not in cuts)
     stacks = policies.stacks_losses(dense_size, sum(leaf.size for leaf in fit.shared))
-    queries = _grouped(programs.watched, False), _grouped(programs.final, stacks and not schedule.fold_every)
+    queries = _grouped(programs.step_query, False), _grouped(programs.final, stacks and not schedule.materialise_every)
     if not cuts and _takes_plain_gradients(programs, forward):
-        exact = gradients.forward_over_reverse if forward else gradients.stored
-        way = gradients.constant if spec.options.method == "first_order" else exact
-        dense = [way(program.staged, program.leaf_count) for program in programs.inner]
+        exact = gradients.forward_over_reverse if forward else gradients.reverse_over_reverse
+        differentiate = gradients.first_order if spec.options.method == "first_order" else exact
+        dense = [differentiate(program.staged, program.leaf_count) for program in programs.inner]
         return Plan(loop, methods, cuts, schedule, dense, None, None, 0, *queries, *rest)
 
     has_a_sum = len(programs.inner) > 1 and spec.options.is_additive
@@ -84,12 +84,12 @@ def _takes_plain_gradients(programs: Programs, forward: bool) -> bool:
 
 def _needs_own_gradient(program: low_rank.Program) -> str | None:
     """Why the gradient of this loss cannot be taken as factors."""
-    if activity.has_refs(program.body.jaxpr) or activity.has_lasting_effects(program.body.jaxpr):
+    if activity.has_refs(program.body.jaxpr) or activity.has_external_effects(program.body.jaxpr):
         return "the loss has a jax.Ref or a side effect"
     return "the loss has a while_loop in a derivative rule" if while_loops.are_in_a_rule(program.staged) else None
 
 
-def _with_lasting_checkpoints(program: low_rank.Program) -> low_rank.Program:
+def _with_doubled_checkpoints(program: low_rank.Program) -> low_rank.Program:
     doubled = checkpoints.doubled(program.staged)
     return program if doubled is program.staged else low_rank.analyse(doubled, program.leaf_count)
 
@@ -97,12 +97,12 @@ def _with_lasting_checkpoints(program: low_rank.Program) -> low_rank.Program:
 def _saves_little(
     spec: LoopSpec, programs: Programs, schedule: policies.Schedule, works: list[cost_model.Work]
 ) -> bool:
-    saved = sum(policies.saving(work, cost_model.prices(), schedule) for work in works)
+    saved = sum(policies.saving(work, cost_model.unit_costs(), schedule) for work in works)
     flop = sum(footprint.flop(program.body.jaxpr) for program in programs.inner)
     return policies.saves_little(saved, spec.steps, flop)
 
 
-def _goes_forward(loop: Loop, programs: Programs, is_unrolled: bool) -> bool:
+def _uses_forward_hvp(loop: Loop, programs: Programs, is_unrolled: bool) -> bool:
     """Whether the Hessian's product is taken in forward mode. All leaves are then dense."""
     spec, fit = loop.spec, loop.fit
     if not programs.inner or not fit.weights or spec.options.method == "first_order":
@@ -111,18 +111,20 @@ def _goes_forward(loop: Loop, programs: Programs, is_unrolled: bool) -> bool:
     activations = sum(footprint.written_bytes(program.body.jaxpr, program.views) for program in programs.inner)
     # A scan also stacks the weights and the moments of each step, and an optimiser's gradient.
     gradient = fit.shared if spec.options.inner_optimizer else None
-    stacked = 0 if is_unrolled else tracing.count_bytes((fit.shared, fit.moments, gradient))
+    stacked = 0 if is_unrolled else tracing.count_bytes((fit.shared, fit.opt_states, gradient))
     is_wanted = (
         any(map(activity.has_refs, jaxprs))  # JAX cannot transpose those twice within a scan
         or any(map(checkpoints.has_single, jaxprs))
-        or policies.recomputes(spec.steps, activations + stacked, loop.memory_budget)
+        or policies.rematerialises(spec.steps, activations + stacked, loop.memory_budget)
     )
     return is_wanted and not any(map(symmetry.obstacle, jaxprs))
 
 
 def _keeps_to_factors(spec: LoopSpec, fit: Fit, works: dict[int, cost_model.Work], chosen: frozenset[int]) -> bool:
     """A table that is only looked up is cheap in either form, and so does not count."""
-    tables = {i for i, work in works.items() if all(isinstance(use.meaning, equations.Lookup) for use in work.stepping)}
+    tables = {
+        i for i, work in works.items() if all(isinstance(use.meaning, equations.Lookup) for use in work.inner_uses)
+    }
     sizes = {i: leaf.size for i, leaf in enumerate(fit.shared) if leaf.ndim > 1 and i not in tables}
     factored_size, is_asked_for = (
         sum(size for i, size in sizes.items() if i in chosen),
@@ -140,20 +142,20 @@ def _candidates(spec: LoopSpec, fit: Fit, programs: Programs) -> tuple[dict[int,
         return {}, dict.fromkeys(leaves, reason)
     earlier_cuts = {leaf: basis.cut for leaf, basis in fit.bases.items()}
     if inner:
-        first_rates = learning_rates.at_step(options.inner_lr, fit, fit.count)
-        obstacles = {leaf: "has a per-element rate" for leaf in leaves if jnp.ndim(first_rates[leaf])}
+        first_lrs = learning_rates.at_step(options.inner_lr, fit, fit.count)
+        obstacles = {leaf: "has a per-element rate" for leaf in leaves if jnp.ndim(first_lrs[leaf])}
     else:
         obstacles = {leaf: "there are no inner steps" for leaf in leaves if leaf not in fit.bases}
-    obstacles |= low_rank.obstacles(inner, [*programs.watched, *programs.final], earlier_cuts)
+    obstacles |= low_rank.obstacles(inner, [*programs.step_query, *programs.final], earlier_cuts)
 
-    stepping, watched, final = map(_uses_by_leaf, programs)
+    inner_uses, step_query, final = map(_uses_by_leaf, programs)
     copies = policies.dense_copies(spec.steps, len(inner), options.is_additive)
 
     def work(leaf: int) -> cost_model.Work:
-        cut = stepping[leaf][0].cut if inner else earlier_cuts[leaf]
+        cut = inner_uses[leaf][0].cut if inner else earlier_cuts[leaf]
         earlier_rank = fit.bases[leaf].rank if leaf in fit.bases else 0
-        uses = stepping[leaf], watched[leaf], final[leaf]
-        return cost_model.Work(cut, *uses, spec.steps, copies, earlier_rank, spec.will_fold)
+        uses = inner_uses[leaf], step_query[leaf], final[leaf]
+        return cost_model.Work(cut, *uses, spec.steps, copies, earlier_rank, spec.will_materialise)
 
     return {leaf: work(leaf) for leaf in leaves if leaf not in obstacles}, obstacles
 
@@ -163,14 +165,14 @@ def _choose(
 ) -> policies.Choice:
     """Whether an unrolled loop would fit depends on the leaves that it leaves dense, so it is planned first."""
     spec, fit, budget = loop.spec, loop.fit, loop.memory_budget
-    stepping = [*programs.inner, *programs.watched]
-    count = sum(1 for program in stepping for _ in tracing.walk(program.body.jaxpr))
-    if any(activity.has_refs(program.body.jaxpr) for program in stepping):  # JAX cannot differentiate a scan of those
+    each_step = [*programs.inner, *programs.step_query]
+    count = sum(1 for program in each_step for _ in tracing.walk(program.body.jaxpr))
+    if any(activity.has_refs(program.body.jaxpr) for program in each_step):  # JAX cannot differentiate a scan of those
         return _best(loop, works, spec.steps)
     if policies.may_unroll(spec.steps, forward, has_own_budget=spec.options.memory_budget is not None):
         unrolled = _best(loop, works, spec.steps)
         dense = [leaf for i, leaf in enumerate(fit.shared) if i not in unrolled.factored]
-        activations = sum(footprint.written_bytes(program.body.jaxpr, program.views) for program in stepping)
+        activations = sum(footprint.written_bytes(program.body.jaxpr, program.views) for program in each_step)
         step_bytes = activations + tracing.count_bytes(dense)
         if policies.unrolls(spec.steps, count, step_bytes, budget, targets.current_target()):
             return unrolled
@@ -182,14 +184,16 @@ def _best(loop: Loop, works: dict[int, cost_model.Work], parts: int) -> policies
     candidates = policies.schedules(steps, parts, options.has_momentum, policies.factor_bytes(steps, works) <= budget)
     if loop.choose:
         return loop.choose(works, candidates)
-    return policies.best(works, cost_model.prices(), candidates, every_leaf=options.method == "factored")
+    return policies.best(works, cost_model.unit_costs(), candidates, every_leaf=options.method == "factored")
 
 
 def _describe(work: cost_model.Work, schedule: policies.Schedule, is_factored: bool) -> LeafMethod:
-    rows, columns = work.sides[::-1] if work.stepping and work.stepping[0].flipped else work.sides
-    if is_factored and schedule.fold_every:
-        rank = schedule.fold_every * work.step_rank
-        return LeafMethod("factored", f"rank {rank} on {rows} x {columns}, folded every {schedule.fold_every} steps")
+    rows, columns = work.sides[::-1] if work.inner_uses and work.inner_uses[0].flipped else work.sides
+    if is_factored and schedule.materialise_every:
+        rank = schedule.materialise_every * work.step_rank
+        return LeafMethod(
+            "factored", f"rank {rank} on {rows} x {columns}, folded every {schedule.materialise_every} steps"
+        )
     shape = f"rank {work.earlier_rank + work.steps * work.step_rank} on {rows} x {columns}"
     return LeafMethod("factored", shape) if is_factored else LeafMethod("dense", f"{shape} does not pay")
 

@@ -16,18 +16,18 @@ _MAX_UNROLLED_EQUATIONS = {True: 10_000, False: 40_000}  # SmolLM2's 30 layers h
 _REROLLED_FLOP_A_BYTE = {True: 150, False: 4000}
 _BUDGET_IN_WEIGHTS = {True: 24, False: 8}  # a CPU gains little by holding many tasks at once
 _MIN_REROLLED_EQUATIONS = 4000
-_MAX_ALWAYS_ROTATED = 40  # matrices
+_MAX_ALWAYS_GUARDED = 40  # matrices
 _MAX_SCANS = 4
 _MIN_ELEMENTS_TO_SPLIT = 2**19  # of one task's factors; with fewer, a scan's empty blocks cost next to nothing
 _MAPPED_SHARE_OF_BUDGET, _MAPPED_ON_A_CPU = 4, 64 * 2**20
-_FOLDING_LENGTHS = range(2, 65)
+_MATERIALISE_PERIODS = range(2, 65)
 _BUDGETS_IN_MEMORY = 16
 _MAX_STACKED_DENSE_SHARE = 0.25
 
 
 class Schedule(NamedTuple):
     parts: int  # how many times the step is compiled; with one for each step, the loop is unrolled
-    fold_every: int | None = None  # steps
+    materialise_every: int | None = None  # steps
 
     def is_unrolled(self, steps: int) -> bool:
         return self.parts >= steps
@@ -47,12 +47,12 @@ def default_budget(weight_bytes: int, target: Target) -> int:
     return min(wanted, target.pass_bytes)
 
 
-def may_unroll(steps: int, goes_forward: bool, has_own_budget: bool) -> bool:
+def may_unroll(steps: int, forward_hvp: bool, has_own_budget: bool) -> bool:
     """Unrolled, a compiler starts to recompute several steps at once, and so needs up to twice the memory.
 
     So a loop that is meant to recompute, or was given a budget, stays a scan.
     """
-    return steps <= _MAX_UNROLLED_STEPS and not (goes_forward or has_own_budget)
+    return steps <= _MAX_UNROLLED_STEPS and not (forward_hvp or has_own_budget)
 
 
 def unrolls(steps: int, equations: int, step_bytes: int, budget: int, target: Target) -> bool:
@@ -83,7 +83,7 @@ def scans(steps: int, equations: int, works: dict[int, cost_model.Work]) -> int:
     return max(1, min(affordable, _MAX_SCANS, steps // 2)) if elements >= _MIN_ELEMENTS_TO_SPLIT else 1
 
 
-def scans_after_a_failure(steps: int) -> bool:
+def falls_back_to_scan(steps: int) -> bool:
     """The definition is unrolled, which only a few steps can afford to compile."""
     return steps > _FEW_STEPS
 
@@ -104,7 +104,7 @@ def summed_steps(steps: int, is_additive: bool, schedule: Schedule, are_stacked:
     After a scan that step would be compiled again, which does not pay if the losses are stacked anyway.
     """
     pays = schedule.is_unrolled(steps) or not are_stacked
-    return steps - 1 if is_additive and pays and not schedule.fold_every else 0
+    return steps - 1 if is_additive and pays and not schedule.materialise_every else 0
 
 
 def dense_copies(steps: int, losses: int, is_additive: bool) -> int:
@@ -113,13 +113,13 @@ def dense_copies(steps: int, losses: int, is_additive: bool) -> int:
     return summed + (steps - summed) * losses
 
 
-def rotates(matrices: int, reads_only_tokens: bool) -> bool:
+def guards_cancellation(matrices: int, reads_only_tokens: bool) -> bool:
     """Guarding factors against cancellation slows a deep network's step by a sixth, and its compilation by more.
 
     So it is left out for a deep model of tokens. Its rows are either equal, and then round alike, or far apart: on
     pretrained ones, `experiments.speed.precision` finds a small part of the cancellation at which the guard would act.
     """
-    return matrices <= _MAX_ALWAYS_ROTATED or not reads_only_tokens
+    return matrices <= _MAX_ALWAYS_GUARDED or not reads_only_tokens
 
 
 def keeps_to_factors(is_asked_for: bool, factored_size: int, matrices_size: int) -> bool:
@@ -127,12 +127,12 @@ def keeps_to_factors(is_asked_for: bool, factored_size: int, matrices_size: int)
     return is_asked_for or 2 * factored_size >= matrices_size
 
 
-def recomputes(steps: int, step_bytes: int, budget: int) -> bool:
+def rematerialises(steps: int, step_bytes: int, budget: int) -> bool:
     """A step whose arrays are kept costs nine forward passes of arithmetic, and one that is recomputed eleven."""
     return steps * step_bytes > budget
 
 
-def runs_ahead(steps: int, kept_bytes: int, table_bytes: int | None, budget: int) -> bool:
+def hoists(steps: int, kept_bytes: int, table_bytes: int | None, budget: int) -> bool:
     """Work that is done before the loop keeps what its backward pass needs for all steps, within half of the budget.
 
     If it only looks rows up in tables, all that it can save is a gradient of their size at each step.
@@ -140,9 +140,9 @@ def runs_ahead(steps: int, kept_bytes: int, table_bytes: int | None, budget: int
     return 2 * steps * kept_bytes <= budget and (table_bytes is None or steps * kept_bytes <= table_bytes)
 
 
-def runs_ahead_and_recomputes(steps: int, result_bytes: int, table_bytes: int | None, budget: int) -> bool:
+def hoists_under_checkpoint(steps: int, result_bytes: int, table_bytes: int | None, budget: int) -> bool:
     """If only its results fit, such work still stays out of the second derivative. Mere look-ups gain nothing by it."""
-    return table_bytes is None and runs_ahead(steps, result_bytes, None, budget)
+    return table_bytes is None and hoists(steps, result_bytes, None, budget)
 
 
 def maps_steps(steps: int, written_bytes: int, budget: int, target: Target) -> bool:
@@ -162,20 +162,22 @@ def schedules(steps: int, parts: int, has_momentum: bool, factors_fit: bool) -> 
 
     A folded velocity is a second matrix to read at every step, so with momentum only the budget is a reason to fold.
     """
-    may_fold = parts < steps and not (has_momentum and factors_fit)
-    lengths = [n for n in _FOLDING_LENGTHS if may_fold and 2 * n <= steps]
-    even = [n for n in lengths if steps % n == 0 or (steps > _FOLDING_LENGTHS[-1] and n.bit_count() == 1)]
-    folding = [Schedule(1, n) for n in sorted(even if factors_fit else even or lengths, key=lambda n: steps % n > 0)]
-    return [Schedule(parts), *folding] if factors_fit or not folding else folding
+    may_materialise = parts < steps and not (has_momentum and factors_fit)
+    lengths = [n for n in _MATERIALISE_PERIODS if may_materialise and 2 * n <= steps]
+    even = [n for n in lengths if steps % n == 0 or (steps > _MATERIALISE_PERIODS[-1] and n.bit_count() == 1)]
+    materialising = [
+        Schedule(1, n) for n in sorted(even if factors_fit else even or lengths, key=lambda n: steps % n > 0)
+    ]
+    return [Schedule(parts), *materialising] if factors_fit or not materialising else materialising
 
 
-def saving(work: cost_model.Work, price: cost_model.Prices, schedule: Schedule) -> float:
+def saving(work: cost_model.Work, costs: cost_model.UnitCosts, schedule: Schedule) -> float:
     """What factoring a leaf saves, or if negative, loses."""
-    if schedule.fold_every is None:
-        cost = cost_model.kept_as_factors(work, price, schedule.parts)
+    if schedule.materialise_every is None:
+        cost = cost_model.kept_as_factors(work, costs, schedule.parts)
     else:
-        cost = cost_model.folded_every(work, price, schedule.fold_every)
-    return work.layers * (cost_model.dense(work, price) - cost)
+        cost = cost_model.materialised_every(work, costs, schedule.materialise_every)
+    return work.layers * (cost_model.dense(work, costs) - cost)
 
 
 def saves_little(saved: float, steps: int, loss_flop: int) -> bool:
@@ -184,12 +186,12 @@ def saves_little(saved: float, steps: int, loss_flop: int) -> bool:
 
 
 def best(
-    works: dict[int, cost_model.Work], price: cost_model.Prices, candidates: list[Schedule], every_leaf: bool
+    works: dict[int, cost_model.Work], costs: cost_model.UnitCosts, candidates: list[Schedule], every_leaf: bool
 ) -> Choice:
     """The schedule that saves most, with the leaves that gain by it, or with `every_leaf`."""
 
     def savings(schedule: Schedule) -> dict[int, float]:
-        found = {leaf: saving(work, price, schedule) for leaf, work in works.items()}
+        found = {leaf: saving(work, costs, schedule) for leaf, work in works.items()}
         return {leaf: amount for leaf, amount in found.items() if every_leaf or amount > 0}
 
     schedule = max(candidates, key=lambda schedule: sum(savings(schedule).values()))

@@ -15,30 +15,30 @@ from dam_jax.meta.engine.policies import Choice, Schedule
 Report = Callable[[Fit, list[LeafMethod]], None]
 
 
-class Orders(NamedTuple):
+class Overrides(NamedTuple):
     method: str | None = None  # replaces the method of every loop
     report: Report | None = None  # hears how each outermost loop runs
-    report_pass: Callable[[int], None] | None = None  # hears how many tasks a device takes at once
+    report_microbatch: Callable[[int], None] | None = None  # hears how many tasks a device takes at once
     choose: Callable[[dict[int, Work], list[Schedule]], Choice] | None = None  # replaces the cost model, to measure it
 
 
 # JAX keys its caches on this, so a function that was traced before is traced again.
-orders = jax.make_user_context(default_value=Orders())
+overrides = jax.make_user_context(default_value=Overrides())
 
 _inside_a_loop = ContextVar("inside_a_loop", default=False)
 
 
-def report_pass(tasks: int) -> None:
-    if orders.value.report_pass:
-        orders.value.report_pass(tasks)
+def report_microbatch(tasks: int) -> None:
+    if overrides.value.report_microbatch:
+        overrides.value.report_microbatch(tasks)
 
 
 @contextlib.contextmanager
 def one_loop(counts: bool) -> Iterator[Report]:
     """Gives a loop its way to report. Loops within its losses are traced many times, so they stay silent."""
-    report = orders.value.report if counts and not _inside_a_loop.get() else None
+    report = overrides.value.report if counts and not _inside_a_loop.get() else None
     token = _inside_a_loop.set(True)
     try:
-        yield report or (lambda fit, ways: None)
+        yield report or (lambda fit, methods: None)
     finally:
         _inside_a_loop.reset(token)

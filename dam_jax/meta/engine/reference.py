@@ -55,10 +55,10 @@ def step(spec: LoopSpec, fit: Fit, carry: Carry, count: jax.Array, batch: PyTree
         return result, update_rules.Gradient(grads, norm, result[0], lambda leaves: loss(leaves, *inputs)[0])
 
     results, gradients = zip(*map(differentiate, spec.inner))
-    points, moments = update_rules.step(spec.options, fit, count, weights, carry.moments, gradients)
+    points, opt_states = update_rules.step(spec.options, fit, count, weights, carry.opt_states, gradients)
     _, (state, _) = results[0]
-    watched = spec.watched and spec.watched(points[-1], state, count + 1, None)[0]
-    return Carry(points, moments, state), Record.of(results, watched)
+    step_query = spec.step_query and spec.step_query(points[-1], state, count + 1, None)[0]
+    return Carry(points, opt_states, state), Record.of(results, step_query)
 
 
 def _finish(spec: LoopSpec, fit: Fit, carry: Carry, records: Record) -> Outcome:

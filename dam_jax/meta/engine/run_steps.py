@@ -31,16 +31,16 @@ class _Shared(NamedTuple):
     spec: LoopSpec
     plan: Plan
     fit: Fit  # before the first step, with coordinates for all of them
-    move: Callable[..., tuple[list[Leaves], list[Any]]]  # `_move`, given the spec and the fit
-    narrow: dict[int, Any]  # the types of the leaves that the loop keeps in float32
+    update: Callable[..., tuple[list[Leaves], list[Any]]]  # `_update`, given the spec and the fit
+    low_precision: dict[int, Any]  # the types of the leaves that the loop keeps in float32
 
 
 def run(plan: Plan) -> Outcome:
     """As `reference.solve`, for any fit."""
     spec, fit = plan.loop.spec, plan.loop.fit
     records, carry, done = [], Carry.of(fit), 0
-    if length := plan.schedule.fold_every:
-        fit, done = fits.fold(fit), spec.steps // length * length
+    if length := plan.schedule.materialise_every:
+        fit, done = fits.materialise(fit), spec.steps // length * length
         carry, record = _in_chunks(spec.part(0, done), plan, fit, length)
         records, fit = [record], carry.into(fit, done)
     if done < spec.steps or not done:
@@ -60,8 +60,8 @@ def _in_chunks(spec: LoopSpec, plan: Plan, fit: Fit, length: int) -> tuple[Carry
         counts, batches = inputs
         start = dataclasses.replace(carry.into(fit, 0), count=counts[0])
         end, carry, record = _steps(spec._replace(steps=length, batches=batches), plan, start)
-        points = [fits.fold(dataclasses.replace(end, weights=point)).weights for point in carry.points]
-        return carry._replace(points=points, moments=fits.fold(end).moments), None, record
+        points = [fits.materialise(dataclasses.replace(end, weights=point)).weights for point in carry.points]
+        return carry._replace(points=points, opt_states=fits.materialise(end).opt_states), None, record
 
     chunks = jax.tree.map(lambda leaf: leaf.reshape(-1, length, *leaf.shape[1:]), spec.inputs(fit))
     count = spec.steps // length
@@ -72,9 +72,11 @@ def _in_chunks(spec: LoopSpec, plan: Plan, fit: Fit, length: int) -> tuple[Carry
 def _steps(spec: LoopSpec, plan: Plan, fit: Fit) -> tuple[Fit, Carry, Record]:
     fit = fits.factor(fit, plan.cuts, spec.steps * len(spec.inner), spec.options.decays)
     # An optimiser takes long to trace and differentiate, and under jit all steps share that work.
-    move = partial(_move, spec, fit) if spec.options.inner_optimizer is None else jax.jit(partial(_move, spec, fit))
-    narrow = mixed_precision.narrow_types(fit) if spec.steps else {}
-    shared, bases, records = _Shared(spec, plan, fit, move, narrow), fit.bases, []
+    update = (
+        partial(_update, spec, fit) if spec.options.inner_optimizer is None else jax.jit(partial(_update, spec, fit))
+    )
+    low_precision = mixed_precision.low_precision_types(fit) if spec.steps else {}
+    shared, bases, records = _Shared(spec, plan, fit, update, low_precision), fit.bases, []
     carry = _loop_form(shared, Carry.of(fit))
     inputs = np.arange(spec.steps, dtype=np.int32), *spec.inputs(fit)
     parts = policies.compiled_parts(plan.schedule, spec.steps, has_factors=bool(plan.cuts))
@@ -94,20 +96,27 @@ def _steps(spec: LoopSpec, plan: Plan, fit: Fit) -> tuple[Fit, Carry, Record]:
 
 def _loop_form(shared: _Shared, carry: Carry) -> Carry:
     """With master weights in float32, and with an optimiser's small moments stacked."""
-    weights = [leaf.astype(np.float32) if i in shared.narrow else leaf for i, leaf in enumerate(shared.fit.weights)]
-    moments = carry.moments
+    weights = [
+        leaf.astype(np.float32) if i in shared.low_precision else leaf for i, leaf in enumerate(shared.fit.weights)
+    ]
+    opt_states = carry.opt_states
     if shared.spec.options.inner_optimizer is not None and shared.spec.steps > 1:
-        moments = [leafwise.Stacked.of(state, shared.fit.layout.as_tree(weights)) for state in moments]
-    return Carry([weights] * len(carry.points), moments, carry.state)
+        opt_states = [leafwise.Stacked.of(state, shared.fit.layout.as_tree(weights)) for state in opt_states]
+    return Carry([weights] * len(carry.points), opt_states, carry.state)
 
 
 def _own_form(shared: _Shared, carry: Carry) -> Carry:
-    moments = [own.state(leafwise.Stacker()) if isinstance(own, leafwise.Stacked) else own for own in carry.moments]
-    return Carry([_narrowed(shared, point) for point in carry.points], moments, carry.state)
+    opt_states = [
+        own.state(leafwise.Stacker()) if isinstance(own, leafwise.Stacked) else own for own in carry.opt_states
+    ]
+    return Carry([_downcast(shared, point) for point in carry.points], opt_states, carry.state)
 
 
-def _narrowed(shared: _Shared, point: Leaves) -> Leaves:
-    return [dithering.narrowed(leaf, shared.narrow[i]) if i in shared.narrow else leaf for i, leaf in enumerate(point)]
+def _downcast(shared: _Shared, point: Leaves) -> Leaves:
+    return [
+        dithering.downcast(leaf, shared.low_precision[i]) if i in shared.low_precision else leaf
+        for i, leaf in enumerate(point)
+    ]
 
 
 @jax.named_scope("inner_step")
@@ -119,7 +128,7 @@ def _step(
         history = lax.stop_gradient(history)
     bases, weights = _extended(bases, history), carry.points[-1]
     inputs = carry.state, count, batch
-    results, found = _differentiate(shared, _points(shared.plan, bases, [_narrowed(shared, weights)])[0], inputs, apart)
+    results, found = _differentiate(shared, _points(shared.plan, bases, [_downcast(shared, weights)])[0], inputs, apart)
 
     # Coordinates end with the terms of this run: one for each step and inner loss.
     first_term = (number - shared.spec.steps) * len(shared.spec.inner)
@@ -129,13 +138,13 @@ def _step(
         entry[leaf] = tuple(update._replace(term=update.term + terms + first_term) for update in updates)
 
     values = [value for value, _ in results]
-    points, moments = shared.move(weights, carry.moments, inputs, found, values, first_term)
+    points, opt_states = shared.update(weights, carry.opt_states, inputs, found, values, first_term)
     _, (state, _) = results[0]
-    watched = None
-    if shared.plan.watched is not None:
-        after = _points(shared.plan, _extended(bases, [entry]), [_narrowed(shared, points[-1])])
-        ((watched, _),) = low_rank.evaluate(shared.plan.watched, after, state, count + 1, None)
-    return Carry([*carry.points[: -len(points)], *points], moments, state), entry, Record.of(results, watched)
+    step_query = None
+    if shared.plan.step_query is not None:
+        after = _points(shared.plan, _extended(bases, [entry]), [_downcast(shared, points[-1])])
+        ((step_query, _),) = low_rank.evaluate(shared.plan.step_query, after, state, count + 1, None)
+    return Carry([*carry.points[: -len(points)], *points], opt_states, state), entry, Record.of(results, step_query)
 
 
 def _differentiate(
@@ -147,20 +156,26 @@ def _differentiate(
     losses = shared.plan.inner if apart else shared.plan.summed
     assert losses is not None
     if shared.spec.options.method != "first_order":
-        return low_rank.gradients(losses, point, *inputs, apart=apart, rotates=shared.plan.rotates)
+        return low_rank.gradients(
+            losses, point, *inputs, apart=apart, guards_cancellation=shared.plan.guards_cancellation
+        )
     # Constant inputs, not just a constant result: the loss need have no second derivative.
     constant_point, constant_inputs = lax.stop_gradient((point, inputs))
     _, found = low_rank.gradients(
-        low_rank.as_constants(losses), constant_point, *constant_inputs, apart=apart, rotates=shared.plan.rotates
+        low_rank.as_constants(losses),
+        constant_point,
+        *constant_inputs,
+        apart=apart,
+        guards_cancellation=shared.plan.guards_cancellation,
     )
     return low_rank.evaluate(losses, [point] * len(losses.programs), *inputs), lax.stop_gradient(found)
 
 
-def _move(
+def _update(
     spec: LoopSpec,
     fit: Fit,
     weights: Leaves,
-    moments: list[Any],
+    opt_states: list[Any],
     inputs: Any,
     found: low_rank.Gradients,
     values: Leaves,
@@ -169,7 +184,7 @@ def _move(
     gradients = [
         _gradient(spec, fit, weights, inputs, found, values[i], i, first_term) for i in range(len(found.dense))
     ]
-    return update_rules.step(spec.options, fit, inputs[1], weights, moments, gradients)
+    return update_rules.step(spec.options, fit, inputs[1], weights, opt_states, gradients)
 
 
 def _gradient(

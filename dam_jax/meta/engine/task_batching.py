@@ -28,7 +28,7 @@ class Tasks(NamedTuple):
     """Every leaf has a leading task axis."""
 
     data: PyTree
-    moving: Leaves  # the part of the data that gets a gradient
+    active: Leaves  # the part of the data that gets a gradient
     number: jax.Array  # global, so that a task's key does not depend on where it runs
     weight: jax.Array
 
@@ -42,7 +42,7 @@ class Each(NamedTuple):
     """What keeps its task axis."""
 
     aux: Any
-    grads: Leaves  # of `Tasks.moving`
+    grads: Leaves  # of `Tasks.active`
 
 
 class Partition(NamedTuple):
@@ -70,7 +70,7 @@ class Batch(NamedTuple):
     one: OneTask
     shared: Leaves
     tasks: Tasks
-    per_pass: int | None  # the most tasks of one device in a microbatch
+    max_microbatch: int | None  # the most tasks of one device in a microbatch
     padded: bool = False  # whether some tasks have weight zero
     partition: Partition = _ONE_DEVICE
 
@@ -93,7 +93,7 @@ def pad(tasks: Tasks, multiple: int) -> Tasks:
 
 @reported()
 def batch(given: Batch) -> Summed:
-    one, shared, tasks, per_pass, padded, partition = given
+    one, shared, tasks, max_microbatch, padded, partition = given
     with attempt("mapping over tasks"):
         staged = tracing.stage(one, shared, jax.tree.map(lambda leaf: leaf[0], tasks))
         jaxpr, weights = staged.body.jaxpr, [*shared, *staged.body.consts]
@@ -101,14 +101,14 @@ def batch(given: Batch) -> Summed:
         may_pad = not mapping.has_backward_rule(jaxpr)
         mapped = [i >= len(shared) for i in range(len(jaxpr.invars))]
         if mapping.is_a_loop_under_vmap(jaxpr, mapped) and (may_pad or not padded):
-            limits = _Limits(per_pass, _pass_bytes(weights), may_pad, partition)
+            limits = _Limits(max_microbatch, _microbatch_bytes(weights), may_pad, partition)
             with attempt("the rewrite of scans"):
-                return _in_passes(staged, shared, tasks, limits, partial(_without_copies, weights, partition))
-            return _in_passes(staged, shared, tasks, limits, lambda staged: staged)
+                return _in_microbatches(staged, shared, tasks, limits, partial(_without_copies, weights, partition))
+            return _in_microbatches(staged, shared, tasks, limits, lambda staged: staged)
     return Summed(*_one_by_one(one, shared, tasks), 1)
 
 
-def _pass_bytes(weights: Leaves) -> int:
+def _microbatch_bytes(weights: Leaves) -> int:
     """A CPU is faster on passes that fit its caches."""
     target = targets.current_target()
     worthwhile = max(_CACHE_BYTES, _TEMPORARY_IN_WEIGHTS * tracing.count_bytes(weights))
@@ -124,36 +124,39 @@ def _without_copies(weights: Leaves, partition: Partition, gradient: tracing.Sta
     return lean_scans.lean(gradient)
 
 
-def _in_passes(one: OneTask, shared: Leaves, tasks: Tasks, limits: _Limits, rewrite: _Rewrite) -> Summed:
-    devices, per_pass = limits.partition.devices, limits.tasks
+def _in_microbatches(one: OneTask, shared: Leaves, tasks: Tasks, limits: _Limits, rewrite: _Rewrite) -> Summed:
+    devices, max_microbatch = limits.partition.devices, limits.tasks
     count = len(tasks.number) // devices
 
     def stage(tasks: Tasks) -> tracing.Staged:
         tasks = limits.partition.place(tasks)
 
-        def total(shared: Leaves, moving: Leaves) -> tuple[jax.Array, Any]:
-            values, aux = _for_each(partial(one, shared), tasks._replace(moving=moving))
+        def total(shared: Leaves, active: Leaves) -> tuple[jax.Array, Any]:
+            values, aux = _for_each(partial(one, shared), tasks._replace(active=active))
             return values.sum(), aux
 
         return rewrite(tracing.without_dead_code(lambda: _gradient(total, shared, tasks)))
 
-    if per_pass is None or per_pass >= count:
+    if max_microbatch is None or max_microbatch >= count:
         whole = stage(tasks)
-        if per_pass is None:
+        if max_microbatch is None:
             needed = footprint.temporary_bytes(whole.body.jaxpr) // devices
-            per_pass = max(1, count * limits.temporary_bytes // max(needed, 1))
-        if per_pass >= count:
+            max_microbatch = max(1, count * limits.temporary_bytes // max(needed, 1))
+        if max_microbatch >= count:
             total, each = whole()
             return Summed(total, each, count)
 
     # A few more passes are better than padding, which is wasted work.
-    fewest = math.ceil(count / per_pass)
-    passes = next((n for n in range(fewest, 2 * fewest if limits.may_pad else count + 1) if count % n == 0), fewest)
-    padded = pad(tasks, passes * devices)
-    chunks = jax.tree.map(lambda leaf: leaf.reshape(passes, len(leaf) // passes, *leaf.shape[1:]), padded)
+    min_microbatches = math.ceil(count / max_microbatch)
+    microbatches = next(
+        (n for n in range(min_microbatches, 2 * min_microbatches if limits.may_pad else count + 1) if count % n == 0),
+        min_microbatches,
+    )
+    padded = pad(tasks, microbatches * devices)
+    chunks = jax.tree.map(lambda leaf: leaf.reshape(microbatches, len(leaf) // microbatches, *leaf.shape[1:]), padded)
     total, each = _accumulate(lambda chunk: stage(chunk)(), shared, chunks)
     each = jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[: len(tasks.number)], each)
-    return Summed(total, each, math.ceil(count / passes))
+    return Summed(total, each, math.ceil(count / microbatches))
 
 
 def _for_each(one: Callable[[Tasks], Any], tasks: Tasks) -> Any:
@@ -164,7 +167,7 @@ def _for_each(one: Callable[[Tasks], Any], tasks: Tasks) -> Any:
 
 
 def _gradient(loss: Callable[[Leaves, Leaves], Any], shared: Leaves, tasks: Tasks) -> tuple[Sum, Each]:
-    (value, aux), (grads, own_grads) = jax.value_and_grad(loss, (0, 1), has_aux=True)(shared, tasks.moving)
+    (value, aux), (grads, own_grads) = jax.value_and_grad(loss, (0, 1), has_aux=True)(shared, tasks.active)
     return Sum(value, grads), Each(aux, own_grads)
 
 
@@ -172,7 +175,7 @@ def _one_by_one(one: OneTask, shared: Leaves, tasks: Tasks) -> tuple[Sum, Each]:
     """Plain differentiation, with no `vmap` and no rewrite."""
 
     def gradient(task: Tasks) -> tuple[Sum, Each]:
-        total, each = _gradient(lambda shared, moving: one(shared, task._replace(moving=moving)), shared, task)
+        total, each = _gradient(lambda shared, active: one(shared, task._replace(active=active)), shared, task)
         return total._replace(grads=[jnp.where(task.weight > 0, grad, 0) for grad in total.grads]), each
 
     return _accumulate(gradient, shared, tasks)
@@ -183,5 +186,5 @@ def _accumulate(gradient: Callable[[Tasks], tuple[Sum, Each]], shared: Leaves, p
         total, each = gradient(part)
         return [so_far + grad.astype(so_far.dtype) for so_far, grad in zip(grads, total.grads)], (total.value, each)
 
-    grads, (values, each) = lax.scan(add, [jnp.zeros_like(tracing.widened(leaf)) for leaf in shared], parts)
+    grads, (values, each) = lax.scan(add, [jnp.zeros_like(tracing.upcast(leaf)) for leaf in shared], parts)
     return Sum(values.sum(), list(map(tracing.typed_like, grads, shared))), each

@@ -26,7 +26,7 @@ OneTask = Callable[[Leaves, Leaves, Tasks], Any]
 _SMALL_SHARE, _SMALL_ON_A_CPU = 1 / 64, 4 * 2**20
 
 
-class Spread(NamedTuple):
+class TaskMesh(NamedTuple):
     mesh: Mesh | AbstractMesh
     axes: tuple[str, ...]  # those that tasks are spread over; with none, they stay where they are
 
@@ -43,7 +43,7 @@ class Spread(NamedTuple):
         return self.mesh.update_axis_types(dict(zip(self.mesh.axis_names, kinds)))
 
 
-def named(mesh: Mesh, task_axis: TaskAxis | None) -> Spread:
+def named(mesh: Mesh, task_axis: TaskAxis | None) -> TaskMesh:
     if task_axis is None and len(mesh.axis_names) > 1 and "tasks" not in mesh.axis_names:
         raise ValueError(f'a mesh of more than one axis needs task_axis=, or an axis "tasks"; it has {mesh.axis_names}')
     if task_axis is None:
@@ -51,70 +51,72 @@ def named(mesh: Mesh, task_axis: TaskAxis | None) -> Spread:
     axes = _as_tuple(task_axis)
     if not set(axes) <= set(mesh.axis_names):
         raise ValueError(f"task_axis={task_axis!r} is not among the mesh's axes, {mesh.axis_names}")
-    return Spread(mesh, axes)
+    return TaskMesh(mesh, axes)
 
 
-def implied(arrays: Leaves, data: PyTree) -> Spread | None:
+def implied(arrays: Leaves, data: PyTree) -> TaskMesh | None:
     """With no mesh given, arguments may still lie on one. On Explicit axes their types say where the tasks are."""
     mesh = meshes.mesh_of((arrays, data))
     firsts = [meshes.spec_of(leaf)[0] for leaf in jax.tree.leaves(data) if meshes.is_sharded(leaf)]
-    return None if mesh is None else Spread(mesh, _as_tuple(next(filter(None, firsts), ())))
+    return None if mesh is None else TaskMesh(mesh, _as_tuple(next(filter(None, firsts), ())))
 
 
 def _as_tuple(axis: TaskAxis) -> tuple[str, ...]:
     return (axis,) if isinstance(axis, str) else tuple(axis)
 
 
-def holds_whole_weights(spread: Spread, weights: Leaves) -> bool:
+def replicates_weights(task_mesh: TaskMesh, weights: Leaves) -> bool:
     """On Auto axes a traced array does not say how it is sharded, so only small weights are taken to be whole."""
-    if spread.devices < spread.mesh.size:
+    if task_mesh.devices < task_mesh.mesh.size:
         return False
-    if spread.mesh.are_all_axes_explicit:
+    if task_mesh.mesh.are_all_axes_explicit:
         return not any(map(meshes.is_sharded, weights))
     target = targets.current_target()
     return tracing.count_bytes(weights) <= (_SMALL_ON_A_CPU if target.is_cpu else _SMALL_SHARE * target.memory)
 
 
 def sum_over_devices(
-    one: OneTask, moving: Leaves, fixed: Leaves, tasks: Tasks, spread: Spread | None, per_pass: int | None
+    one: OneTask, active: Leaves, fixed: Leaves, tasks: Tasks, task_mesh: TaskMesh | None, max_microbatch: int | None
 ) -> tuple[Sum, Each]:
-    """Each gradient comes back sharded as its weight is. Without a `spread` there is one device."""
-    if spread is None:
-        return _summed(Batch(_closed_over(one, fixed), moving, tasks, per_pass))
-    mesh, count = spread.mesh.abstract_mesh, len(tasks.number)
-    is_whole = holds_whole_weights(spread, [*moving, *fixed])
+    """Each gradient comes back sharded as its weight is. Without a `task_mesh` there is one device."""
+    if task_mesh is None:
+        return _summed(Batch(_closed_over(one, fixed), active, tasks, max_microbatch))
+    mesh, count = task_mesh.mesh.abstract_mesh, len(tasks.number)
+    is_replicated = replicates_weights(task_mesh, [*active, *fixed])
 
     @jax.jit  # a mesh with no devices, as an array's type has, can be used only under jit
-    def run(moving: Leaves, fixed: Leaves, tasks: Tasks) -> tuple[Sum, Each]:
+    def run(active: Leaves, fixed: Leaves, tasks: Tasks) -> tuple[Sum, Each]:
         one_task: OneTask = one
-        if mesh.explicit_axes and not is_whole:
-            one_task = _for_auto_axes(one, mesh, (moving, fixed, _first(tasks, spread)))
+        if mesh.explicit_axes and not is_replicated:
+            one_task = _for_auto_axes(one, mesh, (active, fixed, _first(tasks, task_mesh)))
         with meshes.automatic(mesh):
-            weights, others = meshes.untyped((moving, fixed))
-            padded = task_batching.pad(meshes.untyped(tasks), spread.devices)
-            way = _device_by_device if is_whole else _partitioned
-            total, each = way(one_task, weights, others, padded, spread, per_pass, count % spread.devices > 0)
+            weights, others = meshes.untyped((active, fixed))
+            padded = task_batching.pad(meshes.untyped(tasks), task_mesh.devices)
+            strategy = _device_by_device if is_replicated else _partitioned
+            total, each = strategy(
+                one_task, weights, others, padded, task_mesh, max_microbatch, count % task_mesh.devices > 0
+            )
             each = jax.tree.map(lambda leaf: leaf[:count], each)
             if mesh.auto_axes:
                 total = total._replace(grads=list(map(_sharded_like, weights, total.grads)))
         if not mesh.explicit_axes:
             return total, each
-        explicit = tuple(axis for axis in spread.axes if axis in mesh.explicit_axes)
-        by_task = PartitionSpec(explicit) if explicit and count % spread.devices == 0 else PartitionSpec()
-        grads = [meshes.typed(grad, mesh, meshes.spec_of(weight)) for grad, weight in zip(total.grads, moving)]
+        explicit = tuple(axis for axis in task_mesh.axes if axis in mesh.explicit_axes)
+        by_task = PartitionSpec(explicit) if explicit and count % task_mesh.devices == 0 else PartitionSpec()
+        grads = [meshes.typed(grad, mesh, meshes.spec_of(weight)) for grad, weight in zip(total.grads, active)]
         value = meshes.typed(total.value, mesh, PartitionSpec())
         return Sum(value, grads), jax.tree.map(lambda leaf: meshes.typed(leaf, mesh, by_task), each)
 
-    return run(moving, fixed, tasks)
+    return run(active, fixed, tasks)
 
 
 def _closed_over(one: OneTask, fixed: Leaves) -> task_batching.OneTask:
-    return lambda moving, task: one(moving, fixed, task)
+    return lambda active, task: one(active, fixed, task)
 
 
 def _summed(batch: Batch) -> tuple[Sum, Each]:
     summed = task_batching.batch(batch)
-    probes.report_pass(summed.microbatch)
+    probes.report_microbatch(summed.microbatch)
     return summed.total, summed.each
 
 
@@ -126,11 +128,11 @@ def _sharded_like(weight: jax.Array, grad: jax.Array) -> jax.Array:
     return lax.select(lax.optimization_barrier(False), weight, grad)
 
 
-def _first(tasks: Tasks, spread: Spread) -> Tasks:
+def _first(tasks: Tasks, task_mesh: TaskMesh) -> Tasks:
     """An array of one task's type for each leaf. Its values are never read."""
 
     def blank(leaf: jax.Array) -> jax.Array:
-        sharding = NamedSharding(spread.mesh.abstract_mesh, PartitionSpec(*meshes.spec_of(leaf)[1:]))
+        sharding = NamedSharding(task_mesh.mesh.abstract_mesh, PartitionSpec(*meshes.spec_of(leaf)[1:]))
         return jax.numpy.zeros(leaf.shape[1:], leaf.dtype, out_sharding=sharding)
 
     return jax.tree.map(blank, tasks)
@@ -150,29 +152,45 @@ def _for_auto_axes(one: OneTask, mesh: AbstractMesh, examples: tuple[Any, ...]) 
 
 
 def _device_by_device(
-    one: OneTask, moving: Leaves, fixed: Leaves, tasks: Tasks, spread: Spread, per_pass: int | None, padded: bool
+    one: OneTask,
+    active: Leaves,
+    fixed: Leaves,
+    tasks: Tasks,
+    task_mesh: TaskMesh,
+    max_microbatch: int | None,
+    padded: bool,
 ) -> tuple[Sum, Each]:
-    split, whole = PartitionSpec(spread.axes), PartitionSpec()
+    split, whole = PartitionSpec(task_mesh.axes), PartitionSpec()
 
     # Without the check of varying axes gradients stay local until the psum, and a loss needs no changes (with it,
     # a scan that starts from zeros fails).
-    def on_each_device(moving: Leaves, fixed: Leaves, tasks: Tasks) -> tuple[Sum, Each]:
-        total, each = _summed(Batch(_closed_over(one, fixed), moving, tasks, per_pass, padded))
-        summed = lax.psum(jax.tree.map(tracing.widened, total), spread.axes)
+    def on_each_device(active: Leaves, fixed: Leaves, tasks: Tasks) -> tuple[Sum, Each]:
+        total, each = _summed(Batch(_closed_over(one, fixed), active, tasks, max_microbatch, padded))
+        summed = lax.psum(jax.tree.map(tracing.upcast, total), task_mesh.axes)
         return jax.tree.map(tracing.typed_like, summed, total), each
 
     mapped = jax.shard_map(
-        on_each_device, mesh=spread.auto_mesh, in_specs=(whole, whole, split), out_specs=(whole, split), check_vma=False
+        on_each_device,
+        mesh=task_mesh.auto_mesh,
+        in_specs=(whole, whole, split),
+        out_specs=(whole, split),
+        check_vma=False,
     )
-    return mapped(moving, fixed, tasks)
+    return mapped(active, fixed, tasks)
 
 
 def _partitioned(
-    one: OneTask, moving: Leaves, fixed: Leaves, tasks: Tasks, spread: Spread, per_pass: int | None, padded: bool
+    one: OneTask,
+    active: Leaves,
+    fixed: Leaves,
+    tasks: Tasks,
+    task_mesh: TaskMesh,
+    max_microbatch: int | None,
+    padded: bool,
 ) -> tuple[Sum, Each]:
     def by_task(leaf: jax.Array) -> jax.Array:
-        spec = PartitionSpec(spread.axes, *[PartitionSpec.UNCONSTRAINED] * (leaf.ndim - 1))
-        return lax.with_sharding_constraint(leaf, NamedSharding(spread.auto_mesh, spec)) if spread.axes else leaf
+        spec = PartitionSpec(task_mesh.axes, *[PartitionSpec.UNCONSTRAINED] * (leaf.ndim - 1))
+        return lax.with_sharding_constraint(leaf, NamedSharding(task_mesh.auto_mesh, spec)) if task_mesh.axes else leaf
 
-    partition = task_batching.Partition(spread.devices, lambda tasks: jax.tree.map(by_task, tasks))
-    return _summed(Batch(_closed_over(one, fixed), moving, tasks, per_pass, padded, partition))
+    partition = task_batching.Partition(task_mesh.devices, lambda tasks: jax.tree.map(by_task, tasks))
+    return _summed(Batch(_closed_over(one, fixed), active, tasks, max_microbatch, padded, partition))

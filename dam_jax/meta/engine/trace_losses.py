@@ -23,7 +23,7 @@ from dam_kernels.jaxprs import (
 
 class Programs(NamedTuple):
     inner: list[low_rank.Program]
-    watched: list[low_rank.Program]
+    step_query: list[low_rank.Program]
     final: list[low_rank.Program]
 
 
@@ -35,13 +35,13 @@ class Traced(NamedTuple):
 
 def trace(loop: Loop) -> Traced:
     spec, fit, budget = loop.spec, loop.fit, loop.memory_budget
-    leaves, patches = len(fit.weights), cost_model.prices().patches
+    leaves, im2col = len(fit.weights), cost_model.unit_costs().patches
 
     def traced(losses: Sequence[BoundLoss], state: Any, batch: Any = None) -> list[low_rank.Program]:
-        programs = (low_rank.trace(loss, fit.shared, state, fit.count, batch, patches=patches) for loss in losses)
+        programs = (low_rank.trace(loss, fit.shared, state, fit.count, batch, im2col=im2col) for loss in losses)
         return list(map(for_the_compiler, programs))
 
-    def with_shared_work_done(program: low_rank.Program) -> low_rank.Program:
+    def hoist_invariant_work(program: low_rank.Program) -> low_rank.Program:
         staged = hoisting.once(hoisting.opened(program.staged, leaves))
         return program if staged is program.staged else low_rank.analyse(staged, leaves)
 
@@ -52,14 +52,14 @@ def trace(loop: Loop) -> Traced:
         mesh_axes.refuse_unchecked_sums(program.staged, leaves)
     reads_only_tokens = all(primitives.embeds_without_noise(program.body.jaxpr) for program in inner)
     _, (later_state, _) = inner[0].staged.types
-    watched = traced([spec.watched] if spec.watched else [], later_state)
-    inner, watched = list(map(with_shared_work_done, inner)), list(map(with_shared_work_done, watched))
-    if len(inner) == 1 and (ahead := _with_each_steps_work_done(spec, fit, inner[0].staged, budget)):
+    step_query = traced([spec.step_query] if spec.step_query else [], later_state)
+    inner, step_query = list(map(hoist_invariant_work, inner)), list(map(hoist_invariant_work, step_query))
+    if len(inner) == 1 and (ahead := _hoist_per_step_work(spec, fit, inner[0].staged, budget)):
         staged, values = ahead
         inner = [low_rank.analyse(staged, leaves)]
         spec = spec._replace(inner=[staged], batches=(spec.batches, values))
     return Traced(
-        loop._replace(spec=spec), Programs(inner, watched, traced(spec.final, later_state)), reads_only_tokens
+        loop._replace(spec=spec), Programs(inner, step_query, traced(spec.final, later_state)), reads_only_tokens
     )
 
 
@@ -86,7 +86,7 @@ def _rerolled(staged: tracing.Staged) -> tracing.Staged:
     )
 
 
-def _with_each_steps_work_done(
+def _hoist_per_step_work(
     spec: LoopSpec, fit: Fit, loss: tracing.Staged, budget: int
 ) -> tuple[tracing.Staged, list[jax.Array]] | None:
     """Runs for all steps what depends only on a step's batch and key, such as the frozen layers before the stepped."""
@@ -98,11 +98,11 @@ def _with_each_steps_work_done(
     kept = passed + footprint.written_bytes(found.early, checkpoints=True)
     early = hoisting.closed(found.early, loss.body.consts)
     tables = None if footprint.flop(found.early) else tracing.count_bytes(early.consts)
-    keeps = policies.runs_ahead(spec.steps, kept, tables, budget)
-    if not (keeps or policies.runs_ahead_and_recomputes(spec.steps, passed, tables, budget)):
+    keeps = policies.hoists(spec.steps, kept, tables, budget)
+    if not (keeps or policies.hoists_under_checkpoint(spec.steps, passed, tables, budget)):
         return None
     at_once = policies.maps_steps(spec.steps, footprint.written_bytes(found.early), budget, targets.current_target())
     early = _rerolled(tracing.Staged(early, None)).body
-    values = hoisting.for_all_steps(early, changing, spec.inputs(fit), at_once, recomputes=not keeps)
+    values = hoisting.for_all_steps(early, changing, spec.inputs(fit), at_once, rematerialises=not keeps)
     late = found.late.replace(invars=[*jaxpr.invars, *found.early.outvars])
     return tracing.Staged(hoisting.closed(late, loss.body.consts), loss.outputs), found.stopped(values)

@@ -28,7 +28,7 @@ class Gradient(NamedTuple):
     value_at: Callable[[Leaves], jax.Array]  # for an optimiser with a line search
 
 
-def first_moment(options: Options, layout: Layout, weights: Leaves) -> Any:
+def init_opt_state(options: Options, layout: Layout, weights: Leaves) -> Any:
     if options.inner_optimizer is not None:
         return options.inner_optimizer.init(layout.as_tree(weights))
     return [jnp.zeros_like(leaf) for leaf in weights] if options.has_momentum else None
@@ -43,7 +43,7 @@ def for_auto_axes(optimizer: Any, fit: Fit, mesh: Any) -> Any:
     """An optimiser may close over a learned setting, whose type has the mesh's Explicit axes."""
     if optimizer is None:
         return None
-    examples = (weights := fit.layout.as_tree(fit.shared)), fit.moments[0], weights
+    examples = (weights := fit.layout.as_tree(fit.shared)), fit.opt_states[0], weights
     try:
         closed_over = tracing.trace(optimizer.update, *examples).body.consts
     except TypeError:  # it needs the loss, for a line search
@@ -55,25 +55,27 @@ def for_auto_axes(optimizer: Any, fit: Fit, mesh: Any) -> Any:
 
 
 def squared_norm(leaves: Sequence[jax.Array]) -> jax.Array:
-    wide = [leaf.astype(jnp.promote_types(leaf.dtype, jnp.float32)) for leaf in leaves]
-    return sum((jnp.sum((leaf * leaf.conj()).real) for leaf in wide), jnp.asarray(0.0))
+    upcast = [leaf.astype(jnp.promote_types(leaf.dtype, jnp.float32)) for leaf in leaves]
+    return sum((jnp.sum((leaf * leaf.conj()).real) for leaf in upcast), jnp.asarray(0.0))
 
 
 def step(
-    options: Options, fit: Fit, count: Any, weights: Leaves, moments: list[Any], gradients: Sequence[Gradient]
+    options: Options, fit: Fit, count: Any, weights: Leaves, opt_states: list[Any], gradients: Sequence[Gradient]
 ) -> tuple[list[Leaves], list[Any]]:
     """Applies in turn the gradients that the losses had at `weights`. Returns the point after each, and the moments."""
-    points, moments = [], list(moments)
+    points, opt_states = [], list(opt_states)
     for i, gradient in enumerate(gradients):
-        downhill = gradient._replace(leaves=[leaf.conj() for leaf in gradient.leaves])
+        conjugated = gradient._replace(leaves=[leaf.conj() for leaf in gradient.leaves])
         if options.inner_optimizer is None:
-            directions, moments[i] = _directions(options, weights, moments[i], downhill, options.decays and i == 0)
+            directions, opt_states[i] = _directions(
+                options, weights, opt_states[i], conjugated, options.decays and i == 0
+            )
             each = zip(weights, directions, learning_rates.at_step(options.inner_lr, fit, count))
-            weights = [tracing.typed_like(leaf - _scaled(rate, direction), leaf) for leaf, direction, rate in each]
+            weights = [tracing.typed_like(leaf - _scaled(lr, direction), leaf) for leaf, direction, lr in each]
         else:
-            weights, moments[i] = _optimize(options.inner_optimizer, fit.layout, weights, moments[i], downhill)
+            weights, opt_states[i] = _optimize(options.inner_optimizer, fit.layout, weights, opt_states[i], conjugated)
         points.append(weights)
-    return points, moments
+    return points, opt_states
 
 
 def _directions(
@@ -120,11 +122,11 @@ def _optimize(
     def stepped() -> tuple[Leaves, Any]:
         changes, after = optimizer.update(grads, before, layout.as_tree(weights), **extras)
         pairs = zip(weights, jax.tree.leaves(changes), strict=True)
-        moved = [tracing.typed_like(leaf + change.astype(leaf.dtype), leaf) for leaf, change in pairs]
-        return moved, _as_weak_as(after, before)
+        updated = [tracing.typed_like(leaf + change.astype(leaf.dtype), leaf) for leaf, change in pairs]
+        return updated, _as_weak_as(after, before)
 
-    moved, after = _differentiable(stepped, stacker)
-    return moved, state.holding(after, stacker) if isinstance(state, leafwise.Stacked) else after
+    updated, after = _differentiable(stepped, stacker)
+    return updated, state.holding(after, stacker) if isinstance(state, leafwise.Stacked) else after
 
 
 def _as_weak_as(after: Any, before: Any) -> Any:
@@ -150,7 +152,7 @@ def _differentiable(update: Callable[[], Any], stacker: leafwise.Stacker) -> Any
         staged = tracing.stage(update)
     except Exception:
         return update()
-    rewrites = [singularities.FINITE_SLOPES, _WITHIN_RANGE]
+    rewrites = [singularities.FINITE_DERIVATIVES, _WITHIN_RANGE]
     if while_loops.REVERSIBLE.applies_to(staged.body.jaxpr):  # it has a line search
         rewrites = [singularities.DISCARDED_CANDIDATES, *rewrites, while_loops.REVERSIBLE]
 

@@ -3,7 +3,7 @@
 Reverse mode asks for vᵀ·∂g, where g is the gradient in the leaves w and z is all else that the loss L reads. There are
 two ways to answer.
 
-- `stored` lets JAX differentiate the gradient's own program, which keeps the forward and the backward pass of every
+- `reverse_over_reverse` lets JAX differentiate the gradient's own program, which keeps the forward and the backward pass of every
   step. It is right for any loss.
 - `forward_over_reverse` keeps only w and z. If second derivatives are symmetric, then
 
@@ -32,7 +32,7 @@ from dam_kernels.jaxprs.transposition import Arrays, Some, replaced
 ValueAndGrad = Callable[..., tuple[Any, Arrays]]
 
 
-def stored(loss: tracing.Staged, leaves: int) -> ValueAndGrad:
+def reverse_over_reverse(loss: tracing.Staged, leaves: int) -> ValueAndGrad:
     gradient = _Gradient.of(loss, leaves)
 
     @jax.jit  # so that many steps trace and differentiate it once
@@ -48,20 +48,20 @@ def forward_over_reverse(loss: tracing.Staged, leaves: int) -> ValueAndGrad:
     """Only for a loss in which `symmetry.obstacle` finds nothing."""
     gradient, jaxpr = _Gradient.of(loss, leaves), loss.body.jaxpr
 
-    def moved(inputs: Sequence[bool]) -> list[bool]:
-        results = activity.moved(jaxpr, inputs[: len(jaxpr.invars)], inputs[len(jaxpr.invars) :])
+    def active_outputs(inputs: Sequence[bool]) -> list[bool]:
+        results = activity.active_outputs(jaxpr, inputs[: len(jaxpr.invars)], inputs[len(jaxpr.invars) :])
         return [*results, *[results[0]] * leaves]
 
-    return partial(_call, loss, leaves, jax.jit(lambda inputs: transposition.call(gradient, inputs, moved)))
+    return partial(_call, loss, leaves, jax.jit(lambda inputs: transposition.call(gradient, inputs, active_outputs)))
 
 
-def constant(loss: tracing.Staged, leaves: int) -> ValueAndGrad:
+def first_order(loss: tracing.Staged, leaves: int) -> ValueAndGrad:
     """The first-order approximation: the gradient has no derivative, so the loss needs no second one."""
     gradient = _Gradient.of(loss, leaves)
 
     @jax.jit
     def run(inputs: Arrays) -> Arrays:
-        if activity.has_lasting_effects(loss.body.jaxpr):  # so it runs only once
+        if activity.has_external_effects(loss.body.jaxpr):  # so it runs only once
             outputs = gradient(inputs)
             return [*outputs[:-leaves], *lax.stop_gradient(outputs[-leaves:])]
         return [*gradient.loss(inputs), *lax.stop_gradient(gradient(lax.stop_gradient(inputs))[-leaves:])]
@@ -96,26 +96,26 @@ class _Gradient:
         value, backward, results = self._differentiate(inputs, range(self.leaves))
         return [*results, *backward(jnp.ones_like(value))[0].values()]
 
-    def _differentiate(self, inputs: Arrays, moving: Sequence[int]) -> Any:
+    def _differentiate(self, inputs: Arrays, active: Sequence[int]) -> Any:
         def value(some: Some) -> tuple[jax.Array, Arrays]:
             results = self.loss(replaced(inputs, some))
             return results[0], results
 
-        return jax.vjp(value, {i: inputs[i] for i in moving}, has_aux=True)
+        return jax.vjp(value, {i: inputs[i] for i in active}, has_aux=True)
 
-    def pullback(self, inputs: Arrays, moving: Sequence[int], cotangents: Some) -> Some:
+    def pullback(self, inputs: Arrays, active: Sequence[int], cotangents: Some) -> Some:
         # Or the compiler takes this for the computation that it repeats, and keeps all of that one's arrays.
         leaves, cotangents = lax.optimization_barrier((inputs[: self.leaves], cotangents))
         inputs = [*leaves, *inputs[self.leaves :]]
         count = len(self.jaxpr.outvars)
         of_consts, of_inputs = activity.needed(self.jaxpr, [i in cotangents or not i for i in range(count)])
-        moving = [i for i, is_needed in enumerate((*of_inputs, *of_consts)) if is_needed and i in moving]
+        active = [i for i, is_needed in enumerate((*of_inputs, *of_consts)) if is_needed and i in active]
         direction = {i - count: cotangent for i, cotangent in cotangents.items() if i >= count}
         of_value = [cotangents.pop(0)] if direction and 0 in cotangents else []
         of_results = {i: cotangent for i, cotangent in cotangents.items() if i < count}
 
-        def slopes(point: Some, seed: Arrays) -> Some:
-            value, backward, _ = self._differentiate(replaced(inputs, point), moving)
+        def gradient(point: Some, seed: Arrays) -> Some:
+            value, backward, _ = self._differentiate(replaced(inputs, point), active)
             return backward(seed[0] if seed else jnp.ones_like(value))[0]
 
         def results(some: Some) -> Some:
@@ -125,9 +125,9 @@ class _Gradient:
         terms = []
         if direction:  # as a change of the seed, the value's cotangent rides along for free
             start = {i: inputs[i] for i in direction}, [jnp.ones_like(each) for each in of_value]
-            terms.append(jax.jvp(slopes, start, (direction, of_value))[1])
+            terms.append(jax.jvp(gradient, start, (direction, of_value))[1])
         if of_results:
-            terms.append(jax.vjp(results, {i: inputs[i] for i in moving})[1](of_results)[0])
+            terms.append(jax.vjp(results, {i: inputs[i] for i in active})[1](of_results)[0])
         return jax.tree.map(jnp.add, *terms) if len(terms) > 1 else terms[0]
 
     def mapped(self, inputs: Sequence[bool]) -> tuple["_Gradient", Sequence[bool]]:

@@ -25,11 +25,11 @@ _CHECKPOINTS, _LEVELS = 16, 2
 
 
 def _is_loop(eqn: core.JaxprEqn) -> bool:
-    return eq.as_while(eqn) is not None and not activity.has_lasting_effects(eqn)
+    return eq.as_while(eqn) is not None and not activity.has_external_effects(eqn)
 
 
 def _reversible(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
-    return transposition.call(_Loop(eqn), operands, partial(activity.moved_by, eqn))
+    return transposition.call(_Loop(eqn), operands, partial(activity.active_results, eqn))
 
 
 REVERSIBLE = Rewrite(_is_loop, _reversible)
@@ -55,40 +55,40 @@ class _Loop:
     def mapped(self, inputs: Sequence[bool]) -> tuple[transposition.Function, Sequence[bool]]:
         return _Mapped(self, [0 if flag else None for flag in inputs]), inputs
 
-    def pullback(self, inputs: Arrays, moving: Sequence[int], cotangents: Some) -> Some:
+    def pullback(self, inputs: Arrays, active: Sequence[int], cotangents: Some) -> Some:
         loop = eq.as_while(self.eqn)
         assert loop is not None
         of_test, of_step, start = loop.parts(inputs)
         first_carried = len(of_test) + len(of_step)
         # What only the test reads, such as a residual's norm, may have an infinite derivative.
         needed = activity.needed_by(self.eqn, [i in cotangents for i in range(len(start))])
-        moving = [i for i in moving if needed[i]]
-        constants = {i: inputs[i] for i in moving if len(of_test) <= i < first_carried}
-        flags = activity.moved_by(self.eqn, [i in moving for i in range(len(inputs))])
-        carried = [i for i, moves in enumerate(flags) if moves and tracing.is_inexact(jax.typeof(start[i]))]
+        active = [i for i in active if needed[i]]
+        constants = {i: inputs[i] for i in active if len(of_test) <= i < first_carried}
+        flags = activity.active_results(self.eqn, [i in active for i in range(len(inputs))])
+        carried = [i for i, is_active in enumerate(flags) if is_active and tracing.is_inexact(jax.typeof(start[i]))]
         carried = [i for i in carried if needed[first_carried + i]]
 
         def step(carry: Arrays) -> Arrays:
             return loop.advanced(inputs, carry, eq.run)
 
         def step_back(carry: Arrays, so_far: tuple[Some, Some]) -> tuple[Some, Some]:
-            def of_moving(own_constants: Some, own_carry: Some) -> Some:
+            def of_active(own_constants: Some, own_carry: Some) -> Some:
                 after = loop.advanced(replaced(inputs, own_constants), replaced(carry, own_carry), REVERSIBLE.run)
                 return {i: after[i] for i in carried}
 
-            terms, before = jax.vjp(of_moving, constants, {i: carry[i] for i in carried})[1](so_far[1])
+            terms, before = jax.vjp(of_active, constants, {i: carry[i] for i in carried})[1](so_far[1])
             return jax.tree.map(jnp.add, so_far[0], terms), before
 
         count, _ = lax.while_loop(
-            lambda state: loop.goes_on(inputs, state[1]).any(),
+            lambda state: loop.condition(inputs, state[1]).any(),
             lambda state: (state[0] + 1, step(state[1])),
             (jnp.int32(0), start),
         )
-        sums = {i: jnp.zeros_like(tracing.widened(value)) for i, value in constants.items()}
+        sums = {i: jnp.zeros_like(tracing.upcast(value)) for i, value in constants.items()}
         last = {i: cotangents.get(i, jnp.zeros_like(start[i])) for i in carried}
         sums, first = _reverse(step, step_back, start, count, (sums, last), _LEVELS)
         found = {i: total.astype(constants[i].dtype) for i, total in sums.items()}
-        return found | {first_carried + i: cotangent for i, cotangent in first.items() if first_carried + i in moving}
+        return found | {first_carried + i: cotangent for i, cotangent in first.items() if first_carried + i in active}
 
 
 def _reverse(
@@ -133,6 +133,6 @@ class _Mapped:
     def mapped(self, inputs: Sequence[bool]) -> tuple[transposition.Function, Sequence[bool]]:
         return _Mapped(self, [0 if flag else None for flag in inputs]), inputs
 
-    def pullback(self, inputs: Arrays, moving: Sequence[int], cotangents: Some) -> Some:
-        each = jax.vmap(lambda own, given: self.one.pullback(own, moving, given), (self.axes, 0))(inputs, cotangents)
+    def pullback(self, inputs: Arrays, active: Sequence[int], cotangents: Some) -> Some:
+        each = jax.vmap(lambda own, given: self.one.pullback(own, active, given), (self.axes, 0))(inputs, cotangents)
         return {i: found.sum(0) if self.axes[i] is None else found for i, found in each.items()}

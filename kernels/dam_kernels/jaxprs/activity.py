@@ -8,46 +8,46 @@ from jax.extend import core
 from dam_kernels.jaxprs import equations as eq
 from dam_kernels.jaxprs import tracing
 
-_WITHOUT_SLOPE = ("stop_gradient", "floor", "ceil", "round", "sign")
+_ZERO_DERIVATIVE = ("stop_gradient", "floor", "ceil", "round", "sign")
 # JAX does not export these classes. A name that is not listed here counts as an effect that lasts.
 _OWN_REFS, _AXIS_NAMES = "InternalMutableArrayEffect", "NamedAxisEffect"
 _PRINTING = ("DebugEffect", "OrderedDebugEffect")
 
 
-def moved(jaxpr: core.Jaxpr, inputs: Sequence[bool], consts: Sequence[bool] = ()) -> list[bool]:
+def active_outputs(jaxpr: core.Jaxpr, inputs: Sequence[bool], consts: Sequence[bool] = ()) -> list[bool]:
     """Which outputs may have a tangent if these inputs do. The others must not be given one of zero: 0·∞ is NaN."""
-    moving = {var for var, moves in (*zip(jaxpr.invars, inputs), *zip(jaxpr.constvars, consts)) if moves}
+    active = {var for var, is_active in (*zip(jaxpr.invars, inputs), *zip(jaxpr.constvars, consts)) if is_active}
 
     def read(atoms: Sequence[Any]) -> list[bool]:
-        return [isinstance(atom, core.Var) and atom in moving for atom in atoms]
+        return [isinstance(atom, core.Var) and atom in active for atom in atoms]
 
     for eqn in jaxpr.eqns:
-        results = zip(eqn.outvars, moved_by(eqn, read(eqn.invars)))
-        moving.update(var for var, moves in results if moves and tracing.is_inexact(var.aval))
+        results = zip(eqn.outvars, active_results(eqn, read(eqn.invars)))
+        active.update(var for var, is_active in results if is_active and tracing.is_inexact(var.aval))
     return read(jaxpr.outvars)
 
 
-def moved_by(eqn: core.JaxprEqn, operands: list[bool]) -> list[bool]:
-    """As `moved`, for one equation."""
-    if has_refs(eqn) or has_lasting_effects(eqn):  # what is written in one place may be read in any other
+def active_results(eqn: core.JaxprEqn, operands: list[bool]) -> list[bool]:
+    """As `active_outputs`, for one equation."""
+    if has_refs(eqn) or has_external_effects(eqn):  # what is written in one place may be read in any other
         return [True] * len(eqn.outvars)
-    if not any(operands) or eqn.primitive.name in _WITHOUT_SLOPE:
+    if not any(operands) or eqn.primitive.name in _ZERO_DERIVATIVE:
         return [False] * len(eqn.outvars)
     match eq.meaning(eqn) if eqn.primitive.name in ("jit", "remat2", "scan") else None:
         case eq.Call(body) | eq.Remat(body, _):
-            return moved(body.jaxpr, operands)
+            return active_outputs(body.jaxpr, operands)
         case eq.Scan(body, constants, carried):
             return _through_a_loop(body.jaxpr, operands, constants, carried)
     if loop := eq.as_while(eqn):
         _, of_step, start = loop.parts(operands)
         return _through_a_loop(loop.step.jaxpr, [*of_step, *start], len(of_step), len(start))
     if branches := eq.branches(eqn):
-        return [any(each) for each in zip(*(moved(branch.jaxpr, operands[1:]) for branch in branches))]
+        return [any(each) for each in zip(*(active_outputs(branch.jaxpr, operands[1:]) for branch in branches))]
     return [True] * len(eqn.outvars)
 
 
 def _through_a_loop(step: core.Jaxpr, inputs: list[bool], constants: int, carried: int) -> list[bool]:
-    outputs, before = moved(step, inputs), inputs[constants : constants + carried]
+    outputs, before = active_outputs(step, inputs), inputs[constants : constants + carried]
     carry = [first or later for first, later in zip(before, outputs)]
     if carry == before:
         return [*carry, *outputs[carried:]]
@@ -65,9 +65,9 @@ def needed(jaxpr: core.Jaxpr, outputs: Sequence[bool]) -> tuple[list[bool], list
 
 def needed_by(eqn: core.JaxprEqn, results: list[bool]) -> list[bool]:
     """As `needed`, for one equation's operands."""
-    if has_refs(eqn) or has_lasting_effects(eqn):
+    if has_refs(eqn) or has_external_effects(eqn):
         return [True] * len(eqn.invars)
-    if not any(results) or eqn.primitive.name in _WITHOUT_SLOPE:
+    if not any(results) or eqn.primitive.name in _ZERO_DERIVATIVE:
         return [False] * len(eqn.invars)
     match eq.meaning(eqn) if eqn.primitive.name in ("jit", "remat2", "scan") else None:
         case eq.Call(body) | eq.Remat(body, _):
@@ -107,6 +107,6 @@ def prints(program: core.Jaxpr | core.JaxprEqn) -> bool:
     return bool(_effects(program).intersection(_PRINTING))
 
 
-def has_lasting_effects(program: core.Jaxpr | core.JaxprEqn) -> bool:
+def has_external_effects(program: core.Jaxpr | core.JaxprEqn) -> bool:
     """Whether it matters how often it runs, as it does if it writes a `jax.Ref` that was made outside."""
     return bool(_effects(program) - {_OWN_REFS, _AXIS_NAMES, *_PRINTING})

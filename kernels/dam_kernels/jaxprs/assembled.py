@@ -83,7 +83,7 @@ def _equation(rule: _Rule, eqn: core.JaxprEqn, operands: list[_Value]) -> list[_
 
 
 def _assembles(eqn: core.JaxprEqn) -> bool:
-    return is_thin(eqn) or _joins(eqn)
+    return is_low_rank(eqn) or _joins(eqn)
 
 
 def _joins(eqn: core.JaxprEqn) -> bool:
@@ -119,7 +119,7 @@ def _scan(rule: _Rule, scan: eq.Scan, operands: list[_Value]) -> list[_Value]:
 # Low rank.
 
 
-def is_thin(eqn: core.JaxprEqn) -> bool:
+def is_low_rank(eqn: core.JaxprEqn) -> bool:
     """Whether it is a product, perhaps one for each layer, that is at least twice as large as its two factors."""
     if eqn.primitive.name != "dot_general" or not all(map(eq.is_ordinary_float, (*eqn.invars, *eqn.outvars))):
         return False
@@ -130,13 +130,13 @@ def is_thin(eqn: core.JaxprEqn) -> bool:
 
 def _low_rank(eqn: core.JaxprEqn, operands: list[_Value]) -> list[_Value] | None:
     positions = [i for i, operand in enumerate(operands) if operand.parts is not None]
-    if len(positions) == 1 and isinstance(product := eq.meaning(eqn), eq.Product):
-        result = _product_with_parts(eqn, product, operands, positions[0])
+    if len(positions) == 1 and isinstance(matmul := eq.meaning(eqn), eq.Matmul):
+        result = _matmul_with_parts(eqn, matmul, operands, positions[0])
         return None if result is None else [_Value(result)]
     if len(positions) == 1:
         parts = _parts_after(eqn, operands, positions[0])
     else:
-        is_adapter = not positions and is_thin(eqn) and all(operand.is_weight for operand in operands)
+        is_adapter = not positions and is_low_rank(eqn) and all(operand.is_weight for operand in operands)
         parts = _factors(eqn, *_arrays(operands)) if is_adapter else None
     return None if parts is None else [_Value(eq.bind(eqn, _arrays(operands))[0], parts)]
 
@@ -146,8 +146,8 @@ def _factors(eqn: core.JaxprEqn, *operands: jax.Array) -> _LowRank | None:
         return None
 
     def as_rows(operand: jax.Array, contracted: Sequence[int], layers: Sequence[int]) -> jax.Array:
-        moved = jnp.moveaxis(operand, [*layers, *contracted], [*range(len(layers)), -1])
-        return lax.collapse(moved, len(layers), moved.ndim - 1).astype(eq.dtype_of(eqn.outvars[0]))
+        permuted = jnp.moveaxis(operand, [*layers, *contracted], [*range(len(layers)), -1])
+        return lax.collapse(permuted, len(layers), permuted.ndim - 1).astype(eq.dtype_of(eqn.outvars[0]))
 
     left, right = map(as_rows, operands, *eqn.params["dimension_numbers"])
     return _LowRank(None, left, right.mT)
@@ -181,10 +181,10 @@ def _parts_after(eqn: core.JaxprEqn, operands: list[_Value], position: int) -> _
     return _LowRank(None if parts.base is None else eq.bind(eqn, [parts.base])[0], left, right)
 
 
-def _product_with_parts(eqn: core.JaxprEqn, product: eq.Product, operands: list[_Value], position: int) -> Any:
+def _matmul_with_parts(eqn: core.JaxprEqn, matmul: eq.Matmul, operands: list[_Value], position: int) -> Any:
     (base, left, right), other = operands[position].parts, operands[1 - position].array
     shape, dtype = eq.shape_of(eqn.invars[position]), eq.dtype_of(eqn.outvars[0])
-    pairs = sorted(zip(product.contracted[position], product.contracted[1 - position]))
+    pairs = sorted(zip(matmul.contracted[position], matmul.contracted[1 - position]))
     own, others = [axis for axis, _ in pairs], [axis for _, axis in pairs]
     width = math.prod(shape[axis] for axis in own)
     if base is None or left.ndim > 2 or other.dtype != left.dtype:
@@ -195,7 +195,7 @@ def _product_with_parts(eqn: core.JaxprEqn, product: eq.Product, operands: list[
         return None
     rows = jnp.moveaxis(other, others, range(-len(others), 0))
     tokens, free = rows.shape[: rows.ndim - len(others)], [n for axis, n in enumerate(shape) if axis not in own]
-    times = partial(jnp.matmul, precision=product.precision, preferred_element_type=dtype)
+    times = partial(jnp.matmul, precision=matmul.precision, preferred_element_type=dtype)
     change = times(times(rows.reshape(-1, width), left).astype(right.dtype), right).reshape(*tokens, *free)
     if position == 0:  # the left operand's free axes come first in the result
         change = jnp.moveaxis(change, range(len(tokens)), range(len(free), change.ndim))

@@ -42,12 +42,12 @@ def has_windows(staged: tracing.Staged) -> bool:
     return any(eqn.primitive.name in _WINDOWED for eqn in tracing.walk(staged.body.jaxpr))
 
 
-def respelled(staged: tracing.Staged, patches: bool) -> Callable[..., Any]:
-    """The function of `(leaves, *inputs)` that was staged. Without `patches`, convolutions and pooling stay."""
+def canonicalised(staged: tracing.Staged, im2col: bool) -> Callable[..., Any]:
+    """The function of `(leaves, *inputs)` that was staged. Without `im2col`, convolutions and pooling stay."""
 
     def function(leaves: Sequence[Any], *inputs: Any) -> Any:
         given = [*_values(leaves, _Role.WEIGHT), *_values(jax.tree.leaves(inputs), _Role.SHARED)]
-        return staged.unflatten(_arrays(_run(staged.body, given, patches)))
+        return staged.unflatten(_arrays(_run(staged.body, given, im2col)))
 
     return function
 
@@ -60,21 +60,21 @@ def _arrays(values: Sequence[_Value]) -> list[Any]:
     return [value.array for value in values]
 
 
-def _run(body: eq.Body, inputs: Sequence[_Value], patches: bool) -> list[_Value]:
+def _run(body: eq.Body, inputs: Sequence[_Value], im2col: bool) -> list[_Value]:
     def wrapped(values: Sequence[Any]) -> list[_Value]:
         return [value if isinstance(value, _Value) else _Value([value], _Role.SHARED) for value in values]
 
-    return wrapped(eq.run(body, inputs, lambda eqn, operands: _equation(eqn, wrapped(operands), patches)))
+    return wrapped(eq.run(body, inputs, lambda eqn, operands: _equation(eqn, wrapped(operands), im2col)))
 
 
-def _equation(eqn: core.JaxprEqn, operands: list[_Value], patches: bool) -> list[_Value]:
+def _equation(eqn: core.JaxprEqn, operands: list[_Value], im2col: bool) -> list[_Value]:
     roles = {operand.role for operand in operands}
     role = _Role.SHARED if roles <= {_Role.SHARED} else _Role.DERIVED
     joined = [i for i, operand in enumerate(operands) if len(operand.parts) > 1]
     name = eqn.primitive.name
     if name == "concatenate" and roles == {_Role.WEIGHT} and len(eq.shape_of(eqn.outvars[0])) > 1:
         return [_Value(_arrays(operands), _Role.WEIGHT, eqn.params["dimension"])]
-    if patches and role is _Role.DERIVED:
+    if im2col and role is _Role.DERIVED:
         match eq.windowed(eqn):
             case eq.Convolution() as convolution if operands[1].role is not _Role.SHARED:
                 images, kernel = _arrays(operands)
@@ -82,14 +82,14 @@ def _equation(eqn: core.JaxprEqn, operands: list[_Value], patches: bool) -> list
             case eq.MaxPool() as pool:
                 return _values([windows.max_pool(pool, operands[0].array)], role)
     match eq.meaning(eqn):
-        case eq.Product() as product if name == "dot_general" and len(joined) == 1:
-            return _values([_product_with_each(eqn, product, operands, joined[0])], role)
+        case eq.Matmul() as matmul if name == "dot_general" and len(joined) == 1:
+            return _values([_matmul_with_each(eqn, matmul, operands, joined[0])], role)
         case eq.Rearrange() if name == "convert_element_type" and joined:
             return [operands[0]._replace(parts=[eq.bind(eqn, [part])[0] for part in operands[0].parts])]
-        case eq.Rearrange() | eq.Spread() if not joined:
+        case eq.Rearrange() | eq.Pvary() if not joined:
             role = operands[0].role
         case eq.Call() | eq.Remat() | eq.Scan() as call if joined or _may_change(call.body):
-            return _call(call, operands, patches)
+            return _call(call, operands, im2col)
     return _values(eq.bind(eqn, _arrays(operands)), role)
 
 
@@ -97,32 +97,34 @@ def _may_change(body: eq.Body) -> bool:
     return any(eqn.primitive.name in (*_WINDOWED, "concatenate") for eqn in tracing.walk(body.jaxpr))
 
 
-def _call(call: eq.Call | eq.Remat | eq.Scan, operands: list[_Value], patches: bool) -> list[_Value]:
+def _call(call: eq.Call | eq.Remat | eq.Scan, operands: list[_Value], im2col: bool) -> list[_Value]:
     if isinstance(call, eq.Call):
-        return _run(call.body, operands, patches)
+        return _run(call.body, operands, im2col)
     if isinstance(call, eq.Remat):
 
-        def recomputed(parts: list[Sequence[Any]]) -> list[Any]:
+        def rematerialised(parts: list[Sequence[Any]]) -> list[Any]:
             inputs = [operand._replace(parts=own) for operand, own in zip(operands, parts)]
-            return _arrays(_run(call.body, inputs, patches))
+            return _arrays(_run(call.body, inputs, im2col))
 
-        return _values(jax.checkpoint(recomputed, **call.options)([value.parts for value in operands]), _Role.DERIVED)
+        return _values(
+            jax.checkpoint(rematerialised, **call.options)([value.parts for value in operands]), _Role.DERIVED
+        )
 
     constants, carried = operands[: call.constants], operands[call.constants : call.constants + call.carried]
     sliced = operands[call.constants + call.carried :]
 
     def iteration(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
         own = [_Value([array], whole.role) for array, whole in zip(slices, sliced)]
-        outputs = _arrays(_run(call.body, [*constants, *_values(carry, _Role.DERIVED), *own], patches))
+        outputs = _arrays(_run(call.body, [*constants, *_values(carry, _Role.DERIVED), *own], im2col))
         return outputs[: call.carried], outputs[call.carried :]
 
     carry, stacked = lax.scan(iteration, _arrays(carried), _arrays(sliced), length=call.length, **call.options)
     return _values([*carry, *stacked], _Role.DERIVED)
 
 
-def _product_with_each(eqn: core.JaxprEqn, product: eq.Product, operands: list[_Value], position: int) -> jax.Array:
+def _matmul_with_each(eqn: core.JaxprEqn, matmul: eq.Matmul, operands: list[_Value], position: int) -> jax.Array:
     weights, other = operands[position], operands[1 - position].array
-    contracted, other_contracted = product.contracted[position], product.contracted[1 - position]
+    contracted, other_contracted = matmul.contracted[position], matmul.contracted[1 - position]
 
     def times(weight: Any, other: Any) -> jax.Array:
         return eq.bind(eqn, [weight, other] if position == 0 else [other, weight])[0]

@@ -10,9 +10,9 @@ from dam_kernels.jaxprs import tracing
 from dam_kernels.jaxprs.rewriting import Rewrite
 
 
-def is_around_products(eqn: core.JaxprEqn) -> bool:
+def is_around_matmuls(eqn: core.JaxprEqn) -> bool:
     """One around cheap arithmetic is a matter of speed. One around products says that memory is short."""
-    return eqn.primitive.name == "remat2" and isinstance(eq.meaning(eqn), eq.Remat) and tracing.has_products(eqn)
+    return eqn.primitive.name == "remat2" and isinstance(eq.meaning(eqn), eq.Remat) and tracing.has_matmuls(eqn)
 
 
 def is_rematerialising(eqn: core.JaxprEqn) -> bool:
@@ -32,17 +32,17 @@ def _twice(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
     return jax.checkpoint(inner, **remat.options)(operands)
 
 
-_DOUBLING = Rewrite(is_around_products, _twice)
+_DOUBLING = Rewrite(is_around_matmuls, _twice)
 
 
 def has_any(jaxpr: core.Jaxpr) -> bool:
-    return any(map(is_around_products, jaxpr.eqns))
+    return any(map(is_around_matmuls, jaxpr.eqns))
 
 
 def has_single(jaxpr: core.Jaxpr) -> bool:
     """Whether some products lie under a checkpoint that the first derivative would use up."""
     return any(
-        not _is_doubled(eqn) if is_around_products(eqn) else any(map(has_single, core.jaxprs_in_params(eqn.params)))
+        not _is_doubled(eqn) if is_around_matmuls(eqn) else any(map(has_single, core.jaxprs_in_params(eqn.params)))
         for eqn in jaxpr.eqns
     )
 

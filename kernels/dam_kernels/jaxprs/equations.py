@@ -17,7 +17,7 @@ from jax.extend import core, source_info_util
 Site = tuple[int, ...]  # an equation's index in each enclosing jaxpr
 OutOfRange = Literal["clamp", "drop", "unchecked"]
 
-PRODUCTS = ("dot_general", "shared_product", "shared_gradient", "conv_general_dilated")
+MATMULS = ("dot_general", "shared_product", "shared_gradient", "conv_general_dilated")
 IM2COL = "im2col"  # the named scope of a convolution that has become a matmul
 _PLAIN_PRECISIONS = (None, "default", "high", "highest", "bfloat16", "tensorfloat32", "float32")
 
@@ -54,14 +54,14 @@ class Rearrange(NamedTuple):
     permutation: tuple[int, ...] | None = None
 
 
-class Spread(NamedTuple):
+class Pvary(NamedTuple):
     """Inside `shard_map`, the same array marked as varying between devices. Its gradient is summed over them."""
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     contracted: tuple[tuple[int, ...], tuple[int, ...]]  # of the left and the right operand
     precision: Any
-    on_patches: bool  # whether it is a convolution that has been rewritten by im2col
+    is_im2col: bool  # whether it is a convolution that has been rewritten by im2col
 
 
 class DotGeneral(NamedTuple):
@@ -107,7 +107,7 @@ class While(NamedTuple):
         first, second = self.test_constants, self.test_constants + self.step_constants
         return list(operands[:first]), list(operands[first:second]), list(operands[second:])
 
-    def goes_on(self, operands: Sequence[Any], carry: list[Any]) -> jax.Array:
+    def condition(self, operands: Sequence[Any], carry: list[Any]) -> jax.Array:
         """`vmap` leaves a test with a result for each member."""
         return jnp.asarray(run(self.test, [*self.parts(operands)[0], *carry])[0])
 
@@ -116,7 +116,7 @@ class While(NamedTuple):
         after = step(self.step, [*self.parts(operands)[1], *carry])
         if not shape_of(self.test.jaxpr.outvars[0]):
             return after
-        active = self.goes_on(lax.stop_gradient(operands), lax.stop_gradient(carry))
+        active = self.condition(lax.stop_gradient(operands), lax.stop_gradient(carry))
         return [
             lax.select(lax.broadcast_in_dim(active, new.shape, range(active.ndim)), new, old)
             for new, old in zip(after, carry)
@@ -145,7 +145,7 @@ class MaxPool(NamedTuple):
     window: Window
 
 
-Meaning = Opaque | Rearrange | Spread | Product | Lookup | Call | Remat | Scan
+Meaning = Opaque | Rearrange | Pvary | Matmul | Lookup | Call | Remat | Scan
 
 
 def body_of(jaxpr: Any) -> Body:
@@ -171,7 +171,7 @@ def variables(atoms: Sequence[Any]) -> list[core.Var]:
     return [atom for atom in atoms if isinstance(atom, core.Var)]
 
 
-def narrows(eqn: core.JaxprEqn) -> bool:
+def is_downcast(eqn: core.JaxprEqn) -> bool:
     """Whether it casts a floating array to a floating type of fewer bytes."""
     if eqn.primitive.name != "convert_element_type" or not all(map(is_ordinary_float, (*eqn.invars, *eqn.outvars))):
         return False
@@ -192,14 +192,14 @@ def _broadcast(eqn: core.JaxprEqn) -> Meaning:
     return _same_elements(eqn) if kept == sorted(kept) else Opaque("is broadcast")
 
 
-def _product(eqn: core.JaxprEqn) -> Meaning:
+def _matmul(eqn: core.JaxprEqn) -> Meaning:
     (left, right), (batch, _) = eqn.params["dimension_numbers"]
     if batch:
         return Opaque("has a batch axis in a product")
-    return _plain_product(eqn, (tuple(left), tuple(right)))
+    return _plain_matmul(eqn, (tuple(left), tuple(right)))
 
 
-def _plain_product(eqn: core.JaxprEqn, contracted: tuple[tuple[int, ...], tuple[int, ...]]) -> Meaning:
+def _plain_matmul(eqn: core.JaxprEqn, contracted: tuple[tuple[int, ...], tuple[int, ...]]) -> Meaning:
     for atom in (*eqn.invars, *eqn.outvars):
         is_whole = jnp.issubdtype(dtype_of(atom), jnp.integer) or dtype_of(atom) == jnp.bool
         if not (is_ordinary_float(atom) or (is_whole and atom is not eqn.outvars[0])):
@@ -208,13 +208,13 @@ def _plain_product(eqn: core.JaxprEqn, contracted: tuple[tuple[int, ...], tuple[
     each = precision if isinstance(precision, tuple) else (precision,)
     if not all(one in _PLAIN_PRECISIONS or isinstance(one, lax.Precision) for one in each):
         return Opaque(f"enters a product with the algorithm {precision}")
-    return Product(contracted, precision, on_patches=IM2COL in str(eqn.source_info.name_stack))
+    return Matmul(contracted, precision, is_im2col=IM2COL in str(eqn.source_info.name_stack))
 
 
 def _shared_product(eqn: core.JaxprEqn) -> Meaning:
     if eqn.params["stacked"] or len(shape_of(eqn.invars[1])) > 2:
         return Opaque("has a batch axis in a product")
-    return _plain_product(eqn, ((len(shape_of(eqn.invars[0])) - 1,), (eqn.params["axis"],)))
+    return _plain_matmul(eqn, ((len(shape_of(eqn.invars[0])) - 1,), (eqn.params["axis"],)))
 
 
 _OUT_OF_RANGE: dict[Any, OutOfRange] = {
@@ -273,8 +273,8 @@ _RULES: dict[str, tuple[Callable[[core.JaxprEqn], Meaning], str]] = {
     "convert_element_type": (_same_elements, "new_dtype weak_type"),
     "copy": (_same_elements, ""),
     "name": (_same_elements, "name"),
-    "pvary": (lambda eqn: Spread(), "axes"),
-    "dot_general": (_product, "dimension_numbers precision preferred_element_type"),
+    "pvary": (lambda eqn: Pvary(), "axes"),
+    "dot_general": (_matmul, "dimension_numbers precision preferred_element_type"),
     "shared_product": (_shared_product, "axis stacked precision dtype"),
     "gather": (_lookup, "dimension_numbers slice_sizes mode fill_value unique_indices indices_are_sorted"),
     "jit": (
@@ -288,15 +288,13 @@ _RULES: dict[str, tuple[Callable[[core.JaxprEqn], Meaning], str]] = {
 }
 
 
-def _says_nothing(value: Any) -> bool:
+def _is_unset(value: Any) -> bool:
     """An optional parameter left unset, or a sharding that splits no axis (as inside `shard_map`)."""
     return value is None or (isinstance(value, jax.NamedSharding) and not any(value.spec))
 
 
 def unknown_parameter(eqn: core.JaxprEqn, understood: str) -> str | None:
-    unknown = (
-        name for name, value in eqn.params.items() if name not in understood.split() and not _says_nothing(value)
-    )
+    unknown = (name for name, value in eqn.params.items() if name not in understood.split() and not _is_unset(value))
     return next(unknown, None)
 
 
@@ -313,11 +311,11 @@ def meaning(eqn: core.JaxprEqn) -> Meaning:
 def as_dot_general(eqn: core.JaxprEqn) -> DotGeneral | None:
     if eqn.primitive.name != "dot_general" or unknown_parameter(eqn, _RULES["dot_general"][1]):
         return None
-    product = _plain_product(eqn, eqn.params["dimension_numbers"][0])
+    matmul = _plain_matmul(eqn, eqn.params["dimension_numbers"][0])
     is_plain = is_ordinary_float(eqn.invars[0]) and dtype_of(eqn.invars[0]) == dtype_of(eqn.invars[1])
-    if not isinstance(product, Product) or not is_plain:
+    if not isinstance(matmul, Matmul) or not is_plain:
         return None
-    return DotGeneral(eqn.params["dimension_numbers"], product.precision)
+    return DotGeneral(eqn.params["dimension_numbers"], matmul.precision)
 
 
 def branches(eqn: core.JaxprEqn) -> list[Body]:
@@ -359,7 +357,7 @@ _WINDOW_RULES: dict[str, tuple[Callable[[core.JaxprEqn], Convolution | MaxPool |
     ),
     "reduce_window_max": (_max_pool, _POOLING_PARAMETERS),
 }
-_LARGEST_WINDOW = 49  # each place in it becomes a slice, which must be compiled
+_MAX_WINDOW = 49  # each place in it becomes a slice, which must be compiled
 
 
 def windowed(eqn: core.JaxprEqn) -> Convolution | MaxPool | None:
@@ -371,7 +369,7 @@ def windowed(eqn: core.JaxprEqn) -> Convolution | MaxPool | None:
     if unknown_parameter(eqn, understood) or not all(is_ordinary_float(a) and 0 not in shape_of(a) for a in atoms):
         return None
     found = rule(eqn)
-    return found if found and math.prod(found.window.shape) <= _LARGEST_WINDOW else None
+    return found if found and math.prod(found.window.shape) <= _MAX_WINDOW else None
 
 
 def bind(eqn: core.JaxprEqn, operands: Sequence[Any], within: Any = None) -> list[Any]:

@@ -53,9 +53,9 @@ def _summed_terms(eqn: core.JaxprEqn) -> int:
 def live_bytes(jaxpr: core.Jaxpr) -> int:
     """About the most that a backward pass holds: what lies outside all checkpoints, and what the largest recomputes."""
     inside = (inner for eqn in jaxpr.eqns for inner in core.jaxprs_in_params(eqn.params))
-    recomputed = (live_bytes(inner) - written_bytes(inner, checkpoints=True) for inner in inside)
+    rematerialised = (live_bytes(inner) - written_bytes(inner, checkpoints=True) for inner in inside)
     bodies = (eqn.params["jaxpr"] for eqn in jaxpr.eqns if eqn.primitive.name == "remat2")
-    return written_bytes(jaxpr, checkpoints=True) + max([0, *recomputed, *map(live_bytes, bodies)])
+    return written_bytes(jaxpr, checkpoints=True) + max([0, *rematerialised, *map(live_bytes, bodies)])
 
 
 def written_bytes(jaxpr: core.Jaxpr, ignored: Collection[core.Var] = (), checkpoints: bool = False) -> int:

@@ -92,7 +92,7 @@ def opened(loss: tracing.Staged, reaching: int) -> tracing.Staged:
                 inner = call.body.jaxpr
                 own = [var for var, atom in zip(inner.invars, eqn.invars) if reached.intersection(eq.variables([atom]))]
                 within, deeper = tracing.dependents(inner, own), calls(inner, own)
-                if deeper or any(tracing.has_products(e) and not within.intersection(e.outvars) for e in inner.eqns):
+                if deeper or any(tracing.has_matmuls(e) and not within.intersection(e.outvars) for e in inner.eqns):
                     found |= {id(eqn), *deeper}
         return found
 
@@ -106,13 +106,13 @@ def opened(loss: tracing.Staged, reaching: int) -> tracing.Staged:
     return loss.again(lambda inputs: eq.run(loss.body, inputs, equation)) if inlined else loss
 
 
-def for_all_steps(early: eq.Body, fixed: int, inputs: Any, at_once: bool, recomputes: bool) -> list[jax.Array]:
+def for_all_steps(early: eq.Body, fixed: int, inputs: Any, at_once: bool, rematerialises: bool) -> list[jax.Array]:
     """Runs the early part on each entry of `inputs`. It reads none of its first `fixed` inputs."""
 
     def one(own: Any) -> list[jax.Array]:
         return eq.run(early, [*[None] * fixed, *jax.tree.leaves(own)])
 
-    if recomputes:
+    if rematerialises:
         return jax.lax.map(jax.checkpoint(one, prevent_cse=False), inputs)
     mapped = [i >= fixed for i in range(len(early.jaxpr.invars))]
     if at_once and mapping.is_a_loop_under_vmap(early.jaxpr, mapped):

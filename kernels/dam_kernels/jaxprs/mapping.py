@@ -27,7 +27,7 @@ _STACKABLE_NAMES = """
 _STACKABLE = axes.ELEMENTWISE.union(_STACKABLE_NAMES.split())
 
 
-def spellings(jaxpr: core.Jaxpr, fixed_inputs: int) -> Iterator[Hashable | None]:
+def signatures(jaxpr: core.Jaxpr, fixed_inputs: int) -> Iterator[Hashable | None]:
     """For each equation, a value that is equal in two jaxprs only if both compute the same there, data aside.
 
     The first `fixed_inputs` inputs must play the same part in both. None stands for an equation that is not known to
@@ -41,18 +41,18 @@ def spellings(jaxpr: core.Jaxpr, fixed_inputs: int) -> Iterator[Hashable | None]
         return atom.aval, numbers.setdefault(atom, len(numbers))
 
     for eqn in jaxpr.eqns:
-        parameters = {key: _spell_parameter(value) for key, value in eqn.params.items()}
+        parameters = {key: _parameter_signature(value) for key, value in eqn.params.items()}
         atoms = tuple(map(name, (*eqn.invars, *eqn.outvars)))
         stackable = _is_stackable(eqn) and None not in parameters.values()
         yield (eqn.primitive, tuple(parameters.items()), eqn.ctx, atoms) if stackable else None
     yield tuple(map(name, (*jaxpr.outvars, *jaxpr.constvars)))
 
 
-def _spell_parameter(value: Any) -> Hashable | None:
+def _parameter_signature(value: Any) -> Hashable | None:
     body = eq.body_of(value)
     if not isinstance(body.jaxpr, core.Jaxpr):
         return (value,)
-    inside = tuple(spellings(body.jaxpr, len(body.jaxpr.invars)))
+    inside = tuple(signatures(body.jaxpr, len(body.jaxpr.invars)))
     return None if None in inside else (inside, tuple(map(id, body.consts)))
 
 
@@ -78,7 +78,7 @@ def _draws_differently(eqn: core.JaxprEqn) -> bool:
 
 def is_a_loop_under_vmap(jaxpr: core.Jaxpr, mapped: Sequence[bool]) -> bool:
     """Whether mapping these inputs gives the values and the gradient that a Python loop would."""
-    if activity.has_lasting_effects(jaxpr) or not all(map(primitives.is_known, tracing.walk(jaxpr))):
+    if activity.has_external_effects(jaxpr) or not all(map(primitives.is_known, tracing.walk(jaxpr))):
         return False
     if any(map(_draws_differently, tracing.walk(jaxpr))):
         needed, _ = partial_eval.dce_jaxpr(jaxpr, True)  # a key that is only passed along does no harm

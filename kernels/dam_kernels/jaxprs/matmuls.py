@@ -34,8 +34,8 @@ def rewritten(loss: tracing.Staged, every_type: bool) -> tracing.Staged:
         if _is_large(eqn) and (found := _as_shared_product(eqn, operands, transposed, every_type)) is not None:
             return [found]
         call = eq.meaning(eqn)
-        if isinstance(call, eq.Call | eq.Remat | eq.Scan) and tracing.has_products(eqn):
-            types = _narrowed_operands(call)
+        if isinstance(call, eq.Call | eq.Remat | eq.Scan) and tracing.has_matmuls(eqn):
+            types = _downcast_operands(call)
             return eq.run_within(call, [x if to is None else x.astype(to) for x, to in zip(operands, types)], run)
         results = eq.bind(eqn, operands)
         if eqn.primitive.name == "transpose" and eqn.params["permutation"] == (1, 0):
@@ -48,7 +48,7 @@ def rewritten(loss: tracing.Staged, every_type: bool) -> tracing.Staged:
 
 
 def _is_large(eqn: core.JaxprEqn) -> bool:
-    return eqn.primitive.name in eq.PRODUCTS and footprint.flop_of(eqn) >= _MIN_FLOP
+    return eqn.primitive.name in eq.MATMULS and footprint.flop_of(eqn) >= _MIN_FLOP
 
 
 def _as_shared_product(eqn: core.JaxprEqn, operands: list[Any], transposed: Any, every_type: bool) -> Any:
@@ -80,7 +80,7 @@ def _as_shared_product(eqn: core.JaxprEqn, operands: list[Any], transposed: Any,
     return result if own else lax.transpose(result, [*range(first, result.ndim), *range(first)])
 
 
-def _narrowed_operands(call: eq.Call | eq.Remat | eq.Scan) -> Sequence[Any]:
+def _downcast_operands(call: eq.Call | eq.Remat | eq.Scan) -> Sequence[Any]:
     """For each operand, the narrower type that all its readers inside cast it to, or None.
 
     Cast outside, a weight is cast once for all steps and passes. A scan's constants stay, since their cotangents are
@@ -90,9 +90,9 @@ def _narrowed_operands(call: eq.Call | eq.Remat | eq.Scan) -> Sequence[Any]:
     wanted: dict[Any, set[Any]] = {atom: {None} for atom in jaxpr.outvars if isinstance(atom, core.Var)}
     for eqn in jaxpr.eqns:
         inner = eq.meaning(eqn)
-        types: Sequence[Any] = [eq.dtype_of(eqn.outvars[0]) if eq.narrows(eqn) else None] * len(eqn.invars)
-        if isinstance(inner, eq.Call | eq.Remat | eq.Scan) and tracing.has_products(eqn):
-            types = _narrowed_operands(inner)
+        types: Sequence[Any] = [eq.dtype_of(eqn.outvars[0]) if eq.is_downcast(eqn) else None] * len(eqn.invars)
+        if isinstance(inner, eq.Call | eq.Remat | eq.Scan) and tracing.has_matmuls(eqn):
+            types = _downcast_operands(inner)
         for atom, dtype in zip(eqn.invars, types):
             if isinstance(atom, core.Var):
                 wanted.setdefault(atom, set()).add(dtype)

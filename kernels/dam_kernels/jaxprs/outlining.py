@@ -65,7 +65,7 @@ def blocks_of(jaxpr: core.Jaxpr) -> tuple[list[Block], list[core.JaxprEqn]]:
     ends = [] if jaxpr.effects else list(_ends(jaxpr))
     if len(ends) < _MIN_BLOCKS:
         return [], list(jaxpr.eqns)
-    reached = tracing.dependents(jaxpr, [var for eqn in jaxpr.eqns if tracing.has_products(eqn) for var in eqn.outvars])
+    reached = tracing.dependents(jaxpr, [var for eqn in jaxpr.eqns if tracing.has_matmuls(eqn) for var in eqn.outvars])
     views = {eqn.outvars[0]: eqn for eqn in jaxpr.eqns if _is_view(eqn) and eqn.outvars[0] not in reached}
     last_read = {var: i for i, eqn in enumerate(jaxpr.eqns) for var in eq.variables(eqn.invars)}
     last_read |= dict.fromkeys(eq.variables(jaxpr.outvars), len(jaxpr.eqns))
@@ -83,7 +83,7 @@ def blocks_of(jaxpr: core.Jaxpr) -> tuple[list[Block], list[core.JaxprEqn]]:
 
 def _is_view(eqn: core.JaxprEqn) -> bool:
     """These cost nothing where they fuse with their reader, and a copy where a call comes between."""
-    return eqn.primitive.name in _VIEWS and not eq.narrows(eqn)
+    return eqn.primitive.name in _VIEWS and not eq.is_downcast(eqn)
 
 
 def _with_views(eqns: Sequence[core.JaxprEqn], views: dict[Any, core.JaxprEqn]) -> list[core.JaxprEqn]:
@@ -119,7 +119,7 @@ def _ends(jaxpr: core.Jaxpr) -> Iterator[int]:
                     yield position + 1
         elif isinstance(remat := eq.meaning(eqn), eq.Remat) and _has_a_block(remat.body.jaxpr):
             yield position + 1
-        matmuls |= bit * tracing.has_products(eqn)
+        matmuls |= bit * tracing.has_matmuls(eqn)
         # A cast or a scaling of the stream is still the stream.
         arrays = [var for var in operands if eq.shape_of(var)]
         is_same = len(arrays) == 1 and eqn.primitive.name in ("convert_element_type", "mul", boundaries.NAME)

@@ -52,7 +52,7 @@ def _within(eqn: core.JaxprEqn, operands: list[Any], run: Callable[..., list[Any
         return lax.switch(operands[0], [partial(run, branch) for branch in branches], operands[1:])
     if loop := eq.as_while(eqn):
         return lax.while_loop(
-            lambda carry: loop.goes_on(operands, carry).any(),
+            lambda carry: loop.condition(operands, carry).any(),
             lambda carry: loop.advanced(operands, carry, run),
             loop.parts(operands)[2],
         )

@@ -68,15 +68,15 @@ def _row_major(x: jax.Array) -> jax.Array:
 def _bilinear(
     name: str, plain: Any, on_cpu: Any, shape: Any, cotangents: tuple[Any, Any], batched: Callable[..., Any]
 ) -> Primitive:
-    def widened(a: jax.Array, b: jax.Array, **params: Any) -> jax.Array:
+    def on_cpu_in_float32(a: jax.Array, b: jax.Array, **params: Any) -> jax.Array:
         # XLA's CPU library sums large plain products of bfloat16 in float32, but some of its other paths cannot.
         # Widening their operands changes no value.
         sides = [side for x in (a, b) for side in (math.prod(x.shape[params["stacked"] : -1]), x.shape[-1])]
         is_large = min(sides) >= _LARGE_SIDE
         if is_large and a.dtype == b.dtype == jnp.bfloat16 and params["dtype"] in (jnp.float32, jnp.bfloat16):
             return on_cpu(_row_major(a), _row_major(b), **params | {"dtype": jnp.float32}).astype(params["dtype"])
-        wide = max(a.dtype, params["dtype"], key=lambda dtype: dtype.itemsize)
-        return on_cpu(a.astype(wide), b.astype(wide), **params)
+        common = max(a.dtype, params["dtype"], key=lambda dtype: dtype.itemsize)
+        return on_cpu(a.astype(common), b.astype(common), **params)
 
     primitive = Primitive(name)
     primitive.def_impl(plain)
@@ -84,7 +84,7 @@ def _bilinear(
         lambda a, b, **params: a.update(shape=shape(a, b, **params), dtype=params["dtype"], weak_type=False)
     )
     mlir.register_lowering(primitive, mlir.lower_fun(plain, multiple_results=False))
-    mlir.register_lowering(primitive, mlir.lower_fun(widened, multiple_results=False), platform="cpu")
+    mlir.register_lowering(primitive, mlir.lower_fun(on_cpu_in_float32, multiple_results=False), platform="cpu")
     ad.defbilinear(primitive, *cotangents)
     batching.primitive_batchers[primitive] = batched
     return primitive
@@ -156,8 +156,8 @@ def _gradient_on_cpu(a: jax.Array, b: jax.Array, *, stacked: int, **params: Any)
     rows, a_width, b_width = math.prod(a.shape[stacked:-1]), a.shape[-1], b.shape[-1]
     if rows * b_width + a_width * b_width < rows * a_width:  # less to transpose: b, and then the result
         return lax.optimization_barrier(_gradient_on_cpu(b, a, stacked=stacked, **params)).mT
-    turned = _row_major(lax.collapse(a, stacked, a.ndim - 1).mT)
-    return _contract(turned, b, (1, 0), stacked, **params)
+    transposed = _row_major(lax.collapse(a, stacked, a.ndim - 1).mT)
+    return _contract(transposed, b, (1, 0), stacked, **params)
 
 
 def _first_cotangent(cotangent: jax.Array, a: Any, b: jax.Array, **params: Any) -> jax.Array:

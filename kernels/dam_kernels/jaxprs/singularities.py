@@ -32,13 +32,13 @@ def _inverse(x: jax.Array) -> jax.Array:
 
 @jax.custom_jvp
 @tracing.closes_over_nothing
-def _root(x: jax.Array) -> jax.Array:
+def _sqrt(x: jax.Array) -> jax.Array:
     return lax.sqrt(x)
 
 
-@_root.defjvp
-def _root_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    root = _root(*primals)
+@_sqrt.defjvp
+def _sqrt_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    root = _sqrt(*primals)
     return root, tangents[0] * (0.5 * _inverse(root))
 
 
@@ -60,10 +60,10 @@ def _quotient_jvp(primals: tuple[jax.Array, jax.Array], tangents: tuple[Any, Any
 _quotient.defjvp(_quotient_jvp, symbolic_zeros=True)
 
 
-def _with_finite_slope(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
+def _with_finite_derivative(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
     name = eqn.primitive.name
     if name in ("sqrt", "div"):  # Adam's, which run on every weight at every step
-        return [(_root if name == "sqrt" else _quotient)(*operands)]
+        return [(_sqrt if name == "sqrt" else _quotient)(*operands)]
     singular = operands[0] == 0
     if name == "pow":
         singular &= jnp.real(operands[1]) < 1
@@ -72,7 +72,7 @@ def _with_finite_slope(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
     return [jnp.where(singular, value, regular)]
 
 
-FINITE_SLOPES = Rewrite(_is_singular, _with_finite_slope)
+FINITE_DERIVATIVES = Rewrite(_is_singular, _with_finite_derivative)
 
 
 def _multiplies(eqn: core.JaxprEqn) -> bool:

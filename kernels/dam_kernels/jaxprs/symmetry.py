@@ -29,7 +29,7 @@ _TRUE_DERIVATIVES = axes.ELEMENTWISE.union(
 
 def obstacle(jaxpr: core.Jaxpr) -> str | None:
     """What keeps the proof from going through, or None."""
-    if activity.has_lasting_effects(jaxpr) or activity.prints(jaxpr):
+    if activity.has_external_effects(jaxpr) or activity.prints(jaxpr):
         return "a side effect"
     for eqn in tracing.walk(jaxpr):
         name = eqn.primitive.name
@@ -37,14 +37,14 @@ def obstacle(jaxpr: core.Jaxpr) -> str | None:
         if not all(eq.is_ordinary_float(atom) for atoms in floats for atom in atoms):
             return "a complex or very narrow type"
         if name == "custom_jvp_call":
-            if all(floats) and not _is_one_function_of_each_element(eqn):
+            if all(floats) and not _is_elementwise_rule(eqn):
                 return "a custom derivative rule"
         elif name not in _TRUE_DERIVATIVES and (all(floats) or eqn.effects):
             return "a custom derivative rule" if name == "custom_vjp_call" else name
     return None
 
 
-def _is_one_function_of_each_element(eqn: core.JaxprEqn) -> bool:
+def _is_elementwise_rule(eqn: core.JaxprEqn) -> bool:
     """As with `jax.nn.relu`. Whatever slope the rule gives is then that of some function of one number.
 
     But the value that the rule returns must have that slope too, as it has if the rule calls its own function.
@@ -59,11 +59,11 @@ def _is_one_function_of_each_element(eqn: core.JaxprEqn) -> bool:
     def as_the_rule_gives_it(x: jax.Array) -> jax.Array:
         return jax.jvp(function, (x,), (x,))[0]
 
-    def slope(of: Any) -> eq.Body:
+    def derivative(of: Any) -> eq.Body:
         return tracing.without_dead_code(lambda x, t: jax.jvp(of, (x,), (t,))[1], *[arrays[0].aval] * 2).body
 
     try:
-        first, second = slope(function), slope(as_the_rule_gives_it)
+        first, second = derivative(function), derivative(as_the_rule_gives_it)
     except Exception:  # the rule has no derivative of its own
         return False
     is_same = not first.consts and not second.consts and str(first.jaxpr) == str(second.jaxpr)

@@ -118,21 +118,21 @@ def walk_within(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
         yield from walk(inner)
 
 
-def has_products(eqn: core.JaxprEqn) -> bool:
-    return eqn.primitive.name in eq.PRODUCTS or any(each.primitive.name in eq.PRODUCTS for each in walk_within(eqn))
+def has_matmuls(eqn: core.JaxprEqn) -> bool:
+    return eqn.primitive.name in eq.MATMULS or any(each.primitive.name in eq.MATMULS for each in walk_within(eqn))
 
 
 def derivative(eqn: core.JaxprEqn) -> eq.Body | None:
     """What reverse mode runs for a call with a custom rule, or None if it cannot be differentiated."""
     closed_over = eqn.params.get("num_consts", 0)
-    moving = [i for i, atom in enumerate(eqn.invars) if i >= closed_over and is_inexact(atom.aval)]
+    active = [i for i, atom in enumerate(eqn.invars) if i >= closed_over and is_inexact(atom.aval)]
 
     def forward_and_back(operands: list[Any]) -> Any:
-        def call(moved: dict[int, Any]) -> list[Any]:
-            results = eq.bind(eqn, [moved.get(i, operand) for i, operand in enumerate(operands)])
+        def call(primals: dict[int, Any]) -> list[Any]:
+            results = eq.bind(eqn, [primals.get(i, operand) for i, operand in enumerate(operands)])
             return [result for result in results if is_inexact(jax.typeof(result))]
 
-        results, pullback = jax.vjp(call, {i: operands[i] for i in moving})
+        results, pullback = jax.vjp(call, {i: operands[i] for i in active})
         return results, pullback(results)
 
     try:
@@ -180,7 +180,7 @@ def typed_like(value: jax.Array, model: Any) -> jax.Array:
     return lax.convert_element_type_p.bind(value, new_dtype=want.dtype, weak_type=want.weak_type, sharding=None)
 
 
-def widened(term: jax.Array) -> jax.Array:
+def upcast(term: jax.Array) -> jax.Array:
     """For a sum. In 16 bits, one stops growing after a few hundred terms."""
     return term.astype(jnp.promote_types(term.dtype, jnp.float32))
 

@@ -26,8 +26,8 @@ class Function(Protocol):
 
     def __call__(self, inputs: Arrays) -> Arrays: ...
 
-    def pullback(self, inputs: Arrays, moving: Sequence[int], cotangents: Some) -> Some:
-        """The cotangents of the `moving` inputs. Any that is left out, here or in `cotangents`, is zero."""
+    def pullback(self, inputs: Arrays, active: Sequence[int], cotangents: Some) -> Some:
+        """The cotangents of the `active` inputs. Any that is left out, here or in `cotangents`, is zero."""
 
     def mapped(self, inputs: Sequence[bool]) -> tuple["Function", Sequence[bool]]:
         """The function over a new first axis of all outputs, and which inputs must have it: these at least."""
@@ -37,8 +37,8 @@ def replaced(arrays: Sequence[Any], some: Some) -> Arrays:
     return [some.get(i, array) for i, array in enumerate(arrays)]
 
 
-def call(function: Function, inputs: Arrays, moved: Any) -> Arrays:
-    """`moved` says, from a flag for each input, which outputs have a tangent if the flagged inputs do."""
+def call(function: Function, inputs: Arrays, active_outputs: Any) -> Arrays:
+    """`active_outputs` says, from a flag for each input, which outputs have a tangent if the flagged inputs do."""
 
     @tracing.closes_over_nothing
     def plain(inputs: Arrays) -> Arrays:
@@ -48,8 +48,12 @@ def call(function: Function, inputs: Arrays, moved: Any) -> Arrays:
         flags = [tracing.is_inexact(tangent) and not isinstance(tangent, SymbolicZero) for tangent in tangents[0]]
         outputs = jax.jit(function)(primals[0])
         types = [jax.typeof(output).to_tangent_aval() for output in outputs]
-        moving = tuple(i for i, moves in enumerate(flags) if moves)
-        results = {i: types[i] for i, moves in enumerate(moved(flags)) if moves and tracing.is_inexact(types[i])}
+        moving = tuple(i for i, is_active in enumerate(flags) if is_active)
+        results = {
+            i: types[i]
+            for i, is_active in enumerate(active_outputs(flags))
+            if is_active and tracing.is_inexact(types[i])
+        }
         changes = _bind(function, primals[0], {i: tangents[0][i] for i in moving}, results) if moving else []
         return outputs, replaced(list(map(SymbolicZero, types)), dict(zip(results, changes)))
 
@@ -70,11 +74,11 @@ def _split(operands: Sequence[Any], moving: Sequence[int]) -> tuple[Arrays, Some
 def _forwards(*operands: Any, function: Function, moving: Sequence[int], results: Any) -> Arrays:
     inputs, tangents = _split(operands, moving)
 
-    def of_moving(some: Some) -> Arrays:
+    def of_active(some: Some) -> Arrays:
         outputs = function(replaced(inputs, some))
         return [outputs[i] for i, _ in results]
 
-    return jax.jvp(of_moving, ({i: inputs[i] for i in moving},), (tangents,))[1]
+    return jax.jvp(of_active, ({i: inputs[i] for i in moving},), (tangents,))[1]
 
 
 def _backwards(cotangents: Arrays, *operands: Any, function: Function, moving: Sequence[int], results: Any) -> Arrays:

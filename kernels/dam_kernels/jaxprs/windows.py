@@ -17,7 +17,7 @@ from dam_kernels.jaxprs import equations as eq
 from dam_kernels.jaxprs.shared_product import shared_product
 
 # Patches that are this many times as large as the input and output together are made again for the backward pass.
-_MAX_KEPT_PATCHES = 2
+_MAX_SAVED_IM2COL = 2
 
 
 def convolve(meaning: eq.Convolution, images: jax.Array, kernel: jax.Array, dtype: Any) -> jax.Array:
@@ -27,30 +27,30 @@ def convolve(meaning: eq.Convolution, images: jax.Array, kernel: jax.Array, dtyp
     kernel = kernel.transpose(*kernel_axes[2:], kernel_axes[1], kernel_axes[0])  # [*window, group's channels, outputs]
     window = meaning.window
 
-    def on_patches(images: jax.Array, kernel: jax.Array) -> jax.Array:
+    def as_matmul(images: jax.Array, kernel: jax.Array) -> jax.Array:
         taps = _taps(images, window, fill=0)
         if meaning.groups > 1:
-            return _grouped_product(taps, kernel, meaning, dtype)
+            return _grouped_matmul(taps, kernel, meaning, dtype)
         matrix = lax.collapse(kernel, 0, -1)
         with jax.named_scope(eq.IM2COL):
             return shared_product(jnp.concatenate(taps, -1), matrix, 0, meaning.precision, dtype)
 
     pixels = len(images) * math.prod(window.output)
     patches = pixels * math.prod(window.shape) * images.shape[-1]
-    is_large = patches > _MAX_KEPT_PATCHES * (images.size + pixels * kernel.shape[-1])
+    is_large = patches > _MAX_SAVED_IM2COL * (images.size + pixels * kernel.shape[-1])
     # Each derivative uses up one checkpoint, and a meta-gradient takes two.
-    result = (jax.checkpoint(jax.checkpoint(on_patches)) if is_large else on_patches)(images, kernel)
+    result = (jax.checkpoint(jax.checkpoint(as_matmul)) if is_large else as_matmul)(images, kernel)
     return jnp.moveaxis(result, range(result.ndim), (output_axes[0], *output_axes[2:], output_axes[1]))
 
 
-def _grouped_product(taps: Sequence[jax.Array], kernel: jax.Array, meaning: eq.Convolution, dtype: Any) -> jax.Array:
+def _grouped_matmul(taps: Sequence[jax.Array], kernel: jax.Array, meaning: eq.Convolution, dtype: Any) -> jax.Array:
     pixels, (inputs, outputs) = taps[0].shape[:-1], kernel.shape[-2:]
     grouped = [tap.reshape(*pixels, meaning.groups, inputs) for tap in taps]
     kernels = kernel.reshape(len(taps), inputs, meaning.groups, outputs // meaning.groups)
     if inputs == 1:  # depthwise: too little to sum for a matrix product
-        wide = jnp.promote_types(dtype, jnp.float32)
+        accumulator = jnp.promote_types(dtype, jnp.float32)
         result = functools.reduce(
-            jnp.add, (tap.astype(wide) * own[0].astype(wide) for tap, own in zip(grouped, kernels))
+            jnp.add, (tap.astype(accumulator) * own[0].astype(accumulator) for tap, own in zip(grouped, kernels))
         )
     else:
         patches, matrices = jnp.concatenate(grouped, -1), lax.collapse(kernels, 0, 2)
@@ -75,8 +75,8 @@ def _taps(array: jax.Array, window: eq.Window, fill: float) -> list[jax.Array]:
     for i, (low, _) in enumerate(window.padding):
         # Exactly as far as the last window reaches, in whole strides.
         reach = window.output[i] + (window.shape[i] - 1) * window.dilation[i] // window.strides[i]
-        spread = (array.shape[i + 1] - 1) * window.input_dilation[i] + 1
-        padding[i + 1] = low, reach * window.strides[i] - spread - low, window.input_dilation[i] - 1
+        dilated = (array.shape[i + 1] - 1) * window.input_dilation[i] + 1
+        padding[i + 1] = low, reach * window.strides[i] - dilated - low, window.input_dilation[i] - 1
     taps = [lax.pad(array, jnp.array(fill, array.dtype), padding) if any(map(any, padding)) else array]
     for i in range(len(window.shape)):
         taps = [part for tap in taps for part in _along_axis(tap, i, window)]
@@ -87,7 +87,7 @@ def _along_axis(array: jax.Array, i: int, window: eq.Window) -> list[jax.Array]:
     """A strided slice's cotangent is mostly zeros, so the axis is first dealt into one array for each phase."""
     axis, stride, phases = i + 1, window.strides[i], [array]
     if stride > 1:
-        dealt = array.reshape(*array.shape[:axis], -1, stride, *array.shape[axis + 1 :])
-        phases = [phase.squeeze(axis + 1) for phase in lax.split(dealt, [1] * stride, axis + 1)]
+        by_phase = array.reshape(*array.shape[:axis], -1, stride, *array.shape[axis + 1 :])
+        phases = [phase.squeeze(axis + 1) for phase in lax.split(by_phase, [1] * stride, axis + 1)]
     starts = [divmod(place * window.dilation[i], stride) for place in range(window.shape[i])]
     return [lax.slice_in_dim(phases[phase], start, start + window.output[i], axis=axis) for start, phase in starts]

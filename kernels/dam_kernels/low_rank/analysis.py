@@ -22,7 +22,7 @@ class Use(NamedTuple):
 
     leaf: int
     operand: int  # which operand of the equation is the leaf
-    meaning: eq.Product | eq.Lookup
+    meaning: eq.Matmul | eq.Lookup
     inward: views.Axis  # the part of the leaf that is contracted or indexed
     outward: views.Axis  # the part that reaches the output
     layers: views.View  # the parts that scans have sliced away, outermost first
@@ -57,7 +57,7 @@ class Program(NamedTuple):
     leaf_count: int
     uses: dict[Site, Use]
     blocked: dict[int, str]  # leaves that meet something other than a product or a look-up
-    spread: set[int]  # leaves whose gradient is summed over devices
+    varying: set[int]  # leaves whose gradient is summed over devices
     views: set[core.Var]  # results of equations that still are a leaf, rearranged
     slicings: set[tuple[int, views.View]]  # each leaf that a scan slices, with the parts sliced away so far
     blocks: dict[Any, Callable[..., Any]]  # the interpreter's jitted residual blocks, which all steps share
@@ -75,29 +75,29 @@ class _Tracked(NamedTuple):
     rounded: bool = False  # whether it has been cast to a type with fewer digits
 
 
-def trace(function: Callable[..., Any], leaves: Sequence[Any], *inputs: Any, patches: bool = False) -> Program:
+def trace(function: Callable[..., Any], leaves: Sequence[Any], *inputs: Any, im2col: bool = False) -> Program:
     """Traces `function(leaves, *inputs)` and records how it uses each leaf.
 
-    The trace is first spelled anew where that spares forming a weight. With `patches`, convolutions become products.
+    The trace is first spelled anew where that spares forming a weight. With `im2col`, convolutions become products.
     """
     program = analyse(tracing.stage(function, list(leaves), *inputs), len(leaves))
     if _may_have_adapters(program):
         program = analyse(assembled.low_rank(program.staged), len(leaves))
     if {_JOINED, _SLICED} & set(program.blocked.values()) and assembled.joins_layers(program.body.jaxpr):
         program = analyse(assembled.layer_ranges(program.staged), len(leaves))
-    if _JOINED in program.blocked.values() or (patches and canonicalisation.has_windows(program.staged)):
-        respelled = tracing.trace(canonicalisation.respelled(program.staged, patches), list(leaves), *inputs)
-        program = analyse(respelled, len(leaves))
+    if _JOINED in program.blocked.values() or (im2col and canonicalisation.has_windows(program.staged)):
+        canonicalised = tracing.trace(canonicalisation.canonicalised(program.staged, im2col), list(leaves), *inputs)
+        program = analyse(canonicalised, len(leaves))
     return program
 
 
 def _may_have_adapters(program: Program) -> bool:
     """Whether a leaf may be one of two thin factors. The rewrite itself finds out, at the price of another trace."""
     met = {_TIMES_A_WEIGHT, "has a batch axis in a product", _JOINED, _SLICED} & set(program.blocked.values())
-    is_narrow = any(
+    has_small_rank = any(
         2 * views.size(use.inward) <= min(use.tokens, views.size(use.outward)) for use in program.uses.values()
     )
-    return (bool(met) or is_narrow) and any(map(assembled.is_thin, tracing.walk(program.body.jaxpr)))
+    return (bool(met) or has_small_rank) and any(map(assembled.is_low_rank, tracing.walk(program.body.jaxpr)))
 
 
 def analyse(staged: tracing.Staged, leaf_count: int) -> Program:
@@ -127,7 +127,7 @@ def obstacles(
     for program in programs:
         found = program.blocked | found
     for program in stepped_on:
-        found = dict.fromkeys(program.spread, "has its gradient summed over devices") | found
+        found = dict.fromkeys(program.varying, "has its gradient summed over devices") | found
     for use in (use for program in programs for use in program.uses.values()):
         if cuts.setdefault(use.leaf, use.cut) != use.cut:
             found.setdefault(use.leaf, "is cut into rows and columns in more than one way")
@@ -170,8 +170,8 @@ def _follow_equation(
     first = operands[0]
     match meaning := eq.meaning(eqn):
         case eq.Rearrange(permutation) if first:
-            moved = first.view if permutation is None else tuple(first.view[axis] for axis in permutation)
-            view = views.reshape(moved, eq.shape_of(eqn.outvars[0]))
+            permuted = first.view if permutation is None else tuple(first.view[axis] for axis in permutation)
+            view = views.reshape(permuted, eq.shape_of(eqn.outvars[0]))
             gained = _digits(eqn.outvars[0]) - _digits(eqn.invars[0])
             if view is None:
                 _block(program, operands, "is reshaped across transposed axes")
@@ -179,10 +179,10 @@ def _follow_equation(
                 _block(program, operands, _QUANTISED)
             else:
                 return [first._replace(view=view, rounded=first.rounded or gained < 0)]
-        case eq.Spread() if first:
-            program.spread.add(first.leaf)
+        case eq.Pvary() if first:
+            program.varying.add(first.leaf)
             return operands
-        case eq.Product() | eq.Lookup():
+        case eq.Matmul() | eq.Lookup():
             _record_use(program, eqn, meaning, operands, site, lengths)
         case eq.Call(body):
             return _follow(program, body, operands, site, lengths)
@@ -213,7 +213,7 @@ def _digits(atom: Any) -> int:
 def _record_use(
     program: Program,
     eqn: core.JaxprEqn,
-    meaning: eq.Product | eq.Lookup,
+    meaning: eq.Matmul | eq.Lookup,
     operands: list[_Tracked | None],
     site: Site,
     lengths: tuple[int, ...],
@@ -229,7 +229,7 @@ def _record_use(
     if len(weight.view) < 2:
         _block(program, [weight], "is a vector")
         return
-    inward_axes = meaning.contracted[operand] if isinstance(meaning, eq.Product) else (meaning.axis,)
+    inward_axes = meaning.contracted[operand] if isinstance(meaning, eq.Matmul) else (meaning.axis,)
     inward = views.flatten(weight.view[axis] for axis in inward_axes)
     outward = views.flatten(pieces for axis, pieces in enumerate(weight.view) if axis not in inward_axes)
     if isinstance(meaning, eq.Lookup) and inward != views.canonical(inward):

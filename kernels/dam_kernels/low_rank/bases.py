@@ -56,11 +56,11 @@ class Basis:
         scaled = self.decays and len(self.matrices) == 1  # a mixture is already scaled
         return Coefficients(coordinates[0] if scaled else None, coordinates[len(self.matrices) :])
 
-    def formed(self, coordinates: jax.Array) -> jax.Array:
+    def materialised(self, coordinates: jax.Array) -> jax.Array:
         """The array with these coordinates."""
         if meshes.is_sharded(self.matrices[0]):
             sharding = jax.typeof(self.matrices[0]).sharding
-            return jax.sharding.auto_axes(Basis.formed, out_sharding=sharding)(self, coordinates)
+            return jax.sharding.auto_axes(Basis.materialised, out_sharding=sharding)(self, coordinates)
         like, cut, gradients = self.matrices[0], self.cut, updates.join(self.gradients)
         if views.lies_transposed(cut):  # turning the thin factors spares turning the matrix
             cut = cut._replace(rows=cut.columns, columns=cut.rows)
@@ -68,7 +68,7 @@ class Basis:
         total = views.as_matrices(self._mixture(coordinates), cut)
         for update in gradients:
             total = updates.added_to(total, update, coordinates[len(self.matrices) :])
-        return dithering.narrowed(views.as_leaf(total, cut, like.shape), like.dtype)
+        return dithering.downcast(views.as_leaf(total, cut, like.shape), like.dtype)
 
     def _mixture(self, coordinates: jax.Array) -> jax.Array:
         parts = [coordinates[i] * matrix for i, matrix in enumerate(self.matrices)]

@@ -11,7 +11,7 @@ from jax import lax
 from dam_kernels.jaxprs import equations as eq
 from dam_kernels.jaxprs import tracing
 from dam_kernels.jaxprs.equations import Site
-from dam_kernels.low_rank import prefixes, rotation, updates, uses, views
+from dam_kernels.low_rank import cancellation, prefixes, updates, uses, views
 from dam_kernels.low_rank.analysis import Program, Use
 from dam_kernels.low_rank.interpreter import Interpreter, Leaf, Record, Taps, Weight
 from dam_kernels.low_rank.prefixes import LossGroup
@@ -36,10 +36,12 @@ def evaluate(losses: LossGroup, points: Sequence[Point], *inputs: Any) -> list[A
     return _run(losses, points, inputs, untapped)[0]
 
 
-def gradients(losses: LossGroup, point: Point, *inputs: Any, apart: bool, rotates: bool) -> tuple[list[Any], Gradients]:
+def gradients(
+    losses: LossGroup, point: Point, *inputs: Any, apart: bool, guards_cancellation: bool
+) -> tuple[list[Any], Gradients]:
     """Each loss's (value, aux) at `point`, and the gradient of their sum as term 1; or with `apart`, a term for each.
 
-    The result can be differentiated in everything, to any order. With `rotates`, it stays accurate where large parts of
+    The result can be differentiated in everything, to any order. With `guards_cancellation`, it stays accurate where large parts of
     the factors cancel.
     """
     count = len(losses.programs)
@@ -73,7 +75,7 @@ def gradients(losses: LossGroup, point: Point, *inputs: Any, apart: bool, rotate
                 terms = [1 + i * apart for i in numbers]
                 steps[use.leaf].append(uses.update(use, record[site], cotangent[site], terms))
     factors = {leaf: updates.join(steps[leaf]) for leaf in point.coefficients}
-    return results, Gradients(dense_grads, rotation.rotated(factors) if rotates else factors)
+    return results, Gradients(dense_grads, cancellation.guarded(factors) if guards_cancellation else factors)
 
 
 def as_constants(losses: LossGroup) -> LossGroup:

@@ -61,9 +61,9 @@ class Interpreter(NamedTuple):
     def equation(self, eqn: core.JaxprEqn, operands: list[Any], site: Site, taps: Taps) -> tuple[list[Any], Record]:
         taps = {inner: tap for inner, tap in taps.items() if inner[: len(site)] == site}
         match meaning := eq.meaning(eqn):
-            case eq.Rearrange() | eq.Spread():
+            case eq.Rearrange() | eq.Pvary():
                 return [Weight(eq.bind(eqn, [operands[0].shared])[0], operands[0].steps)], {}
-            case eq.Product() | eq.Lookup():
+            case eq.Matmul() | eq.Lookup():
                 return self.use(eqn, operands, site, taps)
             case eq.Call(body) if outlining.is_block(eqn):
                 return self.block(body, operands, site, taps)
@@ -106,8 +106,8 @@ class Interpreter(NamedTuple):
         shared, steps = operands[use.operand]
         other = operands[1 - use.operand]
         fed = uses.seen(use, other, shared.dtype)
-        if isinstance(use.meaning, eq.Product) and fed.rows.dtype == shared.dtype:
-            rows = uses.product(use, use.meaning, fed, shared)
+        if isinstance(use.meaning, eq.Matmul) and fed.rows.dtype == shared.dtype:
+            rows = uses.matmul(use, use.meaning, fed, shared)
         else:
             (result,) = eq.bind(eqn, [shared, other] if use.operand == 0 else [other, shared])
             rows = uses.as_rows(use, result, shared.ndim)

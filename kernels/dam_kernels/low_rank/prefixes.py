@@ -25,8 +25,8 @@ def together(programs: Sequence[Program]) -> LossGroup:
     if len(programs) < 2:
         return LossGroup(programs)
     length = 0
-    spellings = [mapping.spellings(program.body.jaxpr, program.leaf_count) for program in programs]
-    for _, first, *others in zip(programs[0].body.jaxpr.eqns, *spellings):
+    signatures = [mapping.signatures(program.body.jaxpr, program.leaf_count) for program in programs]
+    for _, first, *others in zip(programs[0].body.jaxpr.eqns, *signatures):
         if first is None or any(other != first for other in others):
             break
         length += 1
@@ -48,24 +48,24 @@ def _unfit(program: Program, length: int, results: list[core.Var]) -> set[core.V
     if weights := program.views.intersection(results):
         return weights
     jaxpr = program.body.jaxpr
-    moving = [var for var in results if tracing.is_inexact(var.aval)]
-    others = [var for var in (*jaxpr.invars, *results) if var not in moving]
+    active = [var for var in results if tracing.is_inexact(var.aval)]
+    others = [var for var in (*jaxpr.invars, *results) if var not in active]
 
-    def cotangents(moved: list[jax.Array], fixed: list[jax.Array]) -> list[jax.Array]:
-        def tail(moved: list[jax.Array]) -> jax.Array:
+    def cotangents(primals: list[jax.Array], fixed: list[jax.Array]) -> list[jax.Array]:
+        def tail(primals: list[jax.Array]) -> jax.Array:
             values = eq.Values(program.body, fixed[: len(jaxpr.invars)])
-            values.update(zip([*others, *moving], [*fixed, *moved]))
+            values.update(zip([*others, *active], [*fixed, *primals]))
             for eqn in jaxpr.eqns[length:]:
                 values.update(zip(eqn.outvars, eq.bind(eqn, values.read(eqn.invars))))
             return values.read(jaxpr.outvars)[0]
 
-        return jax.grad(tail)(moved)
+        return jax.grad(tail)(primals)
 
     try:
-        backward = tracing.trace(cotangents, *([var.aval for var in group] for group in (moving, others)))
+        backward = tracing.trace(cotangents, *([var.aval for var in group] for group in (active, others)))
     except Exception:  # a result that no gradient reaches may feed something that has no derivative
-        return set(moving)
-    return {var for var, is_zero in zip(moving, tracing.known_zeros(backward.body.jaxpr)) if is_zero}
+        return set(active)
+    return {var for var, is_zero in zip(active, tracing.known_zeros(backward.body.jaxpr)) if is_zero}
 
 
 def inputs(losses: LossGroup) -> list[tuple[core.Var, ...]]:

@@ -107,8 +107,8 @@ def _of_each_row(terms: jax.Array, update: Update) -> jax.Array:
 
 def _exact(dtype: Any) -> Arithmetic:
     """For products that stand in for sums over a dense gradient's elements, which no accelerator rounds."""
-    wide = jnp.promote_types(dtype, jnp.float32)
-    return Arithmetic(wide, wide, lax.Precision.HIGHEST)
+    accumulator = jnp.promote_types(dtype, jnp.float32)
+    return Arithmetic(accumulator, accumulator, lax.Precision.HIGHEST)
 
 
 def _for_each_layer(function: Callable[..., jax.Array], update: Update, *others: Any) -> jax.Array:

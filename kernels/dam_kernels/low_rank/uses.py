@@ -34,7 +34,7 @@ def seen(use: Use, other_operand: jax.Array, weight_dtype: Any) -> Seen:
     return Seen(views.to_canonical(rows, use.inward))
 
 
-def product(use: Use, meaning: eq.Product, fed: Seen, weight: jax.Array) -> jax.Array:
+def matmul(use: Use, meaning: eq.Matmul, fed: Seen, weight: jax.Array) -> jax.Array:
     """X times the shared weight, as `[tokens, width]`."""
     contracted = list(meaning.contracted[use.operand])
     free = [axis for axis in range(weight.ndim) if axis not in contracted]
@@ -81,7 +81,7 @@ def corrected(
         operands=jnp.bfloat16 if weight_dtype == jnp.bfloat16 else accumulator,
         accumulator=accumulator,
         # A look-up is exact, so the product that stands in for it must not round to TF32 or bfloat16.
-        precision=use.meaning.precision if isinstance(use.meaning, eq.Product) else lax.Precision.HIGHEST,
+        precision=use.meaning.precision if isinstance(use.meaning, eq.Matmul) else lax.Precision.HIGHEST,
     )
 
     def with_steps(total: jax.Array) -> jax.Array:
@@ -90,16 +90,18 @@ def corrected(
             total = updates.add(total, fed.rows, oriented, coefficients.terms, arithmetic)
         return total
 
-    wide = rows.astype(accumulator)
+    upcast = rows.astype(accumulator)
     scale = None if coefficients.scale is None else coefficients.scale.astype(accumulator)
-    if isinstance(use.meaning, eq.Product):
-        total = with_steps(wide if scale is None else scale * wide)
+    if isinstance(use.meaning, eq.Matmul):
+        total = with_steps(upcast if scale is None else scale * upcast)
         has_rank_one = any(step.left.shape[-3:-1] == (1, 1) for step in steps)
         return (_computed_once(total) if has_rank_one or scale is not None else total).astype(rows.dtype)
     assert fed.in_range is not None
-    looked_up = jnp.where(fed.in_range, wide, 0) if use.meaning.out_of_range == "drop" else wide  # not the fill value
-    change = with_steps(jnp.zeros_like(wide) if scale is None else (scale - 1) * looked_up)
-    return (wide + _as_read(use.meaning, fed.in_range, change)).astype(rows.dtype)
+    looked_up = (
+        jnp.where(fed.in_range, upcast, 0) if use.meaning.out_of_range == "drop" else upcast
+    )  # not the fill value
+    change = with_steps(jnp.zeros_like(upcast) if scale is None else (scale - 1) * looked_up)
+    return (upcast + _as_read(use.meaning, fed.in_range, change)).astype(rows.dtype)
 
 
 def _computed_once(total: jax.Array) -> jax.Array:

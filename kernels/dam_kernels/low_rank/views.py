@@ -27,8 +27,8 @@ def as_matrices(leaf: jax.Array, cut: Cut) -> jax.Array:
     """The leaf as `[*layers, rows, columns]`."""
     pieces = _pieces(cut)
     order = _leaf_order(pieces)
-    turned = leaf.reshape([pieces[i][0] for i in order]).transpose([order.index(i) for i in range(len(order))])
-    return turned.reshape([size(axis) for axis in (*cut.layers, cut.rows, cut.columns)])
+    transposed = leaf.reshape([pieces[i][0] for i in order]).transpose([order.index(i) for i in range(len(order))])
+    return transposed.reshape([size(axis) for axis in (*cut.layers, cut.rows, cut.columns)])
 
 
 def as_leaf(matrices: jax.Array, cut: Cut, shape: Sequence[int]) -> jax.Array:

@@ -53,8 +53,8 @@ def scan(iteration: tracing.Staged, carry: Any, xs: Any, appended: Sequence[bool
         changes = {i: x for i, x in changes.items() if tracing.is_inexact(x) and not isinstance(x, SymbolicZero)}
         with attempt("the derivative that keeps no copy of the factors"):
             return _jvp(step, given, _with_dependent_carry(jaxpr, given, changes), appended, budget)
-        moved = {i: jax.tree.leaves(given)[i] for i in changes}
-        return jax.jvp(lambda moved: plain(_replaced(given, moved)), (moved,), (changes,))
+        primals = {i: jax.tree.leaves(given)[i] for i in changes}
+        return jax.jvp(lambda primals: plain(_replaced(given, primals)), (primals,), (changes,))
 
     function = jax.custom_jvp(plain)
     function.defjvp(jvp, symbolic_zeros=True)
@@ -62,19 +62,19 @@ def scan(iteration: tracing.Staged, carry: Any, xs: Any, appended: Sequence[bool
     return iteration.unflatten([*last, *ys])
 
 
-def _replaced(given: _Inputs, moved: dict[int, Any]) -> _Inputs:
+def _replaced(given: _Inputs, primals: dict[int, Any]) -> _Inputs:
     leaves, structure = jax.tree.flatten(given)
-    return jax.tree.unflatten(structure, [moved.get(i, leaf) for i, leaf in enumerate(leaves)])
+    return jax.tree.unflatten(structure, [primals.get(i, leaf) for i, leaf in enumerate(leaves)])
 
 
 def _with_dependent_carry(jaxpr: core.Jaxpr, given: _Inputs, changes: dict[int, Any]) -> dict[int, Any]:
     """Adds a tangent of zero for each part of the carry that comes to depend on what moves."""
     flags = [i in changes for i in range(len(jaxpr.constvars) + len(jaxpr.invars))]
-    reached = activity.moved(jaxpr, flags[len(given.consts) :], flags[: len(given.consts)])
+    reached = activity.active_outputs(jaxpr, flags[len(given.consts) :], flags[: len(given.consts)])
     added = {
         i: tracing.zeros(jax.typeof(value))
-        for i, (value, moves) in enumerate(zip(given.carry, reached), len(given.consts))
-        if moves and i not in changes
+        for i, (value, is_active) in enumerate(zip(given.carry, reached), len(given.consts))
+        if is_active and i not in changes
     }
     return _with_dependent_carry(jaxpr, given, changes | added) if added else changes
 
@@ -88,15 +88,15 @@ class _Linearized(NamedTuple):
     stacked: list[core.Var]  # the residuals that must be kept for every step
 
 
-def _linearize(step: _Step, first: _Inputs, moving: Collection[int], appended: Sequence[bool]) -> _Linearized:
-    def of_moving(given: _Inputs, moved: dict[int, Any]) -> Any:
-        carry, ys = step(_replaced(given, moved))
-        moving_carry = [value if i in moving else None for i, value in enumerate(carry, len(given.consts))]
-        return (moving_carry, [y if tracing.is_inexact(jax.typeof(y)) else None for y in ys]), (carry, ys)
+def _linearize(step: _Step, first: _Inputs, active: Collection[int], appended: Sequence[bool]) -> _Linearized:
+    def of_active(given: _Inputs, primals: dict[int, Any]) -> Any:
+        carry, ys = step(_replaced(given, primals))
+        active_carry = [value if i in active else None for i, value in enumerate(carry, len(given.consts))]
+        return (active_carry, [y if tracing.is_inexact(jax.typeof(y)) else None for y in ys]), (carry, ys)
 
     def with_derivative(given: _Inputs) -> Any:
-        moved = {i: leaf for i, leaf in enumerate(jax.tree.leaves(given)) if i in moving}
-        _, derivative, outputs = jax.linearize(partial(of_moving, given), moved, has_aux=True)
+        primals = {i: leaf for i, leaf in enumerate(jax.tree.leaves(given)) if i in active}
+        _, derivative, outputs = jax.linearize(partial(of_active, given), primals, has_aux=True)
         return outputs, derivative
 
     staged = tracing.trace(with_derivative, first)
@@ -171,15 +171,15 @@ def _tangents(
     one_kept, one_x = jax.tree.map(lambda stack: stack[0], (stacks, sliced))
     staged = tracing.trace(derivative, residuals(one_kept), by_position(start, one_x))
 
-    def early(kept: Arrays) -> deferral.Products:
+    def early(kept: Arrays) -> deferral.Matmuls:
         primal = [(value, deferral.Known.PRIMAL) for value in residuals(kept)]
         tangent = [(shared[i], deferral.Known.SHARED_TANGENT) if i in shared else None for i in sorted(changes)]
-        return deferral.early_products(staged.body, [*primal, *tangent])
+        return deferral.early_matmuls(staged.body, [*primal, *tangent])
 
-    def iteration(carry: Arrays, inputs: tuple[Arrays, dict[int, Any], deferral.Products]) -> Any:
-        kept, x, products = inputs
+    def iteration(carry: Arrays, inputs: tuple[Arrays, dict[int, Any], deferral.Matmuls]) -> Any:
+        kept, x, matmuls = inputs
         arguments = jax.tree.leaves((residuals(kept), by_position(carry, x)))
-        return staged.unflatten(deferral.run(staged.body, arguments, products))
+        return staged.unflatten(deferral.run(staged.body, arguments, matmuls))
 
     length = len(given.xs[0])
     inputs = stacks, sliced, jax.vmap(early, axis_size=length)(stacks)

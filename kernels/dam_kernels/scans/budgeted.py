@@ -26,7 +26,7 @@ _Iteration = Callable[[Any, Any], tuple[Any, Any]]
 _MAX_LEVEL_LENGTH = 16
 _MIN_LEVEL_LENGTH = 4
 _MAX_SEPARATE_STACKS = 2  # past it, copying them into one costs less than reading each
-_PADDING_PRICE = 1.15  # in carries kept
+_PADDING_COST = 1.15  # in carries kept
 
 
 class Stacking(NamedTuple):
@@ -84,35 +84,38 @@ def _scan(
 
     start, numbered = (carry, room), (jnp.arange(length, dtype=jnp.int32), xs)
     first = jax.tree.map(lambda leaf: leaf[0], numbered)
-    staged = _with_wide_sums(tracing.trace(iteration, start, first))
-    if activity.has_lasting_effects(staged.body.jaxpr):  # a step that was recomputed would have them again
+    staged = _with_float32_sums(tracing.trace(iteration, start, first))
+    if activity.has_external_effects(staged.body.jaxpr):  # a step that was recomputed would have them again
         budget = math.inf
     carry_bytes = tracing.count_bytes(tracing.types_of(start))
     buffers = [False] * len(jax.tree.leaves(carry)) + [tracing.is_inexact(leaf) for leaf in jax.tree.leaves(room)]
     buffer_bytes = tracing.count_bytes([leaf for leaf in jax.tree.leaves(room) if tracing.is_inexact(leaf)])
     if _keeps_history_once(length, carry_bytes, buffer_bytes, budget):
         (carry, room), ys = appending.scan(staged, start, numbered, buffers, budget)
-    elif _recomputes_nothing(staged, start, first, length, budget):
+    elif _residuals_fit(staged, start, first, length, budget):
         (carry, room), ys = lax.scan(lambda state, x: staged(state, x), start, numbered)
     else:
         (carry, room), ys = _nested_scan(staged, start, numbered, length, levels(length, carry_bytes, budget))
     return carry, room, ys
 
 
-def _with_wide_sums(iteration: tracing.Staged) -> tracing.Staged:
+def _with_float32_sums(iteration: tracing.Staged) -> tracing.Staged:
     """The same iteration. The cotangent of a 16-bit array that all steps share is then summed over them in float32."""
 
-    def is_narrow(value: Any) -> bool:
+    def is_16_bit(value: Any) -> bool:
         return isinstance(value, jax.core.Tracer) and value.dtype in (jnp.bfloat16, jnp.float16)
 
     body = iteration.body
-    wide = {i: value.astype(jnp.float32) for i, value in enumerate(body.consts) if is_narrow(value)}
-    if not wide:
+    in_float32 = {i: value.astype(jnp.float32) for i, value in enumerate(body.consts) if is_16_bit(value)}
+    if not in_float32:
         return iteration
-    fixed = {i: lax.stop_gradient(body.consts[i]) for i in wide}
+    fixed = {i: lax.stop_gradient(body.consts[i]) for i in in_float32}
 
     def run(inputs: list[Any]) -> list[Any]:
-        consts = [_with_tangent_of(fixed[i], wide[i]) if i in wide else value for i, value in enumerate(body.consts)]
+        consts = [
+            _with_tangent_of(fixed[i], in_float32[i]) if i in in_float32 else value
+            for i, value in enumerate(body.consts)
+        ]
         return eq.run(body._replace(consts=consts), inputs)
 
     return iteration.again(run)
@@ -120,13 +123,13 @@ def _with_wide_sums(iteration: tracing.Staged) -> tracing.Staged:
 
 @jax.custom_jvp
 @tracing.closes_over_nothing
-def _with_tangent_of(value: jax.Array, wide: jax.Array) -> jax.Array:
-    """Nothing reads the value of `wide`, so it is never made."""
+def _with_tangent_of(value: jax.Array, in_float32: jax.Array) -> jax.Array:
+    """Nothing reads the value of `in_float32`, so it is never made."""
     return value
 
 
 @_with_tangent_of.defjvp
-def _tangent_of_wide(primals: tuple[jax.Array, jax.Array], tangents: tuple[Any, jax.Array]) -> tuple[Any, Any]:
+def _with_tangent_of_jvp(primals: tuple[jax.Array, jax.Array], tangents: tuple[Any, jax.Array]) -> tuple[Any, Any]:
     return _with_tangent_of(*primals), tangents[1].astype(primals[0].dtype)
 
 
@@ -135,7 +138,7 @@ def _keeps_history_once(length: int, carry_bytes: int, history_bytes: int, budge
     return history_bytes > 0 and length * (carry_bytes - history_bytes) <= budget
 
 
-def _recomputes_nothing(iteration: tracing.Staged, carry: Any, x: Any, length: int, budget: float) -> bool:
+def _residuals_fit(iteration: tracing.Staged, carry: Any, x: Any, length: int, budget: float) -> bool:
     """Keeping is the least arithmetic, if it fits. All that a step writes is a bound that needs no further trace."""
     if length * tracing.count_bytes(tracing.types_of(carry)) > budget:
         return False
@@ -181,7 +184,7 @@ def _factors(length: int, count: int) -> list[int]:
         padded.append(math.ceil(left ** (1 / remaining) - 1e-9))
         left = math.ceil(left / padded[-1])
     exact = _exact_factors(length, count)
-    return exact if sum(exact) <= _PADDING_PRICE * sum(padded) else padded
+    return exact if sum(exact) <= _PADDING_COST * sum(padded) else padded
 
 
 @functools.cache

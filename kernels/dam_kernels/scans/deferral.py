@@ -17,7 +17,7 @@ from dam_kernels.jaxprs import equations as eq
 from dam_kernels.jaxprs import outlining
 from dam_kernels.jaxprs.equations import Site
 
-Products = dict[Site, jax.Array]
+Matmuls = dict[Site, jax.Array]
 
 
 class Known(enum.Enum):
@@ -30,11 +30,11 @@ class Known(enum.Enum):
 _Early = tuple[Any, Known] | None
 
 
-def early_products(body: eq.Body, inputs: Sequence[_Early], path: Site = ()) -> Products:
+def early_matmuls(body: eq.Body, inputs: Sequence[_Early], path: Site = ()) -> Matmuls:
     """The products and look-ups in a linear jaxpr that need only the given inputs, and read a shared tangent."""
     known: dict[core.Var, _Early] = dict(zip(body.jaxpr.invars, inputs))
     known |= {var: (value, Known.PRIMAL) for var, value in zip(body.jaxpr.constvars, body.consts)}
-    products: Products = {}
+    matmuls: Matmuls = {}
     for index, eqn in enumerate(body.jaxpr.eqns):
         operands = [
             (atom.val, Known.PRIMAL) if isinstance(atom, core.Literal) else known.get(atom) for atom in eqn.invars
@@ -47,32 +47,32 @@ def early_products(body: eq.Body, inputs: Sequence[_Early], path: Site = ()) -> 
             case eq.Rearrange() if len(ready) == len(operands):
                 known[eqn.outvars[0]] = eq.bind(eqn, ready)[0], Known.SHARED_TANGENT
             # The results of all steps are kept, so each must be smaller than the matrix that it saves writing.
-            case eq.Product() | eq.Lookup() if len(ready) == len(operands):
+            case eq.Matmul() | eq.Lookup() if len(ready) == len(operands):
                 if math.prod(eq.shape_of(eqn.outvars[0])) < tangents[0].size:
-                    products[(*path, index)] = eq.bind(eqn, ready)[0]
+                    matmuls[(*path, index)] = eq.bind(eqn, ready)[0]
             case eq.Call(inner):
-                products |= early_products(inner, operands, (*path, index))
+                matmuls |= early_matmuls(inner, operands, (*path, index))
             case eq.Scan() as scan:
-                products |= _in_scan(scan, operands, (*path, index))
-    return products
+                matmuls |= _in_scan(scan, operands, (*path, index))
+    return matmuls
 
 
-def _in_scan(scan: eq.Scan, operands: Sequence[_Early], site: Site) -> Products:
+def _in_scan(scan: eq.Scan, operands: Sequence[_Early], site: Site) -> Matmuls:
     sliced = operands[scan.constants + scan.carried :]
 
-    def iteration(_: None, slices: list[Any]) -> tuple[None, Products]:
+    def iteration(_: None, slices: list[Any]) -> tuple[None, Matmuls]:
         own = [whole and (part, whole[1]) for part, whole in zip(slices, sliced)]
-        return None, early_products(scan.body, [*operands[: scan.constants], *[None] * scan.carried, *own], site)
+        return None, early_matmuls(scan.body, [*operands[: scan.constants], *[None] * scan.carried, *own], site)
 
     return lax.scan(iteration, None, [whole and whole[0] for whole in sliced], length=scan.length)[1]
 
 
-def run(body: eq.Body, inputs: Sequence[Any], products: Products) -> list[Any]:
-    """Runs the jaxpr, taking the results of `products` as given."""
+def run(body: eq.Body, inputs: Sequence[Any], matmuls: Matmuls) -> list[Any]:
+    """Runs the jaxpr, taking the results of `matmuls` as given."""
     values, blocks = eq.Values(body, inputs), dict[Any, Callable[..., list[Any]]]()
     for index, eqn in enumerate(body.jaxpr.eqns):
         operands = values.read(eqn.invars)
-        within = {site[1:]: product for site, product in products.items() if site[0] == index}
+        within = {site[1:]: matmul for site, matmul in matmuls.items() if site[0] == index}
         match eq.meaning(eqn) if within else None:
             case None:
                 results = eq.bind(eqn, operands)
@@ -89,13 +89,13 @@ def run(body: eq.Body, inputs: Sequence[Any], products: Products) -> list[Any]:
     return values.read(body.jaxpr.outvars)
 
 
-def _run_scan(scan: eq.Scan, operands: list[Any], products: Products) -> list[Any]:
+def _run_scan(scan: eq.Scan, operands: list[Any], matmuls: Matmuls) -> list[Any]:
     first_sliced = scan.constants + scan.carried
 
-    def iteration(carry: list[Any], sliced: tuple[list[Any], Products]) -> tuple[list[Any], list[Any]]:
+    def iteration(carry: list[Any], sliced: tuple[list[Any], Matmuls]) -> tuple[list[Any], list[Any]]:
         outputs = run(scan.body, [*operands[: scan.constants], *carry, *sliced[0]], sliced[1])
         return outputs[: scan.carried], outputs[scan.carried :]
 
-    start, sliced = operands[scan.constants : first_sliced], (operands[first_sliced:], products)
+    start, sliced = operands[scan.constants : first_sliced], (operands[first_sliced:], matmuls)
     carry, stacked = lax.scan(iteration, start, sliced, length=scan.length, **scan.options)
     return [*carry, *stacked]

@@ -213,11 +213,11 @@ def _unrolled(scan: eq.Scan, operands: list[Any]) -> list[Any]:
     whole = [_split(operand, None) for operand in operands[:first_sliced]]
     constants, carry = whole[: scan.constants], whole[scan.constants :]
     sliced = [_split(operand, 0).parts for operand in operands[first_sliced:]]
-    recomputes = any(map(checkpoints.is_around_products, tracing.walk(scan.body.jaxpr)))
+    rematerialises = any(map(checkpoints.is_around_matmuls, tracing.walk(scan.body.jaxpr)))
 
     @jax.jit  # so that it is traced and lowered once
     def layer(constants: list[Any], carry: list[Any], parts: list[Any]) -> tuple[list[Any], list[Any]]:
-        if recomputes:  # as the loop did, this keeps a checkpointed layer apart from its first computation
+        if rematerialises:  # as the loop did, this keeps a checkpointed layer apart from its first computation
             carry, parts = lax.optimization_barrier((carry, parts))
         outputs = eq.run(scan.body, [*constants, *carry, *(lax.squeeze(part, [0]) for part in parts)])
         return outputs[: scan.carried], [lax.expand_dims(output, [0]) for output in outputs[scan.carried :]]

@@ -34,7 +34,7 @@ class _Grams(NamedTuple):
     cancels: jax.Array  # `[*layers]`
 
 
-def rotated(factors: dict[int, tuple[Update, ...]]) -> dict[int, tuple[Update, ...]]:
+def guarded(factors: dict[int, tuple[Update, ...]]) -> dict[int, tuple[Update, ...]]:
     """The same gradients. One-hot rows are exact as they are."""
     places = [
         (leaf, i)
@@ -47,7 +47,7 @@ def rotated(factors: dict[int, tuple[Update, ...]]) -> dict[int, tuple[Update, .
     pairs = [factors[leaf][i][:2] for leaf, i in places]
     grams = [_grams(lax.stop_gradient(factors[leaf][i])) for leaf, i in places]
     is_accurate = ~refusals.anywhere(functools.reduce(jnp.logical_or, (own.cancels.any() for own in grams)))
-    found = dict(zip(places, lax.cond(is_accurate, lambda pairs, _: pairs, _all_rotated, pairs, grams)))
+    found = dict(zip(places, lax.cond(is_accurate, lambda pairs, _: pairs, _all_transformed, pairs, grams)))
     return {
         leaf: tuple(Update._make((*found.get((leaf, i), own[:2]), own.term)) for i, own in enumerate(updates))
         for leaf, updates in factors.items()
@@ -61,28 +61,28 @@ def _rows(factor: jax.Array) -> jax.Array:
 @jax.jit
 def _grams(update: Update) -> _Grams:
     terms = _rows(update.term)
-    narrow = min(update.left.dtype, update.right.dtype, key=lambda dtype: dtype.itemsize)
+    lowest = min(update.left.dtype, update.right.dtype, key=lambda dtype: dtype.itemsize)
 
     def gram(factor: jax.Array) -> jax.Array:
-        factor, wide = factor.astype(narrow), jnp.promote_types(narrow, jnp.float32)
-        return jnp.where(terms == terms.mT, shared_product(factor, factor, 1, None, wide, factor.ndim - 2), 0)
+        factor, accumulator = factor.astype(lowest), jnp.promote_types(lowest, jnp.float32)
+        return jnp.where(terms == terms.mT, shared_product(factor, factor, 1, None, accumulator, factor.ndim - 2), 0)
 
     left, right = gram(_rows(update.left)), gram(_rows(update.right))
     each, whole = jnp.trace(left * right, axis1=-2, axis2=-1), jnp.sum(left * right, (-2, -1))
     return _Grams(left, right, terms[..., 0], each > MAX_CANCELLATION * whole)
 
 
-def _all_rotated(pairs: list[tuple[jax.Array, ...]], grams: list[_Grams]) -> list[tuple[jax.Array, ...]]:
-    return list(map(_pair_rotated, pairs, grams))
+def _all_transformed(pairs: list[tuple[jax.Array, ...]], grams: list[_Grams]) -> list[tuple[jax.Array, ...]]:
+    return list(map(_pair_transformed, pairs, grams))
 
 
 @jax.jit
-def _pair_rotated(pair: tuple[jax.Array, ...], grams: _Grams) -> tuple[jax.Array, ...]:
-    rotation = _rotation(grams)
-    return tuple(_times(rotation, factor) for factor in pair)
+def _pair_transformed(pair: tuple[jax.Array, ...], grams: _Grams) -> tuple[jax.Array, ...]:
+    basis = _eigenbasis(grams)
+    return tuple(_times(basis, factor) for factor in pair)
 
 
-def _rotation(grams: _Grams) -> jax.Array:
+def _eigenbasis(grams: _Grams) -> jax.Array:
     def normalised(gram: jax.Array) -> jax.Array:
         return gram / jnp.trace(gram, axis1=-2, axis2=-1)[..., None, None]
 
@@ -95,7 +95,7 @@ def _rotation(grams: _Grams) -> jax.Array:
     return jnp.where(cancels, jnp.take_along_axis(vectors.mT, places[..., None], -2), eye)
 
 
-def _times(rotation: jax.Array, factor: jax.Array) -> jax.Array:
-    rows = tracing.widened(_rows(factor))
-    turned = jnp.matmul(rotation.astype(rows.dtype), rows, precision=lax.Precision.HIGHEST)
-    return turned.astype(factor.dtype).reshape(factor.shape)
+def _times(basis: jax.Array, factor: jax.Array) -> jax.Array:
+    rows = tracing.upcast(_rows(factor))
+    transformed = jnp.matmul(basis.astype(rows.dtype), rows, precision=lax.Precision.HIGHEST)
+    return transformed.astype(factor.dtype).reshape(factor.shape)
