@@ -1,9 +1,9 @@
 """Learns to tell 20 unseen handwritten characters apart from one drawing of each, with MAML and its relatives.
 
 MAML (Finn et al. 2017) trains a network so that a few gradient steps on a new task fit it. First-order MAML drops the
-second derivatives, ANIL (Raghu et al. 2020) steps only the last layer, and MAML++ (Antoniou et al. 2019) learns a rate
-for each layer and step and scores every step. The rivals are nearest neighbours, on pixels and on the features of a
-network that was trained as a plain classifier.
+second derivatives, ANIL (Raghu et al. 2020) adapts only the last layer, and MAML++ (Antoniou et al. 2019) learns a
+learning rate for each layer and step, and takes the query loss after every step. The baselines are nearest neighbours,
+on pixels and on the features of a network that was trained as an ordinary classifier.
 
     python examples/few_shot_images.py FILE.npz
 
@@ -33,8 +33,8 @@ Params = dict[str, Any]
 
 
 class Rates(NamedTuple):
-    outer: float  # Adam's
-    inner: float = 0.0  # of the steps within a task
+    outer: float  # Adam's learning rate
+    inner: float = 0.0  # the inner loop's learning rate
 
 
 class Size(NamedTuple):
@@ -138,7 +138,7 @@ def new_learner(arm: str, params: Params, rate: float) -> tuple[meta.Learner, me
         mask={"body": arm != "ANIL", "head": True},
         method="first_order" if arm == "first-order MAML" else "auto",
     )
-    # The classes come in any order, so there is nothing to learn about where the head should start.
+    # The labels are shuffled in each episode, so the head's initialisation is fixed at zero and not learned.
     return learner, learner.init({"body": params["body"], "head": jnp.zeros((FEATURES, WAYS))})
 
 
@@ -153,7 +153,7 @@ def task_loss(arm: str, params: Params, support: Any, query: Any, key: jax.Array
 
 
 def nearest(support: jax.Array, query: jax.Array) -> jax.Array:
-    """By the cosine."""
+    """Each query's nearest support example, by cosine similarity."""
     support, query = (jnp.reshape(side, (WAYS, -1)).astype(float) for side in (support, query))
     return jnp.argmax(query @ support.T / jnp.linalg.norm(support, axis=1), 1)
 
@@ -177,12 +177,12 @@ def score(arm: str, params: Params, rates: Rates, episodes: Episodes) -> float:
 
 
 def untrained(data: Data) -> dict[str, float]:
-    """The test scores of rivals that need no training."""
+    """The test scores of the baselines that need no training."""
     return {"nearest pixels": percent_right([nearest(*episode) for episode in zip(*data["test"])])}
 
 
 def begin(arm: str, data: Data, size: Size, seed: int, updates: int) -> tuple[Params, list[Any]]:
-    """The first weights, and each update's support and query."""
+    """The initial weights, and each update's support and query."""
     rng = np.random.default_rng(seed)
     return init(arm, data, seed), [sample(arm, data, rng) for _ in range(updates)]
 
@@ -198,14 +198,14 @@ def optimizer(rates: Rates) -> optax.GradientTransformation:
 
 
 def train(arm: str, rates: Rates, data: Data, size: Size, seed: int, updates: int, **hooks: Any) -> Params:
-    """The weights are averaged over about the last tenth of the updates, which does the work of a decaying rate."""
+    """The weights are averaged over about the last tenth of the updates, in place of learning rate decay."""
     params, batches = begin(arm, data, size, seed, updates)
     options = {"optimizer": optimizer(rates), "steps": updates, "average": 10} | hooks
     return training.train(gradient(arm, rates.inner), params, batches.__getitem__, jax.random.key(seed), **options)
 
 
 def best_on_dev(arm: str, data: Data, size: Size, seed: int, updates: int) -> tuple[Params, dict[float, float]]:
-    """Also returns the dev scores, by the seconds that had passed."""
+    """Early stopping: the weights with the best dev score, and all dev scores by elapsed seconds."""
     started, curve, models = time.perf_counter(), {}, []
 
     def evaluate(count: int, params: Params) -> None:

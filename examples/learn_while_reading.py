@@ -1,9 +1,9 @@
 """Trains a language model that keeps learning from the text that it reads, and tests it on unseen topics.
 
-This is end-to-end test-time training (Tandon et al. 2025), shrunk. The model sees only the last few words. After it has
-predicted a chunk of words, one MLP takes a gradient step on that chunk, and so remembers the text so far. Training
-lowers the loss of the whole reading, through those steps, either exactly or to first order. The rivals are trained
-plainly, and then read with frozen weights or take the same steps.
+This is a small version of end-to-end test-time training (Tandon et al. 2025). The model sees only the last few words.
+After it has predicted a chunk of words, one MLP takes a gradient step on that chunk, and so remembers the text so far.
+Meta-training minimises the loss over the whole passage, differentiating through those steps exactly or to first order.
+The baselines are trained without steps, and are then tested with frozen weights or with the same steps.
 
     python examples/learn_while_reading.py FOLDER
 
@@ -35,8 +35,8 @@ Params = dict[str, Any]
 
 
 class Rates(NamedTuple):
-    outer: float  # Adam's
-    inner: float = 0.0  # of the steps within a task
+    outer: float  # Adam's learning rate
+    inner: float = 0.0  # the inner loop's learning rate
 
 
 class Size(NamedTuple):
@@ -62,7 +62,7 @@ WEIGHT_DECAY = 0.1
 
 
 def load(folder: Path, size: Size) -> Data:
-    """Word 0 stands for all that are outside the vocabulary."""
+    """Word 0 stands for every out-of-vocabulary word."""
     topics = sorted(folder.glob("*/train.jsonl.gz"))
     split_of = dict(zip(topics, itertools.cycle(["train", "dev", "train", "test", "train"])))
     words = {}
@@ -104,7 +104,7 @@ def init(size: Size, seed: int) -> Params:
 
 
 def loss(params: Params, chunk: jax.Array, key: jax.Array) -> jax.Array:
-    """Of one chunk, or of many."""
+    """The next-word cross-entropy of one chunk, or of a batch of chunks."""
     seen = params["table"][chunk]
     hidden = jnp.concatenate([seen[..., back : back + CHUNK, :] for back in range(CONTEXT)], -1) @ params["mix"]
     for mlp in (params["slow"], params["fast"]):
@@ -130,12 +130,12 @@ def perplexity(params: Params, rate: float, passages: jax.Array) -> jax.Array:
 
 
 def score(arm: str, params: Params, rates: Rates, passages: np.ndarray) -> float:
-    """The frozen arm's inner rate is zero."""
+    """The frozen arm's inner learning rate is zero."""
     return float(perplexity(jax.device_put(params, jax.devices()[0]), rates.inner, passages))
 
 
 def begin(arm: str, data: Data, size: Size, seed: int, updates: int) -> tuple[Params, list[Any]]:
-    """The first weights, and each update's support and query."""
+    """The initial weights, and each update's support and query."""
     rng = np.random.default_rng(seed)
     return init(size, seed), [sample(data, rng) for _ in range(updates)]
 
@@ -151,14 +151,14 @@ def optimizer(rates: Rates) -> optax.GradientTransformation:
 
 
 def train(arm: str, rates: Rates, data: Data, size: Size, seed: int, updates: int, **hooks: Any) -> Params:
-    """The weights are averaged over about the last tenth of the updates, which does the work of a decaying rate."""
+    """The weights are averaged over about the last tenth of the updates, in place of learning rate decay."""
     params, batches = begin(arm, data, size, seed, updates)
     options = {"optimizer": optimizer(rates), "steps": updates, "average": 10} | hooks
     return training.train(gradient(arm, rates.inner), params, batches.__getitem__, jax.random.key(seed), **options)
 
 
 def best_on_dev(arm: str, data: Data, size: Size, seed: int, updates: int) -> tuple[Params, dict[float, float]]:
-    """Also returns the dev scores, by the seconds that had passed."""
+    """Early stopping: the weights with the best dev score, and all dev scores by elapsed seconds."""
     started, curve, models = time.perf_counter(), {}, []
 
     def evaluate(count: int, params: Params) -> None:

@@ -1,9 +1,10 @@
 """Meta-learns some late MLPs of a pretrained language model, so that it learns from a passage as it reads it.
 
 This is end-to-end test-time training (Tandon et al. 2025). The model sees one chunk of a passage at a time. After it
-has predicted a chunk, those MLPs take a gradient step on it, and are then all that remembers it. Training lowers the
-loss of the whole reading, through those steps, exactly or to first order. The rivals are the pretrained model and a
-plainly fine-tuned one, each with and without steps. All get the same time to train, and are tested on unseen topics.
+has predicted a chunk, those MLPs take a gradient step on it, and their weights are its only memory of that chunk.
+Meta-training minimises the loss over the whole passage, differentiating through the steps exactly or to first order.
+The baselines are the pretrained model and a fine-tuned one, each with and without steps. All get the same training
+time, and are tested on unseen topics.
 
     python examples/train_at_test_time.py FOLDER
 
@@ -31,14 +32,14 @@ class Size(NamedTuple):
     chunks: int = 6  # in a passage
     tokens: int = 32  # in a chunk
     layers: int = 4  # whose MLPs take the steps
-    layers_after: int = 3  # which take none: SmolLM2's very last MLPs bear only steps too small to help
+    layers_after: int = 3  # which stay frozen: SmolLM2's last MLPs tolerate only steps too small to help
     held_out_passages: int = 24  # of dev, and of test
 
 
 class Arm(NamedTuple):
     method: str | None  # of the meta-gradient; None is plain fine-tuning
-    outer_rate: float  # Adam's; at zero the model stays as it was pretrained
-    inner_rate: float  # of the steps while reading
+    outer_rate: float  # Adam's learning rate; at zero the model stays as it was pretrained
+    inner_rate: float  # the learning rate of the steps while reading
 
 
 QUICK = Size(seconds=3, chunks=3, tokens=16, layers=1, layers_after=0, held_out_passages=4)

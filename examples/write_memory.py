@@ -1,9 +1,9 @@
 """Writes a context into a few memory vectors by gradient descent, and answers a question from them alone.
 
-This is GradMem (arXiv 2603.13875), shrunk. The context is a list of random keys and values. To write, the memory takes
-gradient steps on a transformer's loss of predicting the context. To read, the transformer sees the memory and a key,
-and must give its value. Training improves the reading through the writing, either exactly or to first order. The
-third arm takes no gradient steps: its memory is the output of a forward pass over the context.
+This is a small version of GradMem (arXiv 2603.13875). The context is a list of random keys and values. To write, the
+memory takes gradient steps on a transformer's loss of predicting the context. To read, the transformer sees the memory
+and a key, and must give its value. Meta-training minimises the read loss through the write steps, exactly or to first
+order. The baseline takes no gradient steps: its memory is the output of a forward pass over the context.
 
     python examples/write_memory.py
 """
@@ -29,8 +29,8 @@ Params = dict[str, Any]
 
 
 class Rates(NamedTuple):
-    outer: float  # Adam's
-    inner: float = 0.0  # of the steps within a task
+    outer: float  # Adam's learning rate
+    inner: float = 0.0  # the inner loop's learning rate
 
 
 class Size(NamedTuple):
@@ -51,7 +51,7 @@ WEIGHT_DECAY = 0.01
 
 
 class Transformer(nn.Module):
-    """It has no positions: the order of the pairs does not matter."""
+    """It has no positional encoding, since the order of the pairs does not matter."""
 
     @nn.compact
     def __call__(self, hidden: jax.Array, may_see: np.ndarray) -> jax.Array:
@@ -90,7 +90,7 @@ def init(seed: int) -> Params:
 
 
 def value_logits(params: Params, keys: jax.Array) -> jax.Array:
-    """Each key sees the memory and itself, so one pass answers for all of them."""
+    """Each key attends to the memory and to itself, so one forward pass answers for all keys."""
     may_see = np.eye(SLOTS + len(keys), dtype=bool)
     may_see[:, :SLOTS] = True
     inputs = jnp.concatenate([params["memory"], params["keys"][keys]])
@@ -98,7 +98,7 @@ def value_logits(params: Params, keys: jax.Array) -> jax.Array:
 
 
 def write_loss(params: Params, context: jax.Array, key: jax.Array) -> jax.Array:
-    """It shares the reading's head. With a head of its own, first order could not train that head at all."""
+    """Writing shares its output head with reading. The first-order method could not train a separate one at all."""
     logits = value_logits(params, context[:, 0])
     return optax.softmax_cross_entropy_with_integer_labels(logits, context[:, 1]).sum()
 
@@ -133,7 +133,7 @@ def score(arm: str, params: Params, rates: Rates, contexts: np.ndarray) -> float
 
 
 def begin(arm: str, data: Data, size: Size, seed: int, updates: int) -> tuple[Params, list[Any]]:
-    """The first weights, and each update's support and query."""
+    """The initial weights, and each update's support and query."""
     rng = np.random.default_rng(seed)
     return init(seed), [sample(size, rng) for _ in range(updates)]
 
@@ -149,14 +149,14 @@ def optimizer(rates: Rates) -> optax.GradientTransformation:
 
 
 def train(arm: str, rates: Rates, data: Data, size: Size, seed: int, updates: int, **hooks: Any) -> Params:
-    """The weights are averaged over about the last tenth of the updates, which does the work of a decaying rate."""
+    """The weights are averaged over about the last tenth of the updates, in place of learning rate decay."""
     params, batches = begin(arm, data, size, seed, updates)
     options = {"optimizer": optimizer(rates), "steps": updates, "average": 10} | hooks
     return training.train(gradient(arm, rates.inner), params, batches.__getitem__, jax.random.key(seed), **options)
 
 
 def best_on_dev(arm: str, data: Data, size: Size, seed: int, updates: int) -> tuple[Params, dict[float, float]]:
-    """Also returns the dev scores, by the seconds that had passed."""
+    """Early stopping: the weights with the best dev score, and all dev scores by elapsed seconds."""
     started, curve, models = time.perf_counter(), {}, []
 
     def evaluate(count: int, params: Params) -> None:

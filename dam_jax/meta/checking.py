@@ -1,4 +1,4 @@
-"""Tests the gradient of a user's own task loss: against the definition, and against finite differences."""
+"""Checks the gradient of a user's task loss against the reference implementation and finite differences."""
 
 import functools
 import itertools
@@ -16,11 +16,13 @@ from dam_jax.meta.engine.leaves import Leaves, PyTree
 from dam_kernels.jaxprs import equations, primitives, tracing
 from dam_kernels.jaxprs.rewriting import Rewrite
 
-# A leaf whose true gradient is zero has only rounding noise, so it is measured against this share of the largest.
+# A leaf whose true gradient is zero holds only rounding noise, so errors are relative to at least this fraction of the
+# largest leaf's gradient.
 _MIN_SCALE = 1e-3
-_PERTURBATION = 1e-3  # relative to each number
-_STEPS = (1, 0.1, 0.01, 0.001)  # times the cube root of the rounding, which suits a smooth function, and a leaf's size
-_RESOLUTION = 1e-6  # below this, a difference says nothing
+_PERTURBATION = 1e-3  # the size of a perturbation, relative to each element
+# Finite-difference step sizes, as multiples of eps^(1/3) times the leaf's scale. That is optimal for a smooth function.
+_STEPS = (1, 0.1, 0.01, 0.001)
+_RESOLUTION = 1e-6  # relative errors below this are treated as zero
 
 _Value = Callable[[Leaves], jax.Array]
 _Gradient = Callable[[Leaves], Leaves]
@@ -37,8 +39,8 @@ def check(
 ) -> dict[str, float]:
     """Compares the gradient that `value_and_grad` takes of one task with two references, and reports the worse.
 
-    One is `jax.grad` of the definition, which is unrolled, so check a few steps. The other is the slope of the loss's
-    own values in float64, which also finds a wrong custom rule, or an implicit gradient that has not converged.
+    One is `jax.grad` of the reference implementation, which is unrolled, so check only a few steps. The other is
+    central finite differences in float64, which also expose a wrong custom rule or an unconverged implicit gradient.
     Expect about 1e-12 in float64, and 1e-4 or less in float32.
 
     >>> from dam_jax.meta import maml
@@ -49,13 +51,13 @@ def check(
 
     Args:
         task_loss: any function of the arguments below that uses `meta` inside. It may return `(value, aux)`.
-        params: what to differentiate in.
-        support: one task's, with no task axis.
-        query: likewise.
-        key: passed as it is.
-        *extra: passed as they are.
-        finite_differences: turn them off for a custom rule that is meant not to be the true slope. `stop_gradient`
-            needs no such care: the differences hold its result still.
+        params: the parameters to differentiate with respect to.
+        support: one task's support batch, with no task axis.
+        query: one task's query batch.
+        key: passed to `task_loss` unchanged.
+        *extra: passed to `task_loss` unchanged.
+        finite_differences: turn them off if a custom rule deliberately differs from the true derivative. That is not
+            needed for `stop_gradient`, whose result the finite differences hold constant.
 
     Returns:
         For each floating leaf of `params`, by its `keystr`: the largest error, relative to that leaf's gradient or
@@ -89,7 +91,7 @@ def _our_gradient(value: _Value) -> _Gradient:
 
 
 def _nearby(point: Leaves, distance: float = _PERTURBATION) -> Leaves:
-    """Where no two values are tied and none sits on a kink, but by chance. No number changes its sign."""
+    """A random point close by, which almost surely avoids ties and kinks. No element changes its sign."""
     rng = np.random.default_rng(0)
 
     def perturbed(leaf: jax.Array) -> jax.Array:
@@ -122,13 +124,14 @@ def _against_reference(value: _Value, ours: _Gradient, start: Leaves, is_optiona
     except Exception:  # plain JAX cannot differentiate every loss twice
         if not is_optional:
             raise
-        _trace_reference(value, start)  # which raises if it cannot even be evaluated, as for too many steps
+        _trace_reference(value, start)  # raises if the loop cannot even be evaluated, as with too many steps
         return _errors(actual, actual)
     expected = reference(start)
     errors = _errors(actual, expected)
     if errors.max(initial=0) < _RESOLUTION or not np.isfinite(errors).all():
         return errors
-    # At a tie or a kink several gradients are right, and the definition's own jumps with the slightest move.
+    # At a tie or a kink several subgradients are valid, and the reference's own gradient jumps under a tiny
+    # perturbation. In that case, compare at the perturbed point too.
     nearby = _nearby(start, 100 * max(float(jnp.finfo(leaf.dtype).eps) for leaf in start))
     there = reference(nearby)
     jumps = _errors(there, expected).max() > errors.max() / 10
@@ -158,7 +161,7 @@ def _against_differences(value_of: Any, arguments: tuple[Any, ...], ours: _Gradi
 
 
 def _accepts(value: _Value, point: Leaves) -> bool:
-    """A loss may fix a type, as that of a scan's carry. Its differences are then as coarse as that type."""
+    """Whether the loss can be traced at this point's dtype. It may fix a dtype, such as that of a scan's carry."""
     try:
         _trace_reference(value, point)
     except TypeError:
@@ -167,7 +170,7 @@ def _accepts(value: _Value, point: Leaves) -> bool:
 
 
 def _rounding(body: equations.Body) -> float:
-    """That of the narrowest type through which the point passes."""
+    """The machine epsilon of the least precise dtype among the values that depend on the inputs."""
     reached = tracing.dependents(body.jaxpr, body.jaxpr.invars)
     eqns = (
         each
@@ -180,7 +183,10 @@ def _rounding(body: equations.Body) -> float:
 
 
 def _derivative_errors(value: _Value, gradient: _Gradient, point: Leaves) -> np.ndarray:
-    """Along each leaf's own gradient, which shows a wrong size, and along a random direction, which shows the rest."""
+    """Each leaf's relative error in two directional derivatives.
+
+    The direction of the leaf's own gradient exposes a wrong magnitude, and a random direction exposes other errors.
+    """
     body, rng = _trace_reference(value, point), np.random.default_rng(1)
     grads, values, rounding = _in_float64_on_host(gradient(point)), _values(body, point), _rounding(body)
     norms = [float(np.linalg.norm(grad.ravel())) for grad in grads]
@@ -209,7 +215,10 @@ def _derivative_errors(value: _Value, gradient: _Gradient, point: Leaves) -> np.
 
 
 def _most_certain(differences: list[tuple[float, float]]) -> tuple[float, float]:
-    """Of differences and their rounding. A step that crosses a kink, or drowns in noise, disagrees with the next."""
+    """The most reliable of the (finite difference, rounding error) pairs, with its uncertainty.
+
+    A step size that crosses a kink, or that is lost in rounding noise, disagrees with the next smaller one.
+    """
     pairs = [
         (first, 4 * (abs(first - second) + rounding))
         for (first, _), (second, rounding) in itertools.pairwise(differences)
@@ -222,7 +231,10 @@ def _in_float64_on_host(arrays: Leaves) -> list[np.ndarray]:
 
 
 def _values(body: equations.Body, point: Leaves) -> Callable[[Leaves], jax.Array]:
-    """The values at `point`, and on either side of it. On the sides, each `stop_gradient` gives what it gives there."""
+    """Returns a function from a perturbation h to the values at `point`, `point + h` and `point - h`.
+
+    In all three, each `stop_gradient` returns its value at `point`, as it does for the derivative.
+    """
 
     def held_constant(eqn: Any, operands: list[Any]) -> list[Any]:
         return [lax.all_gather(operands[0], "sides")[0]]

@@ -1,4 +1,4 @@
-"""Implicit MAML: the meta-gradient from the inner problem's solution, not from the path to it."""
+"""Implicit MAML: the meta-gradient by the implicit function theorem, without differentiating the inner steps."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,13 +17,13 @@ from dam_kernels import refusals
 from dam_kernels.jaxprs import symmetry, tracing
 
 _MAX_STEPS, _MAX_SOLVER_STEPS, _MAX_REFINEMENTS = 100_000, 1000, 20
-_PATIENCE = 200  # steps of descent without a new low, after which rounding or a kink is in the way
+_PATIENCE = 200  # steps without a smaller gradient norm, after which descent is taken to be stuck
 
 _Linear = Callable[[Leaves], Leaves]
 
 
 class Residuals(NamedTuple):
-    """Each solution's estimated error, over how far it lies from where its search began. It is about 1 there."""
+    """Each solution's estimated error, relative to its distance from the initial guess. 1 means no progress."""
 
     descent: jax.Array  # of the inner problem's solution
     solver: jax.Array  # of the linear system's
@@ -31,15 +31,15 @@ class Residuals(NamedTuple):
 
 class _Problem(NamedTuple):
     start: Leaves
-    inner_grad: _Linear  # the gradient of the inner problem
+    inner_grad: _Linear  # the gradient of the regularised inner loss
     descend: Callable[[Leaves], Leaves]
     score: Callable[[Leaves], jax.Array]
-    is_symmetric: bool  # whether its Hessian is proven to be
+    is_symmetric: bool  # whether the Hessian is provably symmetric
 
 
 class _Estimate(NamedTuple):
     point: Leaves
-    correction: Leaves  # Newton's
+    correction: Leaves  # the next Newton step
     error: jax.Array
 
 
@@ -71,13 +71,13 @@ class ImplicitTaskLoss:
             solver = "conjugate gradients" if problem.is_symmetric else "BiCGSTAB"
             return self._accepted(self._solution(problem, hessian, target), solver, advice)
 
-        # Declared linear, so that reverse mode solves again and does not look inside.
+        # `custom_linear_solve` makes reverse mode solve the transposed system, and not differentiate the solver.
         solvers = {"solve": linear_solve, "transpose_solve": linear_solve}
         solve = partial(lax.custom_linear_solve, **solvers, symmetric=problem.is_symmetric)
         return problem.score(lax.custom_root(problem.inner_grad, problem.start, descend, solve))
 
     def residuals(self, params: PyTree, support: PyTree, query: PyTree, key: jax.Array, *extra: Any) -> Residuals:
-        """Solves one task as its gradient would, and returns both residuals. It refuses neither."""
+        """Solves one task as its gradient would, and returns both residuals. It never raises for a large one."""
         problem = self._problem(params, support, query, key, extra)
         found = self._minimum(problem, problem.descend(problem.start), _MAX_REFINEMENTS * (self._steps is None))
         (_, pull_back), target = jax.vjp(problem.inner_grad, found.point), jax.grad(problem.score)(found.point)
@@ -130,7 +130,7 @@ class ImplicitTaskLoss:
             each = zip(point, grads, learning_rates.at_step(self._inner_lr, fit, count))
             point = [tracing.typed_like(leaf - lr * grad, leaf) for leaf, grad, lr in each]
             grads = inner_grad(point)
-            # The norm may rise for long on the way down, so only a step that is lost in rounding counts against it.
+            # The norm need not fall monotonically, so a stall counts only once the norm is already small.
             is_stuck = (_norm(grads) >= lowest) & (lowest < jnp.sqrt(enough * _norm(first)))
             return count + 1, point, grads, jnp.minimum(lowest, _norm(grads)), jnp.where(is_stuck, since_lowest + 1, 0)
 
@@ -146,8 +146,8 @@ class ImplicitTaskLoss:
         return _scaled(size, found)
 
     def _minimum(self, problem: _Problem, reached: Leaves, refinements: int) -> _Estimate:
-        """Descent stops once the gradient is small, which under bad conditioning it is far from the solution."""
-        floor = _precision(reached) ** 0.5 * _norm(problem.start)  # a start that is a solution, up to rounding
+        """Refines the result of descent. Under bad conditioning, the gradient can be small far from the solution."""
+        floor = _precision(reached) ** 0.5 * _norm(problem.start)  # in case the start is already a solution
         return self._refined(
             problem, partial(jax.linearize, problem.inner_grad), problem.start, reached, floor, refinements
         )
@@ -160,10 +160,10 @@ class ImplicitTaskLoss:
     def _refined(
         self, problem: _Problem, linearised: Any, start: Leaves, reached: Leaves, floor: Any, refinements: int
     ) -> _Estimate:
-        """Takes Newton steps towards a root for as long as they shrink. The next one is the estimate of the error.
+        """Takes Newton steps towards a zero of the residual while they shrink. The next step estimates the error.
 
-        `linearised` gives a point's residual and its Jacobian. What a step leaves unsolved counts as error too, at the
-        least curvature that a convex loss can have, which is `proximal`.
+        `linearised` returns a point's residual and its Jacobian. The residual that the next step would leave counts as
+        error too, divided by `proximal`, which is the smallest curvature if the loss is convex.
         """
 
         def estimate(point: Leaves) -> _Estimate:
@@ -183,7 +183,7 @@ class ImplicitTaskLoss:
         return lax.while_loop(lambda state: (state[0] > 0) & (state[1].error > tolerance), refine, first)[1]
 
     def _solver_tolerance(self, like: Leaves) -> float:
-        """Below what is accepted, since a search's own account of its residual is a little off."""
+        """The solvers' own tolerance. It is below the accepted one, since they only estimate the residual."""
         return _precision(like) ** (2 / 3) if self._tolerance is None else self._tolerance / 2
 
     def _scale(self, start: Leaves, first_grad: Leaves) -> jax.Array:
@@ -231,10 +231,10 @@ def implicit_maml(
 
         φ = argmin loss(φ; support) + proximal / 2 · |φ − θ|²        result: query_loss(φ; query)
 
-    Descent from θ finds φ, and conjugate gradients solve for (I + ∇²loss(φ) / proximal)⁻¹ ∇query_loss(φ). That is the
-    gradient in θ as far as both have converged. A small residual does not show that under bad conditioning, so Newton
-    steps refine both solutions and estimate their errors, and an error that stays too large is raised. Where a custom
-    derivative rule may make the Hessian asymmetric, BiCGSTAB takes the place of conjugate gradients.
+    Gradient descent from θ finds φ. The meta-gradient is then (I + ∇²loss(φ) / proximal)⁻¹ ∇query_loss(φ), which
+    conjugate gradients (CG) solve for. It is right only if both have converged, and under bad conditioning a small
+    residual does not show that. So Newton steps refine both solutions and estimate their errors, and too large an error
+    raises an exception. If a custom derivative rule may make the Hessian asymmetric, BiCGSTAB replaces CG.
 
     >>> task_loss = implicit_maml(lambda w, y, key: (w - y) ** 2, 0.2, proximal=2.0)
     >>> task = 0.0, 2.0, 3.0, jax.random.key(0)
@@ -245,11 +245,11 @@ def implicit_maml(
         loss: `(params, batch, key, *extra) -> scalar`. The inner problem gets `fold_in(key, 0)` throughout, and the
             query `fold_in(key, 1)`.
         inner_lr: as in `learner`. It gets no gradient, since the solution does not depend on it.
-        steps: take just so many steps of descent, converged or not. Step k then gets `fold_in(key, k)`, and the
+        steps: take exactly this many descent steps, converged or not. Step k then gets `fold_in(key, k)`, and the
             Hessian and the query get `fold_in(key, steps)`.
-        proximal: how strongly φ is held to θ.
-        solver_steps: take at most so many steps of conjugate gradients, converged or not.
-        tolerance: the largest of the `Residuals` that is accepted. By default both searches aim at 2e-5 in float32
+        proximal: the strength of the proximal regularisation, the paper's λ.
+        solver_steps: take at most this many steps of conjugate gradients, converged or not.
+        tolerance: the largest of the `Residuals` that is accepted. By default both solvers aim at 2e-5 in float32
             and 4e-11 in float64. If rounding stops them short of that, 5e-3 and 6e-6 are accepted.
         query_loss: scores φ; `loss` by default.
 

@@ -1,4 +1,4 @@
-"""What the inner loops of a function do."""
+"""Reports which leaves an inner loop factors, and why."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,11 +13,11 @@ from dam_jax.meta.engine.options import check_count
 
 
 class _Found(BaseException):
-    """Ends a trace. It is no `Exception`, which the fallbacks on the way out would catch."""
+    """Stops tracing early. It is not an `Exception`, because the fallbacks would catch that."""
 
 
 def explain(task_loss: Callable[..., Any], *args: Any, loop: int = 0, **kwargs: Any) -> dict[str, tuple[str, str]]:
-    """Says which leaves an inner loop factors, and why. It traces `task_loss(*args, **kwargs)` and computes nothing.
+    """Says which leaves get low-rank updates, and why. It traces `task_loss(*args, **kwargs)` and computes nothing.
 
     >>> import jax.numpy as jnp
     >>> from dam_jax.meta import maml
@@ -55,7 +55,7 @@ def explain(task_loss: Callable[..., Any], *args: Any, loop: int = 0, **kwargs: 
             jax.eval_shape(call, shapes.of(shapes.tree))
     except _Found:
         return reports[loop]
-    raise ValueError(f"there is no inner loop number {loop} to explain: the function runs {len(reports)}")
+    raise ValueError(f"loop={loop} is out of range: the function runs {len(reports)} inner loops")
 
 
 def _by_name(fit: Fit, methods: list[LeafMethod]) -> dict[str, tuple[str, str]]:

@@ -1,4 +1,4 @@
-"""The inner loop itself, as pure functions that can be continued, watched and differentiated."""
+"""The inner loop as pure functions, which can be resumed, evaluated and differentiated."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ _NO_STATE: Any = object()
 
 
 class RunInfo(NamedTuple):
-    """What the loss reported on the way. Every leaf has a leading axis of steps."""
+    """What the loss returned during a run. Every leaf has a leading axis of steps."""
 
     inner_losses: jax.Array  # before each step
     inner_aux: Any  # None without `has_aux`
@@ -40,7 +40,7 @@ class Learner:
     def run(
         self, fit: Fit, batches: PyTree, key: jax.Array, *extra: Any, query: PyTree = None, steps: int | None = None
     ) -> tuple[Fit, RunInfo]:
-        """Takes inner steps. With the same key, a second run goes on as one longer run would have.
+        """Takes inner steps. With the same key, a second run continues as if the two were one longer run.
 
         Args:
             fit: what `init`, `run` or `fold` returned.
@@ -87,7 +87,7 @@ class Learner:
         return fit.layout.as_params(fits.materialise(fit).weights, fit.frozen)
 
     def fold(self, fit: Fit) -> Fit:
-        """The same fit in the dense structure that `init` gives, so that it can be the carry of a `scan`."""
+        """Materialises the low-rank updates. The fit then has `init`'s structure, as a `scan` carry needs."""
         _check_fit(fit)
         return fits.materialise(fit)
 
@@ -106,7 +106,7 @@ def learner(
     has_state: bool = False,
     memory_budget: int | None = None,
 ) -> Learner:
-    """An inner loop that `grad` reaches through: to the parameters, the batches, the state and every setting.
+    """An inner loop that is differentiable in the parameters, the batches, the state and every hyperparameter.
 
     Each step is that of `optax.chain(clip_by_global_norm, add_decayed_weights, sgd)`:
 
@@ -119,7 +119,7 @@ def learner(
 
     Args:
         loss: `(params, batch, key, *extra) -> scalar`, any JAX function.
-        inner_lr: a scalar, a prefix tree of `params`, or a function of the step that returns either.
+        inner_lr: the learning rate: a scalar, a prefix tree of `params`, or a function of the step that returns either.
         momentum: a scalar.
         weight_decay: a scalar.
         clip_norm: the largest norm of the gradient over all stepped leaves, or None.
@@ -127,12 +127,12 @@ def learner(
         mask: a prefix tree of booleans, or a function of `params` that returns one. Leaves under False take no
             step, but still get a meta-gradient. For stacked layers, a NumPy vector of booleans picks along the
             first axis.
-        method: "autodiff" (the definition), "factored", "auto" (the fastest exact way for each leaf), or the
-            approximate "first_order".
+        method: "auto" (the fastest exact method for each leaf), "factored" (low-rank updates wherever possible),
+            "autodiff" (plain grad of grad), or the approximate "first_order".
         has_aux: the loss returns `(scalar, aux)`.
         has_state: the loss is `(params, state, batch, key, *extra) -> (scalar, state)`, or with `has_aux`
             `-> (scalar, (state, aux))`.
-        memory_budget: the bytes that one task's loop may keep for its backward pass before it recomputes steps.
+        memory_budget: the bytes that one task's loop may keep for its backward pass before it rematerialises.
             By default a sixteenth of the device's memory, or if that is more 8 times the weights (on a CPU, 24).
 
     Returns:
@@ -159,7 +159,7 @@ def _check_fit(fit: Any) -> None:
 
 
 def _check_own_fit(options: Options, fit: Fit) -> None:
-    """A fit may go on under other rates or another loss. But it holds which leaves step, and what they remember."""
+    """Checks that the fit's mask and optimiser state suit this learner. The loss and learning rate may differ."""
     own, _, _ = fits.split(fit.layout.as_params(fit.shared, fit.frozen), options.mask)
     if (own.stepped, own.rows) != (fit.layout.stepped, fit.layout.rows):
         raise ValueError("this fit comes from a learner with another mask; start anew from init(other.params(fit))")

@@ -15,7 +15,7 @@ from dam_jax.meta.engine.options import Loss, Optimizer, Options, Scalar, check_
 
 
 class Info(NamedTuple):
-    """What the losses reported on the way. Under DAML each aux is a pair (rec, style)."""
+    """What the losses returned during the inner loop. Under DAML each aux is a pair (rec, style)."""
 
     inner_losses: jax.Array  # before each step: [steps], or [steps, 2] under DAML
     inner_aux: Any  # each leaf has a leading axis of steps

@@ -1,4 +1,4 @@
-"""Splits a model's weights by a mask, for a loop of your own that holds the stepped ones apart."""
+"""Splits a model's weights by a mask, for a training loop of your own that updates only some of them."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ class Partition(NamedTuple):
 
 
 def partition(params: PyTree, mask: PyTree) -> Partition:
-    """The weights that a mask lets through, the frozen ones, and a function that joins the two again.
+    """Splits `params` into the weights that a mask selects and the frozen rest, with a function to rejoin them.
 
     >>> stepped, frozen, combine, select = partition({"a": 1.0, "b": 2.0}, {"a": True, "b": False})
     >>> stepped["b"], frozen, combine({"a": 5.0, "b": None}, frozen), select({"a": 3.0, "b": 4.0})

@@ -35,15 +35,15 @@ def value_and_grad(
 
     Args:
         task_loss: what `maml` or `daml` returned, or any function of the same arguments.
-        argnums: which of the step's arguments to differentiate in, as in `jax.grad`. The gradients in `support`
+        argnums: which of the step's arguments get a gradient, as in `jax.grad`. The gradients of `support`
             and `query` keep their task axis.
         has_aux: `task_loss` returns `(value, aux)`; the step then returns `((value, aux), grads)`, with a leading
             task axis on aux.
         mesh: with Auto or Explicit axes. The weights may be sharded over any, and each gradient comes back sharded
             as its weight is.
-        task_axis: the axis of `mesh` that tasks are spread over, or several. By default its only axis, or the one
+        task_axis: the axis of `mesh` that tasks are sharded over, or several. By default its only axis, or the one
             called "tasks".
-        tasks_per_pass: the most tasks that a device works on at once. By default, as many as fit in memory.
+        tasks_per_pass: the most tasks in one device's microbatch. By default, as many as fit in memory.
 
     Returns:
         `step(params, support, query, key, *extra) -> (value, grads)`, to be wrapped in `jax.jit`. `support` and

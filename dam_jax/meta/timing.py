@@ -31,7 +31,7 @@ def benchmark(
 ) -> dict[str, dict[str, float]]:
     """Compiles and times the step of `value_and_grad`, with every inner loop of `task_loss` set to each method.
 
-    The methods take turns after one warm-up, so that drift in the machine's speed hits all alike.
+    The methods are interleaved after one warm-up, so that drift in the machine's speed affects all equally.
 
     >>> import jax.numpy as jnp
     >>> from dam_jax.meta import maml
@@ -42,7 +42,7 @@ def benchmark(
 
     Args:
         task_loss: any function of the arguments below that uses `meta` inside. It may return `(value, aux)`.
-        params: what to differentiate in.
+        params: the parameters to differentiate with respect to.
         support: with a leading task axis.
         query: likewise.
         key: as for `value_and_grad`.
@@ -111,8 +111,8 @@ def estimate(
         tasks_per_pass: as for `value_and_grad`.
 
     Returns:
-        For each method: the "flops" of its matrix products and convolutions, its "temp_bytes", which come on top of
-        the arguments and the gradient, and the "tasks_per_pass" that it would take at once.
+        For each method: the "flops" of its matmuls and convolutions, its "temp_bytes", which come on top of
+        the arguments and the gradient, and the "tasks_per_pass" of each microbatch.
     """
     step, inputs = _step(task_loss, (params, support, query, key, *extra), methods, tasks_per_pass=tasks_per_pass)
     shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in inputs]
@@ -133,7 +133,7 @@ def estimate(
 def _step(
     task_loss: Callable[..., Any], arguments: tuple[Any, ...], methods: Sequence[str], **options: Any
 ) -> tuple[Callable[[Leaves], Any], Leaves]:
-    """A step, and its inputs. Those are the arrays, so that XLA cannot work on them at compile time."""
+    """A step and its inputs. All arrays are inputs, so that XLA cannot constant-fold them."""
     for method in methods:
         check_method(method)
     arrays = leaves.arrays(arguments)

@@ -1,8 +1,9 @@
-"""Fits the prices by which `auto` chooses, on the first device and at the default precision of training.
+"""Fits the cost model of `method="auto"`, on the first device and at training's default precision.
 
-It times MLPs and decoders over a grid of widths, rows, tasks and steps: with dense steps, with factors, and with
-factors that are folded. Then it takes the prices whose choices lose least time against the best way at each point. It
-also times Conv4 with and without patches. With --write it stores the prices in the package.
+It times MLPs and decoders over a grid of widths, rows, tasks and steps: with dense updates, with low-rank updates, and
+with low-rank updates that are materialised periodically. Then it takes the unit costs whose choices lose the least time
+against the fastest schedule at each point. It also times Conv4 with and without im2col. With --write it stores the unit
+costs in the package.
 """
 
 import itertools
@@ -40,7 +41,7 @@ class Shape(NamedTuple):
     is_decoder: bool = False  # with its layers in a scan
 
 
-# Around where the ways cross, which on an accelerator is at larger sizes.
+# Sizes near the crossover between dense and low-rank updates, which is larger on an accelerator.
 CPU_SHAPES = [
     *(Shape(512, 4, rows, 1) for rows in (64, 128, 256, 512)),
     *(Shape(128, 16, rows, 1) for rows in (16, 64, 256)),
@@ -117,12 +118,12 @@ def chosen(point: Measured, costs: cost_model.UnitCosts) -> policies.Schedule | 
 
 
 def losses(points: list[Measured], costs: cost_model.UnitCosts) -> Iterator[float]:
-    """At each point, the time of the way that these prices choose, over the best way's."""
+    """At each point, the time of the schedule that these unit costs choose, relative to the fastest."""
     return (point.seconds[chosen(point, costs)] / min(point.seconds.values()) for point in points)
 
 
 def fit(points: list[Measured], patches: bool) -> cost_model.UnitCosts:
-    """Many prices make the same choices. Of those that lose least, this takes the most central."""
+    """Many unit costs make the same choices. Of those that lose the least time, this takes the most central."""
     grid = [
         cost_model.UnitCosts(*three, patches) for three in itertools.product(LOW_RANK_COSTS, MEMORY_COSTS, MEMORY_COSTS)
     ]
@@ -156,7 +157,7 @@ def schedule_name(schedule: policies.Schedule | None) -> str:
 
 def main() -> None:
     parser = common.new_parser(__doc__)
-    parser.add_argument("--write", action="store_true", help="Store the prices in dam_jax/meta/engine/prices.json.")
+    parser.add_argument("--write", action="store_true", help="Store unit costs in dam_jax/meta/engine/prices.json.")
     options, target = parser.parse_args(), targets.current_target()
     jax.config.update("jax_default_matmul_precision", Settings().precision)
     machine.keep_freed_memory()

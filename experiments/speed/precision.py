@@ -2,9 +2,9 @@
 
     python -m experiments.speed.precision
 
-Each model takes two steps on its last MLPs, on sentences of the demo's sample. bfloat16 is real. TF32 is imitated on a
-CPU: both operands of every matmul in the differentiated program are rounded, and the sums stay in float32. The steps'
-part is the meta-gradient less that at a learning rate of zero.
+Each model takes two steps on its last MLPs, on sentences of the demo's sample. bfloat16 is real. TF32 is emulated on a
+CPU: both operands of every matmul in the differentiated program are rounded, and accumulation stays in float32. The
+"steps' part" is the meta-gradient minus the gradient at a learning rate of zero.
 """
 
 import json
@@ -35,7 +35,7 @@ _EXACT = ("highest", "float32", lax.Precision.HIGHEST, (lax.Precision.HIGHEST,) 
 
 
 def rounded(x: jax.Array, bits: int) -> jax.Array:
-    """To the nearest."""
+    """Rounds to nearest, keeping `bits` of mantissa."""
     return lax.reduce_precision(x, 8, bits)
 
 
@@ -53,15 +53,15 @@ def with_rounded_matmuls(body: eq.Body, inputs: list[Any], bits: int) -> list[An
     return eq.run(body, inputs, equation)
 
 
-def emulating(function: Callable[..., Any], bits: int) -> Callable[..., Any]:
-    """As on a device whose matmuls keep so many bits of the mantissa, and for which `meta` plans."""
+def imitating(function: Callable[..., Any], bits: int) -> Callable[..., Any]:
+    """Runs `function` as on a device whose matmuls keep `bits` of mantissa, with `meta` planning for that device."""
 
-    def emulated(*arguments: Any) -> Any:
+    def imitated(*arguments: Any) -> Any:
         with targets.chosen(targets.current_target()._replace(bits=(bits, bits, 23))):
             staged = tracing.trace(function, *arguments)
         return staged.unflatten(with_rounded_matmuls(staged.body, jax.tree.leaves(arguments), bits))
 
-    return emulated
+    return imitated
 
 
 def _text(model: models.Pretrained) -> language.Batch:
@@ -70,7 +70,7 @@ def _text(model: models.Pretrained) -> language.Batch:
 
 
 def gradients(model: models.Pretrained, method: str, operands: str) -> list[np.ndarray]:
-    """At a rate of zero, and at each of `LEARNING_RATES`."""
+    """The meta-gradient at a learning rate of zero, and at each of `LEARNING_RATES`."""
     text = _text(model)
     support, query = (
         jax.tree.map(lambda leaf, at=at: leaf[at], text) for at in (np.s_[:STEPS, None], np.s_[STEPS : STEPS + 1])
@@ -86,13 +86,13 @@ def gradients(model: models.Pretrained, method: str, operands: str) -> list[np.n
         task_loss = meta.maml(loss, steps=STEPS, per_step=True, mask=mask, method=method, **stepping)
         return task_loss(layout.as_params(stepped, frozen), support, query, jax.random.key(0))
 
-    gradient = machine.jit(emulating(jax.grad(value), TF32_BITS) if operands == "TF32" else jax.grad(value))
+    gradient = machine.jit(imitating(jax.grad(value), TF32_BITS) if operands == "TF32" else jax.grad(value))
     found = (gradient(stepped, frozen, lr) for lr in (0.0, *LEARNING_RATES))
     return [np.concatenate([np.ravel(leaf) for leaf in own], dtype=np.float64) for own in found]
 
 
 def cancellation(model: models.Pretrained) -> float:
-    """The largest Σᵢ|xᵢ|²|dᵢ|² / |XᵀD|² of any matrix in a step on all weights. Rotation sets in at 100."""
+    """The largest Σᵢ|xᵢ|²|dᵢ|² / |XᵀD|² of any matrix in a step on all weights. The guard acts above 100."""
     learner, batch = (
         meta.learner(language.loss(model), 0.01, method="factored"),
         jax.tree.map(lambda leaf: leaf[:2], _text(model)),

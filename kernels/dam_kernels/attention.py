@@ -1,6 +1,6 @@
-"""Causal attention whose memory is linear in the tokens, under two derivatives in any mode.
+"""Causal attention whose memory is linear in the sequence length, up to second derivatives in any mode.
 
-Fused kernels have no second derivative. This one is plain JAX: a block of queries at a time, recomputed when needed.
+Fused kernels have no second derivative. This is plain JAX: one block of queries at a time, under rematerialisation.
 """
 
 import itertools
@@ -15,10 +15,10 @@ from jax import lax
 
 from dam_kernels import blocks
 
-# Queries are cut into at most so many stages, and each reads only the keys up to its own end. Four skip three eighths
-# of the scores. Each is compiled on its own.
+# Query blocks are grouped into at most this many stages, each of which reads only the keys up to its own end. Four
+# stages skip three eighths of the scores. Each stage is compiled separately.
 _MAX_STAGES = 4
-_MASKED = -1e30  # finite, so that a query with nothing to see gives no NaN
+_MASKED = -1e30  # the masked score; finite, so that a fully masked query gives no NaN
 
 
 def causal_attention(
@@ -45,12 +45,12 @@ def causal_attention(
         values: `[*batch, keys, key_heads, value_width]`.
         window: how many tokens each one sees, itself included. By default all before it.
         key_mask: `[*batch, keys]`, False for padding. A query that sees no key gives zeros.
-        segments: `[*batch, keys]`, for packed sequences. Neighbours with one number see each other, and no others.
+        segments: `[*batch, keys]`, for packed sequences. Tokens attend only within a run of equal numbers.
         scale: by default 1 / √width.
         block: how many queries are handled at once. The largest array is `heads x block x keys`.
 
     Returns:
-        `[*batch, tokens, heads, value_width]`, in the type of `values`. The softmax is in float32 or wider.
+        `[*batch, tokens, heads, value_width]`, in the dtype of `values`. The softmax is in at least float32.
     """
     _check(queries, keys, values, window, key_mask, segments)
     blocks.check_size(block)
@@ -82,7 +82,7 @@ def causal_attention(
 
 
 def _reach(key_mask: jax.Array | None, segments: jax.Array | None) -> jax.Array | None:
-    """For each key, how many tokens may see it, counted from itself."""
+    """For each key, how many consecutive tokens may attend to it, starting with its own."""
     if segments is None:
         return None if key_mask is None else jnp.where(key_mask, key_mask.shape[-1], 0)
     places = jnp.arange(segments.shape[-1])
@@ -98,7 +98,7 @@ def _attend(
     window: int | None,
     own: tuple[jax.Array, jax.Array | int],
 ) -> jax.Array:
-    """One block of queries `[*batch, key_heads, group, block, width]`, with the position after its last."""
+    """Attention for `own`: a block of queries `[*batch, key_heads, group, block, width]`, and its end position."""
     (queries, end), start = own, jnp.int32(0)
     block, accumulator = queries.shape[-2], jnp.promote_types(queries.dtype, jnp.float32)
     if window is not None and (span := window + block - 1) < keys.shape[-2]:
@@ -110,7 +110,7 @@ def _attend(
     if reach is not None:
         visible = visible & (behind < reach[..., None, None, None, :])
 
-    rows = lax.collapse(queries, queries.ndim - 3, queries.ndim - 1)  # a group's heads share one product
+    rows = lax.collapse(queries, queries.ndim - 3, queries.ndim - 1)  # a group's heads share one matmul
     scores = jnp.einsum("...qd,...kd->...qk", rows, keys, preferred_element_type=accumulator)
     scores = jnp.where(visible, scores.reshape(*queries.shape[:-1], -1), _MASKED)
     largest = lax.stop_gradient(scores).max(-1, keepdims=True)

@@ -25,7 +25,7 @@ def softmax_cross_entropy(hidden: jax.Array, head: jax.Array, labels: jax.Array,
         block: how many tokens are handled at once. The largest array is `block x classes`.
 
     Returns:
-        `[*batch]`, in float32 or wider.
+        `[*batch]`, in at least float32.
     """
     if head.ndim != 2 or hidden.shape != (*labels.shape, len(head)):
         raise ValueError(
@@ -36,7 +36,7 @@ def softmax_cross_entropy(hidden: jax.Array, head: jax.Array, labels: jax.Array,
         raise TypeError(f"labels must be integers; got {labels.dtype}")
     blocks.check_size(block)
     accumulator = jnp.promote_types(jnp.result_type(hidden, head), jnp.float32)
-    table = head.astype(jnp.result_type(hidden, head)).T  # as a tied embedding lies, which then is not copied
+    table = head.astype(jnp.result_type(hidden, head)).T  # a tied embedding's layout, so it is not copied
 
     def losses(own: tuple[jax.Array, jax.Array]) -> jax.Array:
         rows, right = own

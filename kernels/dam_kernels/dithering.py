@@ -1,8 +1,9 @@
-"""Stochastic rounding with a fixed dither, so that a small step on a weight survives a matmul in low precision.
+"""Stochastic rounding with a fixed dither, so that a small weight update survives a low-precision matmul.
 
-Most checkpoints are exact in bfloat16. Rounded to nearest, W − aG is W again wherever the step is under half a unit in
-the last place. Adding a fraction of a unit before truncating moves that share of the weights by a whole unit instead,
-which keeps the step on average (Gupta et al. 2015). A weight that has not moved stays as it is.
+Most pretrained weights are exactly representable in bfloat16. Rounded to nearest, W − aG is then W again wherever the
+update is under half a unit in the last place. Adding a pseudo-random fraction of a unit before truncating instead moves
+a proportional share of the weights by a whole unit, which preserves the update on average (Gupta et al. 2015). A weight
+that was not updated stays as it is.
 """
 
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from jax import lax
 
 MANTISSA_BITS = 23  # of float32
-# 2³² over the plastic number and over its square, whose multiples spread evenly along both axes of a matrix.
+# 2³² divided by the plastic number and by its square. Their multiples form a 2-D low-discrepancy sequence.
 _STRIDES = np.uint32(0xC13FA9A9), np.uint32(0x91E10DA5)
 
 
@@ -22,9 +23,9 @@ def dithered(weight: jax.Array, bits: int, start: jax.Array | None = None, platf
 
     Args:
         weight: In float32.
-        bits: That the matmul keeps.
-        start: The weight before the steps. With it only the change is dithered, and `start` rounds as it always did.
-        platform: If given, nothing changes on any other, such as a CPU that only plans for a GPU.
+        bits: The mantissa bits that the matmul keeps.
+        start: The weight before the steps. If given, only the update is dithered, and `start` rounds as usual.
+        platform: If given, the weight is unchanged on any other platform, such as a CPU that only plans for a GPU.
     """
     dropped: Any = np.uint32(2 ** (MANTISSA_BITS - bits) - 1)
     if platform:

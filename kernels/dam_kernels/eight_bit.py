@@ -1,7 +1,7 @@
-"""A matrix product in eight bits, for inference on a CPU with VNNI, where it is over three times as fast as float32.
+"""An int8 matmul for inference on a CPU with VNNI, where it is over three times as fast as float32.
 
-A language model has a few features far larger than the rest, which would use up the eight bits. So both operands are
-first turned by a Hadamard matrix, which spreads those out and leaves the product as it was (Ashkboos et al. 2024).
+A language model has a few outlier features, which would use up the range of int8. So both operands are first multiplied
+by an orthogonal Hadamard matrix, which spreads the outliers and leaves the result unchanged (Ashkboos et al. 2024).
 """
 
 import functools
@@ -17,8 +17,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jaxlib.mlir.dialects import stablehlo
 
-_BLOCK = 64  # features are turned together
-_MAX_INT8, _ZERO_POINT = 127, 128  # the second is added to make a byte unsigned
+_BLOCK = 64  # the size of each Hadamard transform
+_MAX_INT8, _ZERO_POINT = 127, 128  # the second is the zero point of the unsigned operand
 
 
 class Matrix(NamedTuple):
@@ -34,7 +34,7 @@ def rounded(matrix: Array) -> Matrix:
 
 
 def product(x: Array, matrix: Matrix) -> Array:
-    """`x @ matrix`, to a few hundredths even beside a huge feature. It has no derivative."""
+    """`x @ matrix`, with a relative error of a few percent even with outlier features. It has no derivative."""
     rows, scales = _quantised(x.reshape(-1, x.shape[-1]).astype(jnp.float32))
     whole = _bytes_product.bind((rows + _ZERO_POINT).astype(jnp.uint8), matrix.transformed) - _ZERO_POINT * matrix.sums
     return (whole.astype(jnp.float32) * scales * matrix.scales).reshape(*x.shape[:-1], -1).astype(x.dtype)
@@ -42,7 +42,7 @@ def product(x: Array, matrix: Matrix) -> Array:
 
 @functools.cache
 def pays() -> bool:
-    """Without the instruction, or XLA's kernel for it, the product is right but many times slower than float32's."""
+    """Whether int8 is faster here. Without VNNI or XLA's kernel for it, it is many times slower than float32."""
     cpu = Path("/proc/cpuinfo")
     if jax.default_backend() != "cpu" or not cpu.exists() or "avx512_vnni" not in cpu.read_text():
         return False
@@ -51,7 +51,7 @@ def pays() -> bool:
 
 
 def _quantised(rows: Array) -> tuple[Array, Array]:
-    """Whole numbers, and what each row's are to be multiplied by."""
+    """Applies the Hadamard transform and quantises each row. Returns the integer values and each row's scale."""
     block = math.gcd(rows.shape[1], _BLOCK)
     hadamard = np.ones((1, 1))
     while len(hadamard) < block:
@@ -61,7 +61,7 @@ def _quantised(rows: Array) -> tuple[Array, Array]:
     return jnp.round(transformed / scales), scales
 
 
-# The instruction takes one unsigned and one signed operand. `lax.dot_general` would widen both to 32 bits first.
+# The instruction takes one unsigned and one signed operand. `lax.dot_general` would upcast both to 32 bits first.
 _bytes_product = Primitive("bytes_product")
 _bytes_product.def_impl(lambda *operands: jax.jit(_bytes_product.bind)(*operands))
 _bytes_product.def_abstract_eval(

@@ -1,4 +1,4 @@
-"""A fast way that fails gives way to a plainer one. If the mistake is the user's, the plainest raises it again."""
+"""Falls back from a fast path that fails to a simpler one. If the mistake is the user's, the last raises it again."""
 
 import contextlib
 import logging
@@ -13,7 +13,7 @@ _pending: ContextVar[list[str] | None] = ContextVar("pending_fallbacks", default
 
 
 class FallbackWarning(UserWarning):
-    """A fast path could not be traced, so a plainer one gave the same gradient, perhaps slower or in more memory.
+    """A fast path could not be traced. A fallback gave the same gradient, but may need more time or memory.
 
     Python shows each such message once. To get an error instead:
 
@@ -25,7 +25,7 @@ class FallbackWarning(UserWarning):
 
 @contextlib.contextmanager
 def reported() -> Iterator[None]:
-    """Holds the warnings of the attempts inside until a plainer way has worked. A user's own mistake gets none."""
+    """Defers the warnings of the attempts inside until a fallback has succeeded, so a user's own error gives none."""
     if _pending.get() is not None:
         yield
         return
@@ -40,7 +40,7 @@ def reported() -> Iterator[None]:
 
 @contextlib.contextmanager
 def attempt(what: str, failures: list[str] | None = None) -> Iterator[None]:
-    """Swallows any error but a refusal. Its traceback is logged at level INFO, and one line is added to `failures`."""
+    """Suppresses any error except `Refused`. It logs the traceback at level INFO, and adds a line to `failures`."""
     try:
         yield
     except (Refused, FallbackWarning):
@@ -58,4 +58,4 @@ def attempt(what: str, failures: list[str] | None = None) -> Iterator[None]:
 
 
 def _warn(failure: str) -> None:
-    warnings.warn(f"{failure.rstrip('.')}. A slower way gives the same gradient", FallbackWarning, stacklevel=1)
+    warnings.warn(f"{failure.rstrip('.')}. A slower fallback gives the same gradient", FallbackWarning, stacklevel=1)

@@ -1,4 +1,4 @@
-"""Errors for mistakes that show only in a computation's values, and so perhaps only when it runs."""
+"""Raises errors that depend on a computation's values, at run time if those are traced."""
 
 from typing import Any
 
@@ -10,12 +10,12 @@ from jax.custom_batching import custom_vmap
 
 
 class Refused(ValueError):
-    """A mistake that a plainer way would not raise again, but pass over in silence."""
+    """A user's mistake that must not trigger a fallback, since the fallback would silently accept it."""
 
 
 @custom_vmap
 def anywhere(is_wrong: jax.Array) -> jax.Array:
-    """Over the axes of `vmap` too, under which a `cond` on a mapped value would run both branches."""
+    """As `any`, but also over `vmap`'s axes. A `cond` on a mapped predicate would run both branches."""
     return is_wrong.any()
 
 
@@ -23,9 +23,9 @@ anywhere.def_vmap(lambda size, is_mapped, is_wrong: (anywhere(is_wrong), False))
 
 
 def zero_unless(is_wrong: Any, message: str) -> jax.Array:
-    """An int32 zero, whose computation raises a `ValueError` if `is_wrong`. Something must use it, or it is dropped.
+    """An int32 zero, whose computation raises a `ValueError` if `is_wrong`. It must be used, or it is dead code.
 
-    Under `jit`, JAX wraps that in an error of its own. The host is called only then.
+    Under `jit`, JAX wraps the error in one of its own. The host callback runs only if there is an error.
     """
 
     def refuse() -> np.ndarray:

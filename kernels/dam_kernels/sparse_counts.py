@@ -1,7 +1,7 @@
 """Sketches of a clients × vocabulary count matrix, computed from its non-zeros alone.
 
-A client's non-zeros lie in blocks of `BLOCK`, padded with zeros. So memory follows the non-zeros however unequal
-the clients are, and a sum over a client is a dense sum within blocks and then a small one across them.
+Each client's non-zeros lie in zero-padded blocks of `BLOCK`. So memory is proportional to the non-zeros however unequal
+the clients are, and a sum over a client is a dense sum within blocks followed by a small segment sum across them.
 """
 
 from dataclasses import dataclass, field, replace
@@ -97,10 +97,10 @@ def saliency(counts: Counts, rates: jax.Array) -> Sketches:
 
     Args:
         counts: Each client's count n of each word. N is its total.
-        rates: Each word's usual rate p, strictly between 0 and 1.
+        rates: Each word's background frequency p, strictly between 0 and 1.
 
     Returns:
-        A vector of length 1 for each client, or of zeros for a client with no word.
+        A unit vector for each client, or of zeros for a client with no word.
 
     >>> counts = from_csr([3, 4], [0, 2], [0, 2])
     >>> int(dense(saliency(counts, jnp.array([0.01, 0.3, 0.69]))).argmax())  # the rare word stands out
@@ -154,7 +154,7 @@ def binary(counts: Counts, vocabulary: int) -> Sketches:
 
 @jax.jit
 def project(sketches: Sketches, matrix: jax.Array) -> jax.Array:
-    """Multiplies sketches by a matrix, without forming them.
+    """Multiplies sketches by a matrix, without materialising them.
 
     Args:
         sketches: Of any number of clients.
@@ -175,7 +175,7 @@ def project(sketches: Sketches, matrix: jax.Array) -> jax.Array:
 
 
 def dense(sketches: Sketches) -> jax.Array:
-    """Forms the sketches, for looking at a few clients.
+    """Materialises the sketches, for inspecting a few clients.
 
     Args:
         sketches: What `saliency`, `tf_idf` or `binary` returned.

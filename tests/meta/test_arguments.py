@@ -1,4 +1,4 @@
-"""Masks, rates and leaves mean what a user of Optax or Equinox expects."""
+"""Masks, learning rates and leaves mean what a user of Optax or Equinox expects."""
 
 import equinox as eqx
 import jax

@@ -1,4 +1,4 @@
-"""The Hessian's product in forward mode, where it is the same gradient; and losses that plain JAX cannot reverse."""
+"""Forward-over-reverse HVPs, where they give the same gradient; and losses that plain JAX cannot reverse."""
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +35,7 @@ def surrogate(x):
     return jnp.tanh(x)
 
 
-surrogate.defjvp(lambda xs, ts: (jnp.tanh(xs[0]), 0.3 * ts[0]))  # its value has another slope than it states
+surrogate.defjvp(lambda xs, ts: (jnp.tanh(xs[0]), 0.3 * ts[0]))  # its value has another derivative than it states
 
 
 @jax.custom_jvp

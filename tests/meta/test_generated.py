@@ -166,5 +166,5 @@ def test_any_options_and_transformation_on_badly_scaled_data(
 
     truth = result("float64", method="autodiff")
     assert worst_error(result("float64"), truth) < 1e-8
-    # One rounding is as likely as another, so the definition's own error is only a rough measure of what is due.
+    # One rounding is as likely as another, so the reference's own error is only a rough measure of what is due.
     assert worst_error(result("float32"), truth) < 20 * worst_error(result("float32", method="autodiff"), truth) + 1e-4

@@ -1,4 +1,4 @@
-"""Frozen layers, masks over stacked layers and merged adapters: the definition's gradient, at a careful hand's cost."""
+"""Frozen layers, masks over stacked layers and merged adapters: the reference's gradient, at hand-written cost."""
 
 import jax
 import jax.numpy as jnp

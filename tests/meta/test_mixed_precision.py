@@ -59,7 +59,7 @@ def in_two_calls(rate):
 
 def on_tensor_cores(task_loss_at):
     """On an accelerator the tests ask for the highest precision, which would leave nothing to imitate."""
-    return lambda rate: jax.default_matmul_precision("default")(precision.emulating(task_loss_at(rate), 7))
+    return lambda rate: jax.default_matmul_precision("default")(precision.imitating(task_loss_at(rate), 7))
 
 
 @pytest.mark.parametrize(

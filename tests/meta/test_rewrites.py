@@ -84,9 +84,9 @@ def test_an_ignored_use_of_a_weight_may_see_nan(scanned):
     ("product", "reason"),
     [
         (lambda x, w: x @ w.astype(jnp.float8_e4m3fn).astype(float), "is cast to float8_e4m3fn"),
-        (lambda x, w: x @ w.astype("bfloat16").T.astype(float), "is rounded and then used in a wider type"),
-        (lambda x, w: x @ w.astype("float16"), "is rounded and then used in a wider type"),
-        (lambda x, w: jnp.dot(x, w, precision="F64_F64_F64"), "enters a product with the algorithm F64_F64_F64"),
+        (lambda x, w: x @ w.astype("bfloat16").T.astype(float), "is rounded and then used in a higher precision"),
+        (lambda x, w: x @ w.astype("float16"), "is rounded and then used in a higher precision"),
+        (lambda x, w: jnp.dot(x, w, precision="F64_F64_F64"), "enters a matmul with the algorithm F64_F64_F64"),
         (
             lambda x, w: lax.scan(lambda h, _: (jnp.tanh(h), None), x @ w, w)[0],
             "is both sliced by a scan and used whole",

@@ -1,4 +1,4 @@
-"""In 32 and 16 bits the fast paths are as near to the float64 truth as the definition is, and keep the user's types."""
+"""In 32 and 16 bits the fast paths are as near to the float64 truth as the reference is, and keep the user's types."""
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +51,7 @@ def line(w, x, key):
     return ((x @ w.astype(x.dtype) - 1) ** 2).mean()
 
 
-@pytest.mark.parametrize("per_pass", [1, None])
+@pytest.mark.parametrize("max_microbatch", [1, None])
 def test_a_bfloat16_gradient_is_summed_over_tasks_in_float32(max_microbatch):
     w, x = jnp.zeros(4, jnp.bfloat16), 0.5 + normal(1024, 5, 4).astype("float32") / 2
     step = jax.jit(meta.value_and_grad(meta.maml(line, 0.1), tasks_per_pass=max_microbatch))

@@ -1,4 +1,4 @@
-"""However the steps are laid out, in several scans or folded in chunks, the derivatives are the definition's."""
+"""However the steps are laid out, in several scans or materialised in chunks, the derivatives are exact."""
 
 import jax
 import jax.numpy as jnp
@@ -107,4 +107,4 @@ def test_the_backward_pass_keeps_the_factors_once_and_writes_the_gradient_outsid
 def test_auto_materialises_a_long_loop_and_says_so():
     x, w = np.ones((8, 256)), np.ones((256, 256))
     way, reason = meta.explain(meta.maml(wide_loss, 0.1, 512), w, x, x, KEY)[""]
-    assert way == "factored" and "folded every" in reason
+    assert way == "factored" and "materialised every" in reason

@@ -116,7 +116,7 @@ def test_explain_needs_only_shapes_and_follows_the_targets_unit_costs():
         with meta.target("h100"), jax.default_matmul_precision(precision):
             return meta.explain(task_loss, shaped(2048, 2048), x, x, KEY)[""][0]
 
-    assert (way("high"), way("highest")) == ("factored", "dense")  # slow products make copies cheap
+    assert (way("high"), way("highest")) == ("factored", "dense")  # slow matmuls make copies cheap
 
 
 def test_unit_costs_come_from_the_data_sheet():

@@ -1,4 +1,4 @@
-"""Many tasks give one gradient, however they are split over passes and devices."""
+"""Many tasks give one gradient, however they are split over microbatches and devices."""
 
 import functools
 import re
@@ -35,7 +35,7 @@ def one_by_one(task_loss, params, support, query):
 
 
 @pytest.mark.parametrize(
-    ("kind", "per_pass", "tasks"),
+    ("kind", "max_microbatch", "tasks"),
     [(None, None, 7), (None, 3, 7), (AxisType.Auto, None, 7), (AxisType.Auto, 1, 7), (AxisType.Explicit, None, 3)],
 )
 def test_microbatches_and_devices_keep_the_gradient_the_keys_and_the_order(kind, max_microbatch, tasks):
@@ -76,7 +76,7 @@ def mean_by_python_loop(task_loss):
     return mean
 
 
-@pytest.mark.parametrize(("devices", "per_pass"), [(False, None), (False, 2), (True, None)])
+@pytest.mark.parametrize(("devices", "max_microbatch"), [(False, None), (False, 2), (True, None)])
 def test_argnums_reaches_data_and_extra(devices, max_microbatch):
     def task_loss(params, support, query, key, rate, gain):
         return meta.maml(mlp, rate, method="factored")(params, gain["of"] * support, query, key)
@@ -106,7 +106,7 @@ def shift_gradient(x):
 shift_gradient.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent + 0.01,))
 
 
-@pytest.mark.parametrize(("devices", "per_pass"), [(False, None), (False, 2), (True, None)])
+@pytest.mark.parametrize(("devices", "max_microbatch"), [(False, None), (False, 2), (True, None)])
 @pytest.mark.parametrize("place", ["shared", "own"])
 def test_a_nonlinear_backward_rule_sees_each_task_alone_and_no_padding(place, devices, max_microbatch):
     def task_loss(p, x, query, key):

@@ -1,6 +1,6 @@
-"""What a matrix costs when dense and when factored, in multiply-adds of a large product.
+"""The cost of dense and of low-rank updates to a matrix, in units of one multiply-add of a large matmul.
 
-docs/reference/fast-path.md has the formulas. `experiments.speed.fit_costs` measures a device's prices.
+docs/reference/fast-path.md has the formulas. `experiments.speed.fit_costs` fits a device's unit costs.
 """
 
 import functools
@@ -20,14 +20,16 @@ Uses = list[low_rank.Use]
 
 
 class UnitCosts(NamedTuple):
-    thin_product: float  # of one multiply-add against a task's own factors
-    copy: float  # of writing one element of a task's own matrix, in a step and its derivative
-    read: float  # of only reading one element of a task's own, likewise
-    patches: bool  # whether convolutions are faster as products
+    """The field names are the keys of prices.json."""
+
+    thin_product: float  # one multiply-add in a matmul with a task's low-rank factors
+    copy: float  # writing one element of a per-task matrix, over a step and its derivative
+    read: float  # only reading such an element
+    patches: bool  # whether convolutions are faster as matmuls, by im2col
 
 
-# For prices from a data sheet: a thin product is taken to fill half of the matrix units, and a step with its derivative
-# to move a float32 element twelve times if it writes it, and six times if it only reads it.
+# Assumptions for unit costs from a data sheet. A matmul with low-rank factors reaches half of the peak FLOP/s. A step
+# and its derivative transfer a float32 element twelve times if they write it, and six times if they only read it.
 _LOW_RANK_MATMUL, _BYTES_OF_A_COPY, _BYTES_OF_A_READ = 2.0, 48, 24
 
 
@@ -38,7 +40,7 @@ def _measured() -> dict[str, UnitCosts]:
 
 
 def unit_costs() -> UnitCosts:
-    """The target's, as measured, or else as its data sheet implies at the present precision."""
+    """The target's measured unit costs, or else those that its data sheet implies at the current matmul precision."""
     target = targets.current_target()
     if target.name in _measured():
         return _measured()[target.name]
@@ -47,15 +49,15 @@ def unit_costs() -> UnitCosts:
 
 
 class Work(NamedTuple):
-    """All that one run does with one matrix of a leaf."""
+    """Everything that one inner loop does with one matrix of a leaf."""
 
     cut: low_rank.Cut
-    inner_uses: Uses  # in each step, by all inner losses
-    step_query_uses: Uses  # after each step
-    final_uses: Uses
+    inner_uses: Uses  # by the inner losses, in each step
+    step_query_uses: Uses  # by the query loss that follows each step
+    final_uses: Uses  # by the final query losses
     steps: int
     copies: int  # how often dense steps write the matrix
-    earlier_rank: int  # of the factors that it came with
+    earlier_rank: int  # of the factors left by earlier runs of the same fit
     will_materialise: bool
 
     @property
@@ -72,23 +74,26 @@ class Work(NamedTuple):
 
     @property
     def factor_elements(self) -> int:
-        """That one step adds."""
+        """The number of elements that one step adds to the factors."""
         return sum(use.rank * _width(use, use) for use in self.inner_uses)
 
 
 def dense(work: Work, costs: UnitCosts) -> float:
-    """What dense steps add to the products that both ways need."""
+    """The cost of dense updates, beyond the matmuls that both methods need."""
     return _materialising(work, costs, work.steps, work.copies + bool(work.earlier_rank))
 
 
 def kept_as_factors(work: Work, costs: UnitCosts, parts: int) -> float:
-    """What the corrections add, if the steps are compiled in so many parts. A part pays for its final rank."""
+    """The cost of the low-rank corrections, with the steps split over `parts` scans.
+
+    A scan reserves room for all its factors, so each of its steps costs as much as its last.
+    """
     steps = work.steps
-    # A kernel's dense step is several times cheaper than the price of a copy says, so it is judged by size alone.
+    # A dense update of a convolution kernel is several times cheaper than `copy` predicts, so only sizes are compared.
     is_kernel = any(isinstance(use.meaning, equations.Matmul) and use.meaning.is_im2col for use in work.inner_uses)
     if costs.patches and is_kernel and steps * work.factor_elements > math.prod(work.sides):
         return math.inf
-    # Over all steps, the earlier steps whose factors each reads. A part of one step reads only what has been written.
+    # The number of (step, earlier step) pairs whose factors are read. An unrolled step reads no empty slots.
     seen = steps * (steps - 1) / 2 if parts >= steps else steps * steps * (parts + 1) / (2 * parts)
 
     def corrections(readers: Uses, evaluations: int, steps_seen: float) -> float:
@@ -98,25 +103,25 @@ def kept_as_factors(work: Work, costs: UnitCosts, parts: int) -> float:
         earlier = sum(reader.rank * _width(reader, reader) for reader in readers) * work.earlier_rank
         return steps_seen * fresh + evaluations * earlier
 
-    # Each correction has two derivatives, and an inner loss applies it forward and backward.
+    # A correction and its two cotangents make three. An inner loss applies it both forward and backward.
     matmuls = 6 * corrections(work.inner_uses, steps, seen)
     matmuls += 3 * corrections(work.step_query_uses, steps, seen + steps)
     matmuls += 3 * corrections(work.final_uses, 1, steps)
     materialising = _materialising(work, costs, steps, 1) if work.will_materialise else 0
-    # On a CPU a scan over layers stays, and copies each layer's factors into a stack and out of it.
+    # On a CPU a scan over layers is not unrolled, so it copies each layer's factors into a stack and out again.
     stacking = costs.copy * steps * work.factor_elements if work.layers > 1 and targets.current_target().is_cpu else 0
     return costs.thin_product * matmuls + costs.read * seen * work.factor_elements + materialising + stacking
 
 
 def materialised_every(work: Work, costs: UnitCosts, steps: int) -> float:
-    """Likewise, if the factors are added into a matrix of the task's own after every so many steps."""
+    """As `kept_as_factors`, if the factors are materialised into a per-task matrix every `steps` steps."""
     chunk = work._replace(steps=steps, final_uses=[], earlier_rank=0, will_materialise=True)
     reading = costs.read * math.prod(work.sides) * work.steps / 2  # half: no cotangent is added at each step
     return work.steps / steps * kept_as_factors(chunk, costs, parts=1) + reading
 
 
 def _materialising(work: Work, costs: UnitCosts, steps: int, copies: int) -> float:
-    """XᵀD, its two derivatives, and the copies."""
+    """The cost of computing XᵀD and its two cotangents, and of writing the matrix `copies` times."""
     tokens = steps * sum(use.rank for use in work.inner_uses if _is_matmul(use)) + work.earlier_rank
     return math.prod(work.sides) * (3 * tokens + costs.copy * copies)
 

@@ -1,4 +1,4 @@
-"""Where an inner loop stands: its weights, dense or factored, and all that the next step needs."""
+"""The state of an inner loop: its weights, dense or factored, its optimiser state and its step count."""
 
 import dataclasses
 import itertools
@@ -21,7 +21,8 @@ class Layout(NamedTuple):
     stepped: tuple[int, ...]
     frozen: tuple[int, ...]  # numbers that take no step, but may get a meta-gradient
     constants: tuple[tuple[int, Any], ...]  # what must stay a Python value, such as a size or an activation
-    # The leaves of which only some layers are stepped. Those layers are among the stepped, and the whole is frozen.
+    # Stacked leaves in which the mask picks only some layers. Those layers are in `stepped`, and the whole leaf in
+    # `frozen`.
     rows: tuple[tuple[int, tuple[bool, ...]], ...]
 
     def as_tree(self, stepped: Leaves) -> PyTree:
@@ -30,7 +31,7 @@ class Layout(NamedTuple):
         return jax.tree.unflatten(self.structure, [found.get(i) for i in range(self.structure.num_leaves)])
 
     def stepped_in(self, tree: PyTree) -> Leaves:
-        """From a tree like `params`, such as its gradient, what lies where the stepped weights do."""
+        """Selects the stepped weights' counterparts from a tree like `params`, such as its gradient."""
         values, rows = self.structure.flatten_up_to(tree), dict(self.rows)
         return [picked(values[i], rows[i]) if i in rows else values[i] for i in self.stepped]
 
@@ -52,7 +53,7 @@ def picked(whole: Any, rows: Sequence[bool]) -> jax.Array:
 
 
 def _merged(stepped: jax.Array, whole: Any, rows: Sequence[bool]) -> jax.Array:
-    """By slices and one concatenation, which the fast path can see through."""
+    """Puts the stepped layers back into `whole`. `assembled.layer_ranges` recognises this concatenation of slices."""
     parts = [
         stepped[sum(rows[:start]) : sum(rows[:stop])] if flag else lax.slice_in_dim(whole, start, stop)
         for flag, start, stop in _ranges(rows)
@@ -67,18 +68,18 @@ class Fit:
 
     state: Any  # what the loss last returned, with `has_state`
     count: Any  # steps since `init`, an int32 scalar
-    weights: Leaves  # of each stepped leaf: its value, or its coordinates if it has a basis
-    opt_states: list[Any]  # of each inner loss: the optimiser's state, or velocities laid out like `weights`
+    weights: Leaves  # per stepped leaf: its value, or its coordinates if it is factored
+    opt_states: list[Any]  # per inner loss: Optax's state, or momentum buffers like `weights`
     bases: dict[int, low_rank.Basis]  # by index in `weights`
     frozen: Leaves
     layout: Layout = dataclasses.field(metadata={"static": True})
-    # Whether all velocities are known to be zero. It is no part of the pytree, so that `init` and `materialise` give one
-    # structure; any copy of the fit forgets it.
+    # Whether all momentum buffers are known to be zero. This is not part of the pytree, so that a new fit and a
+    # materialised one have the same structure. Any copy of the fit resets it to False.
     at_rest: ClassVar[bool] = False
 
     @property
     def shared(self) -> Leaves:
-        """An array of each stepped leaf's shape and type, at no cost."""
+        """For each stepped leaf, an existing array of its shape and dtype. If factored, it is the shared matrix."""
         return [self.bases[i].matrices[0] if i in self.bases else leaf for i, leaf in enumerate(self.weights)]
 
 
@@ -104,13 +105,13 @@ def resting(fit: Fit) -> Fit:
 
 
 def changed(fit: Fit, **fields: Any) -> Fit:
-    """For a change that leaves the velocities' values as they are."""
+    """As `dataclasses.replace`, but preserves `at_rest`. The change must leave the momentum buffers' values alone."""
     other = dataclasses.replace(fit, **fields)
     return resting(other) if fit.at_rest else other
 
 
 def materialise(fit: Fit, keep: Collection[int] = ()) -> Fit:
-    """The same fit with every leaf dense, but those in `keep`."""
+    """Adds the low-rank updates into their matrices, so that all leaves are dense except those in `keep`."""
     bases_to_add = {i: basis for i, basis in fit.bases.items() if i not in keep}
     if not bases_to_add:
         return fit

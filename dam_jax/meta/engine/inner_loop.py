@@ -1,8 +1,8 @@
 """The entry to the inner loop, behind `maml`, `daml`, `adapt` and the learner.
 
-All that surrounds the fast path is here, so that its stages in `pipeline` need know none of it: the checks of the
-arguments, the mesh, the fallbacks, and the probes of `explain`, `check` and `benchmark`. Nothing here differentiates
-the loop. The caller's own `grad` does.
+This module holds everything around the fast path, so that the stages in `pipeline` stay free of it: argument checks,
+meshes, fallbacks, and the probes of `explain`, `check` and `benchmark`. Nothing here differentiates the loop; the
+caller's own `grad` does.
 """
 
 import dataclasses

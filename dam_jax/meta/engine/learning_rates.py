@@ -12,11 +12,11 @@ from dam_jax.meta.engine.leaves import Leaves, PyTree
 from dam_kernels import refusals
 from dam_kernels.jaxprs import equations, indices, tracing
 
-_HINT = "For one rate a step, pass inner_lr=lambda step: rates[step]. For one an element, inner_lr=lambda step: rates."
+_HINT = "Pass inner_lr=lambda step: rates[step] for a schedule, or for per-element rates inner_lr=lambda step: rates."
 
 
 def at_step(inner_lr: PyTree, fit: Fit, count: Any) -> Leaves:
-    """The rate of each stepped leaf, or of those of its layers that are stepped."""
+    """The learning rate of each stepped leaf at step `count`, restricted to the layers that are stepped."""
     rows = dict(fit.layout.rows)
 
     def of_stepped(position: int, lr: Any, leaf: jax.Array) -> Any:
@@ -29,7 +29,7 @@ def at_step(inner_lr: PyTree, fit: Fit, count: Any) -> Leaves:
 def _of_whole_leaves(inner_lr: PyTree, fit: Fit, count: Any) -> Leaves:
     layout = fit.layout
     with jax.ensure_compile_time_eval():
-        count = jnp.asarray(count)  # what Optax gives a schedule, and still a usable index where it is known
+        count = jnp.asarray(count)  # an array, as Optax passes, but concrete if the step is known
     tree = inner_lr(count) if leaves.is_function(inner_lr) else inner_lr
     per_leaf = leaves.broadcast_prefix("inner_lr", tree, layout.structure)
     lrs = [per_leaf[position] for position in layout.stepped]
@@ -39,7 +39,7 @@ def _of_whole_leaves(inner_lr: PyTree, fit: Fit, count: Any) -> Leaves:
 
 
 def check(inner_lr: PyTree, fit: Fit, steps: int) -> None:
-    """Refuses a rate that does not fit its leaf, or that could as well be meant as one for each step."""
+    """Rejects a learning rate that does not broadcast to its leaf, or that could be mistaken for a schedule."""
     names, rows = leaves.names(fit.layout.structure), dict(fit.layout.rows)
     given = leaves.broadcast_prefix("inner_lr", inner_lr, fit.layout.structure)
     arrays = []
@@ -52,25 +52,24 @@ def check(inner_lr: PyTree, fit: Fit, steps: int) -> None:
         if shape and not leaves.is_function(given[position]):
             arrays.append((shape, whole))
     per_step = [shape for shape, _ in arrays if shape[0] == steps > 1]
-    # Among rates with their leaves' own shapes, as in Meta-SGD, one leading axis of `steps` is a coincidence.
+    # If all learning rates have their leaves' shapes, as in Meta-SGD, a leading axis of `steps` is a coincidence.
     coincidence = len(per_step) < len(arrays) and all(shape == whole for shape, whole in arrays)
     if per_step and not coincidence:
         raise ValueError(
-            f"an inner_lr of shape {per_step[0]} could be one rate an element, or one for each of the {steps} steps. "
-            + _HINT
+            f"inner_lr of shape {per_step[0]} could be per element, or a schedule of {steps} steps. {_HINT}"
         )
 
 
 def count_within_range(inner_lr: PyTree, fit: Fit, steps: int) -> Any:
-    """The fit's count, once it is sure that no step looks up a rate past the end of an array.
+    """Returns the fit's step count, after checking that the schedule never indexes past the end of an array.
 
-    That is known at once, unless the count is traced. Then reading the result raises, when the steps run.
+    If the count is traced, the check is deferred: the result raises when it is computed, at run time.
     """
     if not any(map(leaves.is_function, jax.tree.leaves(inner_lr))):
         return fit.count
     try:
         schedule = tracing.trace(lambda count: _of_whole_leaves(inner_lr, fit, count), np.int32(0)).body
-    except Exception:  # it needs the step as a Python number, and so Python checks its look-ups
+    except Exception:  # the schedule needs a Python integer, so Python checks its indices
         return fit.count
     if not any(map(indices.is_look_up, tracing.walk(schedule.jaxpr))):
         return fit.count

@@ -1,4 +1,4 @@
-"""Picks out the leaves of a pytree that a gradient can move, and reads masks and prefix trees."""
+"""Selects the differentiable leaves of a pytree, and reads masks and prefix trees."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -58,7 +58,7 @@ def is_function(value: Any) -> bool:
 
 
 def _equinox_constants(tree: PyTree) -> list[bool]:
-    """For each leaf, whether it lies in an Equinox module and is no array. Equinox never trains those."""
+    """For each leaf, whether it is a non-array field of an Equinox module. Equinox never trains those."""
     module = getattr(sys.modules.get("equinox"), "Module", ())
     parts = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, module))
     return [isinstance(part, module) and not is_array(leaf) for part in parts for leaf in jax.tree.leaves(part)]
@@ -75,21 +75,21 @@ def differentiable(tree: PyTree) -> Selection:
 
 
 def stepped(params: PyTree, mask: PyTree | Callable[[PyTree], PyTree]) -> dict[int, Rows]:
-    """The differentiable leaves that `mask` lets through, by position. Of some it may pick only a few layers."""
+    """The differentiable leaves that `mask` selects, by position, each with its selected layers or None for all."""
     (values, structure), candidates = jax.tree.flatten(params), differentiable(params).positions
     tree = mask(params) if is_function(mask) else True if mask is None else mask
     flags, paths = broadcast_prefix("mask", tree, structure), names(structure)
     picked = {i: _as_flags(flags[i], np.shape(values[i]), paths[i]) for i in candidates}
     found = {i: None if all(rows) else rows for i, rows in picked.items() if any(rows)}
     if is_function(mask) and candidates and not found:
-        raise ValueError("the mask function lets no leaf take a step; it gets all of params, not one leaf")
+        raise ValueError("the mask function lets no leaf take a step; it is called on all of params, not on each leaf")
     return found
 
 
 def _as_flags(value: Any, shape: tuple[int, ...], name: str) -> tuple[bool, ...]:
-    """One for the whole leaf, or one for each entry of its first axis."""
+    """One boolean for the whole leaf, or one for each entry of its first axis."""
     if isinstance(value, jax.core.Tracer):
-        raise TypeError(f"mask must not be traced, but is at params{name}; build it with NumPy, or use a rate of zero")
+        raise TypeError(f"mask must not be traced, but is at params{name}; use NumPy, or an inner_lr of zero")
     flags = np.asarray(value) if is_array(value) or isinstance(value, int | float) else np.array(None)
     if not np.isin(flags, (0, 1)).all():
         raise TypeError(f"mask must hold booleans, but has {value!r} at params{name}")
@@ -109,7 +109,7 @@ def _as_flags(value: Any, shape: tuple[int, ...], name: str) -> tuple[bool, ...]
 
 
 def broadcast_prefix(name: str, prefix: PyTree, structure: Any) -> Leaves:
-    """For each leaf of a tree of this structure, the value of `prefix` above it, which may be None."""
+    """Broadcasts a prefix tree to one value, possibly None, for each leaf of `structure`. Errors mention `name`."""
     found: Leaves = [None] * structure.num_leaves
 
     def assign(value: Any, positions: PyTree) -> None:

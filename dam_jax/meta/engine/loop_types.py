@@ -1,4 +1,4 @@
-"""What an inner loop is asked to do, with each loss reduced to a function of the stepped leaves."""
+"""The records that describe an inner loop and its results. Each loss is reduced to a function of the stepped leaves."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from dam_jax.meta.engine.options import Loss, Options
 Result = tuple[jax.Array, tuple[Any, Any]]  # (loss, (state, aux))
 BoundLoss = Callable[[Leaves, Any, Any, PyTree], Result]  # of (leaves, state, count, this step's batch)
 
-PER_STEP_BATCH = object()  # in place of a batch
+PER_STEP_BATCH = object()  # passed to `bind` in place of a batch, if each step has its own
 
 
 class LoopSpec(NamedTuple):
@@ -25,12 +25,12 @@ class LoopSpec(NamedTuple):
     inner: Sequence[BoundLoss] = ()
     steps: int = 0
     batches: PyTree = None  # with a leading axis of steps; None where the losses hold one batch for all
-    step_query: BoundLoss | None = None  # evaluated after every step
-    final: Sequence[BoundLoss] = ()  # each evaluated where its inner loss's last step led
+    step_query: BoundLoss | None = None  # a query loss that is evaluated after every step
+    final: Sequence[BoundLoss] = ()  # loss i is evaluated at the weights after inner loss i's last update
     will_materialise: bool = False  # whether the caller wants the adapted weights as arrays
 
     def inputs(self, fit: Fit) -> tuple[Any, PyTree]:
-        """Each step's count and batch. NumPy keeps a known count known under `jit`."""
+        """Each step's count and batch. Using NumPy keeps a concrete count concrete under `jit`."""
         return fit.count + np.arange(self.steps, dtype=np.int32), self.batches
 
     @property
@@ -56,7 +56,7 @@ class Loop(NamedTuple):
 class Carry(NamedTuple):
     """What changes from step to step."""
 
-    points: list[Leaves]  # after each inner loss's share of the last step: DAML's (old, new)
+    points: list[Leaves]  # the weights after each inner loss's update in the last step: DAML's (old, new)
     opt_states: list[Any]
     state: Any
 
@@ -105,7 +105,7 @@ class Solved(NamedTuple):
 
 
 def bind(options: Options, loss: Loss, fit: Fit, batch: PyTree, key: jax.Array, extra: Sequence[Any]) -> BoundLoss:
-    """Closes over all that no step changes, so that a batch or an argument that is no array stays as it is."""
+    """Closes over everything that is constant across steps, so that non-array arguments are never traced."""
 
     def bound(leaves: Leaves, state: Any, count: Any, own_batch: PyTree) -> Result:
         arguments = own_batch if batch is PER_STEP_BATCH else batch, jax.random.fold_in(key, count), *extra

@@ -20,7 +20,7 @@ _MAY_BE_LEARNED = "inner_lr", "momentum", "weight_decay", "clip_norm"
 
 
 def on_auto_axes(solve: Callable[[Loop], Solved], loop: Loop) -> Solved | None:
-    """Calls `solve` without sharding types, if a loss has values that are sharded over Explicit axes."""
+    """Calls `solve` with the mesh's axes made Auto. Returns None if no loss has values sharded over Explicit axes."""
     spec, fit = loop.spec, loop.fit
     mesh, losses = meshes.mesh_of((fit, spec.batches)), [*(spec.inner if spec.steps else ()), *spec.final]
     if mesh is None or not mesh.explicit_axes:
@@ -72,9 +72,9 @@ def one_copy_per_device(spec: LoopSpec, fit: Fit) -> Fit:
 
 
 def refuse_unchecked_sums(loss: tracing.Staged, leaves: int, losses: int = 1) -> None:
-    """A `psum` that does not track which values differ between devices leaves each with a gradient of its own rows.
+    """Rejects an inner loss with a `psum` outside `check_vma=True`: each device would get only its local gradient.
 
-    The first `losses` results are those that are descended.
+    The first `leaves` inputs are the stepped weights, and the first `losses` results are the inner losses.
     """
     if not any(map(primitives.may_hold_an_unchecked_sum, loss.body.jaxpr.eqns)):
         return
@@ -84,5 +84,5 @@ def refuse_unchecked_sums(loss: tracing.Staged, leaves: int, losses: int = 1) ->
         if reached.intersection(equations.variables(eqn.invars)) and primitives.may_hold_an_unchecked_sum(eqn):
             raise Refused(
                 "an inner loss that calls psum or pmean needs shard_map with check_vma=True; under pmap, vmap or "
-                "check_vma=False, each member would adapt on its own rows alone"
+                "check_vma=False, each device would adapt on its own rows alone"
             )

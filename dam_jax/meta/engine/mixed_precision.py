@@ -1,4 +1,4 @@
-"""Keeps dense steps from being rounded away, by a cast in the loss, by tensor cores, or by the weights' own type."""
+"""Keeps small dense updates from being rounded away by a cast in the loss, by tensor cores, or by 16-bit weights."""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -14,10 +14,10 @@ from dam_kernels.jaxprs import equations
 
 
 class Rounding(NamedTuple):
-    """What the matmuls do to one leaf."""
+    """How the matmuls round one leaf. `seen` returns the leaf with stochastic rounding applied."""
 
-    bits: int  # of the mantissa that they keep
-    platform: str | None  # where they do so, if that is up to the device
+    bits: int  # the mantissa bits that they keep
+    platform: str | None  # set if the device does the rounding, and not a cast
     start: Any  # the leaf before any step, if it is known
 
     def seen(self, leaf: jax.Array) -> jax.Array:
@@ -25,7 +25,7 @@ class Rounding(NamedTuple):
 
 
 def roundings(fit: Fit, programs: list[low_rank.Program], stay_factored: Collection[int]) -> dict[int, Rounding]:
-    """Of the float32 leaves that some matmul reads in less. Factors hold no step that could be lost."""
+    """The float32 leaves that some matmul reads in low precision. Leaves that stay factored need no protection."""
     target, is_fresh = targets.current_target(), isinstance(fit.count, np.integer) and fit.count == 0
     found: dict[int, Rounding] = {}
     leaves = fit.shared
@@ -42,6 +42,6 @@ def roundings(fit: Fit, programs: list[low_rank.Program], stay_factored: Collect
 
 
 def low_precision_types(fit: Fit) -> dict[int, Any]:
-    """Of the dense leaves in 16 bits, which the loop keeps in float32."""
+    """The dtypes of the dense 16-bit leaves, for which the loop keeps master weights in float32."""
     dense = ((i, leaf) for i, leaf in enumerate(fit.weights) if i not in fit.bases)
     return {i: leaf.dtype for i, leaf in dense if leaf.dtype in (jnp.bfloat16, jnp.float16)}

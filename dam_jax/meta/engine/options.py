@@ -11,15 +11,15 @@ from dam_jax.meta.engine.leaves import PyTree, is_array
 
 METHODS: tuple[Any, ...] = ("auto", "factored", "autodiff", "first_order")
 
-MAX_STEPS = 10**7  # each has a count and a recorded loss in memory
-MAX_UNROLLED_STEPS = 10**4  # of the definition
+MAX_STEPS = 10**7  # each step keeps its count and its loss in memory
+MAX_UNROLLED_STEPS = 10**4  # for the reference implementation
 
 Loss = Callable[..., Any]  # (params, batch, key, *extra) -> scalar, or (scalar, aux)
 Scalar = float | jax.Array
 
 
 class Optimizer(Protocol):
-    """An `optax.GradientTransformation`, named by its shape so that this package needs no Optax."""
+    """An `optax.GradientTransformation`, as a protocol, so that this package does not import Optax."""
 
     @property
     def init(self) -> Callable[..., Any]: ...
@@ -30,7 +30,7 @@ class Optimizer(Protocol):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Options:
-    """`meta.learner` describes each."""
+    """The arguments of `meta.learner`, which describes each."""
 
     inner_lr: PyTree
     momentum: Scalar | None = 0.0
@@ -52,7 +52,7 @@ class Options:
         for name in ("momentum", "weight_decay", "clip_norm"):
             value = getattr(self, name)
             if not (value is None or isinstance(value, int | float) or (is_array(value) and not jnp.ndim(value))):
-                raise TypeError(f"{name} must be one number; for more, use an inner_optimizer")
+                raise TypeError(f"{name} must be one number; for one per leaf or per step, use an inner_optimizer")
         if isinstance(self.clip_norm, int | float) and not self.clip_norm > 0:
             raise ValueError(f"clip_norm must be above 0, or None for no clipping; got {self.clip_norm}")
         if self.inner_optimizer is not None and (self.has_momentum or self.decays or self.clip_norm is not None):
@@ -75,7 +75,7 @@ class Options:
 
 
 def _may_be_nonzero(value: Scalar | None) -> bool:
-    """An array counts even at zero: it may be learned."""
+    """An array counts as non-zero whatever its value, since it may be learned."""
     return value is not None and not (isinstance(value, int | float) and value == 0)
 
 
@@ -86,7 +86,7 @@ def check_method(method: str) -> None:
 
 def check_count(name: str, value: Any, least: int = 0) -> None:
     if isinstance(value, jax.core.Tracer) or not hasattr(value, "__index__") or value < least:
-        raise ValueError(f"{name} must be a whole number, {least} or more; got {value!r}")
+        raise ValueError(f"{name} must be an integer, {least} or more; got {value!r}")
 
 
 def check_steps(name: str, value: Any, least: int = 0) -> None:

@@ -7,7 +7,7 @@ low-rank factors X and D. Where that does not pay, what is left to save is the m
 1. `trace_losses.trace`, from `Loop` to `Traced`, turns each loss into a jaxpr and finds every use of a stepped leaf.
    It hoists out of the loop all work that no stepped leaf reaches.
 2. `plan_steps.plan`, from `Traced` to `Plan`, decides which leaves get low-rank updates, whether Hessian-vector
-   products (HVPs) are taken in forward mode, and whether the steps are unrolled or scanned. Each rule is a function in
+   products (HVPs) are forward-over-reverse, and whether the steps are unrolled or scanned. Each rule is a function in
    `policies`, and `cost_model` has the costs on the device in `targets`.
 3. `run_steps.run`, from `Plan` to `Outcome`, takes the steps within the loop's memory budget.
 4. `task_batching.batch`, from `Batch` to `Summed`, differentiates the loops of as many tasks at once as fit. It is
@@ -26,7 +26,7 @@ from dam_kernels.scans import budgeted
 
 
 def solve(loop: Loop) -> Solved:
-    """A traced loss fits one type of state, so a step that changes the type goes through the stages on its own."""
+    """Runs stages 1 to 3. A trace fixes the type of the loss's state, so a step that changes that type runs alone."""
     spec, fit, records = loop.spec, loop.fit, []
     while True:
         steps = 1 if spec.steps > 1 and _state_changes_type(spec, fit) else spec.steps

@@ -17,16 +17,16 @@ from dam_kernels.jaxprs import activity, checkpoints, equations, footprint, symm
 class Plan(NamedTuple):
     loop: Loop
     methods: list[LeafMethod]  # one per stepped leaf
-    cuts: dict[int, low_rank.Cut]  # of the factored ones
+    cuts: dict[int, low_rank.Cut]  # for each factored leaf, how it is viewed as a matrix
     schedule: policies.Schedule
-    dense: list[gradients.ValueAndGrad]  # of each inner loss, if nothing is factored; otherwise these two are used:
-    inner: low_rank.LossGroup | None  # for a step that keeps their gradients apart
+    dense: list[gradients.ValueAndGrad]  # per inner loss, if nothing is factored; else the next two apply
+    inner: low_rank.LossGroup | None  # for a step that needs each loss's own gradient
     summed: low_rank.LossGroup | None  # for a step on their sum
     summed_steps: int  # how many steps, from the first, are on the sum
     step_query: low_rank.LossGroup | None
     final: low_rank.LossGroup | None
     roundings: dict[int, mixed_precision.Rounding]  # of the leaves that a matmul reads in low precision
-    guards_cancellation: bool  # whether factors are kept accurate under cancellation
+    guards_cancellation: bool  # whether `low_rank.cancellation` is applied
 
 
 def plan(traced: Traced) -> Plan:
@@ -40,7 +40,7 @@ def plan(traced: Traced) -> Plan:
     if not _keeps_to_factors(spec, fit, works, chosen):
         forward = _uses_forward_hvp(loop, programs, schedule.is_unrolled(spec.steps))
         if forward or (chosen and _saves_little(spec, programs, schedule, [works[leaf] for leaf in chosen])):
-            obstacles |= dict.fromkeys(chosen, "does not pay while most other matrices are dense")
+            obstacles |= dict.fromkeys(chosen, "gains little from factoring while most matrices are dense")
             schedule, chosen = _choose(loop, programs, {}, forward)
     cuts = {leaf: works[leaf].cut for leaf in sorted(chosen)}
     methods = [
@@ -78,7 +78,7 @@ def _grouped(programs: list[low_rank.Program], stack: bool) -> low_rank.LossGrou
 
 
 def _takes_plain_gradients(programs: Programs, forward: bool) -> bool:
-    """Where nothing is factored. Otherwise two losses go through the interpreter all the same, which can stack them."""
+    """With no factored leaf, whether to bypass the interpreter. Two losses normally use it, since it can stack them."""
     return forward or len(programs.inner) == 1 or any(map(_needs_own_gradient, programs.inner))
 
 
@@ -103,13 +103,13 @@ def _saves_little(
 
 
 def _uses_forward_hvp(loop: Loop, programs: Programs, is_unrolled: bool) -> bool:
-    """Whether the Hessian's product is taken in forward mode. All leaves are then dense."""
+    """Whether HVPs are taken forward-over-reverse, rematerialising each step. All leaves are then dense."""
     spec, fit = loop.spec, loop.fit
     if not programs.inner or not fit.weights or spec.options.method == "first_order":
         return False
     jaxprs = [program.body.jaxpr for program in programs.inner]
     activations = sum(footprint.written_bytes(program.body.jaxpr, program.views) for program in programs.inner)
-    # A scan also stacks the weights and the moments of each step, and an optimiser's gradient.
+    # A scan also saves each step's weights and optimiser state, and with an Optax optimiser its gradient.
     gradient = fit.shared if spec.options.inner_optimizer else None
     stacked = 0 if is_unrolled else tracing.count_bytes((fit.shared, fit.opt_states, gradient))
     is_wanted = (
@@ -121,7 +121,10 @@ def _uses_forward_hvp(loop: Loop, programs: Programs, is_unrolled: bool) -> bool
 
 
 def _keeps_to_factors(spec: LoopSpec, fit: Fit, works: dict[int, cost_model.Work], chosen: frozenset[int]) -> bool:
-    """A table that is only looked up is cheap in either form, and so does not count."""
+    """Whether enough is factored to rule out forward-over-reverse.
+
+    Embedding tables do not count, since they are cheap in either form.
+    """
     tables = {
         i for i, work in works.items() if all(isinstance(use.meaning, equations.Lookup) for use in work.inner_uses)
     }
@@ -137,13 +140,13 @@ def _candidates(spec: LoopSpec, fit: Fit, programs: Programs) -> tuple[dict[int,
     """The leaves that can be factored, and why each of the others cannot."""
     options, leaves, inner = spec.options, range(len(fit.weights)), programs.inner
     if options.inner_optimizer is not None:
-        return {}, dict.fromkeys(leaves, "an inner optimiser needs the whole gradient")
+        return {}, dict.fromkeys(leaves, "inner_optimizer needs a dense gradient")
     if reason := next(filter(None, map(_needs_own_gradient, inner)), None):
         return {}, dict.fromkeys(leaves, reason)
     earlier_cuts = {leaf: basis.cut for leaf, basis in fit.bases.items()}
     if inner:
         first_lrs = learning_rates.at_step(options.inner_lr, fit, fit.count)
-        obstacles = {leaf: "has a per-element rate" for leaf in leaves if jnp.ndim(first_lrs[leaf])}
+        obstacles = {leaf: "has a per-element learning rate" for leaf in leaves if jnp.ndim(first_lrs[leaf])}
     else:
         obstacles = {leaf: "there are no inner steps" for leaf in leaves if leaf not in fit.bases}
     obstacles |= low_rank.obstacles(inner, [*programs.step_query, *programs.final], earlier_cuts)
@@ -163,11 +166,14 @@ def _candidates(spec: LoopSpec, fit: Fit, programs: Programs) -> tuple[dict[int,
 def _choose(
     loop: Loop, programs: Programs, works: dict[int, cost_model.Work], forward: bool = False
 ) -> policies.Choice:
-    """Whether an unrolled loop would fit depends on the leaves that it leaves dense, so it is planned first."""
+    """Chooses the schedule and the factored leaves.
+
+    The memory of an unrolled loop depends on which leaves stay dense, so that loop is planned first and then checked.
+    """
     spec, fit, budget = loop.spec, loop.fit, loop.memory_budget
     each_step = [*programs.inner, *programs.step_query]
     count = sum(1 for program in each_step for _ in tracing.walk(program.body.jaxpr))
-    if any(activity.has_refs(program.body.jaxpr) for program in each_step):  # JAX cannot differentiate a scan of those
+    if any(activity.has_refs(program.body.jaxpr) for program in each_step):  # JAX cannot differentiate those in a scan
         return _best(loop, works, spec.steps)
     if policies.may_unroll(spec.steps, forward, has_own_budget=spec.options.memory_budget is not None):
         unrolled = _best(loop, works, spec.steps)
@@ -190,12 +196,11 @@ def _best(loop: Loop, works: dict[int, cost_model.Work], parts: int) -> policies
 def _describe(work: cost_model.Work, schedule: policies.Schedule, is_factored: bool) -> LeafMethod:
     rows, columns = work.sides[::-1] if work.inner_uses and work.inner_uses[0].flipped else work.sides
     if is_factored and schedule.materialise_every:
-        rank = schedule.materialise_every * work.step_rank
-        return LeafMethod(
-            "factored", f"rank {rank} on {rows} x {columns}, folded every {schedule.materialise_every} steps"
-        )
+        every = schedule.materialise_every
+        shape = f"rank {every * work.step_rank} on {rows} x {columns}"
+        return LeafMethod("factored", f"{shape}, materialised every {every} steps")
     shape = f"rank {work.earlier_rank + work.steps * work.step_rank} on {rows} x {columns}"
-    return LeafMethod("factored", shape) if is_factored else LeafMethod("dense", f"{shape} does not pay")
+    return LeafMethod("factored", shape) if is_factored else LeafMethod("dense", f"{shape} would be slower")
 
 
 def _uses_by_leaf(programs: list[low_rank.Program]) -> dict[int, cost_model.Uses]:

@@ -17,12 +17,12 @@ Report = Callable[[Fit, list[LeafMethod]], None]
 
 class Overrides(NamedTuple):
     method: str | None = None  # replaces the method of every loop
-    report: Report | None = None  # hears how each outermost loop runs
-    report_microbatch: Callable[[int], None] | None = None  # hears how many tasks a device takes at once
+    report: Report | None = None  # called with each outermost loop's per-leaf methods
+    report_microbatch: Callable[[int], None] | None = None  # called with the number of tasks per microbatch
     choose: Callable[[dict[int, Work], list[Schedule]], Choice] | None = None  # replaces the cost model, to measure it
 
 
-# JAX keys its caches on this, so a function that was traced before is traced again.
+# This is part of `jit`'s cache key, so a function that was traced before is traced again.
 overrides = jax.make_user_context(default_value=Overrides())
 
 _inside_a_loop = ContextVar("inside_a_loop", default=False)
@@ -35,7 +35,7 @@ def report_microbatch(tasks: int) -> None:
 
 @contextlib.contextmanager
 def one_loop(counts: bool) -> Iterator[Report]:
-    """Gives a loop its way to report. Loops within its losses are traced many times, so they stay silent."""
+    """Yields the loop's reporting callback. Loops nested in its losses are traced many times, so they do not report."""
     report = overrides.value.report if counts and not _inside_a_loop.get() else None
     token = _inside_a_loop.set(True)
     try:

@@ -1,4 +1,4 @@
-"""The definition of the inner loop. `jax.grad` of this is grad of grad; every other way is tested against it."""
+"""The reference implementation of the inner loop. Its `jax.grad` is plain grad of grad, and tests compare with it."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ def solve(spec: LoopSpec, fit: Fit) -> Outcome:
     """Takes a fit whose leaves are all dense."""
     if spec.steps > MAX_UNROLLED_STEPS:
         raise ValueError(
-            f"the definition is unrolled, so it takes at most {MAX_UNROLLED_STEPS:,} steps; got {spec.steps:,}"
+            f'steps may be at most {MAX_UNROLLED_STEPS:,} if unrolled, as by method="autodiff"; got {spec.steps:,}'
         )
     carry, records = Carry.of(fit), []
     for number in range(spec.steps):

@@ -26,17 +26,17 @@ _STACKING = budgeted.Stacking(low_rank.reserve, low_rank.write, low_rank.join_en
 
 
 class _Shared(NamedTuple):
-    """What all steps share. The matrices stay here, so that no scan carries or batches them."""
+    """What all steps close over. The shared matrices stay here, so that no scan carries or batches them."""
 
     spec: LoopSpec
     plan: Plan
     fit: Fit  # before the first step, with coordinates for all of them
-    update: Callable[..., tuple[list[Leaves], list[Any]]]  # `_update`, given the spec and the fit
-    low_precision: dict[int, Any]  # the types of the leaves that the loop keeps in float32
+    update: Callable[..., tuple[list[Leaves], list[Any]]]  # `_update`, with the spec and the fit bound
+    low_precision: dict[int, Any]  # the dtypes of the leaves that have float32 master weights
 
 
 def run(plan: Plan) -> Outcome:
-    """As `reference.solve`, for any fit."""
+    """Computes what `reference.solve` does, but also accepts a fit with factored leaves."""
     spec, fit = plan.loop.spec, plan.loop.fit
     records, carry, done = [], Carry.of(fit), 0
     if length := plan.schedule.materialise_every:
@@ -54,7 +54,7 @@ def run(plan: Plan) -> Outcome:
 
 
 def _in_chunks(spec: LoopSpec, plan: Plan, fit: Fit, length: int) -> tuple[Carry, Record]:
-    """After every `length` steps, adds the factors into a matrix of the task's own and starts again."""
+    """Runs chunks of `length` steps, and materialises the factors into a per-task matrix after each."""
 
     def chunk(carry: Carry, _: Any, inputs: tuple[jax.Array, Any]) -> tuple[Carry, None, Record]:
         counts, batches = inputs
@@ -71,7 +71,7 @@ def _in_chunks(spec: LoopSpec, plan: Plan, fit: Fit, length: int) -> tuple[Carry
 
 def _steps(spec: LoopSpec, plan: Plan, fit: Fit) -> tuple[Fit, Carry, Record]:
     fit = fits.factor(fit, plan.cuts, spec.steps * len(spec.inner), spec.options.decays)
-    # An optimiser takes long to trace and differentiate, and under jit all steps share that work.
+    # An Optax optimiser is slow to trace and differentiate. Under jit, all steps share that work.
     update = (
         partial(_update, spec, fit) if spec.options.inner_optimizer is None else jax.jit(partial(_update, spec, fit))
     )
@@ -95,7 +95,7 @@ def _steps(spec: LoopSpec, plan: Plan, fit: Fit) -> tuple[Fit, Carry, Record]:
 
 
 def _loop_form(shared: _Shared, carry: Carry) -> Carry:
-    """With master weights in float32, and with an optimiser's small moments stacked."""
+    """The carry as the loop holds it: float32 master weights, and small optimiser state leaves stacked."""
     weights = [
         leaf.astype(np.float32) if i in shared.low_precision else leaf for i, leaf in enumerate(shared.fit.weights)
     ]
@@ -159,7 +159,7 @@ def _differentiate(
         return low_rank.gradients(
             losses, point, *inputs, apart=apart, guards_cancellation=shared.plan.guards_cancellation
         )
-    # Constant inputs, not just a constant result: the loss need have no second derivative.
+    # Stop the inputs' gradients and not just the result's, so that the loss needs no second derivative.
     constant_point, constant_inputs = lax.stop_gradient((point, inputs))
     _, found = low_rank.gradients(
         low_rank.as_constants(losses),
@@ -219,7 +219,10 @@ def _extended(bases: Bases, history: Sequence[Entry]) -> Bases:
 
 
 def _points(plan: Plan, bases: Bases, points: Sequence[Leaves]) -> list[low_rank.Point]:
-    """Several points share one `Weight`: only a run that starts at rest has several, and there the matrix is one."""
+    """The points to evaluate at. They can share one `Weight` per leaf.
+
+    Only DAML has several points. It starts with zero momentum, so each basis holds a single matrix.
+    """
 
     def seen(number: int, leaf: jax.Array) -> jax.Array:
         return plan.roundings[number].seen(leaf) if number in plan.roundings else leaf

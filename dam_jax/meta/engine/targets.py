@@ -1,4 +1,4 @@
-"""The device that `meta` chooses for. It need not be there: what is known of it comes from its data sheet."""
+"""The device that `meta` plans for. It need not be present, since its figures come from its data sheet."""
 
 import contextlib
 import functools
@@ -17,9 +17,9 @@ class Target(NamedTuple):
     name: str
     platform: str  # "cpu", "gpu" or "tpu"
     memory: int  # the bytes that JAX may use
-    bandwidth: float = 0  # of that memory, in bytes a second
-    peaks: tuple[float, ...] = ()  # FLOP a second of float32 products, at the precisions default, high and highest
-    bits: tuple[int, ...] = (23, 23, 23)  # of an operand's mantissa that those keep; 23 stands for any that is ample
+    bandwidth: float = 0  # of that memory, in bytes/s
+    peaks: tuple[float, ...] = ()  # float32 matmul FLOP/s, at the precisions default, high and highest
+    bits: tuple[int, ...] = (23, 23, 23)  # operand mantissa bits at those precisions; 23 means effectively all
 
     @property
     def is_cpu(self) -> bool:
@@ -27,7 +27,7 @@ class Target(NamedTuple):
 
     @property
     def host_memory(self) -> float:
-        """The bytes that may be kept on this machine's host, whichever the device."""
+        """The bytes of host memory that may be used on this machine, whatever the target."""
         return host_memory() or math.inf
 
     @property
@@ -40,12 +40,12 @@ class Target(NamedTuple):
 
     @property
     def pass_bytes(self) -> int:
-        """The temporary memory of one pass over tasks. The rest is for weights, gradients and the optimiser's state."""
+        """The temporary memory for one microbatch of tasks. The rest is for weights, gradients and optimiser state."""
         return self.memory // 3
 
 
 def level(precision: Any) -> int:
-    """The place in `Target.peaks` of a precision, in any form that JAX takes. Of a pair, it is the lower."""
+    """The index in `Target.peaks` of a precision, in any form that JAX accepts. For a pair, the lower one counts."""
     if isinstance(precision, tuple):
         return min(map(level, precision))
     return _LEVELS.get(str(getattr(precision, "name", precision)).lower(), 0)
@@ -62,8 +62,8 @@ def _tpu(name: str, gib: int, bandwidth: float, bfloat16: float) -> Target:
     return Target(name, "tpu", gib * 2**30, bandwidth, (bfloat16, bfloat16 / 3, bfloat16 / 6), (7, 23, 23))
 
 
-# The GPUs' figures are NVIDIA's, for SXM boards and dense products. The TPUs' are those of JAX's own table of chips.
-# "cpu" by name is a machine with 16 GiB.
+# The GPU figures are NVIDIA's, for SXM boards and without sparsity. The TPU figures are from JAX's own table of chips.
+# The named target "cpu" stands for a machine with 16 GiB.
 TARGETS = {
     each.name: each
     for each in (
@@ -83,7 +83,7 @@ TARGETS = {
         _tpu("tpu-v6e", 32, 1.64e12, 920e12),
     )
 }
-# What a device's `device_kind` holds. The first that fits counts.
+# Substrings of `device_kind`, and their targets. The first match wins.
 _KINDS = {
     **{"H200": "h200", "H100": "h100", "A100-SXM4-40GB": "a100-40gb", "A100": "a100"},
     **{"B200": "b200", "Tesla T4": "t4", "V100": "v100", "NVIDIA L4": "l4", "RTX 4090": "rtx-4090"},
@@ -91,14 +91,14 @@ _KINDS = {
 }
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
-# JAX keys its caches on this, so a function that was traced for another target is traced again.
+# This is part of `jit`'s cache key, so a function that was traced for another target is traced again.
 chosen = jax.make_user_context(default_value=None)
 
 
 def target(name: str) -> contextlib.AbstractContextManager[None]:
-    """Makes all that is traced within choose for this device: prices, the size of a pass, memory and unrolling.
+    """Plans everything traced in the block for this device: its cost model, microbatch size, budget and unrolling.
 
-    The device need not be there, and nothing is placed on it. Any target gives the same gradient on any device.
+    The device need not be present, and nothing is placed on it. Every target gives the same gradient on any device.
 
     >>> from dam_jax.meta import estimate, maml
     >>> w, x = jax.ShapeDtypeStruct((4096, 4096), "float32"), jax.ShapeDtypeStruct((64, 16, 4096), "float32")
@@ -138,18 +138,18 @@ def current_target() -> Target:
 
 @functools.cache
 def host_memory() -> int | None:
-    """Three quarters, as of a GPU, of the machine's memory or of a container's limit."""
+    """Three quarters of the machine's memory or of its container's limit, the fraction that JAX takes of a GPU's."""
     if not hasattr(os, "sysconf"):
         return None
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for path in _CONTAINER_LIMITS:
         with contextlib.suppress(OSError, ValueError):  # there is none, or it is "max"
             limits.append(int(Path(path).read_bytes()))
-    return round(min(limits) / 2**28) * 2**28 * 3 // 4  # like machines report a few pages more or less
+    return round(min(limits) / 2**28) * 2**28 * 3 // 4  # identical machines differ by a few pages
 
 
 def describe(platform: str, kind: str, memory: int | None, capability: str = "") -> Target:
-    """A device that is there. One with no data sheet here keeps its own name and memory, and borrows its speeds."""
+    """The target for a local device. An unknown one keeps its name and memory, and takes a similar device's speeds."""
     if platform == "cpu":
         return TARGETS["cpu"]._replace(memory=memory or TARGETS["cpu"].memory)
     name = next((name for sign, name in _KINDS.items() if re.search(rf"{sign}(?!\d)", kind)), None)

@@ -15,12 +15,13 @@ from dam_kernels.fallbacks import attempt, reported
 from dam_kernels.jaxprs import footprint, mapping, tracing
 from dam_kernels.scans import lean_scans, unstacking
 
-# Where small passes are faster, one may still take this much, so that reading the weights stays a small part of it.
+# A CPU is faster on microbatches that fit its cache. But a microbatch may take a multiple of the weights' size, so that
+# reading the weights stays a small part of its time.
 _CACHE_BYTES = 24 * 2**20
 _TEMPORARY_IN_WEIGHTS = 50
 _MAX_ON_A_CPU = 4 * 2**30
-# The most equations that unrolled layers may make, which compile time follows, and how often each must run. The first
-# is about twice five steps of t5-base. A CPU gains only a fifth, which repays compiling in a long loop alone.
+# Limits on unrolling layers: (the most equations to compile, the fewest times that each must run on average). The first
+# is about twice what five steps of t5-base need. A CPU gains only a fifth, so only long loops are unrolled there.
 _UNROLLING, _UNROLLING_ON_A_CPU = (250_000, 1), (100_000, 8)
 
 
@@ -28,7 +29,7 @@ class Tasks(NamedTuple):
     """Every leaf has a leading task axis."""
 
     data: PyTree
-    active: Leaves  # the part of the data that gets a gradient
+    active: Leaves  # the leaves of `data` that get a gradient
     number: jax.Array  # global, so that a task's key does not depend on where it runs
     weight: jax.Array
 
@@ -39,16 +40,16 @@ class Sum(NamedTuple):
 
 
 class Each(NamedTuple):
-    """What keeps its task axis."""
+    """The results that keep their task axis."""
 
     aux: Any
     grads: Leaves  # of `Tasks.active`
 
 
 class Partition(NamedTuple):
-    """For a pass that is one program for many devices."""
+    """How a microbatch is placed, when the compiler partitions one program over several devices."""
 
-    devices: int  # that share its tasks
+    devices: int  # how many share the microbatch's tasks
     place: Callable[[Tasks], Tasks]
 
 
@@ -56,7 +57,7 @@ _ONE_DEVICE = Partition(1, lambda tasks: tasks)
 
 
 class _Limits(NamedTuple):
-    tasks: int | None  # of one device in one pass; None leaves it to `temporary_bytes`
+    tasks: int | None  # per device and microbatch; None derives it from `temporary_bytes`
     temporary_bytes: int
     may_pad: bool
     partition: Partition
@@ -82,7 +83,7 @@ class Summed(NamedTuple):
 
 
 def pad(tasks: Tasks, multiple: int) -> Tasks:
-    """Repeats tasks with weight zero. Made-up data might give NaN, which no weight would remove."""
+    """Pads to a multiple by repeating tasks with weight zero. Invented data might give NaN, and 0 · NaN is NaN."""
     count = len(tasks.number)
     if count % multiple == 0:
         return tasks
@@ -109,14 +110,18 @@ def batch(given: Batch) -> Summed:
 
 
 def _microbatch_bytes(weights: Leaves) -> int:
-    """A CPU is faster on passes that fit its caches."""
+    """The temporary memory allowed for one microbatch. A CPU is faster if that fits its caches."""
     target = targets.current_target()
     worthwhile = max(_CACHE_BYTES, _TEMPORARY_IN_WEIGHTS * tracing.count_bytes(weights))
     return min(target.pass_bytes, worthwhile, _MAX_ON_A_CPU) if target.is_cpu else target.pass_bytes
 
 
 def _without_copies(weights: Leaves, partition: Partition, gradient: tracing.Staged) -> tracing.Staged:
-    """Unrolled layers may hold a second copy of the weights and of their gradient, and keep sharded ones gathered."""
+    """Removes the copies that scans over layers make.
+
+    Unrolled layers may hold a second copy of the weights and their gradient, and keep sharded weights gathered. So they
+    are unrolled only on one device, and only if that fits.
+    """
     target = targets.current_target()
     if partition is _ONE_DEVICE and 2 * tracing.count_bytes(weights) <= target.pass_bytes:
         limits = _UNROLLING_ON_A_CPU if target.is_cpu else _UNROLLING
@@ -146,7 +151,7 @@ def _in_microbatches(one: OneTask, shared: Leaves, tasks: Tasks, limits: _Limits
             total, each = whole()
             return Summed(total, each, count)
 
-    # A few more passes are better than padding, which is wasted work.
+    # Padding is wasted work, so prefer a few more microbatches if that divides the tasks evenly.
     min_microbatches = math.ceil(count / max_microbatch)
     microbatches = next(
         (n for n in range(min_microbatches, 2 * min_microbatches if limits.may_pad else count + 1) if count % n == 0),
@@ -160,7 +165,7 @@ def _in_microbatches(one: OneTask, shared: Leaves, tasks: Tasks, limits: _Limits
 
 
 def _for_each(one: Callable[[Tasks], Any], tasks: Tasks) -> Any:
-    """As `vmap`. A product with a batch axis is slower than a plain one, even if that axis has one entry."""
+    """As `vmap`, but one task is run unbatched: a batched matmul is slower even if its batch size is one."""
     if len(tasks.number) > 1:
         return jax.vmap(one)(tasks)
     return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), one(jax.tree.map(lambda leaf: leaf[0], tasks)))

@@ -1,4 +1,4 @@
-"""Spreads tasks over a mesh, in one of two ways.
+"""Shards tasks over a mesh, by one of two strategies.
 
 - If every device may hold the whole weights, each sums its own tasks' gradients, and one reduction follows.
 - Otherwise all tasks go into one program, which the compiler partitions. The weights and their gradients then stay as
@@ -22,13 +22,13 @@ TaskAxis = str | tuple[str, ...]
 # (the leaves that get a gradient, the other arrays that tasks share, one task) -> (its weighted loss, its aux)
 OneTask = Callable[[Leaves, Leaves, Tasks], Any]
 
-# Weights up to this share of an accelerator's memory, or this size on a CPU, are not worth keeping apart.
+# Weights count as small enough to replicate up to this fraction of an accelerator's memory, or this size on a CPU.
 _SMALL_SHARE, _SMALL_ON_A_CPU = 1 / 64, 4 * 2**20
 
 
 class TaskMesh(NamedTuple):
     mesh: Mesh | AbstractMesh
-    axes: tuple[str, ...]  # those that tasks are spread over; with none, they stay where they are
+    axes: tuple[str, ...]  # those that tasks are sharded over; with none, tasks are left in place
 
     @property
     def devices(self) -> int:
@@ -36,7 +36,7 @@ class TaskMesh(NamedTuple):
 
     @property
     def auto_mesh(self) -> Mesh | AbstractMesh:
-        """With its devices if it has any, for a caller whose arguments are all still on the host."""
+        """The mesh with Auto axes. It keeps its devices, since the caller's arguments may all still be on the host."""
         kinds = (AxisType.Auto,) * len(self.mesh.axis_names)
         if isinstance(self.mesh, Mesh):
             return Mesh(self.mesh.devices, self.mesh.axis_names, kinds)
@@ -55,7 +55,7 @@ def named(mesh: Mesh, task_axis: TaskAxis | None) -> TaskMesh:
 
 
 def implied(arrays: Leaves, data: PyTree) -> TaskMesh | None:
-    """With no mesh given, arguments may still lie on one. On Explicit axes their types say where the tasks are."""
+    """The mesh that the arguments lie on, if any. On Explicit axes, their types say how the tasks are sharded."""
     mesh = meshes.mesh_of((arrays, data))
     firsts = [meshes.spec_of(leaf)[0] for leaf in jax.tree.leaves(data) if meshes.is_sharded(leaf)]
     return None if mesh is None else TaskMesh(mesh, _as_tuple(next(filter(None, firsts), ())))
@@ -66,7 +66,7 @@ def _as_tuple(axis: TaskAxis) -> tuple[str, ...]:
 
 
 def replicates_weights(task_mesh: TaskMesh, weights: Leaves) -> bool:
-    """On Auto axes a traced array does not say how it is sharded, so only small weights are taken to be whole."""
+    """Whether the weights are replicated. On Auto axes a tracer does not say, so that is assumed of small ones only."""
     if task_mesh.devices < task_mesh.mesh.size:
         return False
     if task_mesh.mesh.are_all_axes_explicit:
@@ -78,7 +78,7 @@ def replicates_weights(task_mesh: TaskMesh, weights: Leaves) -> bool:
 def sum_over_devices(
     one: OneTask, active: Leaves, fixed: Leaves, tasks: Tasks, task_mesh: TaskMesh | None, max_microbatch: int | None
 ) -> tuple[Sum, Each]:
-    """Each gradient comes back sharded as its weight is. Without a `task_mesh` there is one device."""
+    """Sums the tasks' gradients, each sharded like its weight. A `task_mesh` of None means one device."""
     if task_mesh is None:
         return _summed(Batch(_closed_over(one, fixed), active, tasks, max_microbatch))
     mesh, count = task_mesh.mesh.abstract_mesh, len(tasks.number)
@@ -121,15 +121,15 @@ def _summed(batch: Batch) -> tuple[Sum, Each]:
 
 
 def _sharded_like(weight: jax.Array, grad: jax.Array) -> jax.Array:
-    """Auto axes have no way to ask for this. But the partitioner shards an elementwise choice as its operands are.
+    """Shards `grad` like `weight`, which Auto axes have no direct way to request.
 
-    The barrier keeps the choice from being folded away before that.
+    The partitioner gives a `select`'s operands one sharding. The barrier keeps XLA from simplifying it away first.
     """
     return lax.select(lax.optimization_barrier(False), weight, grad)
 
 
 def _first(tasks: Tasks, task_mesh: TaskMesh) -> Tasks:
-    """An array of one task's type for each leaf. Its values are never read."""
+    """Placeholders with the shape, dtype and sharding of one task. Their values are never read."""
 
     def blank(leaf: jax.Array) -> jax.Array:
         sharding = NamedSharding(task_mesh.mesh.abstract_mesh, PartitionSpec(*meshes.spec_of(leaf)[1:]))
@@ -139,7 +139,7 @@ def _first(tasks: Tasks, task_mesh: TaskMesh) -> Tasks:
 
 
 def _for_auto_axes(one: OneTask, mesh: AbstractMesh, examples: tuple[Any, ...]) -> OneTask:
-    """A loss that knows nothing of sharding needs Auto axes, and one that names Explicit axes needs those."""
+    """Adapts a loss to Auto axes. If it cannot be traced there, as when it names Explicit axes, it is translated."""
 
     def either(*arguments: Any) -> Any:
         try:
@@ -162,8 +162,8 @@ def _device_by_device(
 ) -> tuple[Sum, Each]:
     split, whole = PartitionSpec(task_mesh.axes), PartitionSpec()
 
-    # Without the check of varying axes gradients stay local until the psum, and a loss needs no changes (with it,
-    # a scan that starts from zeros fails).
+    # With check_vma=False, gradients stay local until the psum, and the loss needs no changes. With the check, a scan
+    # whose carry starts from zeros would fail.
     def on_each_device(active: Leaves, fixed: Leaves, tasks: Tasks) -> tuple[Sum, Each]:
         total, each = _summed(Batch(_closed_over(one, fixed), active, tasks, max_microbatch, padded))
         summed = lax.psum(jax.tree.map(tracing.upcast, total), task_mesh.axes)

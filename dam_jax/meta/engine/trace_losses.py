@@ -1,4 +1,4 @@
-"""Stage 1: traces a loop's losses, and takes out of the steps all work that no stepped leaf reaches."""
+"""Stage 1: traces a loop's losses, and hoists out of the loop all work that depends on no stepped leaf."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ class Programs(NamedTuple):
 
 
 class Traced(NamedTuple):
-    loop: Loop  # whose batches also hold what was computed ahead for each step
+    loop: Loop  # its batches also hold each step's hoisted values
     programs: Programs
     reads_only_tokens: bool  # whether the inner losses embed tokens, and add no Gaussian noise
 
@@ -54,8 +54,8 @@ def trace(loop: Loop) -> Traced:
     _, (later_state, _) = inner[0].staged.types
     step_query = traced([spec.step_query] if spec.step_query else [], later_state)
     inner, step_query = list(map(hoist_invariant_work, inner)), list(map(hoist_invariant_work, step_query))
-    if len(inner) == 1 and (ahead := _hoist_per_step_work(spec, fit, inner[0].staged, budget)):
-        staged, values = ahead
+    if len(inner) == 1 and (hoisted := _hoist_per_step_work(spec, fit, inner[0].staged, budget)):
+        staged, values = hoisted
         inner = [low_rank.analyse(staged, leaves)]
         spec = spec._replace(inner=[staged], batches=(spec.batches, values))
     return Traced(
@@ -64,13 +64,13 @@ def trace(loop: Loop) -> Traced:
 
 
 def for_the_compiler(program: low_rank.Program) -> low_rank.Program:
-    """With matmuls whose derivatives are fast, and with a call for each residual block."""
+    """Rewrites matmuls so that their derivatives are fast, and outlines each residual block as a call."""
     staged = outlining.outlined(matmuls.rewritten(program.staged, every_type=targets.current_target().is_cpu))
     return program if staged is program.staged else low_rank.analyse(staged, program.leaf_count)
 
 
 def compiled_once(program: low_rank.Program) -> low_rank.Program:
-    """With its layers in a scan, where that costs the step little. No leaf of theirs can then be factored."""
+    """Rolls the layers into a scan, if that costs the step little. Their leaves can then no longer be factored."""
     staged = _rerolled(program.staged)
     return program if staged is program.staged else low_rank.analyse(staged, program.leaf_count)
 
@@ -89,7 +89,7 @@ def _rerolled(staged: tracing.Staged) -> tracing.Staged:
 def _hoist_per_step_work(
     spec: LoopSpec, fit: Fit, loss: tracing.Staged, budget: int
 ) -> tuple[tracing.Staged, list[jax.Array]] | None:
-    """Runs for all steps what depends only on a step's batch and key, such as the frozen layers before the stepped."""
+    """Hoists what depends only on a step's batch and key, such as early frozen layers, and runs it for all steps."""
     jaxpr, changing = loss.body.jaxpr, len(jax.tree.leaves((fit.weights, fit.state)))
     found = hoisting.split(jaxpr, jaxpr.invars[:changing])
     if found is None:

@@ -1,6 +1,6 @@
-"""How gradients move the leaves: descent with momentum, weight decay and clipping, or any Optax optimiser.
+"""The inner update: SGD with momentum, weight decay and clipping, or any Optax optimiser.
 
-Descent is linear but for one scalar, so it moves a factored leaf's coordinates as it moves a dense leaf.
+Given the clipping factor, SGD is linear. So the same code updates a dense leaf and a factored leaf's coordinates.
 """
 
 import inspect
@@ -62,7 +62,7 @@ def squared_norm(leaves: Sequence[jax.Array]) -> jax.Array:
 def step(
     options: Options, fit: Fit, count: Any, weights: Leaves, opt_states: list[Any], gradients: Sequence[Gradient]
 ) -> tuple[list[Leaves], list[Any]]:
-    """Applies in turn the gradients that the losses had at `weights`. Returns the point after each, and the moments."""
+    """Applies the losses' gradients in turn. Returns the weights after each, and the new optimiser states."""
     points, opt_states = [], list(opt_states)
     for i, gradient in enumerate(gradients):
         conjugated = gradient._replace(leaves=[leaf.conj() for leaf in gradient.leaves])
@@ -85,7 +85,7 @@ def _directions(
     directions = gradient.leaves
     if options.clip_norm is not None:
         assert gradient.squared_norm is not None
-        # Squares are compared, because the root has no derivative at zero.
+        # Squared norms are compared, because the square root has no derivative at zero.
         limit = _as_float(options.clip_norm, gradient.squared_norm.dtype)
         within = (gradient.squared_norm < limit**2) | (gradient.squared_norm == 0)
         clipping = jnp.where(within, 1, limit) / jnp.sqrt(jnp.where(within, 1, gradient.squared_norm))
@@ -99,12 +99,12 @@ def _directions(
 
 
 def _as_float(number: Any, dtype: Any) -> jax.Array:
-    """A whole number could overflow, as it is or when it is squared."""
+    """Converts to a float first, since an integer could overflow, directly or when squared."""
     return jnp.asarray(float(number) if isinstance(number, int) else number, dtype)
 
 
 def _scaled(factor: Any, leaf: jax.Array) -> jax.Array:
-    """The product, in the leaf's own type."""
+    """`factor * leaf`, in the leaf's dtype."""
     return (float(factor) if type(factor) in (int, float) else jnp.asarray(factor, leaf.dtype)) * leaf
 
 
@@ -130,7 +130,7 @@ def _optimize(
 
 
 def _as_weak_as(after: Any, before: Any) -> Any:
-    """The moments of a Python float begin with its weak type. If they lost it, a jitted step would compile twice."""
+    """Restores the weak types of an optimiser state. If they changed, a jitted step would compile twice."""
     if not same_structure(after, before):
         return after
 
@@ -142,12 +142,12 @@ def _as_weak_as(after: Any, before: Any) -> Any:
 
 
 _WITHIN_RANGE = indices.refusing(
-    "inner_optimizer looks up an index out of bounds; has its schedule a rate for each step?"
+    "inner_optimizer looks up an index out of bounds; give its schedule a value for every step"
 )
 
 
 def _differentiable(update: Callable[[], Any], stacker: leafwise.Stacker) -> Any:
-    """The result of an optimiser's update, which is called as it is if it cannot be traced."""
+    """Runs an optimiser's update, rewritten to have finite derivatives. One that cannot be traced runs unchanged."""
     try:
         staged = tracing.stage(update)
     except Exception:
@@ -163,7 +163,7 @@ def _differentiable(update: Callable[[], Any], stacker: leafwise.Stacker) -> Any
         return lambda inputs: equations.run(body, inputs)
 
     def rematerialised(body: equations.Body) -> leafwise.Function:
-        """Adam would keep six arrays of the weights' size, and Muon dozens. Its inputs are enough."""
+        """Saves only the inputs. Adam would otherwise save six arrays of the weights' size, and Muon dozens."""
         return jax.checkpoint(rewritten(body), prevent_cse=False)
 
     if staged.body.jaxpr.effects:

@@ -1,1 +1,1 @@
-"""Inner gradients of whole leaves, in the forms that make their own derivative cheap, or possible at all."""
+"""Dense inner gradients, in forms whose Hessian-vector products (HVPs) are cheap, or possible at all."""

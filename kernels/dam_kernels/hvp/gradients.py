@@ -1,10 +1,10 @@
-"""A loss's gradient, for a meta-gradient to pass through.
+"""The gradient of an inner loss, with a choice of how the meta-gradient differentiates it.
 
-Reverse mode asks for vᵀ·∂g, where g is the gradient in the leaves w and z is all else that the loss L reads. There are
-two ways to answer.
+Reverse mode needs vᵀ·∂g, where g is the gradient of the loss L in the leaves w, and z is everything else that L reads.
+Its part in w is the Hessian-vector product (HVP; Pearlmutter 1994). There are two ways to compute it.
 
-- `reverse_over_reverse` lets JAX differentiate the gradient's own program, which keeps the forward and the backward pass of every
-  step. It is right for any loss.
+- `reverse_over_reverse` lets JAX transpose the gradient's own program, which saves the activations of every step's
+  forward and backward pass. It is right for any loss.
 - `forward_over_reverse` keeps only w and z. If second derivatives are symmetric, then
 
       vᵀ·∂g/∂(w, z)  =  d/dε ∇_(w, z) L(w + εv, z)
@@ -28,7 +28,7 @@ from dam_kernels.jaxprs import activity, tracing, transposition
 from dam_kernels.jaxprs import equations as eq
 from dam_kernels.jaxprs.transposition import Arrays, Some, replaced
 
-# The arguments of a traced loss, which begin with the leaves -> (its result, which begins with its value; the gradient)
+# Maps a traced loss's arguments (leaves first) to (its result, whose first leaf is its value; the gradient).
 ValueAndGrad = Callable[..., tuple[Any, Arrays]]
 
 
@@ -61,7 +61,7 @@ def first_order(loss: tracing.Staged, leaves: int) -> ValueAndGrad:
 
     @jax.jit
     def run(inputs: Arrays) -> Arrays:
-        if activity.has_external_effects(loss.body.jaxpr):  # so it runs only once
+        if activity.has_external_effects(loss.body.jaxpr):  # the effects must happen only once
             outputs = gradient(inputs)
             return [*outputs[:-leaves], *lax.stop_gradient(outputs[-leaves:])]
         return [*gradient.loss(inputs), *lax.stop_gradient(gradient(lax.stop_gradient(inputs))[-leaves:])]
@@ -78,8 +78,8 @@ def _call(loss: tracing.Staged, leaves: int, run: Callable[[Arrays], Arrays], *a
 class _Gradient:
     """A `transposition.Function` that gives the loss's results, and then its gradient in each leaf.
 
-    Under `vmap` the loss has a value for each task, and each task has leaves of its own. So one backward pass serves
-    all tasks, and sums the cotangent of what they share without making one for each.
+    Under `vmap`, each task has its own value and its own leaves. So one backward pass serves all tasks, and sums the
+    cotangents of shared inputs without materialising one per task.
     """
 
     loss: Callable[[Arrays], Arrays]
@@ -104,7 +104,7 @@ class _Gradient:
         return jax.vjp(value, {i: inputs[i] for i in active}, has_aux=True)
 
     def pullback(self, inputs: Arrays, active: Sequence[int], cotangents: Some) -> Some:
-        # Or the compiler takes this for the computation that it repeats, and keeps all of that one's arrays.
+        # Without the barrier, XLA would merge this with the forward computation (CSE), and keep all its activations.
         leaves, cotangents = lax.optimization_barrier((inputs[: self.leaves], cotangents))
         inputs = [*leaves, *inputs[self.leaves :]]
         count = len(self.jaxpr.outvars)
@@ -123,7 +123,7 @@ class _Gradient:
             return {i: found[i] for i in of_results}
 
         terms = []
-        if direction:  # as a change of the seed, the value's cotangent rides along for free
+        if direction:  # the value's cotangent enters as a tangent of the seed, at no extra cost
             start = {i: inputs[i] for i in direction}, [jnp.ones_like(each) for each in of_value]
             terms.append(jax.jvp(gradient, start, (direction, of_value))[1])
         if of_results:

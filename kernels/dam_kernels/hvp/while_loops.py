@@ -1,8 +1,9 @@
-"""Reverse mode for `lax.while_loop`, which JAX lacks because it cannot know how many iterations to keep.
+"""Reverse mode for `lax.while_loop`, which JAX lacks because the number of iterations is not static.
 
-An ODE solver or an equilibrium layer gets round that with a custom rule, which holds such loops itself. So does a line
-search. A meta-gradient must pass through them. Here the backward pass first counts the iterations, and then recomputes
-them from a few checkpoints. That is the transpose of the loop's forward mode, so it assumes nothing about the rule.
+ODE solvers and equilibrium layers avoid that limit with a custom rule, but the rule itself contains such loops, and a
+meta-gradient must differentiate it. A line search has them too. Here the backward pass first counts the iterations, and
+then rematerialises them from a few checkpoints. That is the transpose of the loop's forward mode, so it assumes nothing
+about the rule.
 """
 
 from collections.abc import Callable, Sequence
@@ -38,7 +39,7 @@ REVERSIBLE = Rewrite(_is_loop, _reversible)
 def are_in_a_rule(loss: tracing.Staged) -> bool:
     """Whether the loss's gradient has such a loop from a custom derivative rule."""
     calls = filter(primitives.may_be_a_backward_rule, tracing.walk(loss.body.jaxpr))
-    # Some rules can be traced only for the inputs that really move. Their function's own loop gives them away.
+    # Some rules can be traced only for the inputs that are really differentiated, so also look in the primal function.
     has_own_loop = any(_is_loop(inner) for eqn in calls for inner in tracing.walk_within(eqn))
     return has_own_loop or any(REVERSIBLE.applies_to(rule.jaxpr) for rule in loss.rules)
 
@@ -60,7 +61,7 @@ class _Loop:
         assert loop is not None
         of_test, of_step, start = loop.parts(inputs)
         first_carried = len(of_test) + len(of_step)
-        # What only the test reads, such as a residual's norm, may have an infinite derivative.
+        # Values that only the loop condition reads, such as a residual's norm, may have an infinite derivative.
         needed = activity.needed_by(self.eqn, [i in cotangents for i in range(len(start))])
         active = [i for i in active if needed[i]]
         constants = {i: inputs[i] for i in active if len(of_test) <= i < first_carried}

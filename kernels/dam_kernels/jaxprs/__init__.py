@@ -1,1 +1,1 @@
-"""Tracing, what an equation means, and rewrites of single equations: all that leans on JAX's internals."""
+"""Tracing, interpreting and rewriting jaxprs. All code that depends on JAX's internals is here."""

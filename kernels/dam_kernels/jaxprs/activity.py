@@ -1,4 +1,4 @@
-"""Which values of a traced program a derivative reaches, and what the program does besides computing them."""
+"""Activity analysis, which finds the values that can have a tangent or a cotangent; and a jaxpr's side effects."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,13 +9,13 @@ from dam_kernels.jaxprs import equations as eq
 from dam_kernels.jaxprs import tracing
 
 _ZERO_DERIVATIVE = ("stop_gradient", "floor", "ceil", "round", "sign")
-# JAX does not export these classes. A name that is not listed here counts as an effect that lasts.
+# JAX does not export these classes. An effect that is not listed here counts as externally visible.
 _OWN_REFS, _AXIS_NAMES = "InternalMutableArrayEffect", "NamedAxisEffect"
 _PRINTING = ("DebugEffect", "OrderedDebugEffect")
 
 
 def active_outputs(jaxpr: core.Jaxpr, inputs: Sequence[bool], consts: Sequence[bool] = ()) -> list[bool]:
-    """Which outputs may have a tangent if these inputs do. The others must not be given one of zero: 0·∞ is NaN."""
+    """Which outputs may have a tangent if these inputs do. Other tangents must stay symbolic zeros: 0·∞ is NaN."""
     active = {var for var, is_active in (*zip(jaxpr.invars, inputs), *zip(jaxpr.constvars, consts)) if is_active}
 
     def read(atoms: Sequence[Any]) -> list[bool]:
@@ -55,7 +55,7 @@ def _through_a_loop(step: core.Jaxpr, inputs: list[bool], constants: int, carrie
 
 
 def needed(jaxpr: core.Jaxpr, outputs: Sequence[bool]) -> tuple[list[bool], list[bool]]:
-    """Which constants and inputs may get a cotangent if these outputs do. The others must not be given one of zero."""
+    """Which constants and inputs may get a cotangent if these outputs do. The others must stay symbolic zeros."""
     wanted = {atom for atom, is_wanted in zip(jaxpr.outvars, outputs) if is_wanted and isinstance(atom, core.Var)}
     for eqn in reversed(jaxpr.eqns):
         results = [var in wanted and tracing.is_inexact(var.aval) for var in eqn.outvars]

@@ -1,11 +1,11 @@
-"""Traces a loss again so that a weight which it assembles from parts is never formed.
+"""Rewrites a loss so that a weight which it assembles from parts is never materialised.
 
 - `low_rank`: x·(W + A·B) becomes x·W + (x·A)·B, so an adapter's gradient needs none of W's size.
 - `layer_ranges`: a scan over frozen and stepped layers that were concatenated becomes a scan for each range. Only the
-  stepped layers then get a gradient, and those before them can be run ahead.
+  stepped layers then get a gradient, and those before them can be hoisted.
 
-Both run every equation as it is, and keep beside its result what that was made from. A use that they understand reads
-the parts. Any other reads the result, and whatever nothing reads is dropped at the end.
+Both run every equation unchanged, and record the parts that its result was made from. A use that they understand reads
+the parts, and any other reads the result. Dead code is removed at the end.
 """
 
 import dataclasses
@@ -28,7 +28,7 @@ _KEEPS_A_WEIGHT = ("concatenate", "slice", "dynamic_slice", "split", "unstack", 
 
 
 class _LowRank(NamedTuple):
-    """base + left·right, where the product `[*layers, rows, columns]` is reshaped to the shape of the whole."""
+    """base + left·right, where left·right `[*layers, rows, columns]` is reshaped to the shape of the whole."""
 
     base: jax.Array | None
     left: jax.Array
@@ -120,7 +120,7 @@ def _scan(rule: _Rule, scan: eq.Scan, operands: list[_Value]) -> list[_Value]:
 
 
 def is_low_rank(eqn: core.JaxprEqn) -> bool:
-    """Whether it is a product, perhaps one for each layer, that is at least twice as large as its two factors."""
+    """Whether it is a matmul, perhaps batched over layers, whose result is at least twice the size of both operands."""
     if eqn.primitive.name != "dot_general" or not all(map(eq.is_ordinary_float, (*eqn.invars, *eqn.outvars))):
         return False
     (contracted, _), (layers, _) = eqn.params["dimension_numbers"]
@@ -168,7 +168,7 @@ def _parts_after(eqn: core.JaxprEqn, operands: list[_Value], position: int) -> _
         return None
     before, after, layers = eq.shape_of(eqn.invars[0]), eq.shape_of(eqn.outvars[0]), parts.left.ndim - 2
     dtype, order = eq.dtype_of(eqn.outvars[0]), rearranged.permutation
-    # A sum that is rounded and then widened is quantised on purpose.
+    # A sum that is downcast and then upcast is quantised on purpose.
     if before[:layers] != after[:layers] or (parts.base is not None and dtype.itemsize > parts.left.dtype.itemsize):
         return None
     left, right = parts.left.astype(dtype), parts.right.astype(dtype)
@@ -250,7 +250,7 @@ def _scan_of_each_range(scan: eq.Scan, operands: list[_Value]) -> list[_Value]:
     stacked = {}
     for number, (start, stop) in list(enumerate(ranges))[:: -1 if scan.options["reverse"] else 1]:
         own = [each[number] for each in pieces]
-        if stop - start == 1:  # a scan would give its first layer a tangent and a cotangent, needed or not
+        if stop - start == 1:  # a scan would give this layer's input a tangent and a cotangent, needed or not
             outputs = eq.run(scan.body, [*constants, *carry, *(lax.squeeze(piece, [0]) for piece in own)])
             outputs[scan.carried :] = [lax.expand_dims(output, [0]) for output in outputs[scan.carried :]]
         else:

@@ -1,6 +1,6 @@
-"""The axes along which an equation does the same to each slice, so that it can be run slice by slice.
+"""Finds the axes along which an equation treats every slice alike, so that it can be run slice by slice.
 
-Only the primitives listed here have any.
+A primitive that is not listed here is taken to have no such axis.
 """
 
 import math
@@ -11,7 +11,7 @@ from jax.extend import core
 
 from dam_kernels.jaxprs import equations as eq
 
-# For each operand and then each result, the axis that it has there. An operand with None is the same for all slices.
+# The position of one such axis in each operand and then each result. None marks an operand that all slices share.
 Shared = tuple[int | None, ...]
 
 ELEMENTWISE = frozenset(
@@ -37,7 +37,7 @@ def _in_place(eqn: core.JaxprEqn, is_untouched: Callable[[int], bool] = lambda a
 
 
 def _whole(eqn: core.JaxprEqn) -> Iterator[Shared]:
-    """Of a slice, an update or a concatenation: the axes that are as long in every array."""
+    """For a slice, an update or a concatenation: the axes that have the same length in every array."""
     shapes = [shape for shape in _shapes(eqn) if shape]
     return _in_place(eqn, lambda axis: len({shape[axis] for shape in shapes}) == 1)
 

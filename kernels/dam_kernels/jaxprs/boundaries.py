@@ -1,10 +1,10 @@
-"""An identity that keeps XLA from inlining the jitted call before it, in every derivative too.
+"""An identity primitive that keeps XLA from inlining the jitted call before it, in every derivative too.
 
-XLA's CPU compiler fuses a cheap operation into each of its readers, and computes it again there. It removes
-optimization barriers first, so they do not stop it. Along a residual stream, each reader may so come to add up all the
-layers before it, which makes time quadratic in the depth. Whether it does depends on the order of the additions.
-Several of its later passes are quadratic in a computation's length too. A GPU's compiler has neither fault, and fuses
-nothing inside a call that it may not inline.
+XLA's CPU compiler fuses a cheap operation into each of its consumers, and so duplicates it. Optimization barriers do
+not stop that, because they are removed first. Along a residual stream, each consumer can end up summing all earlier
+layers, depending on the order of the additions. Run time is then quadratic in the depth. Several later compiler passes
+are also quadratic in the length of a computation. The GPU compiler has neither problem, and fuses nothing inside a call
+that it may not inline, so only the CPU lowering marks the call.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 
 NAME = "call_boundary"
-# Where XLA knows it, a call is optimised once for all its sites, and inlined after fusion.
+# With "xla_late", in newer versions, a call is optimised once for all its sites and inlined after fusion.
 _INLINEABLE = "xla_late" if hasattr(jax, "Inline") else "false"
 
 

@@ -1,7 +1,7 @@
-"""Traces a loss again with equal operations that suit a weight of each task's own.
+"""Rewrites a loss with equivalent operations that are faster when each task has its own weights.
 
-A convolution becomes a product with patches, and a product with concatenated weights, as in a fused recurrent cell,
-becomes one product with each. Both leave weights that can be factored.
+A convolution becomes a matmul by im2col. A matmul with concatenated weights, as in a fused recurrent cell, becomes one
+matmul with each part. In both cases the weights can then be factored.
 """
 
 import enum
@@ -27,7 +27,7 @@ class _Role(enum.Enum):
 
 
 class _Value(NamedTuple):
-    """An array; or weights whose concatenation along `axis` is put off until something needs it."""
+    """One array, or several weights whose concatenation along `axis` is deferred until something needs it."""
 
     parts: Sequence[Any]
     role: _Role
@@ -43,7 +43,7 @@ def has_windows(staged: tracing.Staged) -> bool:
 
 
 def canonicalised(staged: tracing.Staged, im2col: bool) -> Callable[..., Any]:
-    """The function of `(leaves, *inputs)` that was staged. Without `im2col`, convolutions and pooling stay."""
+    """The staged function of `(leaves, *inputs)`, rewritten. Without `im2col`, convolutions and pooling are kept."""
 
     def function(leaves: Sequence[Any], *inputs: Any) -> Any:
         given = [*_values(leaves, _Role.WEIGHT), *_values(jax.tree.leaves(inputs), _Role.SHARED)]

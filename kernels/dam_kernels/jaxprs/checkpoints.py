@@ -1,4 +1,4 @@
-"""Makes a loss's own `jax.checkpoint` last through two backward passes. Each derivative uses up one."""
+"""Doubles a loss's own `jax.checkpoint`s, so that they last through two backward passes. Each pass consumes one."""
 
 from typing import Any
 
@@ -11,12 +11,12 @@ from dam_kernels.jaxprs.rewriting import Rewrite
 
 
 def is_around_matmuls(eqn: core.JaxprEqn) -> bool:
-    """One around cheap arithmetic is a matter of speed. One around products says that memory is short."""
+    """Whether it is a checkpoint with matmuls inside. That is meant to save memory; one without is only about speed."""
     return eqn.primitive.name == "remat2" and isinstance(eq.meaning(eqn), eq.Remat) and tracing.has_matmuls(eqn)
 
 
 def is_rematerialising(eqn: core.JaxprEqn) -> bool:
-    """Of a checkpoint: whether this is its second computation, in a backward pass."""
+    """Whether this checkpoint equation is the rematerialisation in a backward pass."""
     return bool(eqn.params["differentiated"])
 
 
@@ -40,7 +40,7 @@ def has_any(jaxpr: core.Jaxpr) -> bool:
 
 
 def has_single(jaxpr: core.Jaxpr) -> bool:
-    """Whether some products lie under a checkpoint that the first derivative would use up."""
+    """Whether some matmuls lie under a single checkpoint, which the first derivative would consume."""
     return any(
         not _is_doubled(eqn) if is_around_matmuls(eqn) else any(map(has_single, core.jaxprs_in_params(eqn.params)))
         for eqn in jaxpr.eqns

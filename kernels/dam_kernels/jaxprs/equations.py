@@ -1,4 +1,4 @@
-"""What a jaxpr equation means to the interpreters. All that depends on JAX's private conventions is here.
+"""Parses jaxpr equations into typed records, so that the interpreters need not know JAX's private conventions.
 
 Each rule lists the parameters that it understands. An equation with any other is `Opaque`, and a weight that
 reaches it takes the dense step: a new JAX release can make a leaf slower, but not wrong.
@@ -108,7 +108,7 @@ class While(NamedTuple):
         return list(operands[:first]), list(operands[first:second]), list(operands[second:])
 
     def condition(self, operands: Sequence[Any], carry: list[Any]) -> jax.Array:
-        """`vmap` leaves a test with a result for each member."""
+        """The loop's condition. Under `vmap` it has one entry for each batch element."""
         return jnp.asarray(run(self.test, [*self.parts(operands)[0], *carry])[0])
 
     def advanced(self, operands: Sequence[Any], carry: list[Any], step: Callable[..., list[Any]]) -> list[Any]:
@@ -162,7 +162,7 @@ def dtype_of(atom: Any) -> Any:
 
 
 def is_ordinary_float(atom: Any) -> bool:
-    """Narrower types round so coarsely that the rounding is part of the model, and a step must pass through it."""
+    """16 bits or more. With fewer, rounding is part of the model (quantisation), and must apply to updated weights."""
     return dtype_of(atom) in (jnp.float64, jnp.float32, jnp.bfloat16, jnp.float16)
 
 
@@ -195,7 +195,7 @@ def _broadcast(eqn: core.JaxprEqn) -> Meaning:
 def _matmul(eqn: core.JaxprEqn) -> Meaning:
     (left, right), (batch, _) = eqn.params["dimension_numbers"]
     if batch:
-        return Opaque("has a batch axis in a product")
+        return Opaque("has a batch axis in a matmul")
     return _plain_matmul(eqn, (tuple(left), tuple(right)))
 
 
@@ -203,17 +203,17 @@ def _plain_matmul(eqn: core.JaxprEqn, contracted: tuple[tuple[int, ...], tuple[i
     for atom in (*eqn.invars, *eqn.outvars):
         is_whole = jnp.issubdtype(dtype_of(atom), jnp.integer) or dtype_of(atom) == jnp.bool
         if not (is_ordinary_float(atom) or (is_whole and atom is not eqn.outvars[0])):
-            return Opaque(f"enters a product in {dtype_of(atom)}")
+            return Opaque(f"enters a matmul in {dtype_of(atom)}")
     precision = eqn.params["precision"]
     each = precision if isinstance(precision, tuple) else (precision,)
     if not all(one in _PLAIN_PRECISIONS or isinstance(one, lax.Precision) for one in each):
-        return Opaque(f"enters a product with the algorithm {precision}")
+        return Opaque(f"enters a matmul with the algorithm {precision}")
     return Matmul(contracted, precision, is_im2col=IM2COL in str(eqn.source_info.name_stack))
 
 
 def _shared_product(eqn: core.JaxprEqn) -> Meaning:
     if eqn.params["stacked"] or len(shape_of(eqn.invars[1])) > 2:
-        return Opaque("has a batch axis in a product")
+        return Opaque("has a batch axis in a matmul")
     return _plain_matmul(eqn, ((len(shape_of(eqn.invars[0])) - 1,), (eqn.params["axis"],)))
 
 
@@ -255,7 +255,7 @@ def _scan(eqn: core.JaxprEqn) -> Meaning:
     if (len(eqn.invars), len(eqn.outvars)) != (len(body.jaxpr.invars), len(body.jaxpr.outvars)):
         return Opaque("enters a scan of an unknown form")
 
-    # JAX versions record the operand groups in different ways. Shapes tell them apart in all.
+    # JAX versions record the operand groups differently, but shapes tell them apart in every version.
     def unsliced(outside: Sequence[Any], inside: Sequence[Any]) -> int:
         return sum(shape_of(a) == shape_of(b) for a, b in zip(outside, inside))
 
@@ -357,7 +357,7 @@ _WINDOW_RULES: dict[str, tuple[Callable[[core.JaxprEqn], Convolution | MaxPool |
     ),
     "reduce_window_max": (_max_pool, _POOLING_PARAMETERS),
 }
-_MAX_WINDOW = 49  # each place in it becomes a slice, which must be compiled
+_MAX_WINDOW = 49  # each position in the window becomes a slice, which must be compiled
 
 
 def windowed(eqn: core.JaxprEqn) -> Convolution | MaxPool | None:
@@ -373,7 +373,7 @@ def windowed(eqn: core.JaxprEqn) -> Convolution | MaxPool | None:
 
 
 def bind(eqn: core.JaxprEqn, operands: Sequence[Any], within: Any = None) -> list[Any]:
-    """Runs an equation unchanged, custom derivative rules and named scopes included, and `within` a further context."""
+    """Runs an equation unchanged, with its custom rules and named scopes, inside the optional context `within`."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
     with source, eqn.ctx.manager, within or contextlib.nullcontext():

@@ -1,4 +1,4 @@
-"""A value that is equal for two jaxprs of one process only if they compute the same, derivatives included."""
+"""A hashable value that is equal for two jaxprs of one process only if they and their derivatives are the same."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -9,11 +9,11 @@ from jax.extend import core
 from dam_kernels.jaxprs import equations as eq
 from dam_kernels.jaxprs import tracing
 
-_RULE_DEPTH = 3  # most custom rules call their own function, so there is no last one to read
+_RULE_DEPTH = 3  # most custom rules call their own function, so the recursion needs a limit
 
 
 def of(jaxpr: core.Jaxpr, rule_depth: int = _RULE_DEPTH) -> Hashable:
-    """Whatever is not understood counts by its identity, so the jaxpr must outlive the value."""
+    """Parameters that are not understood are compared by identity, so the jaxpr must outlive the result."""
     numbers = {var: number for number, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}
 
     def name(atom: Any) -> Hashable:

@@ -1,4 +1,4 @@
-"""The arithmetic and the temporary memory of a traced program, without compiling it."""
+"""Estimates the FLOPs and the temporary memory of a traced program, without compiling it."""
 
 import itertools
 import math
@@ -10,17 +10,17 @@ from jax.extend import core
 from dam_kernels.jaxprs import axes, tracing
 from dam_kernels.jaxprs import equations as eq
 
-# These cost a compiler no memory: it reads their operand in another way.
+# These need no memory of their own, since XLA only changes how their operand is read.
 _VIEWS = frozenset(("reshape", "squeeze", "broadcast_in_dim", "copy", "name", "pvary", "stop_gradient", "iota"))
 _VIEWS |= {"call_boundary"}
-# And these write over their first operand, or each over its own.
+# These work in place: the first set on operand 0, and the second on each operand.
 _UPDATES = frozenset(("dynamic_update_slice", "scatter", "scatter-add"))
 _PASSING = frozenset(("optimization_barrier", "psum", "reshard", "sharding_constraint"))
 _CALLS = frozenset(("jit", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call", "shard_map"))
 
 
 def flop(jaxpr: core.Jaxpr) -> int:
-    """Of products and convolutions. A `while_loop` counts once, and a `cond` as its dearest branch."""
+    """The FLOPs of matmuls and convolutions. A `while_loop` counts once, and a `cond` as its costliest branch."""
     total = 0
     for eqn in jaxpr.eqns:
         inside = [flop(inner) for inner in core.jaxprs_in_params(eqn.params)]
@@ -30,13 +30,13 @@ def flop(jaxpr: core.Jaxpr) -> int:
 
 
 def flop_of(eqn: core.JaxprEqn) -> int:
-    """Of one matmul or convolution. Anything else has none, whatever it holds."""
+    """The FLOPs of one matmul or convolution, and 0 for any other equation, even a call that contains some."""
     terms = _summed_terms(eqn)
     return terms and 2 * math.prod(eq.shape_of(eqn.outvars[0])) * terms
 
 
 def _summed_terms(eqn: core.JaxprEqn) -> int:
-    """For each element of a product's result. Anything else has none."""
+    """The length of a matmul's or a convolution's contraction, and 0 for any other equation."""
     match eqn.primitive.name:
         case "dot_general":
             return math.prod(eq.shape_of(eqn.invars[0])[axis] for axis in eqn.params["dimension_numbers"][0][0])
@@ -51,7 +51,7 @@ def _summed_terms(eqn: core.JaxprEqn) -> int:
 
 
 def live_bytes(jaxpr: core.Jaxpr) -> int:
-    """About the most that a backward pass holds: what lies outside all checkpoints, and what the largest recomputes."""
+    """Estimates a backward pass's peak memory: all outside checkpoints, plus the largest checkpoint's contents."""
     inside = (inner for eqn in jaxpr.eqns for inner in core.jaxprs_in_params(eqn.params))
     rematerialised = (live_bytes(inner) - written_bytes(inner, checkpoints=True) for inner in inside)
     bodies = (eqn.params["jaxpr"] for eqn in jaxpr.eqns if eqn.primitive.name == "remat2")
@@ -59,9 +59,9 @@ def live_bytes(jaxpr: core.Jaxpr) -> int:
 
 
 def written_bytes(jaxpr: core.Jaxpr, ignored: Collection[core.Var] = (), checkpoints: bool = False) -> int:
-    """Of all the arrays that one run computes: about what its derivative would keep.
+    """The bytes of all arrays that one evaluation computes, which estimates the residuals of its derivative.
 
-    With `checkpoints`, what lies under one does not count.
+    With `checkpoints`, arrays inside a checkpoint are not counted.
     """
     total = 0
     for eqn in jaxpr.eqns:
@@ -78,7 +78,7 @@ def _bytes(atom: Any) -> int:
 
 
 class _Buffer:
-    """An array in memory, from the moment that it is written to that of its last reading."""
+    """An array in memory, live from its write to its last read."""
 
     def __init__(self, size: int, born: int) -> None:
         self.size, self.born, self.dies = size, born, born
@@ -88,16 +88,15 @@ _Held = tuple[_Buffer, ...]  # the buffers that a value lies in, or is cheaply c
 
 
 def temporary_bytes(jaxpr: core.Jaxpr) -> int:
-    """The most memory in use at once, besides the inputs and the results.
+    """The peak memory in use, not counting inputs and results.
 
-    A compiler keeps to no one order, and may work on several terms of a result together. That is taken to add half
-    of the results.
+    XLA may reorder equations, and work on several terms of a result at once. Half of the results' size allows for that.
     """
     return _peak(jaxpr) + sum(map(_bytes, jaxpr.outvars)) // 2
 
 
 def _peak(jaxpr: core.Jaxpr) -> int:
-    """If the equations run in their order."""
+    """The peak temporary memory if the equations run in their given order."""
     buffers: list[_Buffer] = []
     results = {buffer for held in _follow(jaxpr, [()] * len(jaxpr.invars), buffers) for buffer in held}
     changes = [0] * (len(buffers) + 1)
@@ -122,7 +121,7 @@ def _follow(jaxpr: core.Jaxpr, inputs: list[_Held], buffers: list[_Buffer]) -> l
         elif name in _PASSING:
             results = operands
         elif name in _VIEWS or (name in axes.ELEMENTWISE and len(sources) <= 1 and name != "add_any"):
-            results = [sources]  # whatever reads it computes it on the way
+            results = [sources]  # fused into its consumers
         else:
             results = _write(eqn, operands, buffers)
         held.update(zip(eqn.outvars, results))
@@ -130,7 +129,7 @@ def _follow(jaxpr: core.Jaxpr, inputs: list[_Held], buffers: list[_Buffer]) -> l
 
 
 def _write(eqn: core.JaxprEqn, operands: list[_Held], buffers: list[_Buffer]) -> list[_Held]:
-    """One kernel or loop. Sums of cotangents, updates and a loop's carry stay where they lie."""
+    """Allocates the results of one kernel or loop. Cotangent sums, updates and a scan's carry reuse their buffers."""
 
     def new(size: int) -> _Held:
         buffers.append(_Buffer(size, len(buffers)))

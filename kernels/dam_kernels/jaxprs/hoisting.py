@@ -1,4 +1,4 @@
-"""Takes out of a traced loss the work that some of its inputs never reach, so that it can be done before the loop."""
+"""Loop-invariant code motion: splits off the work in a loss that does not depend on certain inputs."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from jax.extend import core
 from dam_kernels.jaxprs import activity, axes, mapping, tracing
 from dam_kernels.jaxprs import equations as eq
 
-# These cost less to repeat than their results cost to keep: a mask or a cast fuses with what reads it.
+# These are cheaper to repeat than to store, since a mask or a cast fuses with its consumer.
 _CHEAP = axes.ELEMENTWISE.union(
     "broadcast_in_dim iota reshape squeeze transpose pvary jit".split()  # noqa: SIM905
 )
@@ -17,18 +17,18 @@ _CHEAP = axes.ELEMENTWISE.union(
 
 class Split(NamedTuple):
     early: core.Jaxpr  # of the same constants and inputs, to the values that `late` needs
-    late: core.Jaxpr  # it still lacks those values
-    differentiable: list[bool]  # of each of them, whether a derivative of `late` passes through it
+    late: core.Jaxpr  # those values are still unbound in it
+    differentiable: list[bool]  # for each value, whether a derivative of `late` passes through it
 
     def stopped(self, values: Sequence[Any]) -> list[Any]:
-        """A loop gives a real cotangent of zero to what it only compares, and that may meet an infinite derivative."""
+        """Stops the gradient of the other values. A scan would give them real zero cotangents, and 0·∞ is NaN."""
         return [value if passes else jax.lax.stop_gradient(value) for value, passes in zip(values, self.differentiable)]
 
 
 def once(loss: tracing.Staged) -> tracing.Staged:
-    """Computes now what depends on no input. Its cotangents are then summed before they go back through it.
+    """Evaluates now whatever depends on no input. All steps' cotangents are then summed before passing through it.
 
-    A custom backward rule need not be linear, so it stays.
+    A custom backward rule need not be linear, so it is not hoisted.
     """
     jaxpr = loss.body.jaxpr
     with_rules = [var for eqn in jaxpr.eqns if mapping.is_or_has_backward_rule(eqn) for var in eqn.outvars]
@@ -40,7 +40,7 @@ def once(loss: tracing.Staged) -> tracing.Staged:
 
 
 def closed(jaxpr: core.Jaxpr, consts: Sequence[Any], further: dict[Any, Any] | None = None) -> eq.Body:
-    """With those of its constants, and of some `further` ones, that it reads."""
+    """Closes a jaxpr over those of `consts` and `further` that it reads."""
     read = set(eq.variables([*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]))
     kept = {var: value for var, value in (dict(zip(jaxpr.constvars, consts)) | (further or {})).items() if var in read}
     opened = core.Jaxpr(list(kept), jaxpr.invars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, jaxpr.debug_info)
@@ -48,7 +48,7 @@ def closed(jaxpr: core.Jaxpr, consts: Sequence[Any], further: dict[Any, Any] | N
 
 
 def split(jaxpr: core.Jaxpr, sources: Sequence[core.Var]) -> Split | None:
-    """The work that `sources` do not reach, apart from the rest. None if there is none that is worth the name."""
+    """Separates the work that does not depend on `sources` from the rest. Returns None if all of it is cheap."""
     if jaxpr.effects:
         return None
     reached = tracing.dependents(jaxpr, sources)
@@ -82,7 +82,7 @@ def _is_cheap(eqn: core.JaxprEqn) -> bool:
 
 
 def opened(loss: tracing.Staged, reaching: int) -> tracing.Staged:
-    """Inlines each jitted call that holds products which the first `reaching` inputs do not reach, among others."""
+    """Inlines each jitted call that contains hoistable matmuls: those independent of the first `reaching` inputs."""
 
     def calls(jaxpr: core.Jaxpr, sources: Sequence[core.Var]) -> set[int]:
         reached, found = tracing.dependents(jaxpr, sources), set()

@@ -1,4 +1,4 @@
-"""Finds look-ups past the end of an array, for which JAX silently gives the last entry or NaN."""
+"""Detects out-of-bounds indexing, for which JAX silently returns the last entry or NaN."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from dam_kernels.jaxprs.rewriting import Rewrite
 
 
 def is_look_up(eqn: core.JaxprEqn) -> bool:
-    """One with `mode="clip"` means to stop at the end."""
+    """Whether it indexes with a variable. A gather with `mode="clip"` clamps on purpose, and so does not count."""
     name = eqn.primitive.name
     is_indexed = name == "dynamic_slice" or (name == "gather" and eqn.params["mode"] != lax.GatherScatterMode.CLIP)
     return is_indexed and any(isinstance(atom, core.Var) for atom in eqn.invars[1:])
@@ -30,7 +30,7 @@ def is_outside(eqn: core.JaxprEqn, operands: list[Any]) -> jax.Array:
 
 
 def refusing(message: str) -> Rewrite:
-    """Raises at each such look-up, when it runs."""
+    """A rewrite that raises at run time if any index is out of bounds."""
 
     def checked(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
         zero = refusals.zero_unless(is_outside(eqn, operands), message)
@@ -40,7 +40,7 @@ def refusing(message: str) -> Rewrite:
 
 
 def any_outside(body: eq.Body, inputs: list[Any]) -> jax.Array:
-    """Over the look-ups of a function and of its jitted calls. Those in loops and branches are not seen."""
+    """Whether any index in a function or its jitted calls is out of bounds. Loops and branches are not checked."""
     found = [jnp.bool(False)]
 
     def equation(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:

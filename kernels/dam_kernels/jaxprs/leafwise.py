@@ -1,8 +1,9 @@
-"""Runs an optimiser's traced update with what it does to each leaf traced once for all leaves of a kind.
+"""Runs an optimiser's traced update, tracing its per-leaf work only once for all leaves that are treated alike.
 
-Optax maps a few dozen operations over every leaf, and LoRA on a deep model has hundreds. Leaves that are treated alike
-share one jitted function here, which is differentiated and lowered once. A loop of many steps can also keep its small
-leaves' moments stacked, since XLA's buffer assignment is quadratic in the arrays that a scan carries and saves.
+Optax maps a few dozen operations over every leaf, and LoRA on a deep model has hundreds of leaves. Here leaves that are
+treated alike share one jitted function, which is differentiated and lowered once. A long loop can also keep the
+optimiser state of small leaves stacked, since XLA's buffer assignment is quadratic in the number of arrays that a scan
+carries and saves.
 """
 
 import dataclasses
@@ -27,12 +28,13 @@ class Stacker:
     """Stacks and unstacks, and makes no copy where the one undoes the other."""
 
     def __init__(self) -> None:
-        self._sources: dict[tuple[int, ...], tuple[jax.Array, Any]] = {}  # the parts stay, and keep their ids taken
+        # holds the parts, so their ids stay unique
+        self._sources: dict[tuple[int, ...], tuple[jax.Array, Any]] = {}
 
     def has(self, parts: Sequence[Any]) -> bool:
         return tuple(map(id, parts)) in self._sources
 
-    # Both are calls of their own. XLA would fuse each slice with its reader, and compile that for every offset.
+    # Both are separate calls. Otherwise XLA would fuse each slice with its consumer, and compile that for every offset.
 
     def stack(self, parts: Sequence[Any]) -> jax.Array:
         if self.has(parts):
@@ -48,7 +50,7 @@ class Stacker:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Stacked:
-    """An optimiser's state, with each moment's small leaves of one type in one array."""
+    """An optimiser state in which small leaves of the same type are stacked, separately for each moment (mu, nu)."""
 
     arrays: list[Any]
     groups: tuple[tuple[int, ...], ...] = dataclasses.field(metadata={"static": True})  # the leaves in each array
@@ -56,7 +58,7 @@ class Stacked:
 
     @classmethod
     def of(cls, state: Any, params: Any) -> Any:
-        """The state itself if it has nothing to stack. A moment is a part of it that has the structure of `params`."""
+        """Stacks a state, or returns it if nothing can be. A moment is a subtree structured like `params`."""
         leaves, structure = jax.tree.flatten(state)
         wanted: Any = jax.tree.structure(params)
         parts = jax.tree.leaves(state, is_leaf=lambda node: jax.tree.structure(node) == wanted)
@@ -82,7 +84,7 @@ class Stacked:
 
 
 def _is_small(leaf: Any) -> bool:
-    """Stacking would lose a weak type, and on a mesh it would have to be told how to shard."""
+    """Whether a leaf may be stacked. Stacking would lose a weak type, and on a mesh would need a sharding."""
     aval = jax.typeof(leaf) if isinstance(leaf, jax.Array) else None
     return bool(
         aval and aval.shape and aval.size <= _MAX_STACKED_SIZE and not aval.weak_type and aval.sharding.mesh.empty
@@ -111,10 +113,10 @@ def run(body: eq.Body, prepare: Callable[[eq.Body], Function], stacker: Stacker)
 
 
 def _phases(jaxpr: core.Jaxpr) -> Iterator[list[core.Jaxpr]]:
-    """Lists of parts that do not read one another. Scalars, such as a global norm, are what joins the leaves.
+    """Splits the update into phases, each a list of independent parts.
 
-    So phases take turns: one has all that can be done on scalars alone, and the next a part for each set of
-    equations that arrays connect.
+    Leaves interact only through scalars, such as a global norm. So two kinds of phase alternate: one holds all the work
+    on scalars alone, and the next has a part for each set of equations that are connected by arrays.
     """
     phase_of: dict[core.Var, int] = {}
     phases: dict[int, list[core.JaxprEqn]] = defaultdict(list)

@@ -1,7 +1,7 @@
-"""What `vmap` leaves as it is: for stacking two losses, and for running many tasks at once.
+"""Decides when `vmap` equals a Python loop, so that two losses can be stacked or many tasks run at once.
 
-`vmap` is not always a loop. It draws other bits from most key types, and it sums the cotangents of a shared value
-before a custom backward rule sees them, although such a rule need not be linear. It has a side effect only once.
+It does not always. It draws different random bits from most key types. It sums the cotangents of a shared value before
+a custom backward rule sees them, although that rule need not be linear. And it runs a side effect only once.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -28,7 +28,7 @@ _STACKABLE = axes.ELEMENTWISE.union(_STACKABLE_NAMES.split())
 
 
 def signatures(jaxpr: core.Jaxpr, fixed_inputs: int) -> Iterator[Hashable | None]:
-    """For each equation, a value that is equal in two jaxprs only if both compute the same there, data aside.
+    """For each equation, a value that is equal in two jaxprs only if both apply the same operation there.
 
     The first `fixed_inputs` inputs must play the same part in both. None stands for an equation that is not known to
     be safe to stack. Custom rules are closures, so they are equal only where they are the same object.
@@ -57,9 +57,9 @@ def _parameter_signature(value: Any) -> Hashable | None:
 
 
 def _is_stackable(eqn: core.JaxprEqn, rule_depth: int = 2) -> bool:
-    """Custom rules are read to the second derivative: most call their own function, so there is no last one."""
+    """Whether it is safe under `vmap`. Custom rules are checked to the second derivative, as most are recursive."""
     name = eqn.primitive.name
-    if name == "dynamic_slice":  # a mapped start makes it a gather, whose gradient out of range is another
+    if name == "dynamic_slice":  # a mapped start makes it a gather, with another gradient out of bounds
         return all(isinstance(start, core.Literal) for start in eqn.invars[1:])
     if name not in _STACKABLE or eqn.effects or _draws_differently(eqn):
         return False

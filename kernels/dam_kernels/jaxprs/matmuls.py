@@ -18,14 +18,14 @@ from dam_kernels.jaxprs import equations as eq
 from dam_kernels.jaxprs import footprint, tracing
 from dam_kernels.jaxprs.shared_product import shared_product
 
-_MIN_FLOP = 2**18  # a smaller matmul takes less time than the copies that a layout of our choice may need
+_MIN_FLOP = 2**18  # for a smaller matmul, the copies that our layout may need would take longer
 
 
 def rewritten(loss: tracing.Staged, every_type: bool) -> tracing.Staged:
     """Without `every_type`, only bfloat16 matmuls change. Jitted calls that hold a matmul are inlined on the way."""
     if loss.body.jaxpr.effects or not any(_is_large(eqn) for eqn in tracing.walk(loss.body.jaxpr)):
         return loss
-    transposed: dict[int, tuple[jax.Array, jax.Array]] = {}  # a matrix, which keeps its id taken, and its transpose
+    transposed: dict[int, tuple[jax.Array, jax.Array]] = {}  # by id: an array, kept alive, and its transpose
 
     def run(body: eq.Body, inputs: list[Any]) -> list[Any]:
         return eq.run(body, inputs, equation)
@@ -81,10 +81,10 @@ def _as_shared_product(eqn: core.JaxprEqn, operands: list[Any], transposed: Any,
 
 
 def _downcast_operands(call: eq.Call | eq.Remat | eq.Scan) -> Sequence[Any]:
-    """For each operand, the narrower type that all its readers inside cast it to, or None.
+    """For each operand, the lower precision that all its consumers inside the call cast it to, or None.
 
-    Cast outside, a weight is cast once for all steps and passes. A scan's constants stay, since their cotangents are
-    summed over its iterations.
+    With the cast moved outside, a weight is cast once for all steps and backward passes. A scan's constants are left
+    alone, since their cotangents are summed over its iterations and need the higher precision.
     """
     jaxpr = call.body.jaxpr
     wanted: dict[Any, set[Any]] = {atom: {None} for atom in jaxpr.outvars if isinstance(atom, core.Var)}

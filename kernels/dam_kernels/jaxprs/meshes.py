@@ -1,7 +1,7 @@
-"""Runs code that was written for a mesh's Explicit axes as if they were Auto, and so leaves sharding to the compiler.
+"""Runs code written for a mesh's Explicit axes as if they were Auto, which leaves sharding to the compiler.
 
-On an Explicit axis an array's type says how it is sharded, and every reshape or product that could be sharded in two
-ways must be told which. A factored step makes many that the user never wrote. No value changes here, only types.
+On an Explicit axis an array's type includes its sharding, and any reshape or matmul with an ambiguous result needs an
+`out_sharding`. A factored step adds many such operations that the user never wrote. Only types change here, not values.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ def has_sharded_values(jaxpr: core.Jaxpr) -> bool:
 
 
 def named_in(jaxpr: core.Jaxpr) -> Mesh | None:
-    """The first mesh with devices that some equation spreads its work over."""
+    """The first concrete mesh in any equation's parameters."""
     found = (getattr(value, "mesh", value) for eqn in tracing.walk(jaxpr) for value in eqn.params.values())
     return next((each for each in found if isinstance(each, Mesh) and not each.empty), None)
 
@@ -54,7 +54,7 @@ def automatic(mesh: AbstractMesh) -> Iterator[None]:
 
 
 def untyped(tree: Any) -> Any:
-    """Within `automatic`: the same arrays, where they are."""
+    """For use within `automatic`: the same arrays with the sharding removed from their types."""
 
     def convert(leaf: Any) -> Any:
         is_typed = isinstance(leaf, jax.Array) and jax.typeof(leaf).sharding.mesh.explicit_axes
@@ -69,7 +69,7 @@ def typed(value: Any, mesh: AbstractMesh, spec: PartitionSpec) -> Any:
 
 
 def specs_like(tree: Any, model: Any) -> Any:
-    """For each array, how the one of its shape is sharded that has its place in `model`, or else any other place."""
+    """A spec for each array: that of the same-shaped array at its path in `model`, or else at any path."""
     arrays = [(path, leaf) for path, leaf in jax.tree.leaves_with_path(model) if isinstance(leaf, jax.Array)]
     by_place = {(path, leaf.shape): spec_of(leaf) for path, leaf in arrays}
     by_shape = {leaf.shape: spec_of(leaf) for _, leaf in arrays if is_sharded(leaf)}

@@ -18,7 +18,7 @@ _VIEWS = ("broadcast_in_dim", "iota", "reshape", "squeeze", "transpose", "copy",
 
 
 class Block(NamedTuple):
-    before: list[core.JaxprEqn]  # what no matmul reaches, such as masks and casts of weights, which blocks may share
+    before: list[core.JaxprEqn]  # work that depends on no matmul, such as masks and casts, and may be shared
     jaxpr: core.Jaxpr  # its last result is the residual stream
 
 
@@ -82,7 +82,7 @@ def blocks_of(jaxpr: core.Jaxpr) -> tuple[list[Block], list[core.JaxprEqn]]:
 
 
 def _is_view(eqn: core.JaxprEqn) -> bool:
-    """These cost nothing where they fuse with their reader, and a copy where a call comes between."""
+    """Whether it is free when fused with its consumer. Across a call boundary it would cost a copy."""
     return eqn.primitive.name in _VIEWS and not eq.is_downcast(eqn)
 
 

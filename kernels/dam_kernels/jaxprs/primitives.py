@@ -1,4 +1,4 @@
-"""What is known of JAX's primitives, by name. One that is not listed may be anything, so every guard fails for it.
+"""Allowlists of JAX's primitives, by name. An unlisted primitive could be anything, so every guard rejects it.
 
 A new JAX may stage a custom rule, a checkpoint or a collective under another name, as `jax_custom_vjp3` does.
 """
@@ -9,7 +9,7 @@ from jax.extend import core
 from dam_kernels.jaxprs import activity, axes, tracing
 from dam_kernels.jaxprs import equations as eq
 
-# Their backward pass is linear, and under `vmap` they do what a loop would, but for the keys that `mapping` looks for.
+# These have a linear backward pass, and under `vmap` equal a loop, except with the key types that `mapping` checks.
 _ORDINARY = axes.ELEMENTWISE.union(
     """
     acos acosh asin asinh atan atanh bessel_i0e bessel_i1e cbrt clz complex conj digamma eq_to igamma igamma_grad_a
@@ -52,7 +52,7 @@ def may_be_a_backward_rule(eqn: core.JaxprEqn) -> bool:
 
 
 def may_hold_an_unchecked_sum(eqn: core.JaxprEqn, is_expanded: bool = False) -> bool:
-    """A `psum` over a named axis that is bound outside, of a kind that does not track which values vary along it."""
+    """Whether it may contain a `psum` over an outer named axis that does not track varying values (`check_vma`)."""
     if eqn.primitive.name == "psum":
         return not all(isinstance(axis, int) for axis in eqn.params["axes"])
     if not is_known(eqn) and (is_expanded or activity.uses_named_axes(eqn)):
@@ -65,7 +65,7 @@ def may_hold_an_unchecked_sum(eqn: core.JaxprEqn, is_expanded: bool = False) -> 
 
 
 def embeds_without_noise(jaxpr: core.Jaxpr) -> bool:
-    """Whether it looks up rows of a floating table, and draws no normal deviate."""
+    """Whether it has an embedding look-up, and draws no Gaussian noise."""
     eqns = list(tracing.walk(jaxpr))
     tables = (eqn.invars[0] for eqn in eqns if isinstance(eq.meaning(eqn), eq.Lookup))
     has_a_table = any(eq.is_ordinary_float(table) and len(eq.shape_of(table)) == 2 for table in tables)

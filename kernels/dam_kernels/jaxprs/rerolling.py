@@ -1,6 +1,6 @@
 """Turns a run of equal layers, as `outlining` leaves them, into one scan, so that a layer is compiled once.
 
-The weights are stacked first, and each pass copies a layer's slice out again. So it suits layers that see many tokens.
+The weights are stacked first, and the scan copies each layer's slice out again. So this suits layers with many tokens.
 """
 
 import itertools
@@ -33,7 +33,7 @@ def rerolled(loss: tracing.Staged) -> tracing.Staged:
         return loss
 
     def run(inputs: list[Any]) -> list[Any]:
-        # The calls are made all the same, and dropped unless something else reads their results.
+        # The original calls are traced too, and removed as dead code unless something else reads their results.
         values = eq.Values(loss.body, inputs)
         for eqn in jaxpr.eqns:
             values.advance([eqn])
@@ -44,7 +44,7 @@ def rerolled(loss: tracing.Staged) -> tracing.Staged:
 
 
 def _chains(jaxpr: core.Jaxpr) -> list[list[_Link]]:
-    """Blocks of which each reads the one before it, and no other of its chain."""
+    """Sequences of blocks in which each reads the previous one's result, and no earlier one's."""
     calls: dict[Any, core.JaxprEqn] = {
         eqn.outvars[0]: eqn for eqn in jaxpr.eqns if outlining.is_block(eqn) and len(eqn.outvars) == 1
     }

@@ -1,9 +1,11 @@
-"""Many rows times a matrix that they share, as a primitive.
+"""A matmul of many rows with one shared matrix, as a JAX primitive.
 
-Under `vmap` an ordinary product gains an axis, so its matrix's gradient contracts two axes, and XLA answers that
-by copying an operand transposed. Here all the axes that share a matrix are folded into the rows, so the product and
-its derivatives of any order are each one plain matrix product. The folding happens only on lowering: done earlier,
-a scan would store each folded operand again for the derivative.
+Under `vmap` an ordinary matmul gains an axis, so the matrix's gradient contracts two axes, for which XLA makes a
+transposed copy of an operand. Here all axes that share the matrix are flattened into the rows, so the result and its
+derivatives of any order are each one plain matmul. They are flattened only during lowering: any earlier, and a scan
+would save each flattened operand again as a residual.
+
+The primitives' names and parameters enter the digests in stored training folders, so they must not change.
 """
 
 import math
@@ -19,7 +21,7 @@ from jax.interpreters import ad, batching, mlir
 from dam_kernels.jaxprs.equations import varying_axes
 
 _FEW_ROWS = 32
-_LARGE_SIDE = 32  # a product of bfloat16 matrices with no shorter side is left to the CPU's own bfloat16 arithmetic
+_LARGE_SIDE = 32  # bfloat16 matmuls with all sides at least this long use the CPU's native bfloat16 kernels
 
 
 def shared_product(
@@ -27,7 +29,7 @@ def shared_product(
 ) -> jax.Array:
     """Contracts the last axis of `rows` with `axis` (0 or 1) of `matrix`, accumulating in `dtype`.
 
-    The first `stacked` axes of both count separate products. After those, all of the matrix's axes but the last
+    The first `stacked` axes of both are batch axes. After those, all of the matrix's axes but the last
     are its axis 0.
     """
     params = {"axis": axis, "stacked": stacked, "dtype": jnp.dtype(dtype)}
@@ -45,7 +47,7 @@ def shared_gradient(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _is_on_a_mesh(*operands: jax.Array) -> bool:
-    """If so a product is left to JAX's own rules, which track devices."""
+    """Whether an operand is sharded or varying. The matmul is then left to JAX's own rules, which track that."""
     return any(varying_axes(aval) or any(aval.sharding.spec) for aval in map(jax.typeof, operands))
 
 
@@ -61,7 +63,7 @@ def _mapped_first(operands: tuple[jax.Array, ...], axes: tuple[Any, ...]) -> lis
 
 
 def _row_major(x: jax.Array) -> jax.Array:
-    """A transpose reaches XLA as a layout, for which the CPU library has no bfloat16 kernel. This makes it a copy."""
+    """Forces a row-major copy. XLA treats a transpose as a layout, for which its CPU library has no bfloat16 kernel."""
     return lax.optimization_barrier(x.ravel()).reshape(x.shape)
 
 
@@ -69,8 +71,8 @@ def _bilinear(
     name: str, plain: Any, on_cpu: Any, shape: Any, cotangents: tuple[Any, Any], batched: Callable[..., Any]
 ) -> Primitive:
     def on_cpu_in_float32(a: jax.Array, b: jax.Array, **params: Any) -> jax.Array:
-        # XLA's CPU library sums large plain products of bfloat16 in float32, but some of its other paths cannot.
-        # Widening their operands changes no value.
+        # XLA's CPU library accumulates large, plain bfloat16 matmuls in float32, but some of its other paths cannot.
+        # For those the operands are upcast, which changes no value.
         sides = [side for x in (a, b) for side in (math.prod(x.shape[params["stacked"] : -1]), x.shape[-1])]
         is_large = min(sides) >= _LARGE_SIDE
         if is_large and a.dtype == b.dtype == jnp.bfloat16 and params["dtype"] in (jnp.float32, jnp.bfloat16):
@@ -90,7 +92,7 @@ def _bilinear(
     return primitive
 
 
-# The product.
+# The matmul.
 
 
 def _product_shape(rows: Any, matrix: Any, *, axis: int, stacked: int, **_: Any) -> tuple[int, ...]:

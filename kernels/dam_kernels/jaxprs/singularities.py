@@ -1,7 +1,7 @@
-"""Gives roots and quotients a slope of zero where theirs is infinite.
+"""Replaces the infinite derivatives of square roots, powers and quotients with zero.
 
-Adam takes √(g²), and clipping divides by a norm. Where the gradient g is zero, as it is for an unused row of an
-embedding, their derivative is 0·∞. Every value stays as it is, and so does every finite derivative.
+Adam takes √(g²), and clipping divides by a norm. Where the gradient g is zero, as for an unused row of an embedding,
+their derivative is 0·∞. All values and all finite derivatives are unchanged.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""Proves that the second derivative which JAX takes of a loss is symmetric.
+"""Proves that a loss's Hessian, as JAX computes it, is symmetric. Forward-over-reverse HVPs need that.
 
 It is if every equation's derivative rule is the true derivative of some function. `stop_gradient` is such an equation:
 its result is a constant to derivatives of every order, so a straight-through estimator that is built on it is x plus a
@@ -35,7 +35,7 @@ def obstacle(jaxpr: core.Jaxpr) -> str | None:
         name = eqn.primitive.name
         floats = [[atom for atom in atoms if tracing.is_inexact(atom.aval)] for atoms in (eqn.invars, eqn.outvars)]
         if not all(eq.is_ordinary_float(atom) for atoms in floats for atom in atoms):
-            return "a complex or very narrow type"
+            return "a complex or 8-bit type"
         if name == "custom_jvp_call":
             if all(floats) and not _is_elementwise_rule(eqn):
                 return "a custom derivative rule"
@@ -45,9 +45,9 @@ def obstacle(jaxpr: core.Jaxpr) -> str | None:
 
 
 def _is_elementwise_rule(eqn: core.JaxprEqn) -> bool:
-    """As with `jax.nn.relu`. Whatever slope the rule gives is then that of some function of one number.
+    """Whether a custom rule is elementwise, like `jax.nn.relu`'s. It is then the derivative of some scalar function.
 
-    But the value that the rule returns must have that slope too, as it has if the rule calls its own function.
+    The primal value that the rule returns must have that derivative too, as it does if the rule calls its own function.
     """
     arrays = [atom for atom in eqn.invars if isinstance(atom, core.Var)]
     if len(arrays) != 1 or [eq.shape_of(var) for var in eqn.outvars] != [eq.shape_of(arrays[0])]:

@@ -46,7 +46,7 @@ class Staged:
         return [rule for eqn in filter(_may_close_over_values, distinct.values()) if (rule := derivative(eqn))]
 
     def again(self, run: Callable[[list[Any]], list[Any]]) -> "Staged":
-        """Traces another way to compute the same outputs from the same inputs, all as flat lists."""
+        """Traces `run`, an equivalent function from the flat list of inputs to the flat list of outputs."""
         return Staged(trace(run, [var.aval for var in self.body.jaxpr.invars]).body, self.outputs)
 
     def without_dead_code(self) -> "Staged":
@@ -79,7 +79,7 @@ def stage(function: Callable[..., Any], *arguments: Any) -> Staged:
 
 
 def closes_over_nothing(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Marks a function whose custom rule is known to be safe, and too large to trace just to see that."""
+    """Marks a function whose custom rule closes over no tracer, so that `stage` need not trace the rule to check."""
     function.__name__ = function.__qualname__ = _SAFE_NAME
     return function
 
@@ -173,7 +173,7 @@ def zeros(aval: Any) -> jax.Array:
 
 
 def typed_like(value: jax.Array, model: Any) -> jax.Array:
-    """In the model's type, which for a Python float is a weak one: it takes on the type of what it is combined with."""
+    """Casts `value` to the dtype of `model`, and to its weak type if it has one, as a Python float does."""
     have, want = jax.typeof(value), jax.typeof(model)
     if (have.dtype, have.weak_type) == (want.dtype, want.weak_type):
         return value
@@ -181,7 +181,7 @@ def typed_like(value: jax.Array, model: Any) -> jax.Array:
 
 
 def upcast(term: jax.Array) -> jax.Array:
-    """For a sum. In 16 bits, one stops growing after a few hundred terms."""
+    """Casts to at least float32, for accumulation. A 16-bit sum stops growing after a few hundred terms."""
     return term.astype(jnp.promote_types(term.dtype, jnp.float32))
 
 

@@ -1,7 +1,10 @@
-"""Gives a function its own reverse mode, and keeps JAX's forward mode, which `jax.custom_vjp` would lose.
+"""Gives a function a custom reverse mode while keeping JAX's forward mode, which `jax.custom_vjp` would lose.
 
-The function's tangent is a linear primitive. Run forwards, that is `jax.jvp` of the function. Transposed, it is the
-pullback that was given, which sees only the function's inputs: nothing else is kept for the backward pass.
+The function's tangent is a linear primitive. Evaluated, it is `jax.jvp` of the function. Transposed, it is the given
+pullback, which sees only the function's inputs, so no other residuals are saved.
+
+The primitive's parameter `moving` lists the active inputs, which are those with a tangent. Its name enters the digests
+in stored training folders, so it must not change.
 """
 
 from collections.abc import Sequence
@@ -30,7 +33,7 @@ class Function(Protocol):
         """The cotangents of the `active` inputs. Any that is left out, here or in `cotangents`, is zero."""
 
     def mapped(self, inputs: Sequence[bool]) -> tuple["Function", Sequence[bool]]:
-        """The function over a new first axis of all outputs, and which inputs must have it: these at least."""
+        """The function with a new leading axis on all outputs, and the inputs that need it: at least `inputs`."""
 
 
 def replaced(arrays: Sequence[Any], some: Some) -> Arrays:
@@ -38,7 +41,7 @@ def replaced(arrays: Sequence[Any], some: Some) -> Arrays:
 
 
 def call(function: Function, inputs: Arrays, active_outputs: Any) -> Arrays:
-    """`active_outputs` says, from a flag for each input, which outputs have a tangent if the flagged inputs do."""
+    """Calls `function`. `active_outputs` maps a flag for each input with a tangent to such a flag for each output."""
 
     @tracing.closes_over_nothing
     def plain(inputs: Arrays) -> Arrays:
@@ -117,7 +120,7 @@ def _batched(operands: Sequence[Any], axes: Sequence[Any], **params: Any) -> tup
     inputs, tangents = _split(list(map(first, operands, axes, [*wanted, *(wanted[i] for i in moving)])), moving)
     types = {i: core.unmapped_aval(size, 0, aval, mesh_axis) for i, aval in results}
     found = zip(types, _bind(function, inputs, tangents, types))
-    # JAX counts on a tangent being mapped just if its output is.
+    # JAX requires that a tangent is mapped exactly if its primal output is.
     is_mapped = _mapped_outputs(params["function"], list(map(first, operands, axes, flags)), flags)
     return [each if is_mapped[i] else each[0] for i, each in found], [0 if is_mapped[i] else None for i in types]
 

@@ -1,7 +1,7 @@
-"""Convolutions and max pooling, written with slices and one product.
+"""Convolutions by im2col, and max pooling by slices.
 
-Once each task has a kernel of its own, `vmap` makes a grouped convolution, which XLA runs very slowly on a CPU.
-On patches the kernel is an ordinary matrix, which can also be factored.
+Once each task has its own kernel, `vmap` makes a grouped convolution, which XLA runs very slowly on a CPU. im2col lays
+each input patch out as a row. The kernel is then an ordinary matrix, which can also be factored.
 """
 
 import functools
@@ -16,7 +16,7 @@ from jax import lax
 from dam_kernels.jaxprs import equations as eq
 from dam_kernels.jaxprs.shared_product import shared_product
 
-# Patches that are this many times as large as the input and output together are made again for the backward pass.
+# An im2col matrix over this many times the size of the input and output is rematerialised in the backward pass.
 _MAX_SAVED_IM2COL = 2
 
 
@@ -38,7 +38,7 @@ def convolve(meaning: eq.Convolution, images: jax.Array, kernel: jax.Array, dtyp
     pixels = len(images) * math.prod(window.output)
     patches = pixels * math.prod(window.shape) * images.shape[-1]
     is_large = patches > _MAX_SAVED_IM2COL * (images.size + pixels * kernel.shape[-1])
-    # Each derivative uses up one checkpoint, and a meta-gradient takes two.
+    # Each derivative consumes one checkpoint, and a meta-gradient takes two.
     result = (jax.checkpoint(jax.checkpoint(as_matmul)) if is_large else as_matmul)(images, kernel)
     return jnp.moveaxis(result, range(result.ndim), (output_axes[0], *output_axes[2:], output_axes[1]))
 
@@ -47,7 +47,7 @@ def _grouped_matmul(taps: Sequence[jax.Array], kernel: jax.Array, meaning: eq.Co
     pixels, (inputs, outputs) = taps[0].shape[:-1], kernel.shape[-2:]
     grouped = [tap.reshape(*pixels, meaning.groups, inputs) for tap in taps]
     kernels = kernel.reshape(len(taps), inputs, meaning.groups, outputs // meaning.groups)
-    if inputs == 1:  # depthwise: too little to sum for a matrix product
+    if inputs == 1:  # depthwise: the contraction is too short for a matmul
         accumulator = jnp.promote_types(dtype, jnp.float32)
         result = functools.reduce(
             jnp.add, (tap.astype(accumulator) * own[0].astype(accumulator) for tap, own in zip(grouped, kernels))
@@ -70,7 +70,7 @@ def max_pool(meaning: eq.MaxPool, array: jax.Array) -> jax.Array:
 
 
 def _taps(array: jax.Array, window: eq.Window, fill: float) -> list[jax.Array]:
-    """For each place in the window, in row-major order, what it sees at every output. Axis 0 has no window."""
+    """For each position in the window, in row-major order, its input at every output. Axis 0 has no window."""
     padding = [(0, 0, 0)] * array.ndim
     for i, (low, _) in enumerate(window.padding):
         # Exactly as far as the last window reaches, in whole strides.
@@ -84,7 +84,7 @@ def _taps(array: jax.Array, window: eq.Window, fill: float) -> list[jax.Array]:
 
 
 def _along_axis(array: jax.Array, i: int, window: eq.Window) -> list[jax.Array]:
-    """A strided slice's cotangent is mostly zeros, so the axis is first dealt into one array for each phase."""
+    """The taps along one axis. It is first split by phase, since a strided slice's cotangent would be mostly zeros."""
     axis, stride, phases = i + 1, window.strides[i], [array]
     if stride > 1:
         by_phase = array.reshape(*array.shape[:axis], -1, stride, *array.shape[axis + 1 :])

@@ -1,4 +1,4 @@
-"""Gradient steps that never write a new weight matrix.
+"""Gradient steps as low-rank updates, which never materialise a new weight matrix.
 
 A layer that saw inputs X and got output cotangents D has the gradient XᵀD, so after a step of size a
 

@@ -14,11 +14,11 @@ from dam_kernels.low_rank import views
 
 _TIMES_A_WEIGHT = "is multiplied by another weight, or by itself"
 _JOINED, _SLICED = "is an input of concatenate", "is an input of slice"
-_QUANTISED = "is rounded and then used in a wider type"
+_QUANTISED = "is rounded and then used in a higher precision"
 
 
 class Use(NamedTuple):
-    """One product with a leaf, or one look-up in it, seen as `tokens` rows times a matrix."""
+    """One matmul with a leaf, or one look-up in it, seen as `tokens` rows times a matrix."""
 
     leaf: int
     operand: int  # which operand of the equation is the leaf
@@ -56,7 +56,7 @@ class Program(NamedTuple):
     staged: tracing.Staged
     leaf_count: int
     uses: dict[Site, Use]
-    blocked: dict[int, str]  # leaves that meet something other than a product or a look-up
+    blocked: dict[int, str]  # leaves that meet something other than a matmul or a look-up
     varying: set[int]  # leaves whose gradient is summed over devices
     views: set[core.Var]  # results of equations that still are a leaf, rearranged
     slicings: set[tuple[int, views.View]]  # each leaf that a scan slices, with the parts sliced away so far
@@ -72,13 +72,13 @@ class _Tracked(NamedTuple):
     view: views.View
     layers: views.View = ()
     slicing_scans: tuple[int, ...] = ()  # their depths
-    rounded: bool = False  # whether it has been cast to a type with fewer digits
+    rounded: bool = False  # whether it has been cast to a lower precision
 
 
 def trace(function: Callable[..., Any], leaves: Sequence[Any], *inputs: Any, im2col: bool = False) -> Program:
     """Traces `function(leaves, *inputs)` and records how it uses each leaf.
 
-    The trace is first spelled anew where that spares forming a weight. With `im2col`, convolutions become products.
+    The trace is first rewritten to avoid materialising assembled weights. With `im2col`, convolutions become matmuls.
     """
     program = analyse(tracing.stage(function, list(leaves), *inputs), len(leaves))
     if _may_have_adapters(program):
@@ -92,8 +92,8 @@ def trace(function: Callable[..., Any], leaves: Sequence[Any], *inputs: Any, im2
 
 
 def _may_have_adapters(program: Program) -> bool:
-    """Whether a leaf may be one of two thin factors. The rewrite itself finds out, at the price of another trace."""
-    met = {_TIMES_A_WEIGHT, "has a batch axis in a product", _JOINED, _SLICED} & set(program.blocked.values())
+    """Whether a leaf may be a low-rank factor, as in LoRA. This cheap test often saves the rewrite's extra trace."""
+    met = {_TIMES_A_WEIGHT, "has a batch axis in a matmul", _JOINED, _SLICED} & set(program.blocked.values())
     has_small_rank = any(
         2 * views.size(use.inward) <= min(use.tokens, views.size(use.outward)) for use in program.uses.values()
     )
@@ -117,7 +117,7 @@ def analyse(staged: tracing.Staged, leaf_count: int) -> Program:
 def obstacles(
     stepped_on: Sequence[Program], only_evaluated: Sequence[Program], earlier_cuts: dict[int, views.Cut]
 ) -> dict[int, str]:
-    """Why each leaf that cannot be factored cannot, judged over all the programs that will see it.
+    """The leaves that cannot be factored, each with the reason, over all the programs that will read them.
 
     `earlier_cuts` says how the leaves that already have factors were cut into rows and columns.
     """
@@ -130,7 +130,7 @@ def obstacles(
         found = dict.fromkeys(program.varying, "has its gradient summed over devices") | found
     for use in (use for program in programs for use in program.uses.values()):
         if cuts.setdefault(use.leaf, use.cut) != use.cut:
-            found.setdefault(use.leaf, "is cut into rows and columns in more than one way")
+            found.setdefault(use.leaf, "is reshaped into a matrix in more than one way")
     for leaf, layers in (slicing for program in programs for slicing in program.slicings):
         if leaf in cuts and cuts[leaf].layers[: len(layers)] != layers:
             found.setdefault(leaf, "is both sliced by a scan and used whole")
@@ -218,7 +218,7 @@ def _record_use(
     site: Site,
     lengths: tuple[int, ...],
 ) -> None:
-    # Of two weights in one product, the smaller plays the activation. If they are one leaf, that makes it dense.
+    # Of two weights in one matmul, the smaller is treated as the activation. If both are one leaf, it becomes dense.
     candidates = {position: value for position, value in enumerate(operands) if value}
     operand = max(candidates, key=lambda position: (math.prod(eq.shape_of(eqn.invars[position])), position))
     weight = candidates[operand]

@@ -1,7 +1,7 @@
-"""A matrix as a short vector: its coordinates in a basis of a few whole matrices and of the gradients so far.
+"""Represents a weight by its coordinates in a basis of a few dense matrices and the low-rank gradients so far.
 
-Descent with momentum, weight decay, clipping and any schedule only ever adds multiples of these. So it can be run on
-the coordinates, by the very rule that moves a dense leaf.
+SGD with momentum, weight decay, clipping and any schedule only forms linear combinations of those. So the rule that
+updates a dense leaf can run on the short vector of coordinates instead.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ from dam_kernels.low_rank import updates, views
 from dam_kernels.low_rank.interpreter import Weight
 from dam_kernels.low_rank.updates import Coefficients, Update
 
-# Up to this many updates are applied one by one. Past it, copying them into one costs less than the extra products.
+# Up to this many updates are applied separately. With more, concatenating them costs less than the extra matmuls.
 _MAX_SEPARATE_UPDATES = 2
 
 
@@ -26,7 +26,7 @@ _MAX_SEPARATE_UPDATES = 2
 class Basis:
     """Coordinates list the `matrices` first, and then the gradients by their term."""
 
-    matrices: tuple[jax.Array, ...]  # the weight before any step, then each velocity that it came with
+    matrices: tuple[jax.Array, ...]  # the initial weight, then any initial momentum buffers
     gradients: tuple[Update, ...]
     cut: views.Cut = dataclasses.field(metadata={"static": True})
     decays: bool = dataclasses.field(metadata={"static": True})  # if not, the weight's first coordinate is always 1
@@ -62,7 +62,7 @@ class Basis:
             sharding = jax.typeof(self.matrices[0]).sharding
             return jax.sharding.auto_axes(Basis.materialised, out_sharding=sharding)(self, coordinates)
         like, cut, gradients = self.matrices[0], self.cut, updates.join(self.gradients)
-        if views.lies_transposed(cut):  # turning the thin factors spares turning the matrix
+        if views.lies_transposed(cut):  # transposing the factors is cheaper than transposing the matrix
             cut = cut._replace(rows=cut.columns, columns=cut.rows)
             gradients = tuple(update.transposed() for update in gradients)
         total = views.as_matrices(self._mixture(coordinates), cut)

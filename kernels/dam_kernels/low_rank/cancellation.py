@@ -1,12 +1,12 @@
-"""Keeps low-rank factors accurate where large parts of their rows cancel.
+"""Guards low-rank factors against catastrophic cancellation, by an orthogonal change of basis.
 
-Take features near 1000 that a later layer centres, or of which the loss takes differences. The large part of X cancels
-in XᵀD. But the correction's x·Xᵀ holds that part squared, and its rounding swamps what is left. For an orthogonal U,
-(UX)ᵀ(UD) = XᵀD, so U can be taken from the data under `stop_gradient`. With the eigenvectors of the rows' Gram matrices
-as U, each large part lies in a row of its own, whose other factor is small.
+Take features near 1000 that a later layer centres. The large part of X cancels in XᵀD. But the correction's x·Xᵀ holds
+that part squared, and its rounding error swamps the rest. For any orthogonal U, (UX)ᵀ(UD) = XᵀD, so U may be computed
+from the data under `stop_gradient`. Here it holds the eigenvectors of the difference of the normalised Gram matrices
+XXᵀ and DDᵀ. Each large component then lies in a row of its own, whose other factor is small.
 
-Cancellation is measured in every step, over all of a matrix's uses together, and the rotation runs only where there is
-some. The measuring and the branch still cost a copy of all factors.
+Cancellation is measured in every step, over all of a matrix's uses together, and the eigendecomposition runs only if
+there is some. The measurement and the branch still cost a copy of all factors.
 """
 
 import functools
@@ -21,12 +21,12 @@ from dam_kernels.jaxprs import tracing
 from dam_kernels.jaxprs.shared_product import shared_product
 from dam_kernels.low_rank.updates import Update
 
-# Σᵢ|xᵢ|²|dᵢ|² over |XᵀD|². Unrotated factors lose its square root more than a dense gradient does.
+# The threshold on Σᵢ|xᵢ|²|dᵢ|² / |XᵀD|². Unguarded factors have about √(this ratio) times a dense gradient's error.
 MAX_CANCELLATION = 100
 
 
 class _Grams(NamedTuple):
-    """`[*layers, rank, rank]`, and zero between rows of different terms."""
+    """The Gram matrices `[*layers, rank, rank]` of both factors, with zeros between rows of different terms."""
 
     left: jax.Array
     right: jax.Array
@@ -35,7 +35,7 @@ class _Grams(NamedTuple):
 
 
 def guarded(factors: dict[int, tuple[Update, ...]]) -> dict[int, tuple[Update, ...]]:
-    """The same gradients. One-hot rows are exact as they are."""
+    """The same gradients, in a basis without cancellation. One-hot factors are exact already, and stay unchanged."""
     places = [
         (leaf, i)
         for leaf, updates in factors.items()

@@ -41,8 +41,8 @@ def gradients(
 ) -> tuple[list[Any], Gradients]:
     """Each loss's (value, aux) at `point`, and the gradient of their sum as term 1; or with `apart`, a term for each.
 
-    The result can be differentiated in everything, to any order. With `guards_cancellation`, it stays accurate where large parts of
-    the factors cancel.
+    A tap is a zero that is added to the output of a weight's use. Its cotangent is the factor D. The result can be
+    differentiated in everything, to any order. With `guards_cancellation`, it stays accurate where the rows cancel.
     """
     count = len(losses.programs)
     dense = {index: leaf for index, leaf in enumerate(point.leaves) if not isinstance(leaf, Weight)}

@@ -23,13 +23,13 @@ class Weight(NamedTuple):
 
 
 Leaf = jax.Array | Weight
-Taps = dict[Site, jax.Array]
-Record = dict[Site, uses.Seen]
+Taps = dict[Site, jax.Array]  # a zero to add to the output of each use, whose cotangent is the factor D
+Record = dict[Site, uses.Seen]  # the input of each use, which is the factor X
 
 
 @jax.custom_jvp
 def _add_zero(value: jax.Array, zero: jax.Array) -> jax.Array:
-    """Its gradient in `zero` is D. Once differentiated it no longer reads the zeros, so XLA never allocates them."""
+    """The cotangent of `zero` is D. After differentiation the zeros are not read, so XLA never allocates them."""
     return value + zero
 
 
@@ -76,7 +76,7 @@ class Interpreter(NamedTuple):
         raise ValueError(f"a leaf that cannot be factored was given as a Weight: {meaning}")
 
     def block(self, body: eq.Body, operands: list[Any], site: Site, taps: Taps) -> tuple[list[Any], Record]:
-        """Blocks that use their weights alike share one jitted function, in which sites and leaves are counted anew."""
+        """Runs a residual block. Blocks that use their weights alike share a jitted function, with local numbering."""
         inside = {s[len(site) :]: use for s, use in self.program.uses.items() if s[: len(site)] == site}
         leaves = list(dict.fromkeys(use.leaf for use in inside.values() if use.leaf in self.coefficients))
         own = {s: use._replace(leaf=leaves.index(use.leaf)) for s, use in inside.items() if use.leaf in leaves}

@@ -40,10 +40,10 @@ def together(programs: Sequence[Program]) -> LossGroup:
 
 
 def _unfit(program: Program, length: int, results: list[core.Var]) -> set[core.Var]:
-    """Those of the shared prefix's results that must not leave it stacked.
+    """The results of the shared prefix that must not be stacked.
 
-    A view of a weight would be stacked like an activation. And where plain JAX sends no cotangent back, a stack
-    would send zeros, which become NaN on meeting a NaN that the loss never used.
+    One kind is a view of a weight, which would be stacked like an activation. The other is a result with no cotangent:
+    stacking would give it real zeros, which become NaN if they meet a NaN that the loss never used.
     """
     if weights := program.views.intersection(results):
         return weights
@@ -55,8 +55,7 @@ def _unfit(program: Program, length: int, results: list[core.Var]) -> set[core.V
         def tail(primals: list[jax.Array]) -> jax.Array:
             values = eq.Values(program.body, fixed[: len(jaxpr.invars)])
             values.update(zip([*others, *active], [*fixed, *primals]))
-            for eqn in jaxpr.eqns[length:]:
-                values.update(zip(eqn.outvars, eq.bind(eqn, values.read(eqn.invars))))
+            values.advance(jaxpr.eqns[length:])
             return values.read(jaxpr.outvars)[0]
 
         return jax.grad(tail)(primals)

@@ -1,4 +1,4 @@
-"""Gradients of a matrix kept as two thin factors, and products with them."""
+"""A matrix's gradients as pairs of low-rank factors, and the matmuls that apply them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -39,7 +39,7 @@ class Coefficients(NamedTuple):
 
 
 class Arithmetic(NamedTuple):
-    """How the thin products are computed."""
+    """The dtypes and the precision of the matmuls with low-rank factors."""
 
     operands: Any
     accumulator: Any
@@ -93,7 +93,7 @@ def write(reserved: Any, update: Any, slot: jax.Array) -> Any:
 
 
 def add(result: jax.Array, rows: jax.Array, update: Update, terms: jax.Array, arithmetic: Arithmetic) -> jax.Array:
-    """result + (rows·leftᵀ · coefficients)·right, without forming leftᵀ·right. `rows` may be one-hot."""
+    """result + (rows·leftᵀ · coefficients)·right, without materialising leftᵀ·right. `rows` may be one-hot."""
     coefficients = _of_each_row(terms, update).ravel().astype(result.dtype)
     overlap = _overlap(rows, update.left, arithmetic).astype(result.dtype) * coefficients
     if is_one_hot(update.right):
@@ -106,7 +106,7 @@ def _of_each_row(terms: jax.Array, update: Update) -> jax.Array:
 
 
 def _exact(dtype: Any) -> Arithmetic:
-    """For products that stand in for sums over a dense gradient's elements, which no accelerator rounds."""
+    """Full precision, for matmuls that replace elementwise sums over a dense gradient, which no accelerator rounds."""
     accumulator = jnp.promote_types(dtype, jnp.float32)
     return Arithmetic(accumulator, accumulator, lax.Precision.HIGHEST)
 
@@ -118,7 +118,7 @@ def _for_each_layer(function: Callable[..., jax.Array], update: Update, *others:
 
 
 def squared_norm(updates: Sequence[Update], term: int, dtype: Any) -> jax.Array:
-    """Of one term's gradient: |XᵀD|² is the sum of (X Xᵀ) * (D Dᵀ)."""
+    """The squared Frobenius norm of one term's gradient: |XᵀD|² is the sum of (X Xᵀ) * (D Dᵀ)."""
     arithmetic = _exact(dtype)
 
     def inner_product(first: Update, second: Update) -> jax.Array:

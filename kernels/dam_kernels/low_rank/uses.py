@@ -74,13 +74,13 @@ def _tokens_first(use: Use, weight_ndim: int) -> list[int]:
 def corrected(
     use: Use, fed: Seen, rows: jax.Array, steps: Sequence[Update], coefficients: Coefficients, weight_dtype: Any
 ) -> jax.Array:
-    """This use's result `rows` at the shared weight, turned into its result after the steps."""
+    """Adds the low-rank correction to `rows`, the result at the shared weight, giving the result after the steps."""
     accumulator = jnp.float64 if jnp.float64 in (weight_dtype, use.output.dtype) else jnp.float32
     arithmetic = updates.Arithmetic(
-        # bfloat16 has float32's range; the other narrow types would flush a small step to zero.
+        # bfloat16 has float32's range, whereas float16 would flush a small update to zero.
         operands=jnp.bfloat16 if weight_dtype == jnp.bfloat16 else accumulator,
         accumulator=accumulator,
-        # A look-up is exact, so the product that stands in for it must not round to TF32 or bfloat16.
+        # A look-up is exact, so the matmul that stands in for it must not round to TF32 or bfloat16.
         precision=use.meaning.precision if isinstance(use.meaning, eq.Matmul) else lax.Precision.HIGHEST,
     )
 
@@ -105,8 +105,10 @@ def corrected(
 
 
 def _computed_once(total: jax.Array) -> jax.Array:
-    """XLA computes a cheap a·b + c again for each reader, perhaps rounded otherwise. The derivative of a maximum then
-    finds no element that equals it, and is NaN. XLA never repeats a division, and removes this one after fusing.
+    """Keeps XLA from duplicating a cheap a·b + c in each consumer, where the copies might round differently.
+
+    The derivative of a maximum would then find no element equal to it, and be NaN. XLA never duplicates a division, and
+    removes this one after fusion.
     """
     return total / lax.optimization_barrier(jnp.ones((), total.dtype))
 
@@ -131,8 +133,8 @@ def update(use: Use, fed: Seen, cotangents: jax.Array, terms: Sequence[int]) -> 
     return step.transposed() if use.flipped else step
 
 
-# Out of range, plain `W[ids]` clamps when it reads and drops when it writes, and reverse mode swaps the two. To do
-# the same in every mode, each row goes through a table of its own, at an index that is out of range if its own was.
+# Out of bounds, plain `W[ids]` clamps on a read and drops on a write, and reverse mode swaps the two. To match that in
+# every mode, each row goes through its own one-row table, at an index that is out of bounds if the original was.
 
 
 def _as_read(lookup: eq.Lookup, in_range: jax.Array, rows: jax.Array) -> jax.Array:

@@ -16,7 +16,7 @@ View = tuple[Axis, ...]
 
 
 class Cut(NamedTuple):
-    """A leaf seen as one matrix for each layer."""
+    """A matricisation: which pieces of a leaf form the layers, and the rows and columns of each layer's matrix."""
 
     layers: View
     rows: Axis

@@ -1,1 +1,1 @@
-"""Loops and their derivatives: memory budgets, appending, deferred products, and scans without copies."""
+"""Loops and their derivatives: memory budgets, appending, deferred matmuls, and scans without copies."""

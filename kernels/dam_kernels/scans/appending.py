@@ -1,8 +1,8 @@
 """A scan whose carry includes buffers that it only appends to, and whose derivative keeps no copy of them.
 
-JAX would save the buffers at every step. But the final ones hold all that any step saw, and a step must ignore the
-entries that were not yet written whatever their value, so the derivative reads the final buffers at every step. The
-rule is a forward one, which JAX transposes: both modes work, to any order.
+JAX would save the buffers at every step. But the final buffers contain all earlier ones, and a step ignores unwritten
+entries whatever their value. So the derivative reads the final buffers at every step. The rule is a custom JVP, which
+JAX transposes, so both modes work to any order.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -36,7 +36,7 @@ _Step = Callable[[_Inputs], tuple[Arrays, Arrays]]
 def scan(iteration: tracing.Staged, carry: Any, xs: Any, appended: Sequence[bool], budget: float) -> tuple[Any, Any]:
     """`lax.scan(iteration, carry, xs)`. `appended` marks the buffers among the leaves of `carry`.
 
-    If the activations of all steps pass `budget` bytes, the derivative recomputes each step.
+    If the activations of all steps exceed `budget` bytes, the derivative rematerialises each step.
     """
     jaxpr = iteration.body.jaxpr
 
@@ -53,8 +53,8 @@ def scan(iteration: tracing.Staged, carry: Any, xs: Any, appended: Sequence[bool
         changes = {i: x for i, x in changes.items() if tracing.is_inexact(x) and not isinstance(x, SymbolicZero)}
         with attempt("the derivative that keeps no copy of the factors"):
             return _jvp(step, given, _with_dependent_carry(jaxpr, given, changes), appended, budget)
-        primals = {i: jax.tree.leaves(given)[i] for i in changes}
-        return jax.jvp(lambda primals: plain(_replaced(given, primals)), (primals,), (changes,))
+        active = {i: jax.tree.leaves(given)[i] for i in changes}
+        return jax.jvp(lambda active: plain(_replaced(given, active)), (active,), (changes,))
 
     function = jax.custom_jvp(plain)
     function.defjvp(jvp, symbolic_zeros=True)
@@ -68,7 +68,7 @@ def _replaced(given: _Inputs, primals: dict[int, Any]) -> _Inputs:
 
 
 def _with_dependent_carry(jaxpr: core.Jaxpr, given: _Inputs, changes: dict[int, Any]) -> dict[int, Any]:
-    """Adds a tangent of zero for each part of the carry that comes to depend on what moves."""
+    """Adds a zero tangent for each part of the carry that comes to depend on an active input."""
     flags = [i in changes for i in range(len(jaxpr.constvars) + len(jaxpr.invars))]
     reached = activity.active_outputs(jaxpr, flags[len(given.consts) :], flags[: len(given.consts)])
     added = {
@@ -110,7 +110,7 @@ def _linearize(step: _Step, first: _Inputs, active: Collection[int], appended: S
 
 
 def _jvp(step: _Step, given: _Inputs, changes: dict[int, Any], appended: Sequence[bool], budget: float) -> Any:
-    """`changes` has the tangents of the inputs that move, by their position among all inputs."""
+    """`changes` holds the tangents of the active inputs, by their position among all inputs."""
     first = given._replace(xs=[x[0] for x in given.xs])
     linear = _linearize(step, first, changes, appended)
     if len(given.xs[0]) * tracing.count_bytes([var.aval for var in linear.stacked]) > budget:
@@ -139,8 +139,7 @@ def _forward(linear: _Linearized, given: _Inputs) -> tuple[Any, dict[core.Var, A
     def iteration(carry: Arrays, x: Arrays) -> tuple[Arrays, tuple[Arrays, Arrays]]:
         values = eq.Values(body, [*given.consts, *carry, *x])
         values.update(fixed)
-        for eqn in inside:
-            values.update(zip(eqn.outvars, eq.bind(eqn, values.read(eqn.invars))))
+        values.advance(inside)
         (carry, ys), _ = linear.staged.unflatten(values.read(body.jaxpr.outvars))
         return carry, (ys, values.read(linear.stacked))
 
@@ -152,7 +151,7 @@ def _forward(linear: _Linearized, given: _Inputs) -> tuple[Any, dict[core.Var, A
 def _tangents(
     linear: _Linearized, fixed: dict[core.Var, Any], stacks: Arrays, changes: dict[int, Any], given: _Inputs
 ) -> tuple[Arrays, Arrays]:
-    """The tangents of the last carry and of the ys, with None for those that do not move."""
+    """The tangents of the last carry and of the ys, with None for those that are inactive."""
     first_carry, first_x = len(given.consts), len(given.consts) + len(given.carry)
     shared = {i: change for i, change in changes.items() if i < first_carry}
     start = [changes.get(i) for i in range(first_carry, first_x)]
@@ -183,5 +182,5 @@ def _tangents(
 
     length = len(given.xs[0])
     inputs = stacks, sliced, jax.vmap(early, axis_size=length)(stacks)
-    # Without the dead code, no step has the shared tangents as inputs, for which it would return zeros.
+    # Removing dead code drops the shared tangents from the steps' inputs, so no step returns zero cotangents for them.
     return tracing.without_dead_code(lambda: lax.scan(iteration, start, inputs, length=length))()

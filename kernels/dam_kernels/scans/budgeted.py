@@ -22,15 +22,15 @@ from dam_kernels.scans import appending
 Step = Callable[[Any, list[Any], Any], tuple[Any, Any, Any]]
 _Iteration = Callable[[Any, Any], tuple[Any, Any]]
 
-# The bounds on a level's length. Longer levels keep more carries; more levels recompute more often.
+# Bounds on the length of one level of nested scans. Longer levels save more carries; more levels rematerialise more.
 _MAX_LEVEL_LENGTH = 16
 _MIN_LEVEL_LENGTH = 4
-_MAX_SEPARATE_STACKS = 2  # past it, copying them into one costs less than reading each
-_PADDING_COST = 1.15  # in carries kept
+_MAX_SEPARATE_STACKS = 2  # with more, concatenating them costs less than reading each
+_PADDING_COST = 1.15  # the factor of extra saved carries that is accepted to avoid padding
 
 
 class Stacking(NamedTuple):
-    """How entries are kept together. A scan's carry cannot grow, so the room for all is made first."""
+    """How entries are stacked. A scan's carry cannot grow, so a buffer for all of them is allocated first."""
 
     reserve: Callable[[Any, int], Any]  # (an entry's types, count) -> room
     write: Callable[[Any, Any, jax.Array], Any]  # (room, entry, slot) -> room
@@ -45,7 +45,7 @@ def iterate(
 ) -> tuple[Any, list[Any], Any]:
     """Runs `step` on each of `length` ≥ 1 entries of `xs`. Returns the last carry, the history and the stacked ys.
 
-    The steps are split into `parts` scans, of which one with a single step is no scan.
+    The steps are split into `parts` scans. A part with a single step is traced directly.
     """
     history: list[Any] = []
     outputs: list[Any] = []
@@ -85,7 +85,7 @@ def _scan(
     start, numbered = (carry, room), (jnp.arange(length, dtype=jnp.int32), xs)
     first = jax.tree.map(lambda leaf: leaf[0], numbered)
     staged = _with_float32_sums(tracing.trace(iteration, start, first))
-    if activity.has_external_effects(staged.body.jaxpr):  # a step that was recomputed would have them again
+    if activity.has_external_effects(staged.body.jaxpr):  # rematerialisation would repeat them
         budget = math.inf
     carry_bytes = tracing.count_bytes(tracing.types_of(start))
     buffers = [False] * len(jax.tree.leaves(carry)) + [tracing.is_inexact(leaf) for leaf in jax.tree.leaves(room)]
@@ -124,7 +124,7 @@ def _with_float32_sums(iteration: tracing.Staged) -> tracing.Staged:
 @jax.custom_jvp
 @tracing.closes_over_nothing
 def _with_tangent_of(value: jax.Array, in_float32: jax.Array) -> jax.Array:
-    """Nothing reads the value of `in_float32`, so it is never made."""
+    """`value`, with the tangent of `in_float32`. Nothing reads the latter's value, so it is never computed."""
     return value
 
 
@@ -139,7 +139,7 @@ def _keeps_history_once(length: int, carry_bytes: int, history_bytes: int, budge
 
 
 def _residuals_fit(iteration: tracing.Staged, carry: Any, x: Any, length: int, budget: float) -> bool:
-    """Keeping is the least arithmetic, if it fits. All that a step writes is a bound that needs no further trace."""
+    """Whether all steps' residuals fit the budget. The bytes that a step writes bound them without a further trace."""
     if length * tracing.count_bytes(tracing.types_of(carry)) > budget:
         return False
     limit = budget / length
@@ -154,7 +154,7 @@ def _residual_bytes(iteration: tracing.Staged, carry: Any, x: Any) -> float:
 
     try:
         jaxpr = tracing.trace(pullback, carry, x).body.jaxpr
-    except Exception:  # it has no derivative, so nothing will be recomputed either
+    except Exception:  # it has no derivative, so nothing will be rematerialised either
         return math.inf
     kept = {atom for atom in jaxpr.outvars if isinstance(atom, core.Var)}
     return tracing.count_bytes([var.aval for var in kept & tracing.dependents(jaxpr, jaxpr.invars)])
@@ -176,8 +176,9 @@ def levels(length: int, carry_bytes: int, budget: float) -> list[int]:
 
 
 def _factors(length: int, count: int) -> list[int]:
-    """`count` numbers with a small sum, whose product is at least `length`. Padding copies the inputs, so an exact
-    product is preferred while its sum is not much larger.
+    """`count` numbers with a small sum, whose product is at least `length`.
+
+    Padding copies the inputs, so an exact product is preferred unless its sum is much larger.
     """
     padded, left = [], length
     for remaining in range(count, 0, -1):

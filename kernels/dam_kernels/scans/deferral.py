@@ -1,7 +1,7 @@
-"""Takes the products with a shared matrix's tangent out of a loop's derivative.
+"""Hoists the matmuls with a shared matrix's tangent out of a loop's derivative.
 
 Each step multiplies a few rows by that tangent, so the backward pass would write the matrix's whole gradient at every
-step. The rows are known before the loop, so one product can serve all steps, and the gradient is written once.
+step. The rows are known before the loop, so one matmul can serve all steps, and the gradient is written once.
 """
 
 import enum
@@ -31,7 +31,7 @@ _Early = tuple[Any, Known] | None
 
 
 def early_matmuls(body: eq.Body, inputs: Sequence[_Early], path: Site = ()) -> Matmuls:
-    """The products and look-ups in a linear jaxpr that need only the given inputs, and read a shared tangent."""
+    """The matmuls and look-ups in a linear jaxpr that need only the given inputs, and read a shared tangent."""
     known: dict[core.Var, _Early] = dict(zip(body.jaxpr.invars, inputs))
     known |= {var: (value, Known.PRIMAL) for var, value in zip(body.jaxpr.constvars, body.consts)}
     matmuls: Matmuls = {}

@@ -2,7 +2,7 @@
 
 - A scan stacks the same value twice: once for the inner backward pass, and once for the outer.
 - Every backward scan over layers fills its own stack of weight gradients, and the stacks are summed afterwards.
-  Here each adds into the sum so far, in place, so there is one gradient in memory instead of one per pass.
+  Here each adds into the sum so far, in place, so there is one gradient in memory instead of one per scan.
 """
 
 from collections import Counter
@@ -30,7 +30,7 @@ def _run(body: eq.Body, inputs: list[Any]) -> list[Any]:
             continue  # a sum that a scan has already taken
         scan = eq.meaning(eqn)
         if not isinstance(scan, eq.Scan) or eqn.effects:
-            values.update(zip(eqn.outvars, eq.bind(eqn, values.read(eqn.invars))))
+            values.advance([eqn])
             continue
         sums = {i: summands[var] for i, var in enumerate(eqn.outvars) if i >= scan.carried and var in summands}
         sums = {i: (so_far, total) for i, (so_far, total) in sums.items() if so_far in values}

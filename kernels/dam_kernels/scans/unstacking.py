@@ -62,7 +62,7 @@ def unstacked(staged: tracing.Staged, weights: Sequence[Any], max_equations: int
 
 
 def _layer_axes(jaxpr: core.Jaxpr, weights: Sequence[core.Var]) -> set[_Axis]:
-    """All that are one and the same as both an axis of a weight and the iterations of a scan."""
+    """The axes that are connected both to an axis of a weight and to the iterations of a scan."""
     neighbours: dict[_Axis, list[_Axis]] = defaultdict(list)
     for first, *others in _same_axes(jaxpr, ()):
         neighbours[first] += others
@@ -99,7 +99,7 @@ def _same_axes(jaxpr: core.Jaxpr, path: Site) -> Iterator[list[_Axis]]:
 
 
 def _through(inner: core.Jaxpr, atoms: Sequence[Any], path: Site, site: Site) -> Iterator[list[_Axis]]:
-    """Into an inner jaxpr, within it, and out again. Only a scan's arrays have one more axis outside."""
+    """Connects the axes of a call's operands and results with those inside. A scan's have one more axis outside."""
     for outside, inside in zip(atoms, [*inner.invars, *inner.outvars]):
         sliced = len(_shape(outside)) - len(_shape(inside))
         if sliced and isinstance(outside, core.Var):
@@ -110,7 +110,7 @@ def _through(inner: core.Jaxpr, atoms: Sequence[Any], path: Site, site: Site) ->
 
 
 def _branches(eqn: core.JaxprEqn) -> list[eq.Body]:
-    """Of a `cond`, such as that by which a long loop skips its padding."""
+    """The branches of a `cond`, such as the one with which a long loop skips its padding."""
     return [] if eqn.effects else eq.branches(eqn)
 
 
@@ -128,7 +128,7 @@ def _named(path: Site, atoms: Sequence[Any], shared: axes.Shared) -> list[_Axis]
 
 
 def _count_equations(jaxpr: core.Jaxpr, path: Site, found: Collection[_Axis] | None) -> int:
-    """With the scans of `found` unrolled, or with None all scans."""
+    """Counts equations as if the scans in `found` were unrolled, or all scans if it is None."""
     total = len(jaxpr.eqns)
     for index, eqn in enumerate(jaxpr.eqns):
         site = (*path, index)
@@ -183,7 +183,7 @@ def _equation(eqn: core.JaxprEqn, operands: list[Any], site: Site, found: Collec
         case eq.Call(body):
             return _run(body, operands, site, found)
         case eq.Remat(body, options):
-            # The barrier keeps XLA from taking what is recomputed for the same as its first computation.
+            # The barrier keeps XLA from merging the rematerialised values with the original ones (CSE).
             tied = lax.optimization_barrier(operands) if checkpoints.is_rematerialising(eqn) else operands
             return jax.checkpoint(lambda inputs: _run(body, inputs, site, found), **options)(tied)
     if branches := _branches(eqn):
@@ -217,7 +217,7 @@ def _unrolled(scan: eq.Scan, operands: list[Any]) -> list[Any]:
 
     @jax.jit  # so that it is traced and lowered once
     def layer(constants: list[Any], carry: list[Any], parts: list[Any]) -> tuple[list[Any], list[Any]]:
-        if rematerialises:  # as the loop did, this keeps a checkpointed layer apart from its first computation
+        if rematerialises:  # prevents CSE of the rematerialised layer, as the scan did
             carry, parts = lax.optimization_barrier((carry, parts))
         outputs = eq.run(scan.body, [*constants, *carry, *(lax.squeeze(part, [0]) for part in parts)])
         return outputs[: scan.carried], [lax.expand_dims(output, [0]) for output in outputs[scan.carried :]]
@@ -230,7 +230,7 @@ def _unrolled(scan: eq.Scan, operands: list[Any]) -> list[Any]:
 
 
 def _scan(scan: eq.Scan, operands: list[Any], site: Site, found: Collection[_Axis]) -> list[Any]:
-    """A loop that stays, such as that over inner steps. Its arrays go through it in parts."""
+    """Runs a scan that is not unrolled, such as the one over inner steps, with its arrays split by layer."""
     first_sliced, inputs = scan.constants + scan.carried, scan.body.jaxpr.invars
     whole = _as_wanted(operands[:first_sliced], inputs[:first_sliced], site, found)
 
