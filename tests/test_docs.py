@@ -2,8 +2,10 @@
 
 import re
 
+import numpy as np
 import pytest
 
+from experiments.meta import few_shot_guide
 from tests import manual
 from tests.manual import ROOT
 
@@ -11,18 +13,28 @@ PAGES = {path: path.read_text("utf-8") for path in sorted([*ROOT.glob("*.md"), *
 EXAMPLES = manual.python_in({path.relative_to(ROOT).as_posix(): text for path, text in PAGES.items()})
 
 
-@pytest.mark.parametrize("name", [name for name in EXAMPLES if not name.startswith("README")])
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if not re.match("README|docs/guides/few-shot", name)])
 def test_an_example_runs_and_its_assertion_holds(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "assert" in EXAMPLES[name]
     exec(EXAMPLES[name], {"__name__": __name__})  # a dataclass looks its module up
 
 
-def test_the_readmes_example_gains_by_its_steps(capsys):
-    tiny = EXAMPLES["README.md:0"].replace("HuggingFaceTB/SmolLM2-135M", "llama-tiny")
-    exec(tiny.replace("slice(-8, -3)", "slice(-1, None)"), {})  # it has two layers
-    after, before = map(float, capsys.readouterr().out.split())
-    assert after < before
+def test_the_readmes_example_lowers_its_loss_by_its_gradient():
+    found = {}
+    exec(EXAMPLES["README.md:0"].replace("distilbert/distilgpt2", "llama-tiny"), found)
+    arguments = found["model"].params, found["notes"], found["question"], found["key"]
+    assert found["value"] < found["gradient"](*arguments, np.ones(3, "float32"))[0]
+
+
+def test_the_few_shot_guide_is_one_program(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = (f"{letter * 6} {number},{letter}\n" for letter in "abcdefghijklm" for number in range(10))
+    (tmp_path / "texts.csv").write_text("text,label\n" + "".join(rows))
+    tiny = few_shot_guide.program().replace("sentence-transformers/all-MiniLM-L6-v2", "bert-tiny")
+    exec(tiny.replace("= 100, 100", "= 2, 4").replace("= 5, 5, 32", "= 5, 2, 8"), found := {})
+    assert not set(found["train_classes"]) & set(found["test_classes"]) and found["after"].mean() > 80
+    assert not found["meta_trained"]["head"].any() and found["adapted"]["head"].any()
 
 
 def test_every_command_has_the_flags_that_the_pages_give_it():

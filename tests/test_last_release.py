@@ -55,15 +55,24 @@ TINY = {
 }
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+def test_its_readmes_example_gains_by_its_steps(capsys):
+    tiny = EXAMPLES["README.md:0"].replace("HuggingFaceTB/SmolLM2-135M", "llama-tiny")
+    exec(tiny.replace("slice(-8, -3)", "slice(-1, None)"), {})  # it has two layers
+    after, before = map(float, capsys.readouterr().out.split())
+    assert after < before
+
+
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if not name.startswith("README")])
 def test_its_python_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "assert" in EXAMPLES[name]
     exec(EXAMPLES[name], {"__name__": __name__})
 
 
-def test_every_flag_that_it_mentions_is_still_there():
-    assert [line for line in RELEASED["mentions"] if manual.unknown_flags(line)] == []
+def test_every_flag_that_it_mentions_is_still_there_or_has_an_upgrade_step():
+    newest = test_docs.PAGES[manual.ROOT / "CHANGELOG.md"].split("\n## ")[1]
+    gone = {flag for line in RELEASED["mentions"] for flag in manual.unknown_flags(line)}
+    assert [flag for flag in gone if flag not in newest.partition("### Upgrading")[2]] == []
 
 
 def write_what_the_docs_name():

@@ -1,5 +1,6 @@
 """`dam demo`, `bench`, `export` and `report`."""
 
+import logging
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -17,11 +18,18 @@ def demo(
     seed: Seed = 0,
     out: Annotated[str | None, typer.Option(metavar="RUN", help="Keep the run here, for `dam style transfer`.")] = None,
 ) -> None:
-    """Run the whole method on a small bundled sample, and show 20 rewrites."""
+    """Train DAML-ATM on a small bundled sample, with bundled teacher drafts, and show 20 rewrites."""
     start_jax()
     from dam_jax.tools import demo
 
-    for rewrite in demo.run(model, steps, seed, out):
+    # The workflows' own lines are row counts and temporary paths, which say nothing to someone who is trying it out.
+    workflows_log = logging.getLogger("dam_jax.style")
+    workflows_log.setLevel(logging.WARNING)
+    try:
+        rewrites = demo.run(model, steps, seed, out)
+    finally:
+        workflows_log.setLevel(logging.NOTSET)
+    for rewrite in rewrites:
         print(f"{rewrite.label:>11}  {rewrite.before}\n{'-> ' + rewrite.wanted:>11}  {rewrite.after}\n")
 
 
@@ -39,8 +47,8 @@ def bench(
     inner_steps: Annotated[int, typer.Option(min=1)] = 1,
     inner_lr: float = 1e-4,
     method: Annotated[str, typer.Option(help="auto, factored, autodiff or first_order.")] = "auto",
-    dtype: Annotated[str, typer.Option(help="Of the products' operands: float32 or bfloat16.")] = "float32",
-    tasks_per_pass: Annotated[int | None, typer.Option(min=1, help="By default, as many as fit.")] = None,
+    dtype: Annotated[str, typer.Option(help="Of the matmuls' operands: float32 or bfloat16.")] = "float32",
+    tasks_per_pass: Annotated[int | None, typer.Option(min=1, help="Tasks in a microbatch. By default, as many as fit.")] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Timed steps.")] = 5,
     seed: Seed = 0,
     as_json: AsJson = False,

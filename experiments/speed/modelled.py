@@ -16,13 +16,14 @@ from dam_jax import meta
 from dam_jax.training import precision
 from experiments import common
 from experiments.speed import contenders, decoder, h100
-from experiments.speed.points import Point
+from experiments.speed.points import PEER_NAMES, SETTING_COLUMNS, Point
 
 PRESET = "h100-model"
 _POINTS = Point("t5-base", 64, 1), Point("t5-base", 4, 4), Point("t5-base", 4, 4, inner_steps=5)
 _CONTENDERS = "auto", "jax_scan", "jax_vmap", "jax_mixflow"
 _MAPPED_PEER_TASKS = 8  # in one pass, so that their copies of t5-base fit
-_SHARDED, _DEVICES, _TOKENS = "llama-7b:8x1x64:1", 8, 64
+_DEVICES, _TOKENS = 8, 64
+_SHARDED = Point("llama-7b", _DEVICES, 1, _TOKENS)
 
 
 def _compile(gradient: Callable[..., Any], arguments: Any) -> dict[str, Any]:
@@ -81,7 +82,7 @@ def _on_eight(name: str) -> dict[str, Any]:
 def jobs() -> dict[str, dict[str, Callable[[], dict[str, Any]]]]:
     """By point and contender."""
     found = {p.name: {name: functools.partial(_on_one, p, name) for name in _CONTENDERS} for p in _POINTS}
-    return found | {_SHARDED: {name: functools.partial(_on_eight, name) for name in ("auto", "jax_vmap")}}
+    return found | {_SHARDED.name: {name: functools.partial(_on_eight, name) for name in ("auto", "jax_vmap")}}
 
 
 def run(path: Path, only: list[str] | None) -> None:
@@ -106,10 +107,11 @@ def run(path: Path, only: list[str] | None) -> None:
 
 
 def table(result: dict[str, Any]) -> str:
-    header = ["Point", "Contender", "Modelled ms", "of which copies", "Kernels", "GFLOP", "Temporary GB", "All GB"]
+    header = [*SETTING_COLUMNS, "Contender", "Modelled ms", "Of which copies, ms", "Kernels", "GFLOP", "Temporary GB"]
+    settings = {point.name: point.settings for point in (*_POINTS, _SHARDED)}
     rows = [
         [
-            *(f"`{point}`", f"`{name}`", f"{own['modelled_ms']:,.0f}"),
+            *(*settings[point], PEER_NAMES[name], f"{own['modelled_ms']:,.0f}"),
             *(
                 f"{own['modelled_ms_by_kind'].get('copies', 0):,.0f}",
                 f"{own['kernels']:,}",
@@ -120,4 +122,4 @@ def table(result: dict[str, Any]) -> str:
         for point, entries in result["points"].items()
         for name, own in entries.items()
     ]
-    return common.table([*header, "Compile, s"], rows)
+    return common.table([*header, "All GB", "Compile, s"], rows)

@@ -14,6 +14,30 @@ TORCH_PEERS = (
 HAND_WRITTEN = ("jax_scan", "jax_checkpoint", "jax_mixflow")
 JAX_PEERS = (*HAND_WRITTEN, "jax_vmap")
 
+PEER_NAMES = {
+    "auto": "ours",
+    "jax_scan": "`scan`",
+    "jax_checkpoint": "`scan` with checkpoints",
+    "jax_mixflow": "MixFlow-MG",
+    "jax_vmap": "`vmap`",
+    "torch_autograd": "`autograd`",
+    "torch_autograd_split": "`autograd`, a thread for each core",
+    "torch_autograd_stock": "`autograd`, stock modules",
+    "torch_compile": "`torch.compile`",
+    "torch_func": "`torch.func`",
+    "torch_func_split": "`torch.func`, a thread for each core",
+    "torch_torchopt": "TorchOpt",
+}
+SETTING_COLUMNS = "Model", "Tasks", "Examples a task", "Tokens an example", "Inner steps"
+_MODEL_NAMES = {
+    "conv4": "Conv4 on 28 x 28 images",
+    "conv4-84": "Conv4 on 84 x 84 images",
+    "controlgen": "ControlGen's GRU",
+    "llama-7b": "a 7B Llama on eight GPUs",
+    "mlp": "an MLP",
+    "stream": "test-time training",
+}
+
 
 class Point(NamedTuple):
     """For Conv4, `sentences` counts the images of each class, and `tokens` means nothing."""
@@ -30,6 +54,15 @@ class Point(NamedTuple):
         shape = f"{self.tasks}x{self.sentences}" + f"x{self.tokens}" * (not self.model.startswith("conv4"))
         dtype = [self.dtype] * (self.dtype != "float32")
         return ":".join([self.model, shape, str(self.inner_steps), *dtype])
+
+    @property
+    def settings(self) -> list[str]:
+        """Its cells under `SETTING_COLUMNS`."""
+        model = _MODEL_NAMES.get(self.model, self.model) + f", {self.dtype}" * (self.dtype != "float32")
+        examples = (
+            [f"{self.sentences} a class", "-"] if self.model.startswith("conv4") else [self.sentences, self.tokens]
+        )
+        return [model, *map(str, (self.tasks, *examples, self.inner_steps))]
 
     @property
     def lanes(self) -> int:

@@ -9,7 +9,7 @@ import pytest
 
 from dam_jax import meta
 from experiments import common
-from experiments.speed import contenders, depth, h100, jax_peer, long_context, mlp, precision, report
+from experiments.speed import contenders, depth, h100, jax_peer, long_context, mlp, modelled, points, precision, report
 from experiments.speed.jobs import catalogue, gpu, running
 from experiments.speed.jobs import report as jobs_report
 from experiments.speed.jobs.catalogue import Job
@@ -151,6 +151,8 @@ def test_the_page_shows_the_stored_results():
     (draw,) = common.RESULTS.glob("speed_jobs_*.json")
     tables = [
         report.against_hand_written(stored("speed_examples")["points"]),
+        report.tables(stored("speed_cpu"), points.PRESETS["cpu"]),
+        modelled.table(stored("speed_h100-model")),
         long_context.table(stored("long_context")),
         precision.table(stored("precision")["rows"]),
         depth.table(stored("speed_depth")),

@@ -5,9 +5,11 @@ from typing import Any
 
 from experiments.common import table
 from experiments.speed.jobs.catalogue import MODELS, PARTS, Job, is_left_out
+from experiments.speed.points import PEER_NAMES
 
 Entries = dict[str, dict[str, Any]]  # of one job, by contender
 
+_PEER_NAMES = PEER_NAMES | {"jax_reverse": "reverse mode"}
 _SAME_NORM = {"float32": 0.01, "bfloat16": 0.1}  # the most that two contenders' results may differ by
 
 
@@ -38,10 +40,14 @@ def _columns(entries: Entries) -> list[dict[str, Any]]:
     return [entries[name] | {"name": name} if "seconds" in entries.get(name or "", {}) else {} for name in names]
 
 
+def _in_words(contender: str) -> str:
+    return _PEER_NAMES.get(contender, contender.partition("_")[2].replace("_", " ") or contender)
+
+
 def _step(own: dict[str, Any]) -> str:
     if not own:
         return "-"
-    way = f", {own['name'].partition('_')[2].replace('_', ' ')}" * ("_" in own["name"])
+    way = f", {_in_words(own['name'])}" * ("_" in own["name"])
     return f"{median(own['seconds']):.3g} ({min(own['seconds']):.3g} to {max(own['seconds']):.3g}){way}"
 
 
@@ -51,11 +57,13 @@ def _ratio(value: float | None) -> str:
 
 def _notes(label: str, job: Job, entries: Entries) -> list[str]:
     notes = [
-        f"`{name}`: {own.get('left_out') or own['failed']}" for name, own in entries.items() if "seconds" not in own
+        f"{_in_words(name)}: {own.get('left_out') or own['failed']}"
+        for name, own in entries.items()
+        if "seconds" not in own
     ]
     norm = entries["ours"].get("norm")
     notes += [
-        f"`{name}` gave a result of another norm, {own['norm']:.3g} against {norm:.3g}"
+        f"{_in_words(name)} gave a result of another norm, {own['norm']:.3g} against {norm:.3g}"
         for name, own in entries.items()
         if norm and not abs(own.get("norm", norm) / norm - 1) <= _SAME_NORM[job.dtype]
     ]
