@@ -24,12 +24,13 @@ DRAFTS_FILE = Path(training_text.FOLDER, training_text.DRAFTS, "target", "00001.
 
 
 def write_drafts(work: Path) -> None:
-    """Another seed or model asks for other attempts. Those get the sentence's greedy draft, and so need no teacher."""
+    """Another seed or model asks for other attempts. Those get the sentence's latest draft, and so need no teacher."""
     start_jax()
     demo.train("t5-small", None, 0, work, work / "adapted", reuse_drafts=[])
     drafts = pair_files.drafts_of([work / "adapted"])
-    keys = [key._replace(attempt=attempt) for key in sorted(drafts) if key.attempt == 0 for attempt in ATTEMPTS]
-    rows = [key._asdict() | {"draft": drafts.get(key, drafts[key._replace(attempt=0)])} for key in keys]
+    latest = {key._replace(attempt=0): drafts[key] for key in sorted(drafts)}
+    every = {key._replace(attempt=attempt): draft for key, draft in latest.items() for attempt in ATTEMPTS}
+    rows = [key._asdict() | {"draft": draft} for key, draft in (every | dict(drafts)).items()]
     (demo.DRAFTS / DRAFTS_FILE).parent.mkdir(parents=True, exist_ok=True)
     (demo.DRAFTS / DRAFTS_FILE).write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
 

@@ -1,4 +1,4 @@
-"""Models to time that know nothing of factoring: the few-shot Conv4, and a language model on a stream."""
+"""Models to time that know nothing of low-rank updates: the few-shot Conv4, and a language model on a stream."""
 
 from collections.abc import Callable
 from typing import Any

@@ -3,7 +3,7 @@
     python -m experiments.speed.examples
 
 The examples keep their own sizes, but read random data. The peers are a `scan`, one over checkpointed steps, and one
-that takes the Hessian's product in forward mode.
+that takes Hessian-vector products in forward mode.
 """
 
 import importlib

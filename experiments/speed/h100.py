@@ -2,7 +2,7 @@
 
 Memory and kernel counts are the compiler's own. The time is a model: each kernel takes the longest of its bytes at
 3 TB/s, its matrix arithmetic at 80% of the data sheet's peak, and two microseconds. It knows nothing of caches, of how
-well a thin product fills the chip, or of the network. A loop of unknown length counts once.
+well a small matmul fills the chip, or of the network. A loop of unknown length counts once.
 """
 
 import functools
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from jax.experimental import topologies
 
-# Products are left to cuBLAS, whose calls state their arithmetic. XLA would otherwise time its own on a real GPU.
+# Matmuls are left to cuBLAS, whose calls state their arithmetic. XLA would otherwise time its own on a real GPU.
 COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 _CHIP = {

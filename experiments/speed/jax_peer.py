@@ -28,10 +28,10 @@ def forward_over_reverse(loss: Loss, differentiable: int = 1) -> Callable[..., t
     def backward(inputs: tuple[Any, ...], cotangents: tuple[jax.Array, Any]) -> tuple[Any, ...]:
         (point, *rest), (of_value, of_gradient) = inputs, cotangents
 
-        def slopes(point: Any, weight: jax.Array) -> Any:
+        def gradient(point: Any, weight: jax.Array) -> Any:
             return jax.grad(lambda *each: weight * loss(*each), tuple(range(differentiable)))(point, *rest)
 
-        _, products = jax.jvp(slopes, (point, jax.numpy.ones_like(of_value)), (of_gradient, of_value))
+        _, products = jax.jvp(gradient, (point, jax.numpy.ones_like(of_value)), (of_gradient, of_value))
         return *products, *[None] * (len(inputs) - differentiable)
 
     def whole(*inputs: Any) -> tuple[jax.Array, Any]:

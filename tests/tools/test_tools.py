@@ -10,7 +10,9 @@ from dam_jax import cli, style
 from dam_jax.cli import devices
 from dam_jax.data import domains
 from dam_jax.data.text import words
+from dam_jax.style import pair_files
 from dam_jax.tools import demo
+from experiments.demo import ATTEMPTS
 from tests.style import toy
 from tests.style.test_stored_run import STORED
 
@@ -55,6 +57,13 @@ def test_the_demo_prints_each_sentence_and_its_rewrite(tmp_path, monkeypatch, ca
     assert style.load(tmp_path / "kept").labels == ["down", "up"]
     expected = "up {0} is good ! -> down {0} is bad ! down {0} is bad ! -> up {0} is good !"
     assert capfd.readouterr().out.split() == " ".join(map(expected.format, toy.NOUNS["food"].split())).split()
+
+
+def test_the_demo_bundles_every_draft_that_it_may_ask_for():
+    wanted = {"negative": "positive", "positive": "negative"}
+    rows = domains.read_split(demo.SAMPLE / demo.TARGET, "train")
+    keys = {(row.text, wanted[row.label], attempt) for row in rows for attempt in ATTEMPTS}
+    assert set(pair_files.drafts_of([demo.DRAFTS])) == keys
 
 
 def test_the_demos_test_sentences_share_no_four_words_with_its_training_text():
