@@ -41,7 +41,8 @@ def machine(*packages: str) -> dict[str, Any]:
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     cpu = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.processor())
     versions = {package: metadata.version(package) for package in ("jax", *packages)}
-    return {"cpu": cpu, "cores": os.cpu_count(), "python": platform.python_version(), **versions, "commit": _commit()}
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()  # a run may be pinned to fewer
+    return {"cpu": cpu, "cores": cores, "python": platform.python_version(), **versions, "commit": _commit()}
 
 
 def peak_resident_bytes() -> int:
