@@ -48,7 +48,9 @@ def bench(
     inner_lr: float = 1e-4,
     method: Annotated[str, typer.Option(help="auto, factored, autodiff or first_order.")] = "auto",
     dtype: Annotated[str, typer.Option(help="Of the matmuls' operands: float32 or bfloat16.")] = "float32",
-    tasks_per_pass: Annotated[int | None, typer.Option(min=1, help="Tasks in a microbatch. By default, as many as fit.")] = None,
+    tasks_per_pass: Annotated[
+        int | None, typer.Option(min=1, help="Tasks in a microbatch. By default, as many as fit.")
+    ] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Timed steps.")] = 5,
     seed: Seed = 0,
     as_json: AsJson = False,

@@ -136,8 +136,8 @@ class Settings:
 
 def _known_names() -> set[str]:
     """The names of the settings of all systems."""
-    schemas = [_Selection, *(system.settings_type for system in systems.SYSTEMS.values())]
-    return {name for schema in schemas for name in schema.model_fields}
+    of_systems = {name for system in systems.SYSTEMS.values() for name in system.settings_type.model_fields}
+    return of_systems | _Selection.model_fields.keys()
 
 
 def _warn_of_unread(new: _Resolution, replaced: _Resolution | None) -> None:

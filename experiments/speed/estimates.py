@@ -39,7 +39,9 @@ def main() -> None:
         ]
         for name, own in result["points"].items()
     ]
-    print(common.table(["Job", "Tasks a microbatch", "Estimate, MB", "`jax.jit`, MB", "With `dam`'s schedule, MB"], rows))
+    print(
+        common.table(["Job", "Tasks a microbatch", "Estimate, MB", "`jax.jit`, MB", "With `dam`'s schedule, MB"], rows)
+    )
 
 
 if __name__ == "__main__":

@@ -5,15 +5,15 @@ input. That is why this is not the default. The paper leaves the pooling and the
 the mean over tokens, and the model's width. The losses themselves are `style.losses.atm_losses`.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
 from etils import epath
 
-from dam_jax import models
 from dam_jax.data.text import words
 from dam_jax.models.weights import tensor_files
 from dam_jax.style import losses, seq2seq
@@ -31,8 +31,8 @@ class PaperSettings(seq2seq.Seq2SeqSettings):
     gumbel: bool = False
 
 
-class PaperState(NamedTuple):
-    backbone: models.Pretrained
+@dataclasses.dataclass(frozen=True)
+class PaperState(seq2seq.BackboneState):
     critic: dict[str, Any]  # the discriminator, which is frozen after stage 1
 
     @property
