@@ -75,7 +75,7 @@ def _own_workload(model: str, settings: Settings, tokens: int, seed: int) -> Wor
 
 
 def _recurrent_workload(model_name: str, settings: Settings, tokens: int, seed: int) -> Workload:
-    """At the paper's sizes. As T5's has no dropout, its Gumbel noise is fixed, so that every method gives one result."""
+    """ControlGen at the paper's sizes. Its Gumbel noise is fixed, so that every method gives the same result."""
     sizes, rng = Settings(system="controlgen", preset="paper"), np.random.default_rng(seed)
     model = controlgen.SYSTEM.init(ModelSpec(["a", "b"], sizes), "", [], seed)
 

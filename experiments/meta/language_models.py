@@ -65,11 +65,11 @@ def table(result: dict[str, Any]) -> str:
             name,
             *(cell(arm["runs"], way) for way in ("with", "without")),
             f"{statistics.mean(run['updates'] for run in arm['runs']):.0f}",
-            ", ".join(f"{rate:g}" for rate in arm["rates"]),
+            *report.learning_rates(arm),
         ]
         for name, arm in result["arms"].items()
     ]
-    return common.table(("Test perplexity", "With steps", "Without", "Updates", "Outer and inner rate"), rows)
+    return common.table(("Test perplexity", "With steps", "Without", "Updates", *report.LEARNING_RATES), rows)
 
 
 def main() -> None:

@@ -10,6 +10,8 @@ from matplotlib.figure import Figure
 from experiments import common
 from experiments.meta.compare import LOWER_IS_BETTER
 
+LEARNING_RATES = ("Outer learning rate", "Inner learning rate")
+
 
 def load(folder: Path) -> dict[str, Any]:
     """By the example's name, or by that and what `--set` changed."""
@@ -23,18 +25,23 @@ def spread(values: Iterable[float], digits: int = 1) -> str:
     return f"{statistics.mean(values):.{digits}f} ± {statistics.stdev(values):.{digits}f}"
 
 
+def learning_rates(arm: dict[str, Any]) -> list[str]:
+    """The cells under `LEARNING_RATES`. A method without one of the two loops has none for it."""
+    return [f"{rate:g}" if rate else "-" for rate in arm["rates"]]
+
+
 def arms_table(result: dict[str, Any]) -> str:
     rows = [
         [
             arm,
             *(spread(run[limit]["test"] for run in record["runs"]) for limit in ("equal_updates", "equal_time")),
             f"{record['updates_in_equal_time']:,}",
-            ", ".join(f"{rate:g}" for rate in record["rates"] if rate),
+            *learning_rates(record),
         ]
         for arm, record in result["arms"].items()
     ]
-    rows += [[rival, f"{score:.1f}", f"{score:.1f}", "", ""] for rival, score in result["untrained"].items()]
-    header = [f"Test {result['metric']}", "Equal updates", "Equal time", "Updates in that time", "Outer and inner rate"]
+    rows += [[rival, f"{score:.1f}", f"{score:.1f}", "-", "-", "-"] for rival, score in result["untrained"].items()]
+    header = [f"Test {result['metric']}", "Equal updates", "Equal time", "Updates in that time", *LEARNING_RATES]
     return common.table(header, rows)
 
 
