@@ -166,7 +166,7 @@ class _Drafting:
         self._given: dict[Direction, list[tuple[str, str]]] = defaultdict(list)
         self._to_ask = budget  # the progress bar leaves out cached drafts, so that its time estimate holds
         self._bar = progress.bar()
-        self._line = self._bar.add_task("drafts", total=budget, note="")
+        self._line = self._bar.add_task("drafts", total=budget, note="", visible=False)
 
     def best_pairs(
         self, read: Sequence[Sequence[_Sentence]], share: int, given: Sequence[Example]
@@ -241,7 +241,7 @@ class _Drafting:
         keys = [DraftKey(each.text, self._model.labels[each.request.label], attempt) for each in sentences]
         missing = [each for each, key in zip(sentences, keys) if key not in self._cache]
         self._to_ask -= len(sentences) - len(missing)
-        self._bar.update(self._line, total=self._to_ask)
+        self._bar.update(self._line, total=self._to_ask, visible=True if missing else None)
         for direction, own in _grouped(missing).items():
             old_style, new_style = (_description(self._model, label) for label in direction)
             task = Task(old_style, new_style, demonstrations[direction])
