@@ -65,6 +65,7 @@ def start_jax(
     coordinator: str | None = None,
     processes: int | None = None,
     process_id: int | None = None,
+    keep_freed_memory: bool = True,
 ) -> None:
     """Makes the process-wide settings that suit a command, but that a library must leave to its caller."""
     by_hand = (coordinator, processes, process_id)
@@ -80,7 +81,8 @@ def start_jax(
     from dam_jax.training import machine
 
     announcements.ANNOUNCERS.add(devices.announce)
-    machine.keep_freed_memory()
+    if keep_freed_memory:
+        machine.keep_freed_memory()
     if distributed or coordinator:
         _join(coordinator, processes, process_id)
     machine.cache_compilations()

@@ -19,7 +19,7 @@ def demo(
     out: Annotated[str | None, typer.Option(metavar="RUN", help="Keep the run here, for `dam style transfer`.")] = None,
 ) -> None:
     """Train DAML-ATM on a small bundled sample, with bundled teacher drafts, and show 20 rewrites."""
-    start_jax()
+    start_jax(keep_freed_memory=False)  # it would raise the peak by 2 GB, and the demo must fit a laptop
     from dam_jax.tools import demo
 
     # The workflows' own lines are row counts and temporary paths, which say nothing to someone who is trying it out.
