@@ -100,7 +100,7 @@ def _layer(
         kernel = weights["kernel"]
         is_quantised = isinstance(kernel, eight_bit.Matrix)
         return with_lora_and_bias(
-            weights, x, eight_bit.product(x, kernel) if is_quantised else project(x, kernel, 0, options.dtype)
+            weights, x, eight_bit.matmul(x, kernel) if is_quantised else project(x, kernel, 0, options.dtype)
         )
 
     def drop(x: Array, branch: int) -> Array:

@@ -109,10 +109,10 @@ def run(model: str, settings: Settings, tokens: int, repeats: int, seed: int = 0
     announcements.announce()
     placed = placement.choose()
     arguments = jax.block_until_ready(placement.replicate(work.arguments, placed))
-    products = precision.of_inner_steps(settings.precision, settings.method)
+    matmul_precision = precision.of_inner_steps(settings.precision, settings.method)
     started = time.perf_counter()
     gradient = meta.value_and_grad(work.task_loss, mesh=placed.mesh, tasks_per_pass=settings.tasks_per_pass)
-    with jax.default_matmul_precision(products):
+    with jax.default_matmul_precision(matmul_precision):
         step = machine.jit(gradient).lower(*arguments).compile()
     compile_seconds = time.perf_counter() - started
 
@@ -125,7 +125,7 @@ def run(model: str, settings: Settings, tokens: int, repeats: int, seed: int = 0
         jax.block_until_ready(step(*arguments))
         seconds.append(time.perf_counter() - started)
 
-    with jax.default_matmul_precision(products):
+    with jax.default_matmul_precision(matmul_precision):
         share = precision.factored_share(work.task_loss, *work.arguments)
     resolved = "factored" if share > 0.5 else "autodiff"
     return result | {
@@ -142,7 +142,7 @@ def run(model: str, settings: Settings, tokens: int, repeats: int, seed: int = 0
         "tokens": tokens,
         "inner_steps": settings.inner_steps,
         "dtype": settings.dtype,
-        "precision": products,
+        "precision": matmul_precision,
         "jax": jax.__version__,
     }
 

@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--only", default="")
     parser.add_argument("--split", choices=("dev", "test"), default="test")
     options = parser.parse_args()
-    os.environ.setdefault("DAM_FEATURE_CACHE_GB", "10")  # a frozen trunk then reads each text once, for all the heads
+    os.environ.setdefault("DAM_FEATURE_CACHE_GB", "10")  # a frozen backbone then reads each text only once
     start_jax()
     logging.getLogger("dam_jax").setLevel(logging.INFO)
     logging.basicConfig()

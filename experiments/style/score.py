@@ -40,7 +40,7 @@ _NORMALISATIONS = [
 ]
 
 
-def respelled(text: str) -> str:
+def normalised(text: str) -> str:
     text = text.lower()
     for pattern, replacement in _NORMALISATIONS:
         text = re.sub(pattern, replacement, text)
@@ -69,12 +69,12 @@ def load_judge(name: str) -> Judge:
 def _bleu(outputs: Sequence[str], references_by_row: Sequence[Sequence[str]]) -> float:
     """Rows may have different numbers of references."""
     most = max(map(len, references_by_row))
-    padded = [[*map(respelled, own), *[None] * (most - len(own))] for own in references_by_row]
+    padded = [[*map(normalised, own), *[None] * (most - len(own))] for own in references_by_row]
     return BLEU(tokenize="none", force=True).corpus_score(outputs, list(zip(*padded))).score
 
 
 def figures(rows: Sequence[dict[str, Any]], lines: Sequence[str], judge: Judge | None) -> dict[str, float]:
-    outputs, found = list(map(respelled, lines)), {}
+    outputs, found = list(map(normalised, lines)), {}
     if judge:
         found["acc"] = 100 * sum(label != row["label"] for label, row in zip(judge(outputs), rows)) / len(rows)
     if all(row.get("references") for row in rows):
@@ -83,7 +83,7 @@ def figures(rows: Sequence[dict[str, Any]], lines: Sequence[str], judge: Judge |
     found["self"] = _bleu(outputs, [[row["text"]] for row in rows])
     if judge:
         found["g"] = math.sqrt(found["acc"] * found.get("bleu1", found["self"]))
-    found["same"] = 100 * sum(output == respelled(row["text"]) for output, row in zip(outputs, rows)) / len(rows)
+    found["same"] = 100 * sum(output == normalised(row["text"]) for output, row in zip(outputs, rows)) / len(rows)
     return found
 
 

@@ -33,7 +33,7 @@ def rounded(matrix: Array) -> Matrix:
     return Matrix(columns.T.astype(jnp.int8), scales[:, 0], columns.astype(jnp.int32).sum(1))
 
 
-def product(x: Array, matrix: Matrix) -> Array:
+def matmul(x: Array, matrix: Matrix) -> Array:
     """`x @ matrix`, with a relative error of a few percent even with outlier features. It has no derivative."""
     rows, scales = _quantised(x.reshape(-1, x.shape[-1]).astype(jnp.float32))
     whole = _bytes_product.bind((rows + _ZERO_POINT).astype(jnp.uint8), matrix.transformed) - _ZERO_POINT * matrix.sums

@@ -19,7 +19,7 @@ ROWS = [
     "text", ["It isn’t Bo's, at 2.50!", "it is n't bo 's , at _num_ !", "it isn t bo s ,  at num_num !"]
 )
 def test_every_systems_spelling_becomes_one(text):
-    assert score.respelled(text) == "it is n't bo 's , at _num_ !"
+    assert score.normalised(text) == "it is n't bo 's , at _num_ !"
 
 
 def test_the_figures_follow_from_the_judge_and_the_references():

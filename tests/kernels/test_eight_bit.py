@@ -11,7 +11,7 @@ def test_the_matmul_is_near_even_beside_a_huge_feature(inputs):
     x, matrix = rng.normal(size=(2, 5, inputs)), rng.normal(size=(inputs, 33)) * rng.lognormal(size=33)
     x[..., 3], matrix[3] = 30 * x[..., 3], matrix[3] / 30
     x[0, 0] = 0
-    found = jax.jit(eight_bit.product)(x.astype(np.float32), eight_bit.rounded(matrix.astype(np.float32)))
+    found = jax.jit(eight_bit.matmul)(x.astype(np.float32), eight_bit.rounded(matrix.astype(np.float32)))
     errors = np.linalg.norm(found - x @ matrix, axis=(0, 1)) / np.linalg.norm(x @ matrix, axis=(0, 1))
     assert errors.max() < 0.1 and np.median(errors) < 0.06 and not np.asarray(found[0, 0]).any()
 

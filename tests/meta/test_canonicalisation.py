@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("float64")
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerator keeps its own convolutions")
 
 
-def respelled_error(function, *leaves):
+def canonicalisation_error(function, *leaves):
     """Of the value and the gradient, after checking that no window is left."""
     staged = tracing.trace(lambda leaves: jnp.sin(function(*leaves)).sum(), list(leaves))
     rewritten = canonicalisation.canonicalised(staged, im2col=True)
@@ -41,7 +41,7 @@ def test_any_convolution_by_im2col(axes, groups, random):
         numbers = lax.ConvDimensionNumbers(*specs)
         return lax.conv_general_dilated(images, kernel, strides, padding, input_dilation, dilation, numbers, groups)
 
-    assert respelled_error(convolve, images, kernel) < 1e-12
+    assert canonicalisation_error(convolve, images, kernel) < 1e-12
 
 
 @settings(max_examples=8)
@@ -49,7 +49,8 @@ def test_any_convolution_by_im2col(axes, groups, random):
 def test_max_pooling_sends_the_gradient_to_the_first_of_equal_values(window, stride, padding):
     assume(window > 1 or stride > 1)
     assert (
-        respelled_error(lambda x: nn.max_pool(x, (window, 2), (stride, 2), padding), normal(2, 7, 5, 2).round()) < 1e-12
+        canonicalisation_error(lambda x: nn.max_pool(x, (window, 2), (stride, 2), padding), normal(2, 7, 5, 2).round())
+        < 1e-12
     )
 
 
@@ -61,7 +62,7 @@ def test_a_matmul_with_concatenated_weights(spec, axis):
         operands = normal(5, joined.shape[1]), joined
         return jax.jit(lambda *both: jnp.einsum(spec, *both))(*operands[:: 1 if spec[0] == "t" else -1]) + joined.sum()
 
-    assert respelled_error(product, normal(2, 3, 4), normal(2, 3, 4, seed=1)) < 1e-12
+    assert canonicalisation_error(product, normal(2, 3, 4), normal(2, 3, 4, seed=1)) < 1e-12
 
 
 class Pooled(nn.Module):

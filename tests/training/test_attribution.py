@@ -130,7 +130,7 @@ def test_a_run_that_is_stopped_again_and_again_ends_with_the_same_bits(tmp_path,
     monkeypatch.setattr(sweeps, "_MAX_SAVING_SHARE", math.inf)
     whole, last = Watched(), Watched()
     expected = attribute(whole, measures, measures_at_once=1, checkpoints=3)
-    for at_reading in (8, 18, 34):  # on the way forward, in the first walk back, and in a later one
+    for at_reading in (8, 18, 34):  # on the way forward, in the first backward sweep, and in a later one
         stopped(tmp_path, at_reading, measure=measures, measures_at_once=1, checkpoints=3)
     for path in sorted(tmp_path.glob("checkpoints/state-*"))[-1:]:
         path.write_bytes(path.read_bytes().replace(b"NUMPY", b"NUMPZ"))
