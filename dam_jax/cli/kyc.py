@@ -80,7 +80,7 @@ def sketch(
     counted = counting.sketch(texts(), min_count=min_count)
     log = logging.getLogger(__name__)
     if not counted.counts:
-        log.warning("the sketch has no word, so a model will ignore it")
+        log.warning("the sketch has no word, so a model will ignore it; give more texts, or pass --min-count 1")
     elif left_out := counted.words - sum(counted.counts.values()):
         log.info("left out %d of %d words: rare ones, addresses and long numbers", left_out, counted.words)
     outputs.write_text(out, (summaries.added(counted, texts()) if summary else counted).to_json() + "\n")

@@ -18,7 +18,7 @@ from dam_jax.style.scoring import evaluation
 
 SAMPLE = Path(__file__).parent / "sample"
 SOURCES, TARGET = ("films", "gadgets", "hotels"), "restaurants"
-DRAFTS = SAMPLE / "drafts"  # laid out as a run's, for `reuse_drafts`
+DRAFTS = SAMPLE.with_name("sample_drafts")  # laid out as a run's, for `reuse_drafts`
 
 _log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import pytest
 
 from dam_jax import cli, style
 from dam_jax.cli import devices
-from dam_jax.data import domains
+from dam_jax.data import corpora, domains
 from dam_jax.data.text import words
 from dam_jax.style import pair_files
 from dam_jax.tools import demo
@@ -57,6 +57,10 @@ def test_the_demo_prints_each_sentence_and_its_rewrite(tmp_path, monkeypatch, ca
     assert style.load(tmp_path / "kept").labels == ["down", "up"]
     expected = "up {0} is good ! -> down {0} is bad ! down {0} is bad ! -> up {0} is good !"
     assert capfd.readouterr().out.split() == " ".join(map(expected.format, toy.NOUNS["food"].split())).split()
+
+
+def test_the_sample_is_also_a_folder_of_clients():
+    assert sorted(corpora.clients_in(demo.SAMPLE)) == [*demo.SOURCES, demo.TARGET]
 
 
 def test_the_demo_bundles_every_draft_that_it_may_ask_for():
