@@ -31,7 +31,8 @@ def test_every_function_has_its_arguments_its_result_and_an_example():
     for name, value in PUBLIC.items():
         if callable(value) and not inspect.isclass(value):
             text = inspect.getdoc(value) or ""
-            assert all(part in text for part in ("Args:", "Returns:", ">>>")), name
+            assert "Returns:" in text and ">>>" in text, name
+            assert "Args:" in text or not inspect.signature(value).parameters, name
 
 
 @pytest.mark.parametrize("name", [name for name, value in PUBLIC.items() if ">>>" in (value.__doc__ or "")])

@@ -37,13 +37,13 @@ def train(
     pretrain, meta, adapt = (60, 5, 10) if steps is None else (steps,) * 3
     # A model of bytes has random weights. It could learn nothing from a teacher in so few steps, and needs no download.
     for_the_model: dict[str, Any] = {"loss": "infill", "buckets": (96,)}
-    if not pretrained.reads_bytes(model):
+    if distils := not pretrained.reads_bytes(model):
         for_the_model = {"loss": "made-pairs", "drafts": 160, "buckets": (24,)}  # one length compiles once a stage
     sizes = {"pretrain_steps": pretrain, "meta_steps": meta, "adapt_steps": adapt, "batch_size": 24, "warmup_steps": 5}
     settings, trained = style.Settings(**sizes, **for_the_model), scratch / "sources"
     _log.info("1/3 Training %s on model-written reviews of %s, and then meta-training it.", model, ", ".join(SOURCES))
     style.train([SAMPLE / name for name in SOURCES], trained, model=model, settings=settings, seed=seed)
-    with_drafts = ", with a teacher model's bundled drafts" * (bool(reuse_drafts) and settings.loss == "made-pairs")
+    with_drafts = ", with a teacher model's bundled drafts" if distils and reuse_drafts else ""
     _log.info("2/3 Adapting it to %s%s.", TARGET, with_drafts)
     style.adapt(trained, SAMPLE / TARGET, out, shots="all", seed=seed, reuse_drafts=reuse_drafts)
 

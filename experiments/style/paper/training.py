@@ -97,7 +97,7 @@ def _step_seconds(job: Job, cell: Cell, stage: str) -> float:
         _train_on_sources(job, timed, presets.settings(timed, job.preset).with_values(strategy=strategy, **sizes), run)
         medians = {name: max(statistics.median(own), 0.001) for name, own in common.step_seconds(run).items()}
         known = common.load(path)
-        common.save(path, known | {system: medians | known.get(system, {})})
+        common.save(path, {"machine": common.machine()} | known | {system: medians | known.get(system, {})})
         shutil.rmtree(run)
     return common.load(path)[system][stage]
 
