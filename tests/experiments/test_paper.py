@@ -8,6 +8,7 @@ import pytest
 
 from dam_jax import style
 from dam_jax.style import strategies
+from dam_jax.style.rewriter.distillation.teacher import Teacher
 from experiments import common
 from experiments.style.paper import cells, claims, presets, report, training
 from tests.experiments.helpers import ROOT, in_process, write_style_data
@@ -64,18 +65,22 @@ def test_every_row_gets_the_same_time(job):
 
 
 @pytest.mark.slow
-def test_rows_share_the_teachers_drafts_and_stage_one(job):
+def test_rows_share_the_teachers_drafts_and_stage_one(job, monkeypatch):
+    asked = []
+
+    def flipped(self, task, texts, biases, key):  # a random teacher's drafts would seldom pass the filter
+        asked.extend(texts)
+        return [text.replace("good", "bad") if "good" in text else text.replace("bad", "good") for text in texts]
+
+    monkeypatch.setattr(Teacher, "drafts", flipped)
     toy.write_teacher(teacher := job.data / "teacher")
-    for number, name in enumerate(("amazon", "imdb", "yahoo")):  # the teacher knows only the target's words
-        rows = (job.data / "yelp/train.jsonl").read_text().splitlines(True)
-        (job.data / name / "train.jsonl").write_text("".join(rows[2 * number + 2 :]))
     changes = {"loss": "made-pairs", "teacher": str(teacher), "drafts": 96, "batch_size": 8, "method": "first_order"}
     job = job._replace(preset=job.preset._replace(changes=job.preset.changes | changes))
     first = training.train(job, cells.CELLS["yelp.1pct.atm"])
-    shutil.rmtree(teacher)
-    teacher.mkdir()  # so a run that asked for a draft would fail
+    drafted = len(asked)
     shutil.rmtree(job.work / "sources")
     second = training.train(job, cells.CELLS["yelp.1pct.daml-atm"])
+    assert len(asked) == drafted > 0
     assert len({(run / "training_text/pairs/target.jsonl").read_text() for run in (first, second)}) == 1
     assert len(list((job.work / "sources").iterdir())) == 2
 

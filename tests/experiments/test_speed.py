@@ -24,7 +24,8 @@ def test_the_sweep_writes_its_json_its_plot_and_its_table(tmp_path):
     ((name, point),) = json.loads((tmp_path / "speed_tiny.json").read_text())["points"].items()
     assert list(point) == ["auto", "jax_scan"] and len(point["jax_scan"]["seconds"]) == 2
     assert point["jax_scan"]["grad_norm"] == pytest.approx(point["auto"]["grad_norm"], rel=1e-4)
-    assert name in printed and (tmp_path / "speed_tiny.png").read_bytes().startswith(b"\x89PNG")
+    assert "| 1 | an MLP | 4 | 1 | 16 | 1 |" in printed
+    assert name == "mlp:4x1x16:1" and (tmp_path / "speed_tiny.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_factoring_saves_three_of_twelve_passes():
