@@ -83,7 +83,7 @@ def _main(result: dict[str, Any], task: str) -> str:
         rows.append(
             [title, _cell(base), rival, _cell(moe), _cell(paper), _p(paper, paper_base), _cell(ours), _p(ours, base)]
         )
-    return common.table([_TITLES[task], "Base", "Cheap rival", "MoE", "Paper's KYC", "p", "Ours", "p"], rows)
+    return common.table([_TITLES[task], "Base", "Simple baseline", "MoE", "Paper's head", "p", "Our head", "p"], rows)
 
 
 def claims(result: dict[str, Any]) -> str:
@@ -148,8 +148,9 @@ def _shares(result: dict[str, Any]) -> str:
         if name not in _GROUPS
         for share in measure.SHARES
     ]
+    sizes = [f"Our head, {n} words" for n in measure.SIZES]
     return common.table(
-        ["Share positive", "Base", "Paper's KYC", *(f"Ours, {n} words" for n in measure.SIZES), "Ours"], rows
+        ["Client, and its share of positive reviews", "Base", "Paper's head", *sizes, "Our head, all words"], rows
     )
 
 
@@ -166,7 +167,7 @@ def _ner_extras(result: dict[str, Any]) -> list[str]:
     ]
     return [
         common.table(["NER, sketch or head", "Unseen, base", "Unseen", "Seen, base", "Seen"], ablations),
-        common.table(["NER in lower case", "Base", "Ours"], lower),
+        common.table(["NER in lower case", "Base", "Our head"], lower),
     ]
 
 

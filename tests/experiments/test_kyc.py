@@ -61,7 +61,8 @@ def test_the_sentences_in_other_scripts_lose_their_markup():
 
 
 def test_the_docs_show_the_stored_results():
-    assert report.claims(common.load(common.RESULTS / "kyc_cpu_test.json")) in RESULTS_PAGES
+    result = common.load(common.RESULTS / "kyc_cpu_test.json")
+    assert all(table in RESULTS_PAGES for table in (report.claims(result), *report.tables(result).split("\n\n")))
     trials = common.load(common.RESULTS / "kyc_trunks_test.json")["trials"]
     assert all(table in RESULTS_PAGES for table in trunks.tables(trials).split("\n\n"))
     assert sketch_cost.table(common.load(common.RESULTS / "kyc_sketch_cost.json")) in RESULTS_PAGES
