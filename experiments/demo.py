@@ -2,7 +2,7 @@
 
     python -m experiments.demo WORK [--draft]
 
-WORK must be new. `--draft` first has the teacher write the drafts that the demo bundles, which needs 12 GB of memory.
+WORK must be new. `--draft` instead has the teacher write the drafts that the demo bundles, which needs 12 GB of memory.
 """
 
 import json
@@ -16,10 +16,10 @@ from pathlib import Path
 from dam_jax.cli.shared import start_jax
 from dam_jax.runs import training_text
 from dam_jax.style import pair_files
+from dam_jax.style.rewriter.distillation.drafting import ATTEMPTS
 from dam_jax.tools import demo
 from experiments import common
 
-ATTEMPTS = range(-2, 4)  # two rounds that find examples for the prompt, the greedy draft, and three sampled ones
 DRAFTS_FILE = Path(training_text.FOLDER, training_text.DRAFTS, "target", "00001.jsonl")
 
 

@@ -11,8 +11,8 @@ from dam_jax.cli import devices
 from dam_jax.data import corpora, domains
 from dam_jax.data.text import words
 from dam_jax.style import pair_files
+from dam_jax.style.rewriter.distillation.drafting import ATTEMPTS
 from dam_jax.tools import demo
-from experiments.demo import ATTEMPTS
 from tests.style import toy
 from tests.style.test_stored_run import STORED
 

@@ -34,6 +34,7 @@ _log = logging.getLogger(__name__)
 
 _BOOTSTRAP_ROUNDS, _BOOTSTRAP_SENTENCES, _DEMONSTRATIONS = 2, 16, 5  # the last two are per direction
 _SAMPLED_DRAFTS = 3
+ATTEMPTS = range(-_BOOTSTRAP_ROUNDS, 1 + _SAMPLED_DRAFTS)  # of a `DraftKey`: bootstrap rounds, greedy (0), then sampled
 _MIN_RELATIVE_PASS_RATE = 1 / 3  # a direction is failing if its pass rate is below this share of its opposite's
 _FIRST_DRAFT_SHARE = 0.85  # the share of the budget for greedy drafts, if there are that many sentences
 _READ_PER_DRAFT = 2  # the classifier scores this many candidate sentences for each such draft
@@ -181,7 +182,7 @@ class _Drafting:
             sentences = _chosen(read, share, last=self._failing_directions(self._find_demonstrations(sentences)))
             directions = {each.direction for each in sentences}
             demonstrations = {direction: self._demonstrations(direction) for direction in directions}
-            for attempt in range(1 + _SAMPLED_DRAFTS):
+            for attempt in range(ATTEMPTS.stop):
                 lacking = [each for each in sentences if self._quality(each) < _GOOD_QUALITY]
                 # A sentence with a clear style is the likeliest to be flipped at another attempt.
                 ordered = sorted(lacking, key=lambda each: (self._quality(each) > -math.inf, -each.margin))
