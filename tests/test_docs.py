@@ -38,8 +38,9 @@ def test_the_few_shot_guide_is_one_program(tmp_path, monkeypatch):
 
 
 def test_every_command_has_the_flags_that_the_pages_give_it():
-    # The changelog also names the flags that are gone.
-    lines = manual.mentions_in({path: text for path, text in PAGES.items() if path.name != "CHANGELOG.md"})
+    # The first column of the changelog's tables says what a program used to do, so it may name flags that are gone.
+    changelog = ROOT / "CHANGELOG.md"
+    lines = manual.mentions_in(PAGES | {changelog: re.sub(r"(?m)^\| [^|]*", "", PAGES[changelog])})
     assert len(lines) > 30 and [line for line in lines if manual.unknown_flags(line)] == []
 
 
