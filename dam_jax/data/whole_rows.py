@@ -89,10 +89,10 @@ def require_format(path: Path) -> None:
         raise InputError(f"cannot write {path}: its name must end in one of {', '.join(_WRITERS)}")
 
 
-def write(rows: Sequence[Fields], path: Path, force: bool = True) -> None:
-    """Writes atomically, in the format that the suffix names. `force` is as in `outputs.replacing`."""
+def write(rows: Sequence[Fields], path: Path) -> None:
+    """Writes atomically, in the format that the suffix names."""
     columns = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
-    with outputs.replacing(path, force) as temporary:
+    with outputs.replacing(path) as temporary:
         _WRITERS[path.suffix.lower()](columns, rows, temporary)
 
 

@@ -106,7 +106,7 @@ def test_of_two_commands_with_one_new_file_neither_result_is_lost(tmp_path):
     outputs.require_writable(path := tmp_path / "out.txt")
     path.write_text("quick")
     with pytest.raises(InputError, match="written meanwhile"):
-        outputs.write_text(path, "slow", force=False)
+        outputs.write_text(path, "slow")
     assert path.read_text() == "quick" and {each.read_text() for each in tmp_path.iterdir()} == {"quick", "slow"}
 
 

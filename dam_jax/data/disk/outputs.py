@@ -13,6 +13,9 @@ from dam_jax.errors import InputError
 RECORD = "run.json"
 _RUN_CONTENTS = ("run.lock", "model", "checkpoints", "metrics.jsonl")
 
+# Each checked path's `force`. It is kept from the check until the write, so that no command can forget to pass it on.
+_may_replace: dict[str, bool] = {}
+
 
 def is_a_run(folder: Any) -> bool:
     """Whether a local or bucket folder is a run. A damaged run counts, and another program's run.json does not."""
@@ -40,6 +43,7 @@ def require_writable(file: Path, inputs: Iterable[str | os.PathLike[str] | None]
     require_outside_runs(file)
     if existing and not (force or _is_standard_output(existing)):
         raise InputError(f"{file} exists; pass --force to replace it")
+    _may_replace[os.path.realpath(file)] = force
 
 
 def _statuses(inputs: Iterable[str | os.PathLike[str] | None]) -> Iterator[os.stat_result]:
@@ -60,11 +64,11 @@ def _is_standard_output(status: os.stat_result) -> bool:
 
 
 @contextlib.contextmanager
-def replacing(file: Path, force: bool = True) -> Iterator[Path]:
+def replacing(file: Path) -> Iterator[Path]:
     """Yields a temporary path to write, and then moves it to `file` atomically, keeping the file's permissions.
 
-    Without `force`, a `file` that another command created since `require_writable` is left alone. The result is then
-    saved under another name, which the error gives.
+    If `require_writable` had no `force`, a `file` that another command has created since is left alone. The result is
+    then saved under another name, which the error gives.
     """
     if file.exists() and (not file.is_file() or _is_standard_output(file.stat())):
         yield file
@@ -72,7 +76,7 @@ def replacing(file: Path, force: bool = True) -> Iterator[Path]:
     target = Path(os.path.realpath(file))
     with tempfile.TemporaryDirectory(prefix=".dam-", dir=target.parent) as folder:
         yield (temporary := Path(folder, file.name))
-        if not force:
+        if not _may_replace.pop(str(target), True):
             _claim(target, temporary)
         elif target.exists():
             temporary.chmod(stat.S_IMODE(target.stat().st_mode))
@@ -88,6 +92,6 @@ def _claim(target: Path, temporary: Path) -> None:
         raise InputError(f"{target} has been written meanwhile, so this result is in {kept}") from None
 
 
-def write_text(file: Path, text: str, force: bool = True) -> None:
-    with replacing(file, force) as temporary:
+def write_text(file: Path, text: str) -> None:
+    with replacing(file) as temporary:
         temporary.write_text(text, "utf-8", "backslashreplace")
