@@ -1,6 +1,5 @@
 """The network that all clients share, such as BERT. It turns windows of tokens into features."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -76,14 +75,6 @@ class Backbone(NamedTuple):
 
     def network(self, dropout: float = 0.0) -> Any:
         return self.module(self.config, dropout)
-
-
-def fingerprint(tree: Any) -> str:
-    """A hash of the arrays in a pytree."""
-    hashed = hashlib.sha256()
-    for leaf in jax.tree.leaves(tree):
-        hashed.update(np.ascontiguousarray(leaf).data)
-    return hashed.hexdigest()[:16]
 
 
 def states(network: Any, pooled: bool, params: Any, tokens: jax.Array, mask: jax.Array, key: Any = None) -> jax.Array:

@@ -10,6 +10,7 @@ import numpy as np
 from dam_jax.kyc import backbones, feature_cache
 from dam_jax.kyc.backbones import TokenizedText
 from dam_jax.kyc.model import KycModel
+from dam_jax.models.weights import hashing
 
 
 class Encoded(NamedTuple):
@@ -32,7 +33,7 @@ def encode_tokenized(model: KycModel, texts: Sequence[TokenizedText], buckets: b
 def encode_cached(model: KycModel, collections: Sequence[Sequence[str]]) -> list[list[Encoded]]:
     """`encode` on each collection of texts, cached by the backbone's weights and the tokens."""
     backbone, encoded = model.backbone, []
-    weights = backbones.fingerprint(backbone.params)
+    weights = hashing.fingerprint(backbone.params)
     for texts in collections:
         tokenized = tokenize(model, texts)
         key = json.dumps([weights, repr(backbone.config), backbone.pooled, [text.windows for text in tokenized]])

@@ -13,7 +13,7 @@ from dam_jax.kyc.heads.layers import Params
 from dam_jax.kyc.settings import Settings
 from dam_jax.kyc.tasks.interface import Estimator, Task, WordLookup
 from dam_jax.kyc.vocabulary import Vocabulary
-from dam_jax.models.weights import model_files, tensor_files
+from dam_jax.models.weights import hashing, model_files, tensor_files
 from dam_jax.runs import manifest, storage, upgrade
 from dam_jax.training import configs
 
@@ -81,7 +81,7 @@ class KycModel(NamedTuple):
         for name in ("trunk_slowdown", "unigram_share", "held_out_share", "least_word_rows", "text_prefix"):
             del settings[name]
         described = json.dumps([self.task, settings, vocabulary])
-        return backbones.fingerprint([bytearray(described.encode()), self.learned(), self.backbone.params])
+        return hashing.fingerprint([bytearray(described.encode()), self.learned(), self.backbone.params])
 
 
 def save(model: KycModel, folder: epath.Path) -> None:

@@ -11,6 +11,7 @@ from dam_jax import kyc
 from dam_jax.data.corpora import need_split
 from dam_jax.errors import InputError
 from dam_jax.kyc import backbones, clients, shrinkage, virtual
+from dam_jax.models.weights import hashing
 from tests.kyc import toy
 
 
@@ -137,7 +138,7 @@ def test_the_papers_heads_learn_on_another_runs_backbone(trained, head, sketch):
     folder, parent = trained("lm")
     settings = changed("lm", head=head, sketch=sketch, virtual_clients=0, head_steps=60, head_rate=2e-2)
     model = toy.train(folder, "lm", sketch, settings, model=str(folder / "run"), hold_out=["f"])
-    assert backbones.fingerprint(model.backbone.params) == backbones.fingerprint(parent.backbone.params)
+    assert hashing.fingerprint(model.backbone.params) == hashing.fingerprint(parent.backbone.params)
     texts = [[row.text for row in clients.read(need_split(folder / "clients" / name, "test"), "lm")] for name in "ab"]
     own, other = (
         sum(each["log_probability"] for each in kyc.predict(model, texts[0][:40], virtual.sketch_for(model, sketched)))

@@ -1,5 +1,6 @@
 """The two classifiers that guide rewriting: the markers and the reranker."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from etils import epath
@@ -8,7 +9,9 @@ from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression
 
 from dam_jax import models
+from dam_jax.models.frozen import reading
 from dam_jax.style.classifiers import markers, regression, reranker
+from dam_jax.style.classifiers.embeddings import Encoder
 
 SENTENCES = [s.split() for s in ("good film", "bad film", "a good plot", "a bad plot", "so so film", "so so")]
 LABELS = [0, 1, 0, 1, 2, 2]
@@ -52,7 +55,7 @@ def test_a_word_never_seen_gets_its_neighbours_weights():
 
 
 def test_the_reranker_learns_is_saved_and_keeps_its_past_as_a_prior(tmp_path):
-    fitted = reranker.fit(reranker.Reranker(models.load("bert-tiny"), {}), SENTENCES * 30, LABELS * 30, 3)
+    fitted = reranker.fit(reranker.Reranker(Encoder(models.load("bert-tiny")), {}), SENTENCES * 30, LABELS * 30, 3)
     margins = fitted.margins(SENTENCES, LABELS)
     assert (margins > 0).all() and (fitted.margins(SENTENCES, np.roll(LABELS, 1))[:4] < 0).all()
     reranker.save_in_run(fitted, epath.Path(tmp_path))
@@ -60,3 +63,17 @@ def test_the_reranker_learns_is_saved_and_keeps_its_past_as_a_prior(tmp_path):
         reranker.load_from_run(epath.Path(tmp_path)).margins(SENTENCES, LABELS), margins, atol=1e-4
     )
     assert (reranker.fit(fitted, [["tasty"], ["bland"]], [0, 1], 3).margins(SENTENCES, LABELS) > 0).all()
+
+
+def test_a_sentence_is_embedded_once_for_each_encoder_and_as_without_a_cache(monkeypatch):
+    asked, pooled = [], reading.pooled
+    monkeypatch.setattr(reading, "pooled", lambda bert, texts, dtype: asked.append(texts) or pooled(bert, texts, dtype))
+    bert, texts = models.load("bert-tiny", seed=71), ["hot soup", "tea", "hot soup", "a much longer sentence"]
+    Encoder(bert).embed(texts[:3])
+    found = Encoder(models.load("bert-tiny", seed=71)).embed(texts)
+    assert asked == [texts[:2], texts[3:]]
+    np.testing.assert_allclose(found, pooled(bert, texts).mean, atol=1e-6)
+
+    other = models.load("bert-tiny", seed=72)
+    np.testing.assert_allclose(Encoder(other).embed(texts), pooled(other, texts).mean, atol=1e-6)
+    assert not np.allclose(Encoder(bert).embed(texts, jnp.bfloat16), found, atol=1e-6)

@@ -13,6 +13,7 @@ from dam_jax.style import seq2seq
 from dam_jax.style.baselines.infill import blanks, lexicon, ranking, refill
 from dam_jax.style.baselines.infill.ranking import Candidate
 from dam_jax.style.classifiers import markers, reranker
+from dam_jax.style.classifiers.embeddings import Encoder
 from dam_jax.style.records import Example
 from tests.style.test_stored_run import STORED
 
@@ -109,7 +110,7 @@ def test_of_one_wording_the_likelier_fill_stays_and_a_copy_or_nothing_is_no_rewr
 
 def test_the_reranker_can_overrule_the_markers(words):
     first, second = ranked(words, "pie is bad", [Edit(2, 3, "good")], [Edit(2, 3, "fine")])
-    untrained = reranker.Reranker(models.load("bert-tiny"), {})
+    untrained = reranker.Reranker(Encoder(models.load("bert-tiny")), {})
     for liked, disliked in ((first, second), (second, first)):
         judge = reranker.fit(untrained, [liked.words, disliked.words] * 200, [UP, DOWN] * 200, 2)
         assert max(ranking.reranked(judge, [first, second], [UP, UP])).words == liked.words

@@ -10,10 +10,11 @@ import numpy as np
 from etils import epath
 
 from dam_jax import models
-from dam_jax.models.frozen import framing, reading
+from dam_jax.models.frozen import framing
 from dam_jax.models.pretrained import load_helper
 from dam_jax.models.weights import tensor_files
 from dam_jax.style.classifiers import regression
+from dam_jax.style.classifiers.embeddings import Encoder
 from dam_jax.style.classifiers.markers import Sentence
 
 # Both were tuned on retrieval and entailment, without sentiment data. Neither is the encoder that scores rewrites.
@@ -24,7 +25,7 @@ _FOLDER, _HEAD = "reranker", "head.safetensors"
 
 
 class Reranker(NamedTuple):
-    encoder: models.Pretrained
+    encoder: Encoder
     head: dict[str, np.ndarray]  # empty until it is fitted
 
     def logits(self, features: np.ndarray) -> np.ndarray:
@@ -49,7 +50,7 @@ def new(name: str | None, default: str, backbone: models.Pretrained) -> Reranker
     if name == NONE or not (name or backbone.has_subwords):
         return None
     encoder = load_helper(name, default, "bert", f'to train without a reranker, set reranker = "{NONE}"')
-    return Reranker(framing.with_its_prefix(encoder, name or default), head={})
+    return Reranker(Encoder(framing.with_its_prefix(encoder, name or default)), head={})
 
 
 def margins_of(logits: np.ndarray, labels: Sequence[int]) -> np.ndarray:
@@ -59,7 +60,7 @@ def margins_of(logits: np.ndarray, labels: Sequence[int]) -> np.ndarray:
 
 
 def encode(reranker: Reranker, sentences: Sequence[Sentence], dtype: Any = None) -> np.ndarray:
-    return reading.pooled(reranker.encoder, [" ".join(sentence) for sentence in sentences], dtype).mean
+    return reranker.encoder.embed([" ".join(sentence) for sentence in sentences], dtype)
 
 
 def _standardised(head: dict[str, np.ndarray], features: np.ndarray) -> np.ndarray:
@@ -86,11 +87,12 @@ def fit_features(
 
 def save_in_run(reranker: Reranker | None, run: epath.Path) -> None:
     if reranker and reranker.head:
-        models.save(reranker.encoder, run / _FOLDER)
+        models.save(reranker.encoder.model, run / _FOLDER)
         tensor_files.write(reranker.head, run / _FOLDER / _HEAD)
 
 
 def load_from_run(run: epath.Path) -> Reranker | None:
     if not (run / _FOLDER).exists():
         return None
-    return Reranker(models.load(str(run / _FOLDER), kinds=["bert"]), tensor_files.read(run / _FOLDER / _HEAD))
+    encoder = Encoder(models.load(str(run / _FOLDER), kinds=["bert"]))
+    return Reranker(encoder, tensor_files.read(run / _FOLDER / _HEAD))
