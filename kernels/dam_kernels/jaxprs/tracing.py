@@ -20,7 +20,7 @@ _KEEPS_ZEROS = {"broadcast_in_dim", "convert_element_type", "reshape", "transpos
 _KEEPS_ZEROS |= {"call_boundary"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)  # JAX calls str() on what it transforms, and a large jaxpr takes seconds to print
 class Staged:
     """A traced function. It may hold tracers: never keep it beyond the current trace."""
 
