@@ -26,7 +26,9 @@ _INSTRUCTION = (
 )
 _KEEP, _AVOID = 1.0, -3.0  # logit biases; without them a teacher paraphrases the content and often keeps the style
 _TEMPERATURE = 0.8
-BATCH_SIZE, _SMALL_BATCH = 64, 16
+BATCH_SIZE = 64
+# A batch is padded to one of these sizes. A CPU pays for each row of padding, and an accelerator for each compilation.
+_SIZES_ON_A_CPU, _SIZES_ON_AN_ACCELERATOR = (4, 8, 16, 24, 32, 48, BATCH_SIZE), (16, BATCH_SIZE)
 _EXTRA_LENGTH = 4  # a draft may exceed its source by a quarter and this many tokens
 
 
@@ -93,8 +95,8 @@ class Teacher:
         model = self._model
         longest = max(map(self.length, texts))
         room = longest + longest // 4 + _EXTRA_LENGTH
-        # The batch is padded with copies, since compiling for a new size takes as long as dozens of drafts.
-        rows = np.resize(range(len(texts)), _SMALL_BATCH if len(texts) <= _SMALL_BATCH else BATCH_SIZE)
+        sizes = _SIZES_ON_A_CPU if _is_on_a_cpu() else _SIZES_ON_AN_ACCELERATOR
+        rows = np.resize(range(len(texts)), min(size for size in sizes if size >= len(texts)))
         answers = language.generate(
             model,
             model.params,
