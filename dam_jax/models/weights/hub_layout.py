@@ -11,6 +11,8 @@ from dam_jax.errors import InputError
 
 Tensors = Mapping[str, np.ndarray]
 
+_ROWS_PER_COPY = 16  # a block that fits the CPU's cache is transposed several times as fast as a whole matrix
+
 
 class TensorGroup(NamedTuple):
     """The hub tensors that are concatenated into one of our leaves, or into one layer of a stacked leaf."""
@@ -68,9 +70,10 @@ def from_hub(
     def filled(path: str, shape: tuple[int, ...]) -> Any:
         leaf = np.empty(shape, dtype)
         for name, part in (pair for group in by_leaf[path] for pair in group.parts({path: leaf})):
-            if tensors[name].shape != part.shape:
+            if (tensor := tensors[name]).shape != part.shape:
                 raise InputError(f"the weight {name} does not have the shape that config.json implies")
-            part[...] = tensors[name]
+            for first in range(0, len(part), _ROWS_PER_COPY):
+                part[first : first + _ROWS_PER_COPY] = tensor[first : first + _ROWS_PER_COPY]
         return put(leaf)
 
     leaves = [filled(path, leaf.shape) for path, leaf in _by_path(shapes).items()]
