@@ -72,7 +72,8 @@ def log_ratios(estimator: Estimator, counts: WordCounts) -> np.ndarray:
     """log(posterior mean of the client's class prior / training prior), which by Bayes' rule is added to the logits.
 
     The hyperprior is spike-and-slab: half of its mass is on the training prior, and half on a Beta distribution with
-    that mean. The regression's error has a Student's t distribution.
+    that mean. The regression's error has a Student's t distribution. A class keeps its training prior unless the slab
+    is the likelier half (the median probability model), since a slight shift only flips close calls at random.
     """
     training_priors = estimator["usual"].clip(1e-3, 1 - 1e-3)[:, None]
     estimate = _point_estimate(estimator, _frequencies(counts))[:, None].clip(0, 1)
@@ -86,4 +87,5 @@ def log_ratios(estimator: Estimator, counts: WordCounts) -> np.ndarray:
     squared_errors = ((estimate - support) / error_scale) ** 2
     posterior = hyperprior * (1 + squared_errors / _DEGREES_OF_FREEDOM) ** (-(_DEGREES_OF_FREEDOM + 1) / 2)
     expected = (posterior * support).sum(1) / posterior.sum(1)
-    return np.log(expected / training_priors[:, 0])
+    has_shifted = posterior[:, 1:].sum(1) > posterior[:, 0]
+    return np.where(has_shifted, np.log(expected / training_priors[:, 0]), 0.0)
