@@ -60,6 +60,7 @@ def main() -> None:
         model, seconds = kyc.load(options.work / name), round(time.process_time() - started)
         given = measure.cases(model, folder, options.split, plan.seen_rows, plan.unseen_rows)
         result["cells"][name] = {"train_cpu_seconds": seconds, "clients": measure.scores(model, given, variant == OURS)}
+        result["cells"][name]["commit"] = common.machine()["commit"]  # a resumed table may mix several
         if variant == OURS:
             result["cells"][name]["trust"] = float(model.weights["counts"]["trust"])
             if seed == 0 and task in baselines.BASELINES:
