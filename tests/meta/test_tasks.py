@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from jax.extend.core import Jaxpr
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -240,3 +241,12 @@ def test_mistakes_are_named():
         meta.value_and_grad(task_loss, mesh=mesh(), task_axis="tasks")
     with pytest.raises(ValueError, match="which was not given"):
         meta.value_and_grad(task_loss, task_axis="tasks")
+
+
+def test_tracing_prints_no_jaxpr(monkeypatch):
+    """JAX calls `str` on a callable object that it transforms, and a real model's jaxpr takes seconds to print."""
+    printed = []
+    monkeypatch.setattr(Jaxpr, "pretty_print", lambda self, **options: printed.append(self) or "")
+    step = meta.value_and_grad(meta.daml(mlp, other_mlp, 0.2, method="factored"))
+    jax.eval_shape(step, mlp_params(), SUPPORT, QUERY, KEY)
+    assert not printed
