@@ -14,6 +14,7 @@ _log = logging.getLogger(__name__)
 
 Manager: TypeAlias = ocp.CheckpointManager
 
+FOLDER = "checkpoints"  # of a run; it has a folder for each stage
 _KEPT = 2
 _DAMAGE_STATUSES = "DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE"  # TensorStore's
 _COMMIT_FILE, _ITEM = "commit_success.txt", "default"  # Orbax's names
@@ -21,7 +22,7 @@ _COMMIT_FILE, _ITEM = "commit_success.txt", "default"  # Orbax's names
 
 def folder_of(run: epath.Path, stage: str) -> epath.Path:
     """Orbax wants an absolute path, and resolving a bucket's would put it on the local disk."""
-    folder = run / "checkpoints" / stage
+    folder = run / FOLDER / stage
     return folder.resolve() if storage.is_local(run) else folder
 
 

@@ -107,7 +107,8 @@ def test_a_step_is_timed_once_and_the_curve_is_drawn(job, paper, monkeypatch):
     assert result["steps"] == pytest.approx([0.08 / seconds["pretrain"], 0.12 / seconds["plain"]], abs=1)
     assert result["rows"] == 4 and (job.out / "shots.png").exists()
     bad = (job.work / "outputs/shots.in-domain.1024.0.txt").read_text().count("bad")
-    assert f"| In-domain | not run | not run | not run | {bad:.1f} |" in printed
+    assert result["scorer"]["g"] == bad
+    assert f"| In-domain | not run | not run | not run | {result['figures']['g_score'][0]:.1f} |" in printed
     assert "shots.in-domain.1024.0\n" not in paper("--table shots --list")
 
 
@@ -123,7 +124,7 @@ def test_a_claim_holds_only_if_its_interval_lies_above_its_rivals(tmp_path, own,
 def test_curves_are_compared_draw_by_draw(tmp_path):
     for curve, scores in {"DAML": (10, 30, 50), "MAML": (11, 32, 53)}.items():
         for draw, g in enumerate(scores):
-            result = {"scorer": {"g": g}, "figures": {"g_score": [0, 0, 0]}}
+            result = {"figures": {"g_score": [g, 0, 100]}}
             common.save(tmp_path / f"{cells.curve_point(curve, 2, draw).name}.json", result)
     printed = report._shots(tmp_path)
     # The differences 1, 2 and 3 have a standard error of 1/√3, and t is 4.30 at two degrees of freedom.

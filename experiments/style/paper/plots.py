@@ -23,11 +23,6 @@ def curves(out: Path) -> dict[str, Curve]:
     return {curve: {shots: point(curve, shots) for shots in cells.DRAWS} for curve in cells.CURVES}
 
 
-def g_of(result: dict[str, Any]) -> float:
-    """The outside scorer's, or without one our own G-score."""
-    return result["scorer"].get("g", result["figures"]["g_score"][0])
-
-
 def draw(out: Path) -> None:
     if any(any(curve.values()) for curve in curves(out).values()):
         _shots(curves(out)).savefig(out / "shots.png", dpi=90)
@@ -36,23 +31,19 @@ def draw(out: Path) -> None:
 
 
 def _shots(found: dict[str, Curve]) -> Figure:
-    figure = Figure((10, 3.8), layout="constrained")
-    outside, own = figure.subplots(1, 2)
+    figure = Figure((6.5, 3.8), layout="constrained")
+    axes = figure.subplots()
     for number, (title, curve) in enumerate(found.items()):
         if not (points := {shots: draws for shots, draws in curve.items() if draws}):
             continue
         x = np.array(list(points)) * 1.06 ** (number - 2)  # side by side, so that the bars do not hide each other
-        g = [list(map(g_of, draws)) for draws in points.values()]
-        by_draws = [(np.mean(each), min(each), max(each)) for each in g]
-        by_rows = [np.mean([draw["figures"]["g_score"] for draw in draws], axis=0) for draws in points.values()]
-        for axes, figures in ((outside, by_draws), (own, by_rows)):
-            middle, *ends = np.transpose(figures)
-            axes.errorbar(x, middle, np.abs(ends - middle), marker="o", capsize=2, label=title, color=f"C{number}")
-    for axes, label in ((outside, "g, with the range of the draws"), (own, "G-score, with its 95% interval")):
-        axes.set(xscale="log", xlabel="Shots", ylabel=label)
-        axes.set_xticks(list(cells.DRAWS), map(str, cells.DRAWS))
-        axes.minorticks_off()
-    outside.legend()
+        means = [np.mean([draw["figures"]["g_score"] for draw in draws], axis=0) for draws in points.values()]
+        middle, *ends = np.transpose(means)
+        axes.errorbar(x, middle, np.abs(ends - middle), marker="o", capsize=2, label=title, color=f"C{number}")
+    axes.set(xscale="log", xlabel="Shots", ylabel="G-score, with its 95% interval")
+    axes.set_xticks(list(cells.DRAWS), map(str, cells.DRAWS))
+    axes.minorticks_off()
+    axes.legend()
     return figure
 
 

@@ -39,22 +39,26 @@ def _table(results: dict[str, dict[str, Any]]) -> str:
     return common.table((f"{tested:,} test rows", *_HEADER), rows) + (missing if left else "")
 
 
+def _g_score(result: dict[str, Any]) -> float:
+    return result["figures"]["g_score"][0]
+
+
 def _against_daml(own: Curve, daml: Curve) -> str:
     """On the same shots."""
-    differences = [plots.g_of(a) - plots.g_of(b) for shots in own for a, b in zip(own[shots], daml[shots])]
+    differences = [_g_score(a) - _g_score(b) for shots in own for a, b in zip(own[shots], daml[shots])]
     return "-" if own is daml else common.mean_difference(differences, 1)
 
 
 def _by_shots(curves: dict[str, Curve]) -> str:
     def cell(draws: list[dict[str, Any]]) -> str:
-        values = list(map(plots.g_of, draws))
+        values = list(map(_g_score, draws))
         spread = f" ({min(values):.1f} to {max(values):.1f})" if len(values) > 1 else ""
         return f"{statistics.fmean(values):.1f}{spread}" if values else NOT_RUN.lower()
 
     rows = [
         [title, *map(cell, curve.values()), _against_daml(curve, curves["DAML"])] for title, curve in curves.items()
     ]
-    return common.table(("g", *(f"{shots:,} shots" for shots in cells.DRAWS), "Minus DAML"), rows)
+    return common.table(("G-score", *(f"{shots:,} shots" for shots in cells.DRAWS), "Minus DAML"), rows)
 
 
 def _shots(out: Path) -> str:

@@ -112,7 +112,7 @@ def on_sources(job: Job, cell: Cell, settings: style.Settings) -> Path:
         _go_on_from(on_sources(job, cell, first), run, settings)
     _train_on_sources(job, cell, settings, run)
     if settings != first:  # no run goes on from this one, and its checkpoints are twice the size of its model
-        shutil.rmtree(checkpoints.folder_of(epath.Path(run), "pretrain").parent, ignore_errors=True)
+        shutil.rmtree(run / checkpoints.FOLDER, ignore_errors=True)
     return run
 
 

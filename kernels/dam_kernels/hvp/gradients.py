@@ -74,7 +74,7 @@ def _call(loss: tracing.Staged, leaves: int, run: Callable[[Arrays], Arrays], *a
     return loss.unflatten(outputs[: len(outputs) - leaves]), outputs[len(outputs) - leaves :]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)  # see `Staged` for why it has no repr
 class _Gradient:
     """A `transposition.Function` that gives the loss's results, and then its gradient in each leaf.
 

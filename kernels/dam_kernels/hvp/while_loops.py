@@ -44,7 +44,7 @@ def are_in_a_rule(loss: tracing.Staged) -> bool:
     return has_own_loop or any(REVERSIBLE.applies_to(rule.jaxpr) for rule in loss.rules)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)  # see `Staged` for why it has no repr
 class _Loop:
     """A `transposition.Function`."""
 
@@ -121,7 +121,7 @@ def _reverse(
     return backwards(spans, one_span)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)  # see `Staged` for why it has no repr
 class _Mapped:
     """Any `transposition.Function` under `vmap`."""
 
