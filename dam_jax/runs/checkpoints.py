@@ -110,7 +110,15 @@ def _shows_damage(error: Exception) -> bool:
     return isinstance(error, ValueError) and str(error).startswith(_DAMAGE_STATUSES)
 
 
-def manager(folder: epath.Path) -> Manager:
+def _gigabytes_in_flight(state: Any) -> int:
+    """By default Orbax encodes all leaves at once, which takes as much host memory again as the state has.
+
+    It refuses a leaf that is not smaller than the limit.
+    """
+    return 1 + max((getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(state)), default=0) // 10**9
+
+
+def manager(folder: epath.Path, state: Any) -> Manager:
     """Every host must create one, after stale saves have been cleared. It deletes older steps as it saves."""
     storage.forget_listings(folder)  # another host may have deleted a step that is still in this one's cache
     options = ocp.CheckpointManagerOptions(
@@ -119,7 +127,8 @@ def manager(folder: epath.Path) -> Manager:
         save_root_metadata=False,
         lightweight_initialize=True,  # otherwise a damaged older step would make it fail
     )
-    return Manager(folder, options=options)
+    handler = ocp.StandardCheckpointHandler(save_concurrent_gb=_gigabytes_in_flight(state))
+    return Manager(folder, item_handlers=handler, options=options)
 
 
 def save(saves: Manager, step: int, state: Any) -> None:

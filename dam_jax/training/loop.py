@@ -1,7 +1,6 @@
 """The training loop, with checkpoints, hooks and preemption. The loss and the optimiser are inside the step."""
 
 import contextlib
-import functools
 import logging
 import math
 import time
@@ -123,11 +122,7 @@ class _Saver:
             self.history = history.Writer(saving.folder, saving.stages[:index], stage, done)
         hosts.wait_for_all("after tidying")
         self._saving, self._saved_at = saving, time.monotonic()
-
-    @functools.cached_property
-    def _saves(self) -> checkpoints.Manager:
-        """Created on the first save. It makes the checkpoint folder, whose absence marks a run folder as reusable."""
-        return checkpoints.manager(self.folder)
+        self._saves: checkpoints.Manager | None = None
 
     def is_overdue(self) -> bool:
         return time.monotonic() - self._saved_at > self._saving.every_seconds
@@ -137,6 +132,8 @@ class _Saver:
         if self.history:
             self.history.flush()
         self._saving.before_saving(step)
+        if self._saves is None:  # not sooner: it makes the checkpoint folder, without which a run folder is reusable
+            self._saves = checkpoints.manager(self.folder, state)
         checkpoints.save(self._saves, step, state)
         self._saved_at = time.monotonic()
 
