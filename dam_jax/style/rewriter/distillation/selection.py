@@ -16,7 +16,7 @@ from dam_jax.style import seq2seq
 from dam_jax.style.records import Example, Outcome, Proposal, Proposer, is_truncated
 from dam_jax.style.rewriter import decoding
 from dam_jax.style.rewriter.decoding import Output
-from dam_jax.style.rewriter.distillation import before_teachers, style_margins
+from dam_jax.style.rewriter.distillation import before_teachers, pruning, style_margins
 from dam_jax.style.rewriter.distillation.state import Model
 
 _MAX_NATS_BELOW_BEST = 12.0  # in log-probability; a less likely output is dropped
@@ -46,7 +46,7 @@ def proposer(model: Model) -> Proposer:
     if model.system_settings.teacher is None:
         return before_teachers.proposer(model)
     wider = decoding.Decoder(model, beams=min(2 * model.system_settings.beams, seq2seq.MAX_BEAMS))
-    return functools.partial(_propose, model, decoding.Decoder(model), wider)
+    return pruning.with_pruning(model, functools.partial(_propose, model, decoding.Decoder(model), wider))
 
 
 def _propose(
