@@ -100,16 +100,16 @@ def test_a_shared_first_stage_gives_the_weights_of_a_run_from_the_start(job):
 @pytest.mark.slow
 def test_a_step_is_timed_once_and_the_curve_is_drawn(job, paper, monkeypatch):
     monkeypatch.setitem(presets.PRESETS, "tiny", job.preset._replace(seconds=0.2))
-    assert "shots.in-domain.1024.0\n" in paper("--table shots --list")
-    printed = paper(f"--table shots --only shots.in-domain.1024.0 --scorer {job.scorer}")
-    result = json.loads((job.out / "shots.in-domain.1024.0.json").read_text())
+    assert "shots.in-domain.1024\n" in paper("--table shots --list")
+    printed = paper(f"--table shots --only shots.in-domain.1024 --scorer {job.scorer}")
+    result = json.loads((job.out / "shots.in-domain.1024.json").read_text())
     seconds = common.load(job.out / "step_seconds.json")["t5"]
     assert result["steps"] == pytest.approx([0.08 / seconds["pretrain"], 0.12 / seconds["plain"]], abs=1)
     assert result["rows"] == 4 and (job.out / "shots.png").exists()
-    bad = (job.work / "outputs/shots.in-domain.1024.0.txt").read_text().count("bad")
+    bad = (job.work / "outputs/shots.in-domain.1024.txt").read_text().count("bad")
     assert result["scorer"]["g"] == bad
-    assert f"| In-domain | not run | not run | not run | {result['figures']['g_score'][0]:.1f} |" in printed
-    assert "shots.in-domain.1024.0\n" not in paper("--table shots --list")
+    assert f"| In-domain | not run | not run | not run | {result['figures']['g_score'][0]:.1f} ± " in printed
+    assert "shots.in-domain.1024\n" not in paper("--table shots --list")
 
 
 @pytest.mark.parametrize(("own", "verdict"), [(50, "yes"), (43, "not significantly"), (40, "no")])
@@ -121,14 +121,11 @@ def test_a_claim_holds_only_if_its_interval_lies_above_its_rivals(tmp_path, own,
     assert "| 48.9 against 39.7 | not run | - |" in printed
 
 
-def test_curves_are_compared_draw_by_draw(tmp_path):
-    for curve, scores in {"DAML": (10, 30, 50), "MAML": (11, 32, 53)}.items():
-        for draw, g in enumerate(scores):
-            result = {"figures": {"g_score": [g, 0, 100]}}
-            common.save(tmp_path / f"{cells.curve_point(curve, 2, draw).name}.json", result)
-    printed = report._shots(tmp_path)
-    # The differences 1, 2 and 3 have a standard error of 1/√3, and t is 4.30 at two degrees of freedom.
-    assert "| MAML | 32.0 (11.0 to 53.0) | not run | not run | not run | +2.0 ± 2.5 |" in printed
+def test_each_point_of_a_curve_stands_under_its_shots(tmp_path):
+    for shots, figure in {2: [40, 37, 43], 1024: [50, 48, 52]}.items():
+        common.save(tmp_path / f"{cells.curve_point('DAML', shots).name}.json", {"figures": {"g_score": figure}})
+    assert "| DAML | 40.0 ± 3.0 | not run | not run | 50.0 ± 2.0 |" in report.sections(tmp_path)["shots"]
+    assert "| a plot | 50.0 against 40.0 | yes |" in claims.table(tmp_path)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ NEUTRAL, RUDE = 0, 1
 
 def markers(rude=5.0, neutral=0.5):
     letters = "abcdefghijklmnopqrstuvwxyz"
-    weights = {word: (0, rude) for word in ("darn", "idiot", *(f"r{letter}" for letter in letters))}
+    weights = dict.fromkeys(("darn", "idiot", *(f"r{letter}" for letter in letters)), (0, rude))
     weights |= {f"n{letter}": (neutral, 0) for letter in letters}
     return Markers({word: row for row, word in enumerate(weights)}, np.array(list(weights.values())))
 

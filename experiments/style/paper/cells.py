@@ -12,7 +12,6 @@ class Cell(NamedTuple):
     shots: int | None  # None: the whole pool
     changes: Mapping[str, Any]  # to the default settings
     backbone: str = "t5"
-    draw: int = 0  # the seed of the shots, and of the steps on them
     all_rows: bool = False  # of the test set, whatever the preset
 
 
@@ -27,7 +26,7 @@ CURVES = {
     "Fine-tuning": {"strategy": "fine-tuning"},
     "In-domain": {"strategy": "in-domain"},
 }
-DRAWS = {2: 3, 16: 3, 128: 3, 1024: 1}  # by shots
+SHOTS = (2, 16, 128, 1024)
 _CURVE_TARGET = "amazon"  # as in the paper's Figure 4
 
 
@@ -85,12 +84,12 @@ def _backbones() -> Table:
     }
 
 
-def curve_point(curve: str, shots: int, draw: int) -> Cell:
-    return Cell(f"shots.{_slug(curve)}.{shots}.{draw}", _CURVE_TARGET, shots, CURVES[curve], draw=draw)
+def curve_point(curve: str, shots: int) -> Cell:
+    return Cell(f"shots.{_slug(curve)}.{shots}", _CURVE_TARGET, shots, CURVES[curve])
 
 
 def _shots() -> Table:
-    points = [curve_point(curve, shots, draw) for shots in DRAWS for draw in range(DRAWS[shots]) for curve in CURVES]
+    points = [curve_point(curve, shots) for shots in SHOTS for curve in CURVES]
     return {point.name: point for point in points}
 
 

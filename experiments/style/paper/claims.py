@@ -82,10 +82,8 @@ def _bart(out: Path) -> tuple[str, str]:
 
 
 def _shots(out: Path) -> tuple[str, str]:
-    def draws(shots: int) -> list[Any]:
-        return [_figure(out, cells.curve_point("DAML", shots, n), "g_score") for n in range(cells.DRAWS[shots])]
-
-    return _compared(draws(max(cells.DRAWS))[0], draws(min(cells.DRAWS)))
+    fewest, *_, most = (_figure(out, cells.curve_point("DAML", shots), "g_score") for shots in cells.SHOTS)
+    return _compared(most, [fewest])
 
 
 def _separation(out: Path) -> tuple[str, str]:

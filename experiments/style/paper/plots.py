@@ -9,22 +9,19 @@ from matplotlib.figure import Figure
 from experiments import common
 from experiments.style.paper import cells, scoring
 
-Curve = dict[int, list[dict[str, Any]]]  # by shots, the result of each draw
+Curve = dict[int, list[float]]  # by shots, the G-score and the ends of its interval
 
 
 def curves(out: Path) -> dict[str, Curve]:
-    """A point counts once all its draws have run, so that every curve's mean is over the same ones."""
+    def curve(title: str) -> Curve:
+        paths = {shots: scoring.result_path(out, cells.curve_point(title, shots).name) for shots in cells.SHOTS}
+        return {shots: common.load(path)["figures"]["g_score"] for shots, path in paths.items() if path.exists()}
 
-    def point(curve: str, shots: int) -> list[dict[str, Any]]:
-        names = (cells.curve_point(curve, shots, draw).name for draw in range(cells.DRAWS[shots]))
-        draws = [common.load(scoring.result_path(out, name)) for name in names]
-        return draws if all(draws) else []
-
-    return {curve: {shots: point(curve, shots) for shots in cells.DRAWS} for curve in cells.CURVES}
+    return {title: curve(title) for title in cells.CURVES}
 
 
 def draw(out: Path) -> None:
-    if any(any(curve.values()) for curve in curves(out).values()):
+    if any(curves(out).values()):
         _shots(curves(out)).savefig(out / "shots.png", dpi=90)
     if panels := common.load(scoring.result_path(out, "tsne")).get("panels"):
         _tsne(panels).savefig(out / "tsne.png", dpi=90)
@@ -34,14 +31,13 @@ def _shots(found: dict[str, Curve]) -> Figure:
     figure = Figure((6.5, 3.8), layout="constrained")
     axes = figure.subplots()
     for number, (title, curve) in enumerate(found.items()):
-        if not (points := {shots: draws for shots, draws in curve.items() if draws}):
+        if not curve:
             continue
-        x = np.array(list(points)) * 1.06 ** (number - 2)  # side by side, so that the bars do not hide each other
-        means = [np.mean([draw["figures"]["g_score"] for draw in draws], axis=0) for draws in points.values()]
-        middle, *ends = np.transpose(means)
+        x = np.array(list(curve)) * 1.06 ** (number - 2)  # side by side, so that the bars do not hide each other
+        middle, *ends = np.transpose(list(curve.values()))
         axes.errorbar(x, middle, np.abs(ends - middle), marker="o", capsize=2, label=title, color=f"C{number}")
     axes.set(xscale="log", xlabel="Shots", ylabel="G-score, with its 95% interval")
-    axes.set_xticks(list(cells.DRAWS), map(str, cells.DRAWS))
+    axes.set_xticks(cells.SHOTS, map(str, cells.SHOTS))
     axes.minorticks_off()
     axes.legend()
     return figure

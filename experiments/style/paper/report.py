@@ -6,25 +6,27 @@ In the page, a table replaces what stands between `<!-- NAME -->` and `<!-- end 
 """
 
 import re
-import statistics
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from experiments import common
 from experiments.style.paper import cells, claims, plots, scoring
-from experiments.style.paper.plots import Curve
 
 NOT_RUN = "Not run"
 _HEADER = ("Steps", "S-Acc", "BLEU", "G-score", "D-Acc", "J", "Unchanged")
 _SHOWN = ("ControlGen, joint", "ControlGen, fine-tuning", "ControlGen, domain-shift", "ControlGen, maml", "DAML-ATM")
 
 
-def _row(title: str, result: dict[str, Any]) -> list[str]:
-    def figure(name: str) -> str:
-        value, low, high = result["figures"].get(name, (None,) * 3)
-        return "-" if value is None else f"{value:.1f} ± {(high - low) / 2:.1f}"
+def _with_interval(figure: Sequence[float]) -> str:
+    value, low, high = figure
+    return f"{value:.1f} ± {(high - low) / 2:.1f}"
 
-    return [title, " + ".join(map(str, result.get("steps", "-"))), *map(figure, scoring.FIGURES)]
+
+def _row(title: str, result: dict[str, Any]) -> list[str]:
+    found = result["figures"]
+    figures = (_with_interval(found[name]) if name in found else "-" for name in scoring.FIGURES)
+    return [title, " + ".join(map(str, result.get("steps", "-"))), *figures]
 
 
 def _table(results: dict[str, dict[str, Any]]) -> str:
@@ -39,33 +41,14 @@ def _table(results: dict[str, dict[str, Any]]) -> str:
     return common.table((f"{tested:,} test rows", *_HEADER), rows) + (missing if left else "")
 
 
-def _g_score(result: dict[str, Any]) -> float:
-    return result["figures"]["g_score"][0]
-
-
-def _against_daml(own: Curve, daml: Curve) -> str:
-    """On the same shots."""
-    differences = [_g_score(a) - _g_score(b) for shots in own for a, b in zip(own[shots], daml[shots])]
-    return "-" if own is daml else common.mean_difference(differences, 1)
-
-
-def _by_shots(curves: dict[str, Curve]) -> str:
-    def cell(draws: list[dict[str, Any]]) -> str:
-        values = list(map(_g_score, draws))
-        spread = f" ({min(values):.1f} to {max(values):.1f})" if len(values) > 1 else ""
-        return f"{statistics.fmean(values):.1f}{spread}" if values else NOT_RUN.lower()
-
-    rows = [
-        [title, *map(cell, curve.values()), _against_daml(curve, curves["DAML"])] for title, curve in curves.items()
-    ]
-    return common.table(("G-score", *(f"{shots:,} shots" for shots in cells.DRAWS), "Minus DAML"), rows)
-
-
 def _shots(out: Path) -> str:
-    curves = plots.curves(out)
-    if not any(any(curve.values()) for curve in curves.values()):
+    if not any((curves := plots.curves(out)).values()):
         return f"{NOT_RUN}."
-    return _by_shots(curves)
+    rows = [
+        [title, *(_with_interval(curve[shots]) if shots in curve else NOT_RUN.lower() for shots in cells.SHOTS)]
+        for title, curve in curves.items()
+    ]
+    return common.table(("G-score", *(f"{shots:,} shots" for shots in cells.SHOTS)), rows)
 
 
 def _tsne(out: Path) -> str:

@@ -44,14 +44,14 @@ def train(job: Job, cell: Cell) -> Path:
         return on_sources(job, cell, dataclasses.replace(settings, strategy="fine-tuning"))
     if strategy.target == "throughout":
         sources = common.sources_for(job.data, cell.target) if strategy.min_sources else []
-        data = {"target": target, "shots": shots, "seed": cell.draw}
+        data = {"target": target, "shots": shots}
         with _sharing_drafts(job, run) as earlier:
             style.train(sources, run, model=_model(job, cell), settings=settings, reuse_drafts=earlier, **data)
         return run
     parent = on_sources(job, cell, settings)
     adapting = dataclasses.replace(settings, adapt_steps=_adapt_steps(job, cell, shots))
     with _sharing_drafts(job, run) as earlier:
-        style.adapt(parent, target, run, shots=shots, settings=adapting, seed=cell.draw, reuse_drafts=earlier)
+        style.adapt(parent, target, run, shots=shots, settings=adapting, reuse_drafts=earlier)
     return run
 
 
