@@ -124,7 +124,7 @@ def test_a_claim_holds_only_if_its_interval_lies_above_its_rivals(tmp_path, own,
 def test_each_point_of_a_curve_stands_under_its_shots(tmp_path):
     for shots, figure in {2: [40, 37, 43], 1024: [50, 48, 52]}.items():
         common.save(tmp_path / f"{cells.curve_point('DAML', shots).name}.json", {"figures": {"g_score": figure}})
-    assert "| DAML | 40.0 ± 3.0 | not run | not run | 50.0 ± 2.0 |" in report.sections(tmp_path)["shots"]
+    assert "| DAML | 40.0 ± 3.0 | not run | not run | 50.0 ± 2.0 |" in report._shots(tmp_path)
     assert "| a plot | 50.0 against 40.0 | yes |" in claims.table(tmp_path)
 
 
