@@ -124,7 +124,8 @@ def test_the_page_shows_the_stored_results():
         headline.table({name: common.load(common.RESULTS / file) for name, file in students.items()}) in RESULTS_PAGES
     )
     assert everyday.table(common.RESULTS / "fresh_made-pairs.tsv") in RESULTS_PAGES
-    assert pairs.table(common.load(common.RESULTS / "pairs_detox_unpaired_test.json")) in RESULTS_PAGES
+    for corpus in ("detox", "detox_unpaired"):
+        assert pairs.table(common.load(common.RESULTS / f"pairs_{corpus}_test.json")) in RESULTS_PAGES
     assert few_shots.tables(common.load(common.RESULTS / "few_shots.json")) in RESULTS_PAGES
     assert comparison.table(common.load(common.RESULTS / "comparison.json")) in RESULTS_PAGES
 
