@@ -31,6 +31,7 @@ def pruned(source, *outputs):
         ("lol u lost the darn key tho", "you lost the key .", "lol u lost the key tho"),
         ("ur an idiot", "ur a person .", "ur a person"),
         ("Darn , we lost", "We lost .", "We lost"),
+        ("darn keys , i lost them lol", "i lost them keys", "i lost them keys"),  # the word moves
         ("stop it , idiot !", "stop it .", "stop it ."),  # the new mark replaces an old one
         ("what a bonehead", "what a person .", "what a person ."),  # the markers do not know the insult
     ],

@@ -53,7 +53,7 @@ def pruned(markers: Markers, example: Example, outcome: Outcome) -> Outcome:
     is_marker = markers.strengths_against(words.lowered(example.words), example.label) > _MARKER
     by_wording: dict[tuple[str, ...], Proposal] = {}
     for proposal in outcome.proposals:
-        needed = [span for span in _spans(proposal.edits) if is_marker[span[0].first : span[-1].end].any()]
+        needed = _needed(example.words, _spans(proposal.edits), is_marker)
         edits = [edit for span in needed for edit in _without_added_mark(example.words, span)] or proposal.edits
         by_wording.setdefault(tuple(words.edited(example.words, edits, cased=True)), proposal._replace(edits=edits))
     return outcome._replace(proposals=list(by_wording.values()))
@@ -68,6 +68,14 @@ def _spans(edits: Sequence[Edit]) -> list[list[Edit]]:
         else:
             spans.append([edit])
     return spans
+
+
+def _needed(source: Sequence[str], spans: Sequence[list[Edit]], is_marker: np.ndarray) -> list[list[Edit]]:
+    """The spans that remove a marker, and any span to which one of their words moves. Without it, that word is lost."""
+    marked = [span for span in spans if is_marker[span[0].first : span[-1].end].any()]
+    removed = {word.lower() for span in marked for word in source[span[0].first : span[-1].end]}
+    movable = set(filter(words.is_lexical, removed))
+    return [span for span in spans if span in marked or not movable.isdisjoint(words.keys(span[0].text))]
 
 
 def _without_added_mark(source: Sequence[str], span: Sequence[Edit]) -> list[Edit]:
