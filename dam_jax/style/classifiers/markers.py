@@ -46,6 +46,12 @@ class Markers(NamedTuple):
         strengths = np.ptp(self.of(known), axis=1)
         return set(itertools.compress(known, strengths > share * strengths.max(initial=0)))
 
+    def word_margins(self, label: int) -> tuple[list[str], np.ndarray]:
+        """The known words, and each one's own log-odds of `label` against its likeliest rival."""
+        known = list(filter(words.is_lexical, self.rows))
+        weights = self.of(known)
+        return known, weights[:, label] - np.delete(weights, label, 1).max(1)
+
     def log_probabilities(self, sentence: Sentence) -> np.ndarray:
         logits = self.of(_features(sentence)).sum(0)
         return logits - np.logaddexp.reduce(logits)

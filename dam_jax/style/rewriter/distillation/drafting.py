@@ -44,7 +44,7 @@ _MAX_NEUTRAL_MARGIN = 0.25  # a sentence whose margin is nearer to zero has no s
 _IDENTITY_SHARE = 0.2  # the number of such sentences that are trained on, relative to the distilled pairs
 _MIN_TO_REVERSE = 0.45  # reversing a draft with a smaller margin would teach the model to find style in plain facts
 _GOOD_QUALITY = 2.0  # a draft of lower quality is kept, but its sentence gets another attempt
-_STYLED_WORD, _CLEAR_WORD = 0.3, 0.8  # in the markers' log-odds
+_STYLED_WORD = 0.3  # in the markers' log-odds
 _DESCRIBING_WORDS = 8
 _SPACE_BEFORE_A_MARK = re.compile(r" (?=[.,!?;:)](?:\s|$|[.!?])|n't\b|'\w{1,2}\b)")  # as a tokenised corpus has it
 
@@ -140,7 +140,7 @@ def _identity_pairs(model: Model, read: Sequence[_Sentence], distilled: Sequence
     """Pairs that teach copying a sentence with no style. Corpora have many, labelled after their documents."""
     paired = {pair.sentence.text for pair in distilled}
     plain = [each.request for each in read if abs(each.margin) <= _MAX_NEUTRAL_MARGIN and each.text not in paired]
-    unmarked = [each for each in plain if style_margins.against(model, each).max() < _CLEAR_WORD]
+    unmarked = [each for each in plain if style_margins.against(model, each).max() < style_margins.CLEAR_WORD]
     return [
         Example(each.words, label, each.words, label)
         for each in unmarked[: int(_IDENTITY_SHARE * len(distilled))]
@@ -153,9 +153,8 @@ def _description(model: Model, label: int) -> str:
     name = dict(model.system_settings.styles).get(model.labels[label], model.labels[label])
     if any(map(str.isalpha, name)):
         return name
-    known = list(filter(words.is_lexical, model.state.markers.rows))
-    weights = model.state.markers.of(known)
-    strongest = np.argsort(np.delete(weights, label, 1).max(1) - weights[:, label])[:_DESCRIBING_WORDS]
+    known, margins = model.state.markers.word_margins(label)
+    strongest = np.argsort(-margins)[:_DESCRIBING_WORDS]
     return f"in the style of words such as {', '.join(known[row] for row in strongest)}"
 
 
@@ -264,7 +263,7 @@ class _Drafting:
         strengths = style_margins.against(self._model, Example(spelled, sentence.request.label))
         return teacher.WordBias(
             keep=list(itertools.compress(spelled, strengths < _STYLED_WORD)),
-            avoid=list(itertools.compress(spelled, strengths > _CLEAR_WORD)),
+            avoid=list(itertools.compress(spelled, strengths > style_margins.CLEAR_WORD)),
         )
 
     def _filter(self, sentences: Sequence[_Sentence], drafts: Sequence[str]) -> None:

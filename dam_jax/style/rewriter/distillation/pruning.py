@@ -14,25 +14,26 @@ from dam_jax.style.casing import Casing
 from dam_jax.style.classifiers.markers import Markers
 from dam_jax.style.records import Example, Outcome, Proposal, Proposer
 from dam_jax.style.rewriter.distillation.state import Model
+from dam_jax.style.rewriter.distillation.style_margins import CLEAR_WORD
 
 # A label is unmarked if its strongest words have under this share of the strength of the strongest words against it.
 # The share is about 0.8 for the weaker of two sentiments, and 0.2 for neutral against offensive text.
 _UNMARKED_SHARE, _STRONGEST_WORDS = 1 / 3, 20
-_MARKER = 0.8  # in the markers' log-odds
 
 
 def unmarked_labels(markers: Markers, casing: Casing | None) -> set[int]:
     """There are none if the labels differ in their capitals, as in formality: tidying is then part of the style."""
-    weights = markers.of(list(filter(words.is_lexical, markers.rows)))
-    if len(weights) < 2 * _STRONGEST_WORDS or (casing and casing.is_style):
+    if casing and casing.is_style:
         return set()
 
     def is_unmarked(label: int) -> bool:
-        log_odds = np.sort(weights[:, label] - np.delete(weights, label, 1).max(1))
+        log_odds = np.sort(markers.word_margins(label)[1])
+        if len(log_odds) < 2 * _STRONGEST_WORDS:
+            return False
         own, against = log_odds[-_STRONGEST_WORDS:].mean(), -log_odds[:_STRONGEST_WORDS].mean()
-        return against > _MARKER and own < _UNMARKED_SHARE * against
+        return against > CLEAR_WORD and own < _UNMARKED_SHARE * against
 
-    return set(filter(is_unmarked, range(weights.shape[1])))
+    return set(filter(is_unmarked, range(markers.weights.shape[1])))
 
 
 def with_pruning(model: Model, propose: Proposer) -> Proposer:
@@ -50,7 +51,7 @@ def with_pruning(model: Model, propose: Proposer) -> Proposer:
 
 def pruned(markers: Markers, example: Example, outcome: Outcome) -> Outcome:
     """Each proposal keeps its edits that remove a marker, or all if none does. Of equal ones, the first stays."""
-    is_marker = markers.strengths_against(words.lowered(example.words), example.label) > _MARKER
+    is_marker = markers.strengths_against(words.lowered(example.words), example.label) > CLEAR_WORD
     by_wording: dict[tuple[str, ...], Proposal] = {}
     for proposal in outcome.proposals:
         needed = _needed(example.words, _spans(proposal.edits), is_marker)

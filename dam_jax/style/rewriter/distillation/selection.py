@@ -32,7 +32,7 @@ _CHANGE_COST, _REPEAT_COST = 0.3, 1.5  # for each replaced word, and for each ne
 # by which the model may prefer to copy and still be overruled.
 _HAS_OTHER_STYLE, _HAS_WANTED_STYLE, _NATS_PER_MARGIN = -0.35, 0.6, 8.0
 _LABEL_PRIOR = 0.15  # a line's known label shifts its margin this far towards that label
-_CLEAR_MARGIN, _CLEAR_WORD, _STYLED_WORD = 0.6, 0.8, 0.2  # the last two are in the markers' log-odds
+_CLEAR_MARGIN, _STYLED_WORD = 0.6, 0.2  # the latter is in the markers' log-odds
 _MAX_PENALTY = 4.0  # the largest logit penalty on a style word in the second search
 
 
@@ -80,7 +80,7 @@ def _propose(
 def _needs_another_search(model: Model, example: Example, before: float, candidates: Sequence[Candidate]) -> bool:
     def is_clear(candidate: Candidate) -> bool:
         left = style_margins.against(model, Example(candidate.output.words, example.label)).max()
-        return candidate.margin >= _CLEAR_MARGIN and left < _CLEAR_WORD
+        return candidate.margin >= _CLEAR_MARGIN and left < style_margins.CLEAR_WORD
 
     has_other_style = _with_label_prior(before, example.own_label is not None) <= _HAS_OTHER_STYLE
     return has_other_style and decoding.has_words(example) and not any(map(is_clear, candidates))

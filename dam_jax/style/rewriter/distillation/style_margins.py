@@ -20,6 +20,7 @@ from dam_jax.style.model import ModelSpec
 from dam_jax.style.records import Example
 from dam_jax.style.rewriter.distillation.state import DistillationSettings, DistillationState, Model
 
+CLEAR_WORD = 0.8  # a word with more of `against` than this clearly carries another style
 _SOURCE_ROWS, _SHOTS = 1800, 1200  # the maximum numbers of sentences that the reranker is fitted on
 # The reranker is regularised as strongly as its accuracy allows, which keeps it near the difference of the labels'
 # means. With a weaker prior it learns the corpus's topics too, then sees style in plain facts and misses implied style.
